@@ -1,0 +1,1 @@
+//! Hub download, config.json, safetensors and FP8 layouts.

@@ -1,0 +1,1 @@
+//! An executor that interprets a model on the CPU.

@@ -1,0 +1,1 @@
+//! An executor that compiles a model for NVIDIA GPUs.

@@ -1,0 +1,1 @@
+//! The scheduler, KV pages, the prefix cache and the step loop.

@@ -1,0 +1,1 @@
+//! DeepSeek-V3, Mixtral, Llama and GraniteMoe as lists of operations.

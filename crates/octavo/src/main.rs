@@ -1,0 +1,3 @@
+//! An OpenAI-compatible inference server for FP8 mixture-of-experts models.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Facts in, kernel plan and reasons out.

@@ -1,0 +1,1 @@
+//! Tokenizer, chat templates, incremental decoding, output parsers and grammars.
