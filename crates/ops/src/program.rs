@@ -1,0 +1,83 @@
+//! One rank's step of a model, as data.
+
+use crate::op::Op;
+use crate::weights::{Matrix, MatrixId};
+
+/// An activation with one row for each token of the step. Layers reuse the same few.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub usize);
+
+/// One layer's paged KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CacheId(pub usize);
+
+/// Some adjacent columns of a buffer, often all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Columns {
+    pub buffer: BufferId,
+    pub first: usize,
+    pub width: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rank {
+    pub index: usize,
+    pub count: usize,
+}
+
+/// Pair `i` turns by `position * frequencies[i]`, a product taken in f32.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    pub frequencies: Vec<f32>,
+    /// Multiplies both the cosine and the sine.
+    pub gain: f32,
+}
+
+/// `logits = scale * weight · input`, for this rank's part of the vocabulary and only the tokens that need them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Head {
+    pub input: Columns,
+    pub weight: MatrixId,
+    /// The id of the weight's first row.
+    pub first_token: usize,
+    pub scale: f32,
+}
+
+/// DeepSeek's multi-token-prediction layer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Draft {
+    /// Runs on each position's *next* token. It reads the position's hidden state from [`Head::input`] and leaves
+    /// its own there, ready for the head and for another pass.
+    pub ops: Vec<Op>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Program {
+    pub rank: Rank,
+    /// The width of the logits of all ranks together.
+    pub vocabulary: usize,
+    /// Each buffer's width.
+    pub buffers: Vec<usize>,
+    /// Each cache's values for one token.
+    pub caches: Vec<usize>,
+    pub matrices: Vec<Matrix>,
+    /// Each vector's length.
+    pub vectors: Vec<usize>,
+    pub rope: Rope,
+    /// From token ids to [`Head::input`].
+    pub ops: Vec<Op>,
+    pub head: Head,
+    /// Present only when speculation was asked for.
+    pub draft: Option<Draft>,
+}
+
+impl Program {
+    pub fn matrix(&self, id: MatrixId) -> Matrix {
+        self.matrices[id.0]
+    }
+
+    /// The step's operations, then the draft layer's.
+    pub fn all_ops(&self) -> impl Iterator<Item = &Op> {
+        self.ops.iter().chain(self.draft.iter().flat_map(|draft| &draft.ops))
+    }
+}

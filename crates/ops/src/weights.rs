@@ -1,0 +1,82 @@
+//! Weights as one rank holds them: already cut, stacked and fused.
+
+use std::ops::Range;
+
+/// The side of the square that shares a block scale, and the width of an activation's scale group.
+pub const SCALE_BLOCK: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MatrixId(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct VectorId(pub usize);
+
+/// How a matrix is stored. An FP8 value is its E4M3 byte times its f32 scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    /// Scales are `[groups, ceil(rows / 128), ceil(cols / 128)]`.
+    Fp8Block,
+    /// Scales are `[groups, rows]`; a per-tensor scale is spread over its rows.
+    Fp8Row,
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Format {
+    pub fn is_fp8(self) -> bool {
+        matches!(self, Self::Fp8Block | Self::Fp8Row)
+    }
+
+    pub fn value_bytes(self) -> usize {
+        match self {
+            Self::Fp8Block | Self::Fp8Row => 1,
+            Self::Bf16 | Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+}
+
+/// `[groups, rows, cols]`, row-major. Rows are outputs, columns are inputs, and groups are experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matrix {
+    pub groups: usize,
+    pub rows: usize,
+    pub cols: usize,
+    pub format: Format,
+}
+
+impl Matrix {
+    pub fn row_bytes(&self) -> usize {
+        self.cols * self.format.value_bytes()
+    }
+
+    /// The size of the values, without their scales.
+    pub fn bytes(&self) -> usize {
+        self.groups * self.rows * self.row_bytes()
+    }
+
+    pub fn scale_count(&self) -> usize {
+        match self.format {
+            Format::Fp8Block => self.groups * self.rows.div_ceil(SCALE_BLOCK) * self.cols.div_ceil(SCALE_BLOCK),
+            Format::Fp8Row => self.groups * self.rows,
+            Format::Bf16 | Format::F16 | Format::F32 => 0,
+        }
+    }
+}
+
+/// Names the tensor or the file at fault.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct WeightError(pub String);
+
+/// Where a program's weights come from. Devices call it from many threads at once.
+pub trait WeightSource: Sync {
+    /// Fills `into` with whole rows as stored. Rows are counted through all of the matrix's groups.
+    fn read_rows(&self, matrix: MatrixId, rows: Range<usize>, into: &mut [u8]) -> Result<(), WeightError>;
+
+    /// The matrix's [`Matrix::scale_count`] scales.
+    fn scales(&self, matrix: MatrixId) -> Result<Vec<f32>, WeightError>;
+
+    fn vector(&self, vector: VectorId) -> Result<Vec<f32>, WeightError>;
+}
