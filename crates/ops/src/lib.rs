@@ -2,6 +2,7 @@
 
 mod op;
 mod program;
+pub mod reference;
 mod weights;
 
 pub use op::{AddNorm, Attend, AttendLatent, Embed, Experts, Mlp, Norm, Op, Project, Routing, Scoring};

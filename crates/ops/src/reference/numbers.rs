@@ -1,0 +1,96 @@
+//! The narrow number formats.
+
+use half::{bf16, f16};
+
+use crate::weights::{Format, Matrix, SCALE_BLOCK};
+
+/// The largest E4M3 value.
+pub const E4M3_MAX: f32 = 448.0;
+
+const E4M3_NAN: u8 = 0x7F;
+const E4M3_SIGN: u8 = 0x80;
+
+/// A sign, four exponent bits with a bias of 7, and three mantissa bits. There is no infinity.
+pub fn decode_e4m3(byte: u8) -> f32 {
+    let (exponent, mantissa) = (byte >> 3 & 0xF, byte & 7);
+    let magnitude = match (exponent, mantissa) {
+        (15, 7) => f32::NAN,
+        (0, _) => f32::from(mantissa) / 512.0,
+        _ => f32::from(8 + mantissa) * f32::from(1u16 << exponent) / 1024.0,
+    };
+    if byte & E4M3_SIGN == 0 { magnitude } else { -magnitude }
+}
+
+/// Rounds to the nearest value, ties to even, and saturates at ±448.
+pub fn encode_e4m3(value: f32) -> u8 {
+    if value.is_nan() {
+        return E4M3_NAN;
+    }
+    let magnitude = value.abs().min(E4M3_MAX);
+    // Subnormals are spaced like the first binade, and a mantissa that rounds up to 16 carries into the exponent.
+    let exponent = (magnitude.to_bits() >> 23).saturating_sub(127 - 7).max(1);
+    let mantissa = (magnitude * 1024.0 / (1 << exponent) as f32).round_ties_even() as u32;
+    let sign = if value.is_sign_negative() { E4M3_SIGN } else { 0 };
+    sign | (8 * (exponent - 1) + mantissa) as u8
+}
+
+pub fn round_bf16(value: f32) -> f32 {
+    bf16::from_f32(value).to_f32()
+}
+
+/// What an FP8 product sees of an activation: each group of 128 is scaled to fill E4M3, rounded and scaled back.
+pub fn round_to_fp8(values: &[f32]) -> Vec<f32> {
+    let mut rounded = Vec::with_capacity(values.len());
+    for group in values.chunks(SCALE_BLOCK) {
+        let scale = group.iter().fold(1e-4f32, |largest, value| largest.max(value.abs())) / E4M3_MAX;
+        rounded.extend(group.iter().map(|value| decode_e4m3(encode_e4m3(value / scale)) * scale));
+    }
+    rounded
+}
+
+/// The real values of one row, counted through all groups, from that row's bytes and the whole matrix's scales.
+pub fn dequantise_row(matrix: &Matrix, values: &[u8], scales: &[f32], row: usize) -> Vec<f32> {
+    assert_eq!(values.len(), matrix.row_bytes());
+    match matrix.format {
+        Format::Fp8Block => {
+            let block_row = row / matrix.rows * matrix.rows.div_ceil(SCALE_BLOCK) + row % matrix.rows / SCALE_BLOCK;
+            let scales = &scales[block_row * matrix.cols.div_ceil(SCALE_BLOCK)..];
+            values.iter().enumerate().map(|(col, &byte)| decode_e4m3(byte) * scales[col / SCALE_BLOCK]).collect()
+        }
+        Format::Fp8Row => values.iter().map(|&byte| decode_e4m3(byte) * scales[row]).collect(),
+        Format::Bf16 => values.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
+        Format::F16 => values.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
+        Format::F32 => values.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn e4m3_has_its_published_landmarks() {
+        assert_eq!([0x01, 0x08, 0x38, 0x7E, 0xC0].map(decode_e4m3), [1.0 / 512.0, 1.0 / 64.0, 1.0, 448.0, -2.0]);
+        assert!(decode_e4m3(0x7F).is_nan() && decode_e4m3(0xFF).is_nan());
+        assert_eq!([1e9, f32::NEG_INFINITY, 1e-9].map(encode_e4m3), [0x7E, 0xFE, 0]);
+    }
+
+    #[test]
+    fn encoding_takes_the_nearest_value_and_ties_go_to_even() {
+        for byte in 0..0x7E {
+            let middle = (decode_e4m3(byte) + decode_e4m3(byte + 1)) / 2.0;
+            assert_eq!(encode_e4m3(-decode_e4m3(byte)), byte | E4M3_SIGN);
+            assert_eq!(encode_e4m3(middle.next_down()), byte);
+            assert_eq!(encode_e4m3(middle), byte + byte % 2);
+            assert_eq!(encode_e4m3(middle.next_up()), byte + 1);
+        }
+    }
+
+    #[test]
+    fn each_group_has_its_own_partial_edge_blocks() {
+        let matrix = Matrix { groups: 2, rows: 130, cols: 129, format: Format::Fp8Block };
+        let scales = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
+        let edge = |row| dequantise_row(&matrix, &[encode_e4m3(1.0); 129], &scales, row)[127..].to_vec();
+        assert_eq!([127, 129, 130, 259].map(edge), [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0]]);
+    }
+}
