@@ -25,6 +25,31 @@ pub struct Capacity {
     pub draft_tokens: usize,
 }
 
+impl Capacity {
+    /// The page table of a sequence of `tokens`, with room for the drafts that a row verifies and for those that it
+    /// makes. No table is longer than that of `context_tokens`.
+    pub fn pages_for(&self, tokens: usize) -> usize {
+        (tokens + 2 * self.draft_tokens).div_ceil(self.page_tokens)
+    }
+
+    /// Cuts the context down to what the pages hold, so that a sequence that runs alone can always finish.
+    pub(crate) fn usable(self) -> Result<Self, DeviceError> {
+        let kv_tokens = self.pages * self.page_tokens;
+        let context_tokens = self.context_tokens.min(kv_tokens.saturating_sub(2 * self.draft_tokens));
+        if context_tokens == 0 || self.slots == 0 {
+            return Err(DeviceError(format!(
+                "{} slots and a KV cache of {kv_tokens} tokens fit no request",
+                self.slots
+            )));
+        }
+        if self.step_tokens <= self.draft_tokens {
+            let (step, drafts) = (self.step_tokens, self.draft_tokens);
+            return Err(DeviceError(format!("a step of {step} tokens cannot hold one token and its {drafts} drafts")));
+        }
+        Ok(Self { context_tokens, ..self })
+    }
+}
+
 /// Runs steps in the order submitted. At most two are in flight.
 pub trait Executor {
     fn capacity(&self) -> Capacity;

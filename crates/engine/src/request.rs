@@ -24,7 +24,9 @@ pub struct Request {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// The request has left the queue.
-    Started { cached_tokens: usize },
+    Started {
+        cached_tokens: usize,
+    },
     /// The next prompt tokens' scores, in order, starting from the second token.
     PromptScores(Vec<Logprobs>),
     Token(Token),

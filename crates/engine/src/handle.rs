@@ -1,0 +1,221 @@
+//! What clients hold: the [`Engine`], and a [`Generation`] for each request.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll};
+use std::thread;
+use std::time::Duration;
+
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::executor::{Capacity, DeviceError, Executor};
+use crate::request::{Event, Finish, Request};
+use crate::sampling::TokenMask;
+use crate::scheduler::Ticket;
+use crate::sequence::Sequence;
+use crate::stats::Stats;
+use crate::step_loop::Shared;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub prefix_caching: bool,
+    /// A step that takes longer ends the engine.
+    pub step_deadline: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { prefix_caching: true, step_deadline: Duration::from_secs(60) }
+    }
+}
+
+/// A handle to the engine, whose thread ends when the last handle and the last [`Generation`] are dropped.
+#[derive(Clone)]
+pub struct Engine(Arc<Handle>);
+
+struct Handle {
+    shared: Arc<Shared>,
+    capacity: Capacity,
+    settings: Settings,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.shared.update(|state| state.stopped = true);
+    }
+}
+
+impl Engine {
+    /// Builds the executor on the engine's own thread, and blocks until that has worked, failed or panicked.
+    pub fn start<E: From<DeviceError> + Send + 'static>(
+        settings: Settings,
+        factory: impl FnOnce() -> Result<Box<dyn Executor>, E> + Send + 'static,
+    ) -> Result<Self, E> {
+        let deadline = settings.step_deadline;
+        let (report, started) = mpsc::channel();
+        spawn("engine", move || {
+            let built = catch_panic::<_, E>(|| {
+                let executor = factory()?;
+                Ok((executor.capacity().usable()?, executor))
+            });
+            match built {
+                Err(error) => drop(report.send(Err(error))),
+                Ok((capacity, mut executor)) => {
+                    let shared = Arc::new(Shared::new(capacity));
+                    drop(report.send(Ok(Self(Arc::new(Handle { shared: shared.clone(), capacity, settings })))));
+                    // Reported before the executor is dropped, since a dead device may never finish tearing down.
+                    if let Err(error) = catch_panic::<_, DeviceError>(|| shared.run_steps(&mut *executor, deadline)) {
+                        shared.fail(error);
+                    }
+                }
+            }
+        })?;
+        let engine = started.recv().map_err(|_| DeviceError("the engine's thread ended while starting".into()))??;
+        let shared = engine.0.shared.clone();
+        spawn("watchdog", move || shared.watch(deadline))?;
+        Ok(engine)
+    }
+
+    /// The device's capacity, with the context cut down to what its KV cache can hold.
+    pub fn capacity(&self) -> Capacity {
+        self.0.capacity
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// Queues a request. One that cannot be taken gets [`Event::Finished`] at once.
+    pub fn submit(&self, request: Request) -> Generation {
+        let Handle { shared, capacity, settings } = &*self.0;
+        let (sender, events) = unbounded_channel();
+        let (priority, fault) = (request.priority, fault_in(&request, capacity));
+        let sequence = Sequence::new(request, sender, capacity, settings.prefix_caching);
+        let ticket = shared.update(|state| {
+            let ticket = state.scheduler.add(sequence, priority);
+            if let Some(finish) = state.refusal.clone().or(fault.map(Finish::Failed)) {
+                state.scheduler.end(ticket, Some(finish));
+            }
+            ticket
+        });
+        Generation { engine: self.clone(), ticket, events, finished: false }
+    }
+
+    /// Exact: it counts every request submitted, and every event sent, before the call.
+    pub fn stats(&self) -> Stats {
+        self.0.shared.lock().scheduler.stats()
+    }
+
+    /// Forgets every cached prefix. Running requests keep their pages.
+    pub fn reset_prefix_cache(&self) {
+        self.0.shared.update(|state| state.scheduler.reset_prefix_cache());
+    }
+
+    /// Why the engine has died, if it has. Never waits for the scheduler.
+    pub fn failure(&self) -> Option<DeviceError> {
+        self.0.shared.failure.borrow().clone()
+    }
+
+    /// Resolves when the engine dies.
+    pub async fn died(&self) -> DeviceError {
+        let mut failure = self.0.shared.failure.subscribe();
+        let failure = failure.wait_for(Option::is_some).await.ok().and_then(|failure| failure.clone());
+        failure.expect("this handle keeps the sender alive")
+    }
+
+    /// Refuses queued and new requests, waits up to `grace` for the others to finish, and then ends them.
+    pub async fn drain(&self, grace: Duration) {
+        self.0.shared.update(|state| {
+            state.refusal.get_or_insert(Finish::ShuttingDown);
+            state.scheduler.refuse_unstarted();
+        });
+        let idle = async {
+            while !matches!(self.stats(), Stats { running: 0, waiting: 0, .. }) {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        if tokio::time::timeout(grace, idle).await.is_err() {
+            self.0.shared.update(|state| state.scheduler.end_all(&Finish::ShuttingDown));
+        }
+    }
+}
+
+/// One request's events. Dropping it cancels the request.
+pub struct Generation {
+    engine: Engine,
+    ticket: Ticket,
+    events: UnboundedReceiver<Event>,
+    finished: bool,
+}
+
+impl Generation {
+    /// The next event, or none after [`Event::Finished`]. Cancel safe.
+    pub async fn recv(&mut self) -> Option<Event> {
+        std::future::poll_fn(|context| self.poll_recv(context)).await
+    }
+
+    pub fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        if self.finished {
+            return Poll::Ready(None);
+        }
+        self.events.poll_recv(context).map(|event| {
+            // Only a panic drops a request without a word.
+            let event = event.unwrap_or_else(|| Event::Finished(Finish::Failed("the engine has stopped".into())));
+            self.finished = matches!(event, Event::Finished(_));
+            Some(event)
+        })
+    }
+
+    /// Events that have been sent and not yet received.
+    pub fn backlog(&self) -> usize {
+        self.events.len()
+    }
+
+    /// Limits the next token. Call it once after each [`Event::Token`] of a request that had a first mask.
+    pub fn allow(&self, mask: TokenMask) {
+        let fault = fault_in_mask(&mask, &self.engine.0.capacity);
+        self.engine.0.shared.update(|state| match fault {
+            None => state.scheduler.allow(self.ticket, mask),
+            Some(fault) => state.scheduler.end(self.ticket, Some(Finish::Failed(fault))),
+        });
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if !self.finished {
+            self.engine.0.shared.update(|state| state.scheduler.end(self.ticket, None));
+        }
+    }
+}
+
+/// The caller has checked these already, but on the device they would harm every other request.
+fn fault_in(request: &Request, capacity: &Capacity) -> Option<String> {
+    let Capacity { context_tokens, vocabulary, .. } = *capacity;
+    let (length, sampling) = (request.prompt.len(), &request.sampling);
+    let mut ids = request.prompt.iter().chain(&sampling.held_back).chain(sampling.logit_bias.iter().map(|(id, _)| id));
+    if !(1..=context_tokens).contains(&length) {
+        Some(format!("the prompt has {length} tokens, but must have from 1 to {context_tokens}"))
+    } else if let Some(id) = ids.find(|&&id| id as usize >= vocabulary) {
+        Some(format!("token {id} is outside the vocabulary of {vocabulary}"))
+    } else {
+        fault_in_mask(request.first_mask.as_ref()?, capacity)
+    }
+}
+
+fn fault_in_mask(mask: &TokenMask, capacity: &Capacity) -> Option<String> {
+    (mask.len() < capacity.vocabulary.div_ceil(32))
+        .then(|| format!("a mask of {} words cannot cover a vocabulary of {}", mask.len(), capacity.vocabulary))
+}
+
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<(), DeviceError> {
+    let spawned = thread::Builder::new().name(name.into()).spawn(body);
+    spawned.map(drop).map_err(|error| DeviceError(format!("cannot start the {name} thread: {error}")))
+}
+
+fn catch_panic<T, E: From<DeviceError>>(body: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(DeviceError(format!("the engine panicked: {}", message.unwrap_or("no message"))).into())
+    })
+}

@@ -1,0 +1,326 @@
+//! Decides what each step runs. Policy only: no device, no threads and no clock.
+//!
+//! A step spends one token budget on sequences whose KV is missing: decodes first, then prefills in the order of
+//! their tickets. Step n+1 is planned before step n is committed.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound::{Excluded, Unbounded};
+
+use crate::executor::{Capacity, DeviceError, Row, RowOutput, Step};
+use crate::guard::NotFiniteGuard;
+use crate::pages::PagePool;
+use crate::request::{Event, Finish};
+use crate::running::{Exit, Promise, Running};
+use crate::sampling::TokenMask;
+use crate::sequence::Sequence;
+use crate::stats::Stats;
+
+/// A request waits for another's prefill if that will spare it this many pages.
+const PAGES_WORTH_WAITING_FOR: usize = 4;
+
+/// How many queued requests one step may pass over, which bounds the time that planning takes.
+const MAX_PASSED_OVER: usize = 256;
+
+/// Names a request and orders it: the lowest is served first and preempted last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket {
+    priority: i32,
+    arrival: u64,
+}
+
+/// A step in the making.
+struct Plan {
+    step: Step,
+    promises: Vec<(Ticket, Promise)>,
+    budget: usize,
+}
+
+impl Plan {
+    fn push(&mut self, ticket: Ticket, (row, promise): (Row, Promise), tokens: usize) {
+        self.step.rows.push(row);
+        self.promises.push((ticket, promise));
+        self.budget -= tokens;
+    }
+
+    fn prefill(&mut self, ticket: Ticket, running: &mut Running) {
+        let tokens = running.prefill_ready().min(self.budget);
+        if tokens > 0 && self.step.rows.iter().all(|row| row.slot != running.slot) {
+            self.push(ticket, running.plan_prefill(tokens), tokens);
+        }
+    }
+}
+
+pub(crate) struct Scheduler {
+    capacity: Capacity,
+    pool: PagePool,
+    free_slots: Vec<usize>,
+    waiting: BTreeMap<Ticket, Sequence>,
+    running: BTreeMap<Ticket, Running>,
+    /// The rows of each step in flight, oldest first.
+    in_flight: VecDeque<Vec<(Ticket, Promise)>>,
+    /// Admission leaves room for every sequence to grow by this many tokens. It doubles with each preemption and
+    /// shrinks as requests finish, so overload lengthens the queue and does not recompute the same work for ever.
+    headroom: usize,
+    /// Sequences that need a mask because of the latest commit.
+    masks_asked: Vec<Ticket>,
+    guard: NotFiniteGuard,
+    arrivals: u64,
+    stats: Stats,
+}
+
+impl Scheduler {
+    pub(crate) fn new(capacity: Capacity) -> Self {
+        Self {
+            capacity,
+            pool: PagePool::new(capacity.pages),
+            free_slots: (0..capacity.slots).rev().collect(),
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            in_flight: VecDeque::new(),
+            headroom: capacity.page_tokens,
+            masks_asked: Vec::new(),
+            guard: NotFiniteGuard::default(),
+            arrivals: 0,
+            stats: Stats { accepted_by_position: vec![0; capacity.draft_tokens], ..Stats::default() },
+        }
+    }
+
+    pub(crate) fn add(&mut self, sequence: Sequence, priority: i32) -> Ticket {
+        self.arrivals += 1;
+        let ticket = Ticket { priority, arrival: self.arrivals };
+        self.enqueue(ticket, sequence);
+        ticket
+    }
+
+    pub(crate) fn allow(&mut self, ticket: Ticket, mask: TokenMask) {
+        self.masks_asked.retain(|&asked| asked != ticket);
+        let running = self.running.get_mut(&ticket).map(|running| &mut running.sequence);
+        if let Some(sequence) = running.or(self.waiting.get_mut(&ticket)).filter(|sequence| sequence.constrained) {
+            sequence.mask = Some(mask);
+        }
+    }
+
+    /// Ends a request wherever it is. With no `finish`, its client has gone.
+    pub(crate) fn end(&mut self, ticket: Ticket, finish: Option<Finish>) {
+        let tell = |sequence: &Sequence| finish.into_iter().for_each(|finish| sequence.send(Event::Finished(finish)));
+        if let Some(sequence) = self.dequeue(ticket) {
+            tell(&sequence);
+        } else if let Some(running) = self.running.get_mut(&ticket).filter(|it| it.exit != Some(Exit::Ended)) {
+            tell(&running.sequence);
+            running.exit = Some(Exit::Ended);
+            self.release_if_left(ticket);
+        }
+    }
+
+    pub(crate) fn end_all(&mut self, finish: &Finish) {
+        let tickets: Vec<_> = self.waiting.keys().chain(self.running.keys()).copied().collect();
+        tickets.into_iter().for_each(|ticket| self.end(ticket, Some(finish.clone())));
+    }
+
+    pub(crate) fn refuse_unstarted(&mut self) {
+        let unstarted: Vec<_> = self.waiting.iter().filter(|(_, it)| !it.started).map(|(&ticket, _)| ticket).collect();
+        unstarted.into_iter().for_each(|ticket| self.end(ticket, Some(Finish::ShuttingDown)));
+    }
+
+    pub(crate) fn reset_prefix_cache(&mut self) {
+        self.pool.forget_all();
+    }
+
+    pub(crate) fn steps_in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    /// Whether masks that the latest commit called for have yet to arrive.
+    pub(crate) fn expects_masks(&self) -> bool {
+        !self.masks_asked.is_empty()
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        Stats {
+            running: self.running.values().filter(|running| running.exit != Some(Exit::Ended)).count(),
+            waiting: self.waiting.len(),
+            used_pages: self.capacity.pages - self.pool.available(),
+            ..self.stats.clone()
+        }
+    }
+
+    /// The next step, if anything can run.
+    pub(crate) fn plan(&mut self) -> Option<Step> {
+        let mut plan = Plan { step: Step::default(), promises: Vec::new(), budget: self.capacity.step_tokens };
+        self.preempt_for_pages();
+        self.plan_decodes(&mut plan);
+        // A prefill that needs several more steps lends up to half of each to much shorter ones.
+        let first_prefill = self.running.values().map(Running::prefill_ready).find(|&tokens| tokens > 0);
+        if let Some(long) = first_prefill.filter(|&tokens| tokens > plan.budget) {
+            let kept = plan.budget.div_ceil(2);
+            plan.budget -= kept;
+            self.plan_prefills(&mut plan, long / 2);
+            plan.budget += kept;
+        }
+        self.plan_prefills(&mut plan, usize::MAX);
+        if plan.promises.is_empty() {
+            return None;
+        }
+        self.stats.count_step(self.capacity.step_tokens - plan.budget);
+        self.in_flight.push_back(plan.promises);
+        Some(plan.step)
+    }
+
+    /// Applies the outputs of the oldest step in flight.
+    pub(crate) fn commit(&mut self, outputs: Vec<RowOutput>) -> Result<(), DeviceError> {
+        let promises = self.in_flight.pop_front().expect("a step is in flight");
+        if outputs.len() != promises.len() {
+            let (got, asked) = (outputs.len(), promises.len());
+            return Err(DeviceError(format!("the device returned {got} rows for a step of {asked}")));
+        }
+        self.masks_asked.clear();
+        for ((ticket, promise), output) in promises.into_iter().zip(outputs) {
+            match self.commit_row(ticket, promise, output)? {
+                Some(finish) => self.end(ticket, Some(finish)),
+                None => self.release_if_left(ticket),
+            }
+        }
+        Ok(())
+    }
+
+    fn commit_row(&mut self, ticket: Ticket, promise: Promise, out: RowOutput) -> Result<Option<Finish>, DeviceError> {
+        let running = self.running.get_mut(&ticket).expect("a sequence runs until its rows have committed");
+        running.land(&promise);
+        if running.exit == Some(Exit::Ended) {
+            return Ok(None);
+        }
+        promise.check(&out, self.capacity.vocabulary)?;
+        if out.not_finite {
+            self.stats.not_finite += 1;
+            running.pages.iter().for_each(|&page| self.pool.forget(page));
+            return Ok(Some(Finish::Failed(self.guard.note_failure(&running.sequence)?.into())));
+        }
+        let sampled = out.sampled.len();
+        if sampled > 0 {
+            self.guard.note_good_token();
+        }
+        if promise.most_tokens > 1 {
+            self.stats.count_draft(sampled - 1);
+        }
+        let finish = running.accept(promise, out, self.capacity.page_tokens, &mut self.pool);
+        if finish.is_none() && sampled > 0 && running.sequence.constrained {
+            self.masks_asked.push(ticket);
+        }
+        Ok(finish)
+    }
+
+    /// Preempts the last sequence while those before it lack pages. If only the last lacks them, it sits out.
+    fn preempt_for_pages(&mut self) {
+        // Pages that are already on their way back may be enough.
+        while self.running.values().all(|running| running.exit.is_none()) {
+            let short: usize = self.running.values().rev().skip(1).map(|it| it.pages_short(&self.capacity)).sum();
+            let Some((&ticket, last)) = self.running.iter_mut().next_back() else { return };
+            if short <= self.pool.available() {
+                return;
+            }
+            last.exit = Some(Exit::Preempted);
+            self.stats.preemptions += 1;
+            self.headroom = (self.headroom * 2).min(self.capacity.context_tokens);
+            self.release_if_left(ticket);
+        }
+    }
+
+    fn plan_decodes(&mut self, plan: &mut Plan) {
+        let tokens = 1 + self.capacity.draft_tokens;
+        for (&ticket, running) in &mut self.running {
+            if plan.budget >= tokens
+                && let Some(row) = running.plan_decode(&self.capacity, &mut self.pool)
+            {
+                plan.push(ticket, row, tokens);
+            }
+        }
+    }
+
+    /// Continues, then starts, the prefills that have at most `longest` tokens to go.
+    fn plan_prefills(&mut self, plan: &mut Plan, longest: usize) {
+        for (&ticket, running) in self.running.iter_mut().filter(|(_, it)| it.prefill_ready() <= longest) {
+            plan.prefill(ticket, running);
+        }
+        let (mut after, mut passed_over) = (Unbounded, 0);
+        while plan.budget > 0 && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
+            let Some((&ticket, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
+            after = Excluded(ticket);
+            let cached = self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens));
+            let missing = sequence.tokens.len() - cached.len() * self.capacity.page_tokens;
+            if missing > longest || sequence.awaits_mask() || self.prefix_is_coming(sequence, cached.len()) {
+                passed_over += 1;
+            } else if self.has_room(sequence, &cached) {
+                self.admit(ticket, cached, plan);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn prefix_is_coming(&self, sequence: &Sequence, cached_pages: usize) -> bool {
+        let (index, page_tokens) = (cached_pages + PAGES_WORTH_WAITING_FOR - 1, self.capacity.page_tokens);
+        index < sequence.reusable_hashes(page_tokens).len()
+            && self.running.values().any(|running| running.will_offer(sequence, index, page_tokens))
+    }
+
+    /// Whether the pool holds all of a sequence's known tokens, and headroom for it and for those that run.
+    fn has_room(&self, sequence: &Sequence, cached: &[u32]) -> bool {
+        let growth = |sequence: &Sequence, held: usize| {
+            let tokens = (sequence.tokens.len() + self.headroom).min(sequence.max_len);
+            self.capacity.pages_for(tokens).saturating_sub(held)
+        };
+        let staying = self.running.values().filter(|running| running.exit != Some(Exit::Ended));
+        let reserved: usize = staying.map(|running| growth(&running.sequence, running.pages.len())).sum();
+        reserved + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
+    }
+
+    fn admit(&mut self, ticket: Ticket, cached: Vec<u32>, plan: &mut Plan) {
+        let mut sequence = self.dequeue(ticket).expect("the ticket came from the queue");
+        let slot = self.free_slots.pop().expect("a slot is free");
+        if !std::mem::replace(&mut sequence.started, true) {
+            let cached_tokens = cached.len() * self.capacity.page_tokens;
+            self.stats.prefix_queries += sequence.tokens.len() as u64;
+            self.stats.prefix_hits += cached_tokens as u64;
+            sequence.send(Event::Started { cached_tokens });
+        }
+        let pages = self.capacity.pages_for(sequence.tokens.len());
+        self.pool.share(&cached);
+        let mut running = Running::new(sequence, slot, cached, self.capacity.page_tokens);
+        assert!(self.pool.grow(&mut running.pages, pages), "there is room for an admitted sequence");
+        plan.step.admitted.push(running.admission());
+        plan.prefill(ticket, &mut running);
+        self.running.insert(ticket, running);
+    }
+
+    /// The only way in which a slot and pages come back.
+    fn release_if_left(&mut self, ticket: Ticket) {
+        let left = |_: &Ticket, running: &mut Running| running.exit.is_some() && running.rows_in_flight == 0;
+        let Some((_, running)) = self.running.extract_if(ticket..=ticket, left).next() else { return };
+        self.pool.release(&running.pages);
+        self.free_slots.push(running.slot);
+        if running.exit == Some(Exit::Preempted) {
+            self.enqueue(ticket, running.sequence);
+        } else {
+            self.headroom = (self.headroom * 15 / 16).max(self.capacity.page_tokens);
+        }
+    }
+
+    fn enqueue(&mut self, ticket: Ticket, sequence: Sequence) {
+        self.stats.waiting_tokens += sequence.tokens.len();
+        self.waiting.insert(ticket, sequence);
+    }
+
+    fn dequeue(&mut self, ticket: Ticket) -> Option<Sequence> {
+        self.waiting.remove(&ticket).inspect(|sequence| self.stats.waiting_tokens -= sequence.tokens.len())
+    }
+
+    /// Panics if a page, a slot or a queued token is lost or counted twice.
+    #[cfg(test)]
+    pub(crate) fn audit(&self) {
+        self.pool.audit(self.running.values().map(|running| running.pages.as_slice()));
+        let mut slots: Vec<_> = self.running.values().map(|it| it.slot).chain(self.free_slots.clone()).collect();
+        slots.sort_unstable();
+        assert!(slots.into_iter().eq(0..self.capacity.slots));
+        assert_eq!(self.stats.waiting_tokens, self.waiting.values().map(|it| it.tokens.len()).sum());
+    }
+}
