@@ -15,6 +15,8 @@ mod scheduler;
 mod sequence;
 mod stats;
 mod step_loop;
+#[cfg(test)]
+mod tests;
 
 pub use executor::{Admission, Capacity, DeviceError, Executor, Row, RowOutput, Step, Work};
 pub use handle::{Engine, Generation, Settings};

@@ -1,0 +1,117 @@
+//! Seeded runs of arrivals, cancels, late masks, resets and faults, on devices with too little of everything.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::Client;
+use super::fake::{Fake, POISON, mask_after, solo};
+use crate::scheduler::Scheduler;
+use crate::{Capacity, DeviceError, Executor, Finish, Request, Sampling, Stats};
+
+const REQUESTS: usize = 30;
+
+fn random_capacity(rng: &mut Rng) -> Capacity {
+    let (page_tokens, draft_tokens) = (rng.usize(1..=5), rng.usize(0..=5).saturating_sub(2));
+    let capacity = Capacity {
+        pages: rng.usize(30..120) / page_tokens,
+        page_tokens,
+        slots: rng.usize(1..10),
+        step_tokens: draft_tokens + rng.choice([1, 2, 8, 40]).unwrap(),
+        context_tokens: rng.usize(10..80),
+        vocabulary: 32,
+        draft_tokens,
+    };
+    capacity.usable().unwrap()
+}
+
+/// Most prompts begin as an earlier conversation did.
+fn random_request(rng: &mut Rng, capacity: &Capacity, earlier: &[Client]) -> Request {
+    let mut prompt = rng.choice(earlier).map_or(Vec::new(), |it| [&it.request.prompt[..], &it.reply.tokens].concat());
+    prompt.truncate(rng.usize(..60));
+    prompt.retain(|&token| token != POISON);
+    let longest = if rng.bool() { capacity.context_tokens / 4 } else { capacity.context_tokens };
+    prompt.resize_with(rng.usize(1..=longest), || if rng.u16(..300) == 0 { POISON } else { rng.u32(..2) });
+    Request {
+        prompt,
+        sampling: Sampling { seed: rng.u64(..2), ..Sampling::default() },
+        max_tokens: rng.usize(..50),
+        stop_tokens: if rng.u8(..3) == 0 { vec![7] } else { Vec::new() },
+        prompt_logprobs: (rng.u8(..5) == 0).then_some(0),
+        first_mask: (rng.u8(..4) == 0).then(|| mask_after(0)),
+        cache_salt: (rng.u8(..8) == 0).then(|| "salt".into()),
+        priority: rng.i32(-1..=1),
+    }
+}
+
+fn simulate(seed: u64) -> Result<Stats, DeviceError> {
+    let mut rng = Rng::with_seed(seed);
+    let capacity = random_capacity(&mut rng);
+    let (mut scheduler, mut device) = (Scheduler::new(capacity), Fake::new(capacity));
+    let mut clients: Vec<Client> = Vec::new();
+    let mut masks_given = [1; REQUESTS];
+    let (cancelled, died) = (Finish::ShuttingDown, Finish::Failed("the device died".into()));
+    let death = (seed.is_multiple_of(10)).then(|| rng.usize(..300));
+
+    for turn in 0.. {
+        assert!(turn < 50_000, "the engine is stuck");
+        if clients.len() < REQUESTS && rng.u8(..4) == 0 {
+            let request = random_request(&mut rng, &capacity, &clients);
+            clients.push(Client::join(&mut scheduler, &capacity, request));
+        }
+        if let Some(client) = rng.choice(&clients).filter(|_| rng.u8(..60) == 0) {
+            scheduler.end(client.ticket, Some(cancelled.clone()));
+        }
+        if rng.u16(..500) == 0 {
+            scheduler.reset_prefix_cache();
+        }
+        if death == Some(turn) {
+            scheduler.end_all(&died);
+        }
+        for (client, given) in clients.iter_mut().zip(&mut masks_given) {
+            client.listen();
+            if client.reply.tokens.len() == *given && rng.bool() {
+                scheduler.allow(client.ticket, mask_after(*given));
+                *given += 1;
+            }
+        }
+        if scheduler.steps_in_flight() < 2
+            && let Some(step) = scheduler.plan()
+        {
+            device.submit(&step)?;
+        } else if scheduler.steps_in_flight() > 0 {
+            scheduler.commit(device.collect(Duration::MAX)?)?;
+        } else if clients.len() == REQUESTS && clients.iter().all(|client| client.reply.finish.is_some()) {
+            break;
+        }
+        scheduler.audit();
+    }
+
+    for Client { request, reply, .. } in &clients {
+        let (alone, finish) = (solo(request, &capacity), reply.finish.as_ref().unwrap());
+        if request.prompt.contains(&POISON) {
+            assert!(reply.tokens.is_empty() && matches!(finish, Finish::Failed(_) | Finish::ShuttingDown));
+        } else if [&cancelled, &died].contains(&finish) {
+            assert!(alone.tokens.starts_with(&reply.tokens) && alone.scores.starts_with(&reply.scores));
+        } else {
+            assert_eq!(*reply, alone);
+        }
+    }
+    let stats = scheduler.stats();
+    assert_eq!((stats.running, stats.waiting, stats.used_pages), (0, 0, 0));
+    Ok(stats)
+}
+
+#[test]
+fn every_request_gets_its_solo_output_and_no_page_is_lost() {
+    let run = |seed| {
+        println!("seed {seed}");
+        simulate(seed).unwrap()
+    };
+    let runs: Vec<_> = (0..500).map(run).collect();
+    // The runs must reach the paths that they are meant to try.
+    let runs_with = |count: fn(&Stats) -> u64| runs.iter().filter(|stats| count(stats) > 0).count();
+    let reached =
+        [|it: &Stats| it.preemptions, |it: &Stats| it.prefix_hits, |it: &Stats| it.drafts, |it: &Stats| it.not_finite];
+    assert!(reached.map(runs_with).iter().all(|&runs| runs > 100), "{:?}", reached.map(runs_with));
+}
