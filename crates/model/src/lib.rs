@@ -1,1 +1,131 @@
-//! DeepSeek-V3, Mixtral, Llama and GraniteMoe as lists of operations.
+//! From a model's folder to each rank's [`Program`] and weights.
+//!
+//! `families` holds the models, each written once in the words of `builder`. `catalog` finds and checks the tensors
+//! that they name, and `weights` reads a rank's share of them.
+
+mod builder;
+mod catalog;
+mod families;
+mod quantization;
+mod rope;
+mod weights;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use octavo_checkpoint::{CheckpointError, Config, Tensors};
+use octavo_ops::Program;
+use rayon::prelude::*;
+
+use crate::builder::{Builder, Built};
+use crate::catalog::Catalog;
+use crate::families::Family;
+use crate::quantization::Formats;
+pub use crate::weights::Weights;
+
+/// The largest group that an error suggests.
+const MAX_SUGGESTED_RANKS: usize = 64;
+
+/// How a model is spread over a group of devices, and whether it drafts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub ranks: usize,
+    /// Each rank holds some experts whole, in place of a slice of every expert.
+    pub expert_parallel: bool,
+    /// Include the multi-token-prediction layer.
+    pub draft: bool,
+}
+
+impl Default for Layout {
+    fn default() -> Self {
+        Self { ranks: 1, expert_parallel: false, draft: false }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ModelError {
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    /// The model cannot be spread over that many ranks.
+    #[error("{0}")]
+    Indivisible(String),
+}
+
+type Result<T> = std::result::Result<T, ModelError>;
+
+/// A model whose `config.json` has been read and is served.
+#[derive(Debug)]
+pub struct Model {
+    folder: PathBuf,
+    config: Config,
+    family: &'static Family,
+    formats: Formats,
+    context_tokens: usize,
+}
+
+impl Model {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let config = Config::read(&folder.join("config.json"))?;
+        Ok(Self {
+            folder: folder.into(),
+            family: Family::of(&config)?,
+            formats: Formats::declared(folder, &config)?,
+            context_tokens: config.size("max_position_embeddings")?,
+            config,
+        })
+    }
+
+    /// As in `config.json`, such as `DeepseekV3ForCausalLM`.
+    pub fn architecture(&self) -> &'static str {
+        self.family.architecture
+    }
+
+    /// The longest sequence that the model was made for.
+    pub fn context_tokens(&self) -> usize {
+        self.context_tokens
+    }
+
+    /// One rank's program from `config.json` alone, which is taken at its word for the weights' formats.
+    pub fn program(&self, layout: Layout, rank: usize) -> Result<Program> {
+        let catalog = Catalog::new(self.formats, None);
+        Ok(self.build(catalog, layout, rank).map_err(|error| self.with_advice(error, catalog, layout))?.program)
+    }
+
+    /// Every rank's program and weights. Only the files' headers are read, and each tensor in them is checked.
+    pub fn load(&self, layout: Layout) -> Result<Vec<(Program, Weights)>> {
+        let tensors = Tensors::open(&self.folder)?;
+        let catalog = Catalog::new(self.formats, Some(&tensors));
+        let first = self.build(catalog, layout, 0).map_err(|error| self.with_advice(error, catalog, layout))?;
+        let others: Vec<_> = (1..layout.ranks).into_par_iter().map(|rank| self.build(catalog, layout, rank)).collect();
+        let ranks: Vec<Built> = std::iter::once(Ok(first)).chain(others).collect::<Result<_>>()?;
+
+        let used: HashSet<&str> = ranks.iter().flat_map(|rank| rank.weights.tensor_names()).collect();
+        catalog::refuse_unexplained(&tensors, &used, &ranks[0].skipped, self.architecture())?;
+        Ok(ranks.into_iter().map(|rank| (rank.program, rank.weights)).collect())
+    }
+
+    fn build(&self, catalog: Catalog<'_>, layout: Layout, rank: usize) -> Result<Built> {
+        if rank >= layout.ranks {
+            return Err(ModelError::Indivisible(format!("a group of {} has no rank {rank}", layout.ranks)));
+        }
+        let built = (self.family.build)(&self.config, Builder::new(&self.config, catalog, layout, rank)?)?;
+        if layout.draft && built.program.draft.is_none() {
+            let problem = "is absent or zero: the model has no draft layer, so serve it without --speculative-config";
+            return Err(self.config.error("num_nextn_predict_layers", problem).into());
+        }
+        Ok(built)
+    }
+
+    /// Adds the layouts that would work to an error about one that does not.
+    fn with_advice(&self, error: ModelError, catalog: Catalog<'_>, layout: Layout) -> ModelError {
+        let ModelError::Indivisible(problem) = error else { return error };
+        let divides = |layout| !matches!(self.build(catalog, layout, 0), Err(ModelError::Indivisible(_)));
+        let sizes = (1..=MAX_SUGGESTED_RANKS).into_par_iter().filter(|&ranks| divides(Layout { ranks, ..layout }));
+        let sizes = sizes.map(|ranks| ranks.to_string()).collect::<Vec<_>>().join(", ");
+        let mut advice = format!("{problem}; the tensor-parallel sizes that work are {sizes}");
+        if layout.ranks > 0 && divides(Layout { expert_parallel: true, ..layout }) {
+            advice += &format!(", or {} with --enable-expert-parallel", layout.ranks);
+        }
+        ModelError::Indivisible(advice)
+    }
+}

@@ -1,0 +1,134 @@
+//! From a folder or a Hugging Face id to a folder, through the cache that Hugging Face's own tools use.
+
+mod cache;
+mod client;
+mod download;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use self::cache::Cache;
+use self::client::{Client, Listing, ListingError};
+use crate::tensors::{INDEX, SINGLE_FILE, read_index};
+use crate::{CheckpointError, Result, stays_inside};
+
+const CONFIG_FILES: [&str; 2] = ["config.json", "hf_quant_config.json"];
+const TEXT_FILES: [&str; 7] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
+/// How much of a model to fetch. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Files {
+    /// Enough to plan.
+    Config,
+    /// The tokenizer and the chat templates.
+    Text,
+    /// The weights.
+    All,
+}
+
+/// The folder of `model`, which is a folder or a Hugging Face id; `revision` applies to an id alone.
+///
+/// It blocks while it downloads, so keep it off an async runtime's threads.
+pub fn locate(model: &str, revision: Option<&str>, files: Files) -> Result<PathBuf> {
+    if Path::new(model).is_dir() {
+        return Ok(model.into());
+    }
+    let settings = Settings::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
+    fetch(&settings, model, revision.unwrap_or("main"), files)
+}
+
+struct Settings {
+    cache: PathBuf,
+    endpoint: String,
+    token: Option<String>,
+    offline: bool,
+}
+
+impl Settings {
+    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
+        let user = PathBuf::from(variable("HOME").unwrap_or_default());
+        let path = |name| {
+            variable(name).map(|path| path.strip_prefix("~/").map_or(path.as_str().into(), |rest| user.join(rest)))
+        };
+        let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| user.join(".cache"));
+        let home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
+        let saved_token = || std::fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
+        let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
+        let is_on = |name| variable(name).is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase()));
+        Self {
+            cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
+            endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
+        }
+    }
+}
+
+fn fetch(settings: &Settings, id: &str, revision: &str, files: Files) -> Result<PathBuf> {
+    if !is_model_id(id) {
+        return Err(CheckpointError(format!("{id:?} is neither a folder nor a Hugging Face id such as OWNER/NAME")));
+    }
+    if !stays_inside(revision) {
+        return Err(CheckpointError(format!("{revision:?} is not a branch, a tag or a commit")));
+    }
+    let cache = Cache::new(&settings.cache, id);
+    let not_cached = |reason| CheckpointError(format!("{id} is not in {}, and {reason}", settings.cache.display()));
+    if settings.offline {
+        return cache.find(revision).ok_or_else(|| not_cached("HF_HUB_OFFLINE forbids downloading it".into()));
+    }
+    let client = Client::new(settings, id)?;
+    match (client.list(revision), cache.find(revision)) {
+        (Ok(listing), _) => {
+            let snapshot = download_snapshot(&client, &cache, &listing, files)?;
+            cache.record(revision, &listing.commit)?;
+            Ok(snapshot)
+        }
+        (Err(ListingError::Refused(reason) | ListingError::Unreachable(reason)), Some(snapshot)) => {
+            tracing::warn!("using the cached copy of {id}: {reason}");
+            Ok(snapshot)
+        }
+        (Err(ListingError::Refused(reason)), None) => Err(CheckpointError(reason)),
+        (Err(ListingError::Unreachable(reason)), None) => Err(not_cached(reason)),
+    }
+}
+
+fn download_snapshot(client: &Client, cache: &Cache, listing: &Listing, files: Files) -> Result<PathBuf> {
+    let is_wanted = |name: &&str| {
+        let is_text = TEXT_FILES.contains(name) || name.starts_with("additional_chat_templates/");
+        CONFIG_FILES.contains(name) || files >= Files::Text && is_text || files == Files::All && *name == INDEX
+    };
+    let snapshot = cache.snapshot(&listing.commit);
+    download::all(client, cache, &listing.commit, listing.names().filter(is_wanted))?;
+    if files == Files::All {
+        let shards: BTreeSet<String> = if listing.names().any(|name| name == INDEX) {
+            read_index(&snapshot)?.into_values().collect()
+        } else {
+            listing.names().filter(|&name| name == SINGLE_FILE).map(String::from).collect()
+        };
+        download::all(client, cache, &listing.commit, shards.iter().map(String::as_str))?;
+    }
+    Ok(snapshot)
+}
+
+fn is_model_id(id: &str) -> bool {
+    let is_name = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    id.split('/').count() <= 2 && id.split('/').all(is_name)
+}
+
+/// Commits and blobs are named by their hashes, and those names become paths.
+fn is_hash(name: &str) -> bool {
+    matches!(name.len(), 40 | 64) && name.bytes().all(|digit| digit.is_ascii_hexdigit())
+}

@@ -1,0 +1,271 @@
+//! The words that models are written in. Each adds operations to one rank's program and takes that rank's share of
+//! the weights, so that a model need not know about formats, fusing or buffers.
+
+mod feed_forward;
+mod slice;
+
+use std::ops::Range;
+
+use octavo_checkpoint::Config;
+use octavo_ops::{
+    AddNorm, BufferId, CacheId, Columns, Draft, Embed, Format, Head, Matrix, MatrixId, Norm, Op, Program, Project,
+    Rank, Rope, VectorId,
+};
+
+pub(crate) use self::feed_forward::{Mixture, MlpWeights};
+pub(crate) use self::slice::Slice;
+use crate::catalog::Catalog;
+use crate::weights::Weights;
+use crate::{Layout, ModelError, Result};
+
+/// This rank's part of a sum over all ranks, on its way into the residual.
+#[must_use]
+pub(crate) struct Partial {
+    columns: Columns,
+    scale: f32,
+    starts_residual: bool,
+}
+
+impl Partial {
+    fn new(columns: Columns) -> Self {
+        Self { columns, scale: 1.0, starts_residual: false }
+    }
+
+    pub(crate) fn times(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    pub(crate) fn starting_residual(self) -> Self {
+        Self { starts_residual: true, ..self }
+    }
+}
+
+pub(crate) struct Built {
+    pub(crate) program: Program,
+    /// Empty in a plan.
+    pub(crate) weights: Weights,
+    /// Modules that the checkpoint may hold and that are rightly left unread.
+    pub(crate) skipped: Vec<String>,
+}
+
+pub(crate) struct Builder<'a> {
+    catalog: Catalog<'a>,
+    pub(crate) layout: Layout,
+    rank: Rank,
+    pub(crate) hidden: usize,
+    pub(crate) epsilon: f32,
+    vocabulary: usize,
+    ties_embeddings: bool,
+    /// Each buffer's role and width. Layers that ask for the same share it.
+    buffers: Vec<(&'static str, usize)>,
+    caches: Vec<usize>,
+    vectors: Vec<usize>,
+    weights: Weights,
+    skipped: Vec<String>,
+    embedding: Option<MatrixId>,
+    ops: Vec<Op>,
+    /// The index of the draft layer's first operation.
+    draft_start: Option<usize>,
+}
+
+impl<'a> Builder<'a> {
+    pub(crate) fn new(config: &Config, catalog: Catalog<'a>, layout: Layout, rank: usize) -> Result<Self> {
+        config.only("hidden_act", "silu")?;
+        config.only("attention_bias", false)?;
+        config.only("mlp_bias", false)?;
+        let context = config.size("max_position_embeddings")?;
+        if let Some(window) = config.optional_size("sliding_window")?.filter(|&window| window < context) {
+            let problem = format!("is {window}, but only attention over the whole context of {context} is served");
+            return Err(config.error("sliding_window", problem).into());
+        }
+        Ok(Self {
+            catalog,
+            layout,
+            rank: Rank { index: rank, count: layout.ranks },
+            hidden: config.size("hidden_size")?,
+            epsilon: config.positive("rms_norm_eps", None)? as f32,
+            vocabulary: config.size("vocab_size")?,
+            ties_embeddings: config.optional("tie_word_embeddings")?.unwrap_or(false),
+            buffers: Vec::new(),
+            caches: Vec::new(),
+            vectors: Vec::new(),
+            weights: Weights::default(),
+            skipped: Vec::new(),
+            embedding: None,
+            ops: Vec::new(),
+            draft_start: None,
+        })
+    }
+
+    /// This rank's equal share of `count` things.
+    pub(crate) fn share(&self, count: usize, things: &str) -> Result<Range<usize>> {
+        let Rank { index, count: ranks } = self.rank;
+        if !count.is_multiple_of(ranks) {
+            return Err(ModelError::Indivisible(format!("{count} {things} do not divide among {ranks} ranks")));
+        }
+        Ok(index * (count / ranks)..(index + 1) * (count / ranks))
+    }
+
+    /// With fewer things than ranks, several ranks hold the same one.
+    pub(crate) fn share_or_repeat(&self, count: usize, things: &str) -> Result<Range<usize>> {
+        if !self.rank.count.is_multiple_of(count) {
+            return self.share(count, things);
+        }
+        let own = self.rank.index / (self.rank.count / count);
+        Ok(own..own + 1)
+    }
+
+    pub(crate) fn buffer(&mut self, role: &'static str, width: usize) -> Columns {
+        let index = self.buffers.iter().position(|&buffer| buffer == (role, width)).unwrap_or_else(|| {
+            self.buffers.push((role, width));
+            self.buffers.len() - 1
+        });
+        Columns { buffer: BufferId(index), first: 0, width }
+    }
+
+    pub(crate) fn cache(&mut self, values_per_token: usize) -> CacheId {
+        self.caches.push(values_per_token);
+        CacheId(self.caches.len() - 1)
+    }
+
+    pub(crate) fn vector(&mut self, tensor: &str, length: usize) -> Result<VectorId> {
+        self.weights.vectors.extend(self.catalog.vector(tensor, length)?);
+        self.vectors.push(length);
+        Ok(VectorId(self.vectors.len() - 1))
+    }
+
+    /// One below another, as the rows of `groups` equal groups.
+    pub(crate) fn matrix(&mut self, groups: usize, slices: &[Slice]) -> Result<MatrixId> {
+        self.weights.matrices.push(slice::stack(self.catalog, groups, slices)?);
+        Ok(MatrixId(self.weights.matrices.len() - 1))
+    }
+
+    fn shape(&self, matrix: MatrixId) -> Matrix {
+        self.weights.matrices[matrix.0].0
+    }
+
+    pub(crate) fn skip(&mut self, module: String) {
+        self.skipped.push(module);
+    }
+
+    pub(crate) fn push(&mut self, op: Op) {
+        self.ops.push(op);
+    }
+
+    /// The operations from here on are the draft layer's.
+    pub(crate) fn start_draft(&mut self) {
+        self.draft_start = Some(self.ops.len());
+    }
+
+    pub(crate) fn embed(&mut self) -> Result<Partial> {
+        let (table, output) = (self.embedding()?, self.buffer("partial", self.hidden));
+        self.push(Op::Embed(Embed { table, first_token: self.tokens()?.start, output }));
+        Ok(Partial::new(output).starting_residual())
+    }
+
+    /// Completes the sum, adds it to the residual, and gives the normed residual.
+    pub(crate) fn add_norm(&mut self, partial: Partial, module: &str) -> Result<Columns> {
+        let output = self.buffer("normed", self.hidden);
+        self.add_norm_into(partial, module, output)?;
+        Ok(output)
+    }
+
+    pub(crate) fn add_norm_into(&mut self, partial: Partial, module: &str, output: Columns) -> Result<()> {
+        let Partial { columns: partial, scale, starts_residual } = partial;
+        let (residual, epsilon) = (self.buffer("residual", self.hidden), self.epsilon);
+        let weight = self.vector(&format!("{module}.weight"), self.hidden)?;
+        self.push(Op::AddNorm(AddNorm { partial, scale, residual, starts_residual, weight, epsilon, output }));
+        Ok(())
+    }
+
+    pub(crate) fn norm_into(&mut self, input: Columns, module: &str, output: Columns) -> Result<()> {
+        let weight = self.vector(&format!("{module}.weight"), input.width)?;
+        self.push(Op::Norm(Norm { input, weight, epsilon: self.epsilon, output }));
+        Ok(())
+    }
+
+    /// Several projections of one input: a single product, where their formats and block scales allow.
+    pub(crate) fn project<const N: usize>(
+        &mut self,
+        role: &'static str,
+        input: Columns,
+        slices: [Slice; N],
+    ) -> Result<[Columns; N]> {
+        let widths = slices.each_ref().map(|slice| slice.rows.len());
+        let whole = self.buffer(role, widths.iter().sum());
+        let outputs = std::array::from_fn(|index| part(whole, widths[..index].iter().sum(), widths[index]));
+        if slice::can_stack(self.catalog, &slices)? {
+            let weight = self.matrix(1, &slices)?;
+            self.push(Op::Project(Project { input, weight, output: whole }));
+        } else {
+            for (slice, output) in slices.into_iter().zip(outputs) {
+                let weight = self.matrix(1, &[slice])?;
+                self.push(Op::Project(Project { input, weight, output }));
+            }
+        }
+        Ok(outputs)
+    }
+
+    /// A projection back to the hidden size, whose weight is cut by columns.
+    pub(crate) fn project_back(&mut self, input: Columns, slice: Slice) -> Result<Partial> {
+        let [output] = self.project("partial", input, [slice])?;
+        Ok(Partial::new(output))
+    }
+
+    /// Ends the model with its head.
+    pub(crate) fn finish(mut self, input: Columns, logit_scale: f32, rope: Rope) -> Result<Built> {
+        let weight = if self.ties_embeddings {
+            self.skip("lm_head".into());
+            self.embedding()?
+        } else {
+            self.vocabulary_matrix("lm_head")?
+        };
+        let head = Head { input, weight, first_token: self.tokens()?.start, scale: logit_scale };
+        let draft = self.draft_start.map(|start| Draft { ops: self.ops.split_off(start) });
+        let program = Program {
+            rank: self.rank,
+            vocabulary: self.vocabulary,
+            buffers: self.buffers.iter().map(|&(_, width)| width).collect(),
+            caches: self.caches,
+            matrices: self.weights.matrices.iter().map(|&(matrix, _)| matrix).collect(),
+            vectors: self.vectors,
+            rope,
+            ops: self.ops,
+            head,
+            draft,
+        };
+        Ok(Built { program, weights: self.weights, skipped: self.skipped })
+    }
+
+    fn embedding(&mut self) -> Result<MatrixId> {
+        let table = self.embedding.map_or_else(|| self.vocabulary_matrix("model.embed_tokens"), Ok)?;
+        Ok(*self.embedding.insert(table))
+    }
+
+    fn vocabulary_matrix(&mut self, module: &str) -> Result<MatrixId> {
+        self.matrix(1, &[Slice::plain(module.into(), self.vocabulary, self.hidden).rows(self.tokens()?)])
+    }
+
+    /// This rank's part of the vocabulary. The last rank's may be shorter.
+    fn tokens(&self) -> Result<Range<usize>> {
+        let (Rank { index, count }, vocabulary) = (self.rank, self.vocabulary);
+        let share = vocabulary.div_ceil(count);
+        if (count - 1) * share >= vocabulary {
+            return Err(ModelError::Indivisible(format!("{vocabulary} tokens do not divide among {count} ranks")));
+        }
+        Ok(index * share..vocabulary.min((index + 1) * share))
+    }
+
+    fn format(&self, slice: &Slice) -> Result<Format> {
+        slice.format(self.catalog)
+    }
+}
+
+pub(crate) fn part(whole: Columns, first: usize, width: usize) -> Columns {
+    Columns { first: whole.first + first, width, ..whole }
+}
+
+/// The rows or columns of some heads.
+pub(crate) fn spread(heads: &Range<usize>, head_width: usize) -> Range<usize> {
+    heads.start * head_width..heads.end * head_width
+}

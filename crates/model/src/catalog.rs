@@ -1,0 +1,139 @@
+//! Finds the tensors that a model names, checks them, and tells from them how each matrix is stored.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use octavo_checkpoint::{Dtype, Tensor, Tensors};
+use octavo_ops::{Format, SCALE_BLOCK};
+
+use crate::Result;
+use crate::quantization::Formats;
+
+/// Tensors that do not change the result: static scales for activations, which are scaled as they come, and for an
+/// FP8 cache, and frequencies that follow from the config.
+const UNUSED_ENDINGS: [&str; 9] = [
+    ".input_scale",
+    ".act_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".output_scale",
+    ".prob_output_scale",
+    ".rotary_emb.inv_freq",
+];
+
+/// Whether published checkpoints quantise a matrix, which only matters to a plan.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kind {
+    Linear,
+    Plain,
+}
+
+/// A matrix's tensors.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub(crate) values: Arc<Tensor>,
+    pub(crate) scales: Option<Arc<Tensor>>,
+}
+
+/// With no tensors, as in a plan, it finds none and gives the declared formats.
+#[derive(Clone, Copy)]
+pub(crate) struct Catalog<'a> {
+    declared: Formats,
+    tensors: Option<&'a Tensors>,
+}
+
+impl<'a> Catalog<'a> {
+    pub(crate) fn new(declared: Formats, tensors: Option<&'a Tensors>) -> Self {
+        Self { declared, tensors }
+    }
+
+    pub(crate) fn vector(&self, name: &str, length: usize) -> Result<Option<Arc<Tensor>>> {
+        let Some(tensors) = self.tensors else { return Ok(None) };
+        let tensor = tensors.require(name)?;
+        check_shape(tensor, &[length])?;
+        check_float(tensor)?;
+        Ok(Some(tensor.clone()))
+    }
+
+    pub(crate) fn matrix(&self, module: &str, shape: &[usize], kind: Kind) -> Result<(Format, Option<Stored>)> {
+        let Some(tensors) = self.tensors else {
+            return Ok((if matches!(kind, Kind::Linear) { self.declared.linear } else { self.declared.plain }, None));
+        };
+        let values = tensors.require(&format!("{module}.weight"))?.clone();
+        check_shape(&values, shape)?;
+        let (format, scales) = match values.dtype {
+            Dtype::BF16 => (Format::Bf16, None),
+            Dtype::F16 => (Format::F16, None),
+            Dtype::F32 => (Format::F32, None),
+            Dtype::F8_E4M3 => {
+                let names = ["weight_scale_inv", "weight_scale"].map(|leaf| format!("{module}.{leaf}"));
+                let missing = || values.error(format!("is FP8, but has no `{}` or `{}`", names[0], names[1]));
+                let scales = names.iter().find_map(|name| tensors.get(name)).ok_or_else(missing)?;
+                (self.fp8_format(&values, scales)?, Some(scales.clone()))
+            }
+            other => return Err(values.error(format!("is {other}, but must be F8_E4M3, BF16, F16 or F32")).into()),
+        };
+        Ok((format, Some(Stored { values, scales })))
+    }
+
+    fn fp8_format(&self, values: &Tensor, scales: &Tensor) -> Result<Format> {
+        check_float(scales)?;
+        let [rows, cols] = as_matrix(&values.shape);
+        let grid = [rows.div_ceil(SCALE_BLOCK), cols.div_ceil(SCALE_BLOCK)];
+        // A matrix of one block has one scale either way, and should match the matrices that it is stacked with.
+        let expects_blocks = scales.name.ends_with("_inv") || self.declared.linear == Format::Fp8Block;
+        match as_matrix(&scales.shape) {
+            shape if shape == grid && (expects_blocks || grid != [1, 1]) => Ok(Format::Fp8Block),
+            shape if !scales.name.ends_with("_inv") && (shape == [1, 1] || shape == [rows, 1]) => Ok(Format::Fp8Row),
+            _ => {
+                let others = if expects_blocks { String::new() } else { format!(", [{rows}, 1] or a single value") };
+                Err(scales.error(format!("has the shape {:?}, but must be {grid:?}{others}", scales.shape)).into())
+            }
+        }
+    }
+}
+
+/// Rows and columns: stacked experts lie one below another, and a vector is a column.
+pub(crate) fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    match *shape {
+        [] => [1, 1],
+        [rows] => [rows, 1],
+        [ref leading @ .., cols] => [leading.iter().product(), cols],
+    }
+}
+
+fn check_shape(tensor: &Tensor, expected: &[usize]) -> Result<()> {
+    if tensor.shape != expected {
+        return Err(tensor
+            .error(format!("has the shape {:?}, but config.json implies {expected:?}", tensor.shape))
+            .into());
+    }
+    Ok(())
+}
+
+fn check_float(tensor: &Tensor) -> Result<()> {
+    match tensor.dtype {
+        Dtype::F32 | Dtype::BF16 | Dtype::F16 => Ok(()),
+        other => Err(tensor.error(format!("is {other}, but must be F32, BF16 or F16")).into()),
+    }
+}
+
+/// A tensor that nothing reads means that the checkpoint is not the model that we would run.
+pub(crate) fn refuse_unexplained(
+    tensors: &Tensors,
+    used: &HashSet<&str>,
+    skipped_modules: &[String],
+    architecture: &str,
+) -> Result<()> {
+    let is_explained = |name: &str| {
+        used.contains(name)
+            || UNUSED_ENDINGS.iter().any(|ending| name.ends_with(ending))
+            || skipped_modules.iter().any(|module| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.')))
+    };
+    let unexplained: Vec<&Tensor> = tensors.iter().filter(|tensor| !is_explained(&tensor.name)).collect();
+    let Some(first) = unexplained.iter().min_by_key(|tensor| &tensor.name) else { return Ok(()) };
+    let others = if unexplained.len() > 1 { format!(" (with {} more)", unexplained.len() - 1) } else { String::new() };
+    Err(first.error(format!("is no part of the {architecture} that config.json describes{others}")).into())
+}

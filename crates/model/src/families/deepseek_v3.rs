@@ -1,0 +1,173 @@
+//! DeepSeek-V3 and R1 (arXiv:2412.19437): multi-head latent attention, fine-grained experts beside shared ones, and
+//! multi-token prediction.
+
+use octavo_checkpoint::Config;
+use octavo_ops::{AttendLatent, Columns, Op, Routing, Scoring};
+
+use super::{MAX_EXPERTS, MAX_LAYERS, layer_count};
+use crate::Result;
+use crate::builder::{Builder, Built, Mixture, MlpWeights, Partial, Slice, part, spread};
+use crate::rope::Rotary;
+
+pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<Built> {
+    let (model, layers) = (DeepSeek::read(config)?, layer_count(config)?);
+
+    let mut branch = net.embed()?;
+    for index in 0..layers {
+        branch = model.layer(&mut net, branch, index)?;
+    }
+    let x = net.add_norm(branch, "model.norm")?;
+
+    for index in layers..layers + config.count("num_nextn_predict_layers", 0..=MAX_LAYERS, Some(0))? {
+        if net.layout.draft && index == layers {
+            model.draft_layer(&mut net, x, index)?;
+        } else {
+            net.skip(format!("model.layers.{index}"));
+        }
+    }
+    net.finish(x, 1.0, model.rotary.rope)
+}
+
+struct DeepSeek {
+    heads: usize,
+    /// The width that queries are compressed to, if they are.
+    query_rank: Option<usize>,
+    latent_dim: usize,
+    plain_dim: usize,
+    rotary_dim: usize,
+    value_dim: usize,
+    rotary: Rotary,
+    dense_layers: usize,
+    dense_width: usize,
+    expert_width: usize,
+    shared_experts: usize,
+    routing: Routing,
+}
+
+impl DeepSeek {
+    fn layer(&self, net: &mut Builder<'_>, branch: Partial, index: usize) -> Result<Partial> {
+        let layer = format!("model.layers.{index}");
+        let x = net.add_norm(branch, &format!("{layer}.input_layernorm"))?;
+        let branch = self.latent_attention(net, x, &format!("{layer}.self_attn"))?;
+        let x = net.add_norm(branch, &format!("{layer}.post_attention_layernorm"))?;
+        if index < self.dense_layers {
+            net.mlp(x, MlpWeights::new(&format!("{layer}.mlp"), net.hidden, self.dense_width))
+        } else {
+            net.experts(x, self.mixture(&format!("{layer}.mlp"), net.hidden))
+        }
+    }
+
+    /// Every rank compresses the queries and keys alike, and expands them for its own heads.
+    fn latent_attention(&self, net: &mut Builder<'_>, x: Columns, module: &str) -> Result<Partial> {
+        let Self { heads, latent_dim, plain_dim, rotary_dim, value_dim, .. } = *self;
+        let (hidden, own) = (net.hidden, net.share(heads, "attention heads")?);
+        let weight = |name, rows, cols| Slice::linear(format!("{module}.{name}"), rows, cols);
+        let by_heads = |name, width, cols| weight(name, heads * width, cols).rows(spread(&own, width));
+
+        let query_dim = plain_dim + rotary_dim;
+        let kv_a_proj = weight("kv_a_proj_with_mqa", latent_dim + rotary_dim, hidden);
+        let [queries, latent] = match self.query_rank {
+            None => net.project("compressed", x, [by_heads("q_proj", query_dim, hidden), kv_a_proj])?,
+            Some(rank) => {
+                let [compressed, latent] =
+                    net.project("compressed", x, [weight("q_a_proj", rank, hidden), kv_a_proj])?;
+                let normed = net.buffer("normed queries", rank);
+                net.norm_into(compressed, &format!("{module}.q_a_layernorm"), normed)?;
+                let [queries] = net.project("queries", normed, [by_heads("q_b_proj", query_dim, rank)])?;
+                [queries, latent]
+            }
+        };
+
+        let output = net.buffer("attended", own.len() * value_dim);
+        let attend = AttendLatent {
+            queries,
+            latent,
+            latent_norm: net.vector(&format!("{module}.kv_a_layernorm.weight"), latent_dim)?,
+            epsilon: net.epsilon,
+            expand: net.matrix(1, &[by_heads("kv_b_proj", plain_dim + value_dim, latent_dim)])?,
+            heads: own.len(),
+            plain_dim,
+            rotary_dim,
+            value_dim,
+            latent_dim,
+            softmax_scale: (self.rotary.head_gain.powi(2) / (query_dim as f64).sqrt()) as f32,
+            cache: net.cache(latent_dim + rotary_dim),
+            output,
+        };
+        net.push(Op::AttendLatent(attend));
+        net.project_back(output, weight("o_proj", hidden, heads * value_dim).cols(spread(&own, value_dim)))
+    }
+
+    fn mixture(&self, module: &str, hidden: usize) -> Mixture {
+        let width = self.expert_width;
+        let expert = |index| MlpWeights::new(&format!("{module}.experts.{index}"), hidden, width);
+        // The shared experts are stored as one wide MLP.
+        let shared = MlpWeights::new(&format!("{module}.shared_experts"), hidden, self.shared_experts * width);
+        Mixture {
+            routing: self.routing,
+            router: format!("{module}.gate"),
+            bias: Some(format!("{module}.gate.e_score_correction_bias")),
+            routed: (0..self.routing.experts).map(expert).collect(),
+            shared: (0..self.shared_experts)
+                .map(|index| shared.clone().part(index * width..(index + 1) * width))
+                .collect(),
+        }
+    }
+
+    /// From a position's final hidden state and the token after it, predicts the token after that.
+    fn draft_layer(&self, net: &mut Builder<'_>, hidden_state: Columns, index: usize) -> Result<()> {
+        let (layer, hidden) = (format!("model.layers.{index}"), net.hidden);
+        // These repeat the main model's.
+        net.skip(format!("{layer}.embed_tokens"));
+        net.skip(format!("{layer}.shared_head.head"));
+        net.start_draft();
+
+        let joined = net.buffer("joined", 2 * hidden);
+        let embedding = net.embed()?;
+        net.add_norm_into(embedding, &format!("{layer}.enorm"), part(joined, 0, hidden))?;
+        net.norm_into(hidden_state, &format!("{layer}.hnorm"), part(joined, hidden, hidden))?;
+        let own = net.share(2 * hidden, "inputs of the draft layer")?;
+        let eh_proj = Slice::plain(format!("{layer}.eh_proj"), hidden, 2 * hidden).cols(own.clone());
+        let branch = net.project_back(part(joined, own.start, own.len()), eh_proj)?;
+
+        let branch = self.layer(net, branch.starting_residual(), index)?;
+        net.add_norm_into(branch, &format!("{layer}.shared_head.norm"), hidden_state)
+    }
+
+    fn read(config: &Config) -> Result<Self> {
+        config.only("rope_interleave", true)?;
+        config.only("moe_layer_freq", 1)?;
+        let rotary_dim = config.size("qk_rope_head_dim")?;
+        Ok(Self {
+            heads: config.size("num_attention_heads")?,
+            query_rank: config.optional_size("q_lora_rank")?,
+            latent_dim: config.size("kv_lora_rank")?,
+            plain_dim: config.size("qk_nope_head_dim")?,
+            rotary_dim,
+            value_dim: config.size("v_head_dim")?,
+            rotary: Rotary::read(config, rotary_dim, 1e4)?,
+            dense_layers: config.count("first_k_dense_replace", 0..=MAX_LAYERS, None)?,
+            dense_width: config.size("intermediate_size")?,
+            expert_width: config.size("moe_intermediate_size")?,
+            shared_experts: config.count("n_shared_experts", 0..=MAX_EXPERTS, Some(0))?,
+            routing: read_routing(config)?,
+        })
+    }
+}
+
+fn read_routing(config: &Config) -> Result<Routing> {
+    config.only("scoring_func", "sigmoid")?;
+    config.only("topk_method", "noaux_tc")?;
+    let experts = config.count("n_routed_experts", 1..=MAX_EXPERTS, None)?;
+    let groups = config.count("n_group", 1..=experts, None)?;
+    if !experts.is_multiple_of(groups) {
+        return Err(config
+            .error("n_group", format!("is {groups}, which does not divide the {experts} experts"))
+            .into());
+    }
+    let kept_groups = config.count("topk_group", 1..=groups, None)?;
+    let top_k = config.count("num_experts_per_tok", 1..=kept_groups * experts / groups, None)?;
+    let (normalise, scale) =
+        (config.required("norm_topk_prob")?, config.positive("routed_scaling_factor", None)? as f32);
+    Ok(Routing { experts, top_k, scoring: Scoring::GroupedSigmoid { groups, kept_groups, normalise, scale } })
+}

@@ -1,0 +1,90 @@
+//! Rotary frequencies, with the two ways of stretching them that published models use.
+
+use std::f64::consts::TAU;
+
+use octavo_checkpoint::Config;
+use octavo_ops::Rope;
+
+use crate::Result;
+
+pub(crate) struct Rotary {
+    pub(crate) rope: Rope,
+    /// YaRN's factor for all of a head's dimensions, whose square DeepSeek puts in its softmax scale.
+    pub(crate) head_gain: f64,
+}
+
+impl Rotary {
+    /// For `width` rotated values a head.
+    pub(crate) fn read(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
+        if !width.is_multiple_of(2) {
+            return Err(config.error("head_dim", format!("comes to {width}, but rotation needs pairs")).into());
+        }
+        config.only("partial_rotary_factor", 1)?;
+        let (scaling, parameters) = (config.section("rope_scaling")?, config.section("rope_parameters")?);
+        let mut theta = config.positive("rope_theta", Some(default_theta))?;
+        for section in parameters.iter().chain(&scaling) {
+            section.only("partial_rotary_factor", 1)?;
+            theta = section.positive("rope_theta", Some(theta))?;
+        }
+        let plain: Vec<f64> = (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect();
+        let Some(section) = scaling.or(parameters) else { return Ok(Self::new(plain, 1.0, 1.0)) };
+
+        let key = if section.optional::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
+        let kind: Option<String> = section.optional(key)?;
+        match kind.as_deref() {
+            Some("llama3") => llama3(&section, &plain),
+            Some("yarn") => yarn(&section, &plain, theta, config.size("max_position_embeddings")?),
+            None if section.optional::<f64>("factor")?.is_some() => {
+                Err(section.error("rope_type", "is missing").into())
+            }
+            Some("default") | None => Ok(Self::new(plain, 1.0, 1.0)),
+            Some(other) => {
+                Err(section.error(key, format!("is {other:?}, but only default, llama3 and yarn are served")).into())
+            }
+        }
+    }
+
+    fn new(frequencies: impl IntoIterator<Item = f64>, gain: f64, head_gain: f64) -> Self {
+        let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
+        Self { rope: Rope { frequencies, gain: gain as f32 }, head_gain }
+    }
+}
+
+/// Slows `frequency` by `factor` as `share` goes from zero to one.
+fn slowed(frequency: f64, factor: f64, share: f64) -> f64 {
+    let share = share.clamp(0.0, 1.0);
+    (1.0 - share) * frequency + share * frequency / factor
+}
+
+/// Pairs that turn often within the original context keep their speed, and those that turn seldom are slowed.
+fn llama3(section: &Config, plain: &[f64]) -> Result<Rotary> {
+    let factor = section.positive("factor", None)?;
+    let (low, high) = (section.positive("low_freq_factor", None)?, section.positive("high_freq_factor", None)?);
+    if high <= low {
+        return Err(section.error("high_freq_factor", "must be above `low_freq_factor`").into());
+    }
+    let context = section.size("original_max_position_embeddings")? as f64;
+    let share = |frequency: f64| (high - context * frequency / TAU) / (high - low);
+    Ok(Rotary::new(plain.iter().map(|&frequency| slowed(frequency, factor, share(frequency))), 1.0, 1.0))
+}
+
+/// The same idea on a ramp over the pairs' indices, with a gain that keeps attention as sharp as it was.
+fn yarn(section: &Config, plain: &[f64], theta: f64, context: usize) -> Result<Rotary> {
+    let factor = section.positive("factor", None)?;
+    let context = section.optional_size("original_max_position_embeddings")?.unwrap_or(context) as f64;
+    let pair_that_turns = |turns: f64| plain.len() as f64 * (context / (TAU * turns)).ln() / theta.ln();
+    let mut first = pair_that_turns(section.positive("beta_fast", Some(32.0))?);
+    let mut last = pair_that_turns(section.positive("beta_slow", Some(1.0))?);
+    if section.optional("truncate")?.unwrap_or(true) {
+        (first, last) = (first.floor(), last.ceil());
+    }
+    let (first, last) = (first.max(0.0), last.min(2.0 * plain.len() as f64 - 1.0));
+    let span = if first == last { 0.001 } else { last - first };
+    let frequencies = (0..).zip(plain).map(|(pair, &plain)| slowed(plain, factor, (f64::from(pair) - first) / span));
+
+    let magnitude = |mscale: f64| 1.0 + 0.1 * mscale * factor.ln().max(0.0);
+    let (mscale, all_dim) =
+        (section.optional("mscale")?.unwrap_or(0.0), section.optional("mscale_all_dim")?.unwrap_or(0.0));
+    let gain = if mscale != 0.0 && all_dim != 0.0 { magnitude(mscale) / magnitude(all_dim) } else { magnitude(1.0) };
+    Ok(Rotary::new(frequencies, section.positive("attention_factor", Some(gain))?, magnitude(all_dim)))
+}
