@@ -1,0 +1,183 @@
+//! One GPU: its context, its description and its memory.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use octavo_resolver::Card;
+
+use super::{Status, Stream, libraries};
+use crate::error::{Error, Result};
+use crate::tensor::Ptr;
+
+pub(crate) struct Gpu {
+    pub(crate) ordinal: usize,
+    pub(crate) card: Card,
+    context: Context,
+    stream: Stream,
+}
+
+/// The device's primary context, which lives as long as the process.
+struct Context(sys::CUcontext);
+
+// SAFETY: a context may be current on several threads at once; the driver does its own locking.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Gpu {
+    /// Zero on a machine with no card. A card that is there but unusable is an error.
+    pub(crate) fn count() -> Result<usize> {
+        if !libraries::has_driver() {
+            if !std::path::Path::new("/dev/nvidiactl").exists() {
+                return Ok(0);
+            }
+            let fix = "install the NVIDIA driver's libraries (in Docker, pass --gpus all), or pass --device cpu";
+            return Err(Error::Setup(format!("this machine has an NVIDIA GPU but no libcuda; {fix}")));
+        }
+        // SAFETY: the library is present, and the flags must be zero.
+        match unsafe { sys::cuInit(0) } {
+            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(0),
+            status => status.while_doing("starting the NVIDIA driver (check nvidia-smi, or pass --device cpu)")?,
+        }
+        let mut count = 0;
+        // SAFETY: the driver is initialised, and writes only `count`.
+        unsafe { sys::cuDeviceGetCount(&mut count) }.while_doing("counting GPUs")?;
+        Ok(count as usize)
+    }
+
+    /// Also makes the GPU current on this thread.
+    pub(crate) fn open(ordinal: usize) -> Result<Arc<Self>> {
+        let count = Self::count()?;
+        if ordinal >= count {
+            let fix = "check nvidia-smi, CUDA_VISIBLE_DEVICES and --devices, or pass --device cpu";
+            return Err(Error::Setup(format!("GPU {ordinal} was asked for, but {count} were found; {fix}")));
+        }
+        let (mut device, mut context) = (0, std::ptr::null_mut());
+        // SAFETY: the ordinal is in range, and each call writes only its first argument.
+        unsafe {
+            sys::cuDeviceGet(&mut device, ordinal as i32).while_doing("opening the GPU")?;
+            sys::cuDevicePrimaryCtxRetain(&mut context, device).while_doing("creating a CUDA context")?;
+            sys::cuCtxSetCurrent(context).while_doing("binding the CUDA context")?;
+        }
+        Ok(Arc::new(Self { ordinal, card: describe(device)?, context: Context(context), stream: Stream::new()? }))
+    }
+
+    /// Every other thread calls this before its first use of the GPU.
+    pub(crate) fn bind(&self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { sys::cuCtxSetCurrent(self.context.0) }.while_doing("binding the CUDA context")
+    }
+
+    /// The stream that runs the model.
+    pub(crate) fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    pub(crate) fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the call writes only its arguments.
+        unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }.while_doing("reading the GPU's free memory")?;
+        Ok(free)
+    }
+
+    /// The newest CUDA version that the driver supports, as (major, minor).
+    pub(crate) fn driver_version(&self) -> Result<(i32, i32)> {
+        let mut version = 0;
+        // SAFETY: the call writes only its argument.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.while_doing("reading the driver's version")?;
+        Ok((version / 1000, version % 1000 / 10))
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Allocation> {
+        let mut start = 0;
+        // SAFETY: the call writes only `start`.
+        let status = unsafe { sys::cuMemAlloc_v2(&mut start, bytes) };
+        status.while_doing(format_args!("allocating {bytes} bytes on the GPU"))?;
+        Ok(Allocation(Ptr(start)))
+    }
+
+    pub(crate) fn pinned(&self, bytes: usize) -> Result<Pinned> {
+        let (mut start, bytes) = (std::ptr::null_mut(), bytes.max(1));
+        // SAFETY: the first call writes only `start`; the second stays inside what it allocated.
+        unsafe {
+            sys::cuMemHostAlloc(&mut start, bytes, 0).while_doing(format_args!("pinning {bytes} bytes"))?;
+            start.cast::<u8>().write_bytes(0, bytes);
+        }
+        Ok(Pinned { start: start.cast(), bytes })
+    }
+}
+
+fn describe(device: sys::CUdevice) -> Result<Card> {
+    let attribute = |attribute| {
+        let mut value = 0;
+        // SAFETY: the call writes only `value`.
+        unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) }.while_doing("describing the GPU")?;
+        Ok::<_, Error>(value as usize)
+    };
+    let (mut name, mut memory_bytes) = ([0u8; 256], 0);
+    // SAFETY: the name's buffer is longer than the length passed, so it stays terminated.
+    unsafe {
+        sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device).while_doing("describing the GPU")?;
+        sys::cuDeviceTotalMem_v2(&mut memory_bytes, device).while_doing("describing the GPU")?;
+    }
+    let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    Ok(Card {
+        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        capability: (10 * major + minor) as u32,
+        sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        memory_bytes,
+    })
+}
+
+pub(crate) struct Allocation(Ptr);
+
+impl Allocation {
+    pub(crate) fn start(&self) -> Ptr {
+        self.0
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: this is the allocation's only owner, and the driver waits for work that uses it.
+        unsafe { sys::cuMemFree_v2(self.0.0) };
+    }
+}
+
+/// Host memory that copies use without staging, and that kernels can read and write at [`Self::device_ptr`].
+/// The host must leave it alone until that work has ended.
+pub(crate) struct Pinned {
+    start: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: the memory has one owner, and any thread may free it.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    /// Host and device share one address space.
+    pub(crate) fn device_ptr(&self) -> Ptr {
+        Ptr(self.start as u64)
+    }
+
+    pub(crate) fn as_slice<T: Pod>(&self) -> &[T] {
+        // SAFETY: the memory is page-aligned, initialised and ours, and any bits are a valid `T`.
+        unsafe { std::slice::from_raw_parts(self.start.cast(), self.bytes / size_of::<T>()) }
+    }
+
+    pub(crate) fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
+        // SAFETY: as above, and `self` is borrowed mutably.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.bytes / size_of::<T>()) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: this is the memory's only owner, and the driver waits for work that uses it.
+        unsafe { sys::cuMemFreeHost(self.start.cast()) };
+    }
+}

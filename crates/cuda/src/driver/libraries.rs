@@ -1,0 +1,48 @@
+//! Finds NVIDIA's libraries. cudarc panics on a missing one, so each is probed here first.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use cudarc::{driver, nvrtc};
+
+use crate::error::{Error, Result};
+
+/// Folders to search ahead of the loader's path, separated as in `PATH`.
+const FOLDERS_VARIABLE: &str = "OCTAVO_CUDA_LIBS";
+
+pub(super) fn has_driver() -> bool {
+    // SAFETY: this only opens libcuda, whose initialisers have no preconditions.
+    unsafe { driver::sys::is_culib_present() }
+}
+
+pub(super) fn require_nvrtc() -> Result<()> {
+    static FOUND: OnceLock<bool> = OnceLock::new();
+    // SAFETY: this only opens libnvrtc, whose initialisers have no preconditions.
+    let present = || unsafe { nvrtc::sys::is_culib_present() };
+    let found = *FOUND.get_or_init(|| {
+        let named = std::env::var_os(FOLDERS_VARIABLE).unwrap_or_default();
+        std::env::split_paths(&named).any(|folder| open_nvrtc_in(&folder));
+        present() || (open_nvrtc_in(Path::new("/usr/local/cuda/lib64")) && present())
+    });
+    found.then_some(()).ok_or_else(|| {
+        Error::Setup(format!(
+            "NVRTC (libnvrtc) was not found; start with scripts/serve, or `pip install nvidia-cuda-nvrtc` and set \
+             {FOLDERS_VARIABLE} to its lib folder"
+        ))
+    })
+}
+
+/// cudarc opens libraries by name alone, and the loader answers with one that is already open.
+fn open_nvrtc_in(folder: &Path) -> bool {
+    open_first(folder, "libnvrtc-builtins.so.");
+    open_first(folder, "libnvrtc.so.")
+}
+
+fn open_first(folder: &Path, prefix: &str) -> bool {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<PathBuf> =
+        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|e| e.path()).collect();
+    paths.sort();
+    // SAFETY: these are NVIDIA's libraries, in a folder that the user named. They stay open for good.
+    paths.iter().any(|path| unsafe { libloading::Library::new(path) }.map(std::mem::forget).is_ok())
+}

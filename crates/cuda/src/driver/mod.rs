@@ -1,0 +1,29 @@
+//! The only code that calls CUDA: the driver and NVRTC, both loaded at run time.
+
+mod compiler;
+mod gpu;
+mod kernels;
+mod libraries;
+mod stream;
+
+pub(crate) use compiler::Compiler;
+use cudarc::driver::sys::CUresult;
+pub(crate) use gpu::{Allocation, Gpu, Pinned};
+pub(crate) use kernels::{Graph, Kernels};
+pub(crate) use stream::{Event, Stream};
+
+use crate::error::{Error, Result};
+
+/// Turns a driver status into an error that says what was being done.
+trait Status {
+    fn while_doing(self, action: impl std::fmt::Display) -> Result<()>;
+}
+
+impl Status for CUresult {
+    fn while_doing(self, action: impl std::fmt::Display) -> Result<()> {
+        self.result().map_err(|error| {
+            let meaning = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+            Error::Driver { action: action.to_string(), cause: format!("{meaning} ({self:?})") }
+        })
+    }
+}

@@ -1,0 +1,20 @@
+use octavo_ops::WeightError;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The machine lacks something; the message names the fix.
+    #[error("{0}")]
+    Setup(String),
+    #[error("{action} failed: {cause}")]
+    Driver { action: String, cause: String },
+    #[error("the kernel {kernel} does not compile: {log}")]
+    Compile { kernel: String, log: String },
+    /// A kernel's result differs from the reference's.
+    #[error("{0}")]
+    Wrong(String),
+    #[error(transparent)]
+    Weight(#[from] WeightError),
+}

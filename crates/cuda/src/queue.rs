@@ -1,0 +1,117 @@
+//! Collects a step's launches, and lends them scratch memory.
+
+use bytemuck::Pod;
+use octavo_resolver::Card;
+
+use crate::error::Result;
+use crate::launch::Launch;
+use crate::memory::Memory;
+use crate::tensor::{Fp8Rows, Ptr, Rows};
+
+const ALIGNMENT: usize = 256;
+/// How many zeroed `int`s [`Queue::counters`] offers.
+pub(crate) const COUNTERS: usize = 1 << 16;
+
+/// How much of a [`Workspace`] some launches use.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Needs {
+    pub(crate) scratch_bytes: usize,
+    pub(crate) table_bytes: usize,
+}
+
+impl Needs {
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self {
+            scratch_bytes: self.scratch_bytes.max(other.scratch_bytes),
+            table_bytes: self.table_bytes.max(other.table_bytes),
+        }
+    }
+
+    pub(crate) fn covers(self, other: Self) -> bool {
+        self.scratch_bytes >= other.scratch_bytes && self.table_bytes >= other.table_bytes
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Workspace {
+    pub(crate) size: Needs,
+    tables: Ptr,
+    scratch: Ptr,
+    counters: Ptr,
+}
+
+impl Workspace {
+    pub(crate) fn new(memory: &mut Memory, size: Needs) -> Result<Self> {
+        Ok(Self {
+            size,
+            tables: memory.allocate(size.table_bytes)?,
+            scratch: memory.allocate(size.scratch_bytes)?,
+            counters: memory.zeroed(COUNTERS * size_of::<i32>())?,
+        })
+    }
+}
+
+pub(crate) struct Queue<'a> {
+    pub(crate) card: &'a Card,
+    pub(crate) launches: Vec<Launch>,
+    /// To be copied to [`Self::tables_start`] before the launches run.
+    pub(crate) tables: Vec<u8>,
+    workspace: Workspace,
+    scratch_used: usize,
+    scratch_peak: usize,
+}
+
+impl<'a> Queue<'a> {
+    pub(crate) fn new(card: &'a Card, workspace: Workspace) -> Self {
+        Self { card, launches: Vec::new(), tables: Vec::new(), workspace, scratch_used: 0, scratch_peak: 0 }
+    }
+
+    pub(crate) fn push(&mut self, launch: Launch) {
+        self.launches.push(launch);
+    }
+
+    pub(crate) fn needs(&self) -> Needs {
+        Needs { scratch_bytes: self.scratch_peak, table_bytes: self.tables.len() }
+    }
+
+    /// Uninitialised memory, which lasts to the end of the enclosing [`Self::scope`].
+    pub(crate) fn scratch<T>(&mut self, count: usize) -> Ptr {
+        let start = self.workspace.scratch.add_bytes(self.scratch_used);
+        self.scratch_used += (count * size_of::<T>()).next_multiple_of(ALIGNMENT);
+        self.scratch_peak = self.scratch_peak.max(self.scratch_used);
+        start
+    }
+
+    pub(crate) fn scratch_rows(&mut self, tokens: usize, width: usize) -> Rows {
+        Rows::packed(self.scratch::<u16>(tokens * width), width)
+    }
+
+    pub(crate) fn scratch_fp8(&mut self, tokens: usize, width: usize) -> Fp8Rows {
+        Fp8Rows::at(self.scratch::<u8>(Fp8Rows::bytes(tokens, width)), tokens, width)
+    }
+
+    /// Later launches reuse the scratch memory that `work` takes.
+    pub(crate) fn scope<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        let used = self.scratch_used;
+        let result = work(self);
+        self.scratch_used = used;
+        result
+    }
+
+    /// [`COUNTERS`] `int`s that every kernel finds zero once its inputs are ready, and must leave zero.
+    pub(crate) fn counters(&self) -> Ptr {
+        self.workspace.counters
+    }
+
+    pub(crate) fn tables_start(&self) -> Ptr {
+        self.workspace.tables
+    }
+
+    /// A copy of `values` that is on the device before any launch starts. Not for launches that go into a graph.
+    pub(crate) fn table<T: Pod>(&mut self, values: &[T]) -> Ptr {
+        let start = self.workspace.tables.add_bytes(self.tables.len());
+        self.tables.extend_from_slice(bytemuck::cast_slice(values));
+        self.tables.resize(self.tables.len().next_multiple_of(16), 0);
+        start
+    }
+}

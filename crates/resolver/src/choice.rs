@@ -1,0 +1,57 @@
+//! A layer of matrix products, and one way to run it.
+
+use octavo_ops::Matrix;
+
+/// Everything about a layer's products that decides how fast a kernel runs them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Layer {
+    Project(Matrix),
+    /// A router's or the head's product, whose result stays f32.
+    Logits(Matrix),
+    Mlp {
+        gate_up: Matrix,
+        down: Matrix,
+    },
+    /// Each token takes `top_k` of the model's `routed` experts, and the matrices' last `shared` groups.
+    Experts {
+        gate_up: Matrix,
+        down: Matrix,
+        routed: usize,
+        top_k: usize,
+        shared: usize,
+    },
+}
+
+/// A family of product kernels. Each runs dense layers as well as experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Backend {
+    /// Weights streamed once through the wide side of `mma.sync`, against 16-bit activations.
+    Latency,
+    /// Persistent TMA and WGMMA.
+    DeepGemm,
+    /// Tiled `cp.async` and `mma.sync`.
+    Cutlass,
+}
+
+/// The part of a product that one block computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tile {
+    pub tokens: usize,
+    /// Weight rows; gate and up rows both count.
+    pub rows: usize,
+    /// The parts into which the sum over columns is cut.
+    pub split: usize,
+    /// Blocks that work together.
+    pub cluster: usize,
+    /// The depth of the ring of loads in shared memory.
+    pub stages: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Choice {
+    pub backend: Backend,
+    /// For the layer's only product, or for gate and up.
+    pub tile: Tile,
+    /// For the down product of [`Layer::Mlp`] and [`Layer::Experts`]; otherwise equal to `tile`.
+    pub down_tile: Tile,
+}

@@ -1,0 +1,27 @@
+// Fills memory with seeded random values for the checks. FILL: 0 E4M3, 1 normal bf16, 2 normal f32, 3 f32 around one.
+#include "common/types.cuh"
+
+INLINE u32 mix(u32 x) {
+  x = (x ^ x >> 16) * 0x7feb352d;
+  x = (x ^ x >> 15) * 0x846ca68b;
+  return x ^ x >> 16;
+}
+
+// The sum of four bytes is near enough to normal.
+INLINE float normal(u32 bits) {
+  const int sum = (bits & 255) + (bits >> 8 & 255) + (bits >> 16 & 255) + (bits >> 24);
+  return (sum - 510) * (1.0f / 147.8f);
+}
+
+// Mostly large magnitudes, as in a real block, with a tail down to the subnormals; never NaN.
+INLINE u32 e4m3_byte(u32 bits) { return (bits & 0x80) | (126 - (bits & 127) * (bits >> 8 & 255) / 256); }
+
+extern "C" __global__ void fill_random(u32* out, u64 words, u32 seed, float scale) {
+  for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < words; i += u64(gridDim.x) * blockDim.x) {
+    const u32 a = mix(u32(i) * 0x9e3779b9 + u32(i >> 32) + seed), b = mix(a + seed);
+    if (FILL == 0) out[i] = e4m3_byte(a) | e4m3_byte(a >> 16) << 8 | e4m3_byte(b) << 16 | e4m3_byte(b >> 16) << 24;
+    if (FILL == 1) out[i] = pack(scale * normal(a), scale * normal(b));
+    if (FILL == 2) out[i] = __float_as_uint(scale * normal(a));
+    if (FILL == 3) out[i] = __float_as_uint(scale * (0.5f + a * 0x1p-32f));
+  }
+}

@@ -1,0 +1,127 @@
+// One warp chooses one token's experts from its router logits, in f32 throughout. Ties go to the lower id.
+// Constants: EXPERTS, TOP_K, HELD, SHARED, SIGMOID, GROUPS, KEPT_GROUPS, NORMALISE.
+#pragma once
+#include "common/warp.cuh"
+
+constexpr int SLOTS = TOP_K + SHARED;
+static_assert(SLOTS <= 32 && GROUPS <= 32 && EXPERTS % GROUPS == 0);
+
+struct Router {
+  const float* logits;
+  const float* bias;
+  const int* positions;
+  int logit_stride;
+  int first_held;
+  float scale;
+};
+
+struct Route {
+  int expert;  // a group of this rank's matrices, or -1
+  float weight;
+};
+
+// Each group of experts gets an aligned run of lanes, and each lane some consecutive experts.
+constexpr int lanes_a_group(int lanes = 32) { return lanes * GROUPS <= 32 ? lanes : lanes_a_group(lanes / 2); }
+constexpr int GROUP_LANES = lanes_a_group();
+constexpr int GROUP_SIZE = EXPERTS / GROUPS;
+constexpr int LANE_EXPERTS = ceil_div(GROUP_SIZE, GROUP_LANES);
+constexpr u32 OUT_OF_THE_RUNNING = 0;
+
+// Split in two so that the constants can be read before the logits are ready.
+struct Chooser {
+  int first, count;  // this lane's experts
+  float bias[LANE_EXPERTS];
+  bool padding;
+
+  INLINE Chooser(const Router& router, int token) {
+    const int group = lane_id() / GROUP_LANES, offset = lane_id() % GROUP_LANES * LANE_EXPERTS;
+    first = group * GROUP_SIZE + offset;
+    count = group < GROUPS ? GROUP_SIZE - offset : 0;
+    padding = router.positions[token] < 0;
+#pragma unroll
+    for (int i = 0; i < LANE_EXPERTS; ++i) bias[i] = router.bias && i < count ? router.bias[first + i] : 0.0f;
+  }
+
+  // Lane `slot` gets that slot's route.
+  INLINE Route choose(const Router& router, int token) const {
+    const float* logits = router.logits + i64(token) * router.logit_stride;
+    u32 keys[LANE_EXPERTS];
+#pragma unroll
+    for (int i = 0; i < LANE_EXPERTS; ++i) {
+      // A NaN stays in the running, so that ids are always in range; it spoils the weights instead.
+      keys[i] = i < count ? max(ordered_key(score(logits[first + i]) + bias[i]), 1u) : OUT_OF_THE_RUNNING;
+    }
+    if (KEPT_GROUPS < GROUPS && !in_kept_group(keys)) {
+#pragma unroll
+      for (int i = 0; i < LANE_EXPERTS; ++i) keys[i] = OUT_OF_THE_RUNNING;
+    }
+    const int lane = lane_id(), expert = take_best(keys);
+
+    float weight = lane < TOP_K ? score(logits[expert]) : 0.0f;
+    const float largest = __shfl_sync(ALL_LANES, weight, 0);
+    if (!SIGMOID && lane < TOP_K) weight = expf(weight - largest);
+    if (NORMALISE) weight /= warp_sum(weight) + 1e-20f;
+    const int held = expert - router.first_held;
+    if (padding) return {-1, 0.0f};
+    if (lane >= TOP_K) return {HELD + lane - TOP_K, 1.0f};
+    return {held >= 0 && held < HELD ? held : -1, weight * router.scale};
+  }
+
+ private:
+  static INLINE float score(float logit) { return SIGMOID ? 1.0f / (1.0f + expf(-logit)) : logit; }
+
+  // A group's score is the sum of its two best.
+  static INLINE bool in_kept_group(const u32 (&keys)[LANE_EXPERTS]) {
+    u32 best = OUT_OF_THE_RUNNING, second = OUT_OF_THE_RUNNING;
+#pragma unroll
+    for (u32 key : keys) {
+      second = max(second, min(best, key));
+      best = max(best, key);
+    }
+#pragma unroll
+    for (int offset = 1; offset < GROUP_LANES; offset *= 2) {
+      const u32 their_best = __shfl_xor_sync(ALL_LANES, best, offset);
+      second = max(max(second, __shfl_xor_sync(ALL_LANES, second, offset)), min(best, their_best));
+      best = max(best, their_best);
+    }
+    const u32 ours = ordered_key(from_ordered_key(best) + (GROUP_SIZE > 1 ? from_ordered_key(second) : 0.0f));
+    int ahead = 0;
+#pragma unroll
+    for (int group = 0; group < GROUPS; ++group) {
+      const u32 theirs = __shfl_sync(ALL_LANES, ours, group * GROUP_LANES);
+      ahead += theirs > ours || (theirs == ours && group < lane_id() / GROUP_LANES);
+    }
+    return ahead < KEPT_GROUPS;
+  }
+
+  // Lane k gets the k-th best expert. Each lane sorts its own first, so that a round only looks at their heads.
+  INLINE int take_best(u32 (&keys)[LANE_EXPERTS]) const {
+    int ids[LANE_EXPERTS];
+#pragma unroll
+    for (int i = 0; i < LANE_EXPERTS; ++i) ids[i] = first + i;
+#pragma unroll
+    for (int pass = 0; pass < LANE_EXPERTS; ++pass) {
+#pragma unroll
+      for (int i = pass % 2; i + 1 < LANE_EXPERTS; i += 2) {
+        const bool swap = keys[i + 1] > keys[i];
+        const u32 key = keys[i];
+        const int id = ids[i];
+        keys[i] = swap ? keys[i + 1] : key, keys[i + 1] = swap ? key : keys[i + 1];
+        ids[i] = swap ? ids[i + 1] : id, ids[i + 1] = swap ? id : ids[i + 1];
+      }
+    }
+    int chosen = 0;
+#pragma unroll
+    for (int round = 0; round < TOP_K; ++round) {
+      const u32 best = __reduce_max_sync(ALL_LANES, keys[0]);
+      const int winner = __reduce_min_sync(ALL_LANES, keys[0] == best ? ids[0] : EXPERTS);
+      if (lane_id() == round) chosen = winner;
+      if (keys[0] == best && ids[0] == winner) {
+#pragma unroll
+        for (int i = 0; i + 1 < LANE_EXPERTS; ++i) keys[i] = keys[i + 1], ids[i] = ids[i + 1];
+        keys[LANE_EXPERTS - 1] = OUT_OF_THE_RUNNING;
+      }
+    }
+    return chosen;
+  }
+};

@@ -1,0 +1,16 @@
+// Writes each token's experts and their weights, [tokens, SLOTS]. A warp takes a token.
+#include "common/launch.cuh"
+#include "moe/choose.cuh"
+
+extern "C" __global__ void route(Router router, int* experts, float* weights, int tokens) {
+  let_next_start();
+  const int token = blockIdx.x * (blockDim.x / 32) + warp_id();
+  if (token >= tokens) return;
+  const Chooser chooser(router, token);
+  wait_for_inputs();
+  const Route route = chooser.choose(router, token);
+  if (lane_id() < SLOTS) {
+    experts[token * SLOTS + lane_id()] = route.expert;
+    weights[token * SLOTS + lane_id()] = route.weight;
+  }
+}
