@@ -2,6 +2,10 @@
 
 mod card;
 mod choice;
+mod layers;
+mod plan;
 
 pub use card::Card;
 pub use choice::{Backend, Choice, Layer, Tile};
+pub use layers::HEAD_TOKENS;
+pub use plan::Plan;
