@@ -5,6 +5,10 @@
 // Several seconds: far longer than any earlier kernel runs.
 constexpr i64 WAIT_LIMIT_CLOCKS = 1ll << 33;
 
+// Fails the kernel by a store to the null address. With a `trap` in two of its roles, the assembler holds both to the
+// registers that the kernel starts with, whatever `grow_registers` asks for.
+INLINE void fault() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(0ull)); }
+
 INLINE int rank_in_cluster() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -47,7 +51,7 @@ struct Barrier {
     if (has_ended(phase)) return;
     const i64 start = clock64();
     while (!has_ended(phase)) {
-      if (clock64() - start > WAIT_LIMIT_CLOCKS) __trap();
+      if (clock64() - start > WAIT_LIMIT_CLOCKS) fault();
     }
   }
 
