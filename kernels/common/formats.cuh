@@ -13,14 +13,19 @@ constexpr float FP8_MAX = 448.0f;
 // The scale of 128 activations whose largest magnitude is `peak`.
 INLINE float activation_scale(float peak) { return fmaxf(peak, 1e-4f) * (1.0f / FP8_MAX); }
 
-// Two E4M3 bytes (`HALF` 0 is the word's lower two) as bf16, exactly and on any card. A byte's bits, moved into
-// place, read as its value times 2^-120.
+// Two E4M3 bytes (`HALF` 0 is the word's lower two) moved into place as bf16, where they read as their values times
+// 2^-120, exactly and on any card.
 template <int HALF>
-INLINE bf16x2 widen_e4m3(u32 word) {
+INLINE bf16x2 shift_e4m3(u32 word) {
   u32 sign_extended;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(word), "n"(HALF == 0 ? 0x9180 : 0xb3a2));
+  return (sign_extended << 4) & 0x87f087f0;
+}
+
+template <int HALF>
+INLINE bf16x2 widen_e4m3(u32 word) {
   constexpr bf16x2 TWO_TO_THE_120 = 0x7b807b80;
-  return multiply((sign_extended << 4) & 0x87f087f0, TWO_TO_THE_120);
+  return multiply(shift_e4m3<HALF>(word), TWO_TO_THE_120);
 }
 
 #if __CUDA_ARCH__ >= 890

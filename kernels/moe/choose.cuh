@@ -49,7 +49,7 @@ struct Chooser {
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) {
       // A NaN stays in the running, so that ids are always in range; it spoils the weights instead.
-      keys[i] = i < count ? max(ordered_key(score(logits[first + i]) + bias[i]), 1u) : OUT_OF_THE_RUNNING;
+      keys[i] = i < count ? max(ordered_key(score(__ldcg(logits + first + i)) + bias[i]), 1u) : OUT_OF_THE_RUNNING;
     }
     if (KEPT_GROUPS < GROUPS && !in_kept_group(keys)) {
 #pragma unroll
@@ -57,7 +57,7 @@ struct Chooser {
     }
     const int lane = lane_id(), expert = take_best(keys);
 
-    float weight = lane < TOP_K ? score(logits[expert]) : 0.0f;
+    float weight = lane < TOP_K ? score(__ldcg(logits + expert)) : 0.0f;
     const float largest = __shfl_sync(ALL_LANES, weight, 0);
     if (!SIGMOID && lane < TOP_K) weight = expf(weight - largest);
     if (NORMALISE) weight /= warp_sum(weight) + 1e-20f;

@@ -11,8 +11,15 @@ mod error;
 mod launch;
 mod memory;
 mod moe;
+mod norm;
+mod products;
 mod queue;
 mod tensor;
 
 pub use checks::{CheckOptions, Outcome, Timing, check_kernels, time_kernels};
 pub use error::Error;
+
+fn knob(name: &str) -> bool {
+    static KNOBS: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+    KNOBS.get_or_init(|| std::env::var("KNOBS").unwrap_or_default()).split(',').any(|knob| knob == name)
+}

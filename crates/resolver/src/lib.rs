@@ -4,6 +4,7 @@ mod card;
 mod choice;
 mod layers;
 mod plan;
+mod tiles;
 
 pub use card::Card;
 pub use choice::{Backend, Choice, Layer, Tile};

@@ -17,9 +17,12 @@ use crate::error::Result;
 pub(crate) const ROW_ERROR_LIMIT: f32 = 0.01;
 
 /// Every case that this card can run.
-fn cases(_card: &Card) -> Vec<Case> {
-    let families: [Vec<Case>; 0] = [
+fn cases(card: &Card) -> Vec<Case> {
+    let families = [
         // One line for each family of kernels.
+        crate::norm::checks::cases(card),
+        crate::moe::checks::cases(card),
+        crate::products::checks::cases(card),
     ];
     families.into_iter().flatten().collect()
 }

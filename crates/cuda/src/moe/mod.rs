@@ -1,5 +1,7 @@
 //! From router logits to the tiles of tokens that each expert runs.
 
+pub(crate) mod checks;
+
 use octavo_ops::{Routing, Scoring};
 
 use crate::launch::Kernel;

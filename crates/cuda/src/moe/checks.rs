@@ -1,0 +1,146 @@
+//! Routing must match the reference exactly: rounding would hide a wrong expert.
+
+use octavo_ops::{Routing, Scoring, reference};
+use octavo_resolver::Card;
+
+use super::{Groups, Router, Routes, group};
+use crate::checks::{Case, Reader, Scene, Size, Trial, Work, row_error};
+use crate::error::{Error, Result};
+use crate::tensor::{Logits, Ptr};
+
+/// Random router logits and the reference's view of them.
+pub(crate) struct RandomRouter {
+    pub(crate) router: Router,
+    logits: Vec<f32>,
+    bias: Option<Vec<f32>>,
+    padding: Option<usize>,
+}
+
+/// Where a check's logits and biases lie.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scores {
+    pub(crate) logit_centre: f32,
+    pub(crate) bias_centre: f32,
+    pub(crate) bias_spread: f32,
+}
+
+impl Scores {
+    /// A bias this large loses the scores' low bits unless everything stays f32. Its small spread loads the experts
+    /// evenly, as a trained one does.
+    pub(crate) const EVEN: Self = Self { logit_centre: 0.0, bias_centre: 40.0, bias_spread: 0.004 };
+}
+
+impl RandomRouter {
+    /// The rank holds the first `held` experts from `first_held`, and `padding` is a row with no token.
+    pub(crate) fn new(
+        scene: &mut Scene,
+        routing: Routing,
+        (held, shared): (std::ops::Range<usize>, usize),
+        (tokens, padding): (usize, Option<usize>),
+        scores: Scores,
+    ) -> Result<Self> {
+        let stride = routing.experts.next_multiple_of(4);
+        let mut around = |centre: f32, spread: f32| centre + spread * (scene.rng.f32() + scene.rng.f32() - 1.0);
+        let logits: Vec<_> = (0..tokens * stride).map(|_| around(scores.logit_centre, 2.5)).collect();
+        let bias = (routing.scoring != Scoring::Softmax)
+            .then(|| (0..routing.experts).map(|_| around(scores.bias_centre, scores.bias_spread)).collect::<Vec<_>>());
+        let positions: Vec<i32> = (0..tokens).map(|token| if Some(token) == padding { -1 } else { 0 }).collect();
+        let router = Router {
+            routing,
+            held,
+            shared,
+            logits: Logits { start: scene.upload(&logits)?, stride },
+            bias: bias.as_ref().map_or(Ok(Ptr::NULL), |bias| scene.upload(bias))?,
+            positions: scene.upload(&positions)?,
+        };
+        Ok(Self { router, logits, bias, padding })
+    }
+
+    /// For each slot, the rank's group if it holds that expert, and the weight.
+    pub(crate) fn expected(&self, token: usize) -> Vec<(Option<usize>, f32)> {
+        let Router { routing, held, shared, logits, .. } = &self.router;
+        if Some(token) == self.padding {
+            return vec![(None, 0.0); self.router.slots()];
+        }
+        let chosen =
+            reference::route(routing, &self.logits[token * logits.stride..][..routing.experts], self.bias.as_deref());
+        let routed =
+            chosen.into_iter().map(|(expert, weight)| (held.contains(&expert).then(|| expert - held.start), weight));
+        routed.chain((0..*shared).map(|index| (Some(held.len() + index), 1.0))).collect()
+    }
+}
+
+pub(crate) fn cases(_card: &Card) -> Vec<Case> {
+    let sigmoid =
+        |groups, kept_groups, normalise| Scoring::GroupedSigmoid { groups, kept_groups, normalise, scale: 2.5 };
+    let models = [
+        (Size::Small, "mini DeepSeek", Routing { experts: 16, top_k: 4, scoring: sigmoid(4, 2, true) }, 0..16, 1, 37),
+        (Size::Small, "Mixtral", Routing { experts: 8, top_k: 2, scoring: Scoring::Softmax }, 0..8, 0, 37),
+        (
+            Size::Small,
+            "DeepSeek, 32 held",
+            Routing { experts: 256, top_k: 8, scoring: sigmoid(8, 4, true) },
+            64..96,
+            1,
+            37,
+        ),
+        (Size::Full, "DeepSeek", Routing { experts: 256, top_k: 8, scoring: sigmoid(8, 4, true) }, 0..256, 1, 2051),
+        (Size::Full, "Kimi", Routing { experts: 384, top_k: 8, scoring: sigmoid(1, 1, true) }, 0..384, 1, 301),
+        (Size::Full, "uneven groups", Routing { experts: 60, top_k: 6, scoring: sigmoid(3, 2, false) }, 0..60, 2, 301),
+        (Size::Full, "Granite", Routing { experts: 32, top_k: 8, scoring: Scoring::Softmax }, 0..32, 0, 8191),
+    ];
+    let scores = [
+        ("a bias near 40", Scores { bias_spread: 0.3, ..Scores::EVEN }),
+        ("all scores negative", Scores { logit_centre: -4.0, bias_centre: -2.0, bias_spread: 0.05 }),
+    ];
+    let mut cases = Vec::new();
+    for (size, model, routing, held, shared, tokens) in models {
+        for (kind, scores) in scores {
+            let held = held.clone();
+            cases.push(Case::new(format!("routing {model}, {kind}"), size, move |scene| {
+                let random = RandomRouter::new(scene, routing, (held.clone(), shared), (tokens, Some(2)), scores)?;
+                let routes = random.router.route(&mut scene.queue, tokens);
+                let groups = group(&mut scene.queue, routes, held.len() + shared, 8);
+                Ok(Trial::new(Work::default(), move |read| {
+                    judge_groups(read, routes, groups)?;
+                    judge_routes(read, routes, &random)
+                }))
+            }));
+        }
+    }
+    cases
+}
+
+fn judge_routes(read: &Reader, routes: Routes, random: &RandomRouter) -> Result<f32> {
+    let experts = read.values::<i32>(routes.experts, routes.tokens * routes.slots)?;
+    let weights = read.values::<f32>(routes.weights, routes.tokens * routes.slots)?;
+    let mut worst = 0f32;
+    for (token, (experts, weights)) in experts.chunks(routes.slots).zip(weights.chunks(routes.slots)).enumerate() {
+        let (wanted, wanted_weights): (Vec<_>, Vec<_>) =
+            random.expected(token).into_iter().map(|(group, weight)| (group.map_or(-1, |g| g as i32), weight)).unzip();
+        if experts != wanted {
+            return Err(Error::Wrong(format!("token {token} chose the experts {experts:?}, not {wanted:?}")));
+        }
+        worst = worst.max(row_error(weights, &wanted_weights));
+    }
+    Ok(worst)
+}
+
+/// Every routed pair has one row, in a tile of its expert, and no other row holds a pair.
+fn judge_groups(read: &Reader, routes: Routes, groups: Groups) -> Result<()> {
+    let experts = read.values::<i32>(routes.experts, routes.tokens * routes.slots)?;
+    let places = read.values::<i32>(groups.places, experts.len())?;
+    let tiles = read.values::<[i32; 2]>(groups.tiles, groups.max_tiles)?;
+    let used = (read.values::<i32>(groups.tile_count, 1)?[0] as usize).min(groups.max_tiles);
+    let pairs = read.values::<i32>(groups.pairs, used * groups.tile_tokens)?;
+    let placed_rightly = |(pair, (&expert, &place)): (usize, (&i32, &i32))| {
+        let (tile, row) = (place as usize / groups.tile_tokens, place % groups.tile_tokens as i32);
+        let in_its_tile = || tiles[tile][0] == expert && row < tiles[tile][1];
+        if expert < 0 { place == -1 } else { pairs.get(place as usize) == Some(&(pair as i32)) && in_its_tile() }
+    };
+    let routed = experts.iter().filter(|&&expert| expert >= 0).count();
+    let whole = experts.iter().zip(&places).enumerate().all(placed_rightly)
+        && pairs.iter().filter(|&&pair| pair != -1).count() == routed
+        && tiles.iter().map(|tile| tile[1] as usize).sum::<usize>() == routed;
+    whole.then_some(()).ok_or_else(|| Error::Wrong("the pairs are not sorted into their experts' tiles".into()))
+}

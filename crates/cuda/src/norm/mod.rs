@@ -1,0 +1,49 @@
+//! The kernels that work along one token's row: the embedding, and add-and-norm.
+
+pub(crate) mod checks;
+
+use crate::launch::Kernel;
+use crate::queue::Queue;
+use crate::tensor::{Fp8Rows, Partial, Ptr, Rows, Weight};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AddNorm {
+    pub(crate) tokens: usize,
+    pub(crate) partial: Partial,
+    pub(crate) scale: f32,
+    /// With none, this is the plain norm of the partial sum.
+    pub(crate) residual: Option<Rows>,
+    pub(crate) starts_residual: bool,
+    pub(crate) weight: Ptr,
+    pub(crate) epsilon: f32,
+    pub(crate) output: Option<Rows>,
+    pub(crate) fp8_output: Option<Fp8Rows>,
+}
+
+impl AddNorm {
+    pub(crate) fn queue(self, queue: &mut Queue) {
+        let width = self.partial.rows.width;
+        let chunks = width.div_ceil(8);
+        let threads = chunks.div_ceil(chunks.div_ceil(512)).next_multiple_of(32);
+        let rows = |rows: Option<Rows>| rows.map_or([0; 2], |rows| [rows.start.0, rows.stride as u64]);
+        let fp8 = self.fp8_output.map_or([0; 3], |fp8| [fp8.values.0, fp8.scales.0, fp8.scale_stride as u64]);
+        let kernel = Kernel::new("norm/add_norm.cu").with("WIDTH", width).with("THREADS", threads);
+        let launch = kernel
+            .with("TERMS", self.partial.terms)
+            .launch([self.tokens, 1, 1], threads)
+            .value(rows(Some(self.partial.rows)))
+            .ptr(self.partial.places.unwrap_or(Ptr::NULL))
+            .float(self.scale)
+            .value(rows(self.residual))
+            .int((self.starts_residual || self.residual.is_none()).into());
+        queue.push(launch.ptr(self.weight).float(self.epsilon).value(rows(self.output)).value(fp8));
+    }
+}
+
+/// Lets later kernels start only when the one before it has ended, which makes the batch safe for them to read.
+pub(crate) fn embed(queue: &mut Queue, tokens: usize, ids: Ptr, table: Weight, first_id: usize, output: Rows) {
+    let launch = Kernel::new("norm/embed.cu").with("WIDTH", output.width).launch([tokens, 1, 1], 512);
+    queue.push(
+        launch.ptr(table.values).int(first_id).int(table.matrix.rows).ptr(ids).ptr(output.start).int(output.stride),
+    );
+}

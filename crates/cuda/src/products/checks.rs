@@ -1,0 +1,230 @@
+//! Any layer, at any number of tokens and on any back end, against the reference with the same rounding.
+
+use std::collections::{BTreeMap, HashSet};
+
+use octavo_ops::{Format, Matrix, Routing, Scoring, reference};
+use octavo_resolver::{Backend, Card, Choice, Layer};
+
+use super::latency::{self, Extras, InputNorm};
+use crate::checks::{Case, Reader, Scene, Size, Trial, Work, row_error, sampled_rows};
+use crate::error::Result;
+use crate::moe::checks::{RandomRouter, Scores};
+use crate::tensor::{Input, Logits, Partial, Rows, Weight};
+
+/// Rows compared for a dense layer; an expert layer's reference costs more, and gets half as many.
+const SAMPLED_ROWS: usize = 8;
+
+pub(crate) fn case(name: String, size: Size, layer: Layer, tokens: usize, choice: Choice) -> Case {
+    Case::new(name, size, move |scene| match layer {
+        Layer::Project(matrix) => project(scene, choice, tokens, matrix),
+        Layer::Logits(matrix) => logits(scene, choice, tokens, matrix),
+        Layer::Mlp { gate_up, down } => mlp(scene, choice, tokens, [gate_up, down]),
+        Layer::Experts { gate_up, down, routed, top_k, shared } => {
+            // The kind of scoring does not reach the products; routing has its own checks.
+            let scoring = Scoring::GroupedSigmoid { groups: 1, kept_groups: 1, normalise: true, scale: 2.5 };
+            experts(scene, choice, tokens, [gate_up, down], Routing { experts: routed, top_k, scoring }, shared)
+        }
+    })
+}
+
+pub(crate) fn cases(card: &Card) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (shape, layer, sizes) in super::shapes::all() {
+        for (backend, (size, tokens)) in BACKENDS.into_iter().flat_map(|b| sizes.iter().map(move |&size| (b, size))) {
+            let sweep = size == Size::Timed && crate::knob("sweep");
+            let candidates = backend.1.candidates(card, &layer, tokens).into_iter();
+            // `latency` is checked at every size, but worth timing only where it might win.
+            let size =
+                if backend.1 == Backend::Latency && tokens > 128 && size == Size::Timed { Size::Full } else { size };
+            for choice in
+                candidates.take(if sweep || (size == Size::Small && crate::knob("sweep")) { usize::MAX } else { 1 })
+            {
+                let mut name = format!("{} {shape}, {tokens} tokens", backend.0);
+                if crate::knob("sweep") {
+                    let t = |t: octavo_resolver::Tile| {
+                        format!("{}x{}/{}c{}s{}", t.tokens, t.rows, t.split, t.cluster, t.stages)
+                    };
+                    name += &format!(" [{} {}]", t(choice.tile), t(choice.down_tile));
+                }
+                cases.push(case(name, size, layer, tokens, choice));
+            }
+        }
+    }
+    for (size, rows, cols, tokens) in
+        [(Size::Small, 768, 128, 3), (Size::Full, 3072, 1536, 1), (Size::Full, 3072, 1536, 7)]
+    {
+        let matrix = Matrix { groups: 1, rows, cols, format: Format::Fp8Block };
+        let choice = Backend::Latency.candidates(card, &Layer::Project(matrix), tokens)[0];
+        if latency::can_norm_input(choice.tile, matrix) {
+            let name = format!("latency {rows}x{cols} with its norm, {tokens} tokens");
+            cases.push(Case::new(name, size, move |scene| normed(scene, choice, tokens, matrix)));
+        }
+    }
+    cases
+}
+
+const BACKENDS: [(&str, Backend); 3] =
+    [("latency", Backend::Latency), ("deepgemm", Backend::DeepGemm), ("cutlass", Backend::Cutlass)];
+
+/// A product's input, and how the back end rounds it.
+#[derive(Clone, Copy)]
+struct Operand {
+    input: Input,
+    rounds_to_fp8: bool,
+}
+
+impl Operand {
+    /// The rows are part of wider ones, as a fused projection's are.
+    fn new(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> Result<Self> {
+        let rows = scene.random_rows(tokens, matrix.cols + 64, 1.0)?.columns(64, matrix.cols);
+        let rounds_to_fp8 = super::wants_fp8(scene.queue.card, choice.backend, matrix.format);
+        let mut input = Input { tokens, rows, fp8: None };
+        // In a model the norm before quantises, so it is not timed here; odd sizes check the back end's own call.
+        if rounds_to_fp8 && tokens.is_power_of_two() {
+            input.fp8 = Some(super::quantise(&mut scene.queue, input));
+            scene.end_setup();
+        }
+        Ok(Self { input, rounds_to_fp8 })
+    }
+
+    fn round(&self, values: Vec<f32>) -> Vec<f32> {
+        if self.rounds_to_fp8 { reference::round_to_fp8(&values) } else { values }
+    }
+
+    fn read(&self, read: &Reader, tokens: &[usize]) -> Result<Vec<Vec<f32>>> {
+        tokens.iter().map(|&token| Ok(self.round(read.row(self.input.rows, token)?))).collect()
+    }
+
+    /// One expert's output for each input.
+    fn through_mlp(
+        &self,
+        read: &Reader,
+        [gate_up, down]: [Weight; 2],
+        group: usize,
+        inputs: &[Vec<f32>],
+    ) -> Result<Vec<Vec<f32>>> {
+        let activate = |both: Vec<f32>| {
+            let (gate, up) = both.split_at(both.len() / 2);
+            self.round(gate.iter().zip(up).map(|(&gate, &up)| reference::swiglu(gate, up)).collect())
+        };
+        let inner: Vec<_> = read.weight(gate_up, group)?.times(inputs).into_iter().map(activate).collect();
+        Ok(read.weight(down, group)?.times(&inner))
+    }
+
+    /// For `rows` rows through each of the matrices, of which `groups` are read.
+    fn work(&self, matrices: &[Matrix], groups: usize, rows: usize) -> Work {
+        let flops = matrices.iter().map(|matrix| 2 * rows * matrix.rows * matrix.cols).sum();
+        let weights: usize = matrices.iter().map(|matrix| groups * matrix.rows * matrix.row_bytes()).sum();
+        let bytes = weights + self.input.tokens * (matrices[0].cols + 2 * matrices[matrices.len() - 1].rows);
+        if self.rounds_to_fp8 {
+            Work { bytes, fp8_flops: flops, bf16_flops: 0 }
+        } else {
+            Work { bytes, fp8_flops: 0, bf16_flops: flops }
+        }
+    }
+}
+
+fn worst(tokens: &[usize], expected: Vec<Vec<f32>>, got: impl Fn(usize) -> Result<Vec<f32>>) -> Result<f32> {
+    tokens
+        .iter()
+        .zip(expected)
+        .try_fold(0f32, |worst, (&token, expected)| Ok(worst.max(row_error(&got(token)?, &expected))))
+}
+
+fn project(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> Result<Trial> {
+    let (operand, weight) = (Operand::new(scene, choice, tokens, matrix)?, scene.random_weight(matrix)?);
+    let output: Rows = scene.poisoned_rows(tokens, matrix.rows + 64)?.columns(0, matrix.rows);
+    super::project(&mut scene.queue, choice, operand.input, weight, output);
+    Ok(Trial::new(operand.work(&[matrix], 1, tokens), move |read| {
+        let sampled = sampled_rows(tokens, SAMPLED_ROWS);
+        worst(&sampled, read.weight(weight, 0)?.times(&operand.read(read, &sampled)?), |token| read.row(output, token))
+    }))
+}
+
+fn normed(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> Result<Trial> {
+    let (rows, weight) = (scene.random_rows(tokens, matrix.cols, 3.0)?, scene.random_weight(matrix)?);
+    let (norm, output) = (
+        InputNorm { weight: scene.random_norm_weight(matrix.cols)?, epsilon: 1e-6 },
+        scene.poisoned_rows(tokens, matrix.rows)?,
+    );
+    let extras = Extras { norm: Some(norm), ahead: latency::Ahead::of(weight) };
+    latency::project(&mut scene.queue, choice.tile, Input { tokens, rows, fp8: None }, weight, output, extras);
+    Ok(Trial::new(Work::default(), move |read| {
+        let (all, norm_weight) = (Vec::from_iter(0..tokens), read.values::<f32>(norm.weight, matrix.cols)?);
+        let normed =
+            all.iter().map(|&token| Ok(reference::rms_norm(&read.row(rows, token)?, &norm_weight, norm.epsilon)));
+        worst(&all, read.weight(weight, 0)?.times(&normed.collect::<Result<Vec<_>>>()?), |token| {
+            read.row(output, token)
+        })
+    }))
+}
+
+fn logits(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> Result<Trial> {
+    let (operand, weight) = (Operand::new(scene, choice, tokens, matrix)?, scene.random_weight(matrix)?);
+    let stride = matrix.rows.next_multiple_of(4);
+    let output = Logits { start: scene.poisoned::<f32>(tokens * stride)?, stride };
+    super::logits(&mut scene.queue, choice, operand.input, weight, output);
+    Ok(Trial::new(operand.work(&[matrix], 1, tokens), move |read| {
+        let sampled = sampled_rows(tokens, SAMPLED_ROWS / 2);
+        let got = |token: usize| read.values(output.start.add::<f32>(token * stride), matrix.rows);
+        worst(&sampled, read.weight(weight, 0)?.times(&operand.read(read, &sampled)?), got)
+    }))
+}
+
+fn mlp(scene: &mut Scene, choice: Choice, tokens: usize, matrices: [Matrix; 2]) -> Result<Trial> {
+    let operand = Operand::new(scene, choice, tokens, matrices[0])?;
+    let weights = [scene.random_weight(matrices[0])?, scene.random_weight(matrices[1])?];
+    let output: Partial = super::mlp(&mut scene.queue, choice, operand.input, weights[0], weights[1]);
+    Ok(Trial::new(operand.work(&matrices, 1, tokens), move |read| {
+        let sampled = sampled_rows(tokens, SAMPLED_ROWS);
+        let expected = operand.through_mlp(read, weights, 0, &operand.read(read, &sampled)?)?;
+        worst(&sampled, expected, |token| read.partial(output, token))
+    }))
+}
+
+fn experts(
+    scene: &mut Scene,
+    choice: Choice,
+    tokens: usize,
+    matrices: [Matrix; 2],
+    routing: Routing,
+    shared: usize,
+) -> Result<Trial> {
+    let operand = Operand::new(scene, choice, tokens, matrices[0])?;
+    let weights = [scene.random_weight(matrices[0])?, scene.random_weight(matrices[1])?];
+    let held = matrices[0].groups - shared;
+    // A rank that holds only some of the experts finds them unevenly loaded.
+    let scores = if held < routing.experts { Scores { bias_spread: 0.05, ..Scores::EVEN } } else { Scores::EVEN };
+    let padding = (!tokens.is_power_of_two()).then_some(tokens / 2);
+    let random = RandomRouter::new(
+        scene,
+        routing,
+        (routing.experts - held..routing.experts, shared),
+        (tokens, padding),
+        scores,
+    )?;
+    let output = super::experts(&mut scene.queue, choice, operand.input, &random.router, weights);
+
+    // The load of the first tokens stands for them all.
+    let counted = tokens.min(512);
+    let groups: Vec<_> = (0..counted).flat_map(|token| random.expected(token)).filter_map(|route| route.0).collect();
+    let work = operand.work(&matrices, groups.iter().collect::<HashSet<_>>().len(), groups.len() * tokens / counted);
+    Ok(Trial::new(work, move |read| {
+        let mut sampled = sampled_rows(tokens, SAMPLED_ROWS / 2);
+        sampled.extend(padding);
+        let (inputs, mut by_group) = (operand.read(read, &sampled)?, BTreeMap::<_, Vec<_>>::new());
+        for (index, &token) in sampled.iter().enumerate() {
+            for (group, weight) in random.expected(token) {
+                group.into_iter().for_each(|group| by_group.entry(group).or_default().push((index, weight)));
+            }
+        }
+        let mut expected = vec![vec![0.0; matrices[1].rows]; sampled.len()];
+        for (group, takers) in by_group {
+            let taken: Vec<_> = takers.iter().map(|&(index, _)| inputs[index].clone()).collect();
+            for ((index, weight), term) in takers.into_iter().zip(operand.through_mlp(read, weights, group, &taken)?) {
+                expected[index].iter_mut().zip(term).for_each(|(sum, term)| *sum += weight * term);
+            }
+        }
+        worst(&sampled, expected, |token| read.partial(output, token))
+    }))
+}

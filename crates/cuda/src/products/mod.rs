@@ -1,0 +1,60 @@
+//! Matrix products, dense and by expert, on whichever back end the plan chose.
+
+pub(crate) mod checks;
+pub(crate) mod latency;
+mod shapes;
+
+use octavo_ops::Format;
+use octavo_resolver::{Backend, Card, Choice};
+
+use crate::moe::Router;
+use crate::queue::Queue;
+use crate::tensor::{Input, Logits, Partial, Rows, Weight};
+
+/// Whether the back end rounds activations to FP8 for such a weight.
+pub(crate) fn wants_fp8(card: &Card, backend: Backend, format: Format) -> bool {
+    let _ = (card, format);
+    match backend {
+        Backend::Latency => false,
+        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+    }
+}
+
+fn quantise(_queue: &mut Queue, _input: Input) -> crate::tensor::Fp8Rows {
+    unreachable!()
+}
+
+pub(crate) fn project(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, output: Rows) {
+    match choice.backend {
+        Backend::Latency => latency::project(queue, choice.tile, input, weight, output, latency::Extras::default()),
+        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+    }
+}
+
+pub(crate) fn logits(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, output: Logits) {
+    match choice.backend {
+        Backend::Latency => latency::logits(queue, choice.tile, input, weight, output),
+        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+    }
+}
+
+pub(crate) fn mlp(queue: &mut Queue, choice: Choice, input: Input, gate_up: Weight, down: Weight) -> Partial {
+    match choice.backend {
+        Backend::Latency => latency::mlp(queue, choice, input, gate_up, down),
+        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+    }
+}
+
+/// From the router's logits on, which the launch just before has written.
+pub(crate) fn experts(
+    queue: &mut Queue,
+    choice: Choice,
+    input: Input,
+    router: &Router,
+    [gate_up, down]: [Weight; 2],
+) -> Partial {
+    match choice.backend {
+        Backend::Latency => latency::experts(queue, choice, input, router, [gate_up, down]),
+        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+    }
+}

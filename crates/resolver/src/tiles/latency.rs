@@ -1,0 +1,182 @@
+//! Tiles for `kernels/gemm/stream.cuh`. For experts, a tile of one token means that each pair runs by itself, unsorted.
+
+use octavo_ops::{Matrix, SCALE_BLOCK};
+
+use crate::{Backend, Card, Choice, Layer, Tile};
+
+/// A warp copies 16 rows of this many bytes at a time.
+const STEP_BYTES: usize = 128;
+const STAGE_BYTES: usize = 16 * STEP_BYTES;
+const MAX_STEPS: usize = 32;
+const MAX_SPLIT: usize = 16;
+const MAX_TOKENS: usize = 32;
+/// Up to this much of a matrix for each SM is loaded whole before the input arrives.
+const RESIDENT_BYTES: usize = 120 << 10;
+
+impl Tile {
+    /// How a `latency` block's rows are dealt out: tiles of 16 to a warp, and warps along the rows.
+    pub fn latency_warps(&self) -> (usize, usize) {
+        let row_tiles = (self.rows / 16).min(if self.tokens > 8 { 4 } else { 2 });
+        (row_tiles, self.rows / 16 / row_tiles)
+    }
+
+    /// The shared memory of a `latency` block that sums over `slots` experts.
+    pub fn latency_shared_bytes(&self, slots: usize) -> usize {
+        let inbox = if self.cluster > 1 { self.tokens * self.rows * size_of::<f32>() } else { 0 };
+        slots * self.split * self.rows / 16 * self.stages * STAGE_BYTES + inbox
+    }
+}
+
+pub(crate) fn refusal(_card: &Card, layer: &Layer) -> Option<String> {
+    let matrices = match *layer {
+        Layer::Project(matrix) | Layer::Logits(matrix) => [matrix; 2],
+        Layer::Mlp { gate_up, down } | Layer::Experts { gate_up, down, .. } => [gate_up, down],
+    };
+    matrices.iter().find_map(|matrix| {
+        let multiple = if matrix.format.is_fp8() { SCALE_BLOCK } else { SCALE_BLOCK / 2 };
+        if matrix.cols % multiple != 0 {
+            return Some(format!("it needs a multiple of {multiple} columns, not {}", matrix.cols));
+        }
+        (steps(matrix) > MAX_STEPS * MAX_SPLIT).then(|| format!("{} columns are too many for it", matrix.cols))
+    })
+}
+
+pub(crate) fn candidates(card: &Card, layer: &Layer, tokens: usize) -> Vec<Choice> {
+    let dense = |matrix: Matrix| {
+        let tile_tokens = tokens.next_power_of_two().min(MAX_TOKENS);
+        let copies = tokens.div_ceil(tile_tokens);
+        Product { card, matrix, tokens: tile_tokens, copies, slots: 1, clusters: card.capability >= 90 }.tiles()
+    };
+    match *layer {
+        Layer::Project(matrix) | Layer::Logits(matrix) => {
+            dense(matrix).iter().map(|&tile| choice(tile, tile)).collect()
+        }
+        Layer::Mlp { gate_up, down } => vary_each(&dense(gate_up), &dense(down)),
+        Layer::Experts { gate_up, down, routed, top_k, shared } => {
+            let product =
+                |matrix, tokens, copies, slots| Product { card, matrix, tokens, copies, slots, clusters: false };
+            let (slots, pairs) = (top_k + shared, tokens * (top_k + shared));
+            let by_token = vary_each(&product(gate_up, 1, pairs, 1).tiles(), &product(down, 1, tokens, slots).tiles());
+            // Room for an expert that gets twice its share, so that few are read twice.
+            let tile_tokens = (2 * tokens * top_k / routed).next_power_of_two().clamp(8, MAX_TOKENS);
+            let tile_tokens = tile_tokens.min(tokens.next_power_of_two()).max(2);
+            let sorted = |matrix| product(matrix, tile_tokens, pairs.min(gate_up.groups), 1).tiles();
+            let by_expert = vary_each(&sorted(gate_up), &sorted(down));
+            match tokens * top_k {
+                _ if tokens == 1 && !by_token.is_empty() => by_token,
+                chosen if 8 * chosen <= routed => [by_token, by_expert].concat(),
+                chosen if chosen <= routed => [by_expert, by_token].concat(),
+                _ => by_expert,
+            }
+        }
+    }
+}
+
+fn choice(tile: Tile, down_tile: Tile) -> Choice {
+    Choice { backend: Backend::Latency, tile, down_tile }
+}
+
+/// Each product's alternatives beside the other's best guess.
+fn vary_each(gate_up: &[Tile], down: &[Tile]) -> Vec<Choice> {
+    let (Some(&first), Some(&first_down)) = (gate_up.first(), down.first()) else { return Vec::new() };
+    let others = down[1..].iter().map(|&down_tile| choice(first, down_tile));
+    gate_up.iter().map(|&tile| choice(tile, first_down)).chain(others).collect()
+}
+
+fn steps(matrix: &Matrix) -> usize {
+    matrix.row_bytes() / STEP_BYTES
+}
+
+struct Product<'a> {
+    card: &'a Card,
+    matrix: Matrix,
+    /// In a tile.
+    tokens: usize,
+    /// About how many blocks take the same rows, for other experts or other tokens.
+    copies: usize,
+    /// The experts that one block sums.
+    slots: usize,
+    clusters: bool,
+}
+
+impl Product<'_> {
+    /// The best guess, then its neighbours.
+    fn tiles(&self) -> Vec<Tile> {
+        let rows = self.guess_rows();
+        let per_sm = (self.blocks(rows) * self.cluster(rows)).div_ceil(self.card.sms);
+        let warps = (16 / per_sm).clamp(4, 16).max(self.slots);
+        let resident =
+            self.copies * self.slots * self.matrix.rows * self.matrix.row_bytes() <= RESIDENT_BYTES * self.card.sms;
+        let ring = if resident { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };
+        let neighbours = [
+            (rows, warps, ring),
+            (2 * rows, warps, ring),
+            (rows / 2, warps, ring),
+            (rows, 2 * warps, ring),
+            (rows, warps / 2, ring),
+            (rows, warps, ring / 2),
+            (rows, warps, 2 * ring),
+        ];
+        let mut tiles = Vec::new();
+        for tile in neighbours.into_iter().filter_map(|(rows, warps, ring)| self.tile(rows, warps, ring)) {
+            if !tiles.contains(&tile) {
+                tiles.push(tile);
+            }
+        }
+        tiles
+    }
+
+    /// Wider tiles read the activations less often; narrower ones fill the card.
+    fn guess_rows(&self) -> usize {
+        if self.slots > 1 {
+            return 16;
+        }
+        let (widest, blocks_an_sm) = match self.tokens {
+            _ if steps(&self.matrix) <= 4 => (128, 2),
+            0..=2 => (32, 4),
+            3..=8 => (32, 1),
+            _ => (64, if self.clusters { 0 } else { 1 }),
+        };
+        let fills = |rows: &usize| *rows <= widest && 10 * self.blocks(*rows) >= 9 * blocks_an_sm * self.card.sms;
+        [128, 64, 32].into_iter().find(fills).unwrap_or(16)
+    }
+
+    fn blocks(&self, rows: usize) -> usize {
+        self.matrix.rows.div_ceil(rows) * self.copies
+    }
+
+    fn cluster(&self, rows: usize) -> usize {
+        let useful = |size: &usize| {
+            self.clusters && steps(&self.matrix) >= 4 * size && 10 * self.blocks(rows) * size / 2 < 7 * self.card.sms
+        };
+        [8, 4, 2].into_iter().find(useful).unwrap_or(1)
+    }
+
+    /// With about that many warps, and a ring of about that many bytes.
+    fn tile(&self, rows: usize, warps: usize, ring_bytes: usize) -> Option<Tile> {
+        if !(16..=256).contains(&rows) {
+            return None;
+        }
+        let mut tile = Tile { tokens: self.tokens, rows, split: 1, cluster: self.cluster(rows), stages: 1 };
+        let (row_tiles, row_warps) = tile.latency_warps();
+        // Registers run out sooner with more tokens.
+        let most_warps = if self.tokens > 8 {
+            8
+        } else if self.tokens > 1 || row_tiles > 1 {
+            16
+        } else {
+            24
+        };
+        let block_steps = steps(&self.matrix).div_ceil(tile.cluster);
+        let widest = (warps.min(most_warps) / row_warps / self.slots).clamp(1, block_steps.min(MAX_SPLIT));
+        tile.split = block_steps.div_ceil(block_steps.div_ceil(widest).min(MAX_STEPS));
+        let warp_steps = block_steps.div_ceil(tile.split);
+        tile.stages = (ring_bytes / tile.latency_shared_bytes(self.slots)).clamp(warp_steps.min(2), warp_steps);
+        while tile.stages > 1 && tile.latency_shared_bytes(self.slots) + 1024 > self.card.shared_bytes {
+            tile.stages -= 1;
+        }
+        let fits = tile.latency_shared_bytes(self.slots) + 1024 <= self.card.shared_bytes;
+        let sums_whole_rows = self.slots == 1 || row_warps == 1;
+        (fits && sums_whole_rows && tile.split * row_warps * self.slots <= 32).then_some(tile)
+    }
+}

@@ -1,0 +1,309 @@
+// The `latency` back end's product: a few tokens against weights that are streamed once.
+//
+// Weights take the 16-row side of the MMA and tokens its 8 columns. A warp owns some weight rows and every PARTS-th
+// 128-byte *step* along them, which it copies through a ring of its own in shared memory. So it needs no barrier until
+// the end, and the ring fills while the kernel is still waiting for its inputs. Activations stay bf16.
+//
+// Rows go in *pairs* that end in one thread: a gate row and its up row when GATED, and otherwise two neighbours.
+//
+// Constants: FORMAT, N, K, GATED; TOKENS a block; ROW_TILES of 8 pairs a warp; ROW_WARPS along the rows; SPLIT warps
+// and CLUSTER blocks along K; STAGES.
+#pragma once
+#include "common/cluster.cuh"
+#include "common/formats.cuh"
+#include "common/launch.cuh"
+#include "common/memory.cuh"
+#include "common/mma.cuh"
+#include "common/warp.cuh"
+
+constexpr bool FP8 = FORMAT != BF16;
+constexpr int ROW_BYTES = FP8 ? K : 2 * K;
+constexpr int STEP_COLUMNS = FP8 ? 128 : 64;
+constexpr int ALL_STEPS = K / STEP_COLUMNS;
+constexpr int PARTS = SPLIT * CLUSTER;
+constexpr int STEPS = ceil_div(ALL_STEPS, PARTS);
+constexpr int PAIRS = ceil_div(N, 2);
+constexpr int WARP_PAIRS = 8 * ROW_TILES;
+constexpr int BLOCK_PAIRS = WARP_PAIRS * ROW_WARPS;
+constexpr int TILE_BYTES = 16 * 128;
+constexpr int RING_BYTES = STAGES * ROW_TILES * TILE_BYTES;
+constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
+
+// With fewer than 8 tokens, the MMA's spare columns hold the activations of later steps. One load then serves a
+// *round* of steps, and each step keeps only its own columns of the result.
+constexpr int ROUND_STEPS = greater(8 / TOKENS, 1);
+constexpr int ROUNDS = ceil_div(STEPS, ROUND_STEPS);
+
+static_assert(K % STEP_COLUMNS == 0 && STEPS <= 32, "a lane holds one step's block scale");
+static_assert(TOKENS <= 32 * STAGES, "a warp's sums reuse its ring");
+
+// FP8 weights are widened to bf16 times 2^-120. Activations make up most of that, and the scales the rest.
+constexpr bf16x2 ACTIVATION_GAIN = 0x6f806f80;  // 2^96
+constexpr float SCALE_GAIN = 0x1p24f;
+
+extern __shared__ __align__(128) u8 rings[];
+
+struct Weight {
+  const u8* values;
+  const float* scales;
+
+  INLINE Weight expert(int index) const {
+    constexpr int SCALES = FORMAT == FP8_BLOCK ? ceil_div(N, SCALE_BLOCK) * ALL_STEPS : FORMAT == FP8_ROW ? N : 0;
+    return {values + i64(index) * N * ROW_BYTES, scales + i64(index) * SCALES};
+  }
+};
+
+// A lane's share of one token's activations for one step, in the order of the weight bytes that the lane reads.
+struct Activations {
+  static constexpr int WORDS = STEP_COLUMNS / 8;
+  bf16x2 words[WORDS];
+
+  static INLINE int column(int word) {
+    return word / (WORDS / 2) * (STEP_COLUMNS / 2) + lane_id() % 4 * WORDS + word % (WORDS / 2) * 2;
+  }
+};
+
+// Which of the block's tokens this lane loads for token tile `tile`.
+INLINE int lane_token(int tile) { return 8 * tile + lane_id() / 4 % TOKENS; }
+
+class Stream {
+ public:
+  // Starts the copies of this warp's rows, which begin at `first_pair`, and of its `part` of the columns.
+  INLINE Stream(Weight weight, int first_pair, int part)
+      : part(part), copy_pair(first_pair + lane_id() / 8), ring(rings + warp_id() * RING_BYTES) {
+    source = weight.values + i64(row_of(copy_pair, 0)) * ROW_BYTES + part * 128 + lane_id() % 8 * 16;
+    load_scales(weight.scales, first_pair);
+#pragma unroll
+    for (int step = 0; step < STAGES; ++step) fetch(step);
+  }
+
+  // The first column of the step whose activations this lane holds in `round`, or -1 past the end.
+  INLINE int round_column(int round) const {
+    const int step = round * ROUND_STEPS + (TOKENS < 8 ? lane_id() / 4 / TOKENS : 0);
+    return has_step(step) ? (step * PARTS + part) * STEP_COLUMNS : -1;
+  }
+
+  // `inputs[tile]` is the row of `lane_token(tile)`, or null. `adjust(round, activations)` may change what was loaded.
+  template <typename Adjust>
+  INLINE void multiply(const bf16* const (&inputs)[TOKEN_TILES], Adjust adjust) {
+    constexpr bool LOAD_AHEAD = TOKEN_TILES <= 2;
+    Activations next[TOKEN_TILES];
+    if (LOAD_AHEAD) load_activations(inputs, 0, next);
+#pragma unroll(ROUNDS <= 2 ? ROUNDS : 1)
+    for (int round = 0; round < ROUNDS; ++round) {
+      if (!LOAD_AHEAD) load_activations(inputs, round, next);
+      Activations current[TOKEN_TILES];
+#pragma unroll
+      for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+        current[tile] = next[tile];
+        adjust(round, current[tile]);
+#pragma unroll
+        for (bf16x2& word : current[tile].words) word = FP8 ? ::multiply(word, ACTIVATION_GAIN) : word;
+      }
+      if (LOAD_AHEAD) load_activations(inputs, round + 1, next);
+#pragma unroll
+      for (int i = 0; i < lesser(ROUND_STEPS, STEPS); ++i) {
+        const int step = round * ROUND_STEPS + i;
+        if (!has_step(step)) break;
+        wait_for_copies<STAGES - 1>();
+        __syncwarp();
+        multiply_step(step, i, current);
+        __syncwarp();
+        fetch(step + STAGES);
+      }
+    }
+    leave_sums();
+  }
+
+  INLINE void multiply(const bf16* const (&inputs)[TOKEN_TILES]) {
+    multiply(inputs, [](int, Activations&) {});
+  }
+
+  // For a warp that has nothing to add.
+  static INLINE void leave_zeros() {
+    for (int i = lane_id(); i < TOKENS * WARP_PAIRS; i += 32) warp_sums(threadIdx.x / 32)[i] = {0.0f, 0.0f};
+  }
+
+  // Adds the sums of each run of `SUMMED` warps, and of the cluster's blocks, in a fixed order. Calls
+  // `store(token, pair, sums)` with indices that count from the block's first.
+  template <int SUMMED = SPLIT, typename Store>
+  static INLINE void finish(Store store) {
+    constexpr int THREADS = 32 * SUMMED * ROW_WARPS, RESULTS = TOKENS * BLOCK_PAIRS, SHARE = RESULTS / CLUSTER;
+    float2* inbox = (float2*)(rings + SUMMED * ROW_WARPS * RING_BYTES);
+    __syncthreads();
+    for (int i = threadIdx.x; i < RESULTS; i += THREADS) {
+      const int token = i / BLOCK_PAIRS, pair = i % BLOCK_PAIRS;
+      const float2* first = warp_sums(pair / WARP_PAIRS * SUMMED) + token * WARP_PAIRS + pair % WARP_PAIRS;
+      const float2 sums = add_up<SUMMED, RING_BYTES / sizeof(float2)>(first);
+      if constexpr (CLUSTER == 1) {
+        store(token, pair, sums);
+      } else {
+        store_in_block(i / SHARE, inbox + cluster_rank() * SHARE + i % SHARE, sums);
+      }
+    }
+    if constexpr (CLUSTER > 1) {
+      cluster_sync();
+      for (int i = threadIdx.x; i < SHARE; i += THREADS) {
+        const int result = cluster_rank() * SHARE + i;
+        store(result / BLOCK_PAIRS, result % BLOCK_PAIRS, add_up<CLUSTER, SHARE>(inbox + i));
+      }
+    }
+  }
+
+ private:
+  const int part, copy_pair;
+  u8* const ring;
+  const u8* source;
+  // Block scales: of each side of the pairs, for the step that has this lane's number. Row scales: of this lane's rows.
+  float scales[FORMAT == FP8_ROW ? ROW_TILES : 1][2];
+  float sums[ROW_TILES][TOKEN_TILES][4] = {};
+
+  static constexpr int row_of(int pair, int side) { return GATED ? pair + side * PAIRS : 2 * pair + side; }
+
+  static INLINE bool has_row(int pair, int side) {
+    return N % (2 * BLOCK_PAIRS) == 0 || (pair < PAIRS && row_of(pair, side) < N);
+  }
+
+  INLINE bool has_step(int step) const {
+    return step < STEPS && (ALL_STEPS % PARTS == 0 || step * PARTS + part < ALL_STEPS);
+  }
+
+  // A tile holds its pairs' first rows and then their second. Odd rows swap halves, which spreads reads over the banks.
+  static INLINE int tile_offset(int row, int chunk) { return row * 128 + (chunk ^ row % 2 * 4) * 16; }
+
+  INLINE void fetch(int step) {
+    if (has_step(step)) {
+      const u32 to =
+          shared_address(ring) + step % STAGES * ROW_TILES * TILE_BYTES + tile_offset(lane_id() / 8, lane_id() % 8);
+      const u8* from = source + step * PARTS * 128;
+#pragma unroll
+      for (int i = 0; i < 4 * ROW_TILES; ++i) {
+        const int pair = i / 4 * 8 + i % 2 * 4, side = i / 2 % 2;
+        copy_async_once(to + i * 4 * 128, from + i64(row_of(pair, side)) * ROW_BYTES, has_row(copy_pair + pair, side));
+      }
+    }
+    commit_copies();
+  }
+
+  INLINE void load_scales(const float* from, int first_pair) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if constexpr (FORMAT == FP8_BLOCK) {
+        const int at = row_of(first_pair, side) / SCALE_BLOCK * ALL_STEPS + lane_id() * PARTS + part;
+        scales[0][side] = has_step(lane_id()) && has_row(first_pair, side) ? load_constant(from + at) : 0.0f;
+      } else if constexpr (FORMAT == FP8_ROW) {
+#pragma unroll
+        for (int tile = 0; tile < ROW_TILES; ++tile) {
+          const int pair = first_pair + 8 * tile + lane_id() / 4;
+          scales[tile][side] = has_row(pair, side) ? load_constant(from + row_of(pair, side)) : 0.0f;
+        }
+      }
+    }
+  }
+
+  INLINE void load_activations(const bf16* const (&inputs)[TOKEN_TILES], int round,
+                               Activations (&into)[TOKEN_TILES]) const {
+    const int column = round_column(round);
+#pragma unroll
+    for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+#pragma unroll
+      for (int word = 0; word < Activations::WORDS; word += 4) {
+        const uint4 v = load_or_zero(inputs[tile] + column + Activations::column(word), inputs[tile] && column >= 0);
+        bf16x2* words = into[tile].words + word;
+        words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+      }
+    }
+  }
+
+  INLINE void multiply_step(int step, int step_in_round, const Activations (&activations)[TOKEN_TILES]) {
+    const u8* stage = ring + step % STAGES * ROW_TILES * TILE_BYTES;
+    float scale[2] = {1.0f, 1.0f};
+    if constexpr (FORMAT == FP8_BLOCK) {
+      scale[0] = __shfl_sync(ALL_LANES, scales[0][0], step);
+      scale[1] = GATED ? __shfl_sync(ALL_LANES, scales[0][1], step) : scale[0];
+    }
+#pragma unroll
+    for (int tile = 0; tile < ROW_TILES; ++tile) {
+      float partial[TOKEN_TILES][4] = {};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u8* row = stage + tile * TILE_BYTES + tile_offset(lane_id() / 4, 4 * half + lane_id() % 4);
+        multiply_chunk(*(const uint4*)row, *(const uint4*)(row + 8 * 128), half, activations, partial);
+      }
+#pragma unroll
+      for (int n = 0; n < TOKEN_TILES; ++n) {
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          const bool ours = TOKENS >= 8 || (lane_id() % 4 * 2 + c % 2) / TOKENS == step_in_round;
+          if (ours) sums[tile][n][c] += scale[c / 2] * partial[n][c];
+        }
+      }
+    }
+  }
+
+  // Any order of columns will do, as long as weights and activations share it.
+  static INLINE void multiply_chunk(uint4 first, uint4 second, int half, const Activations (&activations)[TOKEN_TILES],
+                                    float (&partial)[TOKEN_TILES][4]) {
+    constexpr int MMAS = Activations::WORDS / 4;
+    const u32 x[] = {first.x, first.y, first.z, first.w}, y[] = {second.x, second.y, second.z, second.w};
+#pragma unroll
+    for (int i = 0; i < MMAS; ++i) {
+      u32 a[4];
+      if constexpr (FP8) {
+        a[0] = shift_e4m3<0>(x[i]), a[1] = shift_e4m3<0>(y[i]), a[2] = shift_e4m3<1>(x[i]), a[3] = shift_e4m3<1>(y[i]);
+      } else {
+        a[0] = x[2 * i], a[1] = y[2 * i], a[2] = x[2 * i + 1], a[3] = y[2 * i + 1];
+      }
+      const int word = 2 * (half * MMAS + i);
+#pragma unroll
+      for (int n = 0; n < TOKEN_TILES; ++n)
+        mma_bf16(partial[n], a, activations[n].words[word], activations[n].words[word + 1]);
+    }
+  }
+
+  // float2 [TOKENS, WARP_PAIRS], over the warp's ring.
+  static INLINE float2* warp_sums(int warp) { return (float2*)(rings + warp * RING_BYTES); }
+
+  INLINE void leave_sums() {
+    const int first_token = lane_id() % 4 * 2;
+#pragma unroll
+    for (int tile = 0; tile < ROW_TILES; ++tile) {
+#pragma unroll
+      for (int n = 0; n < TOKEN_TILES; ++n) {
+        float (&c)[4] = sums[tile][n];
+        if (TOKENS == 1) c[0] += c[1], c[2] += c[3];
+#pragma unroll
+        for (int i = 0; i < 4; i += TOKENS == 1 ? 2 : 1) {
+          // Gathers a token's columns from the round's steps.
+          if (TOKENS <= 4) c[i] += __shfl_xor_sync(ALL_LANES, c[i], 2);
+          if (TOKENS <= 2) c[i] += __shfl_xor_sync(ALL_LANES, c[i], 1);
+          if (FP8) c[i] *= SCALE_GAIN;
+          if constexpr (FORMAT == FP8_ROW) c[i] *= scales[tile][i / 2];
+        }
+#pragma unroll
+        for (int i = 0; i < lesser(TOKENS, 2); ++i) {
+          const int token = 8 * n + first_token + i;
+          if (token < TOKENS) ((float2*)ring)[token * WARP_PAIRS + 8 * tile + lane_id() / 4] = {c[i], c[2 + i]};
+        }
+      }
+    }
+  }
+
+  template <int COUNT, int STRIDE>
+  static INLINE float2 add_up(const float2* terms) {
+    float2 sum = terms[0];
+#pragma unroll
+    for (int i = 1; i < COUNT; ++i) sum = {sum.x + terms[i * STRIDE].x, sum.y + terms[i * STRIDE].y};
+    return sum;
+  }
+};
+
+// Writes one pair's result to a bf16 row: SwiGLU's value when GATED, and otherwise both neighbours.
+INLINE void store_pair(bf16* row, int pair, float2 sums, float gain) {
+  if (pair >= PAIRS) return;
+  if (GATED) {
+    row[pair] = to_bf16(gain * swiglu(sums.x, sums.y));
+  } else {
+    ((bf16x2*)row)[pair] = pack(gain * sums.x, gain * sums.y);
+  }
+}

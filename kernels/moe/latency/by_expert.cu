@@ -1,0 +1,42 @@
+// One product of the experts, for tiles of pairs that `group.cu` sorted. Constants: those of stream.cuh; SLOTS.
+// GATED: out[pair] = routing weight x SwiGLU(in[token] x weight^T). Otherwise: out[sorted row] = in[pair] x weight^T.
+// Grid: for each tile, its blocks of row pairs.
+#include "gemm/stream.cuh"
+
+extern "C" __global__ void __launch_bounds__(32 * SPLIT * ROW_WARPS)
+    by_expert(Weight weight, const int2* tiles, const int* pairs, const float* routing_weights, const bf16* in,
+              int in_stride, bf16* out) {
+  __shared__ int tile_pairs[TOKENS];
+  __shared__ float gains[TOKENS];
+  // The gated product holds the other back until the tiles are known, so that one can read them without waiting.
+  if (GATED) wait_for_inputs();
+  let_next_start();
+  constexpr int ROW_BLOCKS = ceil_div(PAIRS, BLOCK_PAIRS);
+  const int first_row = blockIdx.x / ROW_BLOCKS * TOKENS;
+  const int2 tile = __ldcg(tiles + blockIdx.x / ROW_BLOCKS);
+  const int expert = tile.x, rows = tile.y;
+  if (rows == 0) {
+    if (!GATED && blockIdx.x == 0) wait_for_inputs();
+    return;
+  }
+  const int warp = warp_id(), first = blockIdx.x % ROW_BLOCKS * BLOCK_PAIRS;
+  Stream stream(weight.expert(expert), first + warp / SPLIT * WARP_PAIRS, warp % SPLIT);
+
+  const auto pair_at = [&](int row) { return row < rows ? __ldcg(pairs + first_row + row) : -1; };
+  const bf16* inputs[TOKEN_TILES];
+#pragma unroll
+  for (int i = 0; i < TOKEN_TILES; ++i) {
+    const int pair = pair_at(lane_token(i));
+    inputs[i] = pair < 0 ? nullptr : in + i64(GATED ? pair / SLOTS : pair) * in_stride;
+  }
+  const int own_pair = threadIdx.x < TOKENS ? pair_at(threadIdx.x) : -1;
+  const float own_gain = GATED && own_pair >= 0 ? routing_weights[own_pair] : 1.0f;
+  if (!GATED) wait_for_inputs();
+  stream.multiply(inputs);
+
+  if (threadIdx.x < TOKENS) tile_pairs[threadIdx.x] = own_pair, gains[threadIdx.x] = own_gain;
+  Stream::finish([&](int row, int pair, float2 sums) {
+    if (row >= rows) return;
+    store_pair(out + (GATED ? i64(tile_pairs[row]) * PAIRS : i64(first_row + row) * N), first + pair, sums, gains[row]);
+  });
+}

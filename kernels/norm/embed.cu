@@ -1,0 +1,17 @@
+// Copies each token's row of the table, or zeros where another rank holds it. A block takes a token.
+// Constant: WIDTH.
+#include "common/launch.cuh"
+
+static_assert(WIDTH % 8 == 0);
+
+extern "C" __global__ void embed(const bf16* table, int first_id, int rows, const int* ids, bf16* out, int out_stride) {
+  // The step's description is written by the kernel before, and later kernels read it without waiting.
+  wait_for_inputs();
+  let_next_start();
+  const int row = ids[blockIdx.x] - first_id;
+  for (int column = 8 * threadIdx.x; column < WIDTH; column += 8 * blockDim.x) {
+    const uint4 values =
+        row >= 0 && row < rows ? *(const uint4*)(table + i64(row) * WIDTH + column) : uint4{0, 0, 0, 0};
+    *(uint4*)(out + i64(blockIdx.x) * out_stride + column) = values;
+  }
+}
