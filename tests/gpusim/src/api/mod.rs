@@ -1,0 +1,55 @@
+//! The C functions of the driver and of NVRTC, with the contracts that `cuda.h` and `nvrtc.h` state.
+#![allow(non_snake_case)]
+
+/// Exports driver functions. Each body returns a `Result`, and relies on the caller for valid handles and pointers.
+macro_rules! driver_calls {
+    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $T:ty),* $(,)?) $body:block)*) => {$(
+        $(#[$doc])*
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe)]
+        pub(crate) unsafe extern "C" fn $name($($argument: $T),*) -> u32 {
+            // SAFETY: the caller keeps the contract of the real function.
+            super::status(stringify!($name), || unsafe {
+                $body;
+                Ok(())
+            })
+        }
+    )*};
+}
+
+mod device;
+pub(crate) mod kernels;
+mod memory;
+pub(crate) mod nvrtc;
+mod stream;
+
+use std::ffi::c_char;
+use std::sync::OnceLock;
+
+use crate::error::{Code, Result};
+
+/// A kernel's fault. As on a real device, every later call returns it.
+static FAULT: OnceLock<Code> = OnceLock::new();
+
+fn status(name: &str, call: impl FnOnce() -> Result) -> u32 {
+    if let Some(code) = FAULT.get() {
+        return code.0;
+    }
+    let Err(error) = call() else { return 0 };
+    if !error.message.is_empty() {
+        eprintln!("gpusim: {name}: {}", error.message);
+    }
+    error.code.0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorName(code: u32, name: &mut *const c_char) -> u32 {
+    *name = Code(code).texts().map_or(std::ptr::null(), |(name, _)| name.as_ptr());
+    name.is_null().into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorString(code: u32, meaning: &mut *const c_char) -> u32 {
+    *meaning = Code(code).texts().map_or(std::ptr::null(), |(_, meaning)| meaning.as_ptr());
+    meaning.is_null().into()
+}

@@ -1,0 +1,34 @@
+//! The card that the simulator poses as: a small H100, unless `GPUSIM_*` variables say otherwise.
+
+use std::sync::LazyLock;
+
+pub(crate) struct Card {
+    pub count: usize,
+    pub name: String,
+    /// Major × 10 + minor.
+    pub capability: usize,
+    pub sms: usize,
+    pub memory_bytes: usize,
+    pub shared_bytes_per_block: usize,
+    pub finds_races: bool,
+    pub logs_launches: bool,
+}
+
+pub(crate) static CARD: LazyLock<Card> = LazyLock::new(|| Card {
+    count: setting("GPUSIM_CARDS", 1),
+    name: std::env::var("GPUSIM_NAME").unwrap_or_else(|_| "NVIDIA H100 (simulated)".into()),
+    capability: setting("GPUSIM_CAPABILITY", 90),
+    sms: setting("GPUSIM_SMS", 8),
+    memory_bytes: setting("GPUSIM_MEMORY_MB", 2048) << 20,
+    shared_bytes_per_block: setting("GPUSIM_SHARED_BYTES", 232_448),
+    finds_races: setting("GPUSIM_RACES", 1) != 0,
+    logs_launches: setting("GPUSIM_LOG", 0) != 0,
+});
+
+fn setting(name: &str, default: usize) -> usize {
+    let Ok(text) = std::env::var(name) else { return default };
+    text.parse().unwrap_or_else(|_| {
+        eprintln!("gpusim: {name} must be a whole number, not `{text}`");
+        std::process::exit(2)
+    })
+}
