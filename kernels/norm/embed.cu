@@ -5,9 +5,8 @@
 static_assert(WIDTH % 8 == 0);
 
 extern "C" __global__ void embed(const bf16* table, int first_id, int rows, const int* ids, bf16* out, int out_stride) {
-  // The step's description is written by the kernel before, and later kernels read it without waiting.
-  wait_for_inputs();
   let_next_start();
+  wait_for_inputs();
   const int row = ids[blockIdx.x] - first_id;
   for (int column = 8 * threadIdx.x; column < WIDTH; column += 8 * blockDim.x) {
     const uint4 values =

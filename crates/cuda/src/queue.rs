@@ -56,6 +56,7 @@ pub(crate) struct Queue<'a> {
     pub(crate) launches: Vec<Launch>,
     /// To be copied to [`Self::tables_start`] before the launches run.
     pub(crate) tables: Vec<u8>,
+    table_spans: Vec<std::ops::Range<usize>>,
     workspace: Workspace,
     scratch_used: usize,
     scratch_peak: usize,
@@ -63,7 +64,7 @@ pub(crate) struct Queue<'a> {
 
 impl<'a> Queue<'a> {
     pub(crate) fn new(card: &'a Card, workspace: Workspace) -> Self {
-        Self { card, launches: Vec::new(), tables: Vec::new(), workspace, scratch_used: 0, scratch_peak: 0 }
+        Self { card, launches: Vec::new(), tables: Vec::new(), table_spans: Vec::new(), workspace, scratch_used: 0, scratch_peak: 0 }
     }
 
     pub(crate) fn push(&mut self, launch: Launch) {
@@ -109,9 +110,16 @@ impl<'a> Queue<'a> {
 
     /// A copy of `values` that is on the device before any launch starts. Not for launches that go into a graph.
     pub(crate) fn table<T: Pod>(&mut self, values: &[T]) -> Ptr {
-        let start = self.workspace.tables.add_bytes(self.tables.len());
-        self.tables.extend_from_slice(bytemuck::cast_slice(values));
-        self.tables.resize(self.tables.len().next_multiple_of(16), 0);
-        start
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        // Every layer asks for the same tables.
+        let equal = self.table_spans.iter().find(|&span| self.tables[span.clone()] == *bytes);
+        let start = equal.map(|span| span.start).unwrap_or_else(|| {
+            let start = self.tables.len();
+            self.tables.extend_from_slice(bytes);
+            self.table_spans.push(start..self.tables.len());
+            self.tables.resize(self.tables.len().next_multiple_of(16), 0);
+            start
+        });
+        self.workspace.tables.add_bytes(start)
     }
 }

@@ -47,7 +47,7 @@ impl<'a> Scene<'a> {
 
     /// Moves what has been queued so far out of the timed launches.
     pub(crate) fn end_setup(&mut self) {
-        self.setup.append(&mut self.queue.launches);
+        self.setup.extend(self.queue.launches.drain(..).map(Launch::in_order));
     }
 
     pub(crate) fn upload<T: Pod>(&mut self, values: &[T]) -> Result<Ptr> {

@@ -40,7 +40,6 @@ impl AddNorm {
     }
 }
 
-/// Lets later kernels start only when the one before it has ended, which makes the batch safe for them to read.
 pub(crate) fn embed(queue: &mut Queue, tokens: usize, ids: Ptr, table: Weight, first_id: usize, output: Rows) {
     let launch = Kernel::new("norm/embed.cu").with("WIDTH", output.width).launch([tokens, 1, 1], 512);
     queue.push(
