@@ -1,1 +1,21 @@
-//! An executor that interprets a model on the CPU.
+//! An [`Executor`](octavo_engine::Executor) that interprets a model's operations on the CPU.
+//!
+//! Each rank is a thread (`executor`) that turns steps into passes over the model (`worker`) and runs them
+//! (`interpreter`). Activations are candle tensors in f32. The products and attention are our own `kernels`, which
+//! read weights in their stored format and sum each output in one order, so a token's result is the same bits in any
+//! batch.
+
+mod attention;
+mod executor;
+mod feed_forward;
+mod group;
+mod interpreter;
+mod kernels;
+mod latent;
+mod memory;
+mod product;
+mod rows;
+mod sequence;
+mod worker;
+
+pub use executor::{CpuExecutor, Settings};

@@ -1,0 +1,168 @@
+//! Rotary positions, and one layer's paged cache with the attention over it.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use candle_core::{Device, Result, Tensor};
+use half::bf16;
+use octavo_ops::{CacheId, Op, Rope};
+use rayon::prelude::*;
+
+use crate::kernels::LANES;
+use crate::kernels::attend::{HeadShape, PAGE_TOKENS, Query, attend};
+use crate::kernels::packed::Cached;
+use crate::memory::Mapped;
+use crate::product::Arithmetic;
+use crate::rows::{Rows, tensor_from_rows};
+
+/// A multiple of every kernel's tile.
+const QUERIES_PER_TASK: usize = 24;
+
+/// Consecutive tokens of one sequence. A pass's rows are its segments' tokens, end to end.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment<'a> {
+    pub(crate) start: usize,
+    pub(crate) length: usize,
+    pub(crate) pages: &'a [u32],
+}
+
+impl Segment<'_> {
+    fn positions(&self) -> std::ops::Range<usize> {
+        self.start..self.start + self.length
+    }
+}
+
+/// Each row's sines and cosines, which all layers share.
+pub(crate) struct Rotation(Vec<Vec<(f32, f32)>>);
+
+impl Rotation {
+    pub(crate) fn new(rope: &Rope, segments: &[Segment<'_>]) -> Self {
+        let turns = |position: usize| {
+            let turns = rope.frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos());
+            turns.map(|(sin, cos)| (sin * rope.gain, cos * rope.gain)).collect()
+        };
+        Self(segments.iter().flat_map(Segment::positions).map(turns).collect())
+    }
+
+    /// Rotates each head of each row, pairing element `i` with `i + head_dim / 2`.
+    pub(crate) fn halves(&self, heads: &Tensor, head_dim: usize) -> Result<Tensor> {
+        self.rotate(heads, head_dim, |pair| (pair, pair + head_dim / 2))
+    }
+
+    /// Rotates the end of each head of each row, pairing element `2i` with `2i + 1`.
+    pub(crate) fn last_pairs(&self, heads: &Tensor, head_dim: usize, rotary_dim: usize) -> Result<Tensor> {
+        let first = head_dim - rotary_dim;
+        self.rotate(heads, head_dim, |pair| (first + 2 * pair, first + 2 * pair + 1))
+    }
+
+    fn rotate(
+        &self,
+        heads: &Tensor,
+        head_dim: usize,
+        places: impl Fn(usize) -> (usize, usize) + Sync,
+    ) -> Result<Tensor> {
+        let heads = Rows::of(heads)?;
+        tensor_from_rows(heads.count, heads.width, |row, output| {
+            output.copy_from_slice(heads.row(row));
+            for head in output.chunks_mut(head_dim) {
+                for (pair, (sin, cos)) in self.0[row].iter().enumerate() {
+                    let (x, y) = places(pair);
+                    (head[x], head[y]) = (head[x] * cos - head[y] * sin, head[y] * cos + head[x] * sin);
+                }
+            }
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CacheShape {
+    kv_heads: usize,
+    head: HeadShape,
+}
+
+impl CacheShape {
+    /// The cache that an operation uses. A latent is both key and value, so it is kept in both of their layouts.
+    pub(crate) fn of(op: &Op) -> Option<(CacheId, Self)> {
+        let (id, kv_heads, key_dim, value_dim) = match op {
+            Op::Attend(op) => (op.cache, op.kv_heads, op.head_dim, op.head_dim),
+            Op::AttendLatent(op) => (op.cache, 1, op.latent_dim + op.rotary_dim, op.latent_dim),
+            _ => return None,
+        };
+        Some((id, Self { kv_heads, head: HeadShape { key_dim, value_dim } }))
+    }
+
+    pub(crate) fn page_bytes(self, float32: bool) -> usize {
+        self.kv_heads * self.head.lines() * LANES * if float32 { size_of::<f32>() } else { size_of::<bf16>() }
+    }
+
+    fn lines(self, page: u32, kv_head: usize) -> std::ops::Range<usize> {
+        let first = (page as usize * self.kv_heads + kv_head) * self.head.lines();
+        first..first + self.head.lines()
+    }
+}
+
+/// Rotated, with a row for each token and its heads side by side.
+pub(crate) struct Heads<'a> {
+    pub(crate) queries: &'a Tensor,
+    pub(crate) keys: &'a Tensor,
+    pub(crate) values: &'a Tensor,
+}
+
+pub(crate) struct Cache {
+    shape: CacheShape,
+    arithmetic: Arithmetic,
+    bytes: Mapped<u8>,
+}
+
+impl Cache {
+    pub(crate) fn new(shape: CacheShape, arithmetic: Arithmetic, pages: usize) -> Result<Self> {
+        Ok(Self { shape, arithmetic, bytes: Mapped::zeroed(pages * shape.page_bytes(arithmetic.float32))? })
+    }
+
+    /// Stores the keys and values, then attends.
+    pub(crate) fn attend(&mut self, segments: &[Segment<'_>], heads: Heads<'_>, scale: f32) -> Result<Tensor> {
+        let (queries, keys, values) = (Rows::of(heads.queries)?, Rows::of(heads.keys)?, Rows::of(heads.values)?);
+        if self.arithmetic.float32 {
+            self.store::<f32>(segments, &keys, &values);
+            self.read::<f32>(segments, &queries, scale)
+        } else {
+            self.store::<bf16>(segments, &keys, &values);
+            self.read::<bf16>(segments, &queries, scale)
+        }
+    }
+
+    fn store<C: Cached>(&mut self, segments: &[Segment<'_>], keys: &Rows<'_>, values: &Rows<'_>) {
+        let (shape, lines) = (self.shape, cast_slice_mut::<u8, [C; LANES]>(&mut self.bytes));
+        let tokens = segments.iter().flat_map(|segment| segment.positions().map(|position| (segment.pages, position)));
+        for (row, (pages, position)) in tokens.enumerate() {
+            let heads = keys.row(row).chunks(shape.head.key_dim).zip(values.row(row).chunks(shape.head.value_dim));
+            for (kv_head, (key, value)) in heads.enumerate() {
+                let page = &mut lines[shape.lines(pages[position / PAGE_TOKENS], kv_head)];
+                shape.head.store(page, position % PAGE_TOKENS, key, value);
+            }
+        }
+    }
+
+    fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &Rows<'_>, scale: f32) -> Result<Tensor> {
+        let (CacheShape { kv_heads, head }, lines) = (self.shape, cast_slice::<u8, [C; LANES]>(&self.bytes));
+        let heads = queries.width / head.key_dim;
+        let mut output = vec![0.0; queries.count * heads * head.value_dim];
+
+        // The queries that read the same keys go together: those of one segment and one key-value head.
+        let mut readers: Vec<Vec<Query<'_>>> = (0..segments.len() * kv_heads).map(|_| Vec::new()).collect();
+        let tokens =
+            segments.iter().enumerate().flat_map(|(index, segment)| segment.positions().map(move |at| (index, at)));
+        for (row, ((segment, position), outputs)) in tokens.zip(output.chunks_mut(heads * head.value_dim)).enumerate() {
+            let vectors = queries.row(row).chunks(head.key_dim);
+            for (index, (vector, output)) in vectors.zip(outputs.chunks_mut(head.value_dim)).enumerate() {
+                let kv_head = index / (heads / kv_heads);
+                readers[segment * kv_heads + kv_head].push(Query { vector, visible: position + 1, output });
+            }
+        }
+        readers.into_par_iter().enumerate().for_each(|(index, mut queries)| {
+            let (segment, kv_head) = (&segments[index / kv_heads], index % kv_heads);
+            let pages: Vec<_> = segment.pages.iter().map(|&page| &lines[self.shape.lines(page, kv_head)]).collect();
+            let tasks = queries.par_chunks_mut(QUERIES_PER_TASK);
+            tasks.for_each(|queries| attend(self.arithmetic.isa, &pages, queries, scale));
+        });
+        Tensor::from_vec(output, (queries.count, heads * head.value_dim), &Device::Cpu)
+    }
+}

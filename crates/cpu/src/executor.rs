@@ -1,0 +1,158 @@
+//! Sizes the KV cache, starts a thread for each rank, and passes steps to them.
+
+use std::num::NonZero;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::Duration;
+
+use octavo_engine::{Capacity, DeviceError, Executor, RowOutput, Step};
+use octavo_ops::{Program, WeightSource};
+use rayon::ThreadPool;
+
+use crate::attention::CacheShape;
+use crate::group::Group;
+use crate::interpreter::Interpreter;
+use crate::kernels::Isa;
+use crate::kernels::attend::PAGE_TOKENS;
+use crate::memory;
+use crate::product::Arithmetic;
+use crate::worker::Worker;
+
+/// The KV cache's size on a system that does not say how much memory is free.
+const FALLBACK_KV_BYTES: usize = 4 << 30;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// Keeps the cache and the products' inputs in f32, where they would be bf16.
+    pub float32: bool,
+    pub slots: usize,
+    pub step_tokens: usize,
+    pub context_tokens: usize,
+    /// Above zero, the programs need a draft layer.
+    pub draft_tokens: usize,
+    /// For all ranks together. The default is half of the memory that the weights leave free.
+    pub kv_cache_bytes: Option<usize>,
+}
+
+type Outcome = Result<Vec<RowOutput>, DeviceError>;
+
+pub struct CpuExecutor {
+    capacity: Capacity,
+    steps: Vec<Sender<Arc<Step>>>,
+    /// The first rank's outputs, and any rank's failure.
+    outcomes: Receiver<Outcome>,
+}
+
+impl CpuExecutor {
+    /// Loads every rank of a group. The cores, or `RAYON_NUM_THREADS` of them, are divided among the ranks.
+    pub fn new(ranks: Vec<(Program, impl WeightSource)>, settings: Settings) -> Result<Self, DeviceError> {
+        let programs: Vec<&Program> = ranks.iter().map(|(program, _)| program).collect();
+        let capacity = capacity(&programs, &settings, memory::available(Path::new("/")))?;
+        let arithmetic = Arithmetic { isa: Isa::best(), float32: settings.float32 };
+        let threads = (cores() / ranks.len()).max(1);
+        tracing::info!("running on {} CPU threads with {}", threads * ranks.len(), arithmetic.isa.name());
+
+        let (report, outcomes) = channel();
+        let mut steps = Vec::new();
+        for (group, (program, source)) in Group::connect(ranks.len()).into_iter().zip(ranks) {
+            let (rank, source) = (program.rank.index, &source);
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
+            let pool = pool.build().map_err(failure)?;
+            let model = pool.install(|| Interpreter::load(program, source, group, arithmetic, capacity.pages));
+            let worker = Worker::new(model.map_err(failure)?, capacity.slots, capacity.draft_tokens);
+            let ((sender, receiver), report) = (channel(), report.clone());
+            let thread = std::thread::Builder::new().name(format!("cpu-rank-{rank}"));
+            thread.spawn(move || serve(rank, &pool, worker, &receiver, &report)).map_err(failure)?;
+            steps.push(sender);
+        }
+        Ok(Self { capacity, steps, outcomes })
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
+        let step = Arc::new(step.clone());
+        // A rank that has stopped has left its reason for `collect`.
+        self.steps.iter().for_each(|rank| drop(rank.send(step.clone())));
+        Ok(())
+    }
+
+    fn collect(&mut self, deadline: Duration) -> Outcome {
+        self.outcomes.recv_timeout(deadline).map_err(|error| match error {
+            RecvTimeoutError::Timeout => DeviceError(format!("a step on the CPU took over {deadline:?}")),
+            RecvTimeoutError::Disconnected => DeviceError("the CPU's ranks have stopped".into()),
+        })?
+    }
+}
+
+/// Runs steps until the executor is dropped or one fails.
+fn serve(rank: usize, pool: &ThreadPool, mut worker: Worker, steps: &Receiver<Arc<Step>>, report: &Sender<Outcome>) {
+    for step in steps {
+        let problem = match catch_unwind(AssertUnwindSafe(|| pool.install(|| worker.step(&step)))) {
+            Ok(Ok(outputs)) => {
+                if rank == 0 && report.send(Ok(outputs)).is_err() {
+                    return;
+                }
+                continue;
+            }
+            Ok(Err(error)) => error.to_string(),
+            Err(panic) => panic.downcast::<String>().map_or_else(|_| "it panicked".into(), |message| *message),
+        };
+        return drop(report.send(Err(DeviceError(format!("CPU rank {rank} failed: {problem}")))));
+    }
+}
+
+fn capacity(programs: &[&Program], settings: &Settings, available: Option<usize>) -> Result<Capacity, DeviceError> {
+    let &Settings { slots, step_tokens, context_tokens, draft_tokens, .. } = settings;
+    let Some(first) = programs.first().filter(|first| draft_tokens == 0 || first.draft.is_some()) else {
+        return Err(DeviceError("the CPU needs at least one rank, and a draft layer in order to draft".into()));
+    };
+    let weight_bytes: usize = programs.iter().map(|program| Interpreter::weight_bytes(program)).sum();
+    let caches = programs.iter().flat_map(|program| program.all_ops().filter_map(CacheShape::of));
+    let page_bytes: usize = caches.map(|(_, shape)| shape.page_bytes(settings.float32)).sum();
+
+    let spare = available.map(|available| available.saturating_sub(weight_bytes));
+    let kv_bytes = settings.kv_cache_bytes.or(spare.map(|spare| spare / 2)).unwrap_or(FALLBACK_KV_BYTES);
+    if let Some(available) =
+        available.filter(|&available| weight_bytes.saturating_add(kv_bytes.max(page_bytes)) > available)
+    {
+        let (weights, free) = (gibibytes(weight_bytes), gibibytes(available));
+        return Err(DeviceError(if weight_bytes + page_bytes > available {
+            format!(
+                "the model does not fit: its weights need {weights} and {free} of memory is free; serve a smaller one"
+            )
+        } else {
+            let cache = gibibytes(kv_bytes);
+            format!(
+                "{weights} of weights and a KV cache of {cache} do not fit in the {free} of memory that is free; lower --kv-cache-memory-bytes"
+            )
+        }));
+    }
+    if kv_bytes < page_bytes {
+        return Err(DeviceError(format!(
+            "--kv-cache-memory-bytes is {kv_bytes}, but one page takes {page_bytes} bytes"
+        )));
+    }
+    let pages = (kv_bytes / page_bytes).min(u32::MAX as usize);
+    let (page_tokens, vocabulary) = (PAGE_TOKENS, first.vocabulary);
+    Ok(Capacity { pages, page_tokens, slots, step_tokens, context_tokens, vocabulary, draft_tokens })
+}
+
+fn cores() -> usize {
+    let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
+    asked.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZero::get)
+}
+
+fn gibibytes(bytes: usize) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+fn failure(error: impl std::fmt::Display) -> DeviceError {
+    DeviceError(error.to_string())
+}

@@ -1,0 +1,77 @@
+//! MLPs, alone and as experts.
+
+use candle_core::{Result, Tensor};
+use octavo_ops::{Experts, reference};
+use rayon::prelude::*;
+
+use crate::kernels::elementwise::swiglu;
+use crate::product::{Arithmetic, Batch, Panels};
+use crate::rows::{Rows, tensor_from_rows};
+
+/// Routing one token takes about a microsecond.
+const TOKENS_PER_TASK: usize = 16;
+
+pub(crate) struct FeedForward<'a> {
+    pub(crate) arithmetic: Arithmetic,
+    pub(crate) gate_up: &'a Panels,
+    pub(crate) down: &'a Panels,
+}
+
+impl FeedForward<'_> {
+    pub(crate) fn dense(&self, input: &Tensor) -> Result<Tensor> {
+        self.apply(input, vec![Batch { group: 0, rows: (0..input.dim(0)?).collect() }])
+    }
+
+    /// Each token's weighted sum over those of its `choices` that this rank holds, and the shared experts.
+    pub(crate) fn mixture(&self, op: &Experts, input: &Tensor, choices: &[Vec<(usize, f32)>]) -> Result<Tensor> {
+        let mut batches: Vec<_> = (0..self.down.shape.groups).map(|group| Batch { group, rows: Vec::new() }).collect();
+        // For each token: a group, the token's place in that group's batch, and a weight.
+        let mut terms = vec![Vec::new(); choices.len()];
+        for (token, choices) in choices.iter().enumerate() {
+            let held = choices.iter().filter(|(expert, _)| op.held.contains(expert));
+            let shared = (0..op.shared).map(|index| (op.held.len() + index, 1.0));
+            for (group, weight) in held.map(|&(expert, weight)| (expert - op.held.start, weight)).chain(shared) {
+                terms[token].push((group, batches[group].rows.len(), weight));
+                batches[group].rows.push(token);
+            }
+        }
+        let first_rows = first_rows(&batches);
+        let outputs = self.apply(input, batches)?;
+        let outputs = Rows::of(&outputs)?;
+        tensor_from_rows(choices.len(), outputs.width, |token, sums| {
+            for &(group, place, weight) in &terms[token] {
+                let output = outputs.row(first_rows[group] + place);
+                sums.iter_mut().zip(output).for_each(|(sum, value)| *sum += weight * value);
+            }
+        })
+    }
+
+    /// The batches' outputs, one below another.
+    fn apply(&self, input: &Tensor, mut batches: Vec<Batch>) -> Result<Tensor> {
+        let gate_up = self.gate_up.apply_batches(self.arithmetic, input, &batches)?;
+        let gate_up = Rows::of(&gate_up)?;
+        let inner = tensor_from_rows(gate_up.count, gate_up.width / 2, |index, output| {
+            swiglu(self.arithmetic.isa, gate_up.row(index), output);
+        })?;
+        batches.iter_mut().flat_map(|batch| &mut batch.rows).enumerate().for_each(|(index, row)| *row = index);
+        self.down.apply_batches(self.arithmetic, &inner, &batches)
+    }
+}
+
+/// Each token's experts and their weights. The router's input is never rounded: a near tie decides which experts run.
+pub(crate) fn route(
+    arithmetic: Arithmetic,
+    op: &Experts,
+    router: &Panels,
+    bias: Option<&[f32]>,
+    input: &Tensor,
+) -> Result<Vec<Vec<(usize, f32)>>> {
+    let logits = router.apply(arithmetic.exact(), input)?;
+    let logits = Rows::of(&logits)?;
+    let tokens = (0..logits.count).into_par_iter().with_min_len(TOKENS_PER_TASK);
+    Ok(tokens.map(|token| reference::route(&op.routing, logits.row(token), bias)).collect())
+}
+
+fn first_rows(batches: &[Batch]) -> Vec<usize> {
+    batches.iter().scan(0, |next, batch| Some(std::mem::replace(next, *next + batch.rows.len()))).collect()
+}

@@ -1,0 +1,222 @@
+//! One rank's weights and caches, and what each operation does with them.
+
+use std::collections::HashMap;
+
+use candle_core::{DType, Device, Error, Result, Tensor};
+use octavo_engine::TokenId;
+use octavo_ops::{BufferId, CacheId, Columns, MatrixId, Op, Program, VectorId, WeightError, WeightSource};
+
+use crate::attention::{Cache, CacheShape, Heads, Rotation, Segment};
+use crate::feed_forward::{FeedForward, route};
+use crate::group::Group;
+use crate::kernels::elementwise::rms_norm;
+use crate::latent::Absorbed;
+use crate::product::{Arithmetic, Panels};
+use crate::rows::{Rows, tensor_from_rows};
+
+/// The tokens that go through the model together.
+#[derive(Default)]
+pub(crate) struct Pass<'a> {
+    tokens: Vec<TokenId>,
+    segments: Vec<Segment<'a>>,
+}
+
+impl<'a> Pass<'a> {
+    /// Adds some tokens of a sequence from position `start` on, and gives the row of the first.
+    pub(crate) fn push(&mut self, start: usize, tokens: &[TokenId], pages: &'a [u32]) -> usize {
+        self.segments.push(Segment { start, length: tokens.len(), pages });
+        self.tokens.extend(tokens);
+        self.tokens.len() - tokens.len()
+    }
+}
+
+pub(crate) struct Interpreter {
+    program: Program,
+    weights: Weights,
+    caches: HashMap<CacheId, Cache>,
+    group: Group,
+}
+
+impl Interpreter {
+    pub(crate) fn load(
+        program: Program,
+        source: &impl WeightSource,
+        group: Group,
+        arithmetic: Arithmetic,
+        pages: usize,
+    ) -> Result<Self> {
+        let caches = program.all_ops().filter_map(CacheShape::of);
+        let caches =
+            caches.map(|(id, shape)| Ok((id, Cache::new(shape, arithmetic, pages)?))).collect::<Result<_>>()?;
+        Ok(Self { weights: Weights::load(&program, source, arithmetic)?, program, caches, group })
+    }
+
+    /// What [`Interpreter::load`] takes, apart from the caches.
+    pub(crate) fn weight_bytes(program: &Program) -> usize {
+        let absorbed = program.all_ops().map(|op| match op {
+            Op::AttendLatent(op) => Absorbed::bytes(&program.matrix(op.expand)),
+            _ => 0,
+        });
+        program.matrices.iter().map(Panels::bytes).chain(absorbed).sum()
+    }
+
+    /// Each token's final hidden state.
+    pub(crate) fn forward(&mut self, pass: &Pass<'_>) -> Result<Tensor> {
+        self.run(pass, None)
+    }
+
+    /// The draft layer's hidden states, from each position's hidden state and its *next* token.
+    pub(crate) fn draft(&mut self, pass: &Pass<'_>, hidden: Tensor) -> Result<Tensor> {
+        self.run(pass, Some(hidden))
+    }
+
+    /// Over the whole vocabulary.
+    pub(crate) fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        let head = &self.program.head;
+        let own = self.weights.matrices[head.weight.0].apply(self.weights.arithmetic, hidden)?;
+        Tensor::cat(&self.group.gather(&own.affine(head.scale.into(), 0.0)?)?, 1)
+    }
+
+    fn run(&mut self, pass: &Pass<'_>, hidden: Option<Tensor>) -> Result<Tensor> {
+        let Self { program, weights, caches, group } = self;
+        let mut buffers = Buffers { widths: &program.buffers, tensors: HashMap::new() };
+        let ops = match (hidden, &program.draft) {
+            (None, _) => &program.ops,
+            (Some(hidden), Some(draft)) => buffers.set(program.head.input, hidden).map(|()| &draft.ops)?,
+            (Some(_), None) => return Err(Error::Msg("the program has no draft layer".into())),
+        };
+        let rotation = Rotation::new(&program.rope, &pass.segments);
+        let mut run = Run { weights, caches, group, pass, rotation, buffers };
+        for op in ops {
+            let (columns, output) = run.apply(op)?;
+            run.buffers.set(columns, output)?;
+        }
+        run.buffers.get(program.head.input)
+    }
+}
+
+/// One pass on its way through the operations.
+struct Run<'a> {
+    weights: &'a Weights,
+    caches: &'a mut HashMap<CacheId, Cache>,
+    group: &'a Group,
+    pass: &'a Pass<'a>,
+    rotation: Rotation,
+    buffers: Buffers<'a>,
+}
+
+impl Run<'_> {
+    /// An operation's output, and where it goes.
+    fn apply(&mut self, op: &Op) -> Result<(Columns, Tensor)> {
+        let Self { weights, caches, group, pass, rotation, buffers } = self;
+        let (arithmetic, matrix) = (weights.arithmetic, |id: MatrixId| &weights.matrices[id.0]);
+        let feed_forward = |gate_up, down| FeedForward { arithmetic, gate_up: matrix(gate_up), down: matrix(down) };
+
+        Ok(match op {
+            Op::Embed(op) => {
+                let table = matrix(op.table);
+                let embedded = tensor_from_rows(pass.tokens.len(), table.shape.cols, |row, output| {
+                    let own = (pass.tokens[row] as usize).checked_sub(op.first_token);
+                    own.filter(|&own| own < table.shape.rows).into_iter().for_each(|own| table.read_row(own, output));
+                })?;
+                (op.output, embedded)
+            }
+            Op::AddNorm(op) => {
+                let branch = group.sum(&buffers.get(op.partial)?)?;
+                let branch = if op.scale == 1.0 { branch } else { branch.affine(op.scale.into(), 0.0)? };
+                let residual = if op.starts_residual { branch } else { (buffers.get(op.residual)? + branch)? };
+                buffers.set(op.residual, residual.clone())?;
+                (op.output, weights.norm(&residual, op.weight, op.epsilon)?)
+            }
+            Op::Norm(op) => (op.output, weights.norm(&buffers.get(op.input)?, op.weight, op.epsilon)?),
+            Op::Project(op) => (op.output, matrix(op.weight).apply(arithmetic, &buffers.get(op.input)?)?),
+            Op::Attend(op) => {
+                let queries = &rotation.halves(&buffers.get(op.queries)?, op.head_dim)?;
+                let keys = &rotation.halves(&buffers.get(op.keys)?, op.head_dim)?;
+                let heads = Heads { queries, keys, values: &buffers.get(op.values)? };
+                (op.output, cache(caches, op.cache).attend(&pass.segments, heads, op.softmax_scale)?)
+            }
+            Op::AttendLatent(op) => {
+                let queries =
+                    rotation.last_pairs(&buffers.get(op.queries)?, op.plain_dim + op.rotary_dim, op.rotary_dim)?;
+                let keys = rotation.last_pairs(&buffers.get(op.latent)?, op.latent.width, op.rotary_dim)?;
+                let latent = weights.norm(&keys.narrow(1, 0, op.latent_dim)?, op.latent_norm, op.epsilon)?;
+                keys.slice_set(&latent, 1, 0)?;
+                let absorbed = &weights.absorbed[&op.expand];
+                (
+                    op.output,
+                    absorbed.attend(arithmetic, op, cache(caches, op.cache), &pass.segments, [&queries, &keys])?,
+                )
+            }
+            Op::Mlp(op) => (op.output, feed_forward(op.gate_up, op.down).dense(&buffers.get(op.input)?)?),
+            Op::Experts(op) => {
+                let (input, bias) = (buffers.get(op.input)?, op.bias.map(|bias| weights.vectors[bias.0].as_slice()));
+                let choices = route(arithmetic, op, matrix(op.router), bias, &input)?;
+                (op.output, feed_forward(op.gate_up, op.down).mixture(op, &input, &choices)?)
+            }
+        })
+    }
+}
+
+fn cache(caches: &mut HashMap<CacheId, Cache>, id: CacheId) -> &mut Cache {
+    caches.get_mut(&id).expect("`load` made every operation's cache")
+}
+
+struct Buffers<'a> {
+    widths: &'a [usize],
+    tensors: HashMap<BufferId, Tensor>,
+}
+
+impl Buffers<'_> {
+    fn get(&self, columns: Columns) -> Result<Tensor> {
+        let unwritten = || Error::Msg(format!("{columns:?} are read before they are written"));
+        self.tensors.get(&columns.buffer).ok_or_else(unwritten)?.narrow(1, columns.first, columns.width)
+    }
+
+    fn set(&mut self, columns: Columns, mut tensor: Tensor) -> Result<()> {
+        let width = self.widths[columns.buffer.0];
+        if columns.width < width {
+            let zeros = || Tensor::zeros((tensor.dim(0)?, width), DType::F32, &Device::Cpu);
+            let whole = self.tensors.get(&columns.buffer).map_or_else(zeros, Tensor::copy)?;
+            whole.slice_set(&tensor, 1, columns.first)?;
+            tensor = whole;
+        }
+        self.tensors.insert(columns.buffer, tensor);
+        Ok(())
+    }
+}
+
+struct Weights {
+    arithmetic: Arithmetic,
+    matrices: Vec<Panels>,
+    absorbed: HashMap<MatrixId, Absorbed>,
+    vectors: Vec<Vec<f32>>,
+}
+
+impl Weights {
+    fn load(program: &Program, source: &impl WeightSource, arithmetic: Arithmetic) -> Result<Self> {
+        let unreadable = |error: WeightError| Error::Msg(error.0);
+        let vectors = (0..program.vectors.len()).map(|index| source.vector(VectorId(index)).map_err(unreadable));
+        let vectors = vectors.collect::<Result<_>>()?;
+        let mut matrices = Vec::new();
+        for (index, &shape) in program.matrices.iter().enumerate() {
+            let (id, scales) = (MatrixId(index), source.scales(MatrixId(index)).map_err(unreadable)?);
+            matrices
+                .push(Panels::pack(shape, &scales, |rows, into| source.read_rows(id, rows, into).map_err(unreadable))?);
+        }
+        let mut absorbed = HashMap::new();
+        for op in program.all_ops() {
+            if let Op::AttendLatent(op) = op {
+                absorbed.insert(op.expand, Absorbed::new(op, &matrices[op.expand.0])?);
+            }
+        }
+        Ok(Self { arithmetic, matrices, absorbed, vectors })
+    }
+
+    fn norm(&self, input: &Tensor, weight: VectorId, epsilon: f32) -> Result<Tensor> {
+        let (input, weight) = (Rows::of(input)?, &self.vectors[weight.0]);
+        tensor_from_rows(input.count, input.width, |row, output| {
+            rms_norm(self.arithmetic.isa, input.row(row), weight, epsilon, output);
+        })
+    }
+}

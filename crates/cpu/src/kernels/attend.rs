@@ -1,0 +1,91 @@
+//! Causal attention of some queries over one head of a paged cache.
+//!
+//! A page holds 32 tokens. Its keys lie with the tokens in the lanes and its values with the dimensions in the lanes,
+//! so that the scores and their mix of the values are both plain [`accumulate`]s.
+
+use super::elementwise::softmax;
+use super::packed::Cached;
+use super::{Isa, LANES, Target, accumulate, for_each_tile};
+
+pub(crate) const PAGE_TOKENS: usize = LANES;
+
+/// The layout of one head's part of a page: a line for each key dimension, then for each 32 value dimensions a line
+/// for each token.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HeadShape {
+    pub(crate) key_dim: usize,
+    pub(crate) value_dim: usize,
+}
+
+impl HeadShape {
+    pub(crate) fn lines(self) -> usize {
+        self.key_dim + self.value_dim.div_ceil(LANES) * PAGE_TOKENS
+    }
+
+    pub(crate) fn store<C: Cached>(self, page: &mut [[C; LANES]], token: usize, key: &[f32], value: &[f32]) {
+        let (keys, values) = page.split_at_mut(self.key_dim);
+        keys.iter_mut().zip(key).for_each(|(line, &element)| line[token] = C::narrow(element));
+        for (line, elements) in values.iter_mut().skip(token).step_by(PAGE_TOKENS).zip(value.chunks(LANES)) {
+            line.iter_mut().zip(elements).for_each(|(stored, &element)| *stored = C::narrow(element));
+        }
+    }
+}
+
+pub(crate) struct Query<'a> {
+    pub(crate) vector: &'a [f32],
+    /// How many tokens it sees. This never falls from one query to the next.
+    pub(crate) visible: usize,
+    pub(crate) output: &'a mut [f32],
+}
+
+pub(crate) fn attend<C: Cached>(isa: Isa, pages: &[&[[C; LANES]]], queries: &mut [Query<'_>], scale: f32) {
+    let mut weights = Vec::new();
+    isa.run(
+        #[inline(always)]
+        |target| {
+            for_each_tile!(queries.len(), target.tile, [8, 4, 3, 2, 1], |first, N| {
+                tile::<C, N>(target, pages, &mut queries[first..first + N], scale, &mut weights)
+            })
+        },
+    );
+}
+
+#[inline(always)]
+fn tile<C: Cached, const N: usize>(
+    target: Target,
+    pages: &[&[[C; LANES]]],
+    queries: &mut [Query<'_>],
+    scale: f32,
+    weights: &mut Vec<f32>,
+) {
+    let (key_dim, value_dim, tokens) = (queries[0].vector.len(), queries[0].output.len(), queries[N - 1].visible);
+    let pages = &pages[..tokens.div_ceil(PAGE_TOKENS)];
+    let stride = pages.len() * PAGE_TOKENS;
+    weights.resize(N * stride, 0.0);
+
+    let vectors = std::array::from_fn(|n| &queries[n].vector[..key_dim]);
+    for (index, page) in pages.iter().enumerate() {
+        let scores = accumulate::<C, N>(target, [[0.0; LANES]; N], &page[..key_dim], &vectors);
+        for (n, scores) in scores.iter().enumerate() {
+            weights[n * stride + index * PAGE_TOKENS..][..PAGE_TOKENS].copy_from_slice(scores);
+        }
+    }
+    for (query, weights) in queries.iter().zip(weights.chunks_mut(stride)) {
+        let (seen, unseen) = weights.split_at_mut(query.visible);
+        softmax(seen, scale);
+        unseen.fill(0.0);
+    }
+    for first_dim in (0..value_dim).step_by(LANES) {
+        let mut sums = [[0.0; LANES]; N];
+        for (index, page) in pages.iter().enumerate() {
+            // The rest of the last page may hold anything, even NaN, which a weight of zero would not hide.
+            let (first, count) = (index * PAGE_TOKENS, PAGE_TOKENS.min(tokens - index * PAGE_TOKENS));
+            let lines = &page[key_dim + first_dim / LANES * PAGE_TOKENS..][..count];
+            sums = accumulate(target, sums, lines, &std::array::from_fn(|n| &weights[n * stride + first..][..count]));
+        }
+        let count = LANES.min(value_dim - first_dim);
+        for (query, sums) in queries.iter_mut().zip(sums) {
+            query.output[first_dim..][..count].copy_from_slice(&sums[..count]);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The arithmetic between products.
+
+use std::f32::consts::LOG2_E;
+
+use super::{Isa, LANES};
+
+pub(crate) fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]) {
+    isa.run(
+        #[inline(always)]
+        |_| {
+            let squares = reduce(input, 0.0, |sum, value| sum + value * value).iter().sum::<f32>();
+            let scale = (squares / input.len() as f32 + epsilon).sqrt().recip();
+            for ((output, value), weight) in output.iter_mut().zip(input).zip(weight) {
+                *output = value * scale * weight;
+            }
+        },
+    );
+}
+
+pub(crate) fn swiglu(isa: Isa, gate_up: &[f32], output: &mut [f32]) {
+    let (gates, ups) = gate_up.split_at(output.len());
+    isa.run(
+        #[inline(always)]
+        |_| {
+            for ((output, gate), up) in output.iter_mut().zip(gates).zip(ups) {
+                *output = gate / (1.0 + exp(-gate)) * up;
+            }
+        },
+    );
+}
+
+/// Turns scores into `softmax(scale * scores)`.
+#[inline(always)]
+pub(super) fn softmax(scores: &mut [f32], scale: f32) {
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let largest = reduce(scores, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger);
+    for score in &mut *scores {
+        *score = exp((*score - largest) * scale);
+    }
+    let share = reduce(scores, 0.0, |sum, value| sum + value).iter().sum::<f32>().recip();
+    for score in scores {
+        *score *= share;
+    }
+}
+
+/// Folds every 32nd value into a lane.
+#[inline(always)]
+fn reduce(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
+    let (mut lanes, (chunks, rest)) = ([start; LANES], values.as_chunks::<LANES>());
+    for chunk in chunks {
+        for lane in 0..LANES {
+            lanes[lane] = fold(lanes[lane], chunk[lane]);
+        }
+    }
+    for (lane, &value) in lanes.iter_mut().zip(rest) {
+        *lane = fold(*lane, value);
+    }
+    lanes
+}
+
+/// `e^x` as `2^n * e^r` with a short series for `r`, since the library's does not vectorise. Its range is cut off at
+/// about `1e±26`, so that no product with it is subnormal.
+#[inline(always)]
+fn exp(x: f32) -> f32 {
+    /// Adding this leaves a number's nearest integer in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    /// ln 2 in two parts, of which the first times `n` is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let x = x.clamp(-60.0, 60.0);
+    let rounded = x * LOG2_E + ROUNDER;
+    let n = rounded - ROUNDER;
+    let r = x - n * LN_2[0] - n * LN_2[1];
+    let series =
+        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23)
+}
+
+#[cfg(test)]
+mod tests {
+    use octavo_ops::reference;
+
+    use super::*;
+
+    fn assert_close(ours: f32, expected: f32) {
+        assert!((ours - expected).abs() <= 1e-6 * expected.abs() + 1e-20, "{ours} is not {expected}");
+    }
+
+    #[test]
+    fn swiglu_and_the_norm_match_the_reference() {
+        let gates: Vec<f32> = (-1000..1001).map(|step| step as f32 * 0.0973).collect();
+        let ups: Vec<f32> = gates.iter().map(|gate| gate.sin()).collect();
+        for isa in Isa::available() {
+            let mut output = vec![0.0; gates.len()];
+            swiglu(isa, &[gates.as_slice(), &ups].concat(), &mut output);
+            (0..gates.len()).for_each(|at| assert_close(output[at], reference::swiglu(gates[at], ups[at])));
+            rms_norm(isa, &gates, &ups, 50.0, &mut output);
+            output
+                .iter()
+                .zip(reference::rms_norm(&gates, &ups, 50.0))
+                .for_each(|(&ours, other)| assert_close(ours, other));
+        }
+        assert!(exp(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,130 @@
+//! The product of 32 rows of a matrix with any number of inputs.
+
+use bytemuck::cast_slice;
+use half::bf16;
+use octavo_ops::{Format, SCALE_BLOCK};
+
+use super::packed::{Bf16Pair, F16Pair, Fp8Quad, Packed};
+use super::{Isa, LANES, Lanes, Target, accumulate, for_each_tile};
+
+/// The same four bytes of each of 32 rows.
+pub(crate) type Line = [u32; LANES];
+
+#[derive(Clone, Copy)]
+pub(crate) struct Panel<'a> {
+    pub(crate) format: Format,
+    pub(crate) lines: &'a [Line],
+    /// The rows' scales, for each of [`Panel::spans`].
+    pub(crate) scales: &'a [Lanes],
+}
+
+/// How a product takes its inputs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Multiplier {
+    isa: Isa,
+    /// Inputs are rounded to bf16, two to a word, which doubles the arithmetic rate.
+    takes_bf16: bool,
+}
+
+impl Multiplier {
+    pub(crate) fn new(isa: Isa, format: Format, may_round: bool) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        let has_dot = isa.0 == super::Level::Avx512Bf16;
+        #[cfg(not(target_arch = "x86_64"))]
+        let has_dot = false;
+        Self { isa, takes_bf16: may_round && has_dot && (format.is_fp8() || format == Format::Bf16) }
+    }
+
+    /// The words of an input, which is padded with zeros to the end of a line.
+    pub(crate) fn input_words(self, cols: usize) -> usize {
+        cols.next_multiple_of(Fp8Quad::VALUES) / if self.takes_bf16 { 2 } else { 1 }
+    }
+
+    pub(crate) fn prepare(self, input: &[f32], words: &mut [u32]) {
+        if !self.takes_bf16 {
+            return words[..input.len()].copy_from_slice(cast_slice(input));
+        }
+        self.isa.run(
+            #[inline(always)]
+            |_| {
+                for (rounded, &value) in bytemuck::cast_slice_mut(words).iter_mut().zip(input) {
+                    *rounded = bf16::from_f32(value);
+                }
+            },
+        );
+    }
+
+    /// Adds the panel's product with each prepared input to its output.
+    pub(crate) fn multiply(self, panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes]) {
+        #[cfg(target_arch = "x86_64")]
+        if self.takes_bf16 {
+            // SAFETY: `new` sets this only for an `Isa` that has the kernel's features.
+            return unsafe { super::bf16_dot::multiply(panel, inputs, outputs) };
+        }
+        match panel.format {
+            Format::Fp8Block | Format::Fp8Row => self.multiply_widened::<Fp8Quad>(panel, inputs, outputs),
+            Format::Bf16 => self.multiply_widened::<Bf16Pair>(panel, inputs, outputs),
+            Format::F16 => self.multiply_widened::<F16Pair>(panel, inputs, outputs),
+            Format::F32 => self.multiply_widened::<f32>(panel, inputs, outputs),
+        }
+    }
+
+    fn multiply_widened<P: Packed>(self, panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes]) {
+        self.isa.run(
+            #[inline(always)]
+            |target| {
+                for_each_tile!(inputs.len(), target.tile, [8, 4, 3, 2, 1], |first, N| {
+                    tile::<P, N>(target, panel, &inputs[first..], &mut outputs[first..])
+                })
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn tile<P: Packed, const N: usize>(target: Target, panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes]) {
+    for (start, lines, scales) in panel.spans() {
+        let inputs = std::array::from_fn(|n| &cast_slice(inputs[n])[start * P::VALUES..][..lines.len() * P::VALUES]);
+        let sums = accumulate::<P, N>(target, [[0.0; LANES]; N], cast_slice(lines), &inputs);
+        add_scaled(outputs, &sums, scales);
+    }
+}
+
+#[inline(always)]
+pub(super) fn add_scaled(outputs: &mut [Lanes], sums: &[Lanes], scales: &Lanes) {
+    for (output, sums) in outputs.iter_mut().zip(sums) {
+        for lane in 0..LANES {
+            output[lane] += sums[lane] * scales[lane];
+        }
+    }
+}
+
+impl<'a> Panel<'a> {
+    /// The runs of lines that share scales, each with the index of its first.
+    #[inline(always)]
+    pub(super) fn spans(self) -> impl Iterator<Item = (usize, &'a [Line], &'a Lanes)> {
+        let span = if self.format == Format::Fp8Block { SCALE_BLOCK / Fp8Quad::VALUES } else { self.lines.len() };
+        let spans = self.lines.chunks(span).zip(self.scales).enumerate();
+        spans.map(move |(index, (lines, scales))| (index * span, lines, scales))
+    }
+
+    /// The real values of one of its rows.
+    pub(crate) fn read_row(self, lane: usize, into: &mut [f32]) {
+        match self.format {
+            Format::Fp8Block | Format::Fp8Row => self.read_row_as::<Fp8Quad>(lane, into),
+            Format::Bf16 => self.read_row_as::<Bf16Pair>(lane, into),
+            Format::F16 => self.read_row_as::<F16Pair>(lane, into),
+            Format::F32 => self.read_row_as::<f32>(lane, into),
+        }
+    }
+
+    fn read_row_as<P: Packed>(self, lane: usize, into: &mut [f32]) {
+        let words =
+            self.spans().flat_map(|(_, lines, scales)| lines.iter().map(move |line| (line[lane], scales[lane])));
+        for (values, (word, scale)) in into.chunks_mut(P::VALUES).zip(words) {
+            for (index, value) in values.iter_mut().enumerate() {
+                *value = bytemuck::cast::<u32, P>(word).value(index) * scale;
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! What the device keeps for a slot, and how its logits become tokens.
+
+use std::sync::Arc;
+
+use octavo_engine::{Admission, RowOutput, Sampling, Token, TokenId};
+use octavo_ops::reference::{self, History};
+
+#[derive(Default)]
+pub(crate) struct Sequence {
+    /// The last has no KV yet once the sequence decodes.
+    pub(crate) tokens: Vec<TokenId>,
+    /// Guesses at the tokens that follow.
+    pub(crate) drafts: Vec<TokenId>,
+    pub(crate) pages: Vec<u32>,
+    prompt_len: usize,
+    sampling: Arc<Sampling>,
+}
+
+impl Sequence {
+    pub(crate) fn new(admission: &Admission) -> Self {
+        let Admission { tokens, prompt_len, sampling, .. } = admission;
+        Self { tokens: tokens.to_vec(), prompt_len: *prompt_len, sampling: sampling.clone(), ..Self::default() }
+    }
+
+    /// Samples from the logits of its last token, and from each draft's as long as the draft is the very token that
+    /// was sampled. The noise depends on the position alone, so drafts change nothing but the pace.
+    pub(crate) fn extend<'a>(&mut self, logits: impl Iterator<Item = &'a [f32]>, mask: Option<&[u32]>) -> RowOutput {
+        let (mut output, drafts) = (RowOutput::default(), std::mem::take(&mut self.drafts));
+        for (index, logits) in logits.enumerate() {
+            let sampled = self.sample(logits, &self.tokens, mask);
+            // A failed row still gets a token, since its next step may be on the way already.
+            let id = sampled.unwrap_or(0);
+            let logprobs = self.sampling.logprobs.map(|top| reference::logprobs(logits, id, top));
+            self.tokens.push(id);
+            output.sampled.push(Token { id, logprobs });
+            output.not_finite = sampled.is_none();
+            if output.not_finite || drafts.get(index) != Some(&id) {
+                break;
+            }
+        }
+        output
+    }
+
+    /// Draws with the noise that the model's own draw will meet, which makes them agree most often.
+    pub(crate) fn guess(&mut self, logits: &[f32]) {
+        let guess = self.sample(logits, &[self.tokens.as_slice(), &self.drafts].concat(), None);
+        self.drafts.push(guess.unwrap_or(0));
+    }
+
+    fn sample(&self, logits: &[f32], tokens: &[TokenId], mask: Option<&[u32]>) -> Option<TokenId> {
+        reference::sample(logits, &self.sampling, History { tokens, prompt_len: self.prompt_len }, tokens.len(), mask)
+    }
+}

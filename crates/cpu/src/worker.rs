@@ -1,0 +1,174 @@
+//! One rank's step: a pass over the model, then scores, tokens and drafts. Every rank does all of it and, seeing the
+//! same logits, reaches the same tokens.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use octavo_engine::{Row, RowOutput, Step, TokenId, Work};
+use octavo_ops::reference;
+use rayon::prelude::*;
+
+use crate::interpreter::{Interpreter, Pass};
+use crate::rows::{Rows, select_rows};
+use crate::sequence::Sequence;
+
+/// Logits are made for this many tokens or sequences at a time, which bounds their memory.
+const LOGIT_ROWS: usize = 64;
+
+pub(crate) struct Worker {
+    model: Interpreter,
+    slots: Vec<Sequence>,
+    draft_tokens: usize,
+}
+
+/// A row of the step, which holds its sequence meanwhile.
+struct Job<'a> {
+    row: &'a Row,
+    sequence: Sequence,
+    /// The position of the first of `tokens`.
+    start: usize,
+    tokens: Vec<TokenId>,
+    /// Where that token is among the hidden states; while drafting, where the latest one is.
+    first_row: usize,
+    output: RowOutput,
+}
+
+impl Worker {
+    pub(crate) fn new(model: Interpreter, slots: usize, draft_tokens: usize) -> Self {
+        Self { model, slots: (0..slots).map(|_| Sequence::default()).collect(), draft_tokens }
+    }
+
+    pub(crate) fn step(&mut self, step: &Step) -> Result<Vec<RowOutput>> {
+        for admission in &step.admitted {
+            self.slots[admission.slot] = Sequence::new(admission);
+        }
+        let mut jobs: Vec<_> =
+            step.rows.iter().map(|row| Job::new(row, std::mem::take(&mut self.slots[row.slot]))).collect();
+        let mut pass = Pass::default();
+        for job in &mut jobs {
+            job.first_row = pass.push(job.start, &job.tokens, &job.sequence.pages);
+        }
+        let hidden = self.model.forward(&pass)?;
+
+        self.sample(&mut jobs, &hidden)?;
+        for job in &mut jobs {
+            self.score(job, &hidden)?;
+        }
+        if self.draft_tokens > 0 {
+            self.draft(&mut jobs, &hidden)?;
+        }
+        let finish = |job: Job<'_>| {
+            self.slots[job.row.slot] = job.sequence;
+            job.output
+        };
+        Ok(jobs.into_iter().map(finish).collect())
+    }
+
+    fn sample(&self, jobs: &mut [Job<'_>], hidden: &Tensor) -> Result<()> {
+        let mut jobs: Vec<_> = jobs.iter_mut().filter(|job| !job.sampled_rows().is_empty()).collect();
+        self.with_logits(&mut jobs, hidden, Job::sampled_rows, |job, logits, rows| {
+            job.output = job.sequence.extend(rows.map(|row| logits.row(row)), job.row.mask.as_deref());
+        })
+    }
+
+    fn score(&self, job: &mut Job<'_>, hidden: &Tensor) -> Result<()> {
+        let Work::Prefill { tokens, next, score: Some(top), .. } = &job.row.work else { return Ok(()) };
+        let known: Vec<TokenId> = tokens[1..].iter().chain(next).copied().collect();
+        for (chunk, known) in known.chunks(LOGIT_ROWS).enumerate() {
+            let logits = self.model.logits(&hidden.narrow(0, job.first_row + chunk * LOGIT_ROWS, known.len())?)?;
+            let logits = Rows::of(&logits)?;
+            let scores =
+                known.par_iter().enumerate().map(|(row, &token)| reference::logprobs(logits.row(row), token, *top));
+            job.output.scores.par_extend(scores);
+            job.output.not_finite |= !(0..known.len()).flat_map(|row| logits.row(row)).all(|logit| logit.is_finite());
+        }
+        Ok(())
+    }
+
+    /// Runs the draft layer over every position whose next token is now known, to fill its cache, and then once more
+    /// for each further draft, on its own last guess.
+    fn draft(&mut self, jobs: &mut [Job<'_>], hidden: &Tensor) -> Result<()> {
+        let (mut pass, mut kept_rows) = (Pass::default(), Vec::new());
+        for job in &mut *jobs {
+            let following = job.following_tokens();
+            kept_rows.extend(job.first_row..job.first_row + following.len());
+            job.first_row = pass.push(job.start, &following, &job.sequence.pages) + following.len() - 1;
+        }
+        let mut hidden = self.model.draft(&pass, select_rows(hidden, kept_rows)?)?;
+
+        let mut jobs: Vec<_> = jobs.iter_mut().filter(|job| !job.output.sampled.is_empty()).collect();
+        for guessed in 1..=self.draft_tokens {
+            let own_row = |job: &Job<'_>| job.first_row..job.first_row + 1;
+            self.with_logits(&mut jobs, &hidden, own_row, |job, logits, rows| {
+                job.sequence.guess(logits.row(rows.start))
+            })?;
+            if guessed == self.draft_tokens || jobs.is_empty() {
+                break;
+            }
+            let (mut pass, last) = (Pass::default(), select_rows(&hidden, jobs.iter().map(|job| job.first_row))?);
+            for Job { sequence, first_row, .. } in jobs.iter_mut().map(|job| &mut **job) {
+                let position = sequence.tokens.len() - 2 + guessed;
+                *first_row = pass.push(position, &sequence.drafts[guessed - 1..], &sequence.pages);
+            }
+            hidden = self.model.draft(&pass, last)?;
+        }
+        Ok(())
+    }
+
+    /// Calls `take` for each job, in parallel, with the logits of the hidden states that it `wants`.
+    fn with_logits<'a>(
+        &self,
+        jobs: &mut [&mut Job<'a>],
+        hidden: &Tensor,
+        wants: impl Fn(&Job<'a>) -> Range<usize>,
+        take: impl Fn(&mut Job<'a>, &Rows<'_>, Range<usize>) + Sync,
+    ) -> Result<()> {
+        for jobs in jobs.chunks_mut(LOGIT_ROWS) {
+            let (mut wanted, mut places) = (Vec::new(), Vec::new());
+            for rows in jobs.iter().map(|job| wants(job)) {
+                places.push(wanted.len()..wanted.len() + rows.len());
+                wanted.extend(rows);
+            }
+            let logits = self.model.logits(&select_rows(hidden, wanted)?)?;
+            let logits = Rows::of(&logits)?;
+            jobs.par_iter_mut().zip(places).for_each(|(job, place)| take(job, &logits, place));
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Job<'a> {
+    fn new(row: &'a Row, mut sequence: Sequence) -> Self {
+        sequence.pages.extend(&row.new_pages);
+        if row.mask.is_some() {
+            sequence.drafts.clear();
+        }
+        let (start, tokens) = match &row.work {
+            Work::Prefill { start, tokens, .. } => (*start, tokens.clone()),
+            Work::Decode { .. } => {
+                let start = sequence.tokens.len() - 1;
+                (start, [&sequence.tokens[start..], &sequence.drafts].concat())
+            }
+        };
+        Self { row, sequence, start, tokens, first_row: 0, output: RowOutput::default() }
+    }
+
+    /// The hidden states that it may sample from.
+    fn sampled_rows(&self) -> Range<usize> {
+        let end = self.first_row + self.tokens.len();
+        match self.row.work {
+            Work::Prefill { next: Some(_), .. } => end..end,
+            Work::Prefill { next: None, .. } => end - 1..end,
+            Work::Decode { .. } => self.first_row..end,
+        }
+    }
+
+    /// The token after each of its own, leaving out rejected drafts.
+    fn following_tokens(&self) -> Vec<TokenId> {
+        let sampled = self.output.sampled.iter().map(|token| token.id);
+        match &self.row.work {
+            Work::Prefill { tokens, next, .. } => tokens[1..].iter().chain(next).copied().chain(sampled).collect(),
+            Work::Decode { .. } => sampled.collect(),
+        }
+    }
+}
