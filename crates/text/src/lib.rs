@@ -1,1 +1,84 @@
-//! Tokenizer, chat templates, incremental decoding, output parsers and grammars.
+//! Everything between text and tokens.
+//!
+//! On the way in, a [`Chat`] goes through the model's template and the [`Tokenizer`]. On the way out, a [`Reader`]
+//! turns tokens into reasoning, content and tool calls, and a [`Constraint`] says which token may come next.
+
+mod chat;
+mod files;
+mod format;
+mod grammar;
+mod parse;
+mod reader;
+mod template;
+mod tokenizer;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use chat::{Chat, ChatError, Ending, Message, Prompt, Tool, ToolCall, ToolChoice};
+pub use files::{LoadError, SamplingDefaults};
+pub use format::{Layout, ReasoningFormat, ToolFormat};
+pub use grammar::{Answer, Constraint, Grammar, GrammarError, Grammars};
+pub use parse::Delta;
+pub use reader::{Reader, ReaderOptions};
+pub use tokenizer::{TokenId, Tokenizer, TokenizerError};
+
+use chat::Prompter;
+use files::Files;
+
+/// What a user may set in place of what the checkpoint says.
+#[derive(Clone, Debug)]
+pub struct TextOptions {
+    /// Jinja source.
+    pub chat_template: Option<String>,
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning: Option<ReasoningFormat>,
+    /// The work that one rendering may do: a unit is an instruction, or 64 bytes of text.
+    pub max_template_work: u64,
+}
+
+impl Default for TextOptions {
+    fn default() -> Self {
+        Self { chat_template: None, tool_format: None, reasoning: None, max_template_work: 20_000_000 }
+    }
+}
+
+/// The text side of one checkpoint.
+pub struct TextModel {
+    pub tokenizer: Arc<Tokenizer>,
+    /// Every token that ends a reply.
+    pub end_tokens: Vec<TokenId>,
+    pub sampling_defaults: SamplingDefaults,
+    /// A base model has none.
+    prompter: Option<Prompter>,
+}
+
+impl TextModel {
+    /// Reads the tokenizer, the chat template and the generation settings in a checkpoint's folder.
+    pub fn load(folder: &Path, options: TextOptions) -> Result<Self, LoadError> {
+        let files = Files::read(folder)?;
+        let tokenizer = Arc::new(files.tokenizer()?);
+        let templates = match &options.chat_template {
+            Some(source) => Some((source.clone(), None)),
+            None => files.templates()?,
+        };
+        let prompter = templates.map(|(default, for_tools)| {
+            let has_token = |text: &str| tokenizer.id_of(text).is_some();
+            Prompter::new(&default, for_tools.as_deref(), files.special_tokens(), has_token, &options)
+        });
+        Ok(Self {
+            end_tokens: files.end_tokens(&tokenizer)?,
+            sampling_defaults: files.sampling_defaults()?,
+            prompter: prompter.transpose().map_err(|error| LoadError::new("the chat template", error))?,
+            tokenizer,
+        })
+    }
+
+    pub fn prompt(&self, chat: &Chat) -> Result<Prompt, ChatError> {
+        self.prompter.as_ref().ok_or(ChatError::NoTemplate)?.prompt(chat)
+    }
+
+    pub fn tool_format(&self) -> Option<ToolFormat> {
+        self.prompter.as_ref()?.tool_format
+    }
+}

@@ -1,0 +1,235 @@
+//! Structured output: which tokens may come next, by llguidance.
+//!
+//! A grammar binds the answer only. Until the reasoning ends, a reply may hold anything but an end token.
+
+mod lark;
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Map, Value};
+
+use crate::TextModel;
+use crate::chat::{Chat, ToolChoice};
+use crate::format::{END_THINK, Layout, THINK, Thinking};
+use crate::tokenizer::{TokenId, Tokenizer};
+
+/// One bit a token, set where the token is allowed.
+type Mask = Arc<[u32]>;
+
+/// What a reply's content must be.
+#[derive(Clone, Debug)]
+pub enum Answer {
+    /// JSON that fits this schema.
+    Json(Map<String, Value>),
+    Regex(String),
+    Choice(Vec<String>),
+    /// A grammar in Lark's notation.
+    Lark(String),
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct GrammarError(String);
+
+impl GrammarError {
+    /// llguidance quotes the grammar after its first line, and that may be ours or very long.
+    fn new(cause: impl ToString) -> Self {
+        Self(cause.to_string().lines().next().unwrap_or_default().chars().take(500).collect())
+    }
+}
+
+/// What a request demands of a reply, not yet compiled.
+pub struct Grammar {
+    lark: String,
+    thinking: Thinking,
+    /// The answer is free until one of these. With none, the grammar binds all of it.
+    triggers: &'static [&'static str],
+}
+
+impl Grammar {
+    /// For a text completion.
+    pub fn for_answer(answer: &Answer) -> Self {
+        Self { lark: lark::answer(answer), thinking: Thinking::Never, triggers: &[] }
+    }
+
+    /// None if the reply may be anything. A forced call outranks `answer`.
+    pub fn for_chat(
+        chat: &Chat,
+        layout: Layout,
+        answer: Option<&Answer>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<Self>, GrammarError> {
+        let grammar = |lark, triggers| Ok(Some(Self { lark, thinking: layout.thinking, triggers }));
+        let Some(syntax) = layout.tools.map(|format| format.syntax()) else {
+            return answer.map_or(Ok(None), |answer| grammar(lark::answer(answer), &[]));
+        };
+        let calls = lark::Calls::new(chat, syntax, tokenizer);
+        match answer {
+            _ if chat.tool_choice != ToolChoice::Auto => grammar(calls.alone(), &[]),
+            Some(Answer::Lark(_)) => Err(GrammarError::new("a Lark grammar cannot be combined with tools")),
+            Some(answer) => grammar(calls.or(answer), &[]),
+            None if !chat.tools.iter().any(|tool| tool.strict) => Ok(None),
+            None if syntax.opener.is_empty() => grammar(calls.or(&Answer::Regex(r"\s*[^\s{](?s:.*)".into())), &[]),
+            None => grammar(calls.after_opener(), syntax.openers),
+        }
+    }
+}
+
+/// Compiles grammars for one model. Making it takes some tenths of a second on a large vocabulary.
+pub struct Grammars {
+    factory: ParserFactory,
+    vocabulary: Arc<Vocabulary>,
+}
+
+struct Vocabulary {
+    trie: TokTrie,
+    tokenizer: Arc<Tokenizer>,
+    any_token: Mask,
+    any_but_end: Mask,
+}
+
+impl TokenizerEnv for Vocabulary {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<TokenId> {
+        self.trie.greedy_tokenize(bytes)
+    }
+
+    /// So the model chooses how forced text is cut into tokens.
+    fn tokenize_is_canonical(&self) -> bool {
+        false
+    }
+}
+
+impl Grammars {
+    /// `width` is that of the model's logits, which may differ from the tokenizer's size.
+    pub fn new(model: &TextModel, width: usize) -> Result<Self, GrammarError> {
+        let ends: Vec<_> = model.end_tokens.iter().copied().filter(|&token| (token as usize) < width).collect();
+        let end = *ends.first().ok_or_else(|| GrammarError::new("this model has no end-of-sequence token"))?;
+        let mut table = model.tokenizer.table().to_vec();
+        table.resize(width, Vec::new());
+        let trie = TokTrie::from(&TokRxInfo::new(width as u32, end), &table).with_eos_tokens(&ends);
+
+        let mut allowed = SimpleVob::from_slice(&table.iter().map(|bytes| !bytes.is_empty()).collect::<Vec<_>>());
+        let any_token = to_mask(&allowed);
+        ends.iter().for_each(|&token| allowed.disallow_token(token));
+        let any_but_end = to_mask(&allowed);
+
+        let vocabulary = Arc::new(Vocabulary { trie, tokenizer: model.tokenizer.clone(), any_token, any_but_end });
+        let mut factory = ParserFactory::new_simple(&(vocabulary.clone() as TokEnv)).map_err(GrammarError::new)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self { factory, vocabulary })
+    }
+
+    pub fn compile(&self, grammar: Grammar) -> Result<Constraint, GrammarError> {
+        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar.lark));
+        let mut matcher = Matcher::new(parser);
+        // Brings out a bad grammar now, even if it will bind only after the reasoning.
+        matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
+        let phase = match (grammar.thinking, self.vocabulary.tokenizer.id_of(THINK)) {
+            (Thinking::Already, _) => Phase::Reasoning,
+            (Thinking::Maybe, Some(think)) => Phase::First { think },
+            _ => Phase::answer(grammar.triggers),
+        };
+        let vocabulary = self.vocabulary.clone();
+        Ok(Constraint { vocabulary, matcher, triggers: grammar.triggers, phase, recent: Vec::new() })
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// The first token may open the reasoning.
+    First {
+        think: TokenId,
+    },
+    Reasoning,
+    /// Before a trigger.
+    Prose,
+    Bound,
+    /// An end token has come, and the request asked to go on.
+    Ended,
+}
+
+impl Phase {
+    fn answer(triggers: &[&str]) -> Self {
+        if triggers.is_empty() { Self::Bound } else { Self::Prose }
+    }
+}
+
+/// One reply's place in a grammar. Its methods compute, for a millisecond or more on a hard grammar.
+pub struct Constraint {
+    vocabulary: Arc<Vocabulary>,
+    matcher: Matcher,
+    triggers: &'static [&'static str],
+    phase: Phase,
+    /// The last free bytes, in which the marker that ends the phase may have begun.
+    recent: Vec<u8>,
+}
+
+impl Clone for Constraint {
+    fn clone(&self) -> Self {
+        // A plain clone would share its lexer, and a lock on it.
+        let matcher = self.matcher.deep_clone();
+        Self { vocabulary: self.vocabulary.clone(), matcher, recent: self.recent.clone(), ..*self }
+    }
+}
+
+impl Constraint {
+    /// The tokens that may come next: token `t` is bit `t % 32` of word `t / 32`.
+    pub fn mask(&mut self) -> Result<Mask, GrammarError> {
+        Ok(match self.phase {
+            Phase::Reasoning => self.vocabulary.any_but_end.clone(),
+            Phase::Prose => self.vocabulary.any_token.clone(),
+            Phase::First { .. } if !self.triggers.is_empty() => self.vocabulary.any_token.clone(),
+            Phase::Ended => to_mask(&self.vocabulary.trie.eos_token_set()),
+            Phase::First { .. } | Phase::Bound => {
+                let mut allowed = self.matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
+                if let Phase::First { think } = self.phase
+                    && (think as usize) < allowed.len()
+                {
+                    allowed.allow_token(think);
+                }
+                to_mask(&allowed)
+            }
+        })
+    }
+
+    pub fn accept(&mut self, token: TokenId) -> Result<(), GrammarError> {
+        match self.phase {
+            Phase::First { think } if token == think => self.phase = Phase::Reasoning,
+            Phase::First { .. } => {
+                self.phase = Phase::answer(self.triggers);
+                return self.accept(token);
+            }
+            Phase::Ended => {}
+            Phase::Bound if self.vocabulary.trie.eos_tokens().contains(&token) => self.phase = Phase::Ended,
+            Phase::Bound => self.matcher.consume_token(token).map_err(GrammarError::new)?,
+            Phase::Reasoning => self.watch(token, &[END_THINK], Phase::answer(self.triggers))?,
+            Phase::Prose => self.watch(token, self.triggers, Phase::Bound)?,
+        }
+        Ok(())
+    }
+
+    /// Markers are found in the text, as the parser finds them, since a model may spell one with several tokens.
+    fn watch(&mut self, token: TokenId, markers: &[&str], next: Phase) -> Result<(), GrammarError> {
+        self.recent.extend_from_slice(self.vocabulary.tokenizer.bytes(token));
+        let ends_a_marker = |&end: &usize| markers.iter().any(|marker| self.recent[..end].ends_with(marker.as_bytes()));
+        let Some(end) = (1..=self.recent.len()).find(ends_a_marker) else {
+            let longest = markers.iter().map(|marker| marker.len()).max().unwrap_or(0);
+            self.recent.drain(..self.recent.len().saturating_sub(longest));
+            return Ok(());
+        };
+        self.phase = next;
+        let after_marker = std::mem::take(&mut self.recent).split_off(end);
+        self.vocabulary.trie.greedy_tokenize(&after_marker).into_iter().try_for_each(|token| self.accept(token))
+    }
+}
+
+fn to_mask(allowed: &SimpleVob) -> Mask {
+    allowed.as_slice()[..allowed.len().div_ceil(32)].into()
+}

@@ -1,0 +1,85 @@
+//! Text to tokens, and each token to its bytes.
+
+use std::borrow::Cow;
+
+use llguidance::toktrie::TokTrie;
+
+pub type TokenId = u32;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TokenizerError(String);
+
+impl TokenizerError {
+    fn new(cause: impl ToString) -> Self {
+        Self(cause.to_string())
+    }
+}
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Each token's bytes. A special token's follow a marker byte, as the grammar engine wants them.
+    table: Vec<Vec<u8>>,
+    bos: Option<TokenId>,
+    /// `tokenizer_config.json` asks for a BOS, which `tokenizer.json` does not always add.
+    adds_bos: bool,
+}
+
+impl Tokenizer {
+    pub(crate) fn new(json: &str, bos: Option<&str>, adds_bos: bool) -> Result<Self, TokenizerError> {
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(TokenizerError::new)?;
+        inner.with_padding(None).with_truncation(None).map_err(TokenizerError::new)?;
+        let json = serde_json::from_str(json).map_err(TokenizerError::new)?;
+        let table = llguidance::token_bytes_from_tokenizer_json(&json).map_err(|error| {
+            TokenizerError(format!("only byte-level and byte-fallback tokenizers are read: {error}"))
+        })?;
+        Ok(Self { bos: bos.and_then(|text| inner.token_to_id(text)), inner, table, adds_bos })
+    }
+
+    /// With `add_special_tokens`, the result opens with a BOS if the model wants one, and never with a second.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, TokenizerError> {
+        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(TokenizerError::new)?;
+        let mut tokens = encoding.get_ids().to_vec();
+        if let Some(bos) = self.bos.filter(|_| add_special_tokens) {
+            if tokens.starts_with(&[bos, bos]) {
+                tokens.remove(0);
+            } else if self.adds_bos && !tokens.starts_with(&[bos]) {
+                tokens.insert(0, bos);
+            }
+        }
+        Ok(tokens)
+    }
+
+    /// Decodes a whole text, which for some tokenizers drops a leading space. Replies go through a [`crate::Reader`].
+    pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> Result<String, TokenizerError> {
+        self.inner.decode(tokens, skip_special_tokens).map_err(TokenizerError::new)
+    }
+
+    /// Empty for the ids that only pad a model's vocabulary.
+    pub fn bytes(&self, token: TokenId) -> &[u8] {
+        let bytes = self.table.get(token as usize).map_or(&[][..], Vec::as_slice);
+        &bytes[usize::from(self.is_special(token))..]
+    }
+
+    /// One token by itself, with U+FFFD for a part of a character.
+    pub fn text(&self, token: TokenId) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.bytes(token))
+    }
+
+    /// The token as the vocabulary spells it, such as `Ġthe`.
+    pub fn spelling(&self, token: TokenId) -> String {
+        self.inner.id_to_token(token).unwrap_or_default()
+    }
+
+    pub fn id_of(&self, spelling: &str) -> Option<TokenId> {
+        self.inner.token_to_id(spelling)
+    }
+
+    pub(crate) fn is_special(&self, token: TokenId) -> bool {
+        matches!(self.table.get(token as usize).map(Vec::as_slice), Some([TokTrie::SPECIAL_TOKEN_MARKER, _, ..]))
+    }
+
+    pub(crate) fn table(&self) -> &[Vec<u8>] {
+        &self.table
+    }
+}
