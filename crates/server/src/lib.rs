@@ -1,1 +1,99 @@
 //! The HTTP front end.
+//!
+//! A request comes in through `http`, is read and checked in `request`, and is turned by its module in `api` into a
+//! `job`. The job's `choice`s run on the engine, and `reply` sends what they make, whole or as a stream.
+
+mod api;
+mod choice;
+mod error;
+mod http;
+mod job;
+mod metrics;
+mod reply;
+mod request;
+mod settings;
+mod state;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use octavo_engine::Engine;
+use octavo_text::TextModel;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+pub use settings::{Limits, Settings, SettingsError};
+use state::{App, Served};
+
+/// A loaded model.
+pub struct Model {
+    pub text: TextModel,
+    pub engine: Engine,
+    pub kernels: Vec<KernelChoice>,
+    pub fallbacks: Vec<Fallback>,
+}
+
+impl Model {
+    pub fn new(text: TextModel, engine: Engine) -> Self {
+        Self { text, engine, kernels: Vec::new(), fallbacks: Vec::new() }
+    }
+}
+
+/// One line of the kernel plan, for `/metrics`.
+#[derive(Clone, Debug)]
+pub struct KernelChoice {
+    pub operation: String,
+    pub kernel: String,
+    /// The largest step that it serves.
+    pub max_tokens: usize,
+}
+
+/// A kernel that would have been in the plan but for a fault, for `/metrics`.
+#[derive(Clone, Debug)]
+pub struct Fallback {
+    pub kernel: String,
+    pub reason: String,
+}
+
+/// How long the last replies have to reach their clients, once the engine has drained.
+const FLUSH_TIME: Duration = Duration::from_secs(3);
+
+/// An open port. Dropping it closes the port.
+pub struct Server {
+    app: Arc<App>,
+    /// Set to close. The listener and every connection hold a receiver.
+    closing: watch::Sender<bool>,
+}
+
+impl Server {
+    /// Answers at once, from the current runtime: alive, but not ready until [`Server::serve`].
+    pub fn start(listener: TcpListener, settings: Settings) -> Result<Self, SettingsError> {
+        settings.check()?;
+        let app = Arc::new(App::new(settings));
+        let (closing, closed) = watch::channel(false);
+        tokio::spawn(http::listen(listener, http::router(app.clone())?, app.settings.limits, closed));
+        Ok(Self { app, closing })
+    }
+
+    /// Becomes ready. A server serves one model, so a second call is a bug and panics.
+    pub fn serve(&self, model: Model) {
+        let served = Arc::new(Served::new(self.app.settings.clone(), model));
+        if let Some(interval) = self.app.settings.status_interval {
+            tokio::spawn(metrics::log_status(Arc::downgrade(&served), interval));
+        }
+        assert!(self.app.served.set(served).is_ok(), "a model is being served already");
+    }
+
+    /// Refuses queued and new requests, gives the running ones up to `grace`, and closes the port.
+    pub async fn shut_down(&self, grace: Duration) {
+        self.app.draining.store(true, Ordering::Relaxed);
+        if let Some(served) = self.app.served.get() {
+            served.engine.drain(grace).await;
+        }
+        self.closing.send_replace(true);
+        if tokio::time::timeout(FLUSH_TIME, self.closing.closed()).await.is_err() {
+            tracing::warn!("leaving {} connections that did not finish", self.closing.receiver_count());
+        }
+    }
+}

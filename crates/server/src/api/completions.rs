@@ -1,0 +1,157 @@
+//! `/v1/completions`.
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use octavo_engine::TokenId;
+use octavo_text::{Delta, Grammar};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::logprobs::TextLogprobs;
+use super::openai::{ChoiceStatus, CompletionFields, Envelope, PromptDetails};
+use crate::choice::Output;
+use crate::error::{ApiError, Result};
+use crate::job::{Job, Order};
+use crate::reply::{Events, Reply, Usage, respond};
+use crate::request::{Body, Call, Context, Int, SamplingFields, StructuredFields, check_size};
+
+/// OpenAI's default, for this route only.
+const DEFAULT_MAX_TOKENS: Int = Int(16);
+
+pub(crate) async fn create(call: Call) -> Result<Response> {
+    respond::<TextReply>(call).await
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct TextFields {
+    prompt: Prompts,
+    /// Report each token's log-probability, with this many alternatives.
+    logprobs: Option<Int>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of token ids, or a list of either")]
+enum Prompts {
+    Text(String),
+    Tokens(Vec<Int>),
+    Texts(Vec<String>),
+    TokenLists(Vec<Vec<Int>>),
+}
+
+impl Prompts {
+    /// Each prompt's tokens, and the texts if they came as text.
+    fn encode(self, context: &Context, add_special_tokens: bool) -> Result<(Vec<Vec<TokenId>>, Vec<String>)> {
+        let (lists, texts) = match self {
+            Self::Text(text) => (Vec::new(), vec![text]),
+            Self::Texts(texts) => (Vec::new(), texts),
+            Self::Tokens(list) => (vec![list], Vec::new()),
+            Self::TokenLists(lists) => (lists, Vec::new()),
+        };
+        check_size("prompt", lists.len() + texts.len(), "prompts", context.limits().choices, "--max-choices")?;
+        let listed = lists.iter().map(|list| context.tokens("prompt", list));
+        let encoded = texts.iter().map(|text| context.encode("prompt", text, add_special_tokens));
+        Ok((listed.chain(encoded).collect::<Result<_>>()?, texts))
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct TextChoice<'a> {
+    text: String,
+    logprobs: Option<TextLogprobs<'a>>,
+    #[serde(flatten)]
+    status: ChoiceStatus,
+    #[serde(flatten)]
+    prompt: PromptDetails<'a>,
+}
+
+struct TextReply {
+    envelope: Envelope,
+    /// Each prompt's text, under `echo`.
+    echoes: Option<Vec<String>>,
+    /// Each choice's `text_offset` so far.
+    offsets: Vec<usize>,
+}
+
+impl Reply for TextReply {
+    fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
+        let TextFields { prompt, logprobs } = body.take()?;
+        let (mut fields, sampling): (CompletionFields, SamplingFields) = (body.take()?, body.take()?);
+        let answer =
+            body.take::<StructuredFields>()?.answer(context, "response_format", fields.response_format.take())?;
+        let (prompts, texts) = prompt.encode(context, fields.add_special_tokens != Some(false))?;
+        let logprobs = context.alternatives("logprobs", logprobs)?;
+        let prompt_logprobs = context.alternatives("prompt_logprobs", fields.prompt_logprobs)?;
+        let order = Order {
+            prompts,
+            prompt_field: "prompt",
+            n: fields.n,
+            max_tokens: Some(("max_tokens", fields.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS))),
+            echo: fields.echo,
+            logprobs,
+            prompt_logprobs: prompt_logprobs.max(logprobs.filter(|_| fields.echo)),
+            grammar: answer.map(|(field, answer)| (field, Grammar::for_answer(&answer))),
+            ..Order::default()
+        };
+        let is_verbatim = !texts.is_empty() && sampling.truncate_prompt_tokens.is_none();
+        let job = Job::new(context, sampling, order)?;
+
+        let decode = |prompt: &Vec<_>| context.served.text.tokenizer.decode(prompt, false).map_err(ApiError::internal);
+        let echoes =
+            fields.echo.then(|| if is_verbatim { Ok(texts) } else { job.prompts.iter().map(decode).collect() });
+        Ok(Self {
+            echoes: echoes.transpose()?,
+            offsets: vec![0; job.choices()],
+            envelope: Envelope::new(job, &fields, "cmpl", "text_completion")?,
+        })
+    }
+
+    fn job(&self) -> &Arc<Job> {
+        &self.envelope.job
+    }
+
+    fn whole(self, outputs: Vec<Output>, usage: Usage) -> Response {
+        let choices = outputs.iter().map(|output| self.choice(output, &mut 0)).collect();
+        self.envelope.whole(choices, PromptDetails::default(), usage)
+    }
+
+    fn stream(&mut self, output: Output, usage: Usage, events: &mut Events) {
+        let mut offset = self.offsets[output.index];
+        self.envelope.chunk(self.choice(&output, &mut offset), PromptDetails::default(), usage, events);
+        self.offsets[output.index] = offset;
+    }
+
+    fn close(&mut self, usage: Usage, events: &mut Events) {
+        self.envelope.close(usage, events);
+    }
+
+    fn fail(&mut self, error: &ApiError, events: &mut Events) {
+        Envelope::fail(error, events);
+    }
+}
+
+impl TextReply {
+    fn choice(&self, output: &Output, offset: &mut usize) -> TextChoice<'_> {
+        let job = self.job();
+        let (mut text, prompt) = match &self.echoes {
+            Some(echoes) if output.is_first => (echoes[output.index / job.n].clone(), job.prompt_of(output.index)),
+            _ => (String::new(), &[][..]),
+        };
+        for delta in &output.deltas {
+            if let Delta::Content(more) = delta {
+                text += more;
+            }
+        }
+        let logprobs = job.request.sampling.logprobs.map(|alternatives| {
+            let scores = std::iter::once(None).chain(output.prompt_scores.iter().map(Some));
+            let generated = output.tokens.iter().map(|token| (token.id, token.logprobs.as_ref()));
+            self.envelope.speller().text(prompt.iter().copied().zip(scores).chain(generated), alternatives, offset)
+        });
+        TextChoice {
+            text,
+            logprobs,
+            status: self.envelope.status(output),
+            prompt: self.envelope.prompt_details(output),
+        }
+    }
+}

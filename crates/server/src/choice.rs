@@ -1,0 +1,174 @@
+//! One sequence on the engine: its events become [`Output`]s, one a token.
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use octavo_engine::{Event, Finish, Generation, Logprobs, Request, Token, TokenId, TokenMask};
+use octavo_text::{Constraint, Delta, Reader};
+
+use crate::error::{ApiError, Result};
+use crate::job::Job;
+use crate::metrics::Timeline;
+use crate::state::compute;
+
+/// A piece of one choice, or all of it.
+#[derive(Default)]
+pub(crate) struct Output {
+    pub index: usize,
+    /// Only the first piece has the prompt's scores and its cached tokens.
+    pub is_first: bool,
+    pub prompt_scores: Vec<Logprobs>,
+    pub cached_tokens: usize,
+    pub tokens: Vec<Token>,
+    pub reasoning_tokens: usize,
+    pub deltas: Vec<Delta>,
+    /// Only the last piece has one.
+    pub end: Option<End>,
+}
+
+impl Output {
+    pub(crate) fn append(&mut self, next: Self) {
+        if next.is_first {
+            *self = next;
+            return;
+        }
+        self.tokens.extend(next.tokens);
+        self.reasoning_tokens += next.reasoning_tokens;
+        next.deltas.into_iter().for_each(|delta| delta.append_to(&mut self.deltas));
+        self.end = next.end;
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum End {
+    Length,
+    /// The model's own end-of-sequence token.
+    Natural,
+    StopToken(TokenId),
+    StopString(String),
+}
+
+/// The source of each next token's mask.
+#[derive(Clone)]
+pub(crate) enum Guide {
+    Fixed(TokenMask),
+    Grammar(Box<Constraint>),
+}
+
+pub(crate) struct Choice {
+    job: Arc<Job>,
+    index: usize,
+    generation: Generation,
+    max_tokens: usize,
+    reader: Reader,
+    guide: Option<Guide>,
+    timeline: Timeline,
+}
+
+impl Choice {
+    pub(crate) fn submit(job: Arc<Job>, index: usize) -> Self {
+        let (served, prompt) = (&job.served, job.prompt_of(index).to_vec());
+        let max_tokens = job.request.max_tokens.min(served.capacity.context_tokens - prompt.len());
+        let timeline = Timeline::new(served.clone(), job.arrived, prompt.len(), max_tokens);
+        let mut request = Request { prompt, max_tokens, ..job.request.clone() };
+        request.sampling.seed = request.sampling.seed.wrapping_add((index % job.n) as u64);
+        let reader = Reader::new(served.text.tokenizer.clone(), job.reader.clone());
+        Self {
+            generation: served.engine.submit(request),
+            guide: job.guide.clone(),
+            job,
+            index,
+            max_tokens,
+            reader,
+            timeline,
+        }
+    }
+
+    /// Ends after an error or the last output, and frees the sequence as it hands that over.
+    pub(crate) fn outputs(self) -> BoxStream<'static, Result<Output>> {
+        let next = async |choice: Option<Box<Self>>| {
+            let mut choice = choice?;
+            let output = choice.next().await;
+            match &output {
+                Ok(Output { end: None, .. }) => return Some((output, Some(choice))),
+                Ok(Output { end: Some(End::Length), .. }) => choice.timeline.end("length"),
+                Ok(_) => choice.timeline.end("stop"),
+                Err(error) => {
+                    tracing::warn!(id = choice.job.id, cause = ?error.message, "a request failed");
+                    choice.timeline.end("error");
+                }
+            }
+            Some((output, None))
+        };
+        stream::unfold(Some(Box::new(self)), next).boxed()
+    }
+
+    async fn next(&mut self) -> Result<Output> {
+        let mut output = Output { index: self.index, is_first: self.timeline.tokens() == 0, ..Output::default() };
+        loop {
+            match self.generation.recv().await {
+                Some(Event::Started { cached_tokens }) => {
+                    self.timeline.start(cached_tokens);
+                    output.cached_tokens = cached_tokens;
+                }
+                Some(Event::PromptScores(scores)) => output.prompt_scores.extend(scores),
+                Some(Event::Token(token)) => {
+                    self.timeline.token();
+                    output.end = self.read(token.id, &mut output);
+                    if output.end.is_none() {
+                        self.allow_after(token.id).await?;
+                    }
+                    output.tokens.push(token);
+                    break;
+                }
+                // Ends are seen at their last token, so this is a request for no tokens.
+                Some(Event::Finished(Finish::Length | Finish::Stop)) => {
+                    output.end = Some(End::Length);
+                    break;
+                }
+                Some(Event::Finished(Finish::ShuttingDown)) => return Err(ApiError::shutting_down()),
+                Some(Event::Finished(Finish::Failed(cause))) => return Err(ApiError::internal(cause)),
+                None => return Err(ApiError::internal("the engine said no more")),
+            }
+        }
+        if output.end.is_some() {
+            self.reader.finish(&mut output.deltas);
+        }
+        Ok(output)
+    }
+
+    /// Knowing the end here, and not an event later, lets the last token and the finish reason share a chunk.
+    fn read(&mut self, token: TokenId, output: &mut Output) -> Option<End> {
+        let stops = self.job.request.stop_tokens.contains(&token);
+        if !stops || self.job.reader.keep_stop_string {
+            let reasoning_before = self.reader.reasoning_tokens();
+            let stop_string = self.reader.push(token, &mut output.deltas);
+            output.reasoning_tokens = self.reader.reasoning_tokens() - reasoning_before;
+            if let Some(stop) = stop_string {
+                return Some(End::StopString(stop));
+            }
+        }
+        match stops {
+            true if self.job.served.text.end_tokens.contains(&token) => Some(End::Natural),
+            true => Some(End::StopToken(token)),
+            false => (self.timeline.tokens() >= self.max_tokens).then_some(End::Length),
+        }
+    }
+
+    async fn allow_after(&mut self, token: TokenId) -> Result<()> {
+        let (mask, guide) = match self.guide.take() {
+            None => return Ok(()),
+            Some(Guide::Fixed(mask)) => (mask.clone(), Guide::Fixed(mask)),
+            Some(Guide::Grammar(mut constraint)) => {
+                let advance = move || match constraint.accept(token).and_then(|()| constraint.mask()) {
+                    Ok(mask) => Ok((mask, Guide::Grammar(constraint))),
+                    Err(error) => Err(ApiError::bad_request(format!("the grammar cannot go on: {error}"))),
+                };
+                compute(advance).await?
+            }
+        };
+        self.generation.allow(mask);
+        self.guide = Some(guide);
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! The one checked request that every generating route comes to.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use octavo_engine::{Request, TokenId};
+use octavo_text::{Answer, Chat, Constraint, Grammar, Layout, ReaderOptions, ToolChoice};
+
+use crate::choice::{Choice, Guide, Output};
+use crate::error::{ApiError, Result};
+use crate::request::{Context, Int, SamplingFields, check_size};
+use crate::state::Served;
+
+/// What a route asks for. Names are those of the request's fields, for errors.
+#[derive(Default)]
+pub(crate) struct Order {
+    pub prompts: Vec<Vec<TokenId>>,
+    pub prompt_field: &'static str,
+    /// One unless given.
+    pub n: Option<Int>,
+    /// With none, the model's default or else the rest of the context.
+    pub max_tokens: Option<(&'static str, Int)>,
+    /// The reply is of use even with no new token.
+    pub echo: bool,
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
+    pub layout: Layout,
+    pub grammar: Option<(&'static str, Grammar)>,
+}
+
+impl Order {
+    pub(crate) fn for_chat(
+        context: &Context,
+        field: &'static str,
+        mut chat: Chat,
+        answer: Option<(&'static str, Answer)>,
+        add_special_tokens: bool,
+    ) -> Result<Self> {
+        let (prompt, layout) = context.encode_chat(field, &mut chat, add_special_tokens)?;
+        let is_forced = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        let (source, answer) = answer.filter(|_| !is_forced).unzip();
+        let source = source.unwrap_or("tools");
+        let grammar = Grammar::for_chat(&chat, layout, answer.as_ref(), &context.served.text.tokenizer);
+        let grammar = grammar.map_err(|error| ApiError::invalid(source, error))?.map(|grammar| (source, grammar));
+        Ok(Self { prompts: vec![prompt], prompt_field: field, layout, grammar, ..Self::default() })
+    }
+}
+
+/// Choice `i` is sample `i % n` of prompt `i / n`.
+pub(crate) struct Job {
+    pub served: Arc<Served>,
+    pub id: String,
+    pub arrived: Instant,
+    pub prompts: Vec<Vec<TokenId>>,
+    pub n: usize,
+    pub stream: bool,
+    /// Each choice's is a copy, with its own prompt and seed.
+    pub request: Request,
+    pub reader: ReaderOptions,
+    pub guide: Option<Guide>,
+}
+
+impl Job {
+    pub(crate) fn new(context: &Context, fields: SamplingFields, order: Order) -> Result<Self> {
+        let Order { mut prompts, prompt_field, .. } = order;
+        let (served, limit) = (&context.served, context.limits().choices);
+        let n = order.n.unwrap_or(Int(1)).within("n", 1..=limit)?;
+        check_size(prompt_field, prompts.len().saturating_mul(n), "choices in all", limit, "--max-choices")?;
+
+        let context_tokens = served.capacity.context_tokens;
+        let asked =
+            order.max_tokens.map(|(field, count)| count.within(field, usize::from(!order.echo)..=context_tokens));
+        let asked = asked.transpose()?;
+        let default = served.text.sampling_defaults.max_new_tokens.map(|count| (count as usize).max(1));
+        let max_tokens = asked.or(default).unwrap_or(context_tokens);
+        let max_tokens = max_tokens.min(served.settings.max_output_tokens.unwrap_or(usize::MAX));
+        for prompt in &mut prompts {
+            fields.truncate(prompt, context_tokens.saturating_sub(asked.unwrap_or(1)).max(1))?;
+            check_prompt(context, prompt_field, prompt, max_tokens)?;
+        }
+
+        let mut request = fields.request(context, max_tokens)?;
+        request.sampling.logprobs = order.logprobs;
+        request.prompt_logprobs = order.prompt_logprobs;
+        let guide = match order.grammar {
+            Some((field, grammar)) => Some(Guide::Grammar(Box::new(compile(served, field, grammar, &mut request)?))),
+            None => request.first_mask.clone().map(Guide::Fixed),
+        };
+        let stream = fields.stream;
+        let reader = fields.reader(context, order.layout, request.sampling.min_tokens)?;
+
+        let id = context.id.text.clone();
+        for prompt in prompts.iter().filter(|_| served.settings.log_prompts) {
+            let prompt = served.text.tokenizer.decode(prompt, false).unwrap_or_default();
+            tracing::info!(id, ?prompt, max_tokens, "request");
+        }
+        Ok(Self { served: served.clone(), id, arrived: context.arrived, prompts, n, stream, request, reader, guide })
+    }
+
+    pub(crate) fn choices(&self) -> usize {
+        self.prompts.len() * self.n
+    }
+
+    pub(crate) fn prompt_of(&self, choice: usize) -> &[TokenId] {
+        &self.prompts[choice / self.n]
+    }
+
+    pub(crate) fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(Vec::len).sum()
+    }
+
+    /// Queues every choice or none. Dropping the stream cancels them.
+    pub(crate) fn submit(self: &Arc<Self>) -> Result<BoxStream<'static, Result<Output>>> {
+        let _admission = self.served.admission.lock().map_err(ApiError::internal)?;
+        self.served.check_queue(self.choices(), self.prompt_tokens() * self.n)?;
+        self.served.metrics.n.observe(self.n as f64);
+        let start = |index| Choice::submit(self.clone(), index).outputs();
+        Ok(if self.choices() == 1 { start(0) } else { stream::select_all((0..self.choices()).map(start)).boxed() })
+    }
+}
+
+fn check_prompt(context: &Context, field: &str, prompt: &[TokenId], max_tokens: usize) -> Result<()> {
+    let (length, limit) = (prompt.len(), context.served.capacity.context_tokens);
+    if length == 0 {
+        return Err(ApiError::invalid(field, "comes to no tokens"));
+    }
+    if length + max_tokens.min(1) > limit {
+        // Clients look for these words.
+        let problem = format!(
+            "this model's maximum context length is {limit} tokens, and a prompt of {length} leaves no room for a \
+             reply; shorten it, or raise --max-model-len"
+        );
+        return Err(ApiError::invalid(field, problem));
+    }
+    // A tokenizer can have more tokens than its model.
+    prompt.iter().try_for_each(|&id| context.token(field, Int(id.into())).map(drop))
+}
+
+fn compile(served: &Served, field: &str, grammar: Grammar, request: &mut Request) -> Result<Constraint> {
+    // Either could leave a step with no token to choose.
+    let rivals = [("allowed_token_ids", request.first_mask.is_some()), ("min_tokens", request.sampling.min_tokens > 0)];
+    if let Some((rival, _)) = rivals.into_iter().find(|&(_, is_set)| is_set) {
+        return Err(ApiError::invalid(rival, format!("cannot be combined with the grammar of {field}")));
+    }
+    let invalid = |error| ApiError::invalid(field, error);
+    let mut constraint = served.grammars().and_then(|grammars| grammars.compile(grammar)).map_err(invalid)?;
+    request.first_mask = Some(constraint.mask().map_err(invalid)?);
+    Ok(constraint)
+}

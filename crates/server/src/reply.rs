@@ -1,0 +1,174 @@
+//! Runs a job and answers with what it makes, whole or as server-sent events.
+//!
+//! Both are built from the same [`Output`]s, so they always carry the same content.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream::{self, BoxStream, StreamExt};
+use serde::Serialize;
+
+use crate::choice::Output;
+use crate::error::{ApiError, Result};
+use crate::job::Job;
+use crate::request::{Body, Call, Context};
+use crate::state::compute;
+
+/// One API's way to write a reply.
+pub(crate) trait Reply: Send + Sized + 'static {
+    /// Checks a request. Runs where it may compute.
+    fn prepare(context: &Context, body: &mut Body) -> Result<Self>;
+
+    fn job(&self) -> &Arc<Job>;
+
+    /// The reply to a request that does not stream, from one output for each choice.
+    fn whole(self, outputs: Vec<Output>, usage: Usage) -> Response;
+
+    /// `usage` includes this output.
+    fn stream(&mut self, output: Output, usage: Usage, events: &mut Events);
+
+    fn close(&mut self, usage: Usage, events: &mut Events);
+
+    fn fail(&mut self, error: &ApiError, events: &mut Events);
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub completion: usize,
+    pub reasoning: usize,
+}
+
+/// Server-sent events that are about to go out in one write.
+pub(crate) struct Events(Vec<u8>);
+
+impl Events {
+    pub(crate) fn new() -> Self {
+        Self(Vec::with_capacity(320))
+    }
+
+    pub(crate) fn data(&mut self, data: &impl Serialize) {
+        self.0.extend_from_slice(b"data: ");
+        serde_json::to_writer(&mut self.0, data).expect("replies have string keys, and a vector takes any write");
+        self.0.extend_from_slice(b"\n\n");
+    }
+
+    /// An event whose name is repeated as its `type`.
+    pub(crate) fn named(&mut self, name: &str, fields: impl Serialize) {
+        #[derive(Serialize)]
+        struct Typed<'a, T> {
+            r#type: &'a str,
+            #[serde(flatten)]
+            fields: T,
+        }
+        self.0.extend(["event: ", name, "\n"].into_iter().flat_map(str::bytes));
+        self.data(&Typed { r#type: name, fields });
+    }
+
+    pub(crate) fn done(&mut self) {
+        self.0.extend_from_slice(b"data: [DONE]\n\n");
+    }
+}
+
+pub(crate) async fn respond<R: Reply>(call: Call) -> Result<Response> {
+    // Under overload, refuse before the cost of tokenising.
+    call.context.served.check_queue(1, 1)?;
+    let mut run = call.prepare(Run::<R>::start).await?;
+    if !run.reply.job().stream {
+        return run.collect().await;
+    }
+    // The status waits for the first token, so that a request that never starts gets a real error.
+    let keep_alive = run.reply.job().served.settings.sse_keep_alive;
+    let first = match run.next_within(keep_alive).await {
+        Next::Failed(error) => return Err(error),
+        next => run.write(next),
+    };
+    let rest = stream::unfold(run, move |mut run| async move {
+        if run.is_over {
+            return None;
+        }
+        let next = run.next_within(keep_alive).await;
+        Some((run.write(next), run))
+    });
+    let body = axum::body::Body::from_stream(stream::iter([first]).chain(rest).map(Ok::<_, Infallible>));
+    let headers = [
+        (header::CONTENT_TYPE, "text/event-stream; charset=utf-8"),
+        (header::CACHE_CONTROL, "no-cache"),
+        (header::HeaderName::from_static("x-accel-buffering"), "no"),
+    ];
+    Ok((headers, body).into_response())
+}
+
+struct Run<R> {
+    reply: R,
+    outputs: BoxStream<'static, Result<Output>>,
+    usage: Usage,
+    is_over: bool,
+}
+
+enum Next {
+    Output(Output),
+    Silence,
+    Finished,
+    Failed(ApiError),
+}
+
+impl<R: Reply> Run<R> {
+    fn start(context: &Context, body: &mut Body) -> Result<Self> {
+        let reply = R::prepare(context, body)?;
+        // Before anything is queued.
+        body.finish()?;
+        let usage = Usage { prompt: reply.job().prompt_tokens(), ..Usage::default() };
+        Ok(Self { outputs: reply.job().submit()?, reply, usage, is_over: false })
+    }
+
+    async fn next_within(&mut self, patience: Option<Duration>) -> Next {
+        let next = match patience {
+            None => Ok(self.outputs.next().await),
+            Some(patience) => tokio::time::timeout(patience, self.outputs.next()).await,
+        };
+        match next {
+            Err(_) => Next::Silence,
+            Ok(None) => Next::Finished,
+            Ok(Some(Err(error))) => Next::Failed(error),
+            Ok(Some(Ok(output))) => {
+                // A prompt counts once, however many samples it has.
+                if output.index.is_multiple_of(self.reply.job().n) {
+                    self.usage.cached += output.cached_tokens;
+                }
+                self.usage.completion += output.tokens.len();
+                self.usage.reasoning += output.reasoning_tokens;
+                Next::Output(output)
+            }
+        }
+    }
+
+    fn write(&mut self, next: Next) -> Vec<u8> {
+        let mut events = Events::new();
+        self.is_over = matches!(next, Next::Finished | Next::Failed(_));
+        match next {
+            Next::Output(output) => self.reply.stream(output, self.usage, &mut events),
+            Next::Silence => events.0.extend_from_slice(b": keep-alive\n\n"),
+            Next::Finished => self.reply.close(self.usage, &mut events),
+            Next::Failed(error) => self.reply.fail(&error, &mut events),
+        }
+        events.0
+    }
+
+    async fn collect(mut self) -> Result<Response> {
+        let mut outputs: Vec<_> = (0..self.reply.job().choices()).map(|_| Output::default()).collect();
+        loop {
+            match self.next_within(None).await {
+                Next::Output(output) => outputs[output.index].append(output),
+                Next::Silence => {}
+                Next::Failed(error) => return Err(error),
+                // With log-probabilities a reply can be many megabytes.
+                Next::Finished => return compute(move || Ok(self.reply.whole(outputs, self.usage))).await,
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A JSON body from which several structs each take their own fields.
+//!
+//! Unlike `#[serde(flatten)]`, this keeps the path to a bad value, and shows which fields nobody took.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+
+use serde::de::value::MapDeserializer;
+use serde::de::{DeserializeOwned, Error, Visitor};
+use serde::{Deserializer, forward_to_deserialize_any};
+use serde_json::value::RawValue;
+
+use crate::error::{ApiError, Result};
+
+/// Fields that would change the result and that octavo cannot honour, with the values that ask for nothing.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("audio", &[]),
+    ("background", &["false"]),
+    ("bad_words", &["[]"]),
+    ("best_of", &["1"]),
+    ("chat_template", &[]),
+    ("conversation", &[]),
+    ("function_call", &["\"none\""]),
+    ("functions", &["[]"]),
+    ("kv_transfer_params", &["{}"]),
+    ("logits_processors", &["[]"]),
+    ("mcp_servers", &["[]"]),
+    ("modalities", &["[\"text\"]"]),
+    ("prompt_embeds", &[]),
+    ("structural_tag", &[]),
+    ("suffix", &["\"\""]),
+    ("thinking_token_budget", &[]),
+    ("top_logprobs", &["0"]),
+    ("use_beam_search", &["false"]),
+    ("web_search_options", &[]),
+];
+
+pub(crate) struct Body<'a> {
+    /// Without the nulls, which mean "not given".
+    fields: BTreeMap<String, &'a RawValue>,
+}
+
+impl<'a> Body<'a> {
+    pub(super) fn parse(bytes: &'a [u8], max_depth: usize) -> Result<Self> {
+        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+            return Err(ApiError::bad_request("the body is in UTF-16; send it in UTF-8"));
+        }
+        let text = str::from_utf8(bytes).map_err(|error| ApiError::bad_request(format!("the body has {error}")))?;
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(text)
+            .map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))?;
+        fields.retain(|_, value| value.get() != "null");
+        if let Some((name, _)) = fields.iter().find(|(_, value)| depth(value.get()) >= max_depth) {
+            return Err(ApiError::invalid(name, format!("is nested more than {max_depth} deep (--max-json-depth)")));
+        }
+        Ok(Self { fields })
+    }
+
+    /// A field that has not been taken, as it was sent.
+    pub(crate) fn json_of(&self, field: &str) -> Option<&'a str> {
+        self.fields.get(field).map(|value| value.get())
+    }
+
+    pub(crate) fn take<T: DeserializeOwned>(&mut self) -> Result<T> {
+        serde_path_to_error::deserialize(self).map_err(|error| {
+            let message = error.inner().to_string();
+            // The position is within the field, where it would mislead.
+            let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
+            let missing = problem.strip_prefix("missing field `").and_then(|name| name.strip_suffix('`'));
+            match (error.path().iter().next(), missing) {
+                (None, Some(name)) => ApiError::invalid(name, "is required"),
+                (Some(_), Some(name)) => ApiError::invalid(format!("{}.{name}", error.path()), "is required"),
+                (_, None) => ApiError::invalid(error.path(), problem),
+            }
+        })
+    }
+
+    /// Deals with the fields that nobody took.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        for (name, value) in std::mem::take(&mut self.fields) {
+            let is_value = |text: &&str| value.get().chars().filter(|c| !c.is_whitespace()).eq(text.chars());
+            match UNSUPPORTED.iter().find(|(unsupported, _)| *unsupported == name) {
+                Some((_, harmless)) if harmless.iter().any(is_value) => {}
+                Some(_) => return Err(ApiError::invalid(name, "is not supported; leave it out")),
+                None => log_unknown(&name),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Deserializer<'a> for &mut Body<'a> {
+    type Error = serde_json::Error;
+
+    fn deserialize_struct<V: Visitor<'a>>(
+        self,
+        _: &str,
+        names: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Self::Error> {
+        let fields = names.iter().filter_map(|&name| Some((name, self.fields.remove(name)?)));
+        visitor.visit_map(MapDeserializer::new(fields))
+    }
+
+    fn deserialize_any<V: Visitor<'a>>(self, _: V) -> Result<V::Value, Self::Error> {
+        Err(Error::custom("only a struct can take fields from a body"))
+    }
+
+    forward_to_deserialize_any! {
+        <W: Visitor<'a>> bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+        unit_struct newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+    }
+}
+
+/// Once for each name, and for only so many, so that clients cannot fill the log.
+fn log_unknown(name: &str) {
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let name = &name[..name.floor_char_boundary(64)];
+    if LOGGED.lock().is_ok_and(|mut logged| logged.len() < 256 && logged.insert(name.to_owned())) {
+        tracing::info!("ignoring the unknown request field {name:?}, here and from now on");
+    }
+}
+
+/// How deep the arrays and objects of valid JSON go.
+fn depth(json: &str) -> usize {
+    let (mut depth, mut deepest, mut in_string, mut escaped) = (0, 0, false, false);
+    for byte in json.bytes() {
+        match byte {
+            _ if escaped => escaped = false,
+            b'"' => in_string = !in_string,
+            _ if in_string => escaped = byte == b'\\',
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth -= 1,
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
+}

@@ -1,0 +1,112 @@
+//! What handlers share: the [`App`] from the start, and the [`Served`] model once it has loaded.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use axum::http::StatusCode;
+use octavo_engine::{Capacity, Engine};
+use octavo_text::{GrammarError, Grammars, TextModel};
+use tokio::sync::Semaphore;
+
+use crate::error::ApiError;
+use crate::metrics::{HttpMetrics, ModelMetrics};
+use crate::{Model, Settings};
+
+pub(crate) struct App {
+    pub settings: Arc<Settings>,
+    pub served: OnceLock<Arc<Served>>,
+    pub draining: AtomicBool,
+    pub metrics: HttpMetrics,
+}
+
+impl App {
+    pub(crate) fn new(settings: Settings) -> Self {
+        let metrics = HttpMetrics::default();
+        Self { settings: Arc::new(settings), served: OnceLock::new(), draining: AtomicBool::new(false), metrics }
+    }
+
+    /// Never waits for the engine.
+    pub(crate) fn alive(&self) -> Result<(), ApiError> {
+        match self.served.get().and_then(|served| served.engine.failure()) {
+            Some(error) => Err(ApiError::unavailable(format!("the engine has died: {error}"))),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn ready(&self) -> Result<&Arc<Served>, ApiError> {
+        self.alive()?;
+        if self.draining.load(Ordering::Relaxed) {
+            return Err(ApiError::shutting_down());
+        }
+        self.served.get().ok_or_else(|| ApiError::unavailable("the model is still loading"))
+    }
+}
+
+pub(crate) struct Served {
+    pub settings: Arc<Settings>,
+    pub text: TextModel,
+    pub engine: Engine,
+    pub capacity: Capacity,
+    pub metrics: ModelMetrics,
+    pub created: u64,
+    /// Tokenising takes a core and far more memory than its text, so large requests take turns.
+    pub large_requests: Arc<Semaphore>,
+    /// Held from a look at the queue until the request is in it.
+    pub admission: Mutex<()>,
+    pub seeds: Mutex<fastrand::Rng>,
+    grammars: OnceLock<Result<Grammars, GrammarError>>,
+}
+
+impl Served {
+    pub(crate) fn new(settings: Arc<Settings>, model: Model) -> Self {
+        let Model { text, engine, kernels, fallbacks } = model;
+        let capacity = engine.capacity();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            metrics: ModelMetrics::new(capacity.context_tokens, kernels, fallbacks),
+            created: unix_time(),
+            large_requests: Arc::new(Semaphore::new(cores.div_ceil(2))),
+            admission: Mutex::default(),
+            seeds: Mutex::new(settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
+            grammars: OnceLock::new(),
+            settings,
+            text,
+            engine,
+            capacity,
+        }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.settings.model_names[0]
+    }
+
+    /// Made by the first request that needs it, so that it costs start-up nothing.
+    pub(crate) fn grammars(&self) -> Result<&Grammars, GrammarError> {
+        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.text, self.capacity.vocabulary));
+        grammars.as_ref().map_err(GrammarError::clone)
+    }
+
+    /// An empty queue takes a request of any size, so that trying again can always succeed.
+    pub(crate) fn check_queue(&self, requests: usize, tokens: usize) -> Result<(), ApiError> {
+        let (stats, limits) = (self.engine.stats(), &self.settings.limits);
+        let flag = match () {
+            () if stats.waiting == 0 => return Ok(()),
+            () if stats.waiting + requests > limits.queued_requests => "--max-num-queued-reqs",
+            () if stats.waiting_tokens + tokens > limits.queued_tokens => "--max-num-queued-tokens",
+            () => return Ok(()),
+        };
+        Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("the queue is full ({flag}); try again soon")))
+    }
+}
+
+pub(crate) fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+}
+
+/// Runs work that computes on a thread of its own, so that streams and probes keep going.
+pub(crate) async fn compute<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+}
