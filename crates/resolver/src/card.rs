@@ -1,7 +1,11 @@
 //! What the resolver and the kernels know about a GPU.
 
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
 /// A GPU, or the share of one that a rank may use.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Card {
     pub name: String,
     /// Compute capability: 90 for 9.0.
@@ -10,4 +14,35 @@ pub struct Card {
     /// The most shared memory that one block can have.
     pub shared_bytes: usize,
     pub memory_bytes: usize,
+}
+
+/// For planning with no GPU: a short name, the driver's name, capability, SMs, KiB of shared memory and MiB of memory.
+const KNOWN: [(&str, &str, u32, usize, usize, usize); 7] = [
+    ("a100", "NVIDIA A100-SXM4-80GB", 80, 108, 163, 81_100),
+    ("l40s", "NVIDIA L40S", 89, 142, 99, 45_400),
+    ("h100", "NVIDIA H100 80GB HBM3", 90, 132, 227, 81_000),
+    ("h200", "NVIDIA H200", 90, 132, 227, 143_100),
+    ("b200", "NVIDIA B200", 100, 148, 227, 182_600),
+    ("b300", "NVIDIA B300 SXM6 AC", 103, 148, 227, 274_100),
+    ("rtx-pro-6000", "NVIDIA RTX PRO 6000 Blackwell", 120, 188, 99, 97_200),
+];
+
+impl Card {
+    /// The names that [`Self::named`] knows.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        KNOWN.into_iter().map(|card| card.0)
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        let (_, name, capability, sms, shared_kib, memory_mib) =
+            KNOWN.into_iter().find(|card| card.0.eq_ignore_ascii_case(name))?;
+        Some(Self { name: name.into(), capability, sms, shared_bytes: shared_kib << 10, memory_bytes: memory_mib << 20 })
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let gibibytes = self.memory_bytes as f64 / f64::from(1 << 30);
+        write!(f, "{} (sm_{}, {} SMs, {gibibytes:.1} GiB)", self.name, self.capability, self.sms)
+    }
 }

@@ -1,6 +1,10 @@
 //! A layer of matrix products, and one way to run it.
 
+use std::fmt;
+use std::str::FromStr;
+
 use octavo_ops::Matrix;
+use serde::{Deserialize, Serialize};
 
 /// Everything about a layer's products that decides how fast a kernel runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +27,8 @@ pub enum Layer {
 }
 
 /// A family of product kernels. Each runs dense layers as well as experts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Backend {
     /// Weights streamed once through the wide side of `mma.sync`, against 16-bit activations.
     Latency,
@@ -31,6 +36,25 @@ pub enum Backend {
     DeepGemm,
     /// Tiled `cp.async` and `mma.sync`.
     Cutlass,
+}
+
+impl Backend {
+    pub const ALL: [Self; 3] = [Self::Latency, Self::DeepGemm, Self::Cutlass];
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl FromStr for Backend {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let named = Self::ALL.into_iter().find(|backend| backend.to_string() == name);
+        named.ok_or_else(|| format!("{name:?} is not latency, deepgemm or cutlass"))
+    }
 }
 
 /// The part of a product that one block computes.

@@ -1,5 +1,8 @@
 //! The layers of products that a program holds.
 
+use std::collections::HashSet;
+use std::fmt;
+
 use octavo_ops::{Experts, Format, Matrix, MatrixId, Mlp, Op, Program, Project};
 
 use crate::choice::Layer;
@@ -37,9 +40,45 @@ impl Layer {
             Op::Experts(op) => vec![Self::router(program, op), Self::experts(program, op)],
             Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Attend(_) | Op::AttendLatent(_) => Vec::new(),
         };
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         program.all_ops().flat_map(layers_of).chain([Self::head(program)]).filter(|&layer| seen.insert(layer)).collect()
     }
+
+    /// The powers of two at which this layer's ranges of batch sizes end, in a program's steps of `step_tokens`.
+    pub fn sizes(&self, program: &Program, step_tokens: usize) -> impl Iterator<Item = usize> + use<> {
+        let is_router = |op: &Op| matches!(op, Op::Experts(op) if Self::router(program, op) == *self);
+        let is_only_head = *self == Self::head(program) && !program.all_ops().any(is_router);
+        let largest = if is_only_head { step_tokens.min(HEAD_TOKENS) } else { step_tokens };
+        (0..=largest.next_power_of_two().ilog2()).map(|exponent| 1 << exponent)
+    }
+
+    pub fn is_experts(&self) -> bool {
+        matches!(self, Self::Experts { .. })
+    }
+}
+
+/// Also the layer's key in a tuned config, so it names all that tells layers apart, and must not change.
+impl fmt::Display for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Project(weight) => write!(f, "project {}", shape(weight)),
+            Self::Logits(weight) => write!(f, "logits {}", shape(weight)),
+            Self::Mlp { gate_up, down } => write!(f, "mlp {}, {}", shape(gate_up), shape(down)),
+            Self::Experts { gate_up, down, routed, top_k, shared } => {
+                let (held, gate_up, down) = (gate_up.groups - shared, shape(gate_up), shape(down));
+                write!(f, "experts {gate_up}, {down}, top {top_k} of {routed}, {held} held, {shared} shared")
+            }
+        }
+    }
+}
+
+fn shape(matrix: Matrix) -> String {
+    let format = match matrix.format {
+        Format::Fp8Block => "fp8-block",
+        Format::Fp8Row => "fp8-row",
+        Format::Bf16 | Format::F16 | Format::F32 => "bf16",
+    };
+    format!("{}x{} {format}", matrix.rows, matrix.cols)
 }
 
 /// What is not FP8 becomes bf16 as it loads.

@@ -4,9 +4,13 @@ mod card;
 mod choice;
 mod layers;
 mod plan;
+mod resolve;
 mod tiles;
+mod tuned;
 
 pub use card::Card;
 pub use choice::{Backend, Choice, Layer, Tile};
 pub use layers::HEAD_TOKENS;
-pub use plan::Plan;
+pub use plan::{LayerPlan, Plan, Range};
+pub use resolve::{Facts, PlanError, Preferences, Wish, resolve};
+pub use tuned::TunedConfig;

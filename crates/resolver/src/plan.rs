@@ -1,18 +1,77 @@
-//! What runs each layer at each batch size.
+//! What runs each layer at each batch size, and why.
 
-use crate::choice::{Choice, Layer};
+use std::fmt;
+
+use crate::card::Card;
+use crate::choice::{Backend, Choice, Layer};
+
+/// The log prints the same value that the executor runs, so the two cannot disagree.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    pub card: Card,
+    pub layers: Vec<LayerPlan>,
+    /// What else the user should know.
+    pub notes: Vec<String>,
+}
 
 #[derive(Clone, Debug)]
-pub struct Plan {
-    /// For each layer, the choices by the most tokens that they serve, in rising order.
-    layers: Vec<(Layer, Vec<(usize, Choice)>)>,
+#[non_exhaustive]
+pub struct LayerPlan {
+    pub layer: Layer,
+    /// In rising order.
+    pub ranges: Vec<Range>,
+    /// Each back end that never runs this layer, and why.
+    pub unused: Vec<(Backend, String)>,
+}
+
+/// The batch sizes above the previous range's.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Range {
+    pub max_tokens: usize,
+    pub choice: Choice,
+    /// Where the choice comes from: a tuned config, or the rule of thumb.
+    pub source: String,
 }
 
 impl Plan {
     /// # Panics
     /// If the layer is not one of the program's, or the batch is larger than a step.
     pub fn choice(&self, layer: &Layer, tokens: usize) -> Choice {
-        let (_, ranges) = self.layers.iter().find(|(planned, _)| planned == layer).expect("the layer was planned");
-        ranges.iter().find(|(max_tokens, _)| tokens <= *max_tokens).expect("the batch fits a step").1
+        let planned = self.layers.iter().find(|planned| planned.layer == *layer).expect("the layer was planned");
+        planned.ranges.iter().find(|range| tokens <= range.max_tokens).expect("the batch fits a step").choice
+    }
+
+    /// The model's own expert layers; a draft layer's may differ.
+    pub fn experts(&self) -> Option<&LayerPlan> {
+        self.layers.iter().find(|planned| planned.layer.is_experts())
+    }
+}
+
+impl LayerPlan {
+    /// Each back end in turn, with the most tokens that it runs.
+    pub fn backends(&self) -> impl Iterator<Item = (usize, Backend)> {
+        let runs = self.ranges.chunk_by(|a, b| a.choice.backend == b.choice.backend);
+        runs.filter_map(<[_]>::last).map(|range| (range.max_tokens, range.choice.backend))
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "kernel plan for {}", self.card)?;
+        self.layers.iter().try_for_each(|layer| write!(f, "{layer}"))?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "  {note}"))
+    }
+}
+
+impl fmt::Display for LayerPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sizes: Vec<_> = self.backends().map(|(tokens, backend)| format!("{backend} up to {tokens}")).collect();
+        let mut sources: Vec<_> = self.ranges.iter().map(|range| range.source.as_str()).collect();
+        sources.sort_unstable();
+        sources.dedup();
+        writeln!(f, "  {}: {} tokens ({})", self.layer, sizes.join(", "), sources.join("; "))?;
+        self.unused.iter().try_for_each(|(backend, reason)| writeln!(f, "    {backend} is off: {reason}"))
     }
 }
