@@ -109,3 +109,12 @@ INLINE void signal_threads(int number) {
 
 // Among all of a cluster's threads that have not ended.
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The same without its costly fence, so it orders nothing but `publish_barriers`.
+INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// The same, ordering only what each block wrote to its own shared memory.
+INLINE void sync_cluster_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();
+}

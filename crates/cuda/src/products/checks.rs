@@ -81,7 +81,7 @@ impl Operand {
         let mut input = Input { tokens, rows, fp8: None };
         // In a model the norm before quantises, so it is not timed here; odd sizes check the back end's own call.
         if rounds_to_fp8 && tokens.is_power_of_two() {
-            input.fp8 = Some(super::quantise(&mut scene.queue, input));
+            input.fp8 = Some(super::tiled::quantise(&mut scene.queue, input));
             scene.end_setup();
         }
         Ok(Self { input, rounds_to_fp8 })

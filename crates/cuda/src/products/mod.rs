@@ -1,8 +1,11 @@
 //! Matrix products, dense and by expert, on whichever back end the plan chose.
 
 pub(crate) mod checks;
+mod cutlass;
+mod deepgemm;
 pub(crate) mod latency;
 mod shapes;
+mod tiled;
 
 use octavo_ops::Format;
 use octavo_resolver::{Backend, Card, Choice};
@@ -13,35 +16,27 @@ use crate::tensor::{Input, Logits, Partial, Rows, Weight};
 
 /// Whether the back end rounds activations to FP8 for such a weight.
 pub(crate) fn wants_fp8(card: &Card, backend: Backend, format: Format) -> bool {
-    let _ = (card, format);
-    match backend {
-        Backend::Latency => false,
-        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
-    }
-}
-
-fn quantise(_queue: &mut Queue, _input: Input) -> crate::tensor::Fp8Rows {
-    unreachable!()
+    backend.rounds_to_fp8(card, format)
 }
 
 pub(crate) fn project(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, output: Rows) {
     match choice.backend {
         Backend::Latency => latency::project(queue, choice.tile, input, weight, output, latency::Extras::default()),
-        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+        Backend::DeepGemm | Backend::Cutlass => tiled::project(queue, choice, input, weight, output),
     }
 }
 
 pub(crate) fn logits(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, output: Logits) {
     match choice.backend {
         Backend::Latency => latency::logits(queue, choice.tile, input, weight, output),
-        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+        Backend::DeepGemm | Backend::Cutlass => tiled::logits(queue, choice, input, weight, output),
     }
 }
 
 pub(crate) fn mlp(queue: &mut Queue, choice: Choice, input: Input, gate_up: Weight, down: Weight) -> Partial {
     match choice.backend {
         Backend::Latency => latency::mlp(queue, choice, input, gate_up, down),
-        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+        Backend::DeepGemm | Backend::Cutlass => tiled::mlp(queue, choice, input, [gate_up, down]),
     }
 }
 
@@ -55,6 +50,9 @@ pub(crate) fn experts(
 ) -> Partial {
     match choice.backend {
         Backend::Latency => latency::experts(queue, choice, input, router, [gate_up, down]),
-        Backend::DeepGemm | Backend::Cutlass => unreachable!(),
+        Backend::DeepGemm | Backend::Cutlass => {
+            let routes = router.route(queue, input.tokens);
+            tiled::experts(queue, choice, input, routes, [gate_up, down])
+        }
     }
 }

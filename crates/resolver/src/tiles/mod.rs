@@ -1,6 +1,11 @@
 //! What each back end can run, and with which tiles.
 
+mod cutlass;
+mod deepgemm;
 mod latency;
+mod tiled;
+
+use octavo_ops::Format;
 
 use crate::{Backend, Card, Choice, Layer};
 
@@ -9,7 +14,8 @@ impl Backend {
     pub fn refusal(self, card: &Card, layer: &Layer) -> Option<String> {
         match self {
             Self::Latency => latency::refusal(card, layer),
-            Self::DeepGemm | Self::Cutlass => Some("it is not built".into()),
+            Self::DeepGemm => deepgemm::refusal(card, layer),
+            Self::Cutlass => cutlass::refusal(card, layer),
         }
     }
 
@@ -19,7 +25,17 @@ impl Backend {
         match self {
             _ if self.refusal(card, layer).is_some() => Vec::new(),
             Self::Latency => latency::candidates(card, layer, tokens),
-            Self::DeepGemm | Self::Cutlass => Vec::new(),
+            Self::DeepGemm => deepgemm::candidates(card, layer, tokens),
+            Self::Cutlass => cutlass::candidates(card, layer, tokens),
+        }
+    }
+
+    /// Whether it rounds activations to FP8 for such a weight.
+    pub fn rounds_to_fp8(self, card: &Card, format: Format) -> bool {
+        match self {
+            Self::Latency => false,
+            Self::DeepGemm => format.is_fp8(),
+            Self::Cutlass => format.is_fp8() && cutlass::multiplies_in_fp8(card),
         }
     }
 }

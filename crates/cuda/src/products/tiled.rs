@@ -1,0 +1,223 @@
+//! Layers as the products of `kernels/gemm/product.cuh`, which `deepgemm` and `cutlass` both compute.
+
+use bytemuck::{Pod, Zeroable};
+use octavo_resolver::{Backend, Choice, Tile};
+
+use super::{cutlass, deepgemm};
+use crate::launch::{Kernel, Launch};
+use crate::moe::{self, Groups, Routes};
+use crate::queue::Queue;
+use crate::tensor::{Fp8Rows, Input, Logits, Partial, Ptr, Rows, Weight};
+
+pub(super) const STEP_BYTES: usize = 128;
+
+pub(super) fn project(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, output: Rows) {
+    dense(queue, choice, input, weight, Kind::Rows, output.into());
+}
+
+pub(super) fn logits(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, output: Logits) {
+    dense(queue, choice, input, weight, Kind::Logits, output.into());
+}
+
+pub(super) fn mlp(queue: &mut Queue, choice: Choice, input: Input, weights: [Weight; 2]) -> Partial {
+    Partial::whole(gated(queue, choice, input, Tokens::All(input.tokens), weights))
+}
+
+pub(super) fn experts(
+    queue: &mut Queue,
+    choice: Choice,
+    input: Input,
+    routes: Routes,
+    weights: [Weight; 2],
+) -> Partial {
+    assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
+    let groups = moe::group(queue, routes, weights[0].matrix.groups, choice.tile.tokens);
+    let rows = gated(queue, choice, input, Tokens::Sorted(routes, groups), weights);
+    Partial { rows, terms: routes.slots, places: Some(groups.places) }
+}
+
+pub(super) fn quantise(queue: &mut Queue, input: Input) -> Fp8Rows {
+    const THREADS: usize = 128;
+    let Input { tokens, rows, .. } = input;
+    let fp8 = queue.scratch_fp8(tokens, rows.width);
+    let launch = Kernel::new("gemm/quantise.cu").launch([tokens, rows.width.div_ceil(8 * THREADS), 1], THREADS);
+    let launch = launch.ptr(rows.start).int(rows.stride).int(rows.width);
+    queue.push(launch.ptr(fp8.values).ptr(fp8.scales).int(fp8.scale_stride));
+    fp8
+}
+
+fn dense(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, kind: Kind, output: Operand) {
+    let tokens = Tokens::All(input.tokens);
+    let input = Operand::of(queue, choice.backend, input, weight);
+    Product { kind, tile: choice.tile, tokens, input, weight, output }.push(queue, choice.backend);
+}
+
+fn gated(queue: &mut Queue, choice: Choice, input: Input, tokens: Tokens, [gate_up, down]: [Weight; 2]) -> Rows {
+    let Choice { backend, tile, down_tile } = choice;
+    let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
+    let input = Operand::of(queue, backend, input, gate_up);
+    let inner = match input.scales {
+        Some(_) => queue.scratch_fp8(tokens.rows(), down.matrix.cols).into(),
+        None => queue.scratch_rows(tokens.rows(), down.matrix.cols).into(),
+    };
+    Product { kind: Kind::Swiglu, tile, tokens, input, weight: gate_up, output: inner }.push(queue, backend);
+    let last = Product { kind: Kind::Rows, tile: down_tile, tokens, input: inner, weight: down, output: output.into() };
+    last.push(queue, backend);
+    output
+}
+
+/// The kernels' `RESULT`.
+#[derive(Clone, Copy)]
+enum Kind {
+    Rows,
+    Logits,
+    Swiglu,
+}
+
+/// The rows of a product's output.
+#[derive(Clone, Copy)]
+pub(super) enum Tokens {
+    All(usize),
+    Sorted(Routes, Groups),
+}
+
+impl Tokens {
+    pub(super) fn rows(&self) -> usize {
+        match self {
+            Self::All(tokens) => *tokens,
+            Self::Sorted(_, groups) => groups.max_tiles * groups.tile_tokens,
+        }
+    }
+}
+
+/// An input or an output, whatever its format.
+#[derive(Clone, Copy)]
+pub(super) struct Operand {
+    pub(super) start: Ptr,
+    pub(super) row_bytes: usize,
+    pub(super) stride_bytes: usize,
+    /// With their stride, for FP8.
+    scales: Option<(Ptr, usize)>,
+}
+
+impl Operand {
+    fn of(queue: &mut Queue, backend: Backend, input: Input, weight: Weight) -> Self {
+        if backend.rounds_to_fp8(queue.card, weight.matrix.format) {
+            input.fp8.unwrap_or_else(|| quantise(queue, input)).into()
+        } else {
+            input.rows.into()
+        }
+    }
+}
+
+impl From<Rows> for Operand {
+    fn from(rows: Rows) -> Self {
+        Self { start: rows.start, row_bytes: 2 * rows.width, stride_bytes: 2 * rows.stride, scales: None }
+    }
+}
+
+impl From<Fp8Rows> for Operand {
+    fn from(rows: Fp8Rows) -> Self {
+        let scales = Some((rows.scales, rows.scale_stride));
+        Self { start: rows.values, row_bytes: rows.width, stride_bytes: rows.width, scales }
+    }
+}
+
+impl From<Logits> for Operand {
+    fn from(logits: Logits) -> Self {
+        Self { start: logits.start, row_bytes: 4 * logits.stride, stride_bytes: 4 * logits.stride, scales: None }
+    }
+}
+
+pub(super) struct Product {
+    kind: Kind,
+    pub(super) tile: Tile,
+    pub(super) tokens: Tokens,
+    pub(super) input: Operand,
+    pub(super) weight: Weight,
+    pub(super) output: Operand,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ProductArgument {
+    input: [Ptr; 2],
+    weight: [Ptr; 2],
+    output: [Ptr; 2],
+    strides: [i32; 4],
+    n: i32,
+    steps: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SortedArgument {
+    tiles_in_use: Ptr,
+    tiles: Ptr,
+    pairs: Ptr,
+    weights: Ptr,
+    slots: i32,
+    max_tiles: i32,
+}
+
+impl Product {
+    pub(super) fn gathers(&self) -> bool {
+        matches!((self.kind, self.tokens), (Kind::Swiglu, Tokens::Sorted(..)))
+    }
+
+    pub(super) fn widens(&self) -> bool {
+        self.weight.matrix.format.is_fp8() && self.input.scales.is_none()
+    }
+
+    /// The most tiles of tokens, and the tiles of columns.
+    pub(super) fn tiles(&self) -> (usize, usize) {
+        (self.tokens.rows().div_ceil(self.tile.tokens), self.weight.matrix.rows.div_ceil(self.tile.rows))
+    }
+
+    /// A back end's kernel for this product. No size is among its constants, so layers share kernels.
+    pub(super) fn kernel(&self, dense: &'static str, grouped: &'static str) -> Kernel {
+        Kernel::new(if matches!(self.tokens, Tokens::All(_)) { dense } else { grouped })
+            .with("FORMAT", self.weight.format_code())
+            .flag("FP8_INPUT", self.input.scales.is_some())
+            .with("RESULT", self.kind as usize)
+            .with("TILE_TOKENS", self.tile.tokens)
+            .with("TILE_ROWS", self.tile.rows)
+            .with("SPLIT", self.tile.split)
+            .with("STAGES", self.tile.stages)
+    }
+
+    fn push(&self, queue: &mut Queue, backend: Backend) {
+        let launch = match backend {
+            Backend::DeepGemm => deepgemm::launch(queue.card, self),
+            _ => cutlass::launch(self),
+        };
+        queue.push(self.add_arguments(launch));
+    }
+
+    /// The kernels' `Product` and `Tokens`.
+    fn add_arguments(&self, launch: Launch) -> Launch {
+        let Self { input, weight, output, .. } = self;
+        let [(input_scales, input_scale_stride), (output_scales, output_scale_stride)] =
+            [input, output].map(|operand| operand.scales.unwrap_or_default());
+        let launch = launch.value(ProductArgument {
+            input: [input.start, input_scales],
+            weight: [weight.values, weight.scales],
+            output: [output.start, output_scales],
+            strides: [input.stride_bytes, input_scale_stride, output.stride_bytes, output_scale_stride]
+                .map(|s| s as i32),
+            n: weight.matrix.rows as i32,
+            steps: (weight.matrix.row_bytes() / STEP_BYTES) as i32,
+        });
+        match self.tokens {
+            Tokens::All(tokens) => launch.int(tokens),
+            Tokens::Sorted(routes, groups) => launch.value(SortedArgument {
+                tiles_in_use: groups.tile_count,
+                tiles: groups.tiles,
+                pairs: groups.pairs,
+                weights: routes.weights,
+                slots: routes.slots as i32,
+                max_tiles: groups.max_tiles as i32,
+            }),
+        }
+    }
+}

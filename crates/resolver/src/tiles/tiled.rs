@@ -1,0 +1,98 @@
+//! What `deepgemm` and `cutlass` have in common: the shapes that they take, and how their best tiles are listed.
+
+use octavo_ops::{Matrix, SCALE_BLOCK};
+
+use crate::{Backend, Choice, Layer, Tile};
+
+/// A stage holds this much of each weight row.
+pub(super) const STEP_BYTES: usize = 128;
+const TILE_TOKENS: [usize; 4] = [16, 32, 64, 128];
+const MAX_CANDIDATES: usize = 6;
+
+pub(super) fn refusal(layer: &Layer) -> Option<String> {
+    let (first, last) = match *layer {
+        Layer::Project(matrix) | Layer::Logits(matrix) => (matrix, matrix),
+        Layer::Mlp { gate_up, down } | Layer::Experts { gate_up, down, .. } => (gate_up, down),
+    };
+    if first.format.is_fp8() != last.format.is_fp8() {
+        return Some("it needs the gate, up and down weights to be all FP8 or all 16-bit".into());
+    }
+    let multiple = if first.format.is_fp8() { SCALE_BLOCK } else { SCALE_BLOCK / 2 };
+    if let Some(cols) = [first.cols, last.cols].into_iter().find(|cols| cols % multiple != 0) {
+        return Some(format!("it needs a multiple of {multiple} columns, not {cols}"));
+    }
+    let any_rows = matches!(layer, Layer::Logits(_)) && !last.format.is_fp8();
+    (!any_rows && last.rows % 8 != 0).then(|| format!("it needs a multiple of 8 rows, not {}", last.rows))
+}
+
+/// One product, as a step of some size is expected to load it.
+#[derive(Clone, Copy)]
+pub(super) struct Load {
+    pub(super) matrix: Matrix,
+    /// Whether it is a gate and up product.
+    pub(super) gated: bool,
+    /// The groups that have tokens, and how many each has on average.
+    pub(super) groups: f64,
+    pub(super) tokens: f64,
+}
+
+impl Load {
+    pub(super) fn steps(&self) -> usize {
+        self.matrix.cols * if self.matrix.format.is_fp8() { 1 } else { 2 } / STEP_BYTES
+    }
+
+    pub(super) fn tiles(&self, tile: Tile) -> f64 {
+        // Experts' loads scatter about their mean, so some spill into another tile.
+        let spread = if self.matrix.groups > 1 { self.tokens.sqrt() } else { 0.0 };
+        let token_tiles = [-spread, 0.0, spread].map(|off| ((self.tokens + off) / tile.tokens as f64).ceil().max(1.0));
+        let columns = self.matrix.rows.div_ceil(tile.rows) as f64;
+        self.groups * token_tiles.iter().sum::<f64>() / token_tiles.len() as f64 * columns
+    }
+
+    /// A gated tile takes as many gate rows as up rows; for an FP8 result, those that share a scale.
+    pub(super) fn allows(&self, rows: usize, fp8_input: bool) -> bool {
+        match (self.gated, fp8_input) {
+            (false, _) => true,
+            (true, true) => rows == 2 * SCALE_BLOCK,
+            (true, false) => rows.is_power_of_two() && rows >= 128 && self.matrix.rows % rows == 0,
+        }
+    }
+}
+
+/// The choices with the least estimated time. `options` gives a product's tiles of so many tokens, each with its time.
+pub(super) fn best(
+    backend: Backend,
+    layer: &Layer,
+    tokens: usize,
+    options: impl Fn(Load, usize) -> Vec<(Tile, f64)>,
+) -> Vec<Choice> {
+    let dense = |matrix, gated| Load { matrix, gated, groups: 1.0, tokens: tokens as f64 };
+    let of_any_height = |load| TILE_TOKENS.into_iter().flat_map(|height| options(load, height)).collect();
+    let mut timed: Vec<_> = match *layer {
+        Layer::Project(matrix) | Layer::Logits(matrix) => {
+            let options: Vec<_> = of_any_height(dense(matrix, false));
+            options.into_iter().map(|(tile, time)| (tile, tile, time)).collect()
+        }
+        Layer::Mlp { gate_up, down } => paired(of_any_height(dense(gate_up, true)), of_any_height(dense(down, false))),
+        Layer::Experts { gate_up, down, routed, top_k, shared } => {
+            let (held, share) = ((gate_up.groups - shared) as f64, top_k as f64 / routed as f64);
+            let groups = held * (1.0 - (1.0 - share).powi(tokens as i32)) + shared as f64;
+            let tokens = tokens as f64 * (held * share + shared as f64) / groups;
+            let load = |matrix, gated| Load { matrix, gated, groups, tokens };
+            let both = |height| paired(options(load(gate_up, true), height), options(load(down, false), height));
+            TILE_TOKENS.into_iter().flat_map(both).collect()
+        }
+    };
+    timed.sort_by(|a, b| a.2.total_cmp(&b.2));
+    timed.into_iter().take(MAX_CANDIDATES).map(|(tile, down_tile, _)| Choice { backend, tile, down_tile }).collect()
+}
+
+/// Two products' times add up, so it is enough to vary one while the other keeps its best tile.
+fn paired(mut first: Vec<(Tile, f64)>, mut second: Vec<(Tile, f64)>) -> Vec<(Tile, Tile, f64)> {
+    for options in [&mut first, &mut second] {
+        options.sort_by(|a, b| a.1.total_cmp(&b.1));
+    }
+    let (Some(best_first), Some(best_second)) = (first.first(), second.first()) else { return Vec::new() };
+    let pairs = first.iter().map(|tile| (tile, best_second)).chain(second[1..].iter().map(|tile| (best_first, tile)));
+    pairs.map(|(first, second)| (first.0, second.0, first.1 + second.1)).collect()
+}

@@ -1,0 +1,76 @@
+// How a block is laid out, and which tiles it takes. Further constants: CLUSTER, OUT_BUFFERS, SHARED_BYTES.
+#pragma once
+#include "common/launch.cuh"
+#include "common/tma.cuh"
+#include "common/warp.cuh"
+#include "common/wgmma.cuh"
+
+// The copy engine cannot pick rows, so a whole warpgroup does that.
+constexpr bool GATHERS = GROUPED && RESULT == SWIGLU;
+
+// Each math warpgroup takes 64 tokens and each of its warps 16. The loaders come after them.
+constexpr int MATH_THREADS = ceil_div(TILE_TOKENS, 64) * WARPGROUP;
+constexpr int MATH_WARPS = MATH_THREADS / 32;
+constexpr bool TRADES_REGISTERS = MATH_THREADS > WARPGROUP && TILE_ROWS > 128;
+constexpr int THREADS = MATH_THREADS + (GATHERS || TRADES_REGISTERS ? WARPGROUP : 64);
+// The narrowest tiles leave room for the next kernel to start beside them.
+constexpr int BLOCKS_AN_SM = TILE_ROWS == 64 ? 2 : 1;
+
+// A cluster either shares its weights among CLUSTER tiles of tokens, or cuts one tile's steps into SPLIT parts.
+static_assert(CLUSTER == 1 || (CLUSTER == 2 && SPLIT == 1));
+static_assert(TILE_TOKENS % 16 == 0 && TILE_TOKENS <= 128 && TILE_ROWS % 64 == 0 && TILE_ROWS <= 256);
+static_assert(FP8_INPUT == (FORMAT != BF16), "WGMMA takes both operands in one format");
+
+// The runs of a tile's weight rows that never straddle two block scales.
+constexpr int SCALE_RUN = TILE_ROWS % SCALE_BLOCK == 0 ? SCALE_BLOCK : 64;
+constexpr int SCALE_RUNS = FORMAT == FP8_BLOCK ? TILE_ROWS / SCALE_RUN : 0;
+
+// Offsets in shared memory. WGMMA always reads 64 tokens: past a shorter tile it finds weights, and the rows that
+// come of them are never stored.
+constexpr int INPUT_BYTES = TILE_TOKENS * STEP_BYTES;
+constexpr int STAGE_BYTES = INPUT_BYTES + TILE_ROWS * STEP_BYTES;
+constexpr int OUT_BUFFER_BYTES = 16 * 128;
+constexpr int STAGE_SCALE_BYTES = (16 * MATH_WARPS + 4) * sizeof(float);
+constexpr int OUT_BUFFERS_AT = STAGES * STAGE_BYTES;
+constexpr int SCALES_AT = OUT_BUFFERS_AT + TILE_TOKENS / 16 * OUT_BUFFERS * OUT_BUFFER_BYTES;
+constexpr int BARRIERS_AT = SCALES_AT + STAGES * STAGE_SCALE_BYTES;
+static_assert(BARRIERS_AT + Ring<STAGES>::BYTES == SHARED_BYTES);
+
+extern __shared__ __align__(1024) u8 shared[];
+
+template <typename T>
+INLINE T& shared_at(int offset) {
+  return *reinterpret_cast<T*>(shared + offset);
+}
+
+INLINE u32 shared_address(int offset) { return shared_address(shared) + offset; }
+
+// The ring, and the offsets of what its current stage holds.
+struct Stages : Ring<STAGES> {
+  INLINE int input() const { return stage * STAGE_BYTES; }
+  INLINE int weights() const { return input() + INPUT_BYTES; }
+  INLINE int weight_scales() const { return SCALES_AT + stage * STAGE_SCALE_BYTES; }
+  INLINE int input_scales() const { return weight_scales() + 4 * sizeof(float); }
+};
+
+// One tile of the output, or one part of its sum.
+struct Job {
+  TokenTile tokens;
+  int column_tile;
+  int first_step, end_step;
+  bool shares_weights;  // with the cluster's other block
+};
+
+// Every warp walks the same jobs on its own, so the loaders can run ahead into the next.
+template <typename Work>
+INLINE void for_each_job(const Product& product, const Tokens& tokens, Work work) {
+  constexpr int BLOCKS = CLUSTER * SPLIT, BAND = 16 / CLUSTER;
+  const int token_tiles = ceil_div(tokens.tile_count(), CLUSTER), column_tiles = product.column_tiles();
+  const int rank = blockIdx.x % CLUSTER, part = blockIdx.x % SPLIT;
+  for (int index = blockIdx.x / BLOCKS; index < token_tiles * column_tiles; index += gridDim.x / BLOCKS) {
+    const auto [token_tile, column_tile] = banded_order<BAND>(index, token_tiles, column_tiles);
+    const TokenTile own = tokens.tile(token_tile * CLUSTER + rank);
+    const bool shares_weights = CLUSTER > 1 && tokens.tile(token_tile * CLUSTER + 1 - rank).group == own.group;
+    work(Job{own, column_tile, product.first_step(part), product.first_step(part + 1), shares_weights});
+  }
+}

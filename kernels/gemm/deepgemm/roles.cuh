@@ -1,0 +1,50 @@
+// A persistent product on TMA and WGMMA: loader warps fill a ring of stages, and math warps multiply and store.
+#pragma once
+#include "gemm/deepgemm/load.cuh"
+#include "gemm/deepgemm/store.cuh"
+
+// Row scales are first needed when the sums are done, and by then there is nothing to hide their latency.
+INLINE void prefetch_row_scales(const Product& product, const Job& job) {
+  const int row = product.weight_row(job.column_tile, 8 * lane_id() % TILE_ROWS);
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(product.row_scales(job.tokens.group, row)));
+}
+
+INLINE void compute(const TensorMap& output_map, const Product& product, const Tokens& tokens, Stages stages) {
+  const int warp = warp_id();
+  wait_for_inputs();
+  for_each_job(product, tokens, [&](const Job& job) {
+    if (FORMAT == FP8_ROW) prefetch_row_scales(product, job);
+    Sums sums = {};
+    if (warp / 4 * 64 < job.tokens.count) {
+      multiply(sums, job, stages, warp / 4);
+    } else {
+      pass_over(job, stages);
+    }
+    const Writer writer{output_map, product, warp, job.tokens.first + 16 * warp, job.tokens.count - 16 * warp};
+    if (SPLIT > 1 ? add_parts(sums, writer.count > 0) : writer.count > 0) writer.write(sums, tokens, job);
+  });
+  wait_for_stores<0>();
+  // Other blocks may still read this one's sums, or arrive on its barriers.
+  if (CLUSTER * SPLIT > 1) meet_cluster();
+}
+
+// With a SPLIT the ring is overwritten by the parts, so the grid must have a cluster for every tile.
+INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const TensorMap& output_map,
+                const Product& product, const Tokens& tokens) {
+  let_next_start();
+  const Stages stages{{shared_address(BARRIERS_AT)}};
+  if (threadIdx.x == 0) {
+    prefetch_map(weight_map), prefetch_map(input_map), prefetch_map(output_map);
+    stages.init(LOADER_ARRIVALS, READER_ARRIVALS);
+    publish_barriers();
+  }
+  CLUSTER > 1 ? meet_cluster() : __syncthreads();
+
+  if (warp_id() >= MATH_WARPS) {
+    if (TRADES_REGISTERS) shrink_registers<40>();
+    load(input_map, weight_map, product, tokens, stages);
+  } else {
+    if (TRADES_REGISTERS) grow_registers<232>();
+    compute(output_map, product, tokens, stages);
+  }
+}

@@ -1,0 +1,117 @@
+// From a warp's sums to the output. Each warp stores its 16 tokens alone, so no warp waits for another.
+#pragma once
+#include "gemm/deepgemm/multiply.cuh"
+
+// The output leaves in pieces of 16 tokens by 128 bytes, through the warp's own buffers, while the next tile begins.
+struct Writer {
+  const TensorMap& map;
+  const Product& product;
+  int warp;
+  int first;  // of the warp's rows
+  int count;
+
+  INLINE void write(Sums& sums, const Tokens& tokens, const Job& job) const {
+    if (FORMAT == FP8_ROW) scale_columns(sums, job);
+    if constexpr (RESULT == ROWS) {
+      write_bf16(sums, job.column_tile);
+    } else if constexpr (RESULT == LOGITS) {
+      write_f32(sums, job.column_tile);
+    } else {
+      float weights[2], values[HALF_ROWS / 2];
+      for (int r = 0; r < 2; ++r) weights[r] = row(r) < count ? tokens.routing_weight(first + row(r)) : 0.0f;
+#pragma unroll
+      for (int i = 0; i < HALF_ROWS / 2; ++i) {
+        values[i] = swiglu(sums[i], sums[HALF_ROWS / 2 + i]) * (FP8_INPUT ? 1.0f : weights[i / 2 % 2]);
+      }
+      if constexpr (FP8_INPUT) {
+        write_fp8(values, weights, job.column_tile);
+      } else {
+        write_bf16(values, job.column_tile);
+      }
+    }
+  }
+
+ private:
+  // A thread's two rows, and the first of its two columns in each eight.
+  static INLINE int row(int r) { return lane_id() / 4 + 8 * r; }
+  static INLINE int column(int eight) { return 8 * eight + 2 * (lane_id() % 4); }
+
+  INLINE void scale_columns(Sums& sums, const Job& job) const {
+#pragma unroll
+    for (int i = 0; i < TILE_ROWS / 8; ++i) {
+      const float2 scales = *product.row_scales(job.tokens.group, product.weight_row(job.column_tile, 8 * i) + column(0));
+      sums[4 * i] *= scales.x, sums[4 * i + 1] *= scales.y, sums[4 * i + 2] *= scales.x, sums[4 * i + 3] *= scales.y;
+    }
+  }
+
+  INLINE void write_f32(const Sums& sums, int column_tile) const {
+#pragma unroll
+    for (int i = 0; i < TILE_ROWS / 4; ++i) {
+      const int at = column_tile * TILE_ROWS + column(i / 2);
+      if (row(i % 2) >= count || at >= product.n) continue;
+      *product.output_at<float2>(first + row(i % 2), at * sizeof(float)) = {sums[2 * i], sums[2 * i + 1]};
+    }
+  }
+
+  template <int COUNT>
+  INLINE void write_bf16(const float (&values)[COUNT], int column_tile) const {
+    constexpr int PIECES = COUNT / 32;
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) {
+      const int buffer = take_buffer(piece);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* v = values + 32 * piece + 8 * i;
+        store_matrices(shared_address(buffer) + swizzled(lane_id() % 16, 2 * i + lane_id() / 16),
+                       {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])});
+      }
+      send(buffer, 128 * (column_tile * PIECES + piece));
+    }
+  }
+
+  // A row's weight goes into its scale, which leaves the rounding as it would be without.
+  template <int COUNT>
+  INLINE void write_fp8(const float (&values)[COUNT], const float (&weights)[2], int column_tile) const {
+    const int buffer = take_buffer(0);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float peak = 0.0f;
+#pragma unroll
+      for (int i = 2 * r; i < COUNT; i += 4) peak = fmaxf(peak, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
+      const float scale = activation_scale(warp_max<4>(peak)), inverse = __fdividef(1.0f, scale);
+#pragma unroll
+      for (int i = 0; i < COUNT / 4; ++i) {
+        const float* v = values + 4 * i + 2 * r;
+        shared_at<u16>(buffer + swizzled(row(r), i / 2) + column(i % 2)) = pack_e4m3(v[0] * inverse, v[1] * inverse);
+      }
+      if (lane_id() % 4 == 0 && row(r) < count) {
+        product.output_scales[column_tile * product.output_scale_stride + first + row(r)] = scale * weights[r];
+      }
+    }
+    send(buffer, 128 * column_tile);
+  }
+
+  INLINE int take_buffer(int piece) const {
+    if (piece == 0) wait_for_stores<0>();
+    if (piece >= OUT_BUFFERS) wait_for_stores<OUT_BUFFERS - 1>();
+    __syncwarp();
+    return OUT_BUFFERS_AT + (warp * OUT_BUFFERS + piece % OUT_BUFFERS) * OUT_BUFFER_BYTES;
+  }
+
+  // Padding is not worth its bandwidth, so a short piece is stored by hand.
+  INLINE void send(int buffer, int first_byte) const {
+    if (count >= 16) {
+      publish_shared();
+      __syncwarp();
+      if (lane_id() == 0) store_tile(map, shared_address(buffer), first_byte, first), commit_stores();
+      return;
+    }
+    __syncwarp();
+    const int chunk = lane_id() % 8, byte = first_byte + 16 * chunk;
+    if (RESULT == ROWS && byte >= 2 * product.n) return;
+#pragma unroll 1
+    for (int r = lane_id() / 8; r < count; r += 4) {
+      *product.output_at<uint4>(first + r, byte) = shared_at<uint4>(buffer + swizzled(r, chunk));
+    }
+  }
+};
