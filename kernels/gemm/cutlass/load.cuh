@@ -15,7 +15,8 @@ struct WeightLoader {
 #pragma unroll
     for (int pass = 0; pass < TILE_ROWS / ROWS_A_PASS; ++pass) {
       const int row = pass * ROWS_A_PASS + threadIdx.x / CHUNKS, source = product.weight_row(job.column_tile, row);
-      if (source < product.n) copy_async(shared_address(&stage.weight_chunk(row, chunk)), from + i64(source) * row_bytes);
+      if (source < product.n)
+        copy_async(shared_address(&stage.weight_chunk(row, chunk)), from + i64(source) * row_bytes);
     }
     if (FORMAT == FP8_BLOCK && threadIdx.x < 2) {
       const int row = product.weight_row(job.column_tile, threadIdx.x * HALF_ROWS);

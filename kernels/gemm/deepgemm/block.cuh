@@ -11,7 +11,7 @@ constexpr bool GATHERS = GROUPED && RESULT == SWIGLU;
 // Each math warpgroup takes 64 tokens and each of its warps 16. The loaders come after them.
 constexpr int MATH_THREADS = ceil_div(TILE_TOKENS, 64) * WARPGROUP;
 constexpr int MATH_WARPS = MATH_THREADS / 32;
-constexpr bool TRADES_REGISTERS = MATH_THREADS > WARPGROUP && TILE_ROWS > 128;
+constexpr bool TRADES_REGISTERS = MATH_THREADS > WARPGROUP&& TILE_ROWS > 128;
 constexpr int THREADS = MATH_THREADS + (GATHERS || TRADES_REGISTERS ? WARPGROUP : 64);
 // The narrowest tiles leave room for the next kernel to start beside them.
 constexpr int BLOCKS_AN_SM = TILE_ROWS == 64 ? 2 : 1;

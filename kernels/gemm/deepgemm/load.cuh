@@ -15,13 +15,14 @@ struct WeightLoader {
   INLINE WeightLoader(const TensorMap& map, const Product& product, const Job& job) : map(map), job(job) {
     const int group = job.tokens.group;
     for (int half = 0; half < 2; ++half) {
- rows[half] = group * product.n + product.weight_row(job.column_tile, half * HALF_ROWS);
-}
+      rows[half] = group * product.n + product.weight_row(job.column_tile, half * HALF_ROWS);
+    }
     scales = product.block_scales(group, product.weight_row(job.column_tile, lane_id() * SCALE_RUN));
   }
 
   INLINE void load(const Stages& stages, int step) const {
     constexpr int HALF_BYTES = HALF_ROWS * STEP_BYTES;
+    constexpr Keep KEEP = TRIAL & 1 ? Keep::BRIEFLY : Keep::NORMALLY;
     const u32 to = shared_address(stages.weights());
     if (elect_one()) {
       stages.full().arrive_expecting(2 * HALF_BYTES);
@@ -29,8 +30,13 @@ struct WeightLoader {
         const int half = blockIdx.x % 2;
         broadcast_tile<2>(to + half * HALF_BYTES, map, stages.full(), step * STEP_BYTES, half ? rows[1] : rows[0]);
       } else {
-        load_tile(to, map, stages.full(), step * STEP_BYTES, rows[0]);
-        load_tile(to + HALF_BYTES, map, stages.full(), step * STEP_BYTES, rows[1]);
+        load_tile(to, map, stages.full(), step * STEP_BYTES, rows[0], KEEP);
+        load_tile(to + HALF_BYTES, map, stages.full(), step * STEP_BYTES, rows[1], KEEP);
+      }
+      if ((TRIAL & 2) && !GROUPED && step == job.first_step + STAGES - 1) {
+        for (int ahead = step + 1; ahead < min(job.end_step, step + 1 + 1024 / TILE_ROWS); ++ahead) {
+          prefetch_tile(map, ahead * STEP_BYTES, rows[0]), prefetch_tile(map, ahead * STEP_BYTES, rows[1]);
+        }
       }
     }
     if (lane_id() < SCALE_RUNS) {

@@ -53,7 +53,8 @@ INLINE void add_fp8_stage(Sums& sums, const Stages& stages, u64 input, u64 weigh
     pin(partial);
     if (first_row + PASS_ROWS == TILE_ROWS) release(stages);
 #pragma unroll
-    for (int i = 0; i < PASS_ROWS / 2; ++i) sums[first_row / 2 + i] += partial[i] * scales[2 * i / SCALE_RUN][i / 2 % 2];
+    for (int i = 0; i < PASS_ROWS / 2; ++i)
+      sums[first_row / 2 + i] += partial[i] * scales[2 * i / SCALE_RUN][i / 2 % 2];
   }
 }
 
@@ -62,7 +63,8 @@ INLINE void multiply(Sums& sums, const Job& job, Stages& stages, int warpgroup) 
   const u64 first_weights = k_major(shared_address(INPUT_BYTES));
 #pragma unroll 1
   for (int step = job.first_step; step < job.end_step; ++step, stages.advance()) {
-    const u64 input = first_input + stages.stage * (STAGE_BYTES / 16), weights = first_weights + stages.stage * (STAGE_BYTES / 16);
+    const u64 input = first_input + stages.stage * (STAGE_BYTES / 16),
+              weights = first_weights + stages.stage * (STAGE_BYTES / 16);
     stages.wait_until_full();
     if constexpr (FP8_INPUT) {
       add_fp8_stage(sums, stages, input, weights);

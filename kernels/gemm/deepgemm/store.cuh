@@ -39,7 +39,8 @@ struct Writer {
   INLINE void scale_columns(Sums& sums, const Job& job) const {
 #pragma unroll
     for (int i = 0; i < TILE_ROWS / 8; ++i) {
-      const float2 scales = *product.row_scales(job.tokens.group, product.weight_row(job.column_tile, 8 * i) + column(0));
+      const float2 scales =
+          *product.row_scales(job.tokens.group, product.weight_row(job.column_tile, 8 * i) + column(0));
       sums[4 * i] *= scales.x, sums[4 * i + 1] *= scales.y, sums[4 * i + 2] *= scales.x, sums[4 * i + 3] *= scales.y;
     }
   }

@@ -1,9 +1,10 @@
-// The `deepgemm` back end's product for experts, over sorted pairs. `gemm/product.cuh` has its contract; the maps are of bytes.
+// The `deepgemm` back end's product for experts, over sorted pairs. `gemm/product.cuh` has its contract; the maps are
+// of bytes.
 #include "moe/tokens.cuh"
 #include "gemm/deepgemm/roles.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
     grouped(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map,
-          const __grid_constant__ TensorMap output_map, const Product product, const Tokens tokens) {
+            const __grid_constant__ TensorMap output_map, const Product product, const Tokens tokens) {
   run(input_map, weight_map, output_map, product, tokens);
 }

@@ -10,7 +10,7 @@ use crate::checks::Size::{self, Full, Small, Timed};
 pub(super) type Shape = (&'static str, Layer, Vec<(Size, usize)>);
 
 pub(super) fn all() -> Vec<Shape> {
-    let small = || [1, 3, 16, 75].map(|tokens| (Small, tokens)).to_vec();
+    let small = || [1, 3, 16, 75, 300].map(|tokens| (Small, tokens)).to_vec();
     let sizes = |timed: &[usize], awkward: &[usize]| -> Vec<_> {
         timed.iter().map(|&tokens| (Timed, tokens)).chain(awkward.iter().map(|&tokens| (Full, tokens))).collect()
     };

@@ -68,7 +68,7 @@ fn gated(queue: &mut Queue, choice: Choice, input: Input, tokens: Tokens, [gate_
 
 /// The kernels' `RESULT`.
 #[derive(Clone, Copy)]
-enum Kind {
+pub(super) enum Kind {
     Rows,
     Logits,
     Swiglu,
@@ -130,7 +130,7 @@ impl From<Logits> for Operand {
 }
 
 pub(super) struct Product {
-    kind: Kind,
+    pub(super) kind: Kind,
     pub(super) tile: Tile,
     pub(super) tokens: Tokens,
     pub(super) input: Operand,
