@@ -8,9 +8,8 @@ struct Ahead {
 
   // One warp of each of `parts` blocks calls this.
   INLINE void prefetch(int part, int parts) const {
-    constexpr int PIECE = 4096;
-    const int pieces = bytes / PIECE, share = ceil_div(pieces, parts), end = min((part + 1) * share, pieces);
-    for (int piece = part * share + threadIdx.x % 32; piece < end; piece += 32)
-      prefetch_l2(start + i64(piece) * PIECE, PIECE);
+    constexpr int PIECE = 8192;
+    if (threadIdx.x % 32 != 0) return;
+    for (int at = part * PIECE; at + PIECE <= int(bytes); at += parts * PIECE) prefetch_l2(start + at, PIECE);
   }
 };

@@ -28,18 +28,10 @@ INLINE float load_constant(const float* from) {
   return value;
 }
 
-// Copies 16 bytes to shared memory, or writes zeros there.
+// Copies 16 bytes to shared memory, or writes zeros there. It takes no cache hint: with one, NVRTC 13.0 can emit an
+// illegal instruction.
 INLINE void copy_async(u32 to, const void* from, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
-}
-
-// The same, for data that L2 need not keep.
-INLINE void copy_async_once(u32 to, const void* from, bool real = true) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(real ? 16 : 0), "l"(policy)
-               : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -179,7 +179,7 @@ class Stream {
 #pragma unroll
       for (int i = 0; i < 4 * ROW_TILES; ++i) {
         const int pair = i / 4 * 8 + i % 2 * 4, side = i / 2 % 2;
-        copy_async_once(to + i * 4 * 128, from + i64(row_of(pair, side)) * ROW_BYTES, has_row(copy_pair + pair, side));
+        copy_async(to + i * 4 * 128, from + i64(row_of(pair, side)) * ROW_BYTES, has_row(copy_pair + pair, side));
       }
     }
     commit_copies();

@@ -16,7 +16,7 @@ mod products;
 mod queue;
 mod tensor;
 
-pub use checks::{CheckOptions, Outcome, Timing, check_kernels, time_kernels};
+pub use checks::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub use error::Error;
 
 fn knob(name: &str) -> bool {

@@ -64,7 +64,15 @@ pub(crate) struct Queue<'a> {
 
 impl<'a> Queue<'a> {
     pub(crate) fn new(card: &'a Card, workspace: Workspace) -> Self {
-        Self { card, launches: Vec::new(), tables: Vec::new(), table_spans: Vec::new(), workspace, scratch_used: 0, scratch_peak: 0 }
+        Self {
+            card,
+            launches: Vec::new(),
+            tables: Vec::new(),
+            table_spans: Vec::new(),
+            workspace,
+            scratch_used: 0,
+            scratch_peak: 0,
+        }
     }
 
     pub(crate) fn push(&mut self, launch: Launch) {
@@ -93,10 +101,19 @@ impl<'a> Queue<'a> {
 
     /// Later launches reuse the scratch memory that `work` takes.
     pub(crate) fn scope<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
-        let used = self.scratch_used;
+        let mark = self.scratch_mark();
         let result = work(self);
-        self.scratch_used = used;
+        self.release_scratch(mark);
         result
+    }
+
+    /// The two ends of a scope, for a caller that cannot lend the queue to a closure.
+    pub(crate) fn scratch_mark(&self) -> usize {
+        self.scratch_used
+    }
+
+    pub(crate) fn release_scratch(&mut self, mark: usize) {
+        self.scratch_used = mark;
     }
 
     /// [`COUNTERS`] `int`s that every kernel finds zero once its inputs are ready, and must leave zero.

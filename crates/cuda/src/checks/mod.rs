@@ -1,14 +1,16 @@
 //! Every kernel against the plain reference. One list of cases serves `doctor`, `bench kernels` and the compile test.
 
+mod bench;
 #[cfg(test)]
 mod compile_test;
 mod read;
 mod runner;
 mod scene;
 
+pub(crate) use bench::Bench;
 use octavo_resolver::Card;
 pub(crate) use read::{Reader, row_error, sampled_rows};
-pub use runner::{CheckOptions, Outcome, Timing, check_kernels, time_kernels};
+pub use runner::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub(crate) use scene::{Scene, Sequence};
 
 use crate::error::Result;

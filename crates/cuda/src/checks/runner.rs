@@ -1,24 +1,14 @@
-//! Runs cases on a GPU, for their error or for their time.
+//! What `doctor` and `bench kernels` call.
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use octavo_resolver::Card;
-use rayon::prelude::*;
 
-use super::{Case, ROW_ERROR_LIMIT, Reader, Scene, Size, Trial, Work, cases};
-use crate::driver::{Event, Gpu, Graph, Kernels};
-use crate::error::{Error, Result};
-use crate::launch::Launch;
-use crate::memory::Memory;
-use crate::queue::Needs;
-
-/// A timed case is copied until its data is several times any L2 cache.
-const ROTATED_BYTES: usize = 200 << 20;
-const MAX_COPIES: usize = 32;
-const RUNS_IN_GRAPH: usize = 8;
-const REPLAYS: usize = 5;
+use super::bench::{Bench, rehearse};
+use super::{Case, Size, Work, cases};
+use crate::driver::{Compiler, Gpu};
+use crate::error::Result;
 
 #[derive(Clone, Debug, Default)]
 pub struct CheckOptions {
@@ -29,6 +19,38 @@ pub struct CheckOptions {
     pub small: bool,
     /// Cases to pass over. After a trap the GPU is lost to this process, and another can go on from there.
     pub skip: usize,
+}
+
+/// One GPU and the libraries that drive it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Machine {
+    pub gpu_count: usize,
+    pub card: Card,
+    pub free_bytes: usize,
+    /// The newest CUDA version that the driver supports, as (major, minor).
+    pub driver: (i32, i32),
+    pub nvrtc: (i32, i32),
+    pub kernel_cache: Option<PathBuf>,
+}
+
+impl Machine {
+    /// Nothing on a machine with no GPU; an error on one whose GPU cannot be used.
+    pub fn inspect(device: usize) -> Result<Option<Self>> {
+        let gpu_count = Gpu::count()?;
+        if gpu_count == 0 {
+            return Ok(None);
+        }
+        let gpu = Gpu::open(device)?;
+        let Compiler { version: nvrtc, cache: kernel_cache, .. } = Compiler::new(gpu.card.capability)?;
+        let (free_bytes, driver) = (gpu.free_bytes()?, gpu.driver_version()?);
+        Ok(Some(Self { gpu_count, card: gpu.card.clone(), free_bytes, driver, nvrtc, kernel_cache }))
+    }
+
+    /// The bytes a second at which a kernel that does nothing else reads the GPU's memory.
+    pub fn measure_bandwidth(device: usize) -> Result<f64> {
+        Bench::new(Gpu::open(device)?)?.bandwidth()
+    }
 }
 
 #[derive(Debug)]
@@ -63,7 +85,7 @@ pub fn check_kernels(options: &CheckOptions, mut report: impl FnMut(Outcome)) ->
 pub fn time_kernels(options: &CheckOptions, mut report: impl FnMut(Timing)) -> Result<()> {
     let (mut bench, cases) = select(options, |case| case.size == Size::Timed)?;
     for case in cases {
-        let Work { bytes, fp8_flops, bf16_flops } = rehearse(&bench.gpu.card, &case)?.work;
+        let Work { bytes, fp8_flops, bf16_flops } = rehearse(&bench.gpu.card, &case.build)?.result.work;
         report(Timing { time: bench.time(&case), name: case.name, bytes, fp8_flops, bf16_flops });
         bench.gpu.stream().finish()?;
     }
@@ -77,87 +99,4 @@ fn select(options: &CheckOptions, wanted: impl Fn(&Case) -> bool) -> Result<(Ben
     let cases: Vec<_> = cases.skip(options.skip).collect();
     bench.compile_ahead(&cases)?;
     Ok((bench, cases))
-}
-
-/// What a case does, found with no GPU.
-pub(super) struct Rehearsal {
-    pub(super) launches: Vec<Launch>,
-    needs: Needs,
-    work: Work,
-}
-
-pub(super) fn rehearse(card: &Card, case: &Case) -> Result<Rehearsal> {
-    let mut scene = Scene::new(card, Memory::dry(), Needs::default(), 0)?;
-    let work = (case.build)(&mut scene)?.work;
-    Ok(Rehearsal { needs: scene.queue.needs(), launches: [scene.setup, scene.queue.launches].concat(), work })
-}
-
-pub(crate) struct Bench {
-    pub(crate) gpu: Arc<Gpu>,
-    kernels: Kernels,
-}
-
-/// A case whose inputs are on the GPU.
-struct Staged {
-    launches: Vec<Launch>,
-    trial: Trial,
-    _memory: Memory,
-}
-
-impl Bench {
-    pub(crate) fn new(gpu: Arc<Gpu>) -> Result<Self> {
-        Ok(Self { kernels: Kernels::new(&gpu)?, gpu })
-    }
-
-    /// Fills the cache on every core. A kernel that does not compile fails its own cases later.
-    pub(crate) fn compile_ahead(&self, cases: &[Case]) -> Result<()> {
-        let (card, compiler) = (&self.gpu.card, &self.kernels.compiler);
-        let rehearsals = cases.par_iter().map(|case| rehearse(card, case)).collect::<Result<Vec<_>>>()?;
-        let kernels: HashSet<_> = rehearsals.iter().flat_map(|r| &r.launches).map(|launch| &launch.kernel).collect();
-        Vec::from_iter(kernels).par_iter().with_max_len(1).for_each(|kernel| drop(compiler.cubin(kernel)));
-        Ok(())
-    }
-
-    pub(crate) fn check(&mut self, case: &Case) -> Result<f32> {
-        let staged = self.stage(case, &rehearse(&self.gpu.card, case)?, 0)?;
-        self.kernels.run(&staged.launches)?;
-        self.gpu.stream().finish()?;
-        match (staged.trial.judge)(&Reader(self.gpu.stream()))? {
-            error if error <= ROW_ERROR_LIMIT => Ok(error),
-            error => Err(Error::Wrong(format!("a row is {:.2}% from the reference", 100.0 * error))),
-        }
-    }
-
-    /// The time of one run, in a graph of runs that follow each other as a model's layers do.
-    pub(crate) fn time(&mut self, case: &Case) -> Result<Duration> {
-        let rehearsal = rehearse(&self.gpu.card, case)?;
-        let copies = ROTATED_BYTES.div_ceil(rehearsal.work.bytes.max(1)).min(MAX_COPIES);
-        let staged = (0..copies).map(|seed| self.stage(case, &rehearsal, seed as u64)).collect::<Result<Vec<_>>>()?;
-        let runs = RUNS_IN_GRAPH.next_multiple_of(copies);
-        let launches: Vec<_> = staged.iter().cycle().take(runs).flat_map(|copy| copy.launches.clone()).collect();
-        Ok(median_replay(&self.gpu, &self.kernels.capture(&launches)?)? / runs as u32)
-    }
-
-    fn stage(&mut self, case: &Case, rehearsal: &Rehearsal, seed: u64) -> Result<Staged> {
-        self.kernels.prepare(&rehearsal.launches)?;
-        let mut scene = Scene::new(&self.gpu.card, Memory::on(&self.gpu), rehearsal.needs, seed)?;
-        let trial = (case.build)(&mut scene)?;
-        self.gpu.stream().write(scene.queue.tables_start(), &scene.queue.tables)?;
-        self.kernels.run(&scene.setup)?;
-        // Kernels read weights ahead of their inputs, so the set-up must have ended.
-        self.gpu.stream().finish()?;
-        Ok(Staged { launches: scene.queue.launches, trial, _memory: scene.memory })
-    }
-}
-
-pub(crate) fn median_replay(gpu: &Gpu, graph: &Graph) -> Result<Duration> {
-    let marks = (0..=REPLAYS).map(|_| Event::timed()).collect::<Result<Vec<_>>>()?;
-    for mark in &marks {
-        graph.replay()?;
-        gpu.stream().record(mark)?;
-    }
-    gpu.stream().finish()?;
-    let mut times = marks.windows(2).map(|pair| pair[1].since(&pair[0])).collect::<Result<Vec<_>>>()?;
-    times.sort();
-    Ok(times[REPLAYS / 2])
 }

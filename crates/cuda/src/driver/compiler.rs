@@ -42,6 +42,15 @@ impl Compiler {
         Ok(Self { version, cache: cache_folder(), options: options.map(String::from).to_vec() })
     }
 
+    #[cfg(test)]
+    pub(crate) fn kernel_files() -> impl Iterator<Item = &'static str> {
+        let folders = std::iter::successors(Some(vec![&SOURCES]), |level| {
+            Some(level.iter().flat_map(|folder| folder.dirs()).collect::<Vec<_>>()).filter(|next| !next.is_empty())
+        });
+        let paths = folders.flatten().flat_map(Dir::files).filter_map(|file| file.path().to_str());
+        paths.filter(|path| path.ends_with(".cu"))
+    }
+
     /// The cached cubin if it is whole, or else a new one.
     pub(crate) fn cubin(&self, kernel: &Kernel) -> Result<Vec<u8>> {
         let Some(folder) = &self.cache else { return Ok(self.compile(kernel)?.cubin) };

@@ -1,0 +1,131 @@
+//! Puts a case on a GPU, for its error or for its time.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use octavo_resolver::Card;
+use rayon::prelude::*;
+
+use super::{Case, ROW_ERROR_LIMIT, Reader, Scene};
+use crate::driver::{Event, Gpu, Kernels};
+use crate::error::{Error, Result};
+use crate::launch::{Kernel, Launch};
+use crate::memory::Memory;
+use crate::queue::Needs;
+
+/// A timed case is copied until its data is several times any L2 cache.
+const ROTATED_BYTES: usize = 200 << 20;
+const MAX_COPIES: usize = 32;
+/// A graph repeats a case until it has run for about this long, which hides the graph's own launch.
+const GRAPH_BYTES: usize = 2 << 30;
+const MAX_RUNS: usize = 128;
+const REPLAYS: usize = 5;
+
+type Build<'a, R> = &'a dyn Fn(&mut Scene) -> Result<R>;
+
+/// What a case does, found with no GPU.
+pub(super) struct Rehearsal<R> {
+    pub(super) launches: Vec<Launch>,
+    pub(super) result: R,
+    needs: Needs,
+}
+
+pub(super) fn rehearse<R>(card: &Card, build: Build<R>) -> Result<Rehearsal<R>> {
+    let mut scene = Scene::new(card, Memory::dry(), Needs::default(), 0)?;
+    let result = build(&mut scene)?;
+    Ok(Rehearsal { needs: scene.queue.needs(), launches: [scene.setup, scene.queue.launches].concat(), result })
+}
+
+pub(crate) struct Bench {
+    pub(crate) gpu: Arc<Gpu>,
+    kernels: Kernels,
+}
+
+/// Launches whose inputs are on the GPU.
+pub(crate) struct Staged<R> {
+    pub(crate) launches: Vec<Launch>,
+    result: R,
+    _memory: Memory,
+}
+
+impl Bench {
+    pub(crate) fn new(gpu: Arc<Gpu>) -> Result<Self> {
+        Ok(Self { kernels: Kernels::new(&gpu)?, gpu })
+    }
+
+    /// Fills the cache on every core. A kernel that does not compile fails its own cases later.
+    pub(crate) fn compile_ahead(&self, cases: &[Case]) -> Result<()> {
+        let (card, compiler) = (&self.gpu.card, &self.kernels.compiler);
+        let launches = cases.par_iter().map(|case| Ok(rehearse(card, &case.build)?.launches));
+        let launches = launches.collect::<Result<Vec<_>>>()?;
+        let kernels: HashSet<_> = launches.iter().flatten().map(|launch| &launch.kernel).collect();
+        Vec::from_iter(kernels).par_iter().with_max_len(1).for_each(|kernel| drop(compiler.cubin(kernel)));
+        Ok(())
+    }
+
+    pub(crate) fn check(&mut self, case: &Case) -> Result<f32> {
+        let staged = self.stage(&case.build, 0)?;
+        self.kernels.run(&staged.launches)?;
+        self.gpu.stream().finish()?;
+        match (staged.result.judge)(&Reader(self.gpu.stream()))? {
+            error if error <= ROW_ERROR_LIMIT => Ok(error),
+            error => Err(Error::Wrong(format!("a row is {:.2}% from the reference", 100.0 * error))),
+        }
+    }
+
+    /// The time of one run, in a graph of runs that follow each other as a model's layers do.
+    pub(crate) fn time(&mut self, case: &Case) -> Result<Duration> {
+        let mut copies = vec![self.stage(&case.build, 0)?];
+        let work = copies[0].result.work;
+        for seed in 1..ROTATED_BYTES.div_ceil(work.bytes.max(1)).min(MAX_COPIES) {
+            copies.push(self.stage(&case.build, seed as u64)?);
+        }
+        // Tensor cores do some hundreds of operations in the time that a byte takes to read.
+        let cost_in_bytes = work.bytes.max((work.fp8_flops + work.bf16_flops) / 256).max(1);
+        let runs = GRAPH_BYTES.div_ceil(cost_in_bytes).min(MAX_RUNS).next_multiple_of(copies.len());
+        let launches: Vec<_> = copies.iter().cycle().take(runs).flat_map(|copy| copy.launches.clone()).collect();
+        Ok(self.time_launches(&launches)? / runs as u32)
+    }
+
+    /// The median of a few replays of their graph.
+    pub(crate) fn time_launches(&self, launches: &[Launch]) -> Result<Duration> {
+        let graph = self.kernels.capture(launches)?;
+        let marks = (0..=REPLAYS).map(|_| Event::timed()).collect::<Result<Vec<_>>>()?;
+        for mark in &marks {
+            graph.replay()?;
+            self.gpu.stream().record(mark)?;
+        }
+        self.gpu.stream().finish()?;
+        let mut times = marks.windows(2).map(|pair| pair[1].since(&pair[0])).collect::<Result<Vec<_>>>()?;
+        times.sort();
+        Ok(times[REPLAYS / 2])
+    }
+
+    /// Compiles what `build` launches, and runs its set-up.
+    pub(crate) fn stage<R>(&mut self, build: Build<R>, seed: u64) -> Result<Staged<R>> {
+        let rehearsal = rehearse(&self.gpu.card, build)?;
+        self.kernels.prepare(&rehearsal.launches)?;
+        let mut scene = Scene::new(&self.gpu.card, Memory::on(&self.gpu), rehearsal.needs, seed)?;
+        let result = build(&mut scene)?;
+        self.gpu.stream().write(scene.queue.tables_start(), &scene.queue.tables)?;
+        self.kernels.run(&scene.setup)?;
+        // Kernels read weights ahead of their inputs, so the set-up must have ended.
+        self.gpu.stream().finish()?;
+        Ok(Staged { launches: scene.queue.launches, result, _memory: scene.memory })
+    }
+
+    /// Bytes read a second.
+    pub(super) fn bandwidth(&mut self) -> Result<f64> {
+        const BLOCK_BYTES: usize = 32 << 10;
+        let bytes = (self.gpu.free_bytes()? / 2).min(GRAPH_BYTES) / BLOCK_BYTES * BLOCK_BYTES;
+        let read_everything = |scene: &mut Scene| {
+            let (data, sink) = (scene.random_floats(bytes / 4, 1.0)?, scene.poisoned::<u32>(1)?);
+            let kernel = Kernel::new("check/read_memory.cu").with("BLOCK_BYTES", BLOCK_BYTES);
+            scene.queue.push(kernel.launch([bytes / BLOCK_BYTES, 1, 1], 256).in_order().ptr(data).ptr(sink));
+            Ok(())
+        };
+        let staged = self.stage(&read_everything, 0)?;
+        Ok(bytes as f64 / self.time_launches(&staged.launches)?.as_secs_f64())
+    }
+}
