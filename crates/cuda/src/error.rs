@@ -1,4 +1,5 @@
 use octavo_ops::WeightError;
+use octavo_resolver::PlanError;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -17,4 +18,6 @@ pub enum Error {
     Wrong(String),
     #[error(transparent)]
     Weight(#[from] WeightError),
+    #[error(transparent)]
+    Plan(#[from] PlanError),
 }

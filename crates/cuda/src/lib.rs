@@ -8,16 +8,29 @@ mod batch;
 mod checks;
 mod driver;
 mod error;
+mod executor;
 mod launch;
 mod memory;
 mod moe;
 mod norm;
 mod products;
 mod queue;
+mod sampling;
 mod tensor;
+mod tune;
 
 pub use checks::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub use error::Error;
+pub use tune::{Tuned, Tuner};
+
+/// Zero on a machine with no card. A card that is there but unusable is an error.
+pub fn gpu_count() -> Result<usize, Error> {
+    driver::Gpu::count()
+}
+
+pub fn describe_gpu(device: usize) -> Result<octavo_resolver::Card, Error> {
+    Ok(driver::Gpu::open(device)?.card.clone())
+}
 
 fn knob(name: &str) -> bool {
     static KNOBS: std::sync::OnceLock<String> = std::sync::OnceLock::new();

@@ -36,7 +36,13 @@ impl Card {
     pub fn named(name: &str) -> Option<Self> {
         let (_, name, capability, sms, shared_kib, memory_mib) =
             KNOWN.into_iter().find(|card| card.0.eq_ignore_ascii_case(name))?;
-        Some(Self { name: name.into(), capability, sms, shared_bytes: shared_kib << 10, memory_bytes: memory_mib << 20 })
+        Some(Self {
+            name: name.into(),
+            capability,
+            sms,
+            shared_bytes: shared_kib << 10,
+            memory_bytes: memory_mib << 20,
+        })
     }
 }
 

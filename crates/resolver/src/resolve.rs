@@ -96,7 +96,8 @@ fn refusal(facts: Facts<'_>, backend: Backend, layer: &Layer) -> Option<String> 
     let Preferences { forced, not_for_experts, not_at_all, .. } = facts.preferences;
     let displacing = forced.iter().filter(|wish| wish.backend != backend);
     let for_experts = displacing.chain(not_for_experts.iter().filter(|wish| wish.backend == backend));
-    let mut against = for_experts.filter(|_| layer.is_experts()).chain(not_at_all.iter().filter(|it| it.backend == backend));
+    let mut against =
+        for_experts.filter(|_| layer.is_experts()).chain(not_at_all.iter().filter(|it| it.backend == backend));
     against.next().map(|wish| format!("because of {}", wish.by)).or_else(|| backend.refusal(facts.card, layer))
 }
 

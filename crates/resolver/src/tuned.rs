@@ -82,7 +82,8 @@ impl TunedConfig {
         }
         let config = Self { file: file.into(), card, layers };
         for (key, entries) in &config.layers {
-            let is_sound = |entry: &Entry| entry.tokens.is_power_of_two() && entry.tokens < 1 << 31 && entry.micros > 0.0;
+            let is_sound =
+                |entry: &Entry| entry.tokens.is_power_of_two() && entry.tokens < 1 << 31 && entry.micros > 0.0;
             if let Some(index) = entries.iter().position(|entry| !is_sound(entry)) {
                 return Err(config.bad_entry(key, index, "`tokens` must be a power of two, and `micros` positive"));
             }
@@ -140,7 +141,8 @@ impl TunedConfig {
     }
 
     pub(crate) fn fastest(&self, card: &Card, layer: &Layer, tokens: usize, allowed: &[Backend]) -> Option<Choice> {
-        let usable = |entry: &&Entry| entry.tokens == tokens && allowed.contains(&entry.backend) && entry.runs(card, layer);
+        let usable =
+            |entry: &&Entry| entry.tokens == tokens && allowed.contains(&entry.backend) && entry.runs(card, layer);
         self.entries(layer).iter().filter(usable).min_by(|a, b| a.micros.total_cmp(&b.micros)).map(Entry::choice)
     }
 

@@ -25,6 +25,8 @@ fn cases(card: &Card) -> Vec<Case> {
         crate::norm::checks::cases(card),
         crate::moe::checks::cases(card),
         crate::products::checks::cases(card),
+        crate::sampling::checks::cases(),
+        crate::executor::checks::cases(),
     ];
     families.into_iter().flatten().collect()
 }

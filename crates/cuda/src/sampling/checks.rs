@@ -1,0 +1,187 @@
+//! Tokens against the reference's exactly, and log-probabilities to within rounding.
+
+use std::sync::Arc;
+
+use octavo_engine::{Admission, Capacity, Logprobs, Sampling, TokenId};
+use octavo_ops::Rope;
+use octavo_ops::reference::{self, History};
+use rayon::prelude::*;
+
+use super::{Draw, Query, Report, Sampler};
+use crate::checks::{Case, Scene, Size, Trial, Work, sampled_rows};
+use crate::error::{Error, Result};
+use crate::executor::slots::{MAX_DRAFTS, Slot, Slots};
+use crate::tensor::Logits;
+
+const HEAD_SCALE: f32 = 0.5;
+const JUDGED_ROWS: usize = 64;
+const LOGPROB_LIMIT: f32 = 1e-4;
+
+pub(crate) fn cases() -> Vec<Case> {
+    let case = |size, kind: &str, rows, vocabulary, row: fn(&mut Row, usize)| {
+        Case::new(format!("sampling {kind}, {rows} x {vocabulary}"), size, move |scene| {
+            trial(scene, rows, vocabulary, row)
+        })
+    };
+    let mut cases = vec![
+        case(Size::Small, "every setting", 32, 1003, every_setting),
+        case(Size::Small, "every setting", 3, 4501, |row, index| every_setting(row, 5 * index + 1)),
+        case(Size::Full, "every setting", 64, 49_155, every_setting),
+        case(Size::Full, "every setting", 32, 163_840, every_setting),
+        case(Size::Timed, "plain", 1, 16_160, |_, _| ()),
+    ];
+    for (rows, vocabulary) in [(1, 129_280), (128, 128_256)] {
+        cases.extend([
+            case(Size::Timed, "plain", rows, vocabulary, |_, _| ()),
+            case(Size::Timed, "top-p", rows, vocabulary, |row, _| {
+                (row.sampling.temperature, row.sampling.top_p) = (0.6, 0.95);
+            }),
+            case(Size::Timed, "top-k and top-p", rows, vocabulary, |row, _| {
+                (row.sampling.top_k, row.sampling.top_p) = (20, 0.95);
+            }),
+            case(Size::Timed, "20 logprobs", rows, vocabulary, |row, _| row.sampling.logprobs = Some(20)),
+        ]);
+    }
+    cases
+}
+
+/// One sequence about to draw.
+#[derive(Default)]
+struct Row {
+    /// Before the head's scale.
+    logits: Vec<f32>,
+    sampling: Sampling,
+    prompt: Vec<TokenId>,
+    output: Vec<TokenId>,
+    drafts: Vec<TokenId>,
+    mask: Option<Vec<u32>>,
+}
+
+/// Each setting is strong enough, and aimed at tokens likely enough, that ignoring it changes the token.
+fn every_setting(row: &mut Row, index: usize) {
+    let (words, last) = (row.logits.len().div_ceil(32), row.logits.len() - 1);
+    let best: Vec<_> = reference::logprobs(&row.logits, 0, 8).top.iter().map(|&(token, _)| token).collect();
+    let Row { logits, sampling, prompt, output, drafts, mask } = row;
+    sampling.logprobs = [None, Some(20), Some(0), Some(3), Some(20)][index % 5];
+    sampling.temperature = [0.0, 1.7, 0.6, 1.0][index / 16 % 4];
+    match index % 16 {
+        0 => (sampling.temperature, sampling.top_k) = (50.0, 3),
+        1 => (sampling.temperature, sampling.top_p) = (3.0, 0.3),
+        2 => (sampling.temperature, sampling.min_p) = (4.0, 0.7),
+        3 => (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) = (2.0, 40, 0.2, 0.01),
+        4 => (sampling.temperature, sampling.top_p, sampling.top_k) = (1e-30, 0.9, last + 1),
+        5 => sampling.logit_bias = vec![(last as TokenId, 100.0), (best[0], f32::NEG_INFINITY)],
+        6 => (sampling.min_tokens, sampling.held_back, *drafts) = (3, best, vec![1, 2]),
+        7 => (sampling.min_tokens, sampling.held_back, *drafts) = (2, best, vec![1, 2]),
+        8 => (sampling.repetition_penalty, *prompt) = (2.0, best),
+        9 => (sampling.frequency_penalty, *output, *drafts) = (-1.5, vec![best[7]; 4], vec![best[6]; MAX_DRAFTS]),
+        10 => (sampling.presence_penalty, *output, *drafts) = (9.0, best[2..].into(), best[..2].into()),
+        11 => (sampling.top_k, *mask) = (5, Some((0..words).map(|word| 1 << (word % 32)).collect())),
+        12 => *mask = Some(vec![0; words]),
+        13 => logits[last / 2] = if index < 16 { f32::NAN } else { f32::NEG_INFINITY },
+        14 => logits.iter_mut().for_each(|logit| *logit = logit.round().min(6.0)),
+        _ => {
+            logits.iter_mut().for_each(|logit| *logit = (*logit / 4.0).round());
+            (sampling.temperature, sampling.top_k, sampling.top_p) = (1.0, 30, 0.5);
+        }
+    }
+}
+
+impl Row {
+    fn random(rng: &mut fastrand::Rng, vocabulary: usize) -> Self {
+        let bell = |_| bytemuck::cast::<_, [i16; 4]>(rng.u64(..)).map(f32::from).iter().sum::<f32>() / 8192.0;
+        let logits = (0..vocabulary).map(bell).collect();
+        let sampling = Sampling { seed: rng.u64(..), ..Sampling::default() };
+        Self { logits, sampling, prompt: vec![0; rng.usize(1..100)], ..Self::default() }
+    }
+
+    fn admission(&self, slot: usize) -> Admission {
+        let tokens = [self.prompt.as_slice(), &self.output].concat().into();
+        Admission { slot, tokens, prompt_len: self.prompt.len(), sampling: Arc::new(self.sampling.clone()) }
+    }
+
+    fn slot(&self) -> Slot {
+        let draft = |index: usize| self.drafts.get(index.wrapping_sub(1)).map_or(0, |&token| token as i32);
+        Slot { position: (self.prompt.len() + self.output.len() - 1) as i32, tokens: std::array::from_fn(draft) }
+    }
+
+    fn judge(&self, winner: u64, report: Option<Logprobs>) -> Result<(), String> {
+        let logits: Vec<_> = self.logits.iter().map(|logit| HEAD_SCALE * logit).collect();
+        let tokens = [self.prompt.as_slice(), &self.output, &self.drafts].concat();
+        let history = History { tokens: &tokens, prompt_len: self.prompt.len() };
+        let expected = reference::sample(&logits, &self.sampling, history, tokens.len(), self.mask.as_deref());
+        let drawn = token_of_key(winner);
+        if drawn != expected {
+            return Err(format!("it drew {drawn:?}, not {expected:?}"));
+        }
+        let alternatives = self.sampling.logprobs.filter(|_| logits.iter().all(|logit| logit.is_finite()));
+        let expected = alternatives.map(|top| reference::logprobs(&logits, drawn.unwrap_or(0), top));
+        match (&report, &expected) {
+            (None, None) => Ok(()),
+            (Some(report), Some(expected)) if are_close(report, expected) => Ok(()),
+            _ => Err(format!("it reported {report:?}, not {expected:?}")),
+        }
+    }
+}
+
+/// See `winning_token` in `kernels/sampling/draw.cuh`.
+fn token_of_key(key: u64) -> Option<TokenId> {
+    const FINITE: std::ops::Range<u64> = 0x0080_0000..0xff80_0000;
+    FINITE.contains(&(key >> 32)).then_some(!(key as u32))
+}
+
+fn are_close(got: &Logprobs, expected: &Logprobs) -> bool {
+    let near = |a: f32, b: f32| (a - b).abs() <= LOGPROB_LIMIT;
+    (got.rank, got.top.len()) == (expected.rank, expected.top.len())
+        && near(got.logprob, expected.logprob)
+        && got.top.iter().zip(&expected.top).all(|(got, expected)| got.0 == expected.0 && near(got.1, expected.1))
+}
+
+fn trial(scene: &mut Scene, count: usize, vocabulary: usize, set_up: fn(&mut Row, usize)) -> Result<Trial> {
+    let stride = vocabulary.next_multiple_of(4);
+    let capacity = Capacity {
+        pages: 0,
+        page_tokens: 1,
+        slots: count,
+        step_tokens: 1,
+        context_tokens: 1,
+        vocabulary,
+        draft_tokens: 0,
+    };
+    let slots = Slots::new(&mut scene.memory, &capacity, &Rope { frequencies: Vec::new(), gain: 1.0 })?;
+    let logits = Logits { start: scene.poisoned::<f32>(count * stride)?, stride };
+    let (mut rows, mut draws, mut queries) = (Vec::new(), Vec::new(), Vec::new());
+    if let Some(gpu) = scene.memory.gpu() {
+        for slot in 0..count {
+            let mut row = Row::random(&mut scene.rng, vocabulary);
+            set_up(&mut row, slot);
+            let (stream, admission) = (gpu.stream(), row.admission(slot));
+            let draw = Draw::of(&admission, vocabulary).after(row.drafts.len(), row.mask.is_some());
+            stream.write(logits.start.add::<f32>(slot * stride), &row.logits)?;
+            stream.write(slots.sequences.slots.add::<Slot>(slot), &[row.slot()])?;
+            if draw.needs_adjustments() {
+                slots.write_adjustments(stream, &admission)?;
+            }
+            if let Some(mask) = &row.mask {
+                slots.write_mask(stream, slot, mask)?;
+            }
+            draws.push(draw);
+            queries.push(Query::drawn(row.sampling.logprobs, vocabulary));
+            rows.push(row);
+        }
+    }
+
+    let (winners, reports) = (scene.poisoned::<u64>(count)?, scene.poisoned::<Report>(count)?);
+    let (draw_table, query_table) = (scene.upload(&draws)?, scene.upload(&queries)?);
+    let sampler = Sampler::new(logits, count, vocabulary, HEAD_SCALE);
+    sampler.draw(&mut scene.queue, draw_table, slots.sequences, winners);
+    sampler.report(&mut scene.queue, query_table, winners, reports);
+    Ok(Trial::new(Work { bytes: count * vocabulary * size_of::<f32>(), ..Work::default() }, move |read| {
+        let (winners, reports) = (read.values::<u64>(winners, count)?, read.values::<Report>(reports, count)?);
+        let judge = |index: usize| {
+            let verdict = rows[index].judge(winners[index], queries[index].answer(&reports[index]));
+            verdict.map_err(|problem| Error::Wrong(format!("in row {index} {problem}")))
+        };
+        sampled_rows(count, JUDGED_ROWS).into_par_iter().try_for_each(judge).map(|()| 0.0)
+    }))
+}

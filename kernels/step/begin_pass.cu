@@ -1,0 +1,58 @@
+// Fills the batch's arrays (see `Batch`) for one pass of the model or of its draft layer. A warp takes a row.
+#include "common/launch.cuh"
+#include "common/warp.cuh"
+#include "step/slot.cuh"
+
+struct Entry {
+  int slot;   // -1 for padding
+  int depth;  // the row is this one of the slot's tokens; or -1, and the host knows the rest:
+  int position;
+  int token;
+  int next;  // -1 if it is about to be sampled
+};
+
+struct Arrays {
+  int* token_ids;
+  int* next_ids;  // the draft layer's input
+  int* positions;
+  int* slots;
+  int* cache_rows;
+  float2* rotations;
+  const int* page_tables;
+  const float* frequencies;
+};
+
+extern "C" __global__ void begin_pass(const Entry* entries, Slot* slots, Arrays batch, int tokens, int table_stride,
+                                      int pairs, float gain) {
+  const int row = blockIdx.x * (blockDim.x / 32) + warp_id();
+  wait_for_inputs();
+  if (row >= tokens) return;
+
+  Entry entry = entries[row];
+  if (entry.depth >= 0) {
+    const Slot& slot = slots[entry.slot];
+    entry.position = slot.position + entry.depth;
+    entry.token = slot.tokens[entry.depth];
+    entry.next = entry.depth < MAX_DRAFTS ? slot.tokens[entry.depth + 1] : 0;
+  }
+
+  if (lane_id() == 0) {
+    int cache_row = -1;
+    if (entry.slot >= 0) {
+      const int page = batch.page_tables[i64(entry.slot) * table_stride + entry.position / PAGE_TOKENS];
+      cache_row = page * PAGE_TOKENS + entry.position % PAGE_TOKENS;
+    }
+    if (entry.next < 0) slots[entry.slot].position = entry.position;
+    batch.token_ids[row] = entry.token;
+    batch.next_ids[row] = max(entry.next, 0);
+    batch.positions[row] = entry.position;
+    batch.slots[row] = max(entry.slot, 0);
+    batch.cache_rows[row] = cache_row;
+  }
+
+  for (int pair = lane_id(); pair < pairs; pair += 32) {
+    float sine, cosine;
+    sincosf(max(entry.position, 0) * batch.frequencies[pair], &sine, &cosine);
+    batch.rotations[i64(row) * pairs + pair] = {gain * cosine, gain * sine};
+  }
+}

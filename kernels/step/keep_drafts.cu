@@ -1,0 +1,12 @@
+// Stores what each draw of the draft layer chose as its slot's next draft. A thread takes a draw.
+#include "common/launch.cuh"
+#include "sampling/draw.cuh"
+#include "step/slot.cuh"
+
+extern "C" __global__ void keep_drafts(const Draw* draws, int count, const u64* winners, Slot* slots) {
+  let_next_start();
+  wait_for_inputs();
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= count || draws[index].slot < 0) return;
+  slots[draws[index].slot].tokens[draws[index].depth + 1] = max(winning_token(winners[index]), 0);
+}
