@@ -13,10 +13,15 @@ use crate::checks::{Case, Scene, Size, Trial, Work, row_error};
 use crate::error::{Error, Result};
 
 pub(crate) fn cases() -> Vec<Case> {
-    vec![
-        Case::new("step begins, accepts and drafts".into(), Size::Small, mixed_step),
-        Case::new("step fetches tables and gathers rows".into(), Size::Small, copies),
-    ]
+    let at_size = |(size, pairs, width)| {
+        [
+            Case::new(format!("step of every kind of row, {pairs} rotary pairs"), size, move |it| {
+                mixed_step(it, pairs)
+            }),
+            Case::new(format!("step tables, and gathered rows of {width}"), size, move |it| copies(it, width)),
+        ]
+    };
+    [(Size::Small, 20, 128), (Size::Full, 64, 7168)].into_iter().flat_map(at_size).collect()
 }
 
 fn expect<T: PartialEq + Debug>(what: &str, got: &[T], expected: &[T]) -> Result<()> {
@@ -28,7 +33,7 @@ fn expect<T: PartialEq + Debug>(what: &str, got: &[T], expected: &[T]) -> Result
 
 /// With two drafts each, slot 0 accepts both, slot 1 rejects its second, and slot 2 is masked. Slot 3 has more prompt
 /// to come, and slot 4 ends its own with logits that are not finite.
-fn mixed_step(scene: &mut Scene) -> Result<Trial> {
+fn mixed_step(scene: &mut Scene, rotary_pairs: i32) -> Result<Trial> {
     const FAR: i32 = 150_000;
     let (page_tokens, vocabulary) = (PAGE_TOKENS, 100);
     let capacity = Capacity {
@@ -40,7 +45,7 @@ fn mixed_step(scene: &mut Scene) -> Result<Trial> {
         vocabulary,
         draft_tokens: 2,
     };
-    let rope = Rope { frequencies: (0..40).map(|pair| 0.8f32.powi(pair)).collect(), gain: 1.25 };
+    let rope = Rope { frequencies: (0..rotary_pairs).map(|pair| 0.8f32.powi(pair)).collect(), gain: 1.25 };
     let slots = Slots::new(&mut scene.memory, &capacity, &rope)?;
     let page = |slot: i32, index: i32| 5 * index + slot;
     if let Some(gpu) = scene.memory.gpu() {
@@ -111,11 +116,10 @@ fn mixed_step(scene: &mut Scene) -> Result<Trial> {
     }))
 }
 
-fn copies(scene: &mut Scene) -> Result<Trial> {
-    const WIDTH: usize = 7168;
+fn copies(scene: &mut Scene, width: usize) -> Result<Trial> {
     const PICKED: [i32; 4] = [5, 0, 5, 2];
-    let from = scene.random_rows(6, WIDTH + 8, 1.0)?.columns(8, WIDTH);
-    let (listed, first) = (scene.poisoned_rows(4, WIDTH)?, scene.poisoned_rows(4, WIDTH)?);
+    let from = scene.random_rows(6, width + 8, 1.0)?.columns(8, width);
+    let (listed, first) = (scene.poisoned_rows(4, width)?, scene.poisoned_rows(4, width)?);
     let (inbox, queue) = (scene.upload(&PICKED)?, &mut scene.queue);
     let rows = queue.table(&[1; 4]);
     gather_rows(queue, from, Some(rows), listed, 4);
