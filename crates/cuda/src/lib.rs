@@ -4,6 +4,7 @@
 //! fills a graph and runs a check. Only `driver` calls CUDA.
 #![allow(dead_code, unused_imports)]
 
+mod attention;
 mod batch;
 mod checks;
 mod driver;

@@ -23,6 +23,7 @@ fn cases(card: &Card) -> Vec<Case> {
     let families = [
         // One line for each family of kernels.
         crate::norm::checks::cases(card),
+        crate::attention::checks::cases(card),
         crate::moe::checks::cases(card),
         crate::products::checks::cases(card),
         crate::sampling::checks::cases(),

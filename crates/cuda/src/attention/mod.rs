@@ -1,0 +1,138 @@
+//! Attention, from the projections' rows to the output's: rotation, the cache write, and the decode rows and chunks of
+//! a step. `kernels/attention/plane.cuh` describes the cache.
+
+mod arguments;
+pub(crate) mod checks;
+mod decode;
+mod prefill;
+
+use octavo_ops::{Attend, AttendLatent, Op};
+use octavo_resolver::Card;
+
+use crate::batch::{Batch, Cache};
+use crate::error::Result;
+use crate::launch::Kernel;
+use crate::memory::Memory;
+use crate::queue::Queue;
+use crate::tensor::{Ptr, Rows, Weight};
+
+// The sizes that latent attention is written for.
+const LATENT: usize = 512;
+const ROTARY: usize = 64;
+const PLAIN: usize = 128;
+const VALUE: usize = 128;
+
+/// The most query heads that may share a KV head: the rows of one product.
+const MAX_GROUP: usize = 16;
+
+/// Why an operation cannot run, if it is attention in a shape that has no kernels.
+pub(crate) fn unsupported(op: &Op) -> Option<String> {
+    match *op {
+        Op::Attend(Attend { softmax_scale, .. }) | Op::AttendLatent(AttendLatent { softmax_scale, .. })
+            if softmax_scale <= 0.0 =>
+        {
+            Some(format!("attention on a GPU needs a positive softmax scale, not {softmax_scale}"))
+        }
+        Op::Attend(Attend { head_dim, .. }) if ![64, 128].contains(&head_dim) => {
+            Some(format!("attention on a GPU needs a head size of 64 or 128, not {head_dim}"))
+        }
+        Op::Attend(Attend { heads, kv_heads, .. }) if heads > MAX_GROUP * kv_heads => {
+            Some(format!("attention on a GPU takes up to {MAX_GROUP} heads for each KV head, not {}", heads / kv_heads))
+        }
+        Op::AttendLatent(AttendLatent { latent_dim, plain_dim, rotary_dim, value_dim, .. }) => {
+            let (sizes, needed) = ([latent_dim, plain_dim, rotary_dim, value_dim], [LATENT, PLAIN, ROTARY, VALUE]);
+            let names = "kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim and v_head_dim";
+            (sizes != needed).then(|| format!("latent attention on a GPU needs {names} of {needed:?}, not {sizes:?}"))
+        }
+        _ => None,
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GroupedOperands {
+    pub(crate) queries: Rows,
+    pub(crate) keys: Rows,
+    pub(crate) values: Rows,
+    pub(crate) output: Rows,
+    pub(crate) cache: Cache,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LatentOperands {
+    pub(crate) queries: Rows,
+    pub(crate) latent: Rows,
+    pub(crate) output: Rows,
+    /// `float [LATENT]`.
+    pub(crate) latent_norm: Ptr,
+    pub(crate) expansion: Expansion,
+    pub(crate) cache: Cache,
+}
+
+/// `kv_b_proj` as bf16.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Expansion {
+    /// `[heads, PLAIN + VALUE, LATENT]`.
+    expanders: Ptr,
+    /// `[heads, LATENT, PLAIN]`: the transposes of the key rows.
+    absorbers: Ptr,
+}
+
+impl Expansion {
+    /// The launch that this queues must have ended before a step starts.
+    pub(crate) fn new(queue: &mut Queue, memory: &mut Memory, op: &AttendLatent, weight: Weight) -> Result<Self> {
+        let rows = op.heads * (PLAIN + VALUE);
+        let expanders = memory.allocate(rows * LATENT * size_of::<u16>())?;
+        let absorbers = memory.allocate(op.heads * LATENT * PLAIN * size_of::<u16>())?;
+        let kernel = Kernel::new("attention/dequantise.cu").with("FORMAT", weight.format_code());
+        let launch = kernel.launch([rows, 1, 1], LATENT).in_order();
+        queue.push(launch.ptr(weight.values).ptr(weight.scales).ptr(expanders).ptr(absorbers));
+        Ok(Self { expanders, absorbers })
+    }
+}
+
+pub(crate) fn grouped(queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {
+    Method::best(queue.card).grouped(queue, batch, op, operands);
+}
+
+pub(crate) fn latent(queue: &mut Queue, batch: &Batch, op: &AttendLatent, operands: LatentOperands) {
+    Method::best(queue.card).latent(queue, batch, op, operands);
+}
+
+/// The choices that follow from the card. The checks make others too.
+#[derive(Clone, Copy, Debug)]
+struct Method {
+    /// WGMMA and the copy engine, in place of the portable kernels.
+    hopper: bool,
+    /// The most keys and values that latent attention expands at once.
+    expanded_bytes: usize,
+    trial: [usize; 3],
+}
+
+impl Method {
+    fn best(card: &Card) -> Self {
+        Self { hopper: card.capability == 90, expanded_bytes: 256 << 20, trial: [0; 3] }
+    }
+
+    fn grouped(self, queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {
+        if batch.decodes > 0 {
+            queue.scope(|queue| decode::grouped(queue, self, batch, op, operands));
+        }
+        if !batch.chunks.is_empty() {
+            prefill::grouped(queue, self, batch, op, operands);
+        }
+    }
+
+    fn latent(self, queue: &mut Queue, batch: &Batch, op: &AttendLatent, operands: LatentOperands) {
+        if batch.decodes > 0 {
+            queue.scope(|queue| decode::latent(queue, self, batch, op, operands));
+        }
+        if !batch.chunks.is_empty() {
+            queue.scope(|queue| prefill::latent(queue, self, batch, op, operands));
+        }
+    }
+}
+
+/// Of `tokens` rows of `width` bf16 values.
+const fn plane_bytes(width: usize, tokens: usize) -> usize {
+    width * tokens * size_of::<u16>()
+}

@@ -1,0 +1,93 @@
+// Grouped-query attention of the decode rows, as parts for `merge_grouped`. It also writes their KV to the cache.
+// Constants: KV_HEADS, GROUP, HEAD_DIM, STAGES.
+//
+// A block is one warp, with one share (x) of one KV head (y); the group's query heads are the product's rows. Earlier
+// steps' tokens load ahead of the wait. This step's come straight from the projections, so no block waits for another.
+#include "attention/grouped.cuh"
+#include "attention/products.cuh"
+#include "attention/queries.cuh"
+#include "attention/shares.cuh"
+#include "common/launch.cuh"
+
+constexpr int HALVES = ceil_div(GROUP, 8), TILE_BYTES = plane_bytes(HEAD_DIM, TILE_TOKENS);
+static_assert(HALVES <= 2);
+
+extern "C" __global__ void __launch_bounds__(32, 1)
+    decode_grouped(Step step, Parts parts, Rows queries, Rows keys, Rows values, u8* cache, float scale) {
+  extern __shared__ __align__(128) u8 stages[];  // each a tile of keys and one of values
+  let_next_start();
+  const int share = blockIdx.x, kv_head = blockIdx.y;
+  Cursor tile(step, parts, share), ahead = tile;
+  // Block zero stays, so that someone waits.
+  if (tile.tiles_left <= 0 && share > 0) return;
+
+  const auto load_ahead = [&](int stage) {
+    if (ahead.tiles_left > 0) {
+      const u8* from =
+          head_planes(cache, ahead.page(), kv_head) + plane_bytes(HEAD_DIM, ahead.first_token % PAGE_TOKENS);
+#pragma unroll
+      for (int plane = 0; plane < 2; ++plane) {
+        copy_tokens<HEAD_DIM, HEAD_DIM, TILE_TOKENS>(shared_address(stages) + (2 * stage + plane) * TILE_BYTES,
+                                                     from + plane * plane_bytes(HEAD_DIM), ahead.first_new());
+      }
+      ahead.advance(step);
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES; ++stage) load_ahead(stage);
+
+  // Until the tile is whole. A row's own token also goes to the cache.
+  const auto complete = [&](u8* planes) {
+    wait_for_copies<STAGES - 1>();
+    __syncwarp();
+    for (int token = tile.first_new(); token < tile.end_new(); ++token) {
+      const int row = tile.row - (tile.position - tile.first_token - token), cache_row = step.cache_rows[row];
+      NewPiece fresh(lane_id());
+      fresh.load(step, keys, values, row, kv_head);
+      const uint4 piece = fresh.as_stored();
+      *reinterpret_cast<uint4*>(planes + fresh.offset(token, TILE_TOKENS)) = piece;
+      u8* page = head_planes(cache, cache_row / PAGE_TOKENS, kv_head);
+      if (row == tile.row) *reinterpret_cast<uint4*>(page + fresh.offset(cache_row % PAGE_TOKENS)) = piece;
+    }
+    __syncwarp();
+  };
+
+  for (int stage = 0; tile.tiles_left > 0;) {
+    Queries<HEAD_DIM, false, HALVES> raw;
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) raw.load_turns(half, step.rotations, tile.row);
+    wait_for_inputs();
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) {
+      raw.load(half, queries[tile.row] + (kv_head * GROUP + min(8 * half + lane_id() / 4, GROUP - 1)) * HEAD_DIM);
+    }
+    complete(stages + 2 * stage * TILE_BYTES);
+    u32 query[HEAD_DIM / 16][4];
+    raw.rotate_into(query);
+
+    Softmax<HALVES> softmax;
+    float sums[HEAD_DIM / 2] = {};
+    for (bool ended = false; !ended;) {
+      const u32 planes = shared_address(stages) + 2 * stage * TILE_BYTES;
+      float scores[TILE_TOKENS / 2] = {};
+      add_dots<HEAD_DIM>(scores, query, planes);
+      mask(scores, tile.position - tile.first_token, tile.position - tile.first_token);
+      softmax.weigh(scores, scale);
+      softmax.rescale(sums);
+      u32 weights[TILE_TOKENS / 16][4];
+      pack_weights(weights, scores);
+      add_weighted<HEAD_DIM>(sums, weights, planes + TILE_BYTES);
+      __syncwarp();
+      load_ahead(stage);
+      stage = (stage + 1) % STAGES;
+
+      ended = tile.ends_part();
+      if (ended)
+        store_part<KV_HEADS * GROUP, HEAD_DIM>(parts, share + tile.row, kv_head * GROUP, GROUP, 0, softmax, sums);
+      tile.advance(step);
+      if (!ended) complete(stages + 2 * stage * TILE_BYTES);
+    }
+  }
+  wait_for_inputs();
+}

@@ -1,0 +1,15 @@
+// Joins `decode_grouped`'s parts into the output. Constants: HEADS, HEAD_DIM.
+// Blocks along x share a row (y), with `spread` threads for each of its pieces.
+#include "attention/merge.cuh"
+#include "common/launch.cuh"
+
+extern "C" __global__ void merge_grouped(Step step, Parts parts, Rows output, int spread) {
+  constexpr int HEAD_PIECES = HEAD_DIM / PIECE, PIECES = HEADS * HEAD_PIECES;
+  let_next_start();
+  const int row = blockIdx.y, thread = blockIdx.x * blockDim.x + threadIdx.x, piece = min(thread / spread, PIECES - 1);
+  const bool stores = thread == piece * spread;
+  const RowParts row_parts(step, share_tiles(parts, tiles_before(step, step.decodes)), row);
+  wait_for_inputs();
+  const uint4 merged = merge_piece<HEADS, HEAD_DIM>(parts, row_parts, piece / HEAD_PIECES, piece % HEAD_PIECES, spread);
+  if (stores) store_piece(output[row], piece, merged);
+}

@@ -1,0 +1,58 @@
+// How keys and values lie in memory. A page is a list of *planes*, each 64 tokens of WIDTH values, stored just as the
+// tensor cores read them from shared memory, so that loading one is a plain copy.
+//
+// A *piece* is 8 values. Eight tokens by eight pieces make a 1,024-byte atom, swizzled as WGMMA wants. Atoms go across
+// the width first, so any eight tokens are contiguous.
+//
+// A *run* is 4 pieces, whose 4 x 4 pairs of values are stored transposed. A lane of a quad takes one pair from each
+// stored piece, so it meets one whole piece of the original order: queries load, and results store, 16 bytes a lane.
+#pragma once
+#include "common/memory.cuh"
+#include "common/warp.cuh"
+
+constexpr int PAGE_TOKENS = 64, PIECE = 8, RUN = 32, ATOM_BYTES = 1024;
+
+// A page of latent attention is a plane of latents and one of rotated keys.
+constexpr int LATENT = 512, ROTARY = 64, PLAIN = 128, VALUE = 128;
+constexpr int LATENT_PAGE_BYTES = PAGE_TOKENS * (LATENT + ROTARY) * 2;
+
+// Also where a token starts, if `tokens` is a multiple of eight.
+constexpr int plane_bytes(int width, int tokens = PAGE_TOKENS) { return tokens * width * 2; }
+
+template <int WIDTH>
+INLINE u32 piece_offset(u32 token, u32 piece) {
+  return plane_bytes(WIDTH, token / 8 * 8) + piece / 8 * ATOM_BYTES + token % 8 * 128 + (piece ^ token) % 8 * 16;
+}
+
+INLINE uint4 load_piece(const bf16* row, int piece) { return reinterpret_cast<const uint4*>(row)[piece]; }
+INLINE void store_piece(bf16* row, int piece, uint4 values) { reinterpret_cast<uint4*>(row)[piece] = values; }
+
+// Each quad holds a run, and gets it back in the stored order.
+INLINE uint4 stored_order(uint4 piece) {
+  const auto trade = [](u32& low, u32& high, int distance) {
+    const bool upper = lane_id() & distance;
+    const u32 received = __shfl_xor_sync(ALL_LANES, upper ? low : high, distance);
+    low = upper ? received : low;
+    high = upper ? high : received;
+  };
+  trade(piece.x, piece.y, 1);
+  trade(piece.z, piece.w, 1);
+  trade(piece.x, piece.z, 2);
+  trade(piece.y, piece.w, 2);
+  return piece;
+}
+
+// The two left operands that meet a stored run, from this lane's piece of its upper and of its lower row.
+INLINE void set_operands(u32 (*operands)[4], uint4 upper, uint4 lower) {
+  operands[0][0] = upper.x, operands[0][1] = lower.x, operands[0][2] = upper.y, operands[0][3] = lower.y;
+  operands[1][0] = upper.z, operands[1][1] = lower.z, operands[1][2] = upper.w, operands[1][3] = lower.w;
+}
+
+// Whole threads share a copy of `BYTES` contiguous bytes.
+template <int BYTES, int THREADS>
+INLINE void copy_together(u32 to, const u8* from) {
+  static_assert(BYTES % (16 * THREADS) == 0);
+  const int own = threadIdx.x % THREADS * 16;
+#pragma unroll
+  for (int at = 0; at < BYTES; at += 16 * THREADS) copy_async(to + own + at, from + own + at);
+}

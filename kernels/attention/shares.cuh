@@ -1,0 +1,125 @@
+// How decode rows' contexts are dealt out. They are cut into tiles and laid end to end, and each block takes an equal
+// *share* of that line, however uneven the rows are. What a share finds for one row is a *part*, numbered share + row.
+//
+// Every warp works this out for itself from the positions, while earlier kernels still run.
+#pragma once
+#include "attention/softmax.cuh"
+#include "attention/step.cuh"
+
+constexpr int TILE_TOKENS = 32;
+
+struct Parts {
+  bf16* values;       // [part, head, width], already divided by their total
+  float* log_totals;  // [part, head], base 2
+  int shares;
+  int least_tiles;  // in a share
+};
+
+INLINE int tiles_of(const Step& step, int row) {
+  return row < step.decodes ? (step.positions[row] + TILE_TOKENS) / TILE_TOKENS : 0;
+}
+
+INLINE int tiles_before(const Step& step, int end_row) {
+  int tiles = 0;
+#pragma unroll 4
+  for (int row = lane_id(); row < end_row; row += 32) tiles += tiles_of(step, row);
+  return __reduce_add_sync(ALL_LANES, tiles);
+}
+
+INLINE int share_tiles(const Parts& parts, int all_tiles) {
+  return max(ceil_div(all_tiles, parts.shares), parts.least_tiles);
+}
+
+// Walks through a share's tiles. The whole warp moves together.
+struct Cursor {
+  int tiles_left;
+  int row, first_token;
+  int position;
+  int cached;  // the row's tokens from earlier steps; the others are this step's rows up to its own
+  const int* pages;
+
+  INLINE Cursor(const Step& step, const Parts& parts, int share) {
+    const int all_tiles = tiles_before(step, step.decodes), size = share_tiles(parts, all_tiles);
+    int skipped = share * size;
+    tiles_left = min(size, all_tiles - skipped);
+    if (tiles_left <= 0) return;
+    for (row = 0;; row += 32) {
+      const int own = tiles_of(step, row + lane_id());
+      int through = own;
+#pragma unroll
+      for (int offset = 1; offset < 32; offset *= 2) {
+        const int earlier = __shfl_up_sync(ALL_LANES, through, offset);
+        if (lane_id() >= offset) through += earlier;
+      }
+      const int rows_passed = __popc(__ballot_sync(ALL_LANES, through <= skipped));
+      skipped -= __reduce_add_sync(ALL_LANES, lane_id() < rows_passed ? own : 0);
+      if (rows_passed < 32) {
+        row += rows_passed;
+        break;
+      }
+    }
+    enter_row(step);
+    first_token = skipped * TILE_TOKENS;
+  }
+
+  INLINE bool ends_part() const { return tiles_left == 1 || first_token + TILE_TOKENS > position; }
+
+  // The tile's tokens from `first_new` to before `end_new` are this step's.
+  INLINE int first_new() const { return max(cached - first_token, 0); }
+  INLINE int end_new() const { return min(position + 1 - first_token, TILE_TOKENS); }
+
+  INLINE i64 page() const { return pages[first_token / PAGE_TOKENS]; }
+
+  INLINE void advance(const Step& step) {
+    first_token += TILE_TOKENS;
+    if (--tiles_left <= 0 || first_token <= position) return;
+    do ++row;
+    while (step.positions[row] < 0);
+    enter_row(step);
+  }
+
+ private:
+  INLINE void enter_row(const Step& step) {
+    const int slot = step.slots[row];
+    first_token = 0;
+    cached = position = step.positions[row];
+    pages = step.page_tables + i64(slot) * step.table_stride;
+    for (int earlier = row - 1; earlier >= 0 && cached > 0; --earlier, --cached) {
+      if (step.slots[earlier] != slot || step.positions[earlier] != cached - 1) break;
+    }
+  }
+};
+
+// A warp copies COLUMNS columns of the first TOKENS tokens at `from`, in a plane of WIDTH, to a plane of their own.
+// Tokens from `real` on become zeros.
+template <int WIDTH, int COLUMNS, int TOKENS>
+INLINE void copy_tokens(u32 to, const u8* from, int real) {
+  const int own = 16 * lane_id();
+  const auto copy = [&](auto is_real) {
+#pragma unroll
+    for (int token = 0; token < TOKENS; token += 8) {
+#pragma unroll
+      for (int at = 0; at < plane_bytes(COLUMNS, 8); at += 512) {
+        copy_async(to + own + plane_bytes(COLUMNS, token) + at, from + own + plane_bytes(WIDTH, token) + at,
+                   is_real(token + at % ATOM_BYTES / 128 + lane_id() / 8));
+      }
+    }
+  };
+  if (real >= TOKENS) return copy([](int) { return true; });
+  copy([real](int token) { return token < real; });
+}
+
+// Writes a warp's sums, which are some columns from `first_column` on, for `heads` heads from `first_head` on.
+template <int HEADS, int WIDTH, int HALVES, int COUNT>
+INLINE void store_part(const Parts& parts, int part, int first_head, int heads, int first_column,
+                       const Softmax<HALVES>& softmax, const float (&sums)[COUNT]) {
+#pragma unroll
+  for (int half = 0; half < HALVES; ++half) {
+    const float total = warp_sum<4>(softmax.total[half]);
+    const int head = 8 * half + lane_id() / 4;
+    if (head >= heads) continue;
+    const i64 at = i64(part) * HEADS + first_head + head;
+    store_sums(parts.values + at * WIDTH + first_column, sums, half, __fdividef(1.0f, total));
+    if (first_column == 0 && lane_id() % 4 == 0) parts.log_totals[at] = softmax.peak[half] + __log2f(total);
+  }
+}

@@ -1,0 +1,73 @@
+// Softmax over keys that arrive a tile at a time, for a warp's 16 rows in the tensor cores' layout: a lane holds
+// columns 8i + 2(lane % 4) and the next of its upper row at [4i] and [4i + 1], and of its lower row at the next two.
+#pragma once
+#include "attention/plane.cuh"
+
+// Finite, so that a row with no key yet meets no infinity minus infinity.
+constexpr float NO_PEAK = -1e30f;
+
+constexpr int half_of(int index) { return index / 2 % 2; }
+
+// Hides each row's keys after its `last`, counted from the tile's first.
+template <int COUNT>
+INLINE void mask(float (&scores)[COUNT], int upper_last, int lower_last) {
+  const int own = lane_id() % 4 * 2, last[] = {upper_last - own, lower_last - own};
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) scores[i] = i / 4 * 8 + i % 2 > last[half_of(i)] ? -infinity() : scores[i];
+}
+
+// With HALVES = 1 only the upper rows count, and the lower ones are left as they are.
+template <int HALVES = 2>
+struct Softmax {
+  float peak[2] = {NO_PEAK, NO_PEAK};  // of the scaled scores
+  float total[2] = {};                 // this lane's part
+  float shrink[2];                     // what the latest tile does to earlier sums
+
+  // Turns scores into weights. `scale` is positive and includes log2(e).
+  template <int COUNT>
+  INLINE void weigh(float (&scores)[COUNT], float scale) {
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) {
+      float even = scores[2 * half], odd = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 4 + 2 * half; i < COUNT; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      const float new_peak = fmaxf(peak[half], scale * warp_max<4>(fmaxf(even, odd)));
+      shrink[half] = fast_exp2(peak[half] - new_peak);
+      peak[half] = new_peak;
+      total[half] *= shrink[half];
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (half_of(i) >= HALVES) continue;
+      scores[i] = fast_exp2(fmaf(scores[i], scale, -peak[half_of(i)]));
+      total[half_of(i)] += scores[i];
+    }
+  }
+
+  template <int COUNT>
+  INLINE void rescale(float (&sums)[COUNT]) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (half_of(i) < HALVES) sums[i] *= shrink[half_of(i)];
+    }
+  }
+};
+
+// Weights as the left operands of the product with the values.
+template <int STEPS>
+INLINE void pack_weights(u32 (&operands)[STEPS][4], const float (&weights)[8 * STEPS]) {
+#pragma unroll
+  for (int i = 0; i < 4 * STEPS; ++i) operands[i / 4][i % 4] = pack(weights[2 * i], weights[2 * i + 1]);
+}
+
+// Writes the upper or the lower row of weighted sums of a plane's values.
+template <int COUNT>
+INLINE void store_sums(bf16* row, const float (&sums)[COUNT], int half, float factor) {
+#pragma unroll
+  for (int run = 0; run < COUNT / 16; ++run) {
+    float values[PIECE];
+#pragma unroll
+    for (int i = 0; i < PIECE; ++i) values[i] = factor * sums[16 * run + i / 2 * 4 + 2 * half + i % 2];
+    store_piece(row, 4 * run + lane_id() % 4, pack(values));
+  }
+}
