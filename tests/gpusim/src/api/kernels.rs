@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 use std::slice::from_raw_parts;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Instant;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::device::require_context;
-use super::stream::{Stream, Work};
 use crate::card::CARD;
 use crate::error::{Result, fail, require};
 use crate::heap::Heap;
-use crate::machine::{Kernel, Launch};
+use crate::machine::{Kernel, KernelCall};
 use crate::ptx;
+use crate::queue::{Stream, Work};
 use crate::tensor_map::TensorMap;
 
 /// The kernels of a module, which stay loaded for the life of the process.
@@ -38,74 +38,12 @@ pub(crate) fn load(text: &str) -> Result<&'static Module> {
     Ok(Box::leak(Box::new(kernels)))
 }
 
-#[derive(Clone)]
-pub(crate) struct KernelCall {
-    pub kernel: &'static Kernel,
-    pub grid: [u32; 3],
-    pub block: [u32; 3],
-    pub cluster: [u32; 3],
-    pub dynamic_shared: usize,
-    pub params: Vec<u8>,
-    pub is_dependent: bool,
-}
-
-impl KernelCall {
-    pub(crate) fn check(&self) -> Result {
-        let Self { kernel, grid, block, cluster, dynamic_shared, .. } = self;
-        let name = &kernel.program.name;
-        let within = |extents: &[u32; 3], most: [u32; 3]| (0..3).all(|axis| (1..=most[axis]).contains(&extents[axis]));
-        require!(within(grid, [i32::MAX as u32, 65535, 65535]), INVALID_VALUE, "{name}: a grid of {grid:?}");
-        let most = kernel.program.max_threads.unwrap_or(1024);
-        let block_fits = within(block, [1024, 1024, 64]) && block.iter().product::<u32>() <= most;
-        require!(block_fits, INVALID_VALUE, "{name}: a block of {block:?}, with a limit of {most} threads");
-        let most = kernel.dynamic_shared_limit.load(Relaxed);
-        require!(*dynamic_shared <= most, INVALID_VALUE, "{name}: {dynamic_shared} shared bytes, over its {most}");
-        let most = if CARD.capability >= 90 { 8 } else { 1 };
-        let cluster_fits = within(cluster, [most; 3]) && cluster.iter().product::<u32>() <= most;
-        let divides = cluster_fits && (0..3).all(|axis| grid[axis] % cluster[axis] == 0);
-        require!(divides, INVALID_VALUE, "{name}: clusters of {cluster:?} in a grid of {grid:?}");
-        let agrees = kernel.program.cluster.is_none_or(|compiled| compiled == *cluster);
-        require!(agrees, INVALID_VALUE, "{name}: it was compiled for other clusters than {cluster:?}");
-        require!(!self.is_dependent || CARD.capability >= 90, NOT_SUPPORTED, "{name}: dependent launch needs sm_90");
-        Ok(())
-    }
-
-    /// Takes the oldest launch that may still be running when this one is let start, and returns the same for the next.
-    pub(crate) fn run(&self, overlap: Option<u32>) -> Result<u32> {
-        static LAUNCHES: AtomicU32 = AtomicU32::new(1);
-        let &Self { kernel, grid, block, cluster, dynamic_shared, .. } = self;
-        let (number, started) = (LAUNCHES.fetch_add(1, Relaxed), Instant::now());
-        let launch = Launch {
-            kernel,
-            grid,
-            block,
-            cluster,
-            dynamic_shared,
-            params: &self.params,
-            heap: Heap::now(),
-            number,
-            overlaps_from: self.is_dependent.then_some(overlap.unwrap_or(number)),
-            released_early: false.into(),
-            wrote_global: false.into(),
-        };
-        let title = || format!("{}<<<{grid:?}, {block:?}, {dynamic_shared}>>>", kernel.program.name);
-        launch.run().map_err(|mut fault| {
-            fault.message = format!("{}: {}", title(), fault.message);
-            fault
-        })?;
-        if CARD.logs_launches {
-            eprintln!("gpusim: {:9.3} ms {}", 1e3 * started.elapsed().as_secs_f64(), title());
-        }
-        Ok(launch.overlaps_from.filter(|_| launch.released_early.get()).unwrap_or(number))
-    }
-}
-
 #[repr(C)]
 pub(crate) struct LaunchConfig {
     grid: [u32; 3],
     block: [u32; 3],
     dynamic_shared: u32,
-    stream: *const Stream,
+    stream: *const Arc<Stream>,
     attributes: *const LaunchAttribute,
     attribute_count: u32,
 }
@@ -186,7 +124,7 @@ driver_calls! {
         }
         call.check()?;
         let Some(stream) = config.stream.as_ref() else { fail!(NOT_SUPPORTED, "the default stream is not simulated") };
-        stream.submit(Work::Kernel(call))?;
+        stream.submit(Work::Kernel(call));
     }
 
     fn cuTensorMapEncodeTiled(

@@ -1,9 +1,20 @@
 //! Allocations, copies and fills.
 
+use std::sync::Arc;
+
 use super::device::require_context;
-use super::stream::{Stream, Work, require_no_capture};
+use super::stream::require_no_capture;
 use crate::card::CARD;
+use crate::error::Result;
 use crate::heap::Heap;
+use crate::queue::{Stream, Work};
+
+/// Freeing waits for the whole device.
+fn free(start: u64) -> Result {
+    require_no_capture()?;
+    Stream::all().iter().for_each(|stream| _ = stream.mark().wait());
+    Heap::free(start)
+}
 
 driver_calls! {
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) {
@@ -22,32 +33,40 @@ driver_calls! {
     }
 
     fn cuMemFree_v2(start: u64) {
-        require_no_capture()?;
-        Heap::free(start)?;
+        free(start)?;
     }
 
     fn cuMemFreeHost(start: u64) {
-        require_no_capture()?;
-        Heap::free(start)?;
+        free(start)?;
     }
 
-    fn cuMemsetD8Async(to: u64, byte: u8, size: usize, stream: &Stream) {
+    fn cuMemsetD8Async(to: u64, byte: u8, size: usize, stream: &Arc<Stream>) {
         Heap::check(to, size)?;
-        stream.submit(Work::Fill { to, byte, size })?;
+        stream.submit(Work::Fill { to, byte, size });
     }
 
-    fn cuMemcpyHtoDAsync_v2(to: u64, from: u64, size: usize, stream: &Stream) {
+    fn cuMemcpyHtoDAsync_v2(to: u64, from: u64, size: usize, stream: &Arc<Stream>) {
         Heap::check(to, size)?;
-        stream.submit(Work::Copy { to, from, size })?;
+        if Heap::check(from, size).is_ok() {
+            stream.submit(Work::Copy { to, from, size });
+        } else {
+            require_no_capture()?;
+            stream.submit(Work::Write { to, bytes: std::slice::from_raw_parts(from as *const u8, size).into() });
+        }
     }
 
-    fn cuMemcpyDtoHAsync_v2(to: u64, from: u64, size: usize, stream: &Stream) {
+    fn cuMemcpyDtoHAsync_v2(to: u64, from: u64, size: usize, stream: &Arc<Stream>) {
         Heap::check(from, size)?;
-        stream.submit(Work::Copy { to, from, size })?;
+        stream.submit(Work::Copy { to, from, size });
+        // A copy to pageable memory has ended when the call returns.
+        if Heap::check(to, size).is_err() {
+            require_no_capture()?;
+            stream.mark().wait();
+        }
     }
 
-    fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, stream: &Stream) {
+    fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, stream: &Arc<Stream>) {
         Heap::check(to, size).and(Heap::check(from, size))?;
-        stream.submit(Work::Copy { to, from, size })?;
+        stream.submit(Work::Copy { to, from, size });
     }
 }

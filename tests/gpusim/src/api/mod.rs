@@ -24,22 +24,22 @@ pub(crate) mod nvrtc;
 mod stream;
 
 use std::ffi::c_char;
-use std::sync::OnceLock;
 
 use crate::error::{Code, Result};
-
-/// A kernel's fault. As on a real device, every later call returns it.
-static FAULT: OnceLock<Code> = OnceLock::new();
+use crate::queue::FAULT;
 
 fn status(name: &str, call: impl FnOnce() -> Result) -> u32 {
-    if let Some(code) = FAULT.get() {
-        return code.0;
+    let result = if FAULT.get().is_none() { call() } else { Ok(()) };
+    match (FAULT.get(), result) {
+        (Some(fault), _) => fault.0,
+        (None, Ok(())) => 0,
+        (None, Err(error)) => {
+            if !error.message.is_empty() {
+                eprintln!("gpusim: {name}: {}", error.message);
+            }
+            error.code.0
+        }
     }
-    let Err(error) = call() else { return 0 };
-    if !error.message.is_empty() {
-        eprintln!("gpusim: {name}: {}", error.message);
-    }
-    error.code.0
 }
 
 #[unsafe(no_mangle)]

@@ -1,34 +1,14 @@
-//! Streams, events and graphs. Work runs on the caller's thread as soon as it is submitted.
+//! Streams, events and graphs.
 
 use std::cell::Cell;
-use std::sync::Mutex;
-use std::time::Instant;
+use std::sync::{Arc, Mutex};
 
-use super::FAULT;
 use super::device::require_context;
-use super::kernels::KernelCall;
 use crate::error::{Result, fail, require};
-
-#[derive(Clone)]
-pub(crate) enum Work {
-    Fill { to: u64, byte: u8, size: usize },
-    Copy { to: u64, from: u64, size: usize },
-    Kernel(KernelCall),
-}
+use crate::queue::{Mark, Stream, Work};
 
 type Graph = Vec<Work>;
-
-#[derive(Default)]
-pub(crate) struct Stream(Mutex<StreamState>);
-
-#[derive(Default)]
-struct StreamState {
-    capture: Option<Graph>,
-    /// The oldest launch that a dependent launch could overlap, if it came next.
-    overlap: Option<u32>,
-}
-
-type Event = Mutex<Option<Instant>>;
+type Event = Mutex<Option<Mark>>;
 
 thread_local! {
     static IS_CAPTURING: Cell<bool> = const { Cell::new(false) };
@@ -39,38 +19,8 @@ pub(super) fn require_no_capture() -> Result {
     Ok(())
 }
 
-impl Stream {
-    /// # Safety
-    /// The ranges of a copy or a fill must stay valid for as long as it can run.
-    pub(super) unsafe fn submit(&self, work: Work) -> Result {
-        let mut state = self.0.lock().unwrap();
-        if let Some(graph) = &mut state.capture {
-            graph.push(work);
-            return Ok(());
-        }
-        let overlap = state.overlap.take();
-        match work {
-            // SAFETY: the caller vouches for the range.
-            Work::Fill { to, byte, size } => unsafe { (to as *mut u8).write_bytes(byte, size) },
-            // SAFETY: the caller vouches for the ranges.
-            Work::Copy { to, from, size } => unsafe { (to as *mut u8).copy_from(from as *const u8, size) },
-            Work::Kernel(call) => match call.run(overlap) {
-                Ok(overlap) => state.overlap = Some(overlap),
-                // The launch itself succeeds, and the next call reports the fault.
-                Err(fault) if FAULT.set(fault.code).is_ok() => eprintln!("gpusim: {}", fault.message),
-                Err(_) => {}
-            },
-        }
-        Ok(())
-    }
-
-    /// Whatever comes next waits for all earlier kernels to end.
-    fn drain(&self) -> Result {
-        let mut state = self.0.lock().unwrap();
-        require!(state.capture.is_none(), STREAM_CAPTURE_UNSUPPORTED, "the stream is being captured");
-        state.overlap = None;
-        Ok(())
-    }
+fn recorded(event: &Event) -> Option<Mark> {
+    event.lock().unwrap().clone()
 }
 
 fn handle<T>(value: T) -> *mut T {
@@ -78,21 +28,25 @@ fn handle<T>(value: T) -> *mut T {
 }
 
 driver_calls! {
-    fn cuStreamCreate(stream: &mut *mut Stream, _flags: u32) {
+    fn cuStreamCreate(stream: &mut *mut Arc<Stream>, _flags: u32) {
         require_context()?;
-        *stream = handle(Stream::default());
+        *stream = handle(Stream::new());
     }
 
-    fn cuStreamDestroy_v2(stream: Box<Stream>) {
-        drop(stream);
+    fn cuStreamDestroy_v2(stream: Box<Arc<Stream>>) {
+        stream.mark().wait();
     }
 
-    fn cuStreamSynchronize(stream: &Stream) {
-        stream.drain()?;
+    fn cuStreamSynchronize(stream: &Arc<Stream>) {
+        require_no_capture()?;
+        stream.mark().wait();
     }
 
-    fn cuStreamWaitEvent(stream: &Stream, _event: &Event, _flags: u32) {
-        stream.drain()?;
+    fn cuStreamWaitEvent(stream: &Arc<Stream>, event: &Event, _flags: u32) {
+        require_no_capture()?;
+        if let Some(mark) = recorded(event) {
+            stream.submit(Work::WaitFor(mark));
+        }
     }
 
     fn cuEventCreate(event: &mut *mut Event, _flags: u32) {
@@ -104,31 +58,32 @@ driver_calls! {
         drop(event);
     }
 
-    fn cuEventRecord(event: &Event, stream: &Stream) {
-        stream.drain()?;
-        *event.lock().unwrap() = Some(Instant::now());
+    fn cuEventRecord(event: &Event, stream: &Arc<Stream>) {
+        require_no_capture()?;
+        *event.lock().unwrap() = Some(stream.mark());
     }
 
-    fn cuEventQuery(_event: &Event) {}
-
-    fn cuEventSynchronize(_event: &Event) {}
+    /// Asking is waiting: the answer is never "not ready".
+    fn cuEventQuery(event: &Event) {
+        recorded(event).as_ref().map(Mark::wait);
+    }
 
     /// The time that the simulation took, which says nothing of a GPU.
     fn cuEventElapsedTime_v2(milliseconds: &mut f32, start: &Event, end: &Event) {
-        let [Some(start), Some(end)] = [start, end].map(|event| *event.lock().unwrap()) else {
+        let [Some(start), Some(end)] = [start, end].map(|event| recorded(event)?.wait()) else {
             fail!(INVALID_VALUE, "an event has not been recorded")
         };
         *milliseconds = 1e3 * end.duration_since(start).as_secs_f32();
     }
 
-    fn cuStreamBeginCapture_v2(stream: &Stream, _mode: u32) {
-        stream.drain()?;
-        stream.0.lock().unwrap().capture = Some(Graph::new());
+    fn cuStreamBeginCapture_v2(stream: &Arc<Stream>, _mode: u32) {
+        require_no_capture()?;
+        *stream.capture.lock().unwrap() = Some(Graph::new());
         IS_CAPTURING.set(true);
     }
 
-    fn cuStreamEndCapture(stream: &Stream, graph: &mut *mut Graph) {
-        let Some(captured) = stream.0.lock().unwrap().capture.take() else {
+    fn cuStreamEndCapture(stream: &Arc<Stream>, graph: &mut *mut Graph) {
+        let Some(captured) = stream.capture.lock().unwrap().take() else {
             fail!(INVALID_VALUE, "the stream is not being captured")
         };
         IS_CAPTURING.set(false);
@@ -139,14 +94,13 @@ driver_calls! {
         *runnable = handle(graph.clone());
     }
 
-    fn cuGraphUpload(_runnable: &Graph, _stream: &Stream) {}
+    fn cuGraphUpload(_runnable: &Graph, _stream: &Arc<Stream>) {}
 
-    fn cuGraphLaunch(runnable: &Graph, stream: &Stream) {
-        stream.drain()?;
-        for work in runnable.iter().take_while(|_| FAULT.get().is_none()) {
-            stream.submit(work.clone())?;
-        }
-        stream.drain()?;
+    /// No kernel overlaps either end of a graph.
+    fn cuGraphLaunch(runnable: &Graph, stream: &Arc<Stream>) {
+        stream.mark();
+        runnable.iter().for_each(|work| stream.submit(work.clone()));
+        stream.mark();
     }
 
     fn cuGraphDestroy(graph: Box<Graph>) {

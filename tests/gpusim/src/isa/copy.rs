@@ -35,9 +35,10 @@ fn groups<'a>(cx: &'a mut Context, is_bulk: bool) -> &'a mut CopyGroups {
 /// `cp.async`: 4, 8 or 16 bytes a lane, of which the last may be zeros.
 fn small(op: &Op) -> Option<Run> {
     (op.space()? == Space::Shared && op.space()? == Space::Global).then_some(())?;
-    let has_policy = op.modifiers.contains(&"L2::cache_hint");
+    // With a cache hint, ptxas 13.0 can emit an instruction that an H100 rejects.
+    (!op.modifiers.contains(&"L2::cache_hint")).then_some(())?;
     let (to, from, size) = (op.address(0)?, op.address(1)?, op.value(2)?);
-    let copied = op.value(3).filter(|_| op.operands.len() > 4 || !has_policy).unwrap_or(size);
+    let copied = op.value(3).unwrap_or(size);
     each_lane(move |cx, lane| {
         let (shared, global) = (to.get(cx), from.get(cx));
         let (size, copied) = (cx[size][lane] as usize, cx[copied][lane] as u32 as usize);
@@ -48,16 +49,16 @@ fn small(op: &Op) -> Option<Run> {
             aligned(global, size)?;
             from = cx.readable(Space::Global, global, copied, Access::Plain)?;
         }
-        let to = claim(cx, shared, size, Access::Plain)?;
+        let to = claim(cx, shared, size)?;
         cx.warp.copies.push(lane, Piece { from, to, copied, size, shared });
         Ok(())
     })
 }
 
-/// A copy may write at any time from its issue on.
+/// A copy may write at any time from its issue on. One that signals an mbarrier needs no proxy fence, even `cp.async`.
 #[inline(always)]
-fn claim(cx: &mut Context, shared: u64, size: usize, access: Access) -> Result<*mut u8> {
-    let bytes = cx.write_shared(shared, size, access, None)?;
+fn claim(cx: &mut Context, shared: u64, size: usize) -> Result<*mut u8> {
+    let bytes = cx.write_shared(shared, size, Access::Async, None)?;
     poison(bytes);
     Ok(bytes.as_mut_ptr())
 }
@@ -88,7 +89,7 @@ fn arrive_when_copied(op: &Op) -> Option<Run> {
         cx.with_mbarrier(address.get(cx), |mbarrier, warp| {
             mbarrier.settle()?;
             mbarrier.in_flight.extend(warp.copies.take(1 << lane, 0));
-            warp.clock.release(warp.id, &mut mbarrier.arrivals);
+            warp.clock.release(&mut mbarrier.arrivals);
             mbarrier.arrive(count).map(drop)
         })
     })
@@ -164,12 +165,12 @@ fn load(cx: &mut Context, extent: &Extent, space: Space, tile: u64, mbarrier: u6
     let mut pieces = Vec::new();
     for Span { shared, other, present, size } in extent.spans(cx, tile)? {
         let from = if present > 0 { cx.readable(space, other, present, Access::Async)? } else { std::ptr::null() };
-        pieces.push(Piece { from, to: claim(cx, shared, size, Access::Async)?, copied: present, size, shared });
+        pieces.push(Piece { from, to: claim(cx, shared, size)?, copied: present, size, shared });
     }
     cx.with_mbarrier(mbarrier, |mbarrier, warp| {
         mbarrier.issued_bytes += pieces.iter().map(|piece| piece.size as u64).sum::<u64>();
         mbarrier.in_flight.extend(pieces);
-        warp.clock.release(warp.id, &mut mbarrier.arrivals);
+        warp.clock.release(&mut mbarrier.arrivals);
         Ok(())
     })
 }

@@ -1,8 +1,8 @@
 //! Barriers, mbarriers and fences.
 
 use super::{Members, Op, Run, each_lane, flow, nothing, once};
-use crate::error::{fail, require};
-use crate::machine::{Context, Flow, Mbarrier, aligned, lanes};
+use crate::error::require;
+use crate::machine::{Context, Flow, lanes};
 
 pub(super) fn decode(op: &Op) -> Option<Run> {
     match op.name {
@@ -15,7 +15,7 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
         "mbarrier" => mbarrier(op),
         _ => {
             op.ignore_ordering();
-            op.ignore(&["gl"]);
+            op.ignore(&["gl", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"]);
             op.space();
             if op.has("mbarrier_init") {
                 return nothing();
@@ -23,9 +23,7 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
             let is_proxy = op.has("proxy") && op.has("async");
             once(move |cx| {
                 if is_proxy {
-                    cx.blocks
-                        .iter_mut()
-                        .for_each(|block| cx.warp.clock.release(cx.warp.id, &mut block.shadow.proxy_fenced));
+                    cx.blocks.iter_mut().for_each(|block| cx.warp.clock.release(&mut block.shadow.proxy_fenced));
                 } else {
                     fence(cx);
                 }
@@ -38,7 +36,7 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
 /// Orders this warp after every earlier fence of its block, which is more than hardware promises.
 pub(super) fn fence(cx: &mut Context) {
     let fenced = &mut cx.blocks[cx.warp.rank].fenced;
-    cx.warp.clock.release(cx.warp.id, fenced);
+    cx.warp.clock.release(fenced);
     cx.warp.clock.acquire(fenced);
 }
 
@@ -72,7 +70,7 @@ fn block_barrier(op: &Op) -> Option<Run> {
             barrier.arrived_warps += 1;
             barrier.votes[0] += (cx.mask & !ayes).count_ones();
             barrier.votes[1] += ayes.count_ones();
-            cx.warp.clock.release(cx.warp.id, &mut barrier.arrivals);
+            cx.warp.clock.release(&mut barrier.arrivals);
             barrier.generation
         });
         if ticket == barrier.generation {
@@ -101,7 +99,7 @@ fn cluster_barrier(op: &Op) -> Option<Run> {
         return once(|cx| {
             cx.warp.cluster_ticket = cx.cluster_barrier.generation;
             cx.cluster_barrier.arrived_warps += 1;
-            cx.warp.clock.release(cx.warp.id, &mut cx.cluster_barrier.arrivals);
+            cx.warp.clock.release(&mut cx.cluster_barrier.arrivals);
             Ok(())
         });
     }
@@ -119,19 +117,10 @@ fn mbarrier(op: &Op) -> Option<Run> {
     op.ignore_ordering();
     op.ignore(&["b64"]);
     op.space();
-    match op.one_of(&["init", "inval", "arrive", "try_wait", "test_wait", "expect_tx"])? {
-        action @ ("init" | "inval") => {
-            let (address, count) = (op.address(0)?, if action == "init" { op.value(1) } else { None });
-            each_lane(move |cx, lane| {
-                aligned(address.get(cx), 8)?;
-                let (rank, offset) = cx.find_shared(address.get(cx), 8)?;
-                match count.map(|count| cx[count][lane] as u32) {
-                    Some(0) => fail!(LAUNCH_FAILED, "an mbarrier must count at least one arrival"),
-                    Some(count) => cx.blocks[rank].mbarriers.insert(offset, Mbarrier::new(count)),
-                    None => cx.blocks[rank].mbarriers.remove(&offset),
-                };
-                Ok(())
-            })
+    match op.one_of(&["init", "arrive", "try_wait", "test_wait", "expect_tx"])? {
+        "init" => {
+            let (address, count) = (op.address(0)?, op.value(1)?);
+            each_lane(move |cx, lane| cx.init_mbarrier(address.get(cx), cx[count][lane] as u32))
         }
         "try_wait" => wait(op, true),
         "test_wait" => wait(op, false),
@@ -147,7 +136,7 @@ fn mbarrier(op: &Op) -> Option<Run> {
                 let phase = cx.with_mbarrier(address.get(cx), |mbarrier, warp| {
                     mbarrier.settle()?;
                     mbarrier.expected_bytes += if expects { amount.into() } else { 0 };
-                    warp.clock.release(warp.id, &mut mbarrier.arrivals);
+                    warp.clock.release(&mut mbarrier.arrivals);
                     mbarrier.arrive(if expects { arrives.into() } else { amount })
                 })?;
                 if let Some(state) = state {

@@ -30,13 +30,13 @@ pub(crate) struct Block {
 }
 
 impl Cluster {
-    pub(super) fn new(launch: &Launch, position: [u32; 3]) -> Result<Self> {
+    pub(super) fn new(launch: &Launch, number: u32) -> Result<Self> {
         let mut cluster = Self { warps: Vec::new(), blocks: Vec::new(), barrier: Barrier::default() };
         for rank in 0..launch.cluster.iter().product() {
-            let within = coordinates(rank, launch.cluster);
-            let index = [0, 1, 2].map(|axis| position[axis] * launch.cluster[axis] + within[axis]);
+            let index = launch.block_index(number, rank);
             for first_thread in (0..launch.threads()).step_by(32) {
-                let mut warp = Warp::new(launch, cluster.warps.len(), rank as usize, first_thread);
+                let mut warp =
+                    Warp::new(launch, Clock::start(number, cluster.warps.len()), rank as usize, first_thread);
                 for (name, slot) in &launch.kernel.program.specials {
                     *warp.register(*slot) = special(name, launch, index, rank, first_thread)?;
                 }

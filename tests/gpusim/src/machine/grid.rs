@@ -1,48 +1,24 @@
 //! Starts a launch's clusters one after another, and keeps several resident only when one spins on memory.
 
-use std::cell::Cell;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::cluster::Cluster;
-use super::warp::Row;
+use super::global::GlobalShadow;
+use super::kernel::Kernel;
 use crate::card::CARD;
 use crate::error::{Result, require};
 use crate::heap::Heap;
-use crate::isa::{self, Decoded};
-use crate::ptx::Program;
+use crate::queue::Stream;
 
 /// After this many turns in which nothing is written, a spinning kernel must be waiting for another stream.
-const SPINS_BEFORE_SLEEP: u32 = 20_000;
+const SPINS_BEFORE_SLEEP: u32 = 2_000;
 /// How long it may wait while no other stream does anything.
 const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 30 });
 
 /// Turns in which any launch on any host thread got somewhere.
 static PROGRESS: AtomicU32 = AtomicU32::new(0);
-
-pub(crate) struct Kernel {
-    pub program: Program,
-    pub code: Vec<Decoded>,
-    pub constants: Vec<Row>,
-    pub dynamic_shared_limit: AtomicUsize,
-}
-
-impl Kernel {
-    pub(crate) fn new(program: Program) -> Result<Self> {
-        Ok(Self {
-            code: isa::decode(&program)?,
-            constants: program.constants.iter().map(|&bits| Row([bits; 32])).collect(),
-            dynamic_shared_limit: (48_usize << 10).saturating_sub(program.shared_bytes).into(),
-            program,
-        })
-    }
-
-    /// Registers are not counted: their number is known only to the assembler, which never runs.
-    pub(crate) fn blocks_per_sm(&self, threads: u32, dynamic_shared: usize) -> usize {
-        let by_memory = (CARD.shared_bytes_per_block + 1024) / (self.program.shared_bytes + dynamic_shared + 1024);
-        by_memory.min(2048 / threads.max(64) as usize)
-    }
-}
 
 pub(crate) struct Launch<'a> {
     pub kernel: &'a Kernel,
@@ -59,6 +35,7 @@ pub(crate) struct Launch<'a> {
     /// Whether the kernel let its dependents start before it had waited for its own predecessor.
     pub released_early: Cell<bool>,
     pub wrote_global: Cell<bool>,
+    pub(super) shadow: RefCell<GlobalShadow>,
 }
 
 impl Launch<'_> {
@@ -66,9 +43,17 @@ impl Launch<'_> {
         self.block.iter().product()
     }
 
+    fn clusters(&self) -> [u32; 3] {
+        [0, 1, 2].map(|axis| self.grid[axis] / self.cluster[axis])
+    }
+
+    pub(super) fn block_index(&self, cluster: u32, rank: u32) -> [u32; 3] {
+        let (position, within) = (coordinates(cluster, self.clusters()), coordinates(rank, self.cluster));
+        [0, 1, 2].map(|axis| position[axis] * self.cluster[axis] + within[axis])
+    }
+
     pub(crate) fn run(&self) -> Result {
-        let extents = [0, 1, 2].map(|axis| self.grid[axis] / self.cluster[axis]);
-        let mut unstarted = (0..extents.iter().product()).map(|index| Cluster::new(self, coordinates(index, extents)));
+        let mut unstarted = (0..self.clusters().iter().product()).map(|number| Cluster::new(self, number));
         let blocks = CARD.sms * self.kernel.blocks_per_sm(self.threads(), self.dynamic_shared);
         let room = (blocks / self.cluster.iter().product::<u32>() as usize).max(1);
         let mut resident = Vec::new();
@@ -107,6 +92,7 @@ impl Stall {
         if self.spins < SPINS_BEFORE_SLEEP {
             return false;
         }
+        Stream::start_idle_streams();
         std::thread::sleep(Duration::from_millis(1));
         let progress = PROGRESS.load(Relaxed);
         self.seen.take_if(|(seen, _)| *seen != progress);

@@ -3,14 +3,17 @@
 mod barrier;
 mod cluster;
 mod copies;
+mod global;
 mod grid;
+mod kernel;
 mod memory;
 mod races;
+mod shared;
 mod warp;
 
-pub(crate) use barrier::Mbarrier;
 pub(crate) use copies::{CopyGroups, Piece};
-pub(crate) use grid::{Kernel, Launch};
-pub(crate) use memory::{LOCAL_WINDOW, PARAM_WINDOW, SHARED_START, SHARED_WINDOW, Space, aligned, shared_address};
+pub(crate) use kernel::{Kernel, KernelCall};
+pub(crate) use memory::{LOCAL_WINDOW, PARAM_WINDOW, SHARED_WINDOW, Space, aligned};
 pub(crate) use races::Access;
+pub(crate) use shared::{SHARED_START, shared_address};
 pub(crate) use warp::{Context, Flow, POISON_ROW, lanes};

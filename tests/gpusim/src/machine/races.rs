@@ -1,31 +1,48 @@
-//! Finds shared-memory races between warps, with vector clocks: an access must be ordered, by some chain of barriers,
-//! after the last conflicting one.
+//! Finds races between warps, with vector clocks: an access must be ordered, by some chain of barriers, after the last
+//! conflicting one.
 
-/// For each warp of the cluster, the last of its epochs that is known to be over.
+/// What is known to lie in the past of a warp, or of a barrier.
 #[derive(Clone, Default)]
 pub(crate) struct Clock {
+    cluster: u32,
+    warp: usize,
+    /// For each warp of the cluster, the last of its epochs that is over.
     epochs: Vec<u32>,
-    /// Whether a `griddepcontrol.wait` lies in the past.
+    /// A `griddepcontrol.wait`.
     pub predecessor_is_done: bool,
+    /// An atomic or volatile read of global memory, which is taken to order everything that other clusters did.
+    pub has_read_a_flag: bool,
 }
 
 impl Clock {
-    pub(super) fn start(warp: usize) -> Self {
+    pub(super) fn start(cluster: u32, warp: usize) -> Self {
         let mut epochs = vec![0; warp + 1];
         epochs[warp] = 1;
-        Self { epochs, predecessor_is_done: false }
+        Self { cluster, warp, epochs, ..Self::default() }
     }
 
     pub(crate) fn acquire(&mut self, other: &Clock) {
         self.epochs.resize(self.epochs.len().max(other.epochs.len()), 0);
         self.epochs.iter_mut().zip(&other.epochs).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
         self.predecessor_is_done |= other.predecessor_is_done;
+        self.has_read_a_flag |= other.has_read_a_flag;
     }
 
-    /// Publishes the past of `warp`, which owns this clock, and starts its next epoch.
-    pub(crate) fn release(&mut self, warp: usize, into: &mut Clock) {
+    /// Publishes a warp's past, and starts its next epoch.
+    pub(crate) fn release(&mut self, into: &mut Clock) {
         into.acquire(self);
-        self.epochs[warp] += 1;
+        self.epochs[self.warp] += 1;
+    }
+
+    /// An access by this clock's warp.
+    #[inline(always)]
+    pub(super) fn stamp(&self, pc: usize, access: Access) -> Stamp {
+        let (epoch, warp) = (self.epochs[self.warp], self.warp as u8);
+        Stamp { epoch, cluster: self.cluster, pc: pc as u32, warp, bytes: 0, access }
+    }
+
+    pub(super) fn has_heard_from(&self, warp: usize) -> bool {
+        self.epochs.get(warp).is_some_and(|&epoch| epoch > 0)
     }
 
     #[inline(always)]
@@ -48,6 +65,7 @@ pub(crate) enum Access {
 #[derive(Clone, Copy)]
 pub(super) struct Stamp {
     epoch: u32,
+    pub cluster: u32,
     pub pc: u32,
     pub warp: u8,
     /// One bit for each byte of the word.
@@ -55,18 +73,15 @@ pub(super) struct Stamp {
     access: Access,
 }
 
-const NEVER: Stamp = Stamp { epoch: 0, pc: 0, warp: 0, bytes: 0, access: Access::Plain };
+const NEVER: Stamp = Stamp { epoch: 0, cluster: 0, pc: 0, warp: 0, bytes: 0, access: Access::Plain };
 
 impl Stamp {
     #[inline(always)]
-    pub(super) fn now(clock: &Clock, warp: usize, pc: usize, access: Access) -> Self {
-        Self { epoch: clock.epochs[warp], pc: pc as u32, warp: warp as u8, bytes: 0, access }
-    }
-
-    #[inline(always)]
     fn races_with(self, earlier: Stamp, clock: &Clock) -> bool {
+        let is_ordered =
+            || if earlier.cluster == self.cluster { clock.has_seen(earlier) } else { clock.has_read_a_flag };
         let both_atomic = self.access == Access::Atomic && earlier.access == Access::Atomic;
-        !clock.has_seen(earlier) && self.bytes & earlier.bytes != 0 && !both_atomic
+        self.bytes & earlier.bytes != 0 && !is_ordered() && !both_atomic
     }
 }
 
@@ -76,7 +91,7 @@ pub(super) enum Race {
     NoProxyFence(Stamp),
 }
 
-/// The last read and the last write of each word of a block's shared memory.
+/// The last read and the last write of each word of some memory.
 pub(crate) struct Shadow {
     reads: Vec<Stamp>,
     writes: Vec<Stamp>,

@@ -63,8 +63,6 @@ pub(crate) struct Path {
 }
 
 pub(crate) struct Warp {
-    /// Counted over the whole cluster.
-    pub id: usize,
     /// Its block's rank in the cluster.
     pub rank: usize,
     pub first_thread: u32,
@@ -86,20 +84,19 @@ pub(crate) struct Warp {
 }
 
 impl Warp {
-    pub(super) fn new(launch: &Launch, id: usize, rank: usize, first_thread: u32) -> Self {
+    pub(super) fn new(launch: &Launch, clock: Clock, rank: usize, first_thread: u32) -> Self {
         let program = &launch.kernel.program;
         let live = u32::MAX >> (first_thread + 32).saturating_sub(launch.threads());
         let mut local = vec![0; 32 * program.local_bytes];
         poison(&mut local);
         Self {
-            id,
             rank,
             first_thread,
             live,
             paths: vec![Path { pc: 0, mask: live, is_waiting: false }],
             registers: vec![POISON_ROW; program.registers as usize],
             local,
-            clock: Clock::start(id),
+            clock,
             barrier_ticket: None,
             cluster_ticket: 0,
             copies: CopyGroups::default(),

@@ -16,6 +16,14 @@ KERNEL missing_barrier(int* out) {
   out[threadIdx.x] = tile[63 - threadIdx.x];
 }
 
+KERNEL blocks_collide(int* out) { ++out[threadIdx.x]; }
+
+KERNEL tile_over_mbarrier(int*) {
+  __shared__ u64 full;
+  init(&full, 1);
+  if (threadIdx.x == 63) full = 0, expect(&full, 0);
+}
+
 KERNEL barrier_too_large(int*) { asm volatile("bar.sync 1, 96;"); }
 
 KERNEL endless_spin(volatile int* flag) {
@@ -58,9 +66,9 @@ KERNEL missing_proxy_fence(int*) {
 KERNEL product_before_and_after_wait(float* out) {
   float d[4];
   product_of_zeros<true>(d);
-  out[0] = d[0];
+  if (threadIdx.x == 0) out[0] = d[0];
   finish_product(d);
-  out[1] = d[0];
+  if (threadIdx.x == 0) out[1] = d[0];
 }
 
 KERNEL copy_before_and_after_wait(float* out) {

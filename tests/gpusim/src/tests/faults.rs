@@ -12,7 +12,9 @@ fn each_fault_is_named_and_placed() {
         ("past_global", &["4 bytes at offset 256 of an allocation of 256", "thread 63", "test.cu:1)"][..]),
         ("misaligned", &["4 past a multiple of 8"]),
         ("past_shared", &["offset 252 of 252 bytes of shared memory", "thread 63"]),
-        ("missing_barrier", &["no barrier orders this write after the read by warp 0"]),
+        ("missing_barrier", &["this write to shared memory", "after the read by block [0, 0, 0], warp 0"]),
+        ("blocks_collide", &["this read of an allocation", "after the write by block [0, 0, 0]"]),
+        ("tile_over_mbarrier", &["the mbarrier at offset 0 has been overwritten"]),
         ("barrier_too_large", &["deadlock", "warps [0, 1]", "`bar.sync`"]),
         ("endless_spin", &["deadlock"]),
         ("traps", &["trapped"]),
@@ -20,7 +22,7 @@ fn each_fault_is_named_and_placed() {
         ("too_many_bytes", &["deadlock", "expects 48 bytes and was sent 32"]),
         ("missing_proxy_fence", &["no fence.proxy.async"]),
     ] {
-        let message = call(&KERNELS, name, 1, 64, &[upload(&[0; 64])]).run(None).expect_err(name).message;
+        let message = call(&KERNELS, name, 2, 64, &[upload(&[0; 64])]).run(None).expect_err(name).message;
         assert!(message.starts_with(name) && parts.iter().all(|part| message.contains(part)), "{message}");
     }
 }

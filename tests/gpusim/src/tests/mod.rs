@@ -6,9 +6,10 @@ mod results;
 use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
 
-use crate::api::kernels::{KernelCall, Module, load};
+use crate::api::kernels::{Module, load};
 use crate::api::nvrtc::{nvrtcCompileProgram, nvrtcCreateProgram, nvrtcGetCUBIN, nvrtcGetProgramLog};
 use crate::heap::Heap;
+use crate::machine::KernelCall;
 use crate::tensor_map::TensorMap;
 
 fn compile(source: &str) -> &'static Module {
