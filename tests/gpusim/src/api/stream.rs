@@ -33,8 +33,8 @@ driver_calls! {
         *stream = handle(Stream::new());
     }
 
-    fn cuStreamDestroy_v2(stream: Box<Arc<Stream>>) {
-        stream.mark().wait();
+    fn cuStreamDestroy_v2(stream: *mut Arc<Stream>) {
+        Box::from_raw(stream).mark().wait();
     }
 
     fn cuStreamSynchronize(stream: &Arc<Stream>) {

@@ -15,7 +15,7 @@ use crate::queue::Stream;
 /// After this many turns in which nothing is written, a spinning kernel must be waiting for another stream.
 const SPINS_BEFORE_SLEEP: u32 = 2_000;
 /// How long it may wait while no other stream does anything.
-const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 30 });
+const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 2 } else { 30 });
 
 /// Turns in which any launch on any host thread got somewhere.
 static PROGRESS: AtomicU32 = AtomicU32::new(0);

@@ -76,7 +76,7 @@ fn tokenize(text: &str) -> Vec<(&str, Origin)> {
     let files: HashMap<&str, &str> = text
         .lines()
         .filter_map(|line| line.trim().strip_prefix(".file")?.split_once('"'))
-        .map(|(number, rest)| (number.trim(), rest.split('"').next().unwrap_or(rest)))
+        .filter_map(|(number, rest)| Some((number.trim(), rest.split('"').next()?.rsplit('/').next()?)))
         .collect();
     let mut call_chains: HashMap<Vec<&str>, Arc<str>> = HashMap::new();
     let mut origin = Origin::default();

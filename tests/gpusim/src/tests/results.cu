@@ -32,6 +32,11 @@ KERNEL wait_for_last_block(volatile int* flags) {
   if (threadIdx.x == 40) flags[blockIdx.x] = flags[blockIdx.x + 1] + 1;
 }
 
+KERNEL swap_flags(volatile int* mine, volatile int* theirs) {
+  *mine = 1;
+  while (*theirs == 0) __nanosleep(20);
+}
+
 KERNEL pass_round_cluster(int* out) {
   __shared__ int inbox;
   u32 next;

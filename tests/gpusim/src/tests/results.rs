@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use half::bf16;
 
 use super::{KernelCall, Module, call, compile, download, tensor_map, upload};
+use crate::queue::{Stream, Work};
 
 static KERNELS: LazyLock<&Module> = LazyLock::new(|| compile(include_str!("results.cu")));
 
@@ -83,4 +84,17 @@ fn a_box_is_swizzled_and_its_overhang_is_zero() {
         let expected = if row < 6 { 1 + 64 * row + column } else { 0 };
         assert_eq!(usize::from(tile[64 * row + 8 * ((column / 8) ^ row) + column % 8]), expected);
     }
+}
+
+#[test]
+fn work_runs_only_when_waited_for_and_streams_may_spin_on_each_other() {
+    let (first, second, ping, pong) = (Stream::new(), Stream::new(), upload(&[0]), upload(&[0]));
+    // SAFETY: kernels check their own accesses.
+    unsafe {
+        first.submit(Work::Kernel(call(&KERNELS, "swap_flags", 1, 1, &[ping, pong])));
+        second.submit(Work::Kernel(call(&KERNELS, "swap_flags", 1, 1, &[pong, ping])));
+    }
+    assert_eq!(download::<i32>(ping, 1), [0]);
+    assert!(first.mark().wait().is_some());
+    assert_eq!([ping, pong].map(|flag| download::<i32>(flag, 1)[0]), [1, 1]);
 }
