@@ -12,6 +12,7 @@ mod error;
 mod executor;
 mod launch;
 mod memory;
+mod model;
 mod moe;
 mod norm;
 mod products;
@@ -22,6 +23,7 @@ mod tune;
 
 pub use checks::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub use error::Error;
+pub use model::{Profile, Profiler, StepShape};
 pub use tune::{Tuned, Tuner};
 
 /// Zero on a machine with no card. A card that is there but unusable is an error.

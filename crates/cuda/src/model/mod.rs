@@ -1,0 +1,123 @@
+//! A program bound to device memory and to a plan. `pass` turns its operations into launches.
+
+mod pass;
+mod profile;
+mod weights;
+
+use std::collections::HashMap;
+
+use octavo_ops::{CacheId, Columns, Op, Program, Scoring};
+use octavo_resolver::{Layer, Plan};
+use pass::Pass;
+pub use profile::{Profile, Profiler, StepShape};
+pub(crate) use weights::Weights;
+
+use crate::attention::{self, Expansion};
+use crate::batch::{Batch, Cache, PAGE_TOKENS};
+use crate::error::{Error, Result};
+use crate::launch::Launch;
+use crate::memory::Memory;
+use crate::products;
+use crate::queue::{Needs, Queue, Workspace};
+use crate::tensor::{Input, Logits, Rows};
+
+pub(crate) struct Model {
+    /// To be run, to their end, once the weights have loaded.
+    pub(crate) finishing: Vec<Launch>,
+    program: Program,
+    plan: Plan,
+    weights: Weights,
+    buffers: Vec<Rows>,
+    caches: Vec<Cache>,
+    expansions: HashMap<CacheId, Expansion>,
+}
+
+impl Model {
+    /// It has no cache until [`Self::allocate_cache`].
+    pub(crate) fn new(
+        memory: &mut Memory,
+        program: &Program,
+        weights: Weights,
+        plan: &Plan,
+        step_tokens: usize,
+    ) -> Result<Self> {
+        if let Some(reason) = program.all_ops().find_map(|op| unsupported(program, op)) {
+            return Err(Error::Setup(format!("this model cannot run on a GPU: {reason}; pass --device cpu")));
+        }
+        let buffer = |&width: &usize| Ok(Rows::packed(memory.zeroed(step_tokens * width * size_of::<u16>())?, width));
+        let buffers = program.buffers.iter().map(buffer).collect::<Result<_>>()?;
+        let mut queue = Queue::new(&plan.card, Workspace::new(&mut Memory::dry(), Needs::default())?);
+        let mut expansions = HashMap::new();
+        for op in program.all_ops() {
+            if let Op::AttendLatent(op) = op {
+                expansions.insert(op.cache, Expansion::new(&mut queue, memory, op, weights.matrix(op.expand))?);
+            }
+        }
+        Ok(Self {
+            finishing: queue.launches,
+            program: program.clone(),
+            plan: plan.clone(),
+            weights,
+            buffers,
+            caches: Vec::new(),
+            expansions,
+        })
+    }
+
+    /// What one page takes in all layers together.
+    pub(crate) fn page_bytes(&self) -> usize {
+        self.program.caches.iter().sum::<usize>() * PAGE_TOKENS * size_of::<u16>()
+    }
+
+    pub(crate) fn allocate_cache(&mut self, memory: &mut Memory, pages: usize) -> Result<()> {
+        let cache = |values: &usize| {
+            Ok(Cache { start: memory.zeroed(pages * PAGE_TOKENS * values * size_of::<u16>())?, pages })
+        };
+        self.caches = self.program.caches.iter().map(cache).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// From the batch's token ids to [`Self::hidden`].
+    pub(crate) fn forward(&self, queue: &mut Queue, batch: &Batch) {
+        queue.scope(|queue| Pass::new(self, queue, batch).run(&self.program.ops));
+    }
+
+    /// The draft layer, from [`Self::hidden`] and each row's next token back to [`Self::hidden`].
+    pub(crate) fn draft(&self, queue: &mut Queue, batch: &Batch) {
+        let draft = self.program.draft.as_ref().expect("drafts are only asked of a program with a draft layer");
+        queue.scope(|queue| Pass::new(self, queue, batch).run(&draft.ops));
+    }
+
+    pub(crate) fn hidden(&self) -> Rows {
+        self.rows(self.program.head.input)
+    }
+
+    /// Without the head's scale.
+    pub(crate) fn logits(&self, queue: &mut Queue, hidden: Rows, tokens: usize, output: Logits) {
+        let choice = self.plan.choice(&Layer::head(&self.program), tokens);
+        let (input, weight) =
+            (Input { tokens, rows: hidden, fp8: None }, self.weights.matrix(self.program.head.weight));
+        queue.scope(|queue| products::logits(queue, choice, input, weight, output));
+    }
+
+    fn rows(&self, columns: Columns) -> Rows {
+        self.buffers[columns.buffer.0].columns(columns.first, columns.width)
+    }
+}
+
+/// What the resolver does not judge, since it only knows products.
+fn unsupported(program: &Program, op: &Op) -> Option<String> {
+    match op {
+        Op::Embed(op) if program.matrix(op.table).format.is_fp8() => Some("its embeddings are FP8".into()),
+        Op::Experts(op) if op.routing.top_k + op.shared > 32 || op.held.len() + op.shared > 1024 => {
+            Some("it has more than 1,024 experts, or takes more than 32 for a token".into())
+        }
+        Op::Experts(op) if matches!(op.routing.scoring, Scoring::GroupedSigmoid { groups: 33.., .. }) => {
+            Some("its experts form more than 32 groups".into())
+        }
+        Op::Project(op) if op.output.width % 8 != 0 || op.output.first % 8 != 0 => {
+            Some(format!("a projection is {} wide, which is not a multiple of 8", op.output.width))
+        }
+        op => attention::unsupported(op),
+    }
+}

@@ -1,0 +1,241 @@
+//! Turns a list of operations into launches, fusing neighbours where the plan's kernels can.
+
+use octavo_ops::{self as ops, Columns, MatrixId, Op};
+use octavo_resolver::{Backend, Choice, Layer};
+
+use super::Model;
+use crate::attention::{self, GroupedOperands, LatentOperands};
+use crate::batch::Batch;
+use crate::moe::Router;
+use crate::norm::{self, AddNorm};
+use crate::products::{self, latency};
+use crate::queue::Queue;
+use crate::tensor::{Fp8Rows, Input, Logits, Partial, Ptr};
+
+pub(super) struct Pass<'a, 'card> {
+    model: &'a Model,
+    queue: &'a mut Queue<'card>,
+    batch: &'a Batch,
+    /// Room for the FP8 copy of a norm's output.
+    fp8_room: Ptr,
+    /// What that room holds.
+    fp8: Option<(Columns, Fp8Rows)>,
+}
+
+impl<'a, 'card> Pass<'a, 'card> {
+    pub(super) fn new(model: &'a Model, queue: &'a mut Queue<'card>, batch: &'a Batch) -> Self {
+        let normed_width = |op: &Op| match op {
+            Op::AddNorm(ops::AddNorm { output, .. }) | Op::Norm(ops::Norm { output, .. }) => output.width,
+            _ => 0,
+        };
+        let widest = model.program.all_ops().map(normed_width).max().unwrap_or(0);
+        let fp8_room = queue.scratch::<u8>(Fp8Rows::bytes(batch.tokens, widest));
+        Self { model, queue, batch, fp8_room, fp8: None }
+    }
+
+    pub(super) fn run(&mut self, mut ops: &[Op]) {
+        while !ops.is_empty() {
+            let mark = self.queue.scratch_mark();
+            ops = self.next(ops);
+            self.queue.release_scratch(mark);
+        }
+    }
+
+    /// Queues the first operation, or the first two as one, and gives the rest.
+    fn next<'o>(&mut self, ops: &'o [Op]) -> &'o [Op] {
+        match ops {
+            [branch, Op::AddNorm(op), rest @ ..] => {
+                let partial = self.partial_sum(branch);
+                self.add_norm(partial, op, rest);
+                rest
+            }
+            [Op::Norm(norm), Op::Project(op), rest @ ..] if self.can_fuse(norm, op, rest) => {
+                let weight = self.model.weights.vector(norm.weight);
+                self.project(norm.input, Some(latency::InputNorm { weight, epsilon: norm.epsilon }), op, rest);
+                rest
+            }
+            [op, rest @ ..] => {
+                match op {
+                    Op::Norm(op) => self.norm(op, rest),
+                    Op::Project(op) => self.project(op.input, None, op, rest),
+                    Op::Attend(op) => self.attend(op),
+                    Op::AttendLatent(op) => self.attend_latent(op),
+                    _ => unreachable!("a partial sum is followed by the operation that completes it"),
+                }
+                rest
+            }
+            [] => ops,
+        }
+    }
+
+    fn partial_sum(&mut self, op: &Op) -> Partial {
+        let Model { program, weights, .. } = self.model;
+        match op {
+            Op::Embed(op) => {
+                let (table, output) = (weights.matrix(op.table), self.model.rows(op.output));
+                norm::embed(self.queue, self.batch.tokens, self.batch.token_ids, table, op.first_token, output);
+                Partial::whole(output)
+            }
+            Op::Project(op) => {
+                self.project(op.input, None, op, &[]);
+                Partial::whole(self.model.rows(op.output))
+            }
+            Op::Mlp(op) => {
+                let (choice, input) = (self.choice(Layer::mlp(program, op)), self.input(op.input));
+                products::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down))
+            }
+            Op::Experts(op) => self.experts(op),
+            _ => unreachable!("only a partial sum is added to the residual"),
+        }
+    }
+
+    fn experts(&mut self, op: &ops::Experts) -> Partial {
+        let Model { program, weights, .. } = self.model;
+        let (input, stride) = (self.input(op.input), op.routing.experts.next_multiple_of(4));
+        let logits = Logits { start: self.queue.scratch::<f32>(input.tokens * stride), stride };
+        let choice = self.choice(Layer::router(program, op));
+        products::logits(self.queue, choice, input, weights.matrix(op.router), logits);
+        let router = Router {
+            routing: op.routing,
+            held: op.held.clone(),
+            shared: op.shared,
+            logits,
+            bias: op.bias.map_or(Ptr::NULL, |bias| weights.vector(bias)),
+            positions: self.batch.positions,
+        };
+        let choice = self.choice(Layer::experts(program, op));
+        products::experts(self.queue, choice, input, &router, [op.gate_up, op.down].map(|id| weights.matrix(id)))
+    }
+
+    fn project(&mut self, input: Columns, norm: Option<latency::InputNorm>, op: &ops::Project, rest: &[Op]) {
+        let (choice, weight) =
+            (self.choice(Layer::project(&self.model.program, op)), self.model.weights.matrix(op.weight));
+        let (input, output) = (self.input(input), self.model.rows(op.output));
+        if choice.backend != Backend::Latency {
+            return products::project(self.queue, choice, input, weight, output);
+        }
+        // Attention over a few short sequences leaves memory idle, which is time to fetch the weights that follow it.
+        let ahead = match rest {
+            [Op::Attend(_) | Op::AttendLatent(_), Op::Project(next), ..]
+                if input.tokens <= 4 && !crate::knob("no-ahead") =>
+            {
+                latency::Ahead::of(self.model.weights.matrix(next.weight))
+            }
+            _ => latency::Ahead::default(),
+        };
+        latency::project(self.queue, choice.tile, input, weight, output, latency::Extras { norm, ahead });
+    }
+
+    /// A projection can take the norm of its own input, if nothing else wants that norm.
+    fn can_fuse(&self, norm: &ops::Norm, op: &ops::Project, rest: &[Op]) -> bool {
+        let choice = self.choice(Layer::project(&self.model.program, op));
+        choice.backend == Backend::Latency
+            && op.input == norm.output
+            && !self.is_read_later(norm.output, rest)
+            && latency::can_norm_input(choice.tile, self.model.weights.matrix(op.weight).matrix)
+    }
+
+    fn add_norm(&mut self, partial: Partial, op: &ops::AddNorm, rest: &[Op]) {
+        let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
+        let residual = Some(self.model.rows(op.residual));
+        AddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain }.queue(self.queue);
+    }
+
+    fn norm(&mut self, op: &ops::Norm, rest: &[Op]) {
+        self.plain_norm(Partial::whole(self.model.rows(op.input)), op.weight, op.epsilon, op.output, rest)
+            .queue(self.queue);
+    }
+
+    /// Writes the output in the forms that its readers want: FP8 for the next product, bf16 for any other.
+    fn plain_norm(
+        &mut self,
+        partial: Partial,
+        weight: ops::VectorId,
+        epsilon: f32,
+        output: Columns,
+        rest: &[Op],
+    ) -> AddNorm {
+        let tokens = self.batch.tokens;
+        let wants_fp8 = rest.first().is_some_and(|next| self.wants_fp8(next, output));
+        self.fp8 = wants_fp8.then(|| (output, Fp8Rows::at(self.fp8_room, tokens, output.width)));
+        let only_fp8 = wants_fp8 && !matches!(rest[0], Op::Experts(_)) && !self.is_read_later(output, &rest[1..]);
+        AddNorm {
+            tokens,
+            partial,
+            scale: 1.0,
+            residual: None,
+            starts_residual: false,
+            weight: self.model.weights.vector(weight),
+            epsilon,
+            output: (!only_fp8).then(|| self.model.rows(output)),
+            fp8_output: self.fp8.map(|(_, rows)| rows),
+        }
+    }
+
+    fn wants_fp8(&self, op: &Op, columns: Columns) -> bool {
+        let program = &self.model.program;
+        let (layer, weight): (Layer, MatrixId) = match op {
+            Op::Project(op) if op.input == columns => (Layer::project(program, op), op.weight),
+            Op::Mlp(op) if op.input == columns => (Layer::mlp(program, op), op.gate_up),
+            Op::Experts(op) if op.input == columns => (Layer::experts(program, op), op.gate_up),
+            _ => return false,
+        };
+        products::wants_fp8(
+            self.queue.card,
+            self.choice(layer).backend,
+            self.model.weights.matrix(weight).matrix.format,
+        )
+    }
+
+    /// Whether anything reads the columns' buffer before they are written again.
+    fn is_read_later(&self, columns: Columns, rest: &[Op]) -> bool {
+        for (inputs, output) in rest.iter().map(operands) {
+            if inputs.iter().any(|input| input.buffer == columns.buffer) {
+                return true;
+            }
+            if output == columns {
+                return false;
+            }
+        }
+        self.model.program.head.input.buffer == columns.buffer
+    }
+
+    fn attend(&mut self, op: &ops::Attend) {
+        let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
+        let cache = self.model.caches[op.cache.0];
+        attention::grouped(self.queue, self.batch, op, GroupedOperands { queries, keys, values, output, cache });
+    }
+
+    fn attend_latent(&mut self, op: &ops::AttendLatent) {
+        let Model { weights, caches, expansions, .. } = self.model;
+        let [queries, latent, output] = [op.queries, op.latent, op.output].map(|columns| self.model.rows(columns));
+        let (latent_norm, expansion, cache) =
+            (weights.vector(op.latent_norm), expansions[&op.cache], caches[op.cache.0]);
+        let operands = LatentOperands { queries, latent, output, latent_norm, expansion, cache };
+        attention::latent(self.queue, self.batch, op, operands);
+    }
+
+    fn choice(&self, layer: Layer) -> Choice {
+        self.model.plan.choice(&layer, self.batch.tokens)
+    }
+
+    /// The FP8 copy goes to the first operation that reads it, which is the one that it was made for.
+    fn input(&mut self, columns: Columns) -> Input {
+        let fp8 = self.fp8.take().filter(|&(copied, _)| copied == columns).map(|(_, rows)| rows);
+        Input { tokens: self.batch.tokens, rows: self.model.rows(columns), fp8 }
+    }
+}
+
+/// What an operation reads, and what it writes.
+fn operands(op: &Op) -> (Vec<Columns>, Columns) {
+    match op {
+        Op::Embed(op) => (vec![], op.output),
+        Op::AddNorm(op) => (vec![op.partial, op.residual], op.output),
+        Op::Norm(op) => (vec![op.input], op.output),
+        Op::Project(op) => (vec![op.input], op.output),
+        Op::Attend(op) => (vec![op.queries, op.keys, op.values], op.output),
+        Op::AttendLatent(op) => (vec![op.queries, op.latent], op.output),
+        Op::Mlp(op) => (vec![op.input], op.output),
+        Op::Experts(op) => (vec![op.input], op.output),
+    }
+}

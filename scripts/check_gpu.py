@@ -1,0 +1,239 @@
+#!/usr/bin/env python3
+"""Checks one build on a GPU: `doctor`, accuracy, compute-sanitizer and the load. Prints one table.
+
+It needs torch, transformers, aiohttp and psutil, and room for a 47 GB checkpoint under --work.
+"""
+
+import argparse
+import contextlib
+import functools
+import importlib.metadata
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+YARDSTICK = ROOT / "tests/yardstick"
+MINIS = [ROOT / "tests/models/deepseek-v3-mini", ROOT / "tests/models/mixtral-mini"]
+PATIENCE_S = 300
+
+LIMIT_16_BIT, LIMIT_FP8, LIMIT_GRANITE, CUT_MARGIN = 0.25, 0.95, 0.05, 1.25
+CUTS = {
+    "deepseek-v3-rank": ["--layers", "5", "--sharp"],
+    "deepseek-v3-wide": ["--layers", "4", "--sharp", "--set", '{"n_routed_experts": 32}'],
+    "mixtral-8x7b": ["--layers", "2", "--sharp"],
+    "llama-3-8b": ["--layers", "2", "--sharp"],
+    "granite-1b": [],
+}
+PROMPTS = {"short": ["2", "17", "65", "129", "300", "1100"], "long": ["8192"]}
+DECODE_PATHS = {f"decode by {size}": ["--max-num-batched-tokens", str(size)] for size in (1, 8)}
+DRAFTS = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}']
+# Small enough for several servers to share the card.
+MODEST = ["--kv-cache-memory-bytes", str(1 << 30), "--max-model-len", "8448", "--max-num-seqs", "16"]
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    passed: bool
+    result: str
+
+
+@dataclass(frozen=True)
+class Rig:
+    octavo: Path
+    work: Path
+    logs: Path
+    references: Path
+
+    def run(self, name: str, *command: object) -> tuple[bool, str]:
+        """Whether the command succeeds, and what it prints, which is also logged."""
+        words = list(map(str, command))
+        done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=PATIENCE_S)
+        with self.log(name).open("a") as log:
+            log.write(done.stdout)
+        return done.returncode == 0, done.stdout.strip()
+
+    def log(self, name: str) -> Path:
+        return self.logs / (re.sub(r"\W+", "-", name) + ".log")
+
+    @contextlib.contextmanager
+    def serve(self, name: str, model: Path, flags: Sequence[str], under: Sequence[str] = ()) -> Iterator[str]:
+        """Gives the URL of a server that is ready."""
+        command = [*under, str(self.octavo), "serve", str(model), "--device", "cuda", "--port", "0", *flags]
+        path, deadline = self.log(f"{name} server"), time.monotonic() + PATIENCE_S
+        with path.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+            try:
+                while "ready after" not in path.read_text():
+                    if server.poll() is not None or time.monotonic() > deadline:
+                        raise RuntimeError(f"no server: {last_line(path.read_text())}")
+                    time.sleep(0.05)
+                yield re.findall(r"listening on (http://[\d.]+:\d+)", path.read_text())[0]
+            finally:
+                # A wrapper reports when the server inside it ends, so that is the one to stop.
+                for process in children(server.pid) if under and server.poll() is None else [server.pid]:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(process, signal.SIGTERM)
+
+    def check(self, name: str, url: str, file: Path, limit: float = 0.0) -> Line:
+        passed, output = self.run(
+            name, sys.executable, YARDSTICK / "check.py", file, "--url", url, "--max-error", limit
+        )
+        return Line(name, passed, last_line(output))
+
+    @contextlib.contextmanager
+    def checkpoint(self, shape: str, flags: Sequence[str]) -> Iterator[Path]:
+        folder = Path(tempfile.mkdtemp(dir=self.work))
+        try:
+            passed, output = self.run(shape, sys.executable, YARDSTICK / "make_checkpoint.py", shape, folder, *flags)
+            if not passed:
+                raise RuntimeError(f"no checkpoint: {last_line(output)}")
+            yield folder
+        finally:
+            shutil.rmtree(folder)
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
+
+
+def children(ancestor: int) -> list[int]:
+    """The octavo processes under one that this script started."""
+    return [child.pid for child in psutil.Process(ancestor).children(recursive=True) if child.name() == "octavo"]
+
+
+def side_by_side(jobs: dict[str, Callable[[str], list[Line]]], at_once: int) -> list[Line]:
+    """A job that cannot run is a failed line, and the others go on."""
+
+    def attempt(name: str) -> list[Line]:
+        try:
+            return jobs[name](name)
+        except (RuntimeError, OSError, subprocess.SubprocessError) as error:
+            return [Line(name, False, str(error))]
+
+    with ThreadPoolExecutor(at_once) as pool:
+        return [line for lines in pool.map(attempt, jobs) for line in lines]
+
+
+def doctor(rig: Rig, name: str) -> list[Line]:
+    passed, output = rig.run(name, rig.octavo, "doctor")
+    return [Line(name, passed, last_line(output))]
+
+
+def mini(rig: Rig, model: Path, flags: list[str], limit: float, name: str) -> list[Line]:
+    with rig.serve(name, model, MODEST + flags) as url:
+        error = rig.check(name, url, model / "logprobs.jsonl", limit)
+        chats = rig.check(name, url, model / "chats.jsonl")
+    return [Line(name, error.passed and chats.passed, f"{error.result}; {chats.result}")]
+
+
+def minis(rig: Rig) -> list[Line]:
+    backends = {name: (["--moe-backend", name], LIMIT_FP8) for name in ("auto", "latency", "deepgemm", "cutlass")}
+    paths = backends | {name: (flags, LIMIT_16_BIT) for name, flags in DECODE_PATHS.items()}
+    runs = {f"{model.name}, {name}": (model, *path) for model in MINIS for name, path in paths.items()}
+    runs[f"{MINIS[0].name}, two drafts"] = (MINIS[0], DRAFTS, LIMIT_FP8)
+    return side_by_side({name: functools.partial(mini, rig, *run) for name, run in runs.items()}, 4)
+
+
+def sanitizer(rig: Rig, model: Path, backend: str, name: str) -> list[Line]:
+    chats = rig.logs / f"{model.name}-{backend}.jsonl"
+    chats.write_text("".join((model / "chats.jsonl").read_text().splitlines(keepends=True)[:6]))
+    with rig.serve(name, model, [*MODEST, "--moe-backend", backend], under=["compute-sanitizer"]) as url:
+        lines = [rig.check(name, url, model / "logprobs.jsonl", LIMIT_FP8), rig.check(name, url, chats)]
+    log = rig.log(f"{name} server").read_text()
+    return [Line(name, all(line.passed for line in lines) and "SUMMARY: 0 errors" in log, last_line(log).strip("= "))]
+
+
+def record(folder: Path, files: dict[str, Path]) -> dict[str, float]:
+    """Runs `reference.py` for each set of prompts on one load of the model, and gives the rounding errors."""
+    sys.path.insert(0, str(YARDSTICK))
+    reference = importlib.import_module("reference")
+    vars(reference)["load_model"] = functools.cache(reference.load_model)
+    errors = {}
+    for prompts, file in files.items():
+        sys.argv = ["reference.py", str(folder), "--out", str(file), "--lengths", *PROMPTS[prompts]]
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            reference.main()
+        errors[prompts] = float(printed.getvalue().split()[-1])
+    return errors
+
+
+def cut(rig: Rig, shape: str) -> list[Line]:
+    # The same torch draws the same checkpoint, so its references are kept.
+    kept = rig.references / f"torch-{importlib.metadata.version('torch').partition('+')[0]}"
+    files, rounding = {prompts: kept / f"{shape}.{prompts}.jsonl" for prompts in PROMPTS}, kept / f"{shape}.json"
+    with rig.checkpoint(shape, CUTS[shape]) as folder:
+        if not rounding.exists():
+            kept.mkdir(parents=True, exist_ok=True)
+            with ProcessPoolExecutor(1) as pool:
+                rounding.write_text(json.dumps(pool.submit(record, folder, files).result()) + "\n")
+        errors = json.loads(rounding.read_text())
+        limits = {key: LIMIT_GRANITE if shape == "granite-1b" else round(CUT_MARGIN * errors[key], 4) for key in errors}
+
+        def path(flags: list[str], sets: list[str], name: str) -> list[Line]:
+            with rig.serve(name, folder, MODEST + flags) as url:
+                return [rig.check(f"{name}, {prompts}", url, files[prompts], limits[prompts]) for prompts in sets]
+
+        paths = {name: (flags, ["short"]) for name, flags in DECODE_PATHS.items()}
+        paths["prefill"] = ([], list(PROMPTS))
+        return side_by_side({f"{shape} cut, {name}": functools.partial(path, *it) for name, it in paths.items()}, 2)
+
+
+def load(rig: Rig, shape: str) -> list[Line]:
+    with rig.checkpoint(shape, []) as folder, rig.serve(f"{shape} load", folder, ["--max-model-len", "16384"]) as url:
+        ready = re.findall(r"ready after [\d.]+ ?\w+", rig.log(f"{shape} load server").read_text())[0]
+        passed, output = rig.run(f"{shape} load", sys.executable, YARDSTICK / "load.py", "--url", url)
+    lines = [Line(f"{shape} load", passed, ready if passed else last_line(output))]
+    for case in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
+        name = f"{shape} {case.pop('case')}"
+        lines.append(Line(name, True, ", ".join(f"{figure} {value}" for figure, value in case.items())))
+    return lines
+
+
+def main() -> None:
+    parts, shapes = ["doctor", "minis", "sanitizer", "cuts", "load"], ["deepseek-v3-rank", "mixtral-8x7b", "llama-3-8b"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--cuts", nargs="+", choices=CUTS, default=list(CUTS))
+    parser.add_argument("--shapes", nargs="+", choices=CUTS, default=shapes, help="to put under load")
+    parser.add_argument("--octavo", type=Path, default=ROOT / "target/release/octavo")
+    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()), help="for checkpoints")
+    parser.add_argument("--logs", type=Path, default=ROOT / "target/gpu-logs")
+    parser.add_argument("--references", type=Path, default=YARDSTICK / "cuts", help="recorded here when missing")
+    args = parser.parse_args()
+    args.logs.mkdir(parents=True, exist_ok=True)
+    rig = Rig(args.octavo, args.work, args.logs, args.references)
+
+    watched = [(MINIS[0], "auto"), (MINIS[0], "deepgemm"), (MINIS[0], "cutlass"), (MINIS[1], "auto")]
+    sanitized = {
+        f"sanitizer, {m.name}, {backend}": functools.partial(sanitizer, rig, m, backend) for m, backend in watched
+    }
+    work: dict[str, Callable[[], list[Line]]] = {
+        "doctor": lambda: side_by_side({"doctor": functools.partial(doctor, rig)}, 1),
+        "minis": lambda: minis(rig),
+        "sanitizer": lambda: side_by_side(dict(sanitized), 4),
+        "cuts": lambda: side_by_side(dict.fromkeys(args.cuts, functools.partial(cut, rig)), 2),
+        "load": lambda: side_by_side(dict.fromkeys(args.shapes, functools.partial(load, rig)), 1),
+    }
+    passed = True
+    for line in (line for part in parts if part in args.only for line in work[part]()):
+        print(f"{'ok' if line.passed else 'FAIL':5}{line.name:46}{line.result}", flush=True)
+        passed &= line.passed
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
