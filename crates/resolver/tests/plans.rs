@@ -1,0 +1,206 @@
+//! Plans for real models' shapes, on every known card and on arbitrary ones.
+
+use std::path::Path;
+
+use octavo_model::{Layout, Model};
+use octavo_ops::{Format, Op, Program};
+use octavo_resolver::{Backend, Card, Facts, Layer, Plan, PlanError, Preferences, TunedConfig, Wish, resolve};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+const FAMILIES: [&str; 3] = ["deepseek-v3", "mixtral", "llama"];
+const FORMATS: [Format; 3] = [Format::Fp8Block, Format::Fp8Row, Format::Bf16];
+
+/// One of eight ranks for DeepSeek, and the whole model for the others.
+fn program(family: &str, format: Format) -> Program {
+    let (mini, ranks, sizes) = match family {
+        "deepseek-v3" => {
+            let sizes = json!({
+                "hidden_size": 7168, "q_lora_rank": 1536, "num_attention_heads": 128, "num_key_value_heads": 128,
+                "intermediate_size": 18432, "moe_intermediate_size": 2048, "n_routed_experts": 256,
+                "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "vocab_size": 129280,
+            });
+            ("deepseek-v3-mini", 8, sizes)
+        }
+        _ => {
+            let mut sizes = json!({
+                "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8,
+                "head_dim": 128, "num_local_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32000,
+            });
+            if family == "llama" {
+                (sizes["architectures"], sizes["model_type"]) = (json!(["LlamaForCausalLM"]), json!("llama"));
+                sizes["vocab_size"] = json!(128256);
+            }
+            ("mixtral-mini", 1, sizes)
+        }
+    };
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{mini}/config.json"));
+    let mut config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    sizes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+    config["quantization_config"] = match format {
+        Format::Fp8Block => {
+            json!({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]})
+        }
+        Format::Fp8Row => json!({"quant_method": "fp8", "activation_scheme": "dynamic"}),
+        _ => Value::Null,
+    };
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    Model::open(folder.path()).unwrap().program(Layout { ranks, ..Layout::default() }, 0).unwrap()
+}
+
+fn plan(card: &str, preferences: &Preferences) -> Result<Plan, PlanError> {
+    let (card, program) = (&Card::named(card).unwrap(), &program("deepseek-v3", Format::Fp8Block));
+    resolve(Facts { card, program, step_tokens: 8192, preferences })
+}
+
+fn forcing(backend: Backend) -> Preferences {
+    Preferences { forced: Some(Wish { backend, by: "SOME_VARIABLE=1".into() }), ..Preferences::default() }
+}
+
+#[test]
+fn each_card_family_and_format_gets_the_recorded_plan() {
+    let mut lines = String::new();
+    for (family, format) in FAMILIES.into_iter().flat_map(|family| FORMATS.map(|format| (family, format))) {
+        let program = &program(family, format);
+        for name in Card::names() {
+            let (card, preferences) = (&Card::named(name).unwrap(), &Preferences::default());
+            let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
+            let widest = plan.experts().unwrap_or(&plan.layers[plan.layers.len() - 2]);
+            let sizes: Vec<_> = widest.backends().map(|(tokens, backend)| format!("{backend} to {tokens}")).collect();
+            lines += &format!("{family} {format:?} on {name}: {}\n", sizes.join(", "));
+        }
+    }
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/plans.txt");
+    if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {
+        std::fs::write(&path, &lines).unwrap();
+    }
+    let recorded = std::fs::read_to_string(path).unwrap();
+    assert!(lines == recorded, "the plans have changed; if that is meant, run with UPDATE_SNAPSHOTS=1:\n{lines}");
+}
+
+#[test]
+fn a_forced_back_end_runs_the_experts_at_every_size_and_no_dense_layer() {
+    let (forced, free) =
+        (plan("h100", &forcing(Backend::Latency)).unwrap(), plan("h100", &Preferences::default()).unwrap());
+    assert_eq!(Vec::from_iter(forced.experts().unwrap().backends()), [(8192, Backend::Latency)]);
+    assert!(forced.to_string().contains("deepgemm is off: because of SOME_VARIABLE=1"), "{forced}");
+    for (forced, free) in forced.layers.iter().zip(&free.layers).filter(|(it, _)| !it.layer.is_experts()) {
+        assert_eq!(forced.ranges, free.ranges);
+    }
+}
+
+#[test]
+fn a_forced_back_end_that_the_card_lacks_is_an_error_that_names_who_asked() {
+    let error = plan("l40s", &forcing(Backend::DeepGemm)).unwrap_err().to_string();
+    assert!(error.starts_with("SOME_VARIABLE=1 asks for deepgemm, which cannot run experts"), "{error}");
+}
+
+/// Says that `cutlass` runs the experts fastest at one token, which no rule of thumb would.
+fn surprising_config(card: &str) -> (Layer, String) {
+    let (layer, card) =
+        (plan(card, &Preferences::default()).unwrap().experts().unwrap().layer, Card::named(card).unwrap());
+    let last = |backend: Backend| *backend.candidates(&card, &layer, 1).last().unwrap();
+    let timings = [(last(Backend::Latency), 30.0), (last(Backend::Cutlass), 20.0)];
+    let mut config = TunedConfig::new("unused", card.clone());
+    config.record(&layer, 1, &timings);
+    (layer, config.to_json())
+}
+
+fn with_config(card: &str, text: &str, preferences: Preferences) -> Result<Plan, PlanError> {
+    plan(card, &Preferences { tuned: Some(TunedConfig::parse("mine.json", text)?), ..preferences })
+}
+
+#[test]
+fn the_user_s_measurements_come_first_however_the_file_was_saved() {
+    let (layer, text) = surprising_config("h100");
+    let text = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let plan = with_config("h100", &text, Preferences::default()).unwrap();
+    assert_eq!([1, 2].map(|tokens| plan.choice(&layer, tokens).backend), [Backend::Cutlass, Backend::Latency]);
+    assert_eq!(plan.experts().unwrap().ranges[0].source, "tuned in mine.json");
+
+    let forced = with_config("h100", &text, forcing(Backend::Latency)).unwrap();
+    assert_eq!(Some(&forced.choice(&layer, 1)), Backend::Latency.candidates(&forced.card, &layer, 1).last());
+    let elsewhere = with_config("h200", &text, Preferences::default()).unwrap();
+    assert!(elsewhere.to_string().contains("tuned in mine.json for another card, NVIDIA H100"), "{elsewhere}");
+}
+
+#[test]
+fn a_damaged_config_is_an_error_that_names_the_file_and_the_key() {
+    let (layer, text) = surprising_config("h100");
+    for (damaged, key) in [
+        (text[..text.len() / 2].into(), "its JSON".into()),
+        (text.replace("\"version\": 1", "\"version\": 2"), "`version`".into()),
+        (text.replace("\"sms\":132", "\"sms\":0"), "`card.sms`".into()),
+        (text.replace("cutlass", "triton"), format!("`layers.{layer}[1].backend`")),
+        (text.replace("\"tokens\":1", "\"tokens\":3"), format!("`layers.{layer}[0]`")),
+        (text.replace("\"tile\":[", "\"tile\":[7"), format!("`layers.{layer}[0]`")),
+    ] {
+        let error = with_config("h100", &damaged, Preferences::default()).unwrap_err().to_string();
+        assert!(error.contains("mine.json") && error.contains(&key), "{key}: {error}");
+    }
+}
+
+/// A change to a back end's candidates must not leave the built-in measurements unused.
+#[test]
+fn the_built_in_configs_hold_only_real_candidates() {
+    let files = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../configs")).unwrap();
+    for path in files.map(|file| file.unwrap().path()).filter(|path| path.extension().is_some_and(|it| it == "json")) {
+        let config = TunedConfig::parse(&path.to_string_lossy(), &std::fs::read_to_string(&path).unwrap()).unwrap();
+        let (card, preferences) =
+            (&config.card().clone(), &Preferences { tuned: Some(config), ..Preferences::default() });
+        for (family, format) in FAMILIES.into_iter().flat_map(|family| FORMATS.map(|format| (family, format))) {
+            resolve(Facts { card, program: &program(family, format), step_tokens: 1, preferences }).unwrap();
+        }
+    }
+}
+
+fn any_card() -> impl Strategy<Value = Card> {
+    let capability = prop::sample::select(&[75, 80, 86, 89, 90, 100, 103, 120][..]);
+    (capability, 1..200usize, prop::sample::select(&[64usize, 99, 163, 227][..])).prop_map(|(capability, sms, kib)| {
+        Card { name: "a card".into(), capability, sms, shared_bytes: kib << 10, memory_bytes: 1 << 36 }
+    })
+}
+
+fn any_wish() -> impl Strategy<Value = Option<Wish>> {
+    let backend = prop::sample::select(&Backend::ALL[..]);
+    prop::option::weighted(0.3, backend.prop_map(|backend| Wish { backend, by: "a flag".into() }))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: prop::test_runner::RngSeed::Fixed(0),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(200)
+    })]
+
+    #[test]
+    fn any_facts_give_a_runnable_plan_or_reasons(
+        card in any_card(),
+        (family, format) in (0..3usize, 0..3usize),
+        (rows, cols) in (1..40usize, 1..40usize),
+        step_tokens in 1..20_000usize,
+        (forced, ruled_out) in (any_wish(), any_wish()),
+    ) {
+        let mut program = program(FAMILIES[family], FORMATS[format]);
+        let odd = program.ops.iter().find_map(|op| if let Op::Project(op) = op { Some(op.weight) } else { None }).unwrap();
+        (program.matrices[odd.0].rows, program.matrices[odd.0].cols) = (24 * rows, 64 * cols);
+        let preferences = Preferences { forced, not_at_all: Vec::from_iter(ruled_out), ..Preferences::default() };
+        let plan = match resolve(Facts { card: &card, program: &program, step_tokens, preferences: &preferences }) {
+            Ok(plan) => plan,
+            Err(error) => {
+                let reasons = ["is older than", "a flag asks for", "(latency: "];
+                prop_assert!(reasons.iter().any(|reason| error.to_string().contains(reason)), "{error}");
+                return Ok(());
+            }
+        };
+        for layer in Layer::all(&program) {
+            for tokens in layer.sizes(&program, step_tokens) {
+                let choice = plan.choice(&layer, tokens);
+                prop_assert!(choice.backend.candidates(&card, &layer, tokens).contains(&choice));
+                prop_assert!(preferences.not_at_all.iter().all(|wish| wish.backend != choice.backend));
+                prop_assert!(!layer.is_experts() || preferences.forced.iter().all(|wish| wish.backend == choice.backend));
+            }
+        }
+    }
+}
