@@ -1,4 +1,5 @@
 // The rows of an expert product: pairs, as `moe/group.cu` sorted them. All of it is an earlier kernel's output.
+// Constant: SLOTS.
 //
 // The gate and up product gathers each row's token, and weighs its result. The down product is linear, so it needs to
 // know only each tile's expert.
@@ -12,8 +13,7 @@ struct Tokens {
   const int2* tiles;
   const int* pairs;
   const float* weights;
-  int slots;
-  int max_tiles;
+  i64 max_tiles;
 
   INLINE int tile_count() const { return *tiles_in_use; }
 
@@ -23,6 +23,6 @@ struct Tokens {
     return {i * TILE_TOKENS, tile.y, tile.x};
   }
 
-  INLINE int input_row(int row) const { return RESULT == SWIGLU ? u32(pairs[row]) / slots : row; }
+  INLINE int input_row(int row) const { return RESULT == SWIGLU ? u32(pairs[row]) / SLOTS : row; }
   INLINE float routing_weight(int row) const { return weights[pairs[row]]; }
 };

@@ -45,6 +45,9 @@ INLINE T& shared_at(int offset) {
 
 INLINE u32 shared_address(int offset) { return shared_address(shared) + offset; }
 
+// Hides where a value came from. The assembler would rather work it out again, between a stage's arrival and its WGMMA.
+INLINE u32 settled(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // The ring, and the offsets of what its current stage holds.
 struct Stages : Ring<STAGES> {
   INLINE int input() const { return stage * STAGE_BYTES; }

@@ -62,22 +62,25 @@ struct Gatherer {
 
   const Product& product;
   const int thread = threadIdx.x % WARPGROUP;
-  int value_tokens[PASSES], scale_token;
+  int first_chunks[PASSES];  // of 16 bytes; negative for padding
+  int scale_token;
 
   INLINE Gatherer(const Product& product, const Tokens& tokens, TokenTile tile) : product(product) {
     const auto token_of = [&](int row) { return row < tile.count ? tokens.input_row(tile.first + row) : -1; };
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) value_tokens[pass] = token_of(16 * pass + thread / 8);
+    for (int pass = 0; pass < PASSES; ++pass) {
+      first_chunks[pass] = token_of(16 * pass + thread / 8) * (product.input_stride / 16);
+    }
     scale_token = FP8_INPUT ? token_of(thread) : -1;
   }
 
   INLINE void load(const Stages& stages, int step) const {
     const u32 to = shared_address(stages.input()) + swizzled(thread / 8, thread % 8);
-    const u8* from = product.input + step * STEP_BYTES + thread % 8 * 16;
+    const uint4* input = reinterpret_cast<const uint4*>(product.input);
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const int token = value_tokens[pass];
-      if (token >= 0) copy_async(to + pass * 16 * STEP_BYTES, from + i64(token) * product.input_stride);
+      const u32 chunk = u32(first_chunks[pass]) + 8 * step + thread % 8;
+      if (first_chunks[pass] >= 0) copy_async(to + pass * 16 * STEP_BYTES, input + chunk);
     }
     const float* scales = product.input_scales + step * product.input_scale_stride;
     if (scale_token >= 0) copy_scale(shared_address(stages.input_scales()) + 4 * thread, scales + scale_token);

@@ -59,12 +59,11 @@ INLINE void add_fp8_stage(Sums& sums, const Stages& stages, u64 input, u64 weigh
 }
 
 INLINE void multiply(Sums& sums, const Job& job, Stages& stages, int warpgroup) {
-  const u64 first_input = k_major(shared_address(warpgroup * 64 * STEP_BYTES));
-  const u64 first_weights = k_major(shared_address(INPUT_BYTES));
+  const auto operand_at = [](int offset) { return k_major(0) | settled(k_major(shared_address(offset))); };
+  const u64 first_input = operand_at(warpgroup * 64 * STEP_BYTES), first_weights = operand_at(INPUT_BYTES);
 #pragma unroll 1
   for (int step = job.first_step; step < job.end_step; ++step, stages.advance()) {
-    const u64 input = first_input + stages.stage * (STAGE_BYTES / 16),
-              weights = first_weights + stages.stage * (STAGE_BYTES / 16);
+    const u64 input = advanced(first_input, stages.input()), weights = advanced(first_weights, stages.input());
     stages.wait_until_full();
     if constexpr (FP8_INPUT) {
       add_fp8_stage(sums, stages, input, weights);

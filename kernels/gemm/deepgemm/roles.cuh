@@ -32,7 +32,7 @@ INLINE void compute(const TensorMap& output_map, const Product& product, const T
 INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const TensorMap& output_map,
                 const Product& product, const Tokens& tokens) {
   let_next_start();
-  const Stages stages{{shared_address(BARRIERS_AT)}};
+  const Stages stages{{settled(shared_address(BARRIERS_AT))}};
   if (threadIdx.x == 0) {
     prefetch_map(weight_map), prefetch_map(input_map), prefetch_map(output_map);
     stages.init(LOADER_ARRIVALS, READER_ARRIVALS);
@@ -41,10 +41,10 @@ INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const T
   CLUSTER > 1 ? meet_cluster() : __syncthreads();
 
   if (warp_id() >= MATH_WARPS) {
-    if (TRADES_REGISTERS) shrink_registers<40>();
+    if (TRADES_REGISTERS) shrink_registers<56>();
     load(input_map, weight_map, product, tokens, stages);
   } else {
-    if (TRADES_REGISTERS) grow_registers<232>();
+    if (TRADES_REGISTERS) grow_registers<224>();
     compute(output_map, product, tokens, stages);
   }
 }

@@ -156,8 +156,7 @@ struct SortedArgument {
     tiles: Ptr,
     pairs: Ptr,
     weights: Ptr,
-    slots: i32,
-    max_tiles: i32,
+    max_tiles: i64,
 }
 
 impl Product {
@@ -176,7 +175,11 @@ impl Product {
 
     /// A back end's kernel for this product. No size is among its constants, so layers share kernels.
     pub(super) fn kernel(&self, dense: &'static str, grouped: &'static str) -> Kernel {
-        Kernel::new(if matches!(self.tokens, Tokens::All(_)) { dense } else { grouped })
+        let kernel = match self.tokens {
+            Tokens::All(_) => Kernel::new(dense),
+            Tokens::Sorted(routes, _) => Kernel::new(grouped).with("SLOTS", routes.slots),
+        };
+        kernel
             .with("FORMAT", self.weight.format_code())
             .flag("FP8_INPUT", self.input.scales.is_some())
             .with("RESULT", self.kind as usize)
@@ -215,8 +218,7 @@ impl Product {
                 tiles: groups.tiles,
                 pairs: groups.pairs,
                 weights: routes.weights,
-                slots: routes.slots as i32,
-                max_tiles: groups.max_tiles as i32,
+                max_tiles: groups.max_tiles as i64,
             }),
         }
     }
