@@ -23,6 +23,7 @@ mod tune;
 
 pub use checks::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub use error::Error;
+pub use executor::{Footprint, GpuExecutor, Settings};
 pub use model::{Profile, Profiler, StepShape};
 pub use tune::{Tuned, Tuner};
 

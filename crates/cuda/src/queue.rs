@@ -130,13 +130,18 @@ impl<'a> Queue<'a> {
         let bytes: &[u8] = bytemuck::cast_slice(values);
         // Every layer asks for the same tables.
         let equal = self.table_spans.iter().find(|&span| self.tables[span.clone()] == *bytes);
-        let start = equal.map(|span| span.start).unwrap_or_else(|| {
-            let start = self.tables.len();
-            self.tables.extend_from_slice(bytes);
-            self.table_spans.push(start..self.tables.len());
-            self.tables.resize(self.tables.len().next_multiple_of(16), 0);
-            start
-        });
+        match equal {
+            Some(span) => self.workspace.tables.add_bytes(span.start),
+            None => self.new_table(values),
+        }
+    }
+
+    /// Never shared with an earlier table, so that its address does not depend on the values.
+    pub(crate) fn new_table<T: Pod>(&mut self, values: &[T]) -> Ptr {
+        let start = self.tables.len();
+        self.tables.extend_from_slice(bytemuck::cast_slice(values));
+        self.table_spans.push(start..self.tables.len());
+        self.tables.resize(self.tables.len().next_multiple_of(16), 0);
         self.workspace.tables.add_bytes(start)
     }
 }

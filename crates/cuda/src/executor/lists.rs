@@ -199,15 +199,15 @@ impl Lists {
         let draws_at = |depth| firsts().map(|draw| draw.after(depth, false)).collect::<Vec<_>>();
         let entries_at = |depth| firsts().map(|draw| Entry::held(draw.slot, depth)).collect::<Vec<_>>();
         let mut place =
-            |picks: &Picks| PickTables { rows: queue.table(&picks.rows), queries: queue.table(&picks.queries) };
+            |picks: &Picks| PickTables { rows: queue.new_table(&picks.rows), queries: queue.new_table(&picks.queries) };
         Tables {
             drawing: place(&self.drawing),
             scored: place(&self.scored),
-            entries: queue.table(&self.entries),
-            turns: queue.table(&self.turns),
-            draws: queue.table(&self.draws),
-            draft_draws: (0..drafts).map(|depth| queue.table(&draws_at(depth))).collect(),
-            draft_entries: (0..drafts as i32 - 1).map(|depth| queue.table(&entries_at(depth))).collect(),
+            entries: queue.new_table(&self.entries),
+            turns: queue.new_table(&self.turns),
+            draws: queue.new_table(&self.draws),
+            draft_draws: (0..drafts).map(|depth| queue.new_table(&draws_at(depth))).collect(),
+            draft_entries: (0..drafts as i32 - 1).map(|depth| queue.new_table(&entries_at(depth))).collect(),
         }
     }
 

@@ -1,0 +1,237 @@
+//! Queues steps of every kind and size with no GPU, to learn what serving will need: which kernels, and how much memory.
+
+use std::collections::HashMap;
+
+use octavo_engine::{Capacity, Row, Work};
+use octavo_ops::Program;
+use octavo_resolver::{Card, Plan};
+use rayon::prelude::*;
+
+use super::lists::{Lists, SHORT_PREFILL, Seat};
+use super::pipeline::{Addresses, Pipeline};
+use super::start::Settings;
+use crate::batch::PAGE_TOKENS;
+use crate::error::Result;
+use crate::launch::{Kernel, Launch};
+use crate::memory::Memory;
+use crate::model::{Model, Weights};
+use crate::queue::{Needs, Queue, Workspace};
+
+/// The CUDA context, loaded kernels and graphs.
+const DRIVER_BYTES: usize = 768 << 20;
+/// More would only slow the scheduler, for a model whose pages are tiny.
+const MAX_PAGES: usize = 1 << 18;
+
+/// The memory that one rank of a model takes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Footprint {
+    pub weight_bytes: usize,
+    /// Activations, scratch and each slot's state.
+    pub working_bytes: usize,
+    pub kv_bytes_per_token: usize,
+}
+
+impl Footprint {
+    /// Needs no GPU.
+    pub fn of(program: &Program, plan: &Plan, settings: &Settings) -> Result<Self> {
+        Ok(Rehearsal::new(program, plan, &settings.capacity(program)?)?.footprint)
+    }
+
+    /// The tokens of KV that fit on an idle card; zero if the model does not.
+    pub fn kv_tokens(&self, card: &Card, settings: &Settings) -> usize {
+        let free_bytes = card.memory_bytes.saturating_sub(DRIVER_BYTES);
+        self.pages(card, settings, free_bytes.saturating_sub(self.fixed_bytes())) * PAGE_TOKENS
+    }
+
+    pub(super) fn fixed_bytes(&self) -> usize {
+        self.weight_bytes + self.working_bytes
+    }
+
+    /// The KV pages that the settings give, when this much is free with all else in place; zero if they do not fit.
+    pub(super) fn pages(&self, card: &Card, settings: &Settings, free_bytes: usize) -> usize {
+        let usable = free_bytes.saturating_sub(reserve_bytes(card));
+        let share = (settings.memory_utilization * card.memory_bytes as f64) as usize;
+        let bytes = match settings.kv_cache_bytes {
+            Some(bytes) if bytes > usable => 0,
+            Some(bytes) => bytes,
+            None => share.saturating_sub(self.fixed_bytes()).min(usable),
+        };
+        (bytes / (self.kv_bytes_per_token * PAGE_TOKENS)).min(MAX_PAGES)
+    }
+}
+
+/// Left free for graphs, and for the rounding of each allocation.
+fn reserve_bytes(card: &Card) -> usize {
+    card.memory_bytes / 128
+}
+
+pub(super) struct Rehearsal {
+    /// One launch of each kernel that any step can use.
+    pub(super) launches: HashMap<Kernel, Launch>,
+    pub(super) needs: Needs,
+    pub(super) footprint: Footprint,
+}
+
+impl Rehearsal {
+    pub(super) fn new(program: &Program, plan: &Plan, capacity: &Capacity) -> Result<Self> {
+        let mut memory = Memory::dry();
+        let weights = Weights::allocate(&mut memory, program)?;
+        let weight_bytes = memory.bytes();
+        let stage = Stage::new(&mut memory, program, weights, plan, capacity)?;
+
+        let merge = |(mut launches, needs): (HashMap<_, _>, Needs), (others, other_needs)| {
+            launches.extend(others);
+            (launches, needs.max(other_needs))
+        };
+        let plays = steps(capacity).into_par_iter().map(|rows| stage.play(&rows));
+        let (mut launches, peak) = plays.reduce(Default::default, merge);
+        launches.extend(stage.pipeline.model.finishing.iter().map(|launch| (launch.kernel.clone(), launch.clone())));
+        // Needs do not grow quite evenly between the sizes that were tried.
+        let with_margin = |bytes: usize| bytes + bytes / 8 + (1 << 20);
+        let needs =
+            Needs { scratch_bytes: with_margin(peak.scratch_bytes), table_bytes: with_margin(peak.table_bytes) };
+
+        let working_bytes = memory.bytes() - weight_bytes + needs.scratch_bytes + needs.table_bytes;
+        let kv_bytes_per_token = stage.pipeline.model.page_bytes() / PAGE_TOKENS;
+        Ok(Self { launches, needs, footprint: Footprint { weight_bytes, working_bytes, kv_bytes_per_token } })
+    }
+}
+
+/// A pipeline whose addresses lead nowhere.
+struct Stage<'a> {
+    card: &'a Card,
+    capacity: &'a Capacity,
+    pipeline: Pipeline,
+    workspace: Workspace,
+}
+
+impl<'a> Stage<'a> {
+    fn new(
+        memory: &mut Memory,
+        program: &Program,
+        weights: Weights,
+        plan: &'a Plan,
+        capacity: &'a Capacity,
+    ) -> Result<Self> {
+        let mut model = Model::new(memory, program, weights, plan, capacity.step_tokens)?;
+        model.allocate_cache(&mut Memory::dry(), MAX_PAGES)?;
+        let pipeline = Pipeline::new(memory, program, model, capacity)?;
+        Ok(Self { card: &plan.card, capacity, pipeline, workspace: Workspace::new(memory, Needs::default())? })
+    }
+
+    fn play(&self, rows: &[Row]) -> (HashMap<Kernel, Launch>, Needs) {
+        let lists = Lists::new(rows, 0, &vec![Seat::empty(); rows.len()], self.capacity);
+        let mut queue = Queue::new(self.card, self.workspace);
+        self.pipeline.step(&mut queue, &lists, self.capacity.draft_tokens, Addresses::default());
+        let needs = queue.needs();
+        (queue.launches.into_iter().map(|launch| (launch.kernel.clone(), launch)).collect(), needs)
+    }
+}
+
+/// The numbers of sequences for which a decode step has a graph.
+pub(super) fn graph_sizes(capacity: &Capacity) -> impl Iterator<Item = usize> {
+    let most = capacity.slots.min(capacity.step_tokens / (1 + capacity.draft_tokens));
+    let gap = |size: usize| match size {
+        ..8 => size,
+        8..32 => 8,
+        32..256 => 16,
+        _ => size.next_power_of_two() / 4,
+    };
+    std::iter::successors(Some(1), move |&size| (size < most).then(|| most.min(size + gap(size))))
+}
+
+/// Each graph's step; then, at both ends of each range of the plan, the mixtures of rows that need the most.
+fn steps(capacity: &Capacity) -> Vec<Vec<Row>> {
+    let Capacity { slots, step_tokens, context_tokens, draft_tokens, .. } = *capacity;
+    let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: None };
+    let decodes = |count| (0..count).map(|slot| row(slot, Work::Decode { max_position: context_tokens - 1 }));
+    let mixture = |tokens: usize, decoding: usize, longest: usize, late: bool| {
+        let (prefilled, longest) = (tokens - decoding * (1 + draft_tokens), longest.min(context_tokens));
+        let prefill = |(slot, done): (usize, usize)| {
+            let length = longest.min(prefilled - done);
+            let (start, next) = if late { (context_tokens - length, None) } else { (0, Some(0)) };
+            row(slot, Work::Prefill { start, tokens: vec![0; length], next, score: Some(0) })
+        };
+        decodes(decoding).chain((decoding..slots).zip((0..prefilled).step_by(longest)).map(prefill)).collect()
+    };
+
+    let mut steps: Vec<Vec<_>> = graph_sizes(capacity).map(|size| decodes(size).collect()).collect();
+    let ends = (0..=step_tokens.ilog2()).flat_map(|exponent| [1 << exponent, (1 << exponent) + 1]);
+    for tokens in ends.filter(|&tokens| tokens < step_tokens).chain([step_tokens]) {
+        let most_decodes = (tokens.saturating_sub(SHORT_PREFILL + 1) / (1 + draft_tokens)).min(slots - 1);
+        let lengths = [tokens, tokens.div_ceil(slots), SHORT_PREFILL + 1, SHORT_PREFILL];
+        steps.extend(lengths.map(|longest| mixture(tokens, 0, longest, true)));
+        steps.extend([mixture(tokens, 0, tokens, false), mixture(tokens, most_decodes, tokens, true)]);
+    }
+    steps
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use octavo_model::Layout;
+    use octavo_resolver::{Facts, Preferences, resolve};
+
+    use super::*;
+
+    /// Sizes are as often small as large.
+    fn random_step(rng: &mut fastrand::Rng, capacity: &Capacity) -> Vec<Row> {
+        let up_to = |rng: &mut fastrand::Rng, most: usize| ((most + 1) as f64).powf(rng.f64()) as usize;
+        let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: None };
+        let most_decodes = graph_sizes(capacity).last().unwrap();
+        let decodes = (up_to(rng, most_decodes + 1) - 1).min(capacity.slots - 1);
+        let mut rows: Vec<_> = (0..decodes).map(|slot| row(slot, Work::Decode { max_position: 1 })).collect();
+        let mut budget = capacity.step_tokens - decodes * (1 + capacity.draft_tokens);
+        let (longest, more) = (up_to(rng, capacity.context_tokens), up_to(rng, capacity.slots - decodes));
+        while budget > 0 && rows.len() < decodes + more {
+            let length = rng.usize(1..=longest).min(budget);
+            let start = up_to(rng, capacity.context_tokens - length + 1) - 1;
+            let (tokens, next, score) = (vec![0; length], rng.bool().then_some(0), rng.bool().then_some(0));
+            rows.push(row(rows.len(), Work::Prefill { start, tokens, next, score }));
+            budget -= length;
+        }
+        rows
+    }
+
+    #[test]
+    fn no_step_needs_more_than_the_rehearsal_found() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        for (name, card, slots, step_tokens, draft_tokens) in [
+            ("deepseek-v3-mini", "h100", 256, 8192, 0),
+            ("deepseek-v3-mini", "h100", 300, 1000, 3),
+            ("deepseek-v3-mini", "l40s", 5, 11, 1),
+            ("mixtral-mini", "h100", 1024, 8192, 0),
+            ("mixtral-mini", "a100", 3, 100, 0),
+            ("mixtral-mini", "b200", 256, 1, 0),
+        ] {
+            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models").join(name);
+            let model = octavo_model::Model::open(&folder).unwrap();
+            let program = &model.program(Layout { draft: draft_tokens > 0, ..Layout::default() }, 0).unwrap();
+            let (card, preferences) = (&Card::named(card).unwrap(), &Preferences::default());
+            let plan = resolve(Facts { card, program, step_tokens, preferences }).unwrap();
+            let (context_tokens, memory_utilization, kv_cache_bytes) = (model.context_tokens(), 1.0, None);
+            let settings = Settings {
+                device: 0,
+                slots,
+                step_tokens,
+                context_tokens,
+                draft_tokens,
+                memory_utilization,
+                kv_cache_bytes,
+            };
+            let capacity = settings.capacity(program).unwrap();
+            let rehearsal = Rehearsal::new(program, &plan, &capacity).unwrap();
+
+            let weights = Weights::allocate(&mut Memory::dry(), program).unwrap();
+            let stage = Stage::new(&mut Memory::dry(), program, weights, &plan, &capacity).unwrap();
+            for _ in 0..1000 {
+                let (launches, needs) = stage.play(&random_step(&mut rng, &capacity));
+                assert!(rehearsal.needs.covers(needs), "{name}, {settings:?}: {needs:?} > {:?}", rehearsal.needs);
+                let new = launches.keys().find(|kernel| !rehearsal.launches.contains_key(kernel));
+                assert!(new.is_none(), "{name}, {settings:?}: {new:?} was not rehearsed");
+            }
+        }
+    }
+}
