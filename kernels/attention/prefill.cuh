@@ -93,7 +93,7 @@ struct Attention {
     for (int half = 0; half < 2; ++half) {
       const Place place(job, half);
       last_key[half] = min(job.band.first_position + place.token, job.band.keys - 1);
-      if (!EXPANDED || !job.band.resumes) continue;
+      if (!EXPANDED || !job.band.resumes || !place.real) continue;
       const float2* from = carried(prefill, place);
 #pragma unroll
       for (int i = 0; i < SUMS; i += 4) sums[i + 2 * half] = from[i].x, sums[i + 2 * half + 1] = from[i].y;
