@@ -39,13 +39,13 @@ pub(super) fn rehearse<R>(card: &Card, build: Build<R>) -> Result<Rehearsal<R>> 
 
 pub(crate) struct Bench {
     pub(crate) gpu: Arc<Gpu>,
-    kernels: Kernels,
+    pub(crate) kernels: Kernels,
 }
 
 /// Launches whose inputs are on the GPU.
 pub(crate) struct Staged<R> {
     pub(crate) launches: Vec<Launch>,
-    result: R,
+    pub(crate) result: R,
     _memory: Memory,
 }
 

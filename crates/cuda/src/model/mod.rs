@@ -2,6 +2,7 @@
 
 mod pass;
 mod profile;
+mod random_step;
 mod weights;
 
 use std::collections::HashMap;
@@ -9,7 +10,9 @@ use std::collections::HashMap;
 use octavo_ops::{CacheId, Columns, Op, Program, Scoring};
 use octavo_resolver::{Layer, Plan};
 use pass::Pass;
-pub use profile::{Profile, Profiler, StepShape};
+pub use profile::{Profile, Profiler};
+pub(crate) use random_step::RandomStep;
+pub use random_step::StepShape;
 pub(crate) use weights::Weights;
 
 use crate::attention::{self, Expansion};

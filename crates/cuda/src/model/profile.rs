@@ -4,27 +4,17 @@
 
 use std::time::Duration;
 
-use octavo_ops::{Op, Program};
-use octavo_resolver::{Card, HEAD_TOKENS, Plan};
+use octavo_ops::Program;
+use octavo_resolver::{Card, Plan};
 
-use super::{Model, Weights};
-use crate::batch::{Cache, PAGE_TOKENS};
-use crate::checks::{Bench, Scene, Sequence};
+use super::random_step::{RandomStep, StepShape};
+use crate::checks::Bench;
 use crate::driver::Gpu;
 use crate::error::Result;
 use crate::launch::{Kernel, Launch};
-use crate::tensor::Logits;
 
 /// How many of the last layers the breakdown averages.
 const LAYERS: usize = 4;
-
-/// Sequences that each add `tokens` to a context; one token each makes a decode step.
-#[derive(Clone, Copy, Debug)]
-pub struct StepShape {
-    pub sequences: usize,
-    pub tokens: usize,
-    pub context: usize,
-}
 
 #[derive(Debug)]
 #[non_exhaustive]
@@ -47,7 +37,7 @@ impl Profiler {
     }
 
     pub fn profile(&mut self, program: &Program, plan: &Plan, shape: StepShape) -> Result<Profile> {
-        let staged = self.0.stage(&|scene| random_step(scene, program, plan, shape), 0)?;
+        let staged = self.0.stage(&|scene| RandomStep::new(scene, program, plan, shape), 0)?;
         let (bench, launches) = (&self.0, &staged.launches);
         let names: Vec<_> = launches.iter().map(name).collect();
 
@@ -73,44 +63,4 @@ fn name(launch: &Launch) -> String {
     let constant = |name| constants.iter().find(|constant| constant.0 == name).map(|constant| constant.1);
     let file = file.trim_end_matches(".cu");
     constant("N").zip(constant("K")).map_or(file.into(), |(rows, cols)| format!("{file} {rows}x{cols}"))
-}
-
-fn random_step(scene: &mut Scene, program: &Program, plan: &Plan, shape: StepShape) -> Result<()> {
-    let biases: Vec<_> =
-        program.all_ops().filter_map(|op| if let Op::Experts(op) = op { op.bias } else { None }).collect();
-    let matrices = program
-        .matrices
-        .iter()
-        .map(|&matrix| scene.random_weight(Weights::on_device(matrix)))
-        .collect::<Result<_>>()?;
-    let vector = |(id, &length): (usize, &usize)| {
-        if biases.iter().any(|bias| bias.0 == id) {
-            scene.random_floats(length, 0.002)
-        } else {
-            scene.random_norm_weight(length)
-        }
-    };
-    let weights = Weights::from_parts(matrices, program.vectors.iter().enumerate().map(vector).collect::<Result<_>>()?);
-
-    let sequences = vec![Sequence { start: shape.context, tokens: shape.tokens }; shape.sequences];
-    let (decodes, chunks) = if shape.tokens == 1 { (&sequences[..], &[][..]) } else { (&[][..], &sequences[..]) };
-    let (mut batch, tables) = scene.batch(decodes, 0, chunks, &program.rope)?;
-    let ids: Vec<_> =
-        (0..batch.tokens).map(|_| scene.rng.u32(..program.matrix(program.head.weight).rows as u32)).collect();
-    batch.token_ids = scene.upload(&ids)?;
-
-    let mut model = Model::new(&mut scene.memory, program, weights, plan, batch.tokens)?;
-    let pages = tables.iter().map(Vec::len).sum();
-    let cache =
-        |&values: &usize| Ok(Cache { start: scene.random_rows(pages * PAGE_TOKENS, values, 1.0)?.start, pages });
-    model.caches = program.caches.iter().map(cache).collect::<Result<_>>()?;
-    scene.queue.launches.append(&mut model.finishing);
-    scene.end_setup();
-
-    model.forward(&mut scene.queue, &batch);
-    let (rows, stride) =
-        (shape.sequences.min(HEAD_TOKENS), program.matrix(program.head.weight).rows.next_multiple_of(4));
-    let logits = Logits { start: scene.queue.scratch::<f32>(rows * stride), stride };
-    model.logits(&mut scene.queue, model.hidden(), rows, logits);
-    Ok(())
 }

@@ -1,5 +1,7 @@
 //! Times a layer's candidates on this card, and keeps the fastest that are right.
 
+mod in_step;
+
 use std::collections::HashMap;
 
 use octavo_resolver::{Backend, Card, Choice, Layer, TunedConfig};
