@@ -57,8 +57,7 @@ impl Entry {
 
     /// Only a back end's own candidates are known to compile and to fit the card.
     fn runs(&self, card: &Card, layer: &Layer) -> bool {
-        self.backend.refusal(card, layer).is_none()
-            && self.backend.candidates(card, layer, self.tokens).contains(&self.choice())
+        self.backend.accepts(card, layer, self.tokens, self.choice())
     }
 }
 

@@ -10,6 +10,7 @@ const STAGE_BYTES: usize = 16 * STEP_BYTES;
 const MAX_STEPS: usize = 32;
 const MAX_SPLIT: usize = 16;
 const MAX_TOKENS: usize = 32;
+const STATIC_SHARED_BYTES: usize = 1 << 10;
 /// Up to this much of a matrix for each SM is loaded whole before the input arrives.
 const RESIDENT_BYTES: usize = 120 << 10;
 
@@ -56,7 +57,9 @@ pub(crate) fn candidates(card: &Card, layer: &Layer, tokens: usize) -> Vec<Choic
             let product =
                 |matrix, tokens, copies, slots| Product { card, matrix, tokens, copies, slots, clusters: false };
             let (slots, pairs) = (top_k + shared, tokens * (top_k + shared));
-            let by_token = vary_each(&product(gate_up, 1, pairs, 1).tiles(), &product(down, 1, tokens, slots).tiles());
+            let mut by_token =
+                vary_each(&product(gate_up, 1, pairs, 1).tiles(), &product(down, 1, tokens, slots).tiles());
+            by_token.retain(|&choice| accepts(card, layer, choice));
             // Room for an expert that gets twice its share, so that few are read twice.
             let tile_tokens = (2 * tokens * top_k / routed).next_power_of_two().clamp(8, MAX_TOKENS);
             let tile_tokens = tile_tokens.min(tokens.next_power_of_two()).max(2);
@@ -70,6 +73,35 @@ pub(crate) fn candidates(card: &Card, layer: &Layer, tokens: usize) -> Vec<Choic
             }
         }
     }
+}
+
+/// Whether the kernels can run a choice, be it a candidate or not.
+pub(crate) fn accepts(card: &Card, layer: &Layer, Choice { tile, down_tile, .. }: Choice) -> bool {
+    let sound = |matrix: Matrix, tile, slots| is_sound(card, &matrix, tile, slots);
+    match *layer {
+        Layer::Project(matrix) | Layer::Logits(matrix) => sound(matrix, tile, 1),
+        Layer::Mlp { gate_up, down } => sound(gate_up, tile, 1) && sound(down, down_tile, 1),
+        Layer::Experts { gate_up, down, top_k, shared, .. } => {
+            let slots = if tile.tokens == 1 { top_k + shared } else { 1 };
+            let alike = tile.tokens == down_tile.tokens && tile.cluster == 1 && down_tile.cluster == 1;
+            let sums_whole_rows = || tile.tokens > 1 || down_tile.latency_warps().1 == 1;
+            alike && sound(gate_up, tile, 1) && sound(down, down_tile, slots) && sums_whole_rows()
+        }
+    }
+}
+
+/// For a block that sums over `slots` experts.
+fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, slots: usize) -> bool {
+    let Tile { tokens, rows, split, cluster, stages } = tile;
+    let is_size = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
+    is_size(tokens, 1, MAX_TOKENS)
+        && is_size(rows, 16, 256)
+        && is_size(cluster, 1, if card.capability >= 90 { 8 } else { 1 })
+        && (1..=32).contains(&split)
+        && (1..=MAX_STEPS).contains(&stages)
+        && steps(matrix) <= MAX_STEPS * split * cluster
+        && slots * split * tile.latency_warps().1 <= 32
+        && tile.latency_shared_bytes(slots) + STATIC_SHARED_BYTES <= card.shared_bytes
 }
 
 fn choice(tile: Tile, down_tile: Tile) -> Choice {
@@ -172,11 +204,9 @@ impl Product<'_> {
         tile.split = block_steps.div_ceil(block_steps.div_ceil(widest).min(MAX_STEPS));
         let warp_steps = block_steps.div_ceil(tile.split);
         tile.stages = (ring_bytes / tile.latency_shared_bytes(self.slots)).clamp(warp_steps.min(2), warp_steps);
-        while tile.stages > 1 && tile.latency_shared_bytes(self.slots) + 1024 > self.card.shared_bytes {
+        while tile.stages > 1 && tile.latency_shared_bytes(self.slots) + STATIC_SHARED_BYTES > self.card.shared_bytes {
             tile.stages -= 1;
         }
-        let fits = tile.latency_shared_bytes(self.slots) + 1024 <= self.card.shared_bytes;
-        let sums_whole_rows = self.slots == 1 || row_warps == 1;
-        (fits && sums_whole_rows && tile.split * row_warps * self.slots <= 32).then_some(tile)
+        is_sound(self.card, &self.matrix, tile, self.slots).then_some(tile)
     }
 }

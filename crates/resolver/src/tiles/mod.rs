@@ -19,6 +19,15 @@ impl Backend {
         }
     }
 
+    /// Whether its kernels can run that choice. A stored config is held to this, and not to today's candidates.
+    pub(crate) fn accepts(self, card: &Card, layer: &Layer, tokens: usize, choice: Choice) -> bool {
+        match self {
+            _ if self.refusal(card, layer).is_some() => false,
+            Self::Latency => latency::accepts(card, layer, choice),
+            Self::DeepGemm | Self::Cutlass => self.candidates(card, layer, tokens).contains(&choice),
+        }
+    }
+
     /// The choices worth timing at that many tokens, best guess first; none if it refuses the layer. Each is correct
     /// at any number of tokens.
     pub fn candidates(self, card: &Card, layer: &Layer, tokens: usize) -> Vec<Choice> {
