@@ -23,8 +23,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
 
   const auto load_ahead = [&](int stage) {
     if (ahead.tiles_left > 0) {
-      const u8* from =
-          head_planes(cache, ahead.page(), kv_head) + plane_bytes(HEAD_DIM, ahead.first_token % PAGE_TOKENS);
+      const u8* from = head_planes(cache, ahead.page, kv_head) + plane_bytes(HEAD_DIM, ahead.first_token % PAGE_TOKENS);
 #pragma unroll
       for (int plane = 0; plane < 2; ++plane) {
         copy_tokens<HEAD_DIM, HEAD_DIM, TILE_TOKENS>(shared_address(stages) + (2 * stage + plane) * TILE_BYTES,
@@ -41,14 +40,15 @@ extern "C" __global__ void __launch_bounds__(32, 1)
   const auto complete = [&](u8* planes) {
     wait_for_copies<STAGES - 1>();
     __syncwarp();
+#pragma unroll 1
     for (int token = tile.first_new(); token < tile.end_new(); ++token) {
-      const int row = tile.row - (tile.position - tile.first_token - token), cache_row = step.cache_rows[row];
+      const int row = tile.row - (tile.position - tile.first_token - token);
       NewPiece fresh(lane_id());
       fresh.load(step, keys, values, row, kv_head);
       const uint4 piece = fresh.as_stored();
       *reinterpret_cast<uint4*>(planes + fresh.offset(token, TILE_TOKENS)) = piece;
-      u8* page = head_planes(cache, cache_row / PAGE_TOKENS, kv_head);
-      if (row == tile.row) *reinterpret_cast<uint4*>(page + fresh.offset(cache_row % PAGE_TOKENS)) = piece;
+      u8* page = head_planes(cache, tile.page, kv_head);
+      if (row == tile.row) *reinterpret_cast<uint4*>(page + fresh.offset(tile.position % PAGE_TOKENS)) = piece;
     }
     __syncwarp();
   };

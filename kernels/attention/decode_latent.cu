@@ -16,7 +16,7 @@ struct Source {
   const u8 *latents, *keys;
 
   INLINE Source(const u8* cache, const Cursor& tile, int warp) {
-    const u8* page = cache + tile.page() * LATENT_PAGE_BYTES;
+    const u8* page = cache + i64(tile.page) * LATENT_PAGE_BYTES;
     const int token = tile.first_token % PAGE_TOKENS;
     latents = page + plane_bytes(LATENT, token) + warp * plane_bytes(COLUMNS, 8);
     keys = page + plane_bytes(LATENT) + plane_bytes(ROTARY, token + KEY_TOKENS * warp);
@@ -29,6 +29,7 @@ struct Source {
 
   INLINE void copy_new(u32 stage, const Cursor& tile, int warp) const {
     const int piece = lane_id();
+#pragma unroll 1
     for (int token = tile.first_new(); token < tile.end_new(); ++token) {
       const u32 key = piece_offset<ROTARY>(token % KEY_TOKENS, piece);
       if (piece < COLUMNS / PIECE) {
@@ -36,6 +37,31 @@ struct Source {
       }
       if (piece < ROTARY / PIECE && token / KEY_TOKENS == warp) copy_async(stage + LATENT_BYTES + key, keys + key);
     }
+  }
+};
+
+// RUNS runs of a warp's 16 queries, from `first_head` on. Spare rows repeat the last head.
+template <int RUNS>
+struct Absorbed {
+  uint4 pieces[RUNS][2];
+
+  INLINE Absorbed(const bf16* absorbed, int row, int first_head, int first_column) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = min(first_head + 8 * half + lane_id() / 4, HEADS - 1);
+      const bf16* query = absorbed + (i64(row) * HEADS + head) * (LATENT + ROTARY) + first_column;
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run) pieces[run][half] = load_piece(query, 4 * run + lane_id() % 4);
+    }
+  }
+
+  // Multiplying by one makes the assembler arrange the registers here, and not again before every product.
+  INLINE void into(u32 (&operands)[2 * RUNS][4]) const {
+    constexpr bf16x2 ONES = 0x3f803f80;
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) set_operands(operands + 2 * run, pieces[run][0], pieces[run][1]);
+#pragma unroll
+    for (int i = 0; i < 8 * RUNS; ++i) operands[i / 4][i % 4] = multiply(operands[i / 4][i % 4], ONES);
   }
 };
 
@@ -82,16 +108,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   wait_for_inputs();
 
   for (int stage = 0; tile.tiles_left > 0;) {
-    const auto piece = [&](int half, int column) {
-      const int head = first_head + min(8 * half + lane_id() / 4, heads - 1);
-      return load_piece(absorbed + (i64(tile.row) * HEADS + head) * (LATENT + ROTARY) + column, lane_id() % 4);
-    };
-    uint4 pieces[(COLUMNS + ROTARY) / RUN][2];
-#pragma unroll
-    for (int at = 0; at < COLUMNS + ROTARY; at += RUN) {
-      const int column = at < COLUMNS ? warp * COLUMNS + at : LATENT + at - COLUMNS;
-      pieces[at / RUN][0] = piece(0, column), pieces[at / RUN][1] = piece(1, column);
-    }
+    const Absorbed<COLUMNS / RUN> raw(absorbed, tile.row, first_head, warp * COLUMNS);
+    const Absorbed<ROTARY / RUN> raw_rotary(absorbed, tile.row, first_head, LATENT);
 
     // Until the tile is whole. `absorb` has put this step's tokens in the cache.
     const auto complete = [&] {
@@ -104,17 +122,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       __syncwarp();
     };
     complete();
-    u32 query[(COLUMNS + ROTARY) / 16][4];
-#pragma unroll
-    for (int run = 0; run < (COLUMNS + ROTARY) / RUN; ++run)
-      set_operands(query + 2 * run, pieces[run][0], pieces[run][1]);
+    u32 query[COLUMNS / 16][4], rotary_query[ROTARY / 16][4];
+    raw.into(query);
+    raw_rotary.into(rotary_query);
 
     Softmax<> softmax;
     float sums[COLUMNS / 2] = {};
     for (bool ended = false; !ended;) {
       const u32 latents = own_stages + stage * STAGE_BYTES;
       float scores[SCORES] = {}, of_keys[4] = {};
-      add_dots<ROTARY>(of_keys, query + COLUMNS / 16, latents + LATENT_BYTES);
+      add_dots<ROTARY>(of_keys, rotary_query, latents + LATENT_BYTES);
       add_dots<COLUMNS>(scores, query, latents);
       add_across_warps(scores, of_keys, warp);
       mask(scores, tile.position - tile.first_token, tile.position - tile.first_token);

@@ -35,8 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   };
 #pragma unroll
   for (int run = 0; run < LATENT / RUN; ++run) {
-    set_operands(weights + 2 * run, load_piece(weight_row(0), 4 * run + t),
-                 load_piece(weight_row(1), 4 * run + t));
+    set_operands(weights + 2 * run, load_piece(weight_row(0), 4 * run + t), load_piece(weight_row(1), 4 * run + t));
   }
 
   const auto stage_of = [&](int tile) { return shared_address(stages) + tile % STAGES * TILE_BYTES; };

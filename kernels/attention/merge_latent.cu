@@ -9,7 +9,7 @@
 constexpr int WARPS = 8, THREADS = 32 * WARPS, PIECES = LATENT / PIECE, MOST_ROWS = THREADS / PIECES;
 constexpr int RUNS = LATENT / RUN / WARPS;
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     merge_latent(Step step, Parts parts, const bf16* expanders, Rows output, int spread) {
   extern __shared__ uint4 weights[][RUNS][THREADS];  // each thread's own, for every eight outputs
   __shared__ uint4 merged[MOST_ROWS][PIECES + 4];

@@ -1,12 +1,10 @@
 // How decode rows' contexts are dealt out. They are cut into tiles and laid end to end, and each block takes an equal
 // *share* of that line, however uneven the rows are. What a share finds for one row is a *part*, numbered share + row.
 //
-// Every warp works this out for itself from the positions, while earlier kernels still run.
+// Every warp works this out for itself from the positions, while earlier kernels still run. Constant: TILE_TOKENS.
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/step.cuh"
-
-constexpr int TILE_TOKENS = 32;
 
 struct Parts {
   bf16* values;       // [part, head, width], already divided by their total
@@ -35,8 +33,8 @@ struct Cursor {
   int tiles_left;
   int row, first_token;
   int position;
-  int cached;  // the row's tokens from earlier steps; the others are this step's rows up to its own
-  const int* pages;
+  int cached;       // the row's tokens from earlier steps; the others are this step's rows up to its own
+  int table, page;  // the row's first entry in the page tables, and the tile's page
 
   INLINE Cursor(const Step& step, const Parts& parts, int share) {
     const int all_tiles = tiles_before(step, step.decodes), size = share_tiles(parts, all_tiles);
@@ -60,6 +58,7 @@ struct Cursor {
     }
     enter_row(step);
     first_token = skipped * TILE_TOKENS;
+    find_page(step);
   }
 
   INLINE bool ends_part() const { return tiles_left == 1 || first_token + TILE_TOKENS > position; }
@@ -68,22 +67,25 @@ struct Cursor {
   INLINE int first_new() const { return max(cached - first_token, 0); }
   INLINE int end_new() const { return min(position + 1 - first_token, TILE_TOKENS); }
 
-  INLINE i64 page() const { return pages[first_token / PAGE_TOKENS]; }
-
   INLINE void advance(const Step& step) {
     first_token += TILE_TOKENS;
-    if (--tiles_left <= 0 || first_token <= position) return;
-    do ++row;
-    while (step.positions[row] < 0);
-    enter_row(step);
+    if (--tiles_left <= 0) return;
+    if (first_token > position) {
+      do ++row;
+      while (step.positions[row] < 0);
+      enter_row(step);
+    }
+    find_page(step);
   }
 
  private:
+  INLINE void find_page(const Step& step) { page = step.page_tables[table + first_token / PAGE_TOKENS]; }
+
   INLINE void enter_row(const Step& step) {
     const int slot = step.slots[row];
     first_token = 0;
     cached = position = step.positions[row];
-    pages = step.page_tables + i64(slot) * step.table_stride;
+    table = slot * step.table_stride;
     for (int earlier = row - 1; earlier >= 0 && cached > 0; --earlier, --cached) {
       if (step.slots[earlier] != slot || step.positions[earlier] != cached - 1) break;
     }

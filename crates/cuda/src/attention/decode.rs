@@ -4,11 +4,13 @@ use octavo_ops::{Attend, AttendLatent};
 
 use super::arguments::{Parts, base_two, new_latents, step, strided};
 use super::{GroupedOperands, LATENT, LatentOperands, MAX_GROUP, Method, ROTARY, VALUE, plane_bytes};
-use crate::batch::Batch;
+use crate::batch::{Batch, PAGE_TOKENS};
 use crate::launch::Kernel;
 use crate::queue::Queue;
 
 const TILE_TOKENS: usize = 32;
+/// The rows of a warpgroup's product.
+const WIDE_HEADS: usize = 64;
 const PIECE: usize = 8;
 /// Two tiles keep memory busy, and leave room on the SM for the next kernel's weights.
 const STAGES: usize = 2;
@@ -34,10 +36,11 @@ pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Att
     let wanted = if batch.decodes <= 4 { 96 << 10 } else { 192 << 10 };
     let blocks_an_sm = or(method.trial[0], wanted.min(queue.card.shared_bytes - (8 << 10)) / shared_bytes);
     let shares = (blocks_an_sm * queue.card.sms / op.kv_heads).max(1);
-    let parts = reserve_parts(queue, batch, op.heads, op.head_dim, shares, or(method.trial[2], 1));
+    let parts = reserve_parts(queue, batch, op.heads, op.head_dim, shares, or(method.trial[2] % 10, 1));
 
     let kernel = Kernel::new("attention/decode_grouped.cu").with("KV_HEADS", op.kv_heads).with("STAGES", stages);
-    let kernel = kernel.with("GROUP", op.heads / op.kv_heads).with("HEAD_DIM", op.head_dim);
+    let kernel =
+        kernel.with("GROUP", op.heads / op.kv_heads).with("HEAD_DIM", op.head_dim).with("TILE_TOKENS", TILE_TOKENS);
     let launch = kernel.launch([shares, op.kv_heads, 1], 32).shared(shared_bytes).value(step(batch)).value(parts);
     let launch = launch.value(strided(operands.queries)).value(strided(operands.keys)).value(strided(operands.values));
     queue.push(launch.ptr(operands.cache.start).float(base_two(op.softmax_scale)));
@@ -45,7 +48,10 @@ pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Att
     const THREADS: usize = 128;
     let spread = spread(batch, shares, 32);
     let blocks = (op.heads * op.head_dim / PIECE * spread).div_ceil(THREADS);
-    let kernel = Kernel::new("attention/merge_grouped.cu").with("HEADS", op.heads).with("HEAD_DIM", op.head_dim);
+    let kernel = Kernel::new("attention/merge_grouped.cu")
+        .with("HEADS", op.heads)
+        .with("HEAD_DIM", op.head_dim)
+        .with("TILE_TOKENS", TILE_TOKENS);
     let launch = kernel.launch([blocks, batch.decodes, 1], THREADS).value(step(batch)).value(parts);
     queue.push(launch.value(strided(operands.output)).int(spread));
 }
@@ -57,22 +63,32 @@ pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &Atte
     let launch = launch.value(new_latents(op, operands)).ptr(operands.cache.start).value(strided(operands.queries));
     queue.push(launch.ptr(operands.expansion.absorbers).ptr(absorbed));
 
-    let stages = or(method.trial[1], STAGES);
-    let shared_bytes = stages * plane_bytes(LATENT + ROTARY, TILE_TOKENS);
-    let head_groups = op.heads.div_ceil(MAX_GROUP);
+    let is_wide = method.hopper && op.heads.is_multiple_of(WIDE_HEADS) && batch.decodes > 4;
+    let (tile_tokens, head_groups) =
+        if is_wide { (PAGE_TOKENS, op.heads / WIDE_HEADS) } else { (TILE_TOKENS, op.heads.div_ceil(MAX_GROUP)) };
     let is_small = batch.decodes * head_groups <= 16;
-    let blocks_an_sm = or(method.trial[0], if is_small || queue.card.shared_bytes < 170 << 10 { 1 } else { 2 });
+    let blocks_an_sm =
+        or(method.trial[0], if is_wide || is_small || queue.card.shared_bytes < 170 << 10 { 1 } else { 2 });
     let shares = (blocks_an_sm * queue.card.sms / head_groups).max(1);
-    let parts = reserve_parts(queue, batch, op.heads, LATENT, shares, or(method.trial[2], 2));
-    let kernel = Kernel::new("attention/decode_latent.cu").with("HEADS", op.heads).with("STAGES", stages);
-    let launch = kernel.launch([shares, head_groups, 1], 128).shared(shared_bytes).value(step(batch)).value(parts);
-    queue.push(launch.ptr(absorbed).ptr(operands.cache.start).float(base_two(op.softmax_scale)));
+    let parts = reserve_parts(queue, batch, op.heads, LATENT, shares, or(method.trial[2] % 10, 2));
+    let kernel = |file| Kernel::new(file).with("HEADS", op.heads).with("TILE_TOKENS", tile_tokens);
+    let (grid, tile_bytes) = ([shares, head_groups, 1], plane_bytes(LATENT + ROTARY, tile_tokens));
+    let launch = if is_wide {
+        let handed_over = plane_bytes(WIDE_HEADS, PAGE_TOKENS) + 1024;
+        kernel("attention/decode_latent_wide.cu").launch(grid, 384).shared(3 * tile_bytes + handed_over)
+    } else {
+        let stages = or(method.trial[1], STAGES);
+        kernel("attention/decode_latent.cu").with("STAGES", stages).launch(grid, 128).shared(stages * tile_bytes)
+    };
+    let launch = launch.value(step(batch)).value(parts).ptr(absorbed).ptr(operands.cache.start);
+    queue.push(launch.float(base_two(op.softmax_scale)));
 
     // Narrow slices of the outputs reach every SM; wide ones repeat less of the merging.
-    let outputs = if batch.decodes * head_groups <= 4 { 16 } else { 64 };
+    let outputs = if batch.decodes * op.heads <= 64 { 16 } else { 64 };
     let (slices, spread) = (VALUE / outputs, spread(batch, shares, 4));
     let row_blocks = (3 * queue.card.sms / (slices * op.heads)).clamp(1, batch.decodes.div_ceil(4 / spread));
     let kernel = Kernel::new("attention/merge_latent.cu").with("HEADS", op.heads).with("OUTPUTS", outputs);
+    let kernel = kernel.with("TILE_TOKENS", tile_tokens);
     let launch = kernel.launch([slices, op.heads, row_blocks], 256).shared(plane_bytes(LATENT, outputs));
     let launch = launch.value(step(batch)).value(parts).ptr(operands.expansion.expanders);
     queue.push(launch.value(strided(operands.output)).int(spread));

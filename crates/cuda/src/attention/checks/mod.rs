@@ -45,6 +45,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         add(Size::Small, Method { expanded_bytes: three_pages, ..method }, one_head, &in_rounds);
     }
     add(Size::Small, best, Heads::Latent { heads: 20, format: Format::Bf16 }, &Step::decodes(2, 100));
+    add(Size::Small, best, Heads::Latent { heads: 64, format: Format::Fp8Block }, &decodes);
     add(Size::Small, best, one_head, &Step::new("only padding", &[], 2, &[]));
 
     let crowd: Vec<_> = (0..600).map(|index| (index * index % 701, 1 + index % 3 / 2)).chain([(30_000, 1)]).collect();
@@ -70,11 +71,13 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     add(Size::Timed, best, DEEPSEEK, &Step::decodes(128, 4096));
 
     for (heads, rows, context, trials) in [
-        (DEEPSEEK_RANK, 1, 1152, &[[1, 2, 1], [1, 2, 3]][..]),
+        (DEEPSEEK_RANK, 1, 1152, &[[1, 2, 1], [0, 0, 10], [0, 0, 20], [0, 0, 21], [0, 0, 30]][..]),
+        (DEEPSEEK, 128, 4096, &[[0, 0, 10], [0, 0, 30]]),
+        (DEEPSEEK_RANK, 128, 1152, &[[0, 0, 10], [0, 0, 30]]),
         (DEEPSEEK_RANK, 8, 1152, &[[2, 2, 1], [1, 3, 1]]),
         (DEEPSEEK_RANK, 32, 1152, &[[1, 2, 2], [1, 4, 2]]),
         (DEEPSEEK_RANK, 128, 4096, &[[1, 2, 2], [1, 4, 2]]),
-        (LLAMA, 1, 1152, &[[3, 2, 2], [4, 1, 1]]),
+        (LLAMA, 1, 1152, &[[3, 2, 2], [0, 0, 10], [0, 0, 20]]),
         (LLAMA, 8, 1152, &[[3, 2, 1], [4, 2, 1]]),
         (LLAMA, 128, 1152, &[[3, 2, 1], [4, 2, 1], [4, 3, 1]]),
     ] {
@@ -84,7 +87,9 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     if best.hopper {
         for heads in [LLAMA, DEEPSEEK_RANK] {
-            add(Size::Timed, Method { trial: [500, 0, 0], ..best }, heads, &Step::chunks(8, 0, 1024));
+            for trial in [[500, 0, 0], [0, 0, 10], [0, 0, 20]] {
+                add(Size::Timed, Method { trial, ..best }, heads, &Step::chunks(8, 0, 1024));
+            }
         }
         add(Size::Timed, Method { trial: [0, 2, 0], ..best }, LLAMA, &Step::chunks(8, 0, 1024));
     }
