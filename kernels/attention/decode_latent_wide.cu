@@ -25,6 +25,9 @@ struct Shared {
   INLINE void wait_for_page(int index) const { barrier(index).wait(index / STAGES % 2); }
 };
 
+// Tells the compiler that the lanes agree, so that it keeps WGMMA's operands in uniform registers.
+INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // Among the block's.
 INLINE int own_head(int half) { return threadIdx.x % WARPGROUP / 32 * 16 + 8 * half + lane_id() / 4; }
 
@@ -46,21 +49,21 @@ INLINE void load_queries(Shared& shared, const bf16* queries) {
 
 // A weight of zero would not hide a NaN that an earlier sequence left.
 INLINE void clear_from(u8* page, int first_token) {
-  for (int token = first_token + threadIdx.x / 64; token < PAGE_TOKENS; token += WARPGROUP / 64) {
-    *reinterpret_cast<uint4*>(page + piece_offset<LATENT>(token, threadIdx.x % 64)) = {};
+#pragma unroll 1
+  for (int token = first_token; token < PAGE_TOKENS; ++token) {
+    reinterpret_cast<uint2*>(page + piece_offset<LATENT>(token, threadIdx.x / 2))[threadIdx.x % 2] = {};
   }
 }
 
 INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cursor tile, const bf16* absorbed,
                         float scale) {
   const int first_head = BLOCK_HEADS * blockIdx.y;
-  for (int index = 0; tile.tiles_left > 0;) {
+  for (int index = 0; uniform(tile.tiles_left) > 0;) {
     load_queries(shared, absorbed + (i64(tile.row) * HEADS + first_head) * WIDTH);
     Softmax<> softmax;
     for (bool ended = false; !ended; ++index) {
       u8* page = shared.pages[index % STAGES];
-      // The shuffle lets the compiler keep the operands in uniform registers.
-      const u32 latents = __shfl_sync(ALL_LANES, shared_address(page), 0), keys = latents + plane_bytes(LATENT);
+      const u32 latents = shared_address(page), keys = latents + plane_bytes(LATENT);
       float scores[PAGE_TOKENS / 2];
       shared.wait_for_page(index);
       begin_products();
@@ -73,7 +76,7 @@ INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cu
       commit_products();
       wait_for_products<0>();
       pin(scores);
-      const int last = tile.position - tile.first_token;
+      const int last = uniform(tile.position - tile.first_token);
       if (last < PAGE_TOKENS - 1) mask(scores, last, last);
       softmax.weigh(scores, scale);
 
@@ -84,7 +87,7 @@ INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cu
         u8* pair = shared.weights + swizzled(own_head(half_of(i)), i / 4) + lane_id() % 4 * 4;
         *reinterpret_cast<u32*>(pair) = pack(scores[i], scores[i + 1]);
       }
-      ended = tile.ends_part();
+      ended = uniform(tile.ends_part());
       const int part = blockIdx.x + tile.row;
       if (threadIdx.x == 0) shared.ended_part = ended ? part : -1;
 #pragma unroll
