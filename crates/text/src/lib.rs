@@ -10,6 +10,8 @@ mod grammar;
 mod parse;
 mod reader;
 mod template;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 
 use std::path::Path;

@@ -35,9 +35,13 @@ pub enum Answer {
 pub struct GrammarError(String);
 
 impl GrammarError {
-    /// llguidance quotes the grammar after its first line, and that may be ours or very long.
+    /// llguidance points into the grammar and quotes it, which is of no help where we wrote it.
     fn new(cause: impl ToString) -> Self {
-        Self(cause.to_string().lines().next().unwrap_or_default().chars().take(500).collect())
+        let cause = cause.to_string();
+        let first = cause.lines().next().unwrap_or_default();
+        let start = first.find("failed to compile JSON schema").or(first.find("invalid regex")).unwrap_or(0);
+        let detail = cause.lines().skip(1).find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
+        Self([&first[start..], detail].concat())
     }
 }
 

@@ -1,0 +1,114 @@
+use std::time::Duration;
+
+use octavo_server::{Limits, Settings};
+use serde_json::json;
+
+use crate::rig::{CHAT, Reply, Rig, TEXT, chat, endless, eventually, merge, text};
+
+#[track_caller]
+fn assert_names(reply: Reply, status: u16, flag: &str) {
+    let error = reply.error(status);
+    assert!(error["message"].as_str().unwrap().contains(flag), "{error}");
+}
+
+#[test]
+fn each_size_limit_takes_its_value_and_names_its_flag_past_it() {
+    let limits = Limits {
+        body_bytes: 1000,
+        json_depth: 5,
+        prompt_bytes: 200,
+        messages: 3,
+        choices: 4,
+        stop_strings: 2,
+        schema_bytes: 60,
+        ..Limits::default()
+    };
+    let rig = Rig::with(|setup| setup.settings.limits = limits);
+    let check = |path, flag, status, limit: usize, body: &dyn Fn(usize) -> String| {
+        rig.post(path, body(limit)).json();
+        assert_names(rig.post(path, body(limit + 1)), status, flag);
+    };
+    check(TEXT, "--max-body-bytes", 413, 1000, &|size| format!("{:size$}", r#"{"prompt": "a"}"#));
+    check(TEXT, "--max-json-depth", 400, 4, &|n| {
+        format!(r#"{{"prompt": "[[[[[[", "x": {}{}}}"#, "[".repeat(n), "]".repeat(n))
+    });
+    check(TEXT, "--max-prompt-bytes", 400, 200, &|size| json!({"prompt": "a".repeat(size)}).to_string());
+    check(CHAT, "--max-messages", 400, 3, &|n| json!({"messages": vec![json!({"role": "user"}); n]}).to_string());
+    check(TEXT, "--max-choices", 400, 2, &|n| json!({"prompt": ["a", "b"], "n": n}).to_string());
+    check(TEXT, "--max-stop-strings", 400, 2, &|n| text(json!({"stop": vec!["a"; n]})).to_string());
+    check(TEXT, "--max-schema-bytes", 400, 60, &|size| text(json!({"guided_regex": "a".repeat(size)})).to_string());
+    let tools = |size: usize| json!({"tools": [{"function": {"name": "a".repeat(size - 26)}}]});
+    check(CHAT, "--max-schema-bytes", 400, 60, &|size| chat(tools(size)).to_string());
+}
+
+#[test]
+fn a_full_queue_refuses_at_once_and_serves_the_rest_by_priority() {
+    let rig = Rig::with(|setup| {
+        setup.slots = 1;
+        (setup.settings.limits.queued_requests, setup.settings.limits.queued_tokens) = (2, 10);
+    });
+    rig.script().paused = true;
+    let running = rig.send(TEXT, json!({"prompt": vec![20; 11]}));
+    rig.wait_for_load(1, 0);
+    let queued = rig.send(TEXT, json!({"prompt": vec![21; 6]}));
+    rig.wait_for_load(1, 1);
+    assert_names(rig.post(TEXT, json!({"prompt": vec![22; 5]})), 429, "--max-num-queued-tokens");
+    assert_names(rig.post(TEXT, json!({"prompt": [22], "n": 2})), 429, "--max-num-queued-reqs");
+    let urgent = rig.send(TEXT, json!({"prompt": [23], "priority": -1}));
+    rig.wait_for_load(1, 2);
+    let refused = rig.post(TEXT, text(json!({"stream": true})));
+    assert_eq!((refused.status, refused.header("retry-after")), (429, Some("1")));
+    assert_eq!((rig.get("/health").status, rig.metric("vllm:num_requests_waiting")), (200, 2.0));
+
+    rig.script().paused = false;
+    assert_eq!([running, queued, urgent].map(|request| request.reply().status), [200; 3]);
+    assert_eq!(Vec::from_iter(rig.script().admitted.iter().map(|admitted| admitted.tokens[0])), [20, 23, 21]);
+}
+
+fn impatient() -> Rig {
+    let patience = Duration::from_millis(500);
+    Rig::with(|setup| (setup.settings.limits.header_timeout, setup.settings.limits.idle_timeout) = (patience, patience))
+}
+
+#[test]
+fn a_silent_client_is_dropped_but_a_waiting_one_is_not() {
+    let rig = impatient();
+    rig.script().paused = true;
+    let waiting = [false, true].map(|stream| rig.send(TEXT, text(json!({"stream": stream}))));
+    eventually("both to be queued", || matches!(rig.engine.stats(), stats if stats.running + stats.waiting == 2));
+
+    let half_a_body = rig.send_bytes(b"POST /v1/completions HTTP/1.0\r\nContent-Length: 9\r\n\r\n{");
+    for silent in [rig.send_bytes(b""), rig.send_bytes(b"GET /health HTTP/1.1\r\n")] {
+        assert_eq!(silent.rest(), "");
+    }
+    assert_names(half_a_body.reply(), 408, "--idle-timeout");
+
+    rig.script().paused = false;
+    assert_eq!(waiting.map(|request| request.reply().status), [200; 2]);
+}
+
+#[test]
+fn a_client_that_stops_reading_loses_its_request() {
+    let rig = impatient();
+    // Long ids make long chunks, which soon fill the socket's buffers.
+    let fields = json!({"n": 8, "logprobs": 3, "request_id": "a".repeat(128)});
+    rig.script().step_time = Duration::from_micros(200);
+    let mut stalled = rig.send(TEXT, merge(endless(true), fields));
+    stalled.skip_to("data: ");
+    rig.wait_for_load(0, 0);
+    eventually("eight aborts", || rig.get("/metrics").body.contains("finished_reason=\"abort\"} 8"));
+}
+
+#[test]
+fn settings_that_cannot_work_are_refused_by_flag() {
+    let named = Settings { model_names: vec!["a".into()], ..Settings::default() };
+    named.check().unwrap();
+    for (flag, settings) in [
+        ("--api-key", Settings { api_keys: vec![String::new()], ..named.clone() }),
+        ("--allowed-origins", Settings { allowed_origins: vec!["https://a.example/".into()], ..named.clone() }),
+        ("--sse-keep-alive-interval", Settings { sse_keep_alive: Some(Duration::ZERO), ..named.clone() }),
+        ("--max-logprobs", Settings { limits: Limits { logprobs: 21, ..Limits::default() }, ..named.clone() }),
+    ] {
+        assert!(settings.check().unwrap_err().to_string().contains(flag));
+    }
+}

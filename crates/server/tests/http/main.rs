@@ -1,0 +1,7 @@
+//! The front end behind a real socket, on the real engine, with an executor that writes what it is told to.
+
+mod lifecycle;
+mod limits;
+mod refusals;
+mod replies;
+mod rig;

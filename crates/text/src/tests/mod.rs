@@ -1,0 +1,56 @@
+mod grammars;
+mod loading;
+mod parsing;
+mod prompts;
+mod reading;
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use crate::{Delta, TextModel, TextOptions, Tool, ToolFormat};
+
+const FORMATS: [ToolFormat; 7] = [
+    ToolFormat::DeepSeekV3,
+    ToolFormat::DeepSeekV31,
+    ToolFormat::Mistral,
+    ToolFormat::MistralV11,
+    ToolFormat::Llama,
+    ToolFormat::Granite,
+    ToolFormat::Hermes,
+];
+
+fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+fn mini(name: &str, options: TextOptions) -> TextModel {
+    TextModel::load(&repository().join("tests/models").join(name), options).unwrap()
+}
+
+fn deepseek() -> TextModel {
+    mini("deepseek-v3-mini", TextOptions::default())
+}
+
+fn mixtral() -> TextModel {
+    mini("mixtral-mini", TextOptions::default())
+}
+
+fn weather_tool() -> Tool {
+    let parameters =
+        json!({"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]});
+    let description = Some("The temperature in a city.".into());
+    Tool { name: "get_weather".into(), description, parameters: parameters.as_object().cloned(), strict: false }
+}
+
+fn content(text: &str) -> Delta {
+    Delta::Content(text.into())
+}
+
+fn reasoning(text: &str) -> Delta {
+    Delta::Reasoning(text.into())
+}
+
+fn call(name: &str, arguments: &str) -> [Delta; 2] {
+    [Delta::Call(name.into()), Delta::Arguments(arguments.into())]
+}

@@ -1,0 +1,154 @@
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
+use super::{FORMATS, call, content, reasoning};
+use crate::format::Thinking;
+use crate::parse::Parser;
+use crate::{Delta, Layout, ToolFormat};
+
+fn parse_pieces<'a>(layout: Layout, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Delta> {
+    let (mut parser, mut deltas) = (Parser::new(layout), Vec::new());
+    pieces.into_iter().for_each(|piece| parser.push(piece, &mut deltas));
+    parser.finish(&mut deltas);
+    deltas
+}
+
+/// Whole, and a character at a time.
+#[track_caller]
+fn parse(layout: Layout, text: &str) -> Vec<Delta> {
+    let whole = parse_pieces(layout, [text]);
+    assert_eq!(parse_pieces(layout, text.split_inclusive(|_| true)), whole);
+    whole
+}
+
+fn calling(format: ToolFormat) -> Layout {
+    Layout { tools: Some(format), ..Layout::default() }
+}
+
+fn thinking(thinking: Thinking) -> Layout {
+    Layout { thinking, ..Layout::default() }
+}
+
+#[test]
+fn reasoning_runs_to_its_closing_tag() {
+    let split = [reasoning("abc def"), content("xyz")];
+    assert_eq!(parse(thinking(Thinking::Already), "abc def</think>xyz"), split);
+    assert_eq!(parse(thinking(Thinking::Already), "<think>abc def</think>xyz"), split);
+    assert_eq!(parse(thinking(Thinking::Maybe), "<think>abc def</think>xyz"), split);
+    assert_eq!(parse(thinking(Thinking::Already), "cut short</thi"), [reasoning("cut short</thi")]);
+    assert_eq!(parse(thinking(Thinking::Maybe), "<thin> is <think>"), [content("<thin> is <think>")]);
+    assert_eq!(parse(thinking(Thinking::Never), "<think>a</think>"), [content("<think>a</think>")]);
+}
+
+#[test]
+fn each_family_s_calls_are_found() {
+    let samples = [
+        (
+            ToolFormat::DeepSeekV3,
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>a\n```json\n{\"x\": 1}\n```<｜tool▁call▁end｜>\n\
+             <｜tool▁call▁begin｜>function<｜tool▁sep｜>b\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        ),
+        (
+            ToolFormat::DeepSeekV31,
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>a<｜tool▁sep｜>{\"x\": 1}<｜tool▁call▁end｜>\
+             <｜tool▁call▁begin｜>b<｜tool▁sep｜><｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        ),
+        (
+            ToolFormat::Mistral,
+            r#"[TOOL_CALLS] [{"name": "a", "arguments": {"x": 1}, "id": "abc}12345"}, {"arguments": {}, "name": "b"}]"#,
+        ),
+        (ToolFormat::MistralV11, r#"[TOOL_CALLS]a[ARGS]{"x": 1}[TOOL_CALLS]b[ARGS]{}"#),
+        (ToolFormat::Llama, r#"{"name": "a", "parameters": {"x": 1}}; {"name":"b","arguments":{}}"#),
+        (
+            ToolFormat::Llama,
+            r#"<|python_tag|>{"type": "function", "name": "a", "parameters": {"x": 1}};{"name": "b", "parameters": {}}"#,
+        ),
+        (ToolFormat::Granite, r#"<tool_call>[{"name": "a", "arguments": {"x": 1}}, {"name": "b"}]"#),
+        (ToolFormat::Granite, r#"<|tool_call|>[{"arguments": {"x": 1}, "name": "a"},{"name": "b", "arguments": {}}]"#),
+        (
+            ToolFormat::Hermes,
+            "\n\n<tool_call>\n{\"name\": \"a\", \"arguments\": {\"x\": 1}}\n</tool_call>\n\
+             <tool_call>\n{\"name\": \"b\", \"arguments\": {}}\n</tool_call>\n",
+        ),
+    ];
+    for (format, text) in samples {
+        assert_eq!(parse(calling(format), text), [call("a", r#"{"x": 1}"#), call("b", "{}")].concat(), "{format:?}");
+        assert_eq!(parse(Layout { one_call: true, ..calling(format) }, text), call("a", r#"{"x": 1}"#), "{format:?}");
+    }
+}
+
+#[test]
+fn arguments_keep_their_end_whatever_their_strings_hold() {
+    let tricky = r#"{"s": "} \" \\", "t": "```<｜tool▁call▁end｜></tool_call>[TOOL_CALLS]"}"#;
+    for format in FORMATS {
+        for arguments in [r#"{"qty":507}"#, r#"{"p":{"q":"r"}}"#, tricky] {
+            assert_eq!(parse(calling(format), &format.syntax().write([("f", arguments)])), call("f", arguments));
+        }
+    }
+}
+
+#[test]
+fn arguments_stream_before_they_end() {
+    for format in FORMATS {
+        let text = format.syntax().write([("f", r#"{"long": "ab…"}"#)]);
+        let (mut parser, mut deltas) = (Parser::new(calling(format)), Vec::new());
+        parser.push(text.split('…').next().unwrap(), &mut deltas);
+        assert_eq!(deltas, call("f", r#"{"long": "ab"#), "{format:?}");
+    }
+}
+
+#[test]
+fn prose_around_calls_is_content() {
+    for format in FORMATS.into_iter().filter(|&format| format != ToolFormat::Llama) {
+        let text = format!("Let me see. {} Done.", format.syntax().write([("f", "{}")]));
+        let [name, arguments] = call("f", "{}");
+        assert_eq!(parse(calling(format), &text), [content("Let me see. "), name, arguments, content("Done.")]);
+    }
+}
+
+#[test]
+fn what_is_no_call_stays_content() {
+    for (format, text) in [
+        (ToolFormat::Llama, r#" {"name": "Ada", "age": 36}"#),
+        (ToolFormat::Llama, r#"Use {"name": "f", "parameters": {}} like this"#),
+        (ToolFormat::Hermes, "a <tool_call> is a tag, and so is <tool_"),
+        (ToolFormat::Hermes, "<tool_call>{'name': 'f'}</tool_call>"),
+        (ToolFormat::Mistral, "[TOOL_CALLS] []"),
+        (ToolFormat::DeepSeekV31, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_wea"),
+    ] {
+        assert_eq!(parse(calling(format), text), [content(text)]);
+    }
+}
+
+/// Replies made of one format's own words and whole calls, with other text between them.
+fn replies() -> impl Strategy<Value = (Layout, String)> {
+    let thinking = select(&[Thinking::Never, Thinking::Maybe, Thinking::Already]);
+    (select(&FORMATS), thinking, any::<bool>()).prop_flat_map(|(format, thinking, one_call)| {
+        let syntax = format.syntax();
+        let parts = [syntax.open, syntax.before_name, syntax.before_arguments, syntax.after_arguments, syntax.close];
+        let other = ["<think>", "</think>", "{", "}", "\"", "\\", "<", " ", "\n", "f", "é🙂", r#"{"name": "g"}"#];
+        let words = [&parts, syntax.markers, syntax.openers, syntax.filler, &other].concat();
+        let calls = syntax.write([("f", r#"{"a": {"b": "}"}}"#), ("g", "{}")]);
+        let part_of_calls = (0..=calls.chars().count()).prop_map(move |length| calls.chars().take(length).collect());
+        let word = prop_oneof![4 => select(words).prop_map(String::from), 1 => part_of_calls];
+        let layout = Layout { thinking, tools: Some(format), one_call };
+        prop::collection::vec(word, 0..16).prop_map(move |words| (layout, words.concat()))
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 5000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn the_result_does_not_depend_on_how_the_text_is_cut((layout, text) in replies(), seed: u64) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let whole = parse(layout, &text);
+        prop_assert_eq!(&parse_pieces(layout, text.split_inclusive(|_| random.u8(..5) == 0)), &whole);
+        if layout.thinking == Thinking::Never && !whole.iter().any(|delta| matches!(delta, Delta::Call(_))) {
+            prop_assert_eq!(whole, Vec::from_iter((!text.is_empty()).then(|| content(&text))));
+        }
+    }
+}
