@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use octavo_ops::{Experts, reference};
 use rayon::prelude::*;
 
-use crate::kernels::elementwise::swiglu;
+use crate::kernels::elementwise::{add_weighted, swiglu};
 use crate::product::{Arithmetic, Batch, Panels};
 use crate::rows::{Rows, tensor_from_rows};
 
@@ -40,8 +40,7 @@ impl FeedForward<'_> {
         let outputs = Rows::of(&outputs)?;
         tensor_from_rows(choices.len(), outputs.width, |token, sums| {
             for &(group, place, weight) in &terms[token] {
-                let output = outputs.row(first_rows[group] + place);
-                sums.iter_mut().zip(output).for_each(|(sum, value)| *sum += weight * value);
+                add_weighted(sums, weight, outputs.row(first_rows[group] + place));
             }
         })
     }

@@ -30,10 +30,4 @@ impl Group {
         self.to.iter().enumerate().try_for_each(|(rank, to)| to.send(own.clone()).map_err(|_| stopped(rank)))?;
         self.from.iter().enumerate().map(|(rank, from)| from.recv().map_err(|_| stopped(rank))).collect()
     }
-
-    /// All ranks add in the same order, so all get the same bits.
-    pub(crate) fn sum(&self, partial: &Tensor) -> Result<Tensor> {
-        let partials = self.gather(partial)?;
-        partials[1..].iter().try_fold(partials[0].clone(), |sum, partial| sum + partial)
-    }
 }

@@ -9,7 +9,7 @@ use octavo_ops::{BufferId, CacheId, Columns, MatrixId, Op, Program, VectorId, We
 use crate::attention::{Cache, CacheShape, Heads, Rotation, Segment};
 use crate::feed_forward::{FeedForward, route};
 use crate::group::Group;
-use crate::kernels::elementwise::rms_norm;
+use crate::kernels::elementwise::{add_weighted, rms_norm};
 use crate::latent::Absorbed;
 use crate::product::{Arithmetic, Panels};
 use crate::rows::{Rows, tensor_from_rows};
@@ -122,9 +122,8 @@ impl Run<'_> {
                 (op.output, embedded)
             }
             Op::AddNorm(op) => {
-                let branch = group.sum(&buffers.get(op.partial)?)?;
-                let branch = if op.scale == 1.0 { branch } else { branch.affine(op.scale.into(), 0.0)? };
-                let residual = if op.starts_residual { branch } else { (buffers.get(op.residual)? + branch)? };
+                let residual = (!op.starts_residual).then(|| buffers.get(op.residual)).transpose()?;
+                let residual = add_branch(residual.as_ref(), &group.gather(&buffers.get(op.partial)?)?, op.scale)?;
                 buffers.set(op.residual, residual.clone())?;
                 (op.output, weights.norm(&residual, op.weight, op.epsilon)?)
             }
@@ -156,6 +155,16 @@ impl Run<'_> {
             }
         })
     }
+}
+
+/// `residual + scale * Σ partials`. Every rank adds in the same order, so all get the same bits.
+fn add_branch(residual: Option<&Tensor>, partials: &[Tensor], scale: f32) -> Result<Tensor> {
+    let residual = residual.map(Rows::of).transpose()?;
+    let partials: Vec<Rows<'_>> = partials.iter().map(Rows::of).collect::<Result<_>>()?;
+    tensor_from_rows(partials[0].count, partials[0].width, |row, sums| {
+        let terms = partials.iter().map(|partial| (scale, partial)).chain(residual.iter().map(|rows| (1.0, rows)));
+        terms.for_each(|(weight, term)| add_weighted(sums, weight, term.row(row)));
+    })
 }
 
 fn cache(caches: &mut HashMap<CacheId, Cache>, id: CacheId) -> &mut Cache {

@@ -16,6 +16,8 @@ mod memory;
 mod product;
 mod rows;
 mod sequence;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 pub use executor::{CpuExecutor, Settings};

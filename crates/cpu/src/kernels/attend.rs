@@ -5,7 +5,8 @@
 
 use super::elementwise::softmax;
 use super::packed::Cached;
-use super::{Isa, LANES, Target, accumulate, for_each_tile};
+use super::vector::Vector;
+use super::{Isa, Kernel, LANES, accumulate, for_each_tile};
 
 pub(crate) const PAGE_TOKENS: usize = LANES;
 
@@ -39,20 +40,27 @@ pub(crate) struct Query<'a> {
 }
 
 pub(crate) fn attend<C: Cached>(isa: Isa, pages: &[&[[C; LANES]]], queries: &mut [Query<'_>], scale: f32) {
-    let mut weights = Vec::new();
-    isa.run(
-        #[inline(always)]
-        |target| {
-            for_each_tile!(queries.len(), target.tile, [8, 4, 3, 2, 1], |first, N| {
-                tile::<C, N>(target, pages, &mut queries[first..first + N], scale, &mut weights)
-            })
-        },
-    );
+    isa.run(Attention { pages, queries, scale });
+}
+
+struct Attention<'a, 'q, C> {
+    pages: &'a [&'a [[C; LANES]]],
+    queries: &'a mut [Query<'q>],
+    scale: f32,
+}
+
+impl<C: Cached> Kernel for Attention<'_, '_, C> {
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        let mut weights = Vec::new();
+        for_each_tile!(self.queries.len(), V::TILE, [8, 4, 2, 1], |first, N| {
+            tile::<V, C, N>(self.pages, &mut self.queries[first..first + N], self.scale, &mut weights)
+        });
+    }
 }
 
 #[inline(always)]
-fn tile<C: Cached, const N: usize>(
-    target: Target,
+fn tile<V: Vector, C: Cached, const N: usize>(
     pages: &[&[[C; LANES]]],
     queries: &mut [Query<'_>],
     scale: f32,
@@ -63,11 +71,11 @@ fn tile<C: Cached, const N: usize>(
     let stride = pages.len() * PAGE_TOKENS;
     weights.resize(N * stride, 0.0);
 
-    let vectors = std::array::from_fn(|n| &queries[n].vector[..key_dim]);
+    let vectors = std::array::from_fn(|n| queries[n].vector);
     for (index, page) in pages.iter().enumerate() {
-        let scores = accumulate::<C, N>(target, [[0.0; LANES]; N], &page[..key_dim], &vectors);
+        let scores = accumulate([V::splat(0); N], &page[..key_dim], vectors);
         for (n, scores) in scores.iter().enumerate() {
-            weights[n * stride + index * PAGE_TOKENS..][..PAGE_TOKENS].copy_from_slice(scores);
+            weights[n * stride + index * PAGE_TOKENS..][..PAGE_TOKENS].copy_from_slice(&scores.floats());
         }
     }
     for (query, weights) in queries.iter().zip(weights.chunks_mut(stride)) {
@@ -76,16 +84,16 @@ fn tile<C: Cached, const N: usize>(
         unseen.fill(0.0);
     }
     for first_dim in (0..value_dim).step_by(LANES) {
-        let mut sums = [[0.0; LANES]; N];
+        let mut sums = [V::splat(0); N];
         for (index, page) in pages.iter().enumerate() {
             // The rest of the last page may hold anything, even NaN, which a weight of zero would not hide.
             let (first, count) = (index * PAGE_TOKENS, PAGE_TOKENS.min(tokens - index * PAGE_TOKENS));
             let lines = &page[key_dim + first_dim / LANES * PAGE_TOKENS..][..count];
-            sums = accumulate(target, sums, lines, &std::array::from_fn(|n| &weights[n * stride + first..][..count]));
+            sums = accumulate(sums, lines, std::array::from_fn(|n| &weights[n * stride + first..]));
         }
         let count = LANES.min(value_dim - first_dim);
         for (query, sums) in queries.iter_mut().zip(sums) {
-            query.output[first_dim..][..count].copy_from_slice(&sums[..count]);
+            query.output[first_dim..][..count].copy_from_slice(&sums.floats()[..count]);
         }
     }
 }

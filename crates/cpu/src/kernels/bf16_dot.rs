@@ -6,13 +6,13 @@ use std::sync::LazyLock;
 use half::bf16;
 use octavo_ops::reference::decode_e4m3;
 
-use super::panel::{Line, Panel, add_scaled};
-use super::{Lanes, for_each_tile};
+use super::panel::{Panel, add_scaled};
+use super::vector::Vector;
+use super::x86::Avx512;
+use super::{Lanes, PREFETCH_LINES, for_each_tile};
 
 /// Twelve inputs hold 24 of the 32 registers.
 const WIDEST_TILE: usize = 12;
-/// Far enough ahead to cover memory's latency, and across pages, where the CPU's own prefetcher stops.
-const PREFETCH_LINES: usize = 32;
 
 static FP8_TO_BF16: LazyLock<Fp8Tables> = LazyLock::new(Fp8Tables::new);
 
@@ -25,7 +25,7 @@ pub(super) fn multiply(panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes
             tile::<N, 2>(panel, &inputs[first..], &mut outputs[first..], |words| tables.pairs(words))
         })
     } else {
-        for_each_tile!(inputs.len(), WIDEST_TILE, [12, 8, 4, 2, 1], |first, N| {
+        for_each_tile!(inputs.len(), WIDEST_TILE, [12, 8, 6, 4, 3, 2, 1], |first, N| {
             tile::<N, 1>(panel, &inputs[first..], &mut outputs[first..], |words| [words])
         })
     }
@@ -41,47 +41,30 @@ fn tile<const N: usize, const PAIRS: usize>(
 ) {
     for (start, lines, scales) in panel.spans() {
         let inputs: [&[[u32; PAIRS]]; N] = std::array::from_fn(|n| &inputs[n].as_chunks().0[start..][..lines.len()]);
-        let mut sums = [[_mm512_setzero_ps(); 2]; N];
+        let mut sums = [Avx512::splat(0); N];
         for (at, line) in lines.iter().enumerate() {
-            prefetch(lines.as_ptr().wrapping_add(at + PREFETCH_LINES));
-            let [upper, lower] = vectors(*line);
-            let halves = [pairs(upper), pairs(lower)];
+            Avx512::prefetch(lines.as_ptr().wrapping_add(at + PREFETCH_LINES));
+            let [upper, lower] = Avx512::load(line).0;
+            let (upper, lower) = (pairs(upper), pairs(lower));
             for pair in 0..PAIRS {
                 for n in 0..N {
-                    let input = as_bf16(_mm512_set1_epi32(inputs[n][at][pair].cast_signed()));
-                    for half in 0..2 {
-                        sums[n][half] = _mm512_dpbf16_ps(sums[n][half], as_bf16(halves[half][pair]), input);
-                    }
+                    // SAFETY: each input was cut to the length of `lines`.
+                    let input = _mm512_set1_epi32(unsafe { inputs[n].get_unchecked(at) }[pair].cast_signed());
+                    let [upper_sum, lower_sum] = sums[n].as_floats();
+                    sums[n] = Avx512([dot(upper_sum, upper[pair], input), dot(lower_sum, lower[pair], input)]);
                 }
             }
         }
-        add_scaled(outputs, &sums.map(lanes), scales);
+        add_scaled(outputs, sums, scales);
     }
 }
 
 #[inline]
-#[target_feature(enable = "avx512f")]
-fn prefetch(line: *const Line) {
-    _mm_prefetch::<_MM_HINT_T0>(line.cast());
-    _mm_prefetch::<_MM_HINT_T0>(line.wrapping_byte_add(size_of::<__m512i>()).cast());
-}
-
-#[inline(always)]
-fn vectors(line: Line) -> [__m512i; 2] {
-    // SAFETY: both are 128 bytes, and any bits are valid in either.
-    unsafe { std::mem::transmute(line) }
-}
-
-#[inline(always)]
-fn lanes(sums: [__m512; 2]) -> Lanes {
-    // SAFETY: as above.
-    unsafe { std::mem::transmute(sums) }
-}
-
-#[inline(always)]
-fn as_bf16(words: __m512i) -> __m512bh {
-    // SAFETY: both are 64 bytes, and any bits are valid in either.
-    unsafe { std::mem::transmute(words) }
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn dot(sum: __m512, left: __m512i, right: __m512i) -> __m512i {
+    // SAFETY: any bits are valid in any register.
+    let [left, right] = unsafe { std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([left, right]) };
+    _mm512_castps_si512(_mm512_dpbf16_ps(sum, left, right))
 }
 
 /// Every E4M3 value is a bf16 too, whose two bytes are looked up from its low seven bits.
@@ -96,7 +79,7 @@ struct Fp8Tables {
 impl Fp8Tables {
     fn new() -> Self {
         let table = |entry: &dyn Fn(u8) -> u8| {
-            vectors(bytemuck::cast::<[u8; 128], _>(std::array::from_fn(|index| entry(index as u8))))
+            Avx512::load(&bytemuck::cast::<[u8; 128], _>(std::array::from_fn(|index| entry(index as u8)))).0
         };
         let bytes = |fp8| bf16::from_f32(decode_e4m3(fp8)).to_le_bytes();
         let source = |index: u8| {

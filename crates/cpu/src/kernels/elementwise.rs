@@ -7,7 +7,7 @@ use super::{Isa, LANES};
 pub(crate) fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]) {
     isa.run(
         #[inline(always)]
-        |_| {
+        || {
             let squares = reduce(input, 0.0, |sum, value| sum + value * value).iter().sum::<f32>();
             let scale = (squares / input.len() as f32 + epsilon).sqrt().recip();
             for ((output, value), weight) in output.iter_mut().zip(input).zip(weight) {
@@ -21,12 +21,16 @@ pub(crate) fn swiglu(isa: Isa, gate_up: &[f32], output: &mut [f32]) {
     let (gates, ups) = gate_up.split_at(output.len());
     isa.run(
         #[inline(always)]
-        |_| {
+        || {
             for ((output, gate), up) in output.iter_mut().zip(gates).zip(ups) {
                 *output = gate / (1.0 + exp(-gate)) * up;
             }
         },
     );
+}
+
+pub(crate) fn add_weighted(sums: &mut [f32], weight: f32, terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += weight * term);
 }
 
 /// Turns scores into `softmax(scale * scores)`.

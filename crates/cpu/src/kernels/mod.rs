@@ -3,8 +3,7 @@
 //! Products and attention share one loop, [`accumulate`]: 32 outputs lie side by side in vector lanes, and a few
 //! inputs at a time are broadcast against them. No sum crosses lanes, so how inputs are tiled changes no bit.
 //!
-//! The code is plain Rust on fixed arrays, which [`Isa::run`] compiles once for each instruction set. Only `bf16_dot`
-//! is written in intrinsics.
+//! A [`Kernel`] is written once over a [`Vector`], and [`Isa::run`] compiles it for each instruction set.
 
 pub(crate) mod attend;
 #[cfg(target_arch = "x86_64")]
@@ -12,11 +11,18 @@ mod bf16_dot;
 pub(crate) mod elementwise;
 pub(crate) mod packed;
 pub(crate) mod panel;
+mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use self::packed::Packed;
+use self::vector::{Portable, Vector};
 
 pub(crate) const LANES: usize = 32;
 pub(crate) type Lanes = [f32; LANES];
+
+/// Far enough ahead to cover memory's latency, and across pages, where the CPU's own prefetcher stops.
+const PREFETCH_LINES: usize = 32;
 
 /// An instruction set that this CPU has: the only source of one is [`Isa::available`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,12 +40,17 @@ enum Level {
     Avx512Bf16,
 }
 
-/// What a kernel is being compiled for. It is a constant wherever it is inlined.
-#[derive(Clone, Copy)]
-pub(crate) struct Target {
-    /// How many sets of [`Lanes`] fit in the registers.
-    tile: usize,
-    fuses_multiply_add: bool,
+/// It, and all that it calls, must be `#[inline(always)]`, or it is compiled for the build's plain target.
+trait Kernel {
+    fn run<V: Vector>(self);
+}
+
+/// Plain loops, for the compiler to vectorise.
+impl<F: FnOnce()> Kernel for F {
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        self();
+    }
 }
 
 impl Isa {
@@ -74,23 +85,21 @@ impl Isa {
         }
     }
 
-    /// Runs a kernel compiled for this instruction set. It, and all that it calls, must be `#[inline(always)]`.
-    fn run(self, kernel: impl FnOnce(Target)) {
+    fn run(self, kernel: impl Kernel) {
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx2,fma")]
-        fn avx2(kernel: impl FnOnce(Target)) {
-            kernel(Target { tile: 3, fuses_multiply_add: true });
+        fn avx2(kernel: impl Kernel) {
+            kernel.run::<x86::Avx2>();
         }
 
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx512f,avx512bw")]
-        fn avx512(kernel: impl FnOnce(Target)) {
-            kernel(Target { tile: 8, fuses_multiply_add: true });
+        fn avx512(kernel: impl Kernel) {
+            kernel.run::<x86::Avx512>();
         }
 
         match self.0 {
-            Level::Portable if cfg!(target_arch = "aarch64") => kernel(Target { tile: 3, fuses_multiply_add: true }),
-            Level::Portable => kernel(Target { tile: 1, fuses_multiply_add: false }),
+            Level::Portable => kernel.run::<Portable>(),
             // SAFETY: `available` found these features.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { avx2(kernel) },
@@ -101,20 +110,13 @@ impl Isa {
     }
 }
 
-impl Target {
-    #[inline(always)]
-    fn multiply_add(self, a: f32, b: f32, c: f32) -> f32 {
-        if self.fuses_multiply_add { a.mul_add(b, c) } else { a * b + c }
-    }
-}
-
 /// Covers `0..count` with the largest of the listed tile sizes that fit `widest`, running the body on each tile with
 /// its size as a constant.
 macro_rules! for_each_tile {
     ($count:expr, $widest:expr, [$($size:literal),+], |$first:ident, $N:ident| $body:expr) => {{
         let (mut $first, count) = (0, $count);
         while $first < count {
-            $(if $size <= $widest && $size <= count - $first {
+            $(if const { $size <= $widest } && $size <= count - $first {
                 const $N: usize = $size;
                 $body;
                 $first += $size;
@@ -127,23 +129,20 @@ use for_each_tile;
 
 /// `sums[n][lane] += Σ_k lines[k][lane] * inputs[n][k]`, in the order of `k`.
 #[inline(always)]
-fn accumulate<P: Packed, const N: usize>(
-    target: Target,
-    mut sums: [Lanes; N],
+fn accumulate<V: Vector, P: Packed, const N: usize>(
+    mut sums: [V; N],
     lines: &[[P; LANES]],
-    inputs: &[&[f32]; N],
-) -> [Lanes; N] {
+    inputs: [&[f32]; N],
+) -> [V; N] {
+    assert!(inputs.iter().all(|input| input.len() >= lines.len() * P::VALUES));
     for (at, line) in lines.iter().enumerate() {
+        V::prefetch(lines.as_ptr().wrapping_add(at + PREFETCH_LINES));
         for index in 0..P::VALUES {
-            let mut weights = [0.0; LANES];
-            for lane in 0..LANES {
-                weights[lane] = line[lane].value(index);
-            }
+            let weights: V = P::widen(line, index);
             for n in 0..N {
-                let input = inputs[n][at * P::VALUES + index];
-                for lane in 0..LANES {
-                    sums[n][lane] = target.multiply_add(weights[lane], input, sums[n][lane]);
-                }
+                // SAFETY: the lengths were checked above. A check here would cost as much as the arithmetic.
+                let input = unsafe { inputs[n].get_unchecked(at * P::VALUES + index) };
+                sums[n] = weights.multiply_add(V::splat(input.to_bits()), sums[n]);
             }
         }
     }

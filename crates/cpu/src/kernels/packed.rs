@@ -1,13 +1,17 @@
 //! Stored numbers as a lane holds them, widened to f32 by steps that every vector unit has.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast_ref};
 use half::bf16;
+
+use super::LANES;
+use super::vector::Vector;
 
 pub(crate) trait Packed: Pod + Send + Sync {
     /// How many consecutive values one holds.
     const VALUES: usize;
 
-    fn value(self, index: usize) -> f32;
+    /// The value at `index` in each lane.
+    fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V;
 }
 
 /// A type that the KV cache can be kept in.
@@ -17,22 +21,22 @@ pub(crate) trait Cached: Packed {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub(crate) struct Bf16Pair(u32);
+pub(super) struct Bf16Pair(u32);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub(crate) struct F16Pair(u32);
+pub(super) struct F16Pair(u32);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub(crate) struct Fp8Quad(u32);
+pub(super) struct Fp8Quad(u32);
 
 impl Packed for f32 {
     const VALUES: usize = 1;
 
     #[inline(always)]
-    fn value(self, _: usize) -> f32 {
-        self
+    fn widen<V: Vector>(line: &[Self; LANES], _: usize) -> V {
+        V::load_floats(line)
     }
 }
 
@@ -46,8 +50,8 @@ impl Packed for bf16 {
     const VALUES: usize = 1;
 
     #[inline(always)]
-    fn value(self, _: usize) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
+    fn widen<V: Vector>(line: &[Self; LANES], _: usize) -> V {
+        V::load_halves(cast_ref(line)).shift_left(16)
     }
 }
 
@@ -61,8 +65,9 @@ impl Packed for Bf16Pair {
     const VALUES: usize = 2;
 
     #[inline(always)]
-    fn value(self, index: usize) -> f32 {
-        f32::from_bits(if index == 0 { self.0 << 16 } else { self.0 & 0xFFFF_0000 })
+    fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
+        let words = V::load(cast_ref(line));
+        if index == 0 { words.shift_left(16) } else { words.and(V::splat(0xFFFF_0000)) }
     }
 }
 
@@ -70,8 +75,8 @@ impl Packed for F16Pair {
     const VALUES: usize = 2;
 
     #[inline(always)]
-    fn value(self, index: usize) -> f32 {
-        widen::<5, 10>(self.0 << (16 - 16 * index))
+    fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
+        widen_top::<V, 5, 10>(V::load(cast_ref(line)).shift_left(16 - 16 * index as u32))
     }
 }
 
@@ -79,21 +84,21 @@ impl Packed for Fp8Quad {
     const VALUES: usize = 4;
 
     #[inline(always)]
-    fn value(self, index: usize) -> f32 {
-        widen::<4, 3>(self.0 << (24 - 8 * index))
+    fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
+        widen_top::<V, 4, 3>(V::load(cast_ref(line)).shift_left(24 - 8 * index as u32))
     }
 }
 
-/// The finite number in the top of `bits`. No step meets a subnormal f32, which some CPUs handle very slowly.
+/// The finite number in the top of each word. No step meets a subnormal f32, which some CPUs handle very slowly.
 #[inline(always)]
-fn widen<const EXPONENT: u32, const MANTISSA: u32>(bits: u32) -> f32 {
+fn widen_top<V: Vector, const EXPONENT: u32, const MANTISSA: u32>(words: V) -> V {
     let rebias = const { (128 - (1 << (EXPONENT - 1))) << 23 };
     let fields = const { ((1 << (EXPONENT + MANTISSA)) - 1) << (23 - MANTISSA) };
-    let as_normal = f32::from_bits((bits >> (8 - EXPONENT) & fields).wrapping_add(rebias));
+    let as_normal = words.shift_right(8 - EXPONENT).and(V::splat(fields)).add_integers(V::splat(rebias));
     // A subnormal has no leading one. Taking it away gives the smaller result for subnormals alone.
-    let as_subnormal = as_normal + as_normal - f32::from_bits(rebias + (1 << 23));
-    let magnitude = if as_subnormal < as_normal { as_subnormal } else { as_normal };
-    f32::from_bits(magnitude.to_bits() | bits & 1 << 31)
+    let smallest_normal = f32::from_bits(rebias + (1 << 23));
+    let as_subnormal = as_normal.multiply_add(V::splat(2f32.to_bits()), V::splat((-smallest_normal).to_bits()));
+    as_subnormal.min(as_normal).or(words.and(V::splat(1 << 31)))
 }
 
 #[cfg(test)]
@@ -102,14 +107,19 @@ mod tests {
     use octavo_ops::reference::decode_e4m3;
 
     use super::*;
+    use crate::kernels::vector::Portable;
+
+    fn second<P: Packed>(packed: P) -> f32 {
+        P::widen::<Portable>(&[packed; LANES], 1).floats()[0]
+    }
 
     #[test]
     fn every_finite_number_widens_exactly_beside_any_neighbours() {
         for byte in (0..=u8::MAX).filter(|&byte| decode_e4m3(byte).is_finite()) {
-            assert_eq!(Fp8Quad(u32::from_le_bytes([0xFF, byte, 0xFF, 0xFF])).value(1), decode_e4m3(byte));
+            assert_eq!(second(Fp8Quad(u32::from_le_bytes([0xFF, byte, 0xFF, 0xFF]))), decode_e4m3(byte));
         }
         for number in (0..=u16::MAX).map(f16::from_bits).filter(|number| number.is_finite()) {
-            assert_eq!(F16Pair(u32::from(number.to_bits()) << 16 | 0xFFFF).value(1), number.to_f32());
+            assert_eq!(second(F16Pair(u32::from(number.to_bits()) << 16 | 0xFFFF)), number.to_f32());
         }
     }
 }

@@ -5,7 +5,8 @@ use half::bf16;
 use octavo_ops::{Format, SCALE_BLOCK};
 
 use super::packed::{Bf16Pair, F16Pair, Fp8Quad, Packed};
-use super::{Isa, LANES, Lanes, Target, accumulate, for_each_tile};
+use super::vector::{Portable, Vector};
+use super::{Isa, Kernel, LANES, Lanes, accumulate, for_each_tile};
 
 /// The same four bytes of each of 32 rows.
 pub(crate) type Line = [u32; LANES];
@@ -46,7 +47,7 @@ impl Multiplier {
         }
         self.isa.run(
             #[inline(always)]
-            |_| {
+            || {
                 for (rounded, &value) in bytemuck::cast_slice_mut(words).iter_mut().zip(input) {
                     *rounded = bf16::from_f32(value);
                 }
@@ -61,41 +62,47 @@ impl Multiplier {
             // SAFETY: `new` sets this only for an `Isa` that has the kernel's features.
             return unsafe { super::bf16_dot::multiply(panel, inputs, outputs) };
         }
-        match panel.format {
-            Format::Fp8Block | Format::Fp8Row => self.multiply_widened::<Fp8Quad>(panel, inputs, outputs),
-            Format::Bf16 => self.multiply_widened::<Bf16Pair>(panel, inputs, outputs),
-            Format::F16 => self.multiply_widened::<F16Pair>(panel, inputs, outputs),
-            Format::F32 => self.multiply_widened::<f32>(panel, inputs, outputs),
+        self.isa.run(Widened { panel, inputs, outputs });
+    }
+}
+
+/// The product in f32.
+struct Widened<'a> {
+    panel: Panel<'a>,
+    inputs: &'a [&'a [u32]],
+    outputs: &'a mut [Lanes],
+}
+
+impl Kernel for Widened<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        match self.panel.format {
+            Format::Fp8Block | Format::Fp8Row => self.run_on::<V, Fp8Quad>(),
+            Format::Bf16 => self.run_on::<V, Bf16Pair>(),
+            Format::F16 => self.run_on::<V, F16Pair>(),
+            Format::F32 => self.run_on::<V, f32>(),
         }
     }
+}
 
-    fn multiply_widened<P: Packed>(self, panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes]) {
-        self.isa.run(
-            #[inline(always)]
-            |target| {
-                for_each_tile!(inputs.len(), target.tile, [8, 4, 3, 2, 1], |first, N| {
-                    tile::<P, N>(target, panel, &inputs[first..], &mut outputs[first..])
-                })
-            },
-        );
+impl Widened<'_> {
+    #[inline(always)]
+    fn run_on<V: Vector, P: Packed>(self) {
+        for_each_tile!(self.inputs.len(), V::TILE, [8, 4, 2, 1], |first, N| {
+            for (start, lines, scales) in self.panel.spans() {
+                let inputs = std::array::from_fn(|n| &cast_slice(self.inputs[first + n])[start * P::VALUES..]);
+                let sums = accumulate::<V, P, N>([V::splat(0); N], cast_slice(lines), inputs);
+                add_scaled(&mut self.outputs[first..], sums, scales);
+            }
+        });
     }
 }
 
 #[inline(always)]
-fn tile<P: Packed, const N: usize>(target: Target, panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes]) {
-    for (start, lines, scales) in panel.spans() {
-        let inputs = std::array::from_fn(|n| &cast_slice(inputs[n])[start * P::VALUES..][..lines.len() * P::VALUES]);
-        let sums = accumulate::<P, N>(target, [[0.0; LANES]; N], cast_slice(lines), &inputs);
-        add_scaled(outputs, &sums, scales);
-    }
-}
-
-#[inline(always)]
-pub(super) fn add_scaled(outputs: &mut [Lanes], sums: &[Lanes], scales: &Lanes) {
-    for (output, sums) in outputs.iter_mut().zip(sums) {
-        for lane in 0..LANES {
-            output[lane] += sums[lane] * scales[lane];
-        }
+pub(super) fn add_scaled<V: Vector, const N: usize>(outputs: &mut [Lanes], sums: [V; N], scales: &Lanes) {
+    let outputs = &mut outputs[..N];
+    for n in 0..N {
+        outputs[n] = sums[n].multiply_add(V::load_floats(scales), V::load_floats(&outputs[n])).floats();
     }
 }
 
@@ -123,7 +130,7 @@ impl<'a> Panel<'a> {
             self.spans().flat_map(|(_, lines, scales)| lines.iter().map(move |line| (line[lane], scales[lane])));
         for (values, (word, scale)) in into.chunks_mut(P::VALUES).zip(words) {
             for (index, value) in values.iter_mut().enumerate() {
-                *value = bytemuck::cast::<u32, P>(word).value(index) * scale;
+                *value = P::widen::<Portable>(&[bytemuck::cast(word); LANES], index).floats()[0] * scale;
             }
         }
     }

@@ -1,0 +1,202 @@
+//! Programs from configs alone, and from the mini models' checkpoints. Their arithmetic is tested on the CPU.
+
+use std::path::{Path, PathBuf};
+
+use octavo_model::{Layout, Model};
+use octavo_ops::{Format, MatrixId, Op, Program, WeightSource};
+use serde_json::{Value, json};
+
+const DEEPSEEK: &str = "deepseek-v3-mini";
+const MIXTRAL: &str = "mixtral-mini";
+
+fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+fn mini(name: &str) -> PathBuf {
+    repository("tests/models").join(name)
+}
+
+fn ranks(ranks: usize) -> Layout {
+    Layout { ranks, ..Layout::default() }
+}
+
+/// The last rank's program for a mini model's config with some keys replaced.
+fn plan(name: &str, changes: Value, layout: Layout) -> Result<Program, String> {
+    let mut config: Value = serde_json::from_slice(&std::fs::read(mini(name).join("config.json")).unwrap()).unwrap();
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    Model::open(folder.path())
+        .and_then(|model| model.program(layout, layout.ranks - 1))
+        .map_err(|error| error.to_string())
+}
+
+fn kinds(ops: &[Op]) -> String {
+    ops.iter().map(|op| format!("{op:?}").split('(').next().unwrap().to_owned()).collect::<Vec<_>>().join(" ")
+}
+
+fn assert_close(ours: f32, expected: f32) {
+    assert!((ours / expected - 1.0).abs() < 1e-6, "{ours} is not {expected}");
+}
+
+#[test]
+fn a_plan_equals_the_program_that_the_tensors_give() {
+    let all = Layout { ranks: 2, expert_parallel: true, draft: true };
+    for (name, layout) in [(DEEPSEEK, ranks(1)), (DEEPSEEK, all), (MIXTRAL, ranks(1)), (MIXTRAL, ranks(4))] {
+        let model = Model::open(&mini(name)).unwrap();
+        for (rank, (program, _)) in model.load(layout).unwrap().into_iter().enumerate() {
+            assert_eq!(program, model.program(layout, rank).unwrap());
+        }
+    }
+}
+
+#[test]
+fn projections_of_one_input_are_fused_where_blocks_allow() {
+    let attention = |name, changes, count: usize| kinds(&plan(name, changes, ranks(1)).unwrap().ops[2..2 + count]);
+    assert_eq!(attention(MIXTRAL, json!({}), 2), "Project Attend");
+    assert_eq!(attention(DEEPSEEK, json!({}), 4), "Project Norm Project AttendLatent");
+    assert_eq!(attention(DEEPSEEK, json!({"q_lora_rank": null}), 2), "Project AttendLatent");
+    assert_eq!(attention(DEEPSEEK, json!({"q_lora_rank": 192}), 5), "Project Project Norm Project AttendLatent");
+}
+
+#[test]
+fn layers_share_buffers_and_tied_embeddings_are_one_matrix() {
+    let deep = plan(MIXTRAL, json!({"num_hidden_layers": 30, "tie_word_embeddings": true}), ranks(1)).unwrap();
+    assert_eq!((deep.buffers.len(), deep.caches.len()), (5, 30));
+    assert!(matches!(&deep.ops[0], Op::Embed(embed) if embed.table == deep.head.weight));
+}
+
+#[test]
+fn under_expert_parallelism_one_rank_holds_the_shared_expert() {
+    let held = |(program, _): &(Program, _)| match program.ops.iter().find(|op| matches!(op, Op::Experts(_))) {
+        Some(Op::Experts(op)) => (op.held.clone(), op.shared, program.matrix(op.down).groups),
+        _ => unreachable!(),
+    };
+    let loaded = Model::open(&mini(DEEPSEEK)).unwrap().load(Layout { expert_parallel: true, ..ranks(2) }).unwrap();
+    assert_eq!(loaded.iter().map(held).collect::<Vec<_>>(), [(0..8, 1, 9), (8..16, 0, 8)]);
+}
+
+#[test]
+fn rows_read_alike_in_any_pieces() {
+    let (program, weights) = Model::open(&mini(MIXTRAL)).unwrap().load(ranks(2)).unwrap().remove(1);
+    for (index, matrix) in program.matrices.iter().enumerate() {
+        let (id, mut whole, mut pieces) = (MatrixId(index), vec![1; matrix.bytes()], vec![2; matrix.bytes()]);
+        weights.read_rows(id, 0..matrix.groups * matrix.rows, &mut whole).unwrap();
+        for (first, piece) in (0..).step_by(171).zip(pieces.chunks_mut(171 * matrix.row_bytes())) {
+            weights.read_rows(id, first..first + piece.len() / matrix.row_bytes(), piece).unwrap();
+        }
+        assert!(whole == pieces);
+        assert_eq!(weights.scales(id).unwrap().len(), matrix.scale_count());
+    }
+}
+
+#[test]
+fn stretched_frequencies_have_their_known_values() {
+    let kimi = json!({"rope_theta": 5e4, "rope_scaling": {"type": "yarn", "rope_type": "yarn", "factor": 32.0,
+        "beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}});
+    for (changes, [pair_16, pair_20, softmax_scale]) in
+        [(json!({}), [5.5e-3, 7.905694e-4, 0.1352338]), (kimi, [4.472136e-3, 3.614047e-5, 0.1308608])]
+    {
+        let program = plan(DEEPSEEK, changes, ranks(1)).unwrap();
+        let Op::AttendLatent(attend) = &program.ops[5] else { unreachable!() };
+        assert_close(program.rope.frequencies[16], pair_16);
+        assert_close(program.rope.frequencies[20], pair_20);
+        assert_close(attend.softmax_scale, softmax_scale);
+        assert_eq!(program.rope.gain, 1.0);
+    }
+    let llama3 = json!({"rope_theta": null, "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8,
+        "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}});
+    assert_close(plan(MIXTRAL, llama3, ranks(1)).unwrap().rope.frequencies[32], 5.248462e-4);
+    let plain_yarn = json!({"rope_scaling": {"type": "yarn", "factor": 40}});
+    assert_close(plan(MIXTRAL, plain_yarn, ranks(1)).unwrap().rope.gain, 1.3688879);
+}
+
+fn compressed_tensors(weights: Value) -> Value {
+    json!({"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}})
+}
+
+#[test]
+fn the_quantization_config_gives_a_plan_its_formats() {
+    for (section, format) in [
+        (Value::Null, Format::Bf16),
+        (json!({"quant_method": "fp8", "weight_block_size": [128, 128]}), Format::Fp8Block),
+        (json!({"quant_algo": "FP8"}), Format::Fp8Row),
+        (compressed_tensors(json!({"type": "float", "num_bits": 8, "strategy": "channel"})), Format::Fp8Row),
+        (compressed_tensors(json!({"strategy": "block", "block_structure": [128, 128]})), Format::Fp8Block),
+    ] {
+        let program = plan(MIXTRAL, json!({"quantization_config": section}), ranks(1)).unwrap();
+        assert_eq!((program.matrices[1].format, program.matrix(program.head.weight).format), (format, Format::Bf16));
+    }
+}
+
+#[test]
+fn what_would_change_the_result_and_is_not_built_is_refused_by_name() {
+    for (name, key, value, named) in [
+        (MIXTRAL, "architectures", json!(["GptOssForCausalLM"]), "GptOssForCausalLM"),
+        (MIXTRAL, "attention_bias", json!(true), "true"),
+        (MIXTRAL, "mlp_bias", json!(true), "true"),
+        (MIXTRAL, "hidden_act", json!("gelu"), "gelu"),
+        (MIXTRAL, "sliding_window", json!(4096), "4096"),
+        (MIXTRAL, "partial_rotary_factor", json!(0.5), "0.5"),
+        (MIXTRAL, "rope_scaling", json!({"type": "dynamic", "factor": 2}), "dynamic"),
+        (MIXTRAL, "rope_scaling", json!({"factor": 2}), "rope_type"),
+        (MIXTRAL, "num_experts_per_tok", json!(9), "from 1 to 8"),
+        (MIXTRAL, "num_key_value_heads", json!(3), "does not divide"),
+        (MIXTRAL, "quantization_config", json!({"quant_method": "awq"}), "awq"),
+        (MIXTRAL, "quantization_config", json!({"quant_algo": "NVFP4"}), "NVFP4"),
+        (MIXTRAL, "quantization_config", json!({"quant_method": "fp8", "weight_block_size": [64, 64]}), "[64,64]"),
+        (MIXTRAL, "quantization_config", compressed_tensors(json!({"type": "int"})), "int"),
+        (DEEPSEEK, "scoring_func", json!("softmax"), "softmax"),
+        (DEEPSEEK, "topk_method", json!("greedy"), "greedy"),
+        (DEEPSEEK, "rope_interleave", json!(false), "false"),
+        (DEEPSEEK, "n_group", json!(3), "does not divide"),
+    ] {
+        let error = plan(name, json!({key: value}), ranks(1)).unwrap_err();
+        assert!(error.contains(&format!("`{key}")) && error.contains(named), "{error}");
+    }
+    assert!(plan(MIXTRAL, json!({}), Layout { draft: true, ..ranks(1) }).unwrap_err().contains("no draft layer"));
+}
+
+#[test]
+fn no_value_of_any_key_panics() {
+    let odd = [json!(null), json!(0), json!(-1), json!(1), json!(3), json!(1e18), json!("x"), json!([]), json!({})];
+    for name in [DEEPSEEK, MIXTRAL] {
+        let config: Value = serde_json::from_slice(&std::fs::read(mini(name).join("config.json")).unwrap()).unwrap();
+        for (key, value) in config.as_object().unwrap().keys().flat_map(|key| odd.iter().map(move |value| (key, value)))
+        {
+            if let Err(error) = plan(name, json!({key: value}), ranks(1)) {
+                assert!(error.contains("config.json: `"), "{key} = {value}: {error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_size_that_does_not_divide_is_refused_with_those_that_do() {
+    let error = plan(DEEPSEEK, json!({}), ranks(2)).unwrap_err();
+    assert!(error.contains("128 rows of `model.layers.1.mlp.experts.0.gate_proj`"), "{error}");
+    assert!(error.ends_with("sizes that work are 1, or 2 with --enable-expert-parallel"), "{error}");
+    let error = plan(MIXTRAL, json!({}), ranks(3)).unwrap_err();
+    assert_eq!(error, "4 attention heads do not divide among 3 ranks; the tensor-parallel sizes that work are 1, 2, 4");
+}
+
+/// The published configs are other people's files, so they lie beside the repository, where they are kept at all.
+#[test]
+fn published_configs_build_or_name_their_architecture() {
+    let published = repository("../shared/published");
+    let Ok(folders) = std::fs::read_dir(&published) else { return eprintln!("skipped: no {}", published.display()) };
+    for folder in folders.map(|entry| entry.unwrap().path()).filter(|folder| folder.join("config.json").exists()) {
+        let is_served = !["V2", "Qwen3", "gpt-oss"].iter().any(|name| folder.to_string_lossy().contains(name));
+        match Model::open(&folder) {
+            Ok(model) => assert!(model.program(ranks(1), 0).is_ok() && is_served, "{}", folder.display()),
+            Err(error) => assert!(!is_served && error.to_string().contains("`architectures`"), "{error}"),
+        }
+    }
+    let plan = |name: &str, layout| Model::open(&published.join(name)).unwrap().program(layout, 0);
+    let whole = plan("DeepSeek-R1", Layout { draft: true, ..ranks(1) }).unwrap();
+    let gibibytes = whole.matrices.iter().map(|matrix| matrix.bytes()).sum::<usize>() >> 30;
+    assert_eq!(gibibytes, 637, "the files' 641 GiB, less the draft layer's copies of the embeddings and the head");
+    assert!(plan("DeepSeek-R1", ranks(32)).unwrap_err().to_string().ends_with("1, 2, 4, 8, 16"));
+    assert_eq!(plan("nvidia-Llama-3.1-70B-Instruct-FP8", ranks(16)).unwrap().matrices[1].format, Format::Fp8Row);
+}
