@@ -1,3 +1,124 @@
-//! An OpenAI-compatible inference server for FP8 mixture-of-experts models.
+//! The command line. Each command has a module; `serve` wires the other crates together.
 
-fn main() {}
+mod bench;
+mod chat;
+mod client;
+mod logging;
+mod serve;
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser};
+
+/// HTTP and tokenising gain nothing from more threads than this.
+const MAX_WORKER_THREADS: usize = 16;
+
+#[derive(Parser)]
+#[command(
+    version,
+    about,
+    after_help = "Examples:
+  octavo serve                                   a small model that runs on a laptop
+  octavo serve deepseek-ai/DeepSeek-R1 -tp 8     on eight GPUs
+  octavo chat                                    talk to it"
+)]
+enum Command {
+    /// Serve a model behind OpenAI's API
+    Serve(Box<serve::ServeArgs>),
+    /// Talk to a running server
+    #[command(
+        after_help = "Examples:\n  octavo chat\n  octavo chat --url http://127.0.0.1:8001 -q 'Name three rivers.'"
+    )]
+    Chat(Box<chat::ChatArgs>),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(bench::Bench),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(octavo completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() {
+    raise_open_file_limit();
+    match run() {
+        Ok(()) => exit(0),
+        Err(error) => {
+            logging::fatal(&format!("{error:#}"));
+            exit(1)
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    let words =
+        std::env::args_os().map(|word| word.into_string().map_err(|word| anyhow::anyhow!("{word:?} is not UTF-8")));
+    let words: Vec<String> = words.collect::<Result<_>>()?;
+    // `serve` also takes vLLM's flags and spellings, so clap alone reads it only to show its help.
+    if let [_, command, flags @ ..] = words.as_slice()
+        && command == "serve"
+        && !flags.iter().any(|flag| flag == "-h" || flag.starts_with("--help"))
+    {
+        return serve::run(flags);
+    }
+    let command = Command::parse_from(words.into_iter().map(|word| serve::lengthen(&word).unwrap_or(word)));
+    logging::start(&logging::LogArgs::default());
+    match command {
+        Command::Serve(_) => Ok(Command::command().print_help()?),
+        Command::Chat(args) => block_on(chat::run(*args)),
+        Command::Bench(bench) => bench::run(bench),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "octavo", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+/// Ends the process with no destructors and no exit handlers, since CUDA's can wait for ever on a stuck card.
+fn exit(status: i32) -> ! {
+    let _ = std::io::stdout().flush();
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status) }
+}
+
+/// Runs a command on tokio, and does not wait for any blocking work that it leaves behind.
+fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKER_THREADS);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let result = runtime.block_on(command);
+    runtime.shutdown_background();
+    result
+}
+
+/// Without the byte-order mark that some editors add.
+fn read_text(path: &Path) -> Result<String> {
+    let mut text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(text)
+}
+
+/// The usual soft limit of 1,024 is fewer connections than a server or a benchmark needs.
+fn raise_open_file_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls get a pointer to a live `rlimit`. If either fails, the limit stays as it was.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_commands_are_consistent() {
+        Command::command().debug_assert();
+    }
+}

@@ -1,0 +1,27 @@
+//! `octavo bench`: `load` sends `prompts` to a server and gives `results`, which `report` draws.
+
+mod load;
+mod prompts;
+mod report;
+mod results;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Bench {
+    /// Measure any OpenAI-compatible server under load
+    #[command(after_help = "Examples:
+  octavo bench serve --max-concurrency 1,8,32,128 --output octavo.json --report octavo.html
+  octavo bench serve --request-rate 2,4,8 --dataset-path sharegpt.json --endpoint /v1/chat/completions")]
+    Serve(Box<load::LoadArgs>),
+    /// Plot latency against throughput for saved results
+    #[command(after_help = "Example:\n  octavo bench report octavo.json vllm.json --output report.html")]
+    Report(report::ReportArgs),
+}
+
+pub(crate) fn run(bench: Bench) -> Result<()> {
+    match bench {
+        Bench::Serve(args) => crate::block_on(load::run(*args)),
+        Bench::Report(args) => report::run(&args),
+    }
+}

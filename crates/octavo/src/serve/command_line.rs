@@ -1,0 +1,210 @@
+//! Reads the command line of `octavo serve` as vLLM's parser would, and finds all of its faults at once.
+//!
+//! Words become [`Given`] flags, with one spelling each. Those that act go on to clap; `vllm` judges the others.
+
+use std::collections::VecDeque;
+use std::path::Path;
+
+use clap::{Args, Command, FromArgMatches};
+use serde_json::Value;
+
+use super::args::ServeArgs;
+use super::{config_file, vllm};
+
+/// What start-up has to say about the user's settings.
+#[derive(Default)]
+pub(crate) struct Findings {
+    pub(crate) notes: Vec<String>,
+    /// Any of these stops the server.
+    pub(crate) problems: Vec<String>,
+}
+
+impl Findings {
+    /// The value, or none and a problem.
+    pub(super) fn keep<T>(&mut self, result: anyhow::Result<T>) -> Option<T> {
+        result.map_err(|error| self.problems.push(format!("{error:#}"))).ok()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Arity {
+    Switch,
+    One,
+    Several,
+}
+
+/// A flag as it was given.
+pub(super) struct Given {
+    /// Long, with `-` for `_` and no leading dashes.
+    pub(super) name: String,
+    /// False for `--no-name`.
+    pub(super) on: bool,
+    pub(super) values: Vec<String>,
+}
+
+impl Given {
+    pub(super) fn new(name: &str, on: bool, values: Vec<String>) -> Self {
+        let name = name.replace('_', "-");
+        match name.strip_prefix("no-") {
+            Some(name) => Self { name: name.into(), on: !on, values },
+            None => Self { name, on, values },
+        }
+    }
+}
+
+pub(super) fn serve_command() -> Command {
+    let mut command = ServeArgs::augment_args(Command::new("octavo serve").no_binary_name(true));
+    command.build();
+    command
+}
+
+/// Spells out `-tp` and its kin for the commands that clap reads by itself.
+pub(crate) fn lengthen(word: &str) -> Option<String> {
+    let (short, value) = word.strip_prefix('-')?.split_at(word.find('=').unwrap_or(word.len()) - 1);
+    vllm::long_name(short).filter(|_| short.len() > 1).map(|name| format!("--{name}{value}"))
+}
+
+/// The settings that could be read, with the default for each that could not.
+pub(super) fn parse(words: &[String], findings: &mut Findings) -> anyhow::Result<ServeArgs> {
+    let mut reader = Reader { command: serve_command(), flags: Vec::new(), findings };
+    reader.read_words(words.iter().map(String::as_str).collect());
+    reader.read_config_file();
+    let accepted: Vec<_> = std::mem::take(&mut reader.flags).iter().flat_map(|flag| reader.judge(flag)).collect();
+    let args = reader.command.try_get_matches_from(accepted).and_then(|matches| ServeArgs::from_arg_matches(&matches));
+    args.map_err(|error| anyhow::Error::msg(one_line(error)))
+}
+
+struct Reader<'a> {
+    command: Command,
+    flags: Vec<Given>,
+    findings: &'a mut Findings,
+}
+
+impl Reader<'_> {
+    fn own_flag(&self, name: &str) -> Option<&clap::Arg> {
+        let is_named = |arg: &&clap::Arg| {
+            arg.get_long() == Some(name) || arg.get_all_aliases().is_some_and(|it| it.contains(&name))
+        };
+        self.command.get_arguments().find(is_named)
+    }
+
+    fn arity(&self, name: &str) -> Option<Arity> {
+        let own = self.own_flag(name).and_then(clap::Arg::get_num_args).map(|values| match values.max_values() {
+            0 => Arity::Switch,
+            1 => Arity::One,
+            _ => Arity::Several,
+        });
+        own.or_else(|| vllm::Flag::named(name).map(|flag| flag.arity))
+    }
+
+    fn take(&mut self, name: &str) -> Option<Given> {
+        self.flags.extract_if(.., |flag| flag.name == name).last()
+    }
+
+    /// The later of two flags wins.
+    fn add(&mut self, flag: Given) {
+        self.take(&flag.name);
+        self.flags.push(flag);
+    }
+
+    fn read_words(&mut self, mut words: VecDeque<&str>) {
+        let is_value = |word: &&str| !word.starts_with('-') || word.parse::<f64>().is_ok();
+        while let Some(word) = words.pop_front() {
+            if is_value(&word) {
+                if self.take("model").is_some() {
+                    self.findings.problems.push(format!("{word:?} follows no flag, and the model is named already"));
+                }
+                self.add(Given::new("model", true, vec![word.into()]));
+                continue;
+            }
+            let (spelling, inline) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
+            let (spelling, keys) = spelling.split_once('.').map_or((spelling, None), |(flag, keys)| (flag, Some(keys)));
+            let (name, inline) = match (spelling.strip_prefix("--"), spelling.strip_prefix("-O")) {
+                (Some(name), _) => (name, inline),
+                (_, Some(level)) if !level.is_empty() => ("optimization-level", Some(level)),
+                _ => (vllm::long_name(&spelling[1..]).unwrap_or(&spelling[1..]), inline),
+            };
+            let mut flag = Given::new(name, true, inline.into_iter().map(String::from).collect());
+            let most = match self.arity(&flag.name) {
+                _ if inline.is_some() => 0,
+                Some(Arity::Switch) => 0,
+                Some(Arity::One) => 1,
+                Some(Arity::Several) | None => usize::MAX,
+            };
+            flag.values
+                .extend(std::iter::from_fn(|| words.pop_front_if(|word| is_value(word))).take(most).map(String::from));
+            if let (Some(keys), [value]) = (keys, flag.values.as_mut_slice()) {
+                let earlier = self.take(&flag.name).and_then(|earlier| earlier.values.into_iter().next());
+                *value = with_key(earlier.as_deref(), keys, value);
+            }
+            self.add(flag);
+        }
+    }
+
+    /// The command line outranks the file.
+    fn read_config_file(&mut self) {
+        let config = self.flags.iter().find(|flag| flag.name == "config").and_then(|flag| flag.values.first());
+        let Some(from_file) = config.and_then(|path| self.findings.keep(config_file::read(Path::new(path)))) else {
+            return;
+        };
+        let from_words = std::mem::take(&mut self.flags);
+        from_file.into_iter().chain(from_words).for_each(|flag| self.add(flag));
+    }
+
+    /// The words that hand a flag to clap, if it acts and is sound.
+    fn judge(&mut self, flag: &Given) -> Vec<String> {
+        let Given { name, on, values } = flag;
+        let problem = match self.arity(name) {
+            None => self.clap_problem(&[format!("--{name}")]),
+            Some(Arity::Switch) if !values.is_empty() => {
+                Some(format!("--{name} takes no value; --no-{name} turns it off"))
+            }
+            Some(Arity::One | Arity::Several) if values.is_empty() || !on => Some(format!("--{name} needs a value")),
+            Some(_) => None,
+        };
+        if let Some(problem) = problem {
+            self.findings.problems.push(problem);
+        } else if let Some(foreign) = vllm::Flag::named(name) {
+            match foreign.judge(*on, values) {
+                Ok(note) => self.findings.notes.push(note),
+                Err(problem) => self.findings.problems.push(problem),
+            }
+        } else {
+            let words = match values.as_slice() {
+                [] if *on => vec![format!("--{name}")],
+                [] => self.own_flag(&format!("no-{name}")).map(|_| format!("--no-{name}")).into_iter().collect(),
+                values => values.iter().map(|value| format!("--{name}={value}")).collect(),
+            };
+            match self.clap_problem(&words) {
+                None => return words,
+                Some(problem) => self.findings.problems.push(problem),
+            }
+        }
+        Vec::new()
+    }
+
+    fn clap_problem(&mut self, words: &[String]) -> Option<String> {
+        self.command.try_get_matches_from_mut(words).err().map(one_line)
+    }
+}
+
+/// Without the usage that clap adds.
+fn one_line(error: clap::Error) -> String {
+    let message = error.to_string();
+    let lines = message.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    let useful = lines.map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("tip: to pass"));
+    useful.collect::<Vec<_>>().join("; ").trim_start_matches("error: ").to_owned()
+}
+
+/// `--flag.a.b value` sets one key of the flag's JSON object.
+fn with_key(object: Option<&str>, keys: &str, value: &str) -> String {
+    let mut object = object.and_then(|text| serde_json::from_str(text).ok()).unwrap_or(Value::Null);
+    let place = keys.split('.').fold(&mut object, |place, key| {
+        if !place.is_object() {
+            *place = Value::Null;
+        }
+        &mut place[key]
+    });
+    *place = serde_json::from_str(value).unwrap_or_else(|_| value.into());
+    object.to_string()
+}

@@ -1,0 +1,100 @@
+//! The choice of device, and all that `serve` knows about each.
+
+use anyhow::{Result, bail};
+use octavo_cpu::CpuExecutor;
+use octavo_engine::Executor;
+use octavo_model::Weights;
+use octavo_ops::Program;
+
+use super::args::{DeviceArgs, Dtype};
+use super::setup::Setup;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum DeviceKind {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Device {
+    Cpu,
+    Gpu,
+}
+
+/// For the flags that the user leaves out.
+pub(super) struct Defaults {
+    pub(super) slots: usize,
+    pub(super) step_tokens: usize,
+    pub(super) step_timeout_s: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub(super) slots: usize,
+    pub(super) step_tokens: usize,
+    pub(super) context_tokens: usize,
+    pub(super) draft_tokens: usize,
+}
+
+impl Device {
+    /// The device, where the flags alone decide it.
+    pub(super) fn named(args: &DeviceArgs) -> Option<Self> {
+        match args.device {
+            DeviceKind::Cpu => Some(Self::Cpu),
+            DeviceKind::Cuda => Some(Self::Gpu),
+            DeviceKind::Auto => (!args.devices.is_empty()).then_some(Self::Gpu),
+        }
+    }
+
+    pub(super) fn choose(args: &DeviceArgs) -> Result<Self> {
+        Ok(Self::named(args).unwrap_or(Self::Cpu))
+    }
+
+    pub(super) fn defaults(self) -> Defaults {
+        match self {
+            Self::Cpu => Defaults { slots: 16, step_tokens: 512, step_timeout_s: 600 },
+            Self::Gpu => Defaults { slots: 256, step_tokens: 8192, step_timeout_s: 60 },
+        }
+    }
+
+    /// The settings that this device cannot honour.
+    pub(super) fn problems(self, setup: &Setup) -> Vec<String> {
+        let args = &setup.args.device;
+        let rules = match self {
+            Self::Cpu => [
+                (!args.devices.is_empty(), "--devices names GPUs, but the device is the CPU"),
+                (setup.args.moe.is_forced(), "--moe-backend names GPU kernels, but the device is the CPU"),
+            ],
+            Self::Gpu => [
+                (args.dtype == Dtype::Float32, "--dtype float32 needs --device cpu"),
+                (setup.batch_invariant, "--batch-invariant is not supported on a GPU; the CPU always keeps to it"),
+            ],
+        };
+        rules.into_iter().filter(|&(broken, _)| broken).map(|(_, problem)| problem.into()).collect()
+    }
+
+    /// Runs on the engine's thread.
+    pub(super) fn start(
+        self,
+        ranks: Vec<(Program, Weights)>,
+        sizes: Sizes,
+        setup: &Setup,
+    ) -> Result<Box<dyn Executor>> {
+        let (Sizes { slots, step_tokens, context_tokens, draft_tokens }, args) = (sizes, &setup.args.device);
+        match self {
+            Self::Cpu => {
+                let share = args.gpu_memory_utilization.map(|_| "--gpu-memory-utilization");
+                for unused in share.into_iter().chain(super::moe::askers(&setup.moe)) {
+                    tracing::warn!("{unused} has no effect on the CPU");
+                }
+                let float32 = args.dtype == Dtype::Float32;
+                let kv_cache_bytes = args.kv_cache_memory_bytes.map(|bytes| bytes * ranks.len());
+                let settings =
+                    octavo_cpu::Settings { float32, slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
+                Ok(Box::new(CpuExecutor::new(ranks, settings)?))
+            }
+            Self::Gpu => bail!("--device cuda is not supported by this build; use --device cpu"),
+        }
+    }
+}

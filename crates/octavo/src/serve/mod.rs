@@ -1,0 +1,140 @@
+//! `octavo serve`: from a command line to a server that answers, and from a signal to its end.
+//!
+//! `command_line` reads the flags into `args`, `setup` checks them and loads the model onto a `device`, and this
+//! module runs the server around that.
+
+mod api;
+mod args;
+mod command_line;
+mod config_file;
+mod device;
+mod moe;
+mod setup;
+mod speculation;
+mod text;
+mod variables;
+mod vllm;
+
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use octavo_server::Server;
+use serde_json::json;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub(crate) use self::args::ServeArgs;
+use self::command_line::Findings;
+pub(crate) use self::command_line::lengthen;
+use self::setup::Setup;
+use self::variables::Variables;
+use crate::logging;
+
+/// Room for a benchmark's clients to connect all at once.
+const LISTEN_BACKLOG: u32 = 4096;
+
+pub(crate) fn run(words: &[String]) -> Result<()> {
+    let began = Instant::now();
+    let mut findings = Findings::default();
+    let args = command_line::parse(words, &mut findings)?;
+    logging::start(&args.log);
+    args.files.export();
+    let setup = Setup::new(args, Variables::of_process(), &mut findings);
+    if setup.args.dry_run {
+        setup.check_without_loading(&mut findings);
+    }
+    findings.notes.iter().for_each(|note| tracing::warn!("{note}"));
+    if !findings.problems.is_empty() {
+        findings.problems.iter().for_each(|problem| logging::fatal(problem));
+        crate::exit(2);
+    }
+    if setup.args.dry_run {
+        println!("no problem found");
+        return Ok(());
+    }
+    crate::block_on(serve(Arc::new(setup), began))
+}
+
+async fn serve(setup: Arc<Setup>, began: Instant) -> Result<()> {
+    // Handled from the start: as a container's first process, we would otherwise ignore them.
+    let mut stop =
+        StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
+    let listener = listen(&setup.args.api.host, setup.args.api.port)?;
+    let address = listener.local_addr()?;
+    let server = Server::start(listener, setup.server.clone())?;
+    tracing::info!("octavo {} listening on http://{address}", env!("CARGO_PKG_VERSION"));
+
+    let model = tokio::select! {
+        model = setup.load() => model?,
+        () = stop.next() => {
+            tracing::info!("stopped while loading");
+            return Ok(());
+        }
+    };
+    let engine = model.engine.clone();
+    server.serve(model);
+    tracing::info!("ready after {:.1} s; try: {}", began.elapsed().as_secs_f64(), curl_line(address, &setup.server));
+
+    let grace = Duration::from_secs(setup.args.api.shutdown_timeout.into());
+    let until_stopped = async {
+        stop.next().await;
+        tracing::info!("stopping: running requests have {grace:?} to finish, or until a second signal");
+        tokio::select! {
+            () = server.shut_down(grace) => {}
+            () = stop.next() => server.shut_down(Duration::ZERO).await,
+        }
+    };
+    tokio::select! {
+        biased;
+        error = engine.died() => {
+            server.shut_down(Duration::ZERO).await;
+            bail!("the engine has stopped: {error}")
+        }
+        () = until_stopped => Ok(()),
+    }
+}
+
+struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}
+
+fn listen(host: &str, port: u16) -> Result<TcpListener> {
+    // Where a name has both kinds of address, clients are likelier to try IPv4.
+    let addresses = (host, port).to_socket_addrs().into_iter().flatten();
+    let address =
+        addresses.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("--host {host:?} is not an address"))?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+    let listener = socket.and_then(|socket| {
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(LISTEN_BACKLOG)
+    });
+    listener.map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("{address} is in use; stop the program that holds it, or choose another --port")
+        }
+        _ => anyhow!("cannot listen on {address} ({error}); choose another --host or --port"),
+    })
+}
+
+fn curl_line(mut address: SocketAddr, settings: &octavo_server::Settings) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    let key = if settings.api_keys.is_empty() { "" } else { r#" -H "Authorization: Bearer $KEY""# };
+    let body = json!({"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 100});
+    format!("curl http://{address}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'")
+}

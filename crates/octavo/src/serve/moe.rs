@@ -1,0 +1,127 @@
+//! `--moe-backend`, with vLLM's and TensorRT-LLM's names and vLLM's variables mapped to our three back ends.
+
+use octavo_resolver::{Backend, Preferences, Wish};
+
+use super::command_line::Findings;
+use super::variables::Variables;
+
+/// Our name comes first, then those of the kernels that are most like it.
+const NAMES: [(Backend, &str); 3] = [
+    (Backend::Latency, "latency flashinfer_trtllm trtllm marlin"),
+    (Backend::DeepGemm, "deepgemm deep_gemm deep_gemm_mega_moe megamoe_deepgemm flashinfer_moe_ep_mega_deep_gemm"),
+    (
+        Backend::Cutlass,
+        "cutlass flashinfer_cutlass triton batched_triton triton_unfused cutedsl cutedsl_fc12 flashinfer_cutedsl \
+         flashinfer_moe_ep_cutedsl megamoe_cutedsl densegemm vanilla wideep",
+    ),
+];
+
+/// A name as the user wrote it, and our back end for it. `auto` has none.
+#[derive(Clone)]
+struct Named(String, Option<Backend>);
+
+fn named(text: &str) -> Result<Named, &'static str> {
+    let name = text.to_lowercase().replace('-', "_");
+    match NAMES.iter().find(|(_, names)| names.split(' ').any(|known| known == name)) {
+        None if name != "auto" => Err("octavo has no back end like it; use auto, latency, deepgemm or cutlass"),
+        found => Ok(Named(text.into(), found.map(|&(backend, _)| backend))),
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Kernels")]
+pub(crate) struct MoeArgs {
+    /// Run the experts on latency, deepgemm or cutlass at every batch size; vLLM's names map to the nearest
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = named)]
+    moe_backend: Named,
+}
+
+impl MoeArgs {
+    pub(super) fn is_forced(&self) -> bool {
+        self.moe_backend.1.is_some()
+    }
+
+    /// A forced back end outranks the variables.
+    pub(crate) fn preferences(&self, variables: &mut Variables, findings: &mut Findings) -> Preferences {
+        if let Named(name, Some(backend)) = &self.moe_backend {
+            let forced = Wish { backend: *backend, by: format!("--moe-backend {name}") };
+            return Preferences { forced: Some(forced), ..Preferences::default() };
+        }
+        let mut rules_out_deepgemm = |name| {
+            Vec::from_iter(variables.is_off(name).then(|| Wish { backend: Backend::DeepGemm, by: format!("{name}=0") }))
+        };
+        Preferences {
+            not_at_all: rules_out_deepgemm("VLLM_USE_DEEP_GEMM"),
+            not_for_experts: rules_out_deepgemm("VLLM_MOE_USE_DEEP_GEMM"),
+            forced: flashinfer_wish(variables, findings),
+            ..Preferences::default()
+        }
+    }
+}
+
+fn flashinfer_wish(variables: &mut Variables, findings: &mut Findings) -> Option<Wish> {
+    const SWITCH: &str = "VLLM_USE_FLASHINFER_MOE_FP8";
+    const CHOICE: &str = "VLLM_FLASHINFER_MOE_BACKEND";
+    if !variables.is_on(SWITCH) {
+        return None;
+    }
+    let Some(name) = variables.take(CHOICE) else {
+        findings.notes.push(format!("{SWITCH} is not needed: without {CHOICE}, octavo chooses the MoE back ends"));
+        return None;
+    };
+    let backend = match name.as_str() {
+        "latency" => Backend::Latency,
+        "throughput" | "masked_gemm" => Backend::Cutlass,
+        _ => {
+            findings.problems.push(format!("{CHOICE} is {name:?}, but must be latency or throughput"));
+            return None;
+        }
+    };
+    Some(Wish { backend, by: format!("{SWITCH}=1 with {CHOICE}={name}") })
+}
+
+/// The flags and variables behind some preferences.
+pub(super) fn askers(preferences: &Preferences) -> impl Iterator<Item = &str> {
+    let wishes = preferences.forced.iter().chain(&preferences.not_for_experts).chain(&preferences.not_at_all);
+    wishes.map(|wish| wish.by.as_str())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn preferences(flag: &str, variables: &str) -> (Preferences, Findings) {
+        let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+        let mut variables = Variables::of(pairs.map(|(name, value)| (name.into(), value.into())));
+        let mut findings = Findings::default();
+        (MoeArgs { moe_backend: named(flag).unwrap() }.preferences(&mut variables, &mut findings), findings)
+    }
+
+    fn forced(flag: &str, variables: &str) -> Option<Backend> {
+        preferences(flag, variables).0.forced.map(|wish| wish.backend)
+    }
+
+    #[test]
+    fn other_servers_names_map_to_the_nearest_back_end() {
+        let backends = ["TRTLLM", "deep_gemm", "flashinfer-cutlass", "AUTO"].map(|name| forced(name, ""));
+        assert_eq!(backends, [Some(Backend::Latency), Some(Backend::DeepGemm), Some(Backend::Cutlass), None]);
+        assert!(named("aiter").is_err());
+    }
+
+    #[test]
+    fn flashinfer_s_variables_force_a_back_end_only_together_and_yield_to_the_flag() {
+        let both = "VLLM_USE_FLASHINFER_MOE_FP8=1 VLLM_FLASHINFER_MOE_BACKEND=latency";
+        assert_eq!([forced("auto", both), forced("cutlass", both)], [Some(Backend::Latency), Some(Backend::Cutlass)]);
+        assert!(both.split(' ').all(|one| forced("auto", one).is_none()));
+        assert_eq!(preferences("auto", &both.replace("latency", "fast")).1.problems.len(), 1);
+    }
+
+    #[test]
+    fn deepgemm_s_variables_act_only_when_off() {
+        let (wishes, _) = preferences("auto", "VLLM_USE_DEEP_GEMM=1 VLLM_MOE_USE_DEEP_GEMM=0");
+        assert_eq!(
+            (wishes.not_for_experts.len(), askers(&wishes).collect::<Vec<_>>()),
+            (1, vec!["VLLM_MOE_USE_DEEP_GEMM=0"])
+        );
+    }
+}

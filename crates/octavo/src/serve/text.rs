@@ -1,0 +1,97 @@
+//! The flags that replace a checkpoint's chat template, parsers and sampling defaults.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use octavo_text::{ReasoningFormat, SamplingDefaults, TextOptions, ToolFormat};
+use serde_json::{Map, Value};
+
+/// The settings of `generation_config.json` that act, with the least and the most that each may be.
+const SAMPLING_KEYS: [(&str, f64, f64); 6] = [
+    ("temperature", 0.0, 2.0),
+    ("top_p", 0.0, 1.0),
+    ("top_k", -1.0, 1e9),
+    ("min_p", 0.0, 1.0),
+    ("repetition_penalty", 0.001, 1000.0),
+    ("max_new_tokens", 1.0, 1e9),
+];
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Chat")]
+pub(super) struct TextArgs {
+    /// A Jinja file, or the template itself, in place of the model's
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<String>,
+    /// Template variables that a request may replace, such as {"thinking":true}
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub(super) default_chat_template_kwargs: Option<Map<String, Value>>,
+    /// The work that a template may do for one request, in instructions
+    #[arg(long, value_name = "UNITS", default_value_t = TextOptions::default().max_template_work)]
+    pub(super) max_template_work: u64,
+    /// The format of tool calls [default: found from the tokenizer and template]
+    #[arg(long, value_name = "NAME")]
+    pub(super) tool_call_parser: Option<ToolFormat>,
+    /// The format of reasoning [default: found from the tokenizer and template]
+    #[arg(long, value_name = "NAME")]
+    pub(super) reasoning_parser: Option<ReasoningFormat>,
+    /// Sampling defaults: `auto` for the model's, `vllm` for none, or a folder with a generation_config.json
+    #[arg(long, value_name = "SOURCE", default_value = "auto")]
+    generation_config: String,
+    /// Sampling defaults that outrank those, such as {"temperature":0.6}; max_new_tokens is also a ceiling
+    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = overrides)]
+    pub(super) override_generation_config: SamplingDefaults,
+}
+
+fn json_object(text: &str) -> Result<Map<String, Value>> {
+    serde_json::from_str(text).context("expected a JSON object")
+}
+
+fn overrides(text: &str) -> Result<SamplingDefaults> {
+    let object = json_object(text)?;
+    for (key, value) in &object {
+        let Some(&(_, least, most)) = SAMPLING_KEYS.iter().find(|(known, ..)| known == key) else {
+            bail!("{key:?} is not one of {}", SAMPLING_KEYS.map(|(key, ..)| key).join(", "));
+        };
+        let in_range = value.as_f64().is_some_and(|value| (least..=most).contains(&value));
+        ensure!(in_range, "{key} must be a number from {least} to {most}");
+    }
+    Ok(serde_json::from_value(object.into())?)
+}
+
+impl TextArgs {
+    pub(super) fn chat_template(&self) -> Result<Option<String>> {
+        let Some(given) = &self.chat_template else { return Ok(None) };
+        if given.contains("{{") || given.contains("{%") {
+            return Ok(Some(given.clone()));
+        }
+        ensure!(
+            !given.contains("tool_chat_template_") || Path::new(given).exists(),
+            "--chat-template: {given} is a file of vLLM's repository, and is not here; drop the flag, since octavo \
+             describes tools to the model by itself"
+        );
+        crate::read_text(Path::new(given)).context("--chat-template").map(Some)
+    }
+
+    /// What replaces the model's own sampling defaults, if anything does.
+    pub(super) fn generation_config(&self) -> Result<Option<SamplingDefaults>> {
+        let path = match self.generation_config.as_str() {
+            "auto" => return Ok(None),
+            "vllm" => return Ok(Some(SamplingDefaults::default())),
+            folder => Path::new(folder).join("generation_config.json"),
+        };
+        let text = crate::read_text(&path).context("--generation-config")?;
+        serde_json::from_str(&text).with_context(|| format!("--generation-config: {}", path.display()))
+    }
+
+    pub(super) fn overridden(&self, defaults: &SamplingDefaults) -> SamplingDefaults {
+        let first = &self.override_generation_config;
+        SamplingDefaults {
+            temperature: first.temperature.or(defaults.temperature),
+            top_p: first.top_p.or(defaults.top_p),
+            top_k: first.top_k.or(defaults.top_k),
+            min_p: first.min_p.or(defaults.min_p),
+            repetition_penalty: first.repetition_penalty.or(defaults.repetition_penalty),
+            max_new_tokens: first.max_new_tokens.or(defaults.max_new_tokens),
+        }
+    }
+}
