@@ -1,0 +1,39 @@
+#!/usr/bin/env python3
+"""Records transformers' f32 log-probabilities for the named cases of generated.py, or for all of them.
+
+Needs torch and transformers 5; version 4 routes DeepSeek's negative scores differently.
+"""
+
+import dataclasses
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+from generated import CASES, MODELS, Checkpoint
+
+sys.path.append(str(Path(__file__).parent / "yardstick"))
+from reference import load_model, score  # noqa: E402
+
+LENGTHS = (2, 33, 200)
+
+
+def record(name: str) -> None:
+    config, layout = CASES[name]
+    if layout.scale_name and layout.strategy == "block":
+        # The reference knows a grid of scales by this name alone.
+        layout = dataclasses.replace(layout, scale_name="weight_scale_inv")
+    with tempfile.TemporaryDirectory() as folder:
+        model = load_model(Checkpoint(config, layout).write(Path(folder)))
+    rng = random.Random(0)
+    with (MODELS / "generated" / f"{name}.jsonl").open("w") as out:
+        for length in LENGTHS:
+            # The last token is the one that an uneven cut of the vocabulary would lose.
+            prompt = [*rng.choices(range(config["vocab_size"]), k=length - 1), config["vocab_size"] - 1]
+            print(json.dumps({"prompt": prompt, "logprobs": score(model, prompt)}), file=out)
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:] or CASES:
+        record(case)
