@@ -4,7 +4,9 @@ mod bench;
 mod chat;
 mod client;
 mod logging;
+mod plan;
 mod serve;
+mod tune;
 
 use std::io::Write;
 use std::path::Path;
@@ -32,6 +34,10 @@ enum Command {
         after_help = "Examples:\n  octavo chat\n  octavo chat --url http://127.0.0.1:8001 -q 'Name three rivers.'"
     )]
     Chat(Box<chat::ChatArgs>),
+    /// Show the kernels and the memory that a model would use; needs no GPU and no weights
+    Plan(Box<plan::PlanArgs>),
+    /// Time a model's kernels on this GPU, and write the fastest to a config
+    Tune(Box<tune::TuneArgs>),
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
@@ -67,6 +73,8 @@ fn run() -> Result<()> {
     match command {
         Command::Serve(_) => Ok(Command::command().print_help()?),
         Command::Chat(args) => block_on(chat::run(*args)),
+        Command::Plan(args) => plan::run(&args),
+        Command::Tune(args) => tune::run(&args),
         Command::Bench(bench) => bench::run(bench),
         Command::Completions { shell } => {
             let mut script = Vec::new();

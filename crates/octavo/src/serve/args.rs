@@ -165,7 +165,7 @@ pub(super) struct EngineArgs {
     pub(super) step_timeout: Option<u32>,
 }
 
-fn count_up_to(most: u64) -> RangedU64ValueParser<usize> {
+pub(super) fn count_up_to(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
 }
 
@@ -179,15 +179,15 @@ pub(super) fn size(text: &str) -> Result<usize, &'static str> {
     Ok(value.ok_or("expected a whole number above zero, such as 4096, 4K or 1.5G")?.round() as usize)
 }
 
-fn step_tokens(text: &str) -> Result<usize, &'static str> {
+pub(super) fn step_tokens(text: &str) -> Result<usize, &'static str> {
     Some(size(text)?).filter(|&tokens| tokens <= 1 << 18).ok_or("a step holds at most 262144 tokens")
 }
 
-fn context_length(text: &str) -> Result<ContextLength, &'static str> {
+pub(super) fn context_length(text: &str) -> Result<ContextLength, &'static str> {
     if matches!(text, "auto" | "-1") { Ok(ContextLength::Auto) } else { size(text).map(ContextLength::Tokens) }
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
+pub(super) fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0).ok_or("expected a number above 0 and at most 1")
 }
 

@@ -1,13 +1,18 @@
 //! The choice of device, and all that `serve` knows about each.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use octavo_cpu::CpuExecutor;
+use octavo_cuda::GpuExecutor;
 use octavo_engine::Executor;
 use octavo_model::Weights;
 use octavo_ops::Program;
+use octavo_resolver::LayerPlan;
+use octavo_server::KernelChoice;
 
 use super::args::{DeviceArgs, Dtype};
 use super::setup::Setup;
+
+pub(super) const GPU_MEMORY_UTILIZATION: f64 = 0.92;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum DeviceKind {
@@ -48,7 +53,11 @@ impl Device {
     }
 
     pub(super) fn choose(args: &DeviceArgs) -> Result<Self> {
-        Ok(Self::named(args).unwrap_or(Self::Cpu))
+        match Self::named(args) {
+            Some(device) => Ok(device),
+            None if octavo_cuda::gpu_count()? > 0 => Ok(Self::Gpu),
+            None => Ok(Self::Cpu),
+        }
     }
 
     pub(super) fn defaults(self) -> Defaults {
@@ -65,10 +74,15 @@ impl Device {
             Self::Cpu => [
                 (!args.devices.is_empty(), "--devices names GPUs, but the device is the CPU"),
                 (setup.args.moe.is_forced(), "--moe-backend names GPU kernels, but the device is the CPU"),
+                (setup.moe.tuned.is_some(), "--tuned-config names GPU kernels, but the device is the CPU"),
             ],
             Self::Gpu => [
                 (args.dtype == Dtype::Float32, "--dtype float32 needs --device cpu"),
                 (setup.batch_invariant, "--batch-invariant is not supported on a GPU; the CPU always keeps to it"),
+                (
+                    args.tensor_parallel_size > 1,
+                    "--tensor-parallel-size needs --device cpu: this version runs on one GPU",
+                ),
             ],
         };
         rules.into_iter().filter(|&(broken, _)| broken).map(|(_, problem)| problem.into()).collect()
@@ -94,7 +108,29 @@ impl Device {
                     octavo_cpu::Settings { float32, slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
                 Ok(Box::new(CpuExecutor::new(ranks, settings)?))
             }
-            Self::Gpu => bail!("--device cuda is not supported by this build; use --device cpu"),
+            Self::Gpu => {
+                let settings = octavo_cuda::Settings {
+                    device: args.devices.first().copied().unwrap_or(0),
+                    slots,
+                    step_tokens,
+                    context_tokens,
+                    draft_tokens,
+                    memory_utilization: args.gpu_memory_utilization.unwrap_or(GPU_MEMORY_UTILIZATION),
+                    kv_cache_bytes: args.kv_cache_memory_bytes,
+                };
+                let (program, weights) = &ranks[0];
+                let executor = GpuExecutor::start(program, weights, &settings, &setup.moe)?;
+                setup.kernels.get_or_init(|| executor.plan().layers.iter().flat_map(kernel_choices).collect());
+                Ok(Box::new(executor))
+            }
         }
     }
+}
+
+fn kernel_choices(planned: &LayerPlan) -> impl Iterator<Item = KernelChoice> {
+    planned.backends().map(|(max_tokens, backend)| KernelChoice {
+        operation: planned.layer.to_string(),
+        kernel: backend.to_string(),
+        max_tokens,
+    })
 }

@@ -10,6 +10,7 @@ mod config_file;
 mod device;
 mod moe;
 mod setup;
+mod sizing;
 mod speculation;
 mod text;
 mod variables;
@@ -30,6 +31,7 @@ pub(crate) use self::args::ServeArgs;
 use self::command_line::Findings;
 pub(crate) use self::command_line::lengthen;
 use self::setup::Setup;
+pub(crate) use self::sizing::{LimitArgs, RankArgs};
 use self::variables::Variables;
 use crate::logging;
 

@@ -1,5 +1,7 @@
 //! `--moe-backend`, with vLLM's and TensorRT-LLM's names and vLLM's variables mapped to our three back ends.
 
+use std::path::PathBuf;
+
 use octavo_resolver::{Backend, Preferences, Wish};
 
 use super::command_line::Findings;
@@ -34,6 +36,9 @@ pub(crate) struct MoeArgs {
     /// Run the experts on latency, deepgemm or cutlass at every batch size; vLLM's names map to the nearest
     #[arg(long, value_name = "NAME", default_value = "auto", value_parser = named)]
     moe_backend: Named,
+    /// Kernel choices from `octavo tune`, which outrank the built-in ones
+    #[arg(long, value_name = "FILE")]
+    tuned_config: Option<PathBuf>,
 }
 
 impl MoeArgs {
@@ -43,9 +48,10 @@ impl MoeArgs {
 
     /// A forced back end outranks the variables.
     pub(crate) fn preferences(&self, variables: &mut Variables, findings: &mut Findings) -> Preferences {
+        let tuned = self.tuned_config.as_deref().and_then(|path| findings.keep(crate::tune::read_config(path)));
         if let Named(name, Some(backend)) = &self.moe_backend {
             let forced = Wish { backend: *backend, by: format!("--moe-backend {name}") };
-            return Preferences { forced: Some(forced), ..Preferences::default() };
+            return Preferences { forced: Some(forced), tuned, ..Preferences::default() };
         }
         let mut rules_out_deepgemm = |name| {
             Vec::from_iter(variables.is_off(name).then(|| Wish { backend: Backend::DeepGemm, by: format!("{name}=0") }))
@@ -54,7 +60,7 @@ impl MoeArgs {
             not_at_all: rules_out_deepgemm("VLLM_USE_DEEP_GEMM"),
             not_for_experts: rules_out_deepgemm("VLLM_MOE_USE_DEEP_GEMM"),
             forced: flashinfer_wish(variables, findings),
-            ..Preferences::default()
+            tuned,
         }
     }
 }
@@ -94,7 +100,11 @@ mod tests {
         let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
         let mut variables = Variables::of(pairs.map(|(name, value)| (name.into(), value.into())));
         let mut findings = Findings::default();
-        (MoeArgs { moe_backend: named(flag).unwrap() }.preferences(&mut variables, &mut findings), findings)
+        (
+            MoeArgs { moe_backend: named(flag).unwrap(), tuned_config: None }
+                .preferences(&mut variables, &mut findings),
+            findings,
+        )
     }
 
     fn forced(flag: &str, variables: &str) -> Option<Backend> {

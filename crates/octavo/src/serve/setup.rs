@@ -2,7 +2,7 @@
 //! nobody waits for weights that are then refused.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -22,6 +22,8 @@ pub(super) struct Setup {
     pub(super) server: octavo_server::Settings,
     pub(super) moe: octavo_resolver::Preferences,
     pub(super) batch_invariant: bool,
+    /// The GPU's plan, once it has started.
+    pub(super) kernels: OnceLock<Vec<octavo_server::KernelChoice>>,
     draft_tokens: usize,
     chat_template: Option<String>,
     generation_config: Option<SamplingDefaults>,
@@ -33,6 +35,7 @@ impl Setup {
             server: args.api.settings(args.model(), &args.text, &mut variables),
             moe: args.moe.preferences(&mut variables, findings),
             batch_invariant: variables.is_on("VLLM_BATCH_INVARIANT") || args.device.batch_invariant,
+            kernels: OnceLock::new(),
             draft_tokens: args.speculation.draft_tokens(findings),
             chat_template: findings.keep(args.text.chat_template()).flatten(),
             generation_config: findings.keep(args.text.generation_config()).flatten(),
@@ -81,7 +84,8 @@ impl Setup {
         let text = async { spawn_blocking(move || for_text.load_text(&text_folder)).await? };
         let engine = async { spawn_blocking(move || for_engine.start_engine(device, &model)).await? };
         let (text, engine) = tokio::try_join!(text, engine)?;
-        Ok(octavo_server::Model::new(text, engine))
+        let kernels = self.kernels.get().cloned().unwrap_or_default();
+        Ok(octavo_server::Model { kernels, ..octavo_server::Model::new(text, engine) })
     }
 
     fn locate(&self, files: Files) -> Result<PathBuf> {

@@ -1,0 +1,105 @@
+//! `octavo plan`: the kernels and the memory that `serve` would use, from `config.json` alone.
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use clap::builder::PossibleValuesParser;
+use octavo_cuda::Footprint;
+use octavo_resolver::{Card, Facts, LayerPlan, Plan, Range, Tile, resolve};
+use serde_json::{Value, json};
+
+use crate::serve::{LimitArgs, RankArgs};
+
+const FALLBACK_GPU: &str = "h100";
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  octavo plan deepseek-ai/DeepSeek-R1 --gpu h200 -tp 8
+  octavo plan ./my-checkpoint --moe-backend cutlass --json")]
+pub(crate) struct PlanArgs {
+    #[command(flatten)]
+    rank: RankArgs,
+    /// The card to plan for [default: this machine's first, or else h100]
+    #[arg(long, value_name = "CARD", ignore_case = true, value_parser = PossibleValuesParser::new(Card::names()))]
+    gpu: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    limits: LimitArgs,
+}
+
+struct Report {
+    plan: Plan,
+    footprint: Footprint,
+    kv_tokens: usize,
+    fits: bool,
+}
+
+pub(crate) fn run(args: &PlanArgs) -> Result<()> {
+    let (rank, preferences) = (args.rank.open()?, &args.limits.preferences()?);
+    let settings = args.limits.settings(&rank)?;
+    let card = &match args.gpu.as_deref() {
+        None if octavo_cuda::gpu_count()? > 0 => octavo_cuda::describe_gpu(0)?,
+        name => Card::named(name.unwrap_or(FALLBACK_GPU)).context("--gpu names no known card")?,
+    };
+    let mut plan = resolve(Facts { card, program: &rank.program, step_tokens: rank.step_tokens, preferences })?;
+    if rank.program.rank.count > 1 {
+        plan.notes.push("this is one GPU's share; this version of octavo serves on one GPU only".into());
+    }
+    let footprint = Footprint::of(&rank.program, &plan, &settings)?;
+    let kv_tokens = footprint.kv_tokens(card, &settings);
+    let fits = kv_tokens >= args.limits.context_tokens().unwrap_or(1) + 2 * settings.draft_tokens;
+    let report = Report { plan, footprint, kv_tokens, fits };
+    let text = if args.json { format!("{:#}", report.json()) } else { report.text() };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+impl Report {
+    fn text(&self) -> String {
+        let Self { plan, footprint, kv_tokens, fits } = self;
+        let gibibytes = |bytes: usize| format!("{:8.2} GiB", bytes as f64 / f64::from(1 << 30));
+        let (weights, working) = (gibibytes(footprint.weight_bytes), gibibytes(footprint.working_bytes));
+        let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token);
+        let verdict = match (fits, kv_tokens) {
+            (true, _) => "the model fits",
+            (false, 0) => "the model does not fit; it needs more GPUs, a larger one, or other memory flags",
+            (false, _) => "the model does not fit with this --max-model-len, which is more than the KV cache holds",
+        };
+        format!(
+            "{plan}memory of each GPU\n  weights  {weights}\n  working  {working}\n  KV cache {kv}, {kv_tokens} tokens\n{verdict}"
+        )
+    }
+
+    fn json(&self) -> Value {
+        let Self { plan, footprint, kv_tokens, fits } = self;
+        let moe = plan.experts().into_iter().flat_map(LayerPlan::backends);
+        json!({
+            "moe": Value::from_iter(moe.map(|(tokens, backend)| json!({"max_tokens": tokens, "backend": backend}))),
+            "fits": fits,
+            "card": plan.card,
+            "memory": {
+                "weight_bytes": footprint.weight_bytes,
+                "working_bytes": footprint.working_bytes,
+                "kv_bytes_per_token": footprint.kv_bytes_per_token,
+                "kv_tokens": kv_tokens,
+            },
+            "layers": Value::from_iter(plan.layers.iter().map(layer_json)),
+            "notes": plan.notes,
+        })
+    }
+}
+
+fn layer_json(planned: &LayerPlan) -> Value {
+    let numbers = |Tile { tokens, rows, split, cluster, stages }| [tokens, rows, split, cluster, stages];
+    let range = |Range { max_tokens, choice, source, .. }: &Range| {
+        let (backend, tile, down_tile) = (choice.backend, numbers(choice.tile), numbers(choice.down_tile));
+        json!({"max_tokens": max_tokens, "backend": backend, "tile": tile, "down_tile": down_tile, "source": source})
+    };
+    let unused = planned.unused.iter().map(|(backend, reason)| json!({"backend": backend, "reason": reason}));
+    json!({
+        "layer": planned.layer.to_string(),
+        "ranges": Value::from_iter(planned.ranges.iter().map(range)),
+        "unused": Value::from_iter(unused),
+    })
+}
