@@ -121,11 +121,12 @@ impl Panels {
         let stripes = self.stripes(batches, &mut output);
         stripes.into_par_iter().for_each(|Stripe { batch, first_panel, mut outputs }| {
             let inputs: Vec<&[u32]> = batch.rows.iter().map(|row| &prepared[row * words..][..words]).collect();
-            for panel in 0..outputs[0].len().div_ceil(LANES) {
-                let mut sums = vec![[0.0; LANES]; inputs.len()];
+            let width = outputs[0].len();
+            for (panel, first) in (0..width).step_by(LANES).enumerate() {
+                let (mut sums, count) = (vec![[0.0; LANES]; inputs.len()], LANES.min(width - first));
                 multiplier.multiply(self.panel(batch.group, first_panel + panel), &inputs, &mut sums);
-                for (output, sums) in outputs.iter_mut().zip(sums) {
-                    output[panel * LANES..].iter_mut().zip(sums).for_each(|(output, sum)| *output = sum);
+                for (output, sums) in outputs.iter_mut().zip(&sums) {
+                    output[first..][..count].copy_from_slice(&sums[..count]);
                 }
             }
         });

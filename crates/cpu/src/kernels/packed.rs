@@ -56,8 +56,12 @@ impl Packed for bf16 {
 }
 
 impl Cached for bf16 {
+    /// As `bf16::from_f32`, but with no branch, so that loops of it vectorise.
+    #[inline(always)]
     fn narrow(value: f32) -> Self {
-        Self::from_f32(value)
+        let bits = value.to_bits();
+        let nearest_even = bits.wrapping_add(0x7FFF).wrapping_add(bits >> 16 & 1) >> 16;
+        Self::from_bits(if value.is_nan() { Self::NAN.to_bits() } else { nearest_even as u16 })
     }
 }
 
@@ -111,6 +115,15 @@ mod tests {
 
     fn second<P: Packed>(packed: P) -> f32 {
         P::widen::<Portable>(&[packed; LANES], 1).floats()[0]
+    }
+
+    #[test]
+    fn narrowing_rounds_to_nearest_even() {
+        for high in 0..=u32::from(u16::MAX) {
+            for value in [0, 0x7FFF, 0x8000, 0x8001, 0xFFFF].map(|low| f32::from_bits(high << 16 | low)) {
+                assert!(bf16::narrow(value) == bf16::from_f32(value) || value.is_nan() && bf16::narrow(value).is_nan());
+            }
+        }
     }
 
     #[test]

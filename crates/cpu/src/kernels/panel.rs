@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 use half::bf16;
 use octavo_ops::{Format, SCALE_BLOCK};
 
-use super::packed::{Bf16Pair, F16Pair, Fp8Quad, Packed};
+use super::packed::{Bf16Pair, Cached, F16Pair, Fp8Quad, Packed};
 use super::vector::{Portable, Vector};
 use super::{Isa, Kernel, LANES, Lanes, accumulate, for_each_tile};
 
@@ -49,7 +49,7 @@ impl Multiplier {
             #[inline(always)]
             || {
                 for (rounded, &value) in bytemuck::cast_slice_mut(words).iter_mut().zip(input) {
-                    *rounded = bf16::from_f32(value);
+                    *rounded = bf16::narrow(value);
                 }
             },
         );

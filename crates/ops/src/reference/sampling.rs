@@ -40,15 +40,21 @@ pub fn sample(
     if !largest.is_finite() {
         return None;
     }
-    if sampling.temperature > 0.0 {
-        scores.iter_mut().for_each(|score| *score = (*score - largest) / sampling.temperature);
-        let floor = cut_off(&scores, sampling);
-        for (token, score) in (0..).zip(&mut scores) {
-            let noise = || gumbel(noise_bits(sampling.seed, position, token));
-            *score = if *score >= floor { *score + noise() } else { f32::NEG_INFINITY };
+    if sampling.temperature == 0.0 {
+        return scores.iter().position(|&score| score == largest).map(|token| token as TokenId);
+    }
+    scores.iter_mut().for_each(|score| *score = (*score - largest) / sampling.temperature);
+    let floor = cut_off(&scores, sampling);
+    let (mut winner, mut to_beat) = (None, f32::NEG_INFINITY);
+    for (token, score) in (0..).zip(scores).filter(|&(_, score)| score >= floor) {
+        let bits = noise_bits(sampling.seed, position, token);
+        // This bound rules most tokens out without their two logarithms.
+        let most_noise = (bits.leading_zeros() + 1) as f32;
+        if score + most_noise > to_beat && score + gumbel(bits) > to_beat {
+            (winner, to_beat) = (Some(token), score + gumbel(bits));
         }
     }
-    Some(best(&scores, 1)[0] as TokenId)
+    winner
 }
 
 /// The logits after biases, penalties and the mask.
@@ -153,6 +159,16 @@ mod tests {
         assert_shares(probabilities, Sampling { min_p: 0.3, ..plain() }, [4.0, 3.0, 2.0, 0.0]);
         assert_shares(probabilities, Sampling { top_p: 0.75, ..plain() }, [4.0, 3.0, 2.0, 0.0]);
         assert_shares(probabilities, Sampling { top_k: 3, top_p: 0.75, ..plain() }, [4.0, 3.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn the_winner_is_the_largest_logit_plus_noise() {
+        let logits: Vec<f32> = (0..1000u16).map(|token| 3.0 * f32::from(token).sin()).collect();
+        for position in 0..200 {
+            let noisy = (0..).zip(&logits).map(|(token, logit)| logit + gumbel(noise_bits(0, position, token)));
+            let expected = best(&noisy.collect::<Vec<_>>(), 1)[0] as TokenId;
+            assert_eq!(sample(&logits, &Sampling::default(), NO_HISTORY, position, None), Some(expected));
+        }
     }
 
     #[test]

@@ -1,0 +1,82 @@
+//! Times one sequence on the CPU, beside the rate at which this machine reads memory.
+//!
+//!     cargo run --release -p octavo-cpu --example speed -- ibm-granite/granite-3.1-1b-a400m-instruct
+
+use std::error::Error;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use octavo_checkpoint::{Files, locate};
+use octavo_cpu::{CpuExecutor, Settings};
+use octavo_engine::{Admission, DeviceError, Executor, Row, Step, Work};
+use octavo_model::{Layout, Model};
+use octavo_ops::{MatrixId, Op, Program};
+use rayon::prelude::*;
+
+const PROMPT_TOKENS: usize = 256;
+const OUTPUT_TOKENS: usize = 64;
+const ROUNDS: usize = 5;
+/// Far larger than any cache.
+const PROBE_BYTES: usize = 1 << 30;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let model = std::env::args().nth(1).ok_or("usage: speed MODEL")?;
+    let ranks = Model::open(&locate(&model, None, Files::All)?)?.load(Layout::default())?;
+    let step_bytes = decode_bytes(&ranks[0].0) as f64;
+    let context_tokens = PROMPT_TOKENS + OUTPUT_TOKENS;
+    let (slots, step_tokens, draft_tokens, kv_cache_bytes) = (1, PROMPT_TOKENS, 0, None);
+    let settings = Settings { float32: false, slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
+    let mut executor = CpuExecutor::new(ranks, settings)?;
+
+    let probe = vec![1u64; PROBE_BYTES / size_of::<u64>()];
+    println!("prefill tok/s  decode tok/s  decode GB/s  memory GB/s");
+    for _ in 0..ROUNDS {
+        let (prefill, decode) = time_sequence(&mut executor)?;
+        let (prefill, memory) = (PROMPT_TOKENS as f64 / prefill, PROBE_BYTES as f64 / time_reading(&probe));
+        println!("{prefill:13.0}  {:12.1}  {:11.1}  {:11.1}", 1.0 / decode, step_bytes / decode / 1e9, memory / 1e9);
+    }
+    Ok(())
+}
+
+/// The seconds of the prefill, and of the median decode step.
+fn time_sequence(executor: &mut CpuExecutor) -> Result<(f64, f64), DeviceError> {
+    let capacity = executor.capacity();
+    let mut time = |admitted, new_pages, work| {
+        let start = Instant::now();
+        executor.submit(&Step { admitted, rows: vec![Row { slot: 0, new_pages, work, mask: None }] })?;
+        executor.collect(Duration::from_secs(600)).map(|_| start.elapsed().as_secs_f64())
+    };
+    let tokens: Vec<u32> = (0..PROMPT_TOKENS).map(|_| fastrand::u32(..capacity.vocabulary as u32)).collect();
+    let admission =
+        Admission { slot: 0, tokens: tokens.clone().into(), prompt_len: tokens.len(), sampling: Default::default() };
+    let pages = (0..capacity.pages_for(capacity.context_tokens) as u32).collect();
+    let prefill = time(vec![admission], pages, Work::Prefill { start: 0, tokens, next: None, score: None })?;
+    let positions = PROMPT_TOKENS..capacity.context_tokens;
+    let steps = positions.map(|max_position| time(Vec::new(), Vec::new(), Work::Decode { max_position }));
+    let mut steps = steps.collect::<Result<Vec<f64>, _>>()?;
+    steps.sort_by(f64::total_cmp);
+    Ok((prefill, steps[steps.len() / 2]))
+}
+
+/// The fastest of a few passes, on all cores.
+fn time_reading(words: &[u64]) -> f64 {
+    let pass = |_| {
+        let start = Instant::now();
+        black_box(words.par_chunks(1 << 20).map(|chunk| chunk.iter().fold(0, |all, word| all | word)).max());
+        start.elapsed().as_secs_f64()
+    };
+    (0..5).map(pass).fold(f64::INFINITY, f64::min)
+}
+
+/// The weights that one token must read.
+fn decode_bytes(program: &Program) -> usize {
+    let group = |id: MatrixId| program.matrix(id).bytes() / program.matrix(id).groups;
+    let ops = program.ops.iter().map(|op| match op {
+        Op::Project(op) => group(op.weight),
+        Op::AttendLatent(op) => group(op.expand),
+        Op::Mlp(op) => group(op.gate_up) + group(op.down),
+        Op::Experts(op) => group(op.router) + (op.routing.top_k + op.shared) * (group(op.gate_up) + group(op.down)),
+        _ => 0,
+    });
+    ops.sum::<usize>() + group(program.head.weight)
+}
