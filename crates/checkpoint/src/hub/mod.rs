@@ -88,9 +88,12 @@ fn fetch(settings: &Settings, id: &str, revision: &str, files: Files) -> Result<
     }
     let client = Client::new(settings, id)?;
     match (client.list(revision), cache.find(revision)) {
-        (Ok(listing), _) => {
+        (Ok(listing), cached) => {
             let snapshot = download_snapshot(&client, &cache, &listing, files)?;
-            cache.record(revision, &listing.commit)?;
+            // A look at a newer commit's config must not take a whole older copy away from offline use.
+            if files == Files::All || cached.is_none() {
+                cache.record(revision, &listing.commit)?;
+            }
             Ok(snapshot)
         }
         (Err(ListingError::Refused(reason) | ListingError::Unreachable(reason)), Some(snapshot)) => {

@@ -201,6 +201,18 @@ fn the_cache_serves_offline_and_when_the_hub_does_not() {
 }
 
 #[test]
+fn a_cached_commit_stays_current_until_the_next_one_is_whole() {
+    let hub = Hub::start(State::default());
+    let (cache, older) = (Cache::new(&hub.settings.cache, ID), "f".repeat(40));
+    cache::create(&cache.snapshot(&older).join("config.json"), |path| std::fs::write(path, "{}")).unwrap();
+    cache.record("main", &older).unwrap();
+    hub.fetch(Files::Text).unwrap();
+    assert_eq!(cache.find("main"), Some(cache.snapshot(&older)));
+    hub.assert_whole();
+    assert_eq!(cache.find("main"), Some(cache.snapshot(COMMIT)));
+}
+
+#[test]
 fn wrong_names_and_an_unwritable_cache_are_explained() {
     let mut hub = Hub::start(State::default());
     let error = |id, revision| fetch(&hub.settings, id, revision, Files::All).unwrap_err().0;
