@@ -55,7 +55,9 @@ pub(super) async fn run(args: LoadArgs) -> Result<()> {
     let mut rng = Rng::with_seed(seed.into());
     let mut prompts = Prompts::new(args.prompts, rng.fork())?;
     let client = Arc::new(Client::connect(args.server).await?);
-    time_request(&client, prompts.path(), prompts.next_body()).await.context("the warm-up request failed")?;
+    while let Err(error) = time_request(&client, prompts.path(), prompts.next_body()).await {
+        ensure!(prompts.narrow_ids(), "the warm-up request failed: {error:#}");
+    }
 
     let label = args.label.unwrap_or_else(|| client.model.clone());
     let mut results = Results::new(label, client.model.clone(), prompts.describe(), seed);

@@ -11,6 +11,10 @@ use serde_json::{Value, json};
 /// A ShareGPT text's length in tokens is estimated, since the client has no tokenizer.
 const BYTES_A_TOKEN: usize = 4;
 
+/// Every real model has more tokens than the first, and every toy model more than the second.
+const USUAL_VOCABULARY: u32 = 16000;
+const TINY_VOCABULARY: u32 = 256;
+
 /// Each is one token in the usual vocabularies.
 const WORDS: &str = "the of and to in is that for it as with was on be by at this have from or one had not but what \
                      all were when we there can an your which their said if do will each about how up out them then";
@@ -32,9 +36,9 @@ pub(crate) struct PromptArgs {
     /// Tokens in each random prompt
     #[arg(long, value_name = "TOKENS", default_value = "1024", conflicts_with = "dataset_path")]
     random_input_len: NonZeroUsize,
-    /// Random token ids stay below this
-    #[arg(long, value_name = "ID", default_value_t = 16000, value_parser = clap::value_parser!(u32).range(1..))]
-    random_vocab_size: u32,
+    /// Random token ids stay below this [default: 16000, or 256 if the server refuses those]
+    #[arg(long, value_name = "ID", value_parser = clap::value_parser!(u32).range(1..))]
+    random_vocab_size: Option<u32>,
     /// Take prompts from this ShareGPT-format JSON file
     #[arg(long, value_name = "FILE")]
     dataset_path: Option<PathBuf>,
@@ -70,10 +74,29 @@ impl Prompts {
         if self.args.endpoint == Endpoint::Chat { "/v1/chat/completions" } else { "/v1/completions" }
     }
 
+    /// Turns to ids that any model has. False if that would change nothing, or the user chose the ids.
+    pub(crate) fn narrow_ids(&mut self) -> bool {
+        let narrows = self.sends_ids() && self.args.random_vocab_size.is_none();
+        if narrows {
+            self.args.random_vocab_size = Some(TINY_VOCABULARY);
+        }
+        narrows
+    }
+
+    fn sends_ids(&self) -> bool {
+        self.args.endpoint == Endpoint::Completions && self.exchanges.is_empty()
+    }
+
+    fn vocabulary(&self) -> u32 {
+        self.args.random_vocab_size.unwrap_or(USUAL_VOCABULARY)
+    }
+
     pub(crate) fn describe(&self) -> String {
+        let length = self.args.random_input_len;
         let input = match &self.args.dataset_path {
             Some(path) => format!("prompts from {}", path.file_name().unwrap_or_default().display()),
-            None => format!("random prompts of {} tokens", self.args.random_input_len),
+            None if self.sends_ids() => format!("prompts of {length} random ids below {}", self.vocabulary()),
+            None => format!("prompts of {length} random words"),
         };
         let output = self.output_len().map_or("as long as the data set's".into(), |len| format!("of {len} tokens"));
         format!("{input}, replies {output}, on {}", self.path())
@@ -102,8 +125,8 @@ impl Prompts {
     }
 
     fn random_prompt(&mut self) -> Value {
-        let (positions, vocabulary) = (0..self.args.random_input_len.get(), self.args.random_vocab_size);
-        if self.args.endpoint == Endpoint::Completions {
+        let (positions, vocabulary) = (0..self.args.random_input_len.get(), self.vocabulary());
+        if self.sends_ids() {
             // Special tokens have the lowest ids.
             return positions.map(|_| self.rng.u32(vocabulary / 16..vocabulary)).collect();
         }

@@ -21,8 +21,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
         NotNeeded,
         "octavo always does this",
         "enable-chunked-prefill async-scheduling enable-auto-tool-choice enable-prompt-tokens-details \
-         enable-request-id-headers enable-server-load-tracking enable-tokenizer-info-endpoint \
-         scheduler-reserve-full-isl enable-ep-weight-filter enable-batch-sharded-sampling",
+         enable-request-id-headers scheduler-reserve-full-isl enable-ep-weight-filter enable-batch-sharded-sampling",
     ),
     (NotNeeded, "a request's `priority` always counts, and equal ones go in order of arrival", "scheduling-policy="),
     (
@@ -67,7 +66,8 @@ const TABLE: &[(Verdict, &str, &str)] = &[
          collect-detailed-traces=* kv-cache-metrics kv-cache-metrics-sample= custom-histogram-buckets= \
          cudagraph-metrics enable-mfu-metrics enable-per-request-metrics per-request-spec-decode-metrics= \
          enable-layerwise-nvtx-tracing jit-monitor-mode= jit-monitor-verbose profiler-config= disable-fastapi-docs \
-         enable-offline-docs fingerprint-mode= fingerprint-value= fail-on-environ-validation",
+         enable-offline-docs fingerprint-mode= fingerprint-value= fail-on-environ-validation \
+         enable-server-load-tracking enable-tokenizer-info-endpoint",
     ),
     (
         NotNeeded,
@@ -126,6 +126,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
         "cpu-offload-gb=0|0.0 offload-group-size=0 kv-offloading-size=0 kv-transfer-config= kv-events-config= \
          ec-transfer-config= weight-transfer-config= enable-sleep-mode checkpoint-prepare-on-startup",
     ),
+    (Refused, "use --max-prompt-bytes", "max-tokenize-tokens="),
     (Refused, "use --kv-cache-memory-bytes", "num-gpu-blocks-override="),
     (Refused, "use --max-num-seqs and --max-num-batched-tokens", "max-num-active-seqs= max-num-scheduled-tokens="),
     (
@@ -164,7 +165,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
         Refused,
         "octavo speaks plain HTTP over TCP; put a proxy in front of it",
         "ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs=0 uds= root-path= grpc grpc-port= allow-credentials \
-         allowed-methods=[\"*\"] allowed-headers=[\"*\"] max-tokenize-tokens=",
+         allowed-methods=[\"*\"] allowed-headers=[\"*\"]",
     ),
     (
         Refused,
