@@ -1,5 +1,5 @@
 # Sourced by the other scripts: where the checkout is, its Python environment, and NVRTC.
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

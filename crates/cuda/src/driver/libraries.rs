@@ -21,7 +21,7 @@ pub(super) fn require_nvrtc() -> Result<()> {
     let present = || unsafe { nvrtc::sys::is_culib_present() };
     let found = *FOUND.get_or_init(|| {
         let named = std::env::var_os(FOLDERS_VARIABLE).unwrap_or_default();
-        std::env::split_paths(&named).any(|folder| open_nvrtc_in(&folder));
+        std::env::split_paths(&named).chain(wheel_folders()).any(|folder| open_nvrtc_in(&folder));
         present() || (open_nvrtc_in(Path::new("/usr/local/cuda/lib64")) && present())
     });
     found.then_some(()).ok_or_else(|| {
@@ -30,6 +30,14 @@ pub(super) fn require_nvrtc() -> Result<()> {
              {FOLDERS_VARIABLE} to its lib folder"
         ))
     })
+}
+
+/// Where pip puts NVRTC, if it put this program in the same environment.
+fn wheel_folders() -> impl Iterator<Item = PathBuf> {
+    let lib = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.parent()?.join("lib")));
+    let pythons = lib.and_then(|lib| std::fs::read_dir(lib).ok()).into_iter().flatten().flatten();
+    let wheels = ["site-packages/nvidia/cu13/lib", "site-packages/nvidia/cuda_nvrtc/lib"];
+    pythons.flat_map(move |python| wheels.map(|wheel| python.path().join(wheel)))
 }
 
 /// cudarc opens libraries by name alone, and the loader answers with one that is already open.
@@ -43,6 +51,6 @@ fn open_first(folder: &Path, prefix: &str) -> bool {
     let mut paths: Vec<PathBuf> =
         entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|e| e.path()).collect();
     paths.sort();
-    // SAFETY: these are NVIDIA's libraries, in a folder that the user named. They stay open for good.
+    // SAFETY: these are NVIDIA's libraries, in a folder that the user named or installed. They stay open for good.
     paths.iter().any(|path| unsafe { libloading::Library::new(path) }.map(std::mem::forget).is_ok())
 }
