@@ -1,12 +1,18 @@
 // Writes the lowest score that min-p, then top-k, then top-p of what is left will keep, and clears the row's winner.
 // A block takes a row. Nothing is sorted: a floor is found digit by digit, from histograms of integer weights, whose
-// sums do not depend on the order of the atomics.
+// sums do not depend on the order of the atomics. The floor is nearly always among the best thousand or so scores, so a
+// shortlist of those in shared memory is searched first.
 #include "common/launch.cuh"
 #include "sampling/scores.cuh"
 
 constexpr int THREADS = 1024, WARPS = THREADS / 32;
+constexpr int SHORTLIST = 4096;
+constexpr u32 WHOLE_MASS = 1u << 31;  // probabilities are counted in parts of this
 constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS;
 static_assert(BINS == 2 * THREADS, "a thread looks at two bins");
+
+__shared__ u32 bins[BINS];
+__shared__ uint2 found;  // a bin, and the weight still missing after the bins above it
 
 // The sum of `value` over this thread and those before it, and over all.
 INLINE uint2 running_sum(u32 value) {
@@ -23,12 +29,10 @@ INLINE uint2 running_sum(u32 value) {
   return {before + value, __reduce_add_sync(ALL_LANES, partial)};
 }
 
-// The highest score at which the weight of all those from it up reaches `wanted(total weight)`, which is at least one.
-// Only scores from `floor` up count, and the result is `floor` when they fall short.
+// Raises `floor` to the highest score at which the weight of all those from it up reaches `wanted(total weight)`, which
+// is at least one. Only scores from `floor` up count. Says false if they fall short.
 template <class ForEachScore, class Weight, class Wanted>
-INLINE float select(ForEachScore for_each_score, float floor, Weight weight, Wanted wanted) {
-  __shared__ u32 bins[BINS];
-  __shared__ uint2 found;
+INLINE bool raise(float& floor, ForEachScore for_each_score, Weight weight, Wanted wanted) {
   u32 key = 0, missing = 0;
 #pragma unroll 1
   for (int unknown_bits = 32; unknown_bits > 0; unknown_bits -= DIGIT_BITS) {
@@ -46,7 +50,7 @@ INLINE float select(ForEachScore for_each_score, float floor, Weight weight, Wan
     const u32 upper_bin = BINS - 1 - 2 * threadIdx.x, upper = bins[upper_bin], lower = bins[upper_bin - 1];
     const uint2 sums = running_sum(upper + lower);
     if (unknown_bits == 32) missing = wanted(sums.y);
-    if (sums.y < missing) return floor;
+    if (sums.y < missing) return false;
     const u32 above = sums.x - upper - lower;
     if (above < missing && missing <= sums.x) {
       found =
@@ -56,12 +60,13 @@ INLINE float select(ForEachScore for_each_score, float floor, Weight weight, Wan
     key += found.x << shift;
     missing = found.y;
   }
-  return from_ordered_key(key);
+  floor = from_ordered_key(key);
+  return true;
 }
 
 INLINE float find_floor(const Logits& logits, int row, const Scores& scores) {
   const Draw& draw = scores.draw;
-  const auto for_each_score = [&](auto visit) {
+  const auto in_row = [&](auto visit) {
     logits.scan(row, 4 * threadIdx.x, 4 * THREADS, [&](int first, float (&values)[4]) {
       scores.apply(first, values);
 #pragma unroll
@@ -69,24 +74,46 @@ INLINE float find_floor(const Logits& logits, int row, const Scores& scores) {
     });
   };
 
-  float largest = -infinity();
-  for_each_score([&](float score) { largest = fmaxf(largest, score); });
-  largest = key_value(block_largest<THREADS>(token_key(largest, 0)));
+  // The bar is the lowest of 256 groups' best scores, which about 1,600 scores reach.
+  __shared__ float shortlist[SHORTLIST];
+  __shared__ int listed;
+  if (threadIdx.x == 0) listed = 0;
+  float mine = -infinity();
+  in_row([&](float score) { mine = fmaxf(mine, score); });
+  const float largest = key_value(block_largest<THREADS>(token_key(mine, 0)));
   float floor = largest + draw.temperature * draw.log_min_p;
-  if (draw.top_k > 0) {
-    floor = select(for_each_score, floor, [](float) { return 1u; }, [&](u32) { return u32(draw.top_k); });
-  }
-  if (draw.top_p == 1.0f) return floor;
+  if (draw.top_k == 0 && draw.top_p == 1.0f) return floor;
+  const float bar = fmaxf(floor, -key_value(block_largest<THREADS>(token_key(-warp_max<4>(mine), 0))));
 
   const float exponent = fminf(LOG2_E / draw.temperature, 0x1p127f);
   const auto mass = [&](float score) { return fast_exp2((score - largest) * exponent); };
   float total = 0.0f;
-  for_each_score([&](float score) { total += score >= floor ? mass(score) : 0.0f; });
+  in_row([&](float score) {
+    if (score >= floor) total += mass(score);
+    if (score < bar || score == -infinity()) return;
+    if (const int place = atomicAdd(&listed, 1); place < SHORTLIST) shortlist[place] = score;
+  });
   __shared__ float partials[WARPS];
-  const float unit = 0x1p31f / block_sum(total, partials);
-  return select(
-      for_each_score, floor, [&](float score) { return __float2uint_rn(mass(score) * unit); },
-      [&](u32 sum) { return max(__float2uint_ru(draw.top_p * sum), 1u); });
+  const float unit = WHOLE_MASS / block_sum(total, partials);
+  const bool fitted = listed <= SHORTLIST;
+  const auto in_shortlist = [&](auto visit) {
+    for (int place = threadIdx.x; place < listed; place += THREADS) visit(shortlist[place]);
+  };
+
+  if (draw.top_k > 0) {
+    const auto one = [](float) { return 1u; };
+    const auto k = [&](u32) { return u32(draw.top_k); };
+    if (!fitted || !raise(floor, in_shortlist, one, k)) raise(floor, in_row, one, k);
+  }
+  if (draw.top_p < 1.0f) {
+    const auto weight = [&](float score) { return __float2uint_rn(mass(score) * unit); };
+    const auto share = [&](u32 sum) { return max(__float2uint_ru(draw.top_p * sum), 1u); };
+    // A shortlist that lacks some of what top-k kept cannot tell the total.
+    const bool holds_all = floor >= bar, knows_total = holds_all || draw.top_k == 0;
+    const auto wanted = [&](u32 sum) { return share(holds_all ? sum : WHOLE_MASS); };
+    if (!fitted || !knows_total || !raise(floor, in_shortlist, weight, wanted)) raise(floor, in_row, weight, share);
+  }
+  return floor;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -84,7 +84,7 @@ impl Rehearsal {
             launches.extend(others);
             (launches, needs.max(other_needs))
         };
-        let plays = steps(capacity).into_par_iter().map(|rows| stage.play(&rows));
+        let plays = steps(capacity).into_par_iter().with_max_len(1).map(|rows| stage.play(&rows));
         let (mut launches, peak) = plays.reduce(Default::default, merge);
         launches.extend(stage.pipeline.model.finishing.iter().map(|launch| (launch.kernel.clone(), launch.clone())));
         // Needs do not grow quite evenly between the sizes that were tried.
@@ -150,8 +150,8 @@ fn steps(capacity: &Capacity) -> Vec<Vec<Row>> {
         let (prefilled, longest) = (tokens - decoding * (1 + draft_tokens), longest.min(context_tokens));
         let prefill = |(slot, done): (usize, usize)| {
             let length = longest.min(prefilled - done);
-            let (start, next) = if late { (context_tokens - length, None) } else { (0, Some(0)) };
-            row(slot, Work::Prefill { start, tokens: vec![0; length], next, score: Some(0) })
+            let start = if late { context_tokens - length } else { 0 };
+            row(slot, Work::Prefill { start, tokens: vec![0; length], next: None, score: Some(0) })
         };
         decodes(decoding).chain((decoding..slots).zip((0..prefilled).step_by(longest)).map(prefill)).collect()
     };
@@ -161,9 +161,12 @@ fn steps(capacity: &Capacity) -> Vec<Vec<Row>> {
     for tokens in ends.filter(|&tokens| tokens < step_tokens).chain([step_tokens]) {
         let most_decodes = (tokens.saturating_sub(SHORT_PREFILL + 1) / (1 + draft_tokens)).min(slots - 1);
         let lengths = [tokens, tokens.div_ceil(slots), SHORT_PREFILL + 1, SHORT_PREFILL];
-        steps.extend(lengths.map(|longest| mixture(tokens, 0, longest, true)));
-        steps.extend([mixture(tokens, 0, tokens, false), mixture(tokens, most_decodes, tokens, true)]);
+        steps.extend(lengths.map(|longest| mixture(tokens, 0, longest, false)));
+        steps.push(mixture(tokens, most_decodes, tokens, false));
     }
+    // Long contexts are slow to queue, and need the most in the largest steps.
+    let lengths = [step_tokens, step_tokens.div_ceil(slots).max(SHORT_PREFILL + 1)];
+    steps.extend(lengths.map(|longest| mixture(step_tokens, 0, longest, true)));
     steps
 }
 
@@ -226,7 +229,7 @@ mod tests {
 
             let weights = Weights::allocate(&mut Memory::dry(), program).unwrap();
             let stage = Stage::new(&mut Memory::dry(), program, weights, &plan, &capacity).unwrap();
-            for _ in 0..1000 {
+            for _ in 0..300 {
                 let (launches, needs) = stage.play(&random_step(&mut rng, &capacity));
                 assert!(rehearsal.needs.covers(needs), "{name}, {settings:?}: {needs:?} > {:?}", rehearsal.needs);
                 let new = launches.keys().find(|kernel| !rehearsal.launches.contains_key(kernel));

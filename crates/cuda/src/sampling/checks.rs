@@ -14,7 +14,7 @@ use crate::executor::slots::{MAX_DRAFTS, Slot, Slots};
 use crate::tensor::Logits;
 
 const HEAD_SCALE: f32 = 0.5;
-const JUDGED_ROWS: usize = 64;
+const JUDGED_ROWS: usize = 32;
 const LOGPROB_LIMIT: f32 = 1e-4;
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -26,7 +26,9 @@ pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         case(Size::Small, "every setting", 32, 1003, every_setting),
         case(Size::Small, "every setting", 3, 4501, |row, index| every_setting(row, 5 * index + 1)),
-        case(Size::Full, "every setting", 64, 49_155, every_setting),
+        case(Size::Small, "cut-offs", 8, 9001, cut_offs),
+        case(Size::Full, "cut-offs", 32, 32_000, cut_offs),
+        case(Size::Full, "every setting", 32, 49_155, every_setting),
         case(Size::Full, "every setting", 32, 163_840, every_setting),
         case(Size::Timed, "plain", 1, 16_160, |_, _| ()),
     ];
@@ -35,7 +37,10 @@ pub(crate) fn cases() -> Vec<Case> {
             case(Size::Timed, "plain", rows, vocabulary, |_, _| ()),
             case(Size::Timed, "top-p", rows, vocabulary, |row, _| {
                 (row.sampling.temperature, row.sampling.top_p) = (0.6, 0.95);
+                // A trained model's logits have a longer tail.
+                row.logits.iter_mut().for_each(|logit| *logit *= 1.0 + logit.abs() / 8.0);
             }),
+            case(Size::Timed, "top-p of flat logits", rows, vocabulary, |row, _| row.sampling.top_p = 0.95),
             case(Size::Timed, "top-k and top-p", rows, vocabulary, |row, _| {
                 (row.sampling.top_k, row.sampling.top_p) = (20, 0.95);
             }),
@@ -84,6 +89,15 @@ fn every_setting(row: &mut Row, index: usize) {
             logits.iter_mut().for_each(|logit| *logit = (*logit / 4.0).round());
             (sampling.temperature, sampling.top_k, sampling.top_p) = (1.0, 30, 0.5);
         }
+    }
+}
+
+/// Floors within the kernel's shortlist, below it, and among more ties than it holds.
+fn cut_offs(row: &mut Row, index: usize) {
+    let cuts = [(1.0, 50, 0.5), (0.5, 0, 0.6), (9.0, 0, 0.5), (9.0, 5000, 1.0), (9.0, 5000, 0.1), (0.5, 5000, 0.7)];
+    (row.sampling.temperature, row.sampling.top_k, row.sampling.top_p) = cuts[index % cuts.len()];
+    if index % 8 >= 6 {
+        row.logits.iter_mut().for_each(|logit| *logit = logit.min(-1.0));
     }
 }
 

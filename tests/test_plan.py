@@ -1,0 +1,68 @@
+"""`octavo plan`, and the tuned configs that it shares with `serve`."""
+
+import json
+
+import pytest
+
+
+@pytest.fixture
+def plan(octavo):
+    def run(model, *flags, env=None):
+        result = octavo("plan", model, "--json", "--gpu", "h100", "--max-model-len", 4096, *flags, env=env)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return run
+
+
+@pytest.fixture
+def mixtral_8x7b(mixtral_mini, tmp_path):
+    """A folder with nothing but the full-size model's config."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 32000}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    config = json.loads((mixtral_mini / "config.json").read_text()) | sizes | heads
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def test_memory_follows_from_the_config_alone(plan, mixtral_8x7b):
+    whole, half = plan(mixtral_8x7b), plan(mixtral_8x7b, "-tp", 2)
+    assert whole["fits"]
+    assert whole["memory"]["weight_bytes"] == pytest.approx(47e9, rel=0.01)
+    assert whole["memory"]["kv_bytes_per_token"] == 2 * half["memory"]["kv_bytes_per_token"] == 32 * 2 * 8 * 128 * 2
+    assert not plan(mixtral_8x7b, "--gpu-memory-utilization", 0.5)["fits"]
+    assert not plan(mixtral_8x7b, "--kv-cache-memory-bytes", "100M")["fits"]
+
+
+def test_small_batches_get_latency_and_large_ones_deepgemm(plan, deepseek_mini):
+    moe = plan(deepseek_mini)["moe"]
+    assert (moe[0]["backend"], moe[-1]) == ("latency", {"max_tokens": 8192, "backend": "deepgemm"})
+
+
+def test_flashinfer_s_variables_select_latency_and_say_why_deepgemm_is_off(octavo, plan, deepseek_mini):
+    env = {"VLLM_USE_FLASHINFER_MOE_FP8": "1", "VLLM_FLASHINFER_MOE_BACKEND": "latency"}
+    assert plan(deepseek_mini, env=env)["moe"] == [{"max_tokens": 8192, "backend": "latency"}]
+    lines = octavo("plan", deepseek_mini, "--gpu", "h100", env=env).stdout.splitlines()
+    assert any("deepgemm is off" in line and "VLLM_FLASHINFER_MOE_BACKEND=latency" in line for line in lines)
+
+
+def test_a_back_end_that_the_card_lacks_is_refused(octavo, deepseek_mini):
+    result = octavo("plan", deepseek_mini, "--gpu", "l40s", "--moe-backend", "deepgemm")
+    assert result.returncode != 0
+    assert "--moe-backend deepgemm" in result.stderr
+
+
+def test_a_tuned_config_is_used_and_a_damaged_one_is_named(octavo, plan, deepseek_mini, tmp_path):
+    forced = plan(deepseek_mini, "--moe-backend", "cutlass")
+    experts = next(layer for layer in forced["layers"] if layer["layer"].startswith("experts"))
+    entry = {key: experts["ranges"][0][key] for key in ("backend", "tile", "down_tile")} | {"tokens": 1, "micros": 1}
+    path = tmp_path / "mine.json"
+    path.write_text(json.dumps({"version": 1, "card": forced["card"], "layers": {experts["layer"]: [entry]}}))
+    assert plan(deepseek_mini, "--tuned-config", path)["moe"][0] == {"max_tokens": 1, "backend": "cutlass"}
+
+    path.write_text(path.read_text().replace("micros", "millis"))
+    for command in (["plan"], ["serve", "--dry-run"]):
+        result = octavo(*command, deepseek_mini, "--tuned-config", path)
+        assert result.returncode != 0
+        assert "mine.json" in result.stderr
+        assert experts["layer"] in result.stderr
