@@ -112,9 +112,3 @@ INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.clust
 
 // The same without its costly fence, so it orders nothing but `publish_barriers`.
 INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-
-// The same, ordering only what each block wrote to its own shared memory.
-INLINE void sync_cluster_shared() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  meet_cluster();
-}

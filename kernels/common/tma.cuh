@@ -47,11 +47,6 @@ INLINE void broadcast_tile(u32 to, const TensorMap& map, Barrier full, int x, in
       : "memory");
 }
 
-// Only as far as L2.
-INLINE void prefetch_tile(const TensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y) : "memory");
-}
-
 // Consecutive bytes. Both addresses and the count are multiples of 16.
 INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier full) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),

@@ -57,7 +57,7 @@ impl Entry {
 
     /// Only a back end's own candidates are known to compile and to fit the card.
     fn runs(&self, card: &Card, layer: &Layer) -> bool {
-        self.backend.accepts(card, layer, self.tokens, self.choice())
+        self.backend.accepts(card, layer, self.choice())
     }
 }
 

@@ -6,7 +6,7 @@
 #include "common/wgmma.cuh"
 
 // The copy engine cannot pick rows, so a whole warpgroup does that.
-constexpr bool GATHERS = GROUPED && RESULT == SWIGLU;
+constexpr bool GATHERS = GROUPED && RESULT == SWIGLU && !(TRIAL & 4);
 
 // Each math warpgroup takes 64 tokens and each of its warps 16. The loaders come after them.
 constexpr int MATH_THREADS = ceil_div(TILE_TOKENS, 64) * WARPGROUP;
@@ -34,7 +34,8 @@ constexpr int STAGE_SCALE_BYTES = (16 * MATH_WARPS + 4) * sizeof(float);
 constexpr int OUT_BUFFERS_AT = STAGES * STAGE_BYTES;
 constexpr int SCALES_AT = OUT_BUFFERS_AT + TILE_TOKENS / 16 * OUT_BUFFERS * OUT_BUFFER_BYTES;
 constexpr int BARRIERS_AT = SCALES_AT + STAGES * STAGE_SCALE_BYTES;
-static_assert(BARRIERS_AT + Ring<STAGES>::BYTES == SHARED_BYTES);
+constexpr int INBOX_BARRIERS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
+static_assert(INBOX_BARRIERS_AT + 8 * MATH_WARPS == SHARED_BYTES);
 
 extern __shared__ __align__(1024) u8 shared[];
 
@@ -67,7 +68,7 @@ struct Job {
 // Every warp walks the same jobs on its own, so the loaders can run ahead into the next.
 template <typename Work>
 INLINE void for_each_job(const Product& product, const Tokens& tokens, Work work) {
-  constexpr int BLOCKS = CLUSTER * SPLIT, BAND = 16 / CLUSTER;
+  constexpr int BLOCKS = CLUSTER * SPLIT, BAND = (TRIAL & 8 ? 4 : TRIAL & 16 ? 8 : TRIAL & 32 ? 32 : 16) / CLUSTER;
   const int token_tiles = ceil_div(tokens.tile_count(), CLUSTER), column_tiles = product.column_tiles();
   const int rank = blockIdx.x % CLUSTER, part = blockIdx.x % SPLIT;
   for (int index = blockIdx.x / BLOCKS; index < token_tiles * column_tiles; index += gridDim.x / BLOCKS) {

@@ -33,11 +33,6 @@ struct WeightLoader {
         load_tile(to, map, stages.full(), step * STEP_BYTES, rows[0], KEEP);
         load_tile(to + HALF_BYTES, map, stages.full(), step * STEP_BYTES, rows[1], KEEP);
       }
-      if ((TRIAL & 2) && !GROUPED && step == job.first_step + STAGES - 1) {
-        for (int ahead = step + 1; ahead < min(job.end_step, step + 1 + 1024 / TILE_ROWS); ++ahead) {
-          prefetch_tile(map, ahead * STEP_BYTES, rows[0]), prefetch_tile(map, ahead * STEP_BYTES, rows[1]);
-        }
-      }
     }
     if (lane_id() < SCALE_RUNS) {
       copy_scale(shared_address(stages.weight_scales()) + 4 * lane_id(), scales + step);

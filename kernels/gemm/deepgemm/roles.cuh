@@ -1,6 +1,7 @@
 // A persistent product on TMA and WGMMA: loader warps fill a ring of stages, and math warps multiply and store.
 #pragma once
 #include "gemm/deepgemm/load.cuh"
+#include "gemm/deepgemm/split.cuh"
 #include "gemm/deepgemm/store.cuh"
 
 // Row scales are first needed when the sums are done, and by then there is nothing to hide their latency.
@@ -21,11 +22,11 @@ INLINE void compute(const TensorMap& output_map, const Product& product, const T
       pass_over(job, stages);
     }
     const Writer writer{output_map, product, warp, job.tokens.first + 16 * warp, job.tokens.count - 16 * warp};
-    if (SPLIT > 1 ? add_parts(sums, writer.count > 0) : writer.count > 0) writer.write(sums, tokens, job);
+    if (SPLIT > 1 ? add_parts(sums, warp, writer.count > 0) : writer.count > 0) writer.write(sums, tokens, job);
   });
   wait_for_stores<0>();
-  // Other blocks may still read this one's sums, or arrive on its barriers.
-  if (CLUSTER * SPLIT > 1) meet_cluster();
+  // The other block may still arrive on this one's barriers.
+  if (CLUSTER > 1) meet_cluster();
 }
 
 // With a SPLIT the ring is overwritten by the parts, so the grid must have a cluster for every tile.
@@ -36,6 +37,7 @@ INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const T
   if (threadIdx.x == 0) {
     prefetch_map(weight_map), prefetch_map(input_map), prefetch_map(output_map);
     stages.init(LOADER_ARRIVALS, READER_ARRIVALS);
+    for (int warp = 0; SPLIT > 1 && warp < MATH_WARPS; ++warp) inbox_barrier(warp).init(1);
     publish_barriers();
   }
   CLUSTER > 1 ? meet_cluster() : __syncthreads();

@@ -31,15 +31,19 @@ impl Reader<'_> {
         Ok(bytes.into_iter().enumerate().map(|(column, byte)| reference::decode_e4m3(byte) * scale(column)).collect())
     }
 
+    /// The row of each of a token's terms, or -1.
+    pub(crate) fn places(&self, partial: Partial, token: usize) -> Result<Vec<i32>> {
+        let first = token * partial.terms;
+        match partial.places {
+            Some(places) => self.values(places.add::<i32>(first), partial.terms),
+            None => Ok((first..first + partial.terms).map(|row| row as i32).collect()),
+        }
+    }
+
     /// The sum of a token's terms.
     pub(crate) fn partial(&self, partial: Partial, token: usize) -> Result<Vec<f32>> {
-        let first = token * partial.terms;
-        let places = match partial.places {
-            Some(places) => self.values::<i32>(places.add::<i32>(first), partial.terms)?,
-            None => (first..first + partial.terms).map(|row| row as i32).collect(),
-        };
         let mut sum = vec![0.0; partial.rows.width];
-        for place in places.into_iter().filter(|&place| place >= 0) {
+        for place in self.places(partial, token)?.into_iter().filter(|&place| place >= 0) {
             sum.iter_mut().zip(self.row(partial.rows, place as usize)?).for_each(|(sum, term)| *sum += term);
         }
         Ok(sum)

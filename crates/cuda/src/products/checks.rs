@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use octavo_ops::{Format, Matrix, Routing, Scoring, reference};
+use octavo_ops::{Format, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
 use octavo_resolver::{Backend, Card, Choice, Layer};
 
 use super::latency::{self, Extras, InputNorm};
 use crate::checks::{Case, Reader, Scene, Size, Trial, Work, row_error, sampled_rows};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::moe::checks::{RandomRouter, Scores};
 use crate::tensor::{Input, Logits, Partial, Rows, Weight};
 
@@ -95,20 +95,27 @@ impl Operand {
         tokens.iter().map(|&token| Ok(self.round(read.row(self.input.rows, token)?))).collect()
     }
 
-    /// One expert's output for each input.
+    /// One expert's weighted output for each of the terms that take it.
     fn through_mlp(
         &self,
         read: &Reader,
         [gate_up, down]: [Weight; 2],
         group: usize,
-        inputs: &[Vec<f32>],
+        terms: &[Term],
+        output: Partial,
     ) -> Result<Vec<Vec<f32>>> {
-        let activate = |both: Vec<f32>| {
+        let activate = |(both, term): (Vec<f32>, &Term)| {
             let (gate, up) = both.split_at(both.len() / 2);
-            self.round(gate.iter().zip(up).map(|(&gate, &up)| reference::swiglu(gate, up)).collect())
+            let exact: Vec<_> =
+                gate.iter().zip(up).map(|(&gate, &up)| term.weight * reference::swiglu(gate, up)).collect();
+            let Some(inner) = output.fp8_inner else { return Ok(exact) };
+            let row = usize::try_from(read.places(output, term.token)?[term.slot]);
+            let row = row.map_err(|_| Error::Wrong(format!("token {} has lost an expert", term.token)))?;
+            Ok(round_like(&exact, &read.fp8_row(inner, row)?))
         };
-        let inner: Vec<_> = read.weight(gate_up, group)?.times(inputs).into_iter().map(activate).collect();
-        Ok(read.weight(down, group)?.times(&inner))
+        let inputs = self.read(read, &Vec::from_iter(terms.iter().map(|term| term.token)))?;
+        let inner = read.weight(gate_up, group)?.times(&inputs).into_iter().zip(terms).map(activate);
+        Ok(read.weight(down, group)?.times(&inner.collect::<Result<Vec<_>>>()?))
     }
 
     /// For `rows` rows through each of the matrices, of which `groups` are read.
@@ -122,6 +129,29 @@ impl Operand {
             Work { bytes, fp8_flops: 0, bf16_flops: flops }
         }
     }
+}
+
+/// One token's way through one expert.
+struct Term {
+    token: usize,
+    slot: usize,
+    weight: f32,
+}
+
+/// The reference's rounding to FP8, but for values that the device rounded no worse. FP8's steps are so wide that one
+/// near-tie, which falls either way with the order of a sum, can move a narrow layer's output by more than the limit.
+fn round_like(exact: &[f32], device: &[f32]) -> Vec<f32> {
+    /// As a share of the largest value under one scale.
+    const NEAR_TIE: f32 = 1e-3;
+    let mut rounded = reference::round_to_fp8(exact);
+    for (index, (rounded, &device)) in rounded.iter_mut().zip(device).enumerate() {
+        let block = &exact[index - index % SCALE_BLOCK..][..SCALE_BLOCK];
+        let slack = NEAR_TIE * block.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+        if (device - exact[index]).abs() <= (*rounded - exact[index]).abs() + slack {
+            *rounded = device;
+        }
+    }
+    rounded
 }
 
 fn worst(tokens: &[usize], expected: Vec<Vec<f32>>, got: impl Fn(usize) -> Result<Vec<f32>>) -> Result<f32> {
@@ -177,7 +207,8 @@ fn mlp(scene: &mut Scene, choice: Choice, tokens: usize, matrices: [Matrix; 2]) 
     let output: Partial = super::mlp(&mut scene.queue, choice, operand.input, weights[0], weights[1]);
     Ok(Trial::new(operand.work(&matrices, 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS);
-        let expected = operand.through_mlp(read, weights, 0, &operand.read(read, &sampled)?)?;
+        let terms = Vec::from_iter(sampled.iter().map(|&token| Term { token, slot: 0, weight: 1.0 }));
+        let expected = operand.through_mlp(read, weights, 0, &terms, output)?;
         worst(&sampled, expected, |token| read.partial(output, token))
     }))
 }
@@ -212,17 +243,17 @@ fn experts(
     Ok(Trial::new(work, move |read| {
         let mut sampled = sampled_rows(tokens, SAMPLED_ROWS / 2);
         sampled.extend(padding);
-        let (inputs, mut by_group) = (operand.read(read, &sampled)?, BTreeMap::<_, Vec<_>>::new());
+        let mut by_group = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for (index, &token) in sampled.iter().enumerate() {
-            for (group, weight) in random.expected(token) {
-                group.into_iter().for_each(|group| by_group.entry(group).or_default().push((index, weight)));
+            for (slot, (group, weight)) in random.expected(token).into_iter().enumerate() {
+                let Some(group) = group else { continue };
+                by_group.entry(group).or_default().extend([(index, Term { token, slot, weight })]);
             }
         }
         let mut expected = vec![vec![0.0; matrices[1].rows]; sampled.len()];
-        for (group, takers) in by_group {
-            let taken: Vec<_> = takers.iter().map(|&(index, _)| inputs[index].clone()).collect();
-            for ((index, weight), term) in takers.into_iter().zip(operand.through_mlp(read, weights, group, &taken)?) {
-                expected[index].iter_mut().zip(term).for_each(|(sum, term)| *sum += weight * term);
+        for (group, (indices, terms)) in by_group {
+            for (index, term) in indices.into_iter().zip(operand.through_mlp(read, weights, group, &terms, output)?) {
+                expected[index].iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
             }
         }
         worst(&sampled, expected, |token| read.partial(output, token))

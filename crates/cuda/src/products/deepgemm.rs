@@ -12,20 +12,13 @@ const WARP_TOKENS: usize = 16;
 
 pub(super) fn launch(card: &Card, product: &Product) -> Launch {
     let Product { tile, input, weight, output, .. } = *product;
-    let mut tile = tile;
-    if crate::knob("s3") && tile.rows == 256 && tile.tokens == 128 {
-        tile.stages = 3;
-    }
-    let room = if crate::knob("full") { card.shared_bytes } else { 0 };
-    while (octavo_resolver::Tile { stages: tile.stages + 1, ..tile }).deepgemm_shared_bytes(1) <= room {
-        tile.stages += 1;
-    }
-    let product = &Product { tile, ..*product };
     let out_buffers = tile.deepgemm_out_buffers(card);
     let shared_bytes = tile.deepgemm_shared_bytes(out_buffers);
+    let knobs = ["brief", "single", "pregather", "b4", "b8", "b32"].into_iter().enumerate();
+    let trial = knobs.map(|(bit, name)| usize::from(crate::knob(name)) << bit).sum();
     let kernel = product
         .kernel("gemm/deepgemm/dense.cu", "moe/deepgemm/grouped.cu")
-        .with("TRIAL", usize::from(crate::knob("brief")) + 2 * usize::from(crate::knob("ahead")))
+        .with("TRIAL", trial)
         .with("CLUSTER", tile.cluster)
         .with("OUT_BUFFERS", out_buffers)
         .with("SHARED_BYTES", shared_bytes);

@@ -126,7 +126,7 @@ fn by_expert(
         let launch = launch.ptr(groups.tiles).ptr(groups.pairs).ptr(routes.weights);
         queue.push(launch.ptr(from.start).int(from.stride).ptr(to.start));
     }
-    Partial { rows: output, terms: routes.slots, places: Some(groups.places) }
+    Partial { rows: output, terms: routes.slots, places: Some(groups.places), fp8_inner: None }
 }
 
 fn dense(

@@ -51,6 +51,7 @@ pub(super) fn all() -> Vec<Shape> {
         ),
         ("experts DeepSeek, 32 whole", experts([32, 256, 8, 1], 7168, 2048, Fp8Block), sizes(&[8192], &[1, 17, 1001])),
         ("experts DeepSeek, 32 of 32", experts([32, 32, 8, 0], 7168, 2048, Fp8Block), sizes(&[4096], &[])),
+        ("experts DeepSeek, all of 32", experts([32, 32, 32, 0], 7168, 2048, Fp8Block), sizes(&[1024], &[])),
         ("experts Mixtral", experts([8, 8, 2, 0], 4096, 14336, Fp8Row), sizes(&[1, 8, 32, 128, 1024, 8192], &[3])),
         ("experts Granite", experts([32, 32, 8, 0], 1024, 512, Bf16), sizes(&[], &[1, 5, 33, 1001])),
     ]

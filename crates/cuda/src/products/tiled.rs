@@ -20,7 +20,7 @@ pub(super) fn logits(queue: &mut Queue, choice: Choice, input: Input, weight: We
 }
 
 pub(super) fn mlp(queue: &mut Queue, choice: Choice, input: Input, weights: [Weight; 2]) -> Partial {
-    Partial::whole(gated(queue, choice, input, Tokens::All(input.tokens), weights))
+    gated(queue, choice, input, Tokens::All(input.tokens), weights)
 }
 
 pub(super) fn experts(
@@ -32,8 +32,8 @@ pub(super) fn experts(
 ) -> Partial {
     assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
     let groups = moe::group(queue, routes, weights[0].matrix.groups, choice.tile.tokens);
-    let rows = gated(queue, choice, input, Tokens::Sorted(routes, groups), weights);
-    Partial { rows, terms: routes.slots, places: Some(groups.places) }
+    let products = gated(queue, choice, input, Tokens::Sorted(routes, groups), weights);
+    Partial { terms: routes.slots, places: Some(groups.places), ..products }
 }
 
 pub(super) fn quantise(queue: &mut Queue, input: Input) -> Fp8Rows {
@@ -52,23 +52,34 @@ fn dense(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, kind: 
     Product { kind, tile: choice.tile, tokens, input, weight, output }.push(queue, choice.backend);
 }
 
-fn gated(queue: &mut Queue, choice: Choice, input: Input, tokens: Tokens, [gate_up, down]: [Weight; 2]) -> Rows {
+fn gated(queue: &mut Queue, choice: Choice, input: Input, tokens: Tokens, [gate_up, down]: [Weight; 2]) -> Partial {
     let Choice { backend, tile, down_tile } = choice;
     let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
     let input = Operand::of(queue, backend, input, gate_up);
-    let inner = match input.scales {
-        Some(_) => queue.scratch_fp8(tokens.rows(), down.matrix.cols).into(),
-        None => queue.scratch_rows(tokens.rows(), down.matrix.cols).into(),
+    let input = match (tokens, input.scales) {
+        (Tokens::Sorted(routes, groups), Some((scales, stride))) if crate::knob("pregather") => {
+            let sorted = queue.scratch_fp8(tokens.rows(), input.row_bytes);
+            let launch = Kernel::new("moe/gather.cu").launch([tokens.rows() / 8, 1, 1], 256);
+            let launch = launch.ptr(groups.tile_count).ptr(groups.pairs).int(groups.tile_tokens).int(routes.slots);
+            let launch = launch.int(sorted.width).ptr(input.start).ptr(scales).int(stride);
+            queue.push(launch.ptr(sorted.values).ptr(sorted.scales).int(sorted.scale_stride));
+            sorted.into()
+        }
+        _ => input,
     };
+    let fp8_inner = input.scales.map(|_| queue.scratch_fp8(tokens.rows(), down.matrix.cols));
+    let inner = fp8_inner.map_or_else(|| queue.scratch_rows(tokens.rows(), down.matrix.cols).into(), Operand::from);
     Product { kind: Kind::Swiglu, tile, tokens, input, weight: gate_up, output: inner }.push(queue, backend);
     let last = Product { kind: Kind::Rows, tile: down_tile, tokens, input: inner, weight: down, output: output.into() };
-    last.push(queue, backend);
-    output
+    if !crate::knob("nodown") {
+        last.push(queue, backend);
+    }
+    Partial { fp8_inner, ..Partial::whole(output) }
 }
 
 /// The kernels' `RESULT`.
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+enum Kind {
     Rows,
     Logits,
     Swiglu,
@@ -130,7 +141,7 @@ impl From<Logits> for Operand {
 }
 
 pub(super) struct Product {
-    pub(super) kind: Kind,
+    kind: Kind,
     pub(super) tile: Tile,
     pub(super) tokens: Tokens,
     pub(super) input: Operand,
@@ -161,7 +172,7 @@ struct SortedArgument {
 
 impl Product {
     pub(super) fn gathers(&self) -> bool {
-        matches!((self.kind, self.tokens), (Kind::Swiglu, Tokens::Sorted(..)))
+        matches!((self.kind, self.tokens), (Kind::Swiglu, Tokens::Sorted(..))) && !crate::knob("pregather")
     }
 
     pub(super) fn widens(&self) -> bool {

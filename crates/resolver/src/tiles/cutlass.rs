@@ -1,10 +1,13 @@
 //! Tiles for `kernels/gemm/cutlass`, ranked by a rough count of an A100's clocks.
 
-use octavo_ops::Format;
+use std::ops::RangeInclusive;
+
+use octavo_ops::{Format, Matrix};
 
 use super::tiled::{self, Load, STEP_BYTES};
 use crate::{Backend, Card, Choice, Layer, Tile};
 
+const TILE_ROWS: [usize; 4] = [32, 64, 128, 256];
 const MAX_STAGES: usize = 8;
 /// Bytes a clock from L2 into one SM.
 const SM_RATE: f64 = 24.0;
@@ -26,28 +29,39 @@ pub(crate) fn refusal(_card: &Card, layer: &Layer) -> Option<String> {
     tiled::refusal(layer)
 }
 
+pub(crate) fn accepts(card: &Card, layer: &Layer, choice: Choice) -> bool {
+    tiled::accepts(layer, choice, |matrix, gated, tile| runs(card, matrix, gated, tile))
+}
+
 pub(crate) fn candidates(card: &Card, layer: &Layer, tokens: usize) -> Vec<Choice> {
     tiled::best(Backend::Cutlass, layer, tokens, |load, tokens| {
-        let format = load.matrix.format;
-        let fp8_input = format.is_fp8() && multiplies_in_fp8(card);
-        // Partial sums double the registers that a tile takes.
-        let largest = if fp8_input || format == Format::Fp8Block { 128 * 128 } else { 128 * 256 };
-        [32, 64, 128, 256]
-            .into_iter()
-            .filter(|&rows| load.allows(rows, fp8_input) && rows * tokens <= largest)
-            .map(|rows| Tile { tokens, rows, split: 1, cluster: 1, stages: 0 })
-            .filter_map(|tile| with_stages(card, tile, format.is_fp8() && !fp8_input))
-            .map(|tile| (tile, clocks(card, load, tile)))
-            .collect()
+        let deepest = |rows, stages: RangeInclusive<usize>, room| {
+            let tiles = stages.map(|stages| Tile { tokens, rows, split: 1, cluster: 1, stages });
+            let mut tiles = tiles.filter(|&tile| runs(card, load.matrix, load.gated, tile));
+            tiles.rfind(|tile| tile.cutlass_shared_bytes(widens(card, load.matrix)) <= room)
+        };
+        // Two blocks on an SM cover each other's waits, so small tiles take only half of it.
+        let tiles = TILE_ROWS.into_iter().filter_map(|rows| {
+            deepest(rows, 3..=MAX_STAGES, card.shared_bytes / 2 - 1024).or_else(|| deepest(rows, 2..=4, usize::MAX))
+        });
+        tiles.map(|tile| (tile, clocks(card, load, tile))).collect()
     })
 }
 
-/// Two blocks on an SM cover each other's waits, so small tiles take only half of it.
-fn with_stages(card: &Card, tile: Tile, widens: bool) -> Option<Tile> {
-    let deepest = |stages: std::ops::RangeInclusive<usize>, room| {
-        stages.map(|stages| Tile { stages, ..tile }).rfind(|tile| tile.cutlass_shared_bytes(widens) <= room)
-    };
-    deepest(3..=MAX_STAGES, card.shared_bytes / 2 - 1024).or_else(|| deepest(2..=4, card.shared_bytes))
+fn widens(card: &Card, matrix: Matrix) -> bool {
+    matrix.format.is_fp8() && !multiplies_in_fp8(card)
+}
+
+fn runs(card: &Card, matrix: Matrix, gated: bool, tile: Tile) -> bool {
+    let fp8_input = matrix.format.is_fp8() && multiplies_in_fp8(card);
+    // Partial sums double the registers that a tile takes.
+    let largest = if fp8_input || matrix.format == Format::Fp8Block { 128 * 128 } else { 128 * 256 };
+    let shaped =
+        TILE_ROWS.contains(&tile.rows) && tile.rows * tile.tokens <= largest && (tile.split, tile.cluster) == (1, 1);
+    shaped
+        && (2..=MAX_STAGES).contains(&tile.stages)
+        && (!gated || tiled::can_gate(matrix, tile, fp8_input))
+        && tile.cutlass_shared_bytes(widens(card, matrix)) <= card.shared_bytes
 }
 
 fn clocks(card: &Card, load: Load, tile: Tile) -> f64 {

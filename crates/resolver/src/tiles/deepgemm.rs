@@ -1,20 +1,29 @@
 //! Tiles for `kernels/gemm/deepgemm`, ranked by a rough count of an H100's clocks.
 
+use octavo_ops::Matrix;
+
 use super::tiled::{self, Load, STEP_BYTES};
 use crate::{Backend, Card, Choice, Layer, Tile};
 
-const MAX_STAGES: usize = 12;
+const TILE_ROWS: [usize; 4] = [64, 128, 192, 256];
+/// A tile's `split` and `cluster`.
+const CLUSTERS: [(usize, usize); 5] = [(1, 1), (1, 2), (2, 1), (4, 1), (8, 1)];
+const MAX_STAGES: usize = 16;
+/// What the driver keeps of an SM's shared memory for each block.
+const RESERVED_BYTES: usize = 1024;
 const OUT_BUFFER_BYTES: usize = 16 * 128;
 /// Bytes a clock: from L2 into one SM, and from memory into all of them.
 const SM_RATE: f64 = 48.0;
 const MEMORY_RATE: f64 = 1750.0;
+const LOAD_LATENCY: f64 = 2400.0;
 
 impl Tile {
     /// The shared memory of a `deepgemm` block, as `kernels/gemm/deepgemm/block.cuh` lays it out.
     pub fn deepgemm_shared_bytes(&self, out_buffers: usize) -> usize {
-        let scales_and_barriers = (self.tokens.next_multiple_of(64) + 4) * size_of::<f32>() + 16;
+        let math_warps = self.tokens.div_ceil(64) * 4;
+        let scales_and_barriers = (16 * math_warps + 4) * size_of::<f32>() + 16;
         let stage = (self.tokens + self.rows) * STEP_BYTES + scales_and_barriers;
-        self.stages * stage + self.tokens / 16 * out_buffers * OUT_BUFFER_BYTES
+        self.stages * stage + self.tokens / 16 * out_buffers * OUT_BUFFER_BYTES + 8 * math_warps
     }
 
     /// A `deepgemm` warp has a buffer for each 64 columns of its output, or as many as fit beside the ring.
@@ -30,43 +39,64 @@ pub(crate) fn refusal(card: &Card, layer: &Layer) -> Option<String> {
     tiled::refusal(layer)
 }
 
+pub(crate) fn accepts(card: &Card, layer: &Layer, choice: Choice) -> bool {
+    tiled::accepts(layer, choice, |matrix, gated, tile| runs(card, matrix, gated, tile))
+}
+
 pub(crate) fn candidates(card: &Card, layer: &Layer, tokens: usize) -> Vec<Choice> {
     tiled::best(Backend::DeepGemm, layer, tokens, |load, tokens| {
-        let widths = [64, 128, 192, 256].into_iter().filter(|&rows| load.allows(rows, load.matrix.format.is_fp8()));
-        let clusters = [(1, 1), (1, 2), (2, 1), (4, 1), (8, 1)];
-        widths
-            .flat_map(|rows| clusters.map(|(split, cluster)| Tile { tokens, rows, split, cluster, stages: 0 }))
-            .filter(|&tile| is_sensible(card, load, tile))
-            .filter_map(|tile| with_stages(card, tile))
-            .map(|tile| (tile, clocks(card, load, tile)))
-            .collect()
+        let shapes =
+            TILE_ROWS.map(|rows| CLUSTERS.map(|(split, cluster)| Tile { tokens, rows, split, cluster, stages: 0 }));
+        let shapes = shapes.into_iter().flatten().filter(|&tile| is_sensible(card, load, tile));
+        let tiles = shapes.flat_map(|tile| [1, 2].map(|blocks| deepest(card, tile, blocks))).flatten();
+        let tiles = tiles.filter(|&tile| runs(card, load.matrix, load.gated, tile));
+        tiles.map(|tile| (tile, clocks(card, load, tile))).collect()
     })
+}
+
+fn runs(card: &Card, matrix: Matrix, gated: bool, tile: Tile) -> bool {
+    let shaped = TILE_ROWS.contains(&tile.rows) && CLUSTERS.contains(&(tile.split, tile.cluster));
+    // The parts of a split sum meet where the ring was.
+    let parts_fit = || {
+        let parts_bytes = tile.tokens.next_multiple_of(16 * tile.split) * tile.rows * size_of::<f32>();
+        tile.split == 1 || parts_bytes <= tile.stages * (tile.tokens + tile.rows) * STEP_BYTES
+    };
+    shaped
+        && (2..=MAX_STAGES).contains(&tile.stages)
+        && (!gated || tiled::can_gate(matrix, tile, matrix.format.is_fp8()))
+        && tile.deepgemm_shared_bytes(1) <= card.shared_bytes
+        && parts_fit()
 }
 
 fn is_sensible(card: &Card, load: Load, tile: Tile) -> bool {
     let blocks = load.tiles(tile) * tile.split as f64;
-    let mostly_padding = tile.tokens > 16 && 4.0 * load.tokens <= tile.tokens as f64;
+    let mostly_padding = tile.tokens > 16 && load.tokens + 3.0 * load.spread() <= tile.tokens as f64 / 2.0;
     let splits_well = tile.split == 1 || (blocks <= card.sms as f64 && load.steps() >= 2 * tile.split);
     let shares_well = tile.cluster == 1 || (tile.tokens == 128 && load.tokens > 128.0);
     !mostly_padding && splits_well && shares_well
 }
 
-/// The narrowest tiles are for short products, and leave half of the SM for the next kernel to start in.
-fn with_stages(card: &Card, tile: Tile) -> Option<Tile> {
-    let room = if tile.rows == 64 { card.shared_bytes / 2 - 1024 } else { card.shared_bytes };
-    let out_buffers = (tile.rows / 64).min(2);
-    (3..=MAX_STAGES).map(|stages| Tile { stages, ..tile }).rfind(|tile| tile.deepgemm_shared_bytes(out_buffers) <= room)
+/// The deepest ring with which so many blocks fit an SM. Only the smallest tiles have the registers for a second.
+fn deepest(card: &Card, tile: Tile, blocks: usize) -> Option<Tile> {
+    let room = (card.shared_bytes + RESERVED_BYTES) / blocks - RESERVED_BYTES;
+    let fits = |tile: &Tile| tile.deepgemm_shared_bytes((tile.rows / 64).min(2)) <= room;
+    let deepest = (3..=MAX_STAGES).map(|stages| Tile { stages, ..tile }).rfind(fits);
+    deepest.filter(|_| blocks == 1 || (tile.rows == 64 && tile.tokens <= 64))
 }
 
 fn clocks(card: &Card, load: Load, tile: Tile) -> f64 {
     let (rows, tokens) = (tile.rows as f64, load.tokens.min(tile.tokens as f64));
     let tensor_cores = 2.0 * rows * (tokens / 64.0).ceil();
-    let one_warpgroup = 2.5 * rows + 150.0 * tile.rows.div_ceil(192) as f64;
+    let one_warpgroup = 2.5 * rows + 130.0 * tile.rows.div_ceil(192) as f64;
     let loads = (tokens + rows / tile.cluster as f64) * STEP_BYTES as f64 / SM_RATE;
-    let step = tensor_cores.max(one_warpgroup).max(loads) + 0.1 * loads;
-    let parts = if tile.split > 1 { 1000.0 + 2.0 * rows * tile.split as f64 } else { 0.0 };
+    let step = tensor_cores.max(one_warpgroup).max(loads).max(LOAD_LATENCY / tile.stages as f64) + 0.2 * loads;
+    let parts = if tile.split > 1 { 800.0 + 0.25 * rows * tokens.max(16.0 * tile.split as f64) } else { 0.0 };
     let job = step * load.steps().div_ceil(tile.split) as f64 + 200.0 + 4.0 * rows + parts;
-    let working = job * (load.tiles(tile) * tile.split as f64 / card.sms as f64).ceil();
+
+    // A cluster stays within one group of SMs, so large ones leave some idle, unless blocks can double up.
+    let doubles_up = 2 * tile.deepgemm_shared_bytes(1) < card.shared_bytes;
+    let sms = card.sms as f64 * if tile.split > 2 && !doubles_up { 0.85 } else { 1.0 };
+    let working = job * (load.tiles(tile) * tile.split as f64 / sms).ceil();
     let reading = load.groups * (load.matrix.rows * load.steps() * STEP_BYTES) as f64 / MEMORY_RATE;
-    working.max(reading) + 0.2 * working.min(reading)
+    working.max(reading) + 0.3 * working.min(reading)
 }

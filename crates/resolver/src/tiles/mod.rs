@@ -20,11 +20,12 @@ impl Backend {
     }
 
     /// Whether its kernels can run that choice. A stored config is held to this, and not to today's candidates.
-    pub(crate) fn accepts(self, card: &Card, layer: &Layer, tokens: usize, choice: Choice) -> bool {
+    pub(crate) fn accepts(self, card: &Card, layer: &Layer, choice: Choice) -> bool {
         match self {
             _ if self.refusal(card, layer).is_some() => false,
             Self::Latency => latency::accepts(card, layer, choice),
-            Self::DeepGemm | Self::Cutlass => self.candidates(card, layer, tokens).contains(&choice),
+            Self::DeepGemm => deepgemm::accepts(card, layer, choice),
+            Self::Cutlass => cutlass::accepts(card, layer, choice),
         }
     }
 

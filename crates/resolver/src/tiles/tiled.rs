@@ -25,6 +25,24 @@ pub(super) fn refusal(layer: &Layer) -> Option<String> {
     (!any_rows && last.rows % 8 != 0).then(|| format!("it needs a multiple of 8 rows, not {}", last.rows))
 }
 
+/// `runs` says whether a back end can run a tile on a matrix, which may be one of gate and up rows.
+pub(super) fn accepts(layer: &Layer, choice: Choice, runs: impl Fn(Matrix, bool, Tile) -> bool) -> bool {
+    let Choice { tile, down_tile, .. } = choice;
+    let runs = |matrix, gated, tile: Tile| TILE_TOKENS.contains(&tile.tokens) && runs(matrix, gated, tile);
+    match *layer {
+        Layer::Project(matrix) | Layer::Logits(matrix) => runs(matrix, false, tile),
+        Layer::Experts { .. } if tile.tokens != down_tile.tokens => false,
+        Layer::Mlp { gate_up, down } | Layer::Experts { gate_up, down, .. } => {
+            runs(gate_up, true, tile) && runs(down, false, down_tile)
+        }
+    }
+}
+
+/// A gated tile takes as many gate rows as up rows; for an FP8 result, those that share a scale.
+pub(super) fn can_gate(matrix: Matrix, tile: Tile, fp8_input: bool) -> bool {
+    matrix.rows.is_multiple_of(tile.rows) && (tile.rows == 2 * SCALE_BLOCK || (tile.rows == SCALE_BLOCK && !fp8_input))
+}
+
 /// One product, as a step of some size is expected to load it.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
@@ -41,21 +59,16 @@ impl Load {
         self.matrix.cols * if self.matrix.format.is_fp8() { 1 } else { 2 } / STEP_BYTES
     }
 
+    /// How far experts' loads scatter about their mean.
+    pub(super) fn spread(&self) -> f64 {
+        if self.matrix.groups > 1 { self.tokens.sqrt() } else { 0.0 }
+    }
+
     pub(super) fn tiles(&self, tile: Tile) -> f64 {
-        // Experts' loads scatter about their mean, so some spill into another tile.
-        let spread = if self.matrix.groups > 1 { self.tokens.sqrt() } else { 0.0 };
+        let spread = self.spread();
         let token_tiles = [-spread, 0.0, spread].map(|off| ((self.tokens + off) / tile.tokens as f64).ceil().max(1.0));
         let columns = self.matrix.rows.div_ceil(tile.rows) as f64;
         self.groups * token_tiles.iter().sum::<f64>() / token_tiles.len() as f64 * columns
-    }
-
-    /// A gated tile takes as many gate rows as up rows; for an FP8 result, those that share a scale.
-    pub(super) fn allows(&self, rows: usize, fp8_input: bool) -> bool {
-        match (self.gated, fp8_input) {
-            (false, _) => true,
-            (true, true) => rows == 2 * SCALE_BLOCK,
-            (true, false) => rows.is_power_of_two() && rows >= 128 && self.matrix.rows % rows == 0,
-        }
     }
 }
 
