@@ -15,29 +15,44 @@ static_assert(HALVES <= 2);
 extern "C" __global__ void __launch_bounds__(32, 1)
     decode_grouped(Step step, Parts parts, Rows queries, Rows keys, Rows values, u8* cache, float scale) {
   extern __shared__ __align__(128) u8 stages[];  // each a tile of keys and one of values
+  __shared__ Landings<STAGES> landings;
+  Stamps stamps;
   let_next_start();
   const int share = blockIdx.x, kv_head = blockIdx.y;
   Cursor tile(step, parts, share), ahead = tile;
   // Block zero stays, so that someone waits.
   if (tile.tiles_left <= 0 && share > 0) return;
 
-  const auto load_ahead = [&](int stage) {
+  const auto stage_of = [&](u32 index) { return stages + index % STAGES * 2 * TILE_BYTES; };
+  const auto load_ahead = [&](int index) {
     if (ahead.tiles_left > 0) {
       const u8* from = head_planes(cache, ahead.page, kv_head) + plane_bytes(HEAD_DIM, ahead.first_token % PAGE_TOKENS);
-#pragma unroll
-      for (int plane = 0; plane < 2; ++plane) {
-        copy_tokens<HEAD_DIM, HEAD_DIM, TILE_TOKENS>(shared_address(stages) + (2 * stage + plane) * TILE_BYTES,
-                                                     from + plane * plane_bytes(HEAD_DIM), ahead.first_new());
+      const u32 to = shared_address(stage_of(index));
+      const bool in_bulk = HOPPER && ahead.first_new() >= TILE_TOKENS;
+      if (HOPPER && lane_id() == 0) landings.of(index).arrive_expecting(in_bulk ? 2 * TILE_BYTES : 0);
+      if (!in_bulk) {
+#pragma unroll 1
+        for (int token = 0; token < TILE_TOKENS; token += 8) {
+          const int at = plane_bytes(HEAD_DIM, token), real = ahead.first_new() - token;
+          copy_eight<HEAD_DIM>(to + at, from + at, real);
+          copy_eight<HEAD_DIM>(to + TILE_BYTES + at, from + plane_bytes(HEAD_DIM) + at, real);
+        }
+      } else if (lane_id() == 0) {
+        load_bytes(to, from, TILE_BYTES, landings.of(index));
+        load_bytes(to + TILE_BYTES, from + plane_bytes(HEAD_DIM), TILE_BYTES, landings.of(index));
       }
       ahead.advance(step);
     }
     commit_copies();
   };
+  if (HOPPER && lane_id() == 0) landings.init();
+  __syncwarp();
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; ++stage) load_ahead(stage);
+  for (int index = 0; index < STAGES; ++index) load_ahead(index);
 
   // Until the tile is whole. A row's own token also goes to the cache.
-  const auto complete = [&](u8* planes) {
+  const auto complete = [&](int index) {
+    if constexpr (HOPPER) landings.wait(index);
     wait_for_copies<STAGES - 1>();
     __syncwarp();
 #pragma unroll 1
@@ -46,30 +61,34 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       NewPiece fresh(lane_id());
       fresh.load(step, keys, values, row, kv_head);
       const uint4 piece = fresh.as_stored();
-      *reinterpret_cast<uint4*>(planes + fresh.offset(token, TILE_TOKENS)) = piece;
+      *reinterpret_cast<uint4*>(stage_of(index) + fresh.offset(token, TILE_TOKENS)) = piece;
       u8* page = head_planes(cache, tile.page, kv_head);
       if (row == tile.row) *reinterpret_cast<uint4*>(page + fresh.offset(tile.position % PAGE_TOKENS)) = piece;
     }
     __syncwarp();
   };
 
-  for (int stage = 0; tile.tiles_left > 0;) {
+  for (int index = 0; tile.tiles_left > 0;) {
     Queries<HEAD_DIM, false, HALVES> raw;
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) raw.load_turns(half, step.rotations, tile.row);
+    stamps.at(1);
     wait_for_inputs();
+    stamps.at(2);
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       raw.load(half, queries[tile.row] + (kv_head * GROUP + min(8 * half + lane_id() / 4, GROUP - 1)) * HEAD_DIM);
     }
-    complete(stages + 2 * stage * TILE_BYTES);
+    complete(index);
+    stamps.at(3);
     u32 query[HEAD_DIM / 16][4];
     raw.rotate_into(query);
+    stamps.at(4, query[7][0]);
 
     Softmax<HALVES> softmax;
     float sums[HEAD_DIM / 2] = {};
     for (bool ended = false; !ended;) {
-      const u32 planes = shared_address(stages) + 2 * stage * TILE_BYTES;
+      const u32 planes = shared_address(stage_of(index));
       float scores[TILE_TOKENS / 2] = {};
       add_dots<HEAD_DIM>(scores, query, planes);
       mask(scores, tile.position - tile.first_token, tile.position - tile.first_token);
@@ -78,16 +97,18 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       u32 weights[TILE_TOKENS / 16][4];
       pack_weights(weights, scores);
       add_weighted<HEAD_DIM>(sums, weights, planes + TILE_BYTES);
+      stamps.at(5, __float_as_uint(sums[0]));
       __syncwarp();
-      load_ahead(stage);
-      stage = (stage + 1) % STAGES;
+      load_ahead(STAGES + index++);
 
       ended = tile.ends_part();
       if (ended)
         store_part<KV_HEADS * GROUP, HEAD_DIM>(parts, share + tile.row, kv_head * GROUP, GROUP, 0, softmax, sums);
       tile.advance(step);
-      if (!ended) complete(stages + 2 * stage * TILE_BYTES);
+      if (!ended) complete(index);
     }
   }
   wait_for_inputs();
+  stamps.at(6);
+  stamps.save(step, 0, 35);
 }

@@ -1,41 +1,47 @@
-// Latent attention of the decode rows' absorbed queries, as parts for `merge_latent`. Constants: HEADS, STAGES.
+// Latent attention of the decode rows' absorbed queries, as parts for `merge_latent`. Constants: HEADS, WARPS, STAGES.
 //
-// A block takes one share (x) for 16 heads (y), which are the product's rows. Each warp loads a quarter of the latent's
-// columns, and uses them twice: for its term of the scores, and as its values. It also takes the rotated keys of a
-// quarter of the tokens. So the warps meet only to add the scores up.
+// A block takes one share (x) for 16 heads (y), which are the product's rows. Each warp loads its own columns of the
+// latents, and uses them twice: for its term of the scores, and as its values. The first four warps also take eight of
+// the tile's rotated keys each, and turn the terms into weights.
 #include "attention/products.cuh"
 #include "attention/shares.cuh"
 #include "common/launch.cuh"
 
-constexpr int WARPS = 4, COLUMNS = LATENT / WARPS, KEY_TOKENS = TILE_TOKENS / WARPS, SCORES = TILE_TOKENS / 2;
-constexpr int LATENT_BYTES = plane_bytes(COLUMNS, TILE_TOKENS), STAGE_BYTES = LATENT_BYTES + ATOM_BYTES;
-static_assert(KEY_TOKENS == 8);
+constexpr int COLUMNS = LATENT / WARPS, EIGHTS = TILE_TOKENS / 8, LOADER = 32 * WARPS - 1;
+constexpr int KEYS_START = plane_bytes(LATENT, TILE_TOKENS), STAGE_BYTES = plane_bytes(LATENT + ROTARY, TILE_TOKENS);
+static_assert(EIGHTS == 4 && WARPS >= EIGHTS);
 
-// Where this warp's latents and keys of a tile lie in the cache.
+// A tile in the cache. Its first tokens, in eights, are from earlier steps alone and may load ahead of the wait.
 struct Source {
   const u8 *latents, *keys;
+  int early;
 
-  INLINE Source(const u8* cache, const Cursor& tile, int warp) {
+  INLINE Source(const u8* cache, const Cursor& tile) : early(min(tile.first_new(), TILE_TOKENS) & ~7) {
     const u8* page = cache + i64(tile.page) * LATENT_PAGE_BYTES;
-    const int token = tile.first_token % PAGE_TOKENS;
-    latents = page + plane_bytes(LATENT, token) + warp * plane_bytes(COLUMNS, 8);
-    keys = page + plane_bytes(LATENT) + plane_bytes(ROTARY, token + KEY_TOKENS * warp);
+    latents = page + plane_bytes(LATENT, tile.first_token & PAGE_TOKENS - 1);
+    keys = page + plane_bytes(LATENT) + plane_bytes(ROTARY, tile.first_token & PAGE_TOKENS - 1);
   }
 
-  INLINE void copy_cached(u32 stage, const Cursor& tile, int warp) const {
-    copy_tokens<LATENT, COLUMNS, TILE_TOKENS>(stage, latents, tile.first_new());
-    copy_tokens<ROTARY, ROTARY, KEY_TOKENS>(stage + LATENT_BYTES, keys, tile.first_new() - KEY_TOKENS * warp);
-  }
-
-  INLINE void copy_new(u32 stage, const Cursor& tile, int warp) const {
-    const int piece = lane_id();
+  // What `warp` uses of the tokens from `first` to before `end`, with zeros from `real` on.
+  INLINE void copy(u32 stage, int warp, int first, int end, int real) const {
 #pragma unroll 1
-    for (int token = tile.first_new(); token < tile.end_new(); ++token) {
-      const u32 key = piece_offset<ROTARY>(token % KEY_TOKENS, piece);
-      if (piece < COLUMNS / PIECE) {
-        copy_async(stage + piece_offset<COLUMNS>(token, piece), latents + piece_offset<LATENT>(token, piece));
-      }
-      if (piece < ROTARY / PIECE && token / KEY_TOKENS == warp) copy_async(stage + LATENT_BYTES + key, keys + key);
+    for (int token = first; token < end; token += 8) {
+      const int own = plane_bytes(LATENT, token) + warp * plane_bytes(COLUMNS, 8), key = plane_bytes(ROTARY, token);
+      copy_eight<COLUMNS>(stage + own, latents + own, real - token);
+      if (token == 8 * warp) copy_eight<ROTARY>(stage + KEYS_START + key, keys + key, real - token);
+    }
+  }
+
+  // For one thread.
+  INLINE void load_early(u32 stage, Barrier landed) const {
+    landed.arrive_expecting(plane_bytes(LATENT + ROTARY, early));
+    if (early > 0) {
+      load_bytes(stage, latents, plane_bytes(LATENT, early), landed);
+      load_bytes(stage + KEYS_START, keys, plane_bytes(ROTARY, early), landed);
+    }
+    if (early < TILE_TOKENS) {
+      prefetch_l2(latents + plane_bytes(LATENT, early), plane_bytes(LATENT, 8));
+      prefetch_l2(keys + plane_bytes(ROTARY, early), plane_bytes(ROTARY, 8));
     }
   }
 };
@@ -43,13 +49,13 @@ struct Source {
 // RUNS runs of a warp's 16 queries, from `first_head` on. Spare rows repeat the last head.
 template <int RUNS>
 struct Absorbed {
-  uint4 pieces[RUNS][2];
+  uint4 pieces[RUNS][2] = {};
 
-  INLINE Absorbed(const bf16* absorbed, int row, int first_head, int first_column) {
+  INLINE void load(const bf16* absorbed, int row, int first_head, int first_column) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = min(first_head + 8 * half + lane_id() / 4, HEADS - 1);
-      const bf16* query = absorbed + (i64(row) * HEADS + head) * (LATENT + ROTARY) + first_column;
+      const bf16* query = absorbed + (row * HEADS + head) * (LATENT + ROTARY) + first_column;
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) pieces[run][half] = load_piece(query, 4 * run + lane_id() % 4);
     }
@@ -65,89 +71,146 @@ struct Absorbed {
   }
 };
 
-// Gives every warp the whole scores.
-INLINE void add_across_warps(float (&scores)[SCORES], const float (&of_keys)[4], int warp) {
-  __shared__ float4 terms[WARPS + 1][SCORES / 4][32];
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < SCORES; i += 4)
-    terms[warp][i / 4][lane_id()] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
-  terms[WARPS][warp][lane_id()] = {of_keys[0], of_keys[1], of_keys[2], of_keys[3]};
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < SCORES; i += 4) {
-    float4 sum = terms[WARPS][i / 4][lane_id()];
-#pragma unroll
-    for (int from = 0; from < WARPS; ++from) {
-      const float4 term = terms[from][i / 4][lane_id()];
-      sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-    }
-    scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
-  }
-}
+// What the warps hand each other, by eight tokens and by lane of the product.
+struct Exchange {
+  float4 terms[WARPS + 1][EIGHTS][32 + 4];  // the last is the rotated keys'
+  uint4 weights[EIGHTS / 2][32];
+  float2 shrinks[8], factors[8];  // for an upper and a lower row
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
+  // Sixteen lanes take a pair of rows. At a part's end they also write its totals, from `log_totals` on.
+  INLINE void weigh(Softmax<2, 16>& softmax, const Cursor& tile, float scale, float* log_totals, int heads) {
+    const int g = threadIdx.x / 16, eight = threadIdx.x / 4 % 4, lane = 4 * g + threadIdx.x % 4;
+    float scores[4] = {};
+#pragma unroll
+    for (int from = 0; from <= WARPS; ++from) {
+      const float4 term = terms[from][eight][lane];
+      scores[0] += term.x, scores[1] += term.y, scores[2] += term.z, scores[3] += term.w;
+    }
+    const int last = tile.position - tile.first_token - 8 * eight;
+    mask(scores, last, last);
+    softmax.weigh(scores, scale);
+    reinterpret_cast<uint2*>(&weights[eight / 2][lane])[eight % 2] = {pack(scores[0], scores[1]),
+                                                                      pack(scores[2], scores[3])};
+    shrinks[g] = {softmax.shrink[0], softmax.shrink[1]};
+    if (!tile.ends_part()) return;
+    const float totals[] = {warp_sum<16>(softmax.total[0]), warp_sum<16>(softmax.total[1])};
+    factors[g] = {__fdividef(1.0f, totals[0]), __fdividef(1.0f, totals[1])};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (g + 8 * half < heads) log_totals[g + 8 * half] = softmax.peak[half] + __log2f(totals[half]);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     decode_latent(Step step, Parts parts, const bf16* absorbed, const u8* cache, float scale) {
-  extern __shared__ __align__(128) u8 stages[];  // [warp, stage]
+  extern __shared__ __align__(128) u8 stages[];
+  __shared__ Exchange exchange;
+  __shared__ Landings<STAGES> landings;
+  Stamps stamps;
   let_next_start();
-  const int share = blockIdx.x, first_head = 16 * blockIdx.y, heads = min(HEADS - first_head, 16), warp = warp_id();
+  const int share = blockIdx.x, first_head = 16 * blockIdx.y, heads = min(HEADS - first_head, 16);
+  const int warp = warp_id(), lane = lane_id();
   Cursor tile(step, parts, share), ahead = tile;
   // Block zero stays, so that someone waits.
   if (tile.tiles_left <= 0 && share > 0) return;
 
-  const u32 own_stages = shared_address(stages) + warp * STAGES * STAGE_BYTES;
-  const auto load_ahead = [&](int stage) {
-    if (ahead.tiles_left > 0) {
-      Source(cache, ahead, warp).copy_cached(own_stages + stage * STAGE_BYTES, ahead, warp);
+  const auto stage_of = [&](u32 index) { return shared_address(stages) + index % STAGES * STAGE_BYTES; };
+  const auto load_ahead = [&](int index) {
+    if ((!HOPPER || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
+      const Source source(cache, ahead);
+      if constexpr (HOPPER) {
+        source.load_early(stage_of(index), landings.of(index));
+      } else {
+        source.copy(stage_of(index), warp, 0, source.early, TILE_TOKENS);
+      }
       ahead.advance(step);
     }
-    commit_copies();
+    if constexpr (!HOPPER) commit_copies();
   };
+  if (HOPPER && threadIdx.x == LOADER) landings.init();
+  __syncthreads();
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; ++stage) load_ahead(stage);
+  for (int index = 0; index < STAGES; ++index) load_ahead(index);
+  stamps.at(1);
   wait_for_inputs();
+  stamps.at(2);
 
-  for (int stage = 0; tile.tiles_left > 0;) {
-    const Absorbed<COLUMNS / RUN> raw(absorbed, tile.row, first_head, warp * COLUMNS);
-    const Absorbed<ROTARY / RUN> raw_rotary(absorbed, tile.row, first_head, LATENT);
+  for (int index = 0; tile.tiles_left > 0;) {
+    Absorbed<COLUMNS / RUN> raw;
+    Absorbed<ROTARY / RUN> raw_rotary;
+    raw.load(absorbed, tile.row, first_head, warp * COLUMNS);
+    if (warp < EIGHTS) raw_rotary.load(absorbed, tile.row, first_head, LATENT);
 
     // Until the tile is whole. `absorb` has put this step's tokens in the cache.
     const auto complete = [&] {
-      wait_for_copies<STAGES - 1>();
-      __syncwarp();
-      if (tile.first_new() >= tile.end_new()) return;
-      Source(cache, tile, warp).copy_new(own_stages + stage * STAGE_BYTES, tile, warp);
-      commit_copies();
-      wait_for_copies<0>();
+      if (tile.first_new() < TILE_TOKENS) {
+        const Source source(cache, tile);
+        source.copy(stage_of(index), warp, source.early, TILE_TOKENS, tile.end_new());
+        commit_copies();
+        wait_for_copies<0>();
+      }
+      if constexpr (HOPPER) {
+        landings.wait(index);
+      } else {
+        wait_for_copies<STAGES - 1>();
+      }
       __syncwarp();
     };
     complete();
+    stamps.at(3);
     u32 query[COLUMNS / 16][4], rotary_query[ROTARY / 16][4];
     raw.into(query);
     raw_rotary.into(rotary_query);
+    stamps.at(4, query[0][0] + rotary_query[3][3]);
 
-    Softmax<> softmax;
+    const int first_result = (share + tile.row) * HEADS + first_head;
+    Softmax<2, 16> softmax;
     float sums[COLUMNS / 2] = {};
     for (bool ended = false; !ended;) {
-      const u32 latents = own_stages + stage * STAGE_BYTES;
-      float scores[SCORES] = {}, of_keys[4] = {};
-      add_dots<ROTARY>(of_keys, rotary_query, latents + LATENT_BYTES);
-      add_dots<COLUMNS>(scores, query, latents);
-      add_across_warps(scores, of_keys, warp);
-      mask(scores, tile.position - tile.first_token, tile.position - tile.first_token);
-      softmax.weigh(scores, scale);
-      softmax.rescale(sums);
-      u32 weights[TILE_TOKENS / 16][4];
-      pack_weights(weights, scores);
-      add_weighted<COLUMNS>(sums, weights, latents);
-      __syncwarp();
-      load_ahead(stage);
-      stage = (stage + 1) % STAGES;
+      stamps.at(5);
+      const u32 latents = stage_of(index) + warp * plane_bytes(COLUMNS, 8);
+      float scores[4 * EIGHTS] = {};
+      add_dots<COLUMNS, LATENT>(scores, query, latents);
+      if (warp < EIGHTS) {
+        float of_keys[4] = {};
+        add_dots<ROTARY>(of_keys, rotary_query, stage_of(index) + KEYS_START + plane_bytes(ROTARY, 8 * warp));
+        exchange.terms[WARPS][warp][lane] = {of_keys[0], of_keys[1], of_keys[2], of_keys[3]};
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * EIGHTS; i += 4) {
+        exchange.terms[warp][i / 4][lane] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+      }
+      __syncthreads();
+      stamps.at(6);
+      // Every warp has now left the tile before.
+      if (HOPPER && index > 0) load_ahead(index - 1 + STAGES);
+      if (warp < EIGHTS) exchange.weigh(softmax, tile, scale, parts.log_totals + first_result, heads);
+      __syncthreads();
+      stamps.at(7);
+
+      const float2 shrinks = exchange.shrinks[lane / 4];
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 2; ++i) sums[i] *= half_of(i) ? shrinks.y : shrinks.x;
+      const uint4 early = exchange.weights[0][lane], late = exchange.weights[1][lane];
+      const u32 weights[][4] = {{early.x, early.y, early.z, early.w}, {late.x, late.y, late.z, late.w}};
+      add_weighted<COLUMNS, LATENT>(sums, weights, latents);
 
       ended = tile.ends_part();
-      if (ended) store_part<HEADS, LATENT>(parts, share + tile.row, first_head, heads, warp * COLUMNS, softmax, sums);
+      if (ended) {
+        const float2 factors = exchange.factors[lane / 4];
+        bf16* upper = parts.values + i64(first_result + lane / 4) * LATENT + warp * COLUMNS;
+        if (lane / 4 < heads) store_sums(upper, sums, 0, factors.x);
+        if (lane / 4 + 8 < heads) store_sums(upper + 8 * LATENT, sums, 1, factors.y);
+      }
+      stamps.at(8);
+      __syncwarp();
+      if (!HOPPER) load_ahead(index + STAGES);
+      ++index;
       tile.advance(step);
       if (!ended) complete();
     }
   }
+  stamps.at(9);
+  stamps.save(step, 1);
 }

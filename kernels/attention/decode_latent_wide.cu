@@ -19,14 +19,8 @@ struct Shared {
   float shrinks[BLOCK_HEADS];
   float factors[BLOCK_HEADS];  // of the part that this page ends
   int ended_part;              // or -1
-  u64 landed[STAGES];
-
-  INLINE Barrier barrier(int index) const { return {shared_address(&landed[index % STAGES])}; }
-  INLINE void wait_for_page(int index) const { barrier(index).wait(index / STAGES % 2); }
+  Landings<STAGES> landings;
 };
-
-// Tells the compiler that the lanes agree, so that it keeps WGMMA's operands in uniform registers.
-INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // Among the block's.
 INLINE int own_head(int half) { return threadIdx.x % WARPGROUP / 32 * 16 + 8 * half + lane_id() / 4; }
@@ -58,14 +52,14 @@ INLINE void clear_from(u8* page, int first_token) {
 INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cursor tile, const bf16* absorbed,
                         float scale) {
   const int first_head = BLOCK_HEADS * blockIdx.y;
-  for (int index = 0; uniform(tile.tiles_left) > 0;) {
+  for (int index = 0; tile.tiles_left > 0;) {
     load_queries(shared, absorbed + (i64(tile.row) * HEADS + first_head) * WIDTH);
     Softmax<> softmax;
     for (bool ended = false; !ended; ++index) {
       u8* page = shared.pages[index % STAGES];
       const u32 latents = shared_address(page), keys = latents + plane_bytes(LATENT);
       float scores[PAGE_TOKENS / 2];
-      shared.wait_for_page(index);
+      shared.landings.wait(index);
       begin_products();
 #pragma unroll
       for (int k = 0; k < WIDTH / 16; ++k) {
@@ -76,7 +70,7 @@ INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cu
       commit_products();
       wait_for_products<0>();
       pin(scores);
-      const int last = uniform(tile.position - tile.first_token);
+      const int last = tile.position - tile.first_token;
       if (last < PAGE_TOKENS - 1) mask(scores, last, last);
       softmax.weigh(scores, scale);
 
@@ -87,7 +81,7 @@ INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cu
         u8* pair = shared.weights + swizzled(own_head(half_of(i)), i / 4) + lane_id() % 4 * 4;
         *reinterpret_cast<u32*>(pair) = pack(scores[i], scores[i + 1]);
       }
-      ended = uniform(tile.ends_part());
+      ended = tile.ends_part();
       const int part = blockIdx.x + tile.row;
       if (threadIdx.x == 0) shared.ended_part = ended ? part : -1;
 #pragma unroll
@@ -109,9 +103,9 @@ INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cu
 INLINE void sum_pages(Shared& shared, const Step& step, const Parts& parts, Cursor ahead, const u8* cache, int group) {
   const auto load_ahead = [&](int index) {
     if (threadIdx.x != WARPGROUP || ahead.tiles_left <= 0) return;
-    shared.barrier(index).arrive_expecting(LATENT_PAGE_BYTES);
+    shared.landings.of(index).arrive_expecting(LATENT_PAGE_BYTES);
     load_bytes(shared_address(shared.pages[index % STAGES]), cache + i64(ahead.page) * LATENT_PAGE_BYTES,
-               LATENT_PAGE_BYTES, shared.barrier(index));
+               LATENT_PAGE_BYTES, shared.landings.of(index));
     ahead.advance(step);
     // Two stages are too few to hide the way from memory.
     if (ahead.tiles_left > 0) prefetch_l2(cache + i64(ahead.page) * LATENT_PAGE_BYTES, LATENT_PAGE_BYTES);
@@ -123,7 +117,7 @@ INLINE void sum_pages(Shared& shared, const Step& step, const Parts& parts, Curs
   float sums[COLUMNS / 2] = {};
   signal_threads<THREADS>(TAKEN);
   for (int index = 0; index < count; ++index) {
-    shared.wait_for_page(index);
+    shared.landings.wait(index);
     sync_threads<THREADS>(HANDED_OVER);
     const float shrinks[] = {shared.shrinks[own_head(0)], shared.shrinks[own_head(1)]};
 #pragma unroll
@@ -161,10 +155,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   let_next_start();
-  if (threadIdx.x == 0) {
-    for (int stage = 0; stage < STAGES; ++stage) shared.barrier(stage).init(1);
-    publish_barriers();
-  }
+  if (threadIdx.x == 0) shared.landings.init();
   const Cursor tile(step, parts, blockIdx.x);
   __syncthreads();
   wait_for_inputs();

@@ -15,9 +15,8 @@ struct RowParts {
 
 // One piece of a head's result. `spread` neighbouring lanes, a power of two, divide its parts among them, and all get
 // the piece. The whole warp calls this, for one row.
-template <int HEADS, int WIDTH>
+template <int HEADS, int WIDTH, int IN_FLIGHT>
 INLINE uint4 merge_piece(const Parts& parts, RowParts row, int head, int piece, int spread) {
-  constexpr int IN_FLIGHT = 5;
   float peak = NO_PEAK, total = 0.0f, sums[PIECE] = {};
   const auto raise_peak = [&](float to) {
     const float shrink = fast_exp2(peak - to);

@@ -1,4 +1,4 @@
-// A warp's 16 rows times some tokens of a plane in shared memory, on any card. Results lie as `softmax.cuh` says.
+// A warp's 16 rows times COLUMNS columns of a plane in shared memory, on any card. Results lie as `softmax.cuh` says.
 #pragma once
 #include "attention/plane.cuh"
 #include "common/mma.cuh"
@@ -7,11 +7,11 @@ INLINE void add_product(float* four, const u32 (&a)[4], u32 b0, u32 b1) {
   mma_bf16(*reinterpret_cast<float (*)[4]>(four), a, b0, b1);
 }
 
-// dots += rows * plane^T, for as many tokens as `dots` has columns. `rows` is WIDTH / 16 operands.
-template <int WIDTH, int COUNT>
+// dots += rows * plane^T, for as many tokens as `dots` has columns. `rows` is COLUMNS / 16 operands.
+template <int COLUMNS, int WIDTH = COLUMNS, int COUNT>
 INLINE void add_dots(float (&dots)[COUNT], const u32 (*rows)[4], u32 plane) {
 #pragma unroll
-  for (int run = 0; run < WIDTH / RUN; ++run) {
+  for (int run = 0; run < COLUMNS / RUN; ++run) {
     const u32 first = plane + piece_offset<WIDTH>(lane_id() % 8, run % 2 * 4 + lane_id() / 8) + run / 2 * ATOM_BYTES;
 #pragma unroll
     for (int eight = 0; eight < COUNT / 4; ++eight) {
@@ -24,12 +24,12 @@ INLINE void add_dots(float (&dots)[COUNT], const u32 (*rows)[4], u32 plane) {
 }
 
 // sums += weights * plane, over 16 * STEPS tokens.
-template <int WIDTH, int STEPS>
-INLINE void add_weighted(float (&sums)[WIDTH / 2], const u32 (&weights)[STEPS][4], u32 plane) {
+template <int COLUMNS, int WIDTH = COLUMNS, int STEPS>
+INLINE void add_weighted(float (&sums)[COLUMNS / 2], const u32 (&weights)[STEPS][4], u32 plane) {
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
 #pragma unroll
-    for (int piece = 0; piece < WIDTH / PIECE; piece += 2) {
+    for (int piece = 0; piece < COLUMNS / PIECE; piece += 2) {
       const u32 own = piece_offset<WIDTH>(lane_id() % 16, piece % 8 + lane_id() / 16);
       u32 values[4];
       load_matrices_transposed(values, plane + own + piece / 8 * ATOM_BYTES + plane_bytes(WIDTH, 16 * step));

@@ -5,6 +5,7 @@
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/step.cuh"
+#include "common/tma.cuh"
 
 struct Parts {
   bf16* values;       // [part, head, width], already divided by their total
@@ -37,6 +38,8 @@ struct Cursor {
   int table, page;  // the row's first entry in the page tables, and the tile's page
 
   INLINE Cursor(const Step& step, const Parts& parts, int share) {
+    // The slots arrive with the positions, which spares a trip to memory.
+    if (lane_id() < step.decodes) asm volatile("prefetch.global.L1 [%0];" ::"l"(step.slots + lane_id()));
     const int all_tiles = tiles_before(step, step.decodes), size = share_tiles(parts, all_tiles);
     int skipped = share * size;
     tiles_left = min(size, all_tiles - skipped);
@@ -92,24 +95,29 @@ struct Cursor {
   }
 };
 
-// A warp copies COLUMNS columns of the first TOKENS tokens at `from`, in a plane of WIDTH, to a plane of their own.
-// Tokens from `real` on become zeros.
-template <int WIDTH, int COLUMNS, int TOKENS>
-INLINE void copy_tokens(u32 to, const u8* from, int real) {
+// A warp copies COLUMNS columns of eight tokens. Tokens from `real` on become zeros.
+template <int COLUMNS>
+INLINE void copy_eight(u32 to, const u8* from, int real) {
   const int own = 16 * lane_id();
-  const auto copy = [&](auto is_real) {
 #pragma unroll
-    for (int token = 0; token < TOKENS; token += 8) {
-#pragma unroll
-      for (int at = 0; at < plane_bytes(COLUMNS, 8); at += 512) {
-        copy_async(to + own + plane_bytes(COLUMNS, token) + at, from + own + plane_bytes(WIDTH, token) + at,
-                   is_real(token + at % ATOM_BYTES / 128 + lane_id() / 8));
-      }
-    }
-  };
-  if (real >= TOKENS) return copy([](int) { return true; });
-  copy([real](int token) { return token < real; });
+  for (int at = 0; at < plane_bytes(COLUMNS, 8); at += 512) {
+    copy_async(to + own + at, from + own + at, at % ATOM_BYTES / 128 + lane_id() / 8 < real);
+  }
 }
+
+// On Hopper the copy engine loads a share's tiles, and these tell when each has landed.
+template <int STAGES>
+struct Landings {
+  u64 barriers[STAGES];
+
+  INLINE Barrier of(u32 tile) const { return {shared_address(&barriers[tile % STAGES])}; }
+  INLINE void wait(u32 tile) const { of(tile).wait(tile / STAGES % 2); }
+
+  INLINE void init() const {
+    for (int stage = 0; stage < STAGES; ++stage) of(stage).init(1);
+    publish_barriers();
+  }
+};
 
 // Writes a warp's sums, which are some columns from `first_column` on, for `heads` heads from `first_head` on.
 template <int HEADS, int WIDTH, int HALVES, int COUNT>

@@ -17,7 +17,8 @@ INLINE void mask(float (&scores)[COUNT], int upper_last, int lower_last) {
 }
 
 // With HALVES = 1 only the upper rows count, and the lower ones are left as they are.
-template <int HALVES = 2>
+// LANES lanes hold a row.
+template <int HALVES = 2, int LANES = 4>
 struct Softmax {
   float peak[2] = {NO_PEAK, NO_PEAK};  // of the scaled scores
   float total[2] = {};                 // this lane's part
@@ -31,7 +32,7 @@ struct Softmax {
       float even = scores[2 * half], odd = scores[2 * half + 1];
 #pragma unroll
       for (int i = 4 + 2 * half; i < COUNT; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float new_peak = fmaxf(peak[half], scale * warp_max<4>(fmaxf(even, odd)));
+      const float new_peak = fmaxf(peak[half], scale * warp_max<LANES>(fmaxf(even, odd)));
       shrink[half] = fast_exp2(peak[half] - new_peak);
       peak[half] = new_peak;
       total[half] *= shrink[half];

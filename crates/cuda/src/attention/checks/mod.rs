@@ -36,7 +36,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         Heads::Grouped { heads: 11, kv_heads: 1, head_dim: 64 },
         Heads::Latent { heads: 4, format: Format::Fp8Block },
     ] {
-        add(Size::Small, best, heads, &decodes);
+        methods.iter().for_each(|&method| add(Size::Small, method, heads, &decodes));
         methods.iter().for_each(|&method| add(Size::Small, method, heads, &mixed));
     }
     let (one_head, three_pages) = (Heads::Latent { heads: 1, format: Format::Fp8Row }, 96 << 10);
@@ -71,15 +71,11 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     add(Size::Timed, best, DEEPSEEK, &Step::decodes(128, 4096));
 
     for (heads, rows, context, trials) in [
-        (DEEPSEEK_RANK, 1, 1152, &[[1, 2, 1], [0, 0, 10], [0, 0, 20], [0, 0, 21], [0, 0, 30]][..]),
-        (DEEPSEEK, 128, 4096, &[[0, 0, 10], [0, 0, 30]]),
-        (DEEPSEEK_RANK, 128, 1152, &[[0, 0, 10], [0, 0, 30]]),
-        (DEEPSEEK_RANK, 8, 1152, &[[2, 2, 1], [1, 3, 1]]),
-        (DEEPSEEK_RANK, 32, 1152, &[[1, 2, 2], [1, 4, 2]]),
-        (DEEPSEEK_RANK, 128, 4096, &[[1, 2, 2], [1, 4, 2]]),
-        (LLAMA, 1, 1152, &[[3, 2, 2], [0, 0, 10], [0, 0, 20]]),
-        (LLAMA, 8, 1152, &[[3, 2, 1], [4, 2, 1]]),
-        (LLAMA, 128, 1152, &[[3, 2, 1], [4, 2, 1], [4, 3, 1]]),
+        (DEEPSEEK_RANK, 1, 1152, &[[0, 0, 1], [0, 40, 0], [0, 40, 1], [160, 0, 1], [0, 0, 20], [0, 0, 30]][..]),
+        (DEEPSEEK_RANK, 8, 1152, &[[0, 40, 0], [0, 4, 0], [2, 42, 1], [80, 0, 0], [320, 0, 0]]),
+        (DEEPSEEK_RANK, 32, 1152, &[[0, 40, 0], [0, 3, 0], [160, 0, 0]]),
+        (DEEPSEEK_RANK, 128, 4096, &[[0, 40, 0], [0, 3, 0], [0, 5, 0], [2, 42, 0], [0, 0, 20], [0, 0, 30]]),
+        (LLAMA, 128, 1152, &[[3, 4, 1], [2, 4, 1]]),
     ] {
         trials
             .iter()
@@ -87,11 +83,15 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     if best.hopper {
         for heads in [LLAMA, DEEPSEEK_RANK] {
-            for trial in [[500, 0, 0], [0, 0, 10], [0, 0, 20]] {
+            for rows in [1, 8, 128] {
+                add(Size::Timed, methods[1], heads, &Step::decodes(rows, 1152));
+            }
+        }
+        for heads in [LLAMA, DEEPSEEK_RANK] {
+            for trial in [[12, 0, 0]] {
                 add(Size::Timed, Method { trial, ..best }, heads, &Step::chunks(8, 0, 1024));
             }
         }
-        add(Size::Timed, Method { trial: [0, 2, 0], ..best }, LLAMA, &Step::chunks(8, 0, 1024));
     }
     cases
 }
