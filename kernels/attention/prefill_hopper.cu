@@ -89,19 +89,19 @@ INLINE void attend_jobs(const Step& step, const Prefill& prefill, Tiles tiles, i
   if (group == 1) pass_turn();
 
   JobQueries raw;
-  load_queries(raw, step, prefill, Job(prefill, blockIdx.x));
-  for (int number = blockIdx.x; number >= 0;) {
+  Job job(prefill, blockIdx.x);
+  load_queries(raw, step, prefill, job);
+  for (bool more = true; more;) {
     u32 query[QUERY_DIM / 16][4], weights[TILE_KEYS / 16][4];
     float scores[TILE_KEYS / 2];
     raw.rotate_into(query);
-    const Job job(prefill, number);
-    const int next = job.next >= 0 ? job.next : number;
+    more = job.next >= 0;
 
     tiles.keys.wait_until_full();
     wait_for_turn();
     start_scores(scores, query, tiles);
     pass_turn();
-    prefetch_queries(prefill, Job(prefill, next));
+    if (more) prefetch_queries(prefill, Job(prefill, job.next));
     Attention attention(prefill, job);
     finish<0>(scores, tiles.keys);
     attention.weigh(scores, 0, prefill.scale);
@@ -125,12 +125,13 @@ INLINE void attend_jobs(const Step& step, const Prefill& prefill, Tiles tiles, i
       pack_weights(weights, scores);
     }
 
+    const Job next(prefill, max(job.next, 0));
     tiles.values.wait_until_full();
     start_values(attention.sums, weights, tiles);
-    load_queries(raw, step, prefill, Job(prefill, next));
+    load_queries(raw, step, prefill, next);
     finish<0>(attention.sums, tiles.values);
-    attention.store(prefill, Job(prefill, number));
-    number = job.next;
+    attention.store(prefill, job);
+    job = next;
   }
   if (group == 0) wait_for_turn();
 }
