@@ -23,6 +23,7 @@ use self::lists::{Lists, Seat};
 use self::pipeline::{Addresses, Pipeline};
 use crate::driver::{Event, Gpu, Graph, Kernels, Pinned};
 use crate::error::{Error, Result};
+use crate::launch::Launch;
 use crate::memory::Memory;
 use crate::queue::{Queue, Workspace};
 
@@ -103,7 +104,7 @@ impl GpuExecutor {
         lane.inbox.as_mut_slice()[..queue.tables.len()].copy_from_slice(&queue.tables);
         match graph {
             Some((_, graph)) => graph.replay()?,
-            None => self.kernels.run(&queue.launches)?,
+            None => run_directly(&mut self.kernels, &queue.launches)?,
         }
         self.gpu.stream().record(&lane.done)?;
         self.in_flight.push_back((lane, lists));
@@ -118,6 +119,16 @@ impl GpuExecutor {
         self.idle.push(lane);
         Ok(outputs)
     }
+}
+
+/// Should the rehearsal ever miss a kernel, one slow step is better than a dead server.
+fn run_directly(kernels: &mut Kernels, launches: &[Launch]) -> Result<()> {
+    let known = kernels.count();
+    kernels.prepare(launches)?;
+    if kernels.count() > known {
+        tracing::warn!("a step waited for kernels that start-up should have compiled; please report this");
+    }
+    kernels.run(launches)
 }
 
 impl Executor for GpuExecutor {

@@ -151,7 +151,9 @@ fn steps(capacity: &Capacity) -> Vec<Vec<Row>> {
         let prefill = |(slot, done): (usize, usize)| {
             let length = longest.min(prefilled - done);
             let start = if late { context_tokens - length } else { 0 };
-            row(slot, Work::Prefill { start, tokens: vec![0; length], next: None, score: Some(0) })
+            // A prompt that goes on has one more token to score, and none to draw.
+            let next = (longest >= tokens).then_some(0);
+            row(slot, Work::Prefill { start, tokens: vec![0; length], next, score: Some(0) })
         };
         decodes(decoding).chain((decoding..slots).zip((0..prefilled).step_by(longest)).map(prefill)).collect()
     };
@@ -164,6 +166,8 @@ fn steps(capacity: &Capacity) -> Vec<Vec<Row>> {
         steps.extend(lengths.map(|longest| mixture(tokens, 0, longest, false)));
         steps.push(mixture(tokens, most_decodes, tokens, false));
     }
+    // Attention's kernels change most among the smallest numbers of decode rows, and not only at powers of two.
+    steps.extend((1..step_tokens.min(64)).map(|tokens| mixture(tokens, 0, SHORT_PREFILL, false)));
     // Long contexts are slow to queue, and need the most in the largest steps.
     let lengths = [step_tokens, step_tokens.div_ceil(slots).max(SHORT_PREFILL + 1)];
     steps.extend(lengths.map(|longest| mixture(step_tokens, 0, longest, true)));
@@ -179,9 +183,12 @@ mod tests {
 
     use super::*;
 
-    /// Sizes are as often small as large.
+    /// From one up, and as often small as large.
+    fn up_to(rng: &mut fastrand::Rng, most: usize) -> usize {
+        ((most + 1) as f64).powf(rng.f64()) as usize
+    }
+
     fn random_step(rng: &mut fastrand::Rng, capacity: &Capacity) -> Vec<Row> {
-        let up_to = |rng: &mut fastrand::Rng, most: usize| ((most + 1) as f64).powf(rng.f64()) as usize;
         let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: None };
         let most_decodes = graph_sizes(capacity).last().unwrap();
         let decodes = (up_to(rng, most_decodes + 1) - 1).min(capacity.slots - 1);
@@ -198,43 +205,54 @@ mod tests {
         rows
     }
 
+    /// A mini model with some of its config's numbers replaced.
+    fn model(name: &str, sizes: &str) -> octavo_model::Model {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{name}/config.json"));
+        let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+        for (key, size) in sizes.split(' ').filter_map(|pair| pair.split_once('=')) {
+            config[key] = size.parse::<usize>().unwrap().into();
+        }
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        octavo_model::Model::open(folder.path()).unwrap()
+    }
+
     #[test]
     fn no_step_needs_more_than_the_rehearsal_found() {
-        let mut rng = fastrand::Rng::with_seed(0);
-        for (name, card, slots, step_tokens, draft_tokens) in [
-            ("deepseek-v3-mini", "h100", 256, 8192, 0),
-            ("deepseek-v3-mini", "h100", 300, 1000, 3),
-            ("deepseek-v3-mini", "l40s", 5, 11, 1),
-            ("mixtral-mini", "h100", 1024, 8192, 0),
-            ("mixtral-mini", "a100", 3, 100, 0),
-            ("mixtral-mini", "b200", 256, 1, 0),
-        ] {
-            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models").join(name);
-            let model = octavo_model::Model::open(&folder).unwrap();
-            let program = &model.program(Layout { draft: draft_tokens > 0, ..Layout::default() }, 0).unwrap();
-            let (card, preferences) = (&Card::named(card).unwrap(), &Preferences::default());
-            let plan = resolve(Facts { card, program, step_tokens, preferences }).unwrap();
-            let (context_tokens, memory_utilization, kv_cache_bytes) = (model.context_tokens(), 1.0, None);
+        let deepseek = "hidden_size=7168 q_lora_rank=1536 num_attention_heads=16 intermediate_size=2304 vocab_size=16160 \
+                        moe_intermediate_size=256 n_routed_experts=256 num_experts_per_tok=8";
+        let mixtral = "hidden_size=4096 intermediate_size=14336 num_attention_heads=32 num_key_value_heads=8 \
+                       head_dim=128 vocab_size=32000";
+        let models =
+            [("deepseek-v3-mini", ""), ("deepseek-v3-mini", deepseek), ("mixtral-mini", ""), ("mixtral-mini", mixtral)];
+        let models = models.map(|(name, sizes)| model(name, sizes));
+        let cards = Vec::from_iter(Card::names().filter_map(Card::named));
+        (0..32).into_par_iter().for_each(|seed| {
+            let rng = &mut fastrand::Rng::with_seed(seed as u64);
+            let (model, card) = (&models[seed % 4], &cards[rng.usize(..cards.len())]);
+            let draft_tokens = if seed % 4 < 2 { rng.usize(..4) } else { 0 };
             let settings = Settings {
                 device: 0,
-                slots,
-                step_tokens,
-                context_tokens,
+                slots: if seed < 8 { 256 } else { up_to(rng, 1024) },
+                step_tokens: if seed < 8 { 8192 } else { draft_tokens + up_to(rng, 8192) },
+                context_tokens: if seed < 8 { model.context_tokens() } else { up_to(rng, model.context_tokens()) },
                 draft_tokens,
-                memory_utilization,
-                kv_cache_bytes,
+                memory_utilization: 1.0,
+                kv_cache_bytes: None,
             };
-            let capacity = settings.capacity(program).unwrap();
+            let program = &model.program(Layout { draft: draft_tokens > 0, ..Layout::default() }, 0).unwrap();
+            let (capacity, preferences) = (settings.capacity(program).unwrap(), &Preferences::default());
+            let plan = resolve(Facts { card, program, step_tokens: capacity.step_tokens, preferences }).unwrap();
             let rehearsal = Rehearsal::new(program, &plan, &capacity).unwrap();
 
             let weights = Weights::allocate(&mut Memory::dry(), program).unwrap();
             let stage = Stage::new(&mut Memory::dry(), program, weights, &plan, &capacity).unwrap();
-            for _ in 0..300 {
-                let (launches, needs) = stage.play(&random_step(&mut rng, &capacity));
-                assert!(rehearsal.needs.covers(needs), "{name}, {settings:?}: {needs:?} > {:?}", rehearsal.needs);
+            for _ in 0..200 {
+                let (launches, needs) = stage.play(&random_step(rng, &capacity));
+                assert!(rehearsal.needs.covers(needs), "seed {seed}, {settings:?}: {needs:?} > {:?}", rehearsal.needs);
                 let new = launches.keys().find(|kernel| !rehearsal.launches.contains_key(kernel));
-                assert!(new.is_none(), "{name}, {settings:?}: {new:?} was not rehearsed");
+                assert!(new.is_none(), "seed {seed}, {settings:?}: {new:?} was not rehearsed");
             }
-        }
+        });
     }
 }
