@@ -39,20 +39,23 @@ fn small(op: &Op) -> Option<Run> {
     (!op.modifiers.contains(&"L2::cache_hint")).then_some(())?;
     let (to, from, size) = (op.address(0)?, op.address(1)?, op.value(2)?);
     let copied = op.value(3).unwrap_or(size);
-    each_lane(move |cx, lane| {
-        let (shared, global) = (to.get(cx), from.get(cx));
-        let (size, copied) = (cx[size][lane] as usize, cx[copied][lane] as u32 as usize);
-        require!(copied <= size, LAUNCH_FAILED, "a source size of {copied} in a copy of {size} bytes");
-        aligned(shared, size)?;
-        let mut from = std::ptr::null();
-        if copied > 0 {
-            aligned(global, size)?;
-            from = cx.readable(Space::Global, global, copied, Access::Plain)?;
-        }
-        let to = claim(cx, shared, size)?;
-        cx.warp.copies.push(lane, Piece { from, to, copied, size, shared });
-        Ok(())
-    })
+    each_lane(
+        #[inline(always)]
+        move |cx, lane| {
+            let (shared, global) = (to.get(cx), from.get(cx));
+            let (size, copied) = (cx[size][lane] as usize, cx[copied][lane] as u32 as usize);
+            require!(copied <= size, LAUNCH_FAILED, "a source size of {copied} in a copy of {size} bytes");
+            aligned(shared, size)?;
+            let mut from = std::ptr::null();
+            if copied > 0 {
+                aligned(global, size)?;
+                from = cx.readable(Space::Global, global, copied, Access::Plain)?;
+            }
+            let to = claim(cx, shared, size)?;
+            cx.warp.copies.push(lane, Piece { from, to, copied, size, shared });
+            Ok(())
+        },
+    )
 }
 
 /// A copy may write at any time from its issue on. One that signals an mbarrier needs no proxy fence, even `cp.async`.

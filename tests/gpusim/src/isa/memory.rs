@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use super::convert::Integer;
-use super::{Op, Run, bits_of, each_lane, nothing, once};
+use super::{Op, Run, bits_of, each_lane, flow, nothing, once};
 use crate::machine::{Access, Context, Space};
 
 /// Launches on different host threads run at the same time.
@@ -40,6 +40,9 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
             )
         }
     }?;
+    if op.has("async") && op.has("mbarrier::complete_tx::bytes") {
+        return counted_store(op, run);
+    }
     if !fences {
         return Some(run);
     }
@@ -80,6 +83,19 @@ fn store<const SIZE: usize, const COUNT: usize>(op: &Op, space: Space, access: A
             cx.store(space, address.get(cx), access, elements.as_flattened())
         },
     )
+}
+
+/// `st.async`, whose bytes an mbarrier counts. It lands at once: a reader that does not wait is caught as a race.
+fn counted_store(op: &Op, store: Run) -> Option<Run> {
+    let (bytes, mbarrier) = (op.values(1)?.len() as u32 * bits_of(op.modifiers.last()?)? / 8, op.address(2)?);
+    let count = each_lane(move |cx, _| {
+        cx.with_mbarrier(mbarrier.get(cx), |mbarrier, warp| {
+            mbarrier.issued_bytes += u64::from(bytes);
+            warp.clock.release(&mut mbarrier.arrivals);
+            mbarrier.arrive(0).map(drop)
+        })
+    })?;
+    flow(move |cx| store(cx).and_then(|_| count(cx)))
 }
 
 fn atomic(op: &Op, space: Space) -> Option<Run> {

@@ -49,6 +49,7 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
     }
 }
 
+#[inline(always)]
 fn wait(cx: &mut Context, newest: u8) -> Result {
     let committed = cx.warp.products.committed;
     let is_due = |group: u8| committed.wrapping_sub(group) > newest;
@@ -58,8 +59,10 @@ fn wait(cx: &mut Context, newest: u8) -> Result {
         }
     }
     let mut reads = std::mem::take(&mut cx.warp.products.reads);
-    for (_, chunk) in reads.extract_if(.., |(group, _)| is_due(*group)) {
-        cx.read_shared(chunk.into(), 16, Access::Async)?;
+    let due = reads.partition_point(|&(group, _)| is_due(group));
+    for (_, chunk) in reads.drain(..due) {
+        // One word stands for the chunk, all of which was checked at issue.
+        cx.read_shared(chunk.into(), 4, Access::Async)?;
     }
     cx.warp.products.reads = reads;
     Ok(())
@@ -140,22 +143,26 @@ impl Descriptor {
     #[inline(always)]
     fn eight_rows<F: Format, const K: usize>(&self, cx: &mut Context, mn: u64) -> Result<[[f32; K]; 8]> {
         let size = F::BITS as usize / 8;
-        let mut rows = [[0.0; K]; 8];
+        let mut rows = [[0; 32]; 8];
         for k in 0..2 {
             for line in 0..8 {
                 let address = self.line(mn, k as u64, line as u64);
                 cx.warp.products.reads.push((cx.warp.products.committed, address as u32));
                 let bytes = cx.read_shared(address, 16, Access::Async)?;
-                let element = |index: usize| {
-                    F::widen(u32::from_le_bytes([bytes[index * size], bytes[index * size + size - 1], 0, 0]))
-                };
                 if self.is_mn_major {
-                    (0..8).for_each(|index| rows[index][8 * k + line] = element(index));
+                    for (row, element) in rows.iter_mut().zip(bytes.chunks_exact(2)) {
+                        row[16 * k + 2 * line..][..2].copy_from_slice(element);
+                    }
                 } else {
-                    (0..K / 2).for_each(|index| rows[line][K / 2 * k + index] = element(index));
+                    rows[line][16 * k..][..16].copy_from_slice(bytes);
                 }
             }
         }
-        Ok(rows)
+        let mut values = [[0.0; K]; 8];
+        for (value, bytes) in values.as_flattened_mut().iter_mut().zip(rows.as_flattened().chunks_exact(size)) {
+            *value =
+                F::widen(if size == 1 { bytes[0].into() } else { u16::from_le_bytes([bytes[0], bytes[1]]).into() });
+        }
+        Ok(values)
     }
 }

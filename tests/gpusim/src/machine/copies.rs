@@ -14,9 +14,14 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
+    #[inline(always)]
     pub(crate) fn land(self) {
         // SAFETY: both ends were checked at issue, and the launch keeps global and shared memory alive.
         unsafe {
+            if (self.copied, self.size) == (16, 16) {
+                // The usual case, which needs no call.
+                return self.to.copy_from(self.from, 16);
+            }
             if self.copied > 0 {
                 self.to.copy_from(self.from, self.copied);
             }
@@ -33,6 +38,7 @@ pub(crate) struct CopyGroups {
 }
 
 impl CopyGroups {
+    #[inline(always)]
     pub(crate) fn push(&mut self, lane: usize, piece: Piece) {
         self.pending.push((lane as u8, self.committed[lane], piece));
     }

@@ -37,7 +37,7 @@ impl Clock {
     /// An access by this clock's warp.
     #[inline(always)]
     pub(super) fn stamp(&self, pc: usize, access: Access) -> Stamp {
-        let (epoch, warp) = (self.epochs[self.warp], self.warp as u8);
+        let (epoch, warp) = (self.epochs[self.warp], self.warp as u16);
         Stamp { epoch, cluster: self.cluster, pc: pc as u32, warp, bytes: 0, access }
     }
 
@@ -62,12 +62,12 @@ pub(crate) enum Access {
     Async,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Stamp {
     epoch: u32,
     pub cluster: u32,
     pub pc: u32,
-    pub warp: u8,
+    pub warp: u16,
     /// One bit for each byte of the word.
     bytes: u8,
     access: Access,
@@ -108,7 +108,12 @@ impl Shadow {
     #[inline(always)]
     pub(super) fn read(&mut self, offset: usize, size: usize, now: Stamp, clock: &Clock) -> Result<(), Race> {
         let (words, now) = words(offset, size, now);
+        let mut checked = NEVER;
         for &write in &self.writes[words.clone()] {
+            // Neighbouring words were most often written together.
+            if std::mem::replace(&mut checked, write) == write {
+                continue;
+            }
             if now.races_with(write, clock) {
                 return Err(Race::WithWrite(write));
             }

@@ -47,6 +47,22 @@ KERNEL pass_round_cluster(int* out) {
   out[blockIdx.x] = inbox;
 }
 
+KERNEL send_round_cluster(int* out) {
+  __shared__ int inbox;
+  __shared__ u64 full;
+  u32 to, counter;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(to) : "r"(shared(&inbox)), "r"((blockIdx.x + 1) % 4));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(counter) : "r"(shared(&full)), "r"((blockIdx.x + 1) % 4));
+  init(&full, 1);
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(to), "r"(blockIdx.x),
+               "r"(counter)
+               : "memory");
+  expect(&full, 4);
+  wait(&full);
+  out[blockIdx.x] = inbox;
+}
+
 // Writes a warp's 16 rows of a matrix with 8 columns.
 inline void store_rows(float* out, const float (&d)[4]) {
   const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;

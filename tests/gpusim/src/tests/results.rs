@@ -43,9 +43,11 @@ fn a_block_that_spins_lets_later_blocks_run() {
 
 #[test]
 fn blocks_of_a_cluster_reach_each_others_shared_memory() {
-    let out = upload(&[0; 8]);
-    KernelCall { cluster: [4, 1, 1], ..call(&KERNELS, "pass_round_cluster", 8, 1, &[out]) }.run(None).unwrap();
-    assert_eq!(download::<i32>(out, 8), [3, 0, 1, 2, 7, 4, 5, 6]);
+    for name in ["pass_round_cluster", "send_round_cluster"] {
+        let out = upload(&[0; 8]);
+        KernelCall { cluster: [4, 1, 1], ..call(&KERNELS, name, 8, 1, &[out]) }.run(None).unwrap();
+        assert_eq!(download::<i32>(out, 8), [3, 0, 1, 2, 7, 4, 5, 6], "{name}");
+    }
 }
 
 /// A 64 × 16 and a 16 × 8 matrix on the device, and their product.
