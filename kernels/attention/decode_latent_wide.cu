@@ -52,10 +52,11 @@ INLINE void clear_from(u8* page, int first_token) {
 INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cursor tile, const bf16* absorbed,
                         float scale) {
   const int first_head = BLOCK_HEADS * blockIdx.y;
-  for (int index = 0; tile.tiles_left > 0;) {
+  for (int index = 0, count = tile.tiles_left; index < count;) {
     load_queries(shared, absorbed + (i64(tile.row) * HEADS + first_head) * WIDTH);
     Softmax<> softmax;
-    for (bool ended = false; !ended; ++index) {
+    const int end = index + __shfl_sync(ALL_LANES, tile.part_tiles(), 0);
+    for (; index < end; ++index) {
       u8* page = shared.pages[index % STAGES];
       const u32 latents = shared_address(page), keys = latents + plane_bytes(LATENT);
       float scores[PAGE_TOKENS / 2];
@@ -81,9 +82,9 @@ INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cu
         u8* pair = shared.weights + swizzled(own_head(half_of(i)), i / 4) + lane_id() % 4 * 4;
         *reinterpret_cast<u32*>(pair) = pack(scores[i], scores[i + 1]);
       }
-      ended = tile.ends_part();
+      const bool ended = index + 1 == end;
       const int part = blockIdx.x + tile.row;
-      if (threadIdx.x == 0) shared.ended_part = ended ? part : -1;
+      shared.ended_part = ended ? part : -1;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         shared.shrinks[own_head(half)] = softmax.shrink[half];

@@ -64,6 +64,7 @@ struct Cursor {
     find_page(step);
   }
 
+  INLINE int part_tiles() const { return min(tiles_left, (position - first_token) / TILE_TOKENS + 1); }
   INLINE bool ends_part() const { return tiles_left == 1 || first_token + TILE_TOKENS > position; }
 
   // The tile's tokens from `first_new` to before `end_new` are this step's.
