@@ -62,6 +62,11 @@ def test_a_dry_run_lists_every_problem_at_once(octavo, deepseek_mini):
     assert [said for said in faults.values() if said not in result.stderr] == []
 
 
+def test_a_dry_run_warns_of_what_only_a_gpu_would_refuse(octavo, deepseek_mini):
+    result = octavo("serve", deepseek_mini, "--dtype", "float32", "--dry-run")
+    assert result.returncode == 0 and "this will stop start-up: --dtype float32" in result.stderr
+
+
 def test_what_is_not_needed_gets_one_line_each(octavo, deepseek_mini):
     flags = ["--trust_remote_code", deepseek_mini, "-pp", "1", "--no-enable-lora", "-cc.mode=3", "-cc.x", "y"]
     result = octavo("serve", *flags, "--spec-method", "ngram", "--dry-run", env={"VLLM_PORT": "1"})

@@ -19,6 +19,8 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --policy=cache_aware
+            # Fewer than its retries, so that a request for a replica that has gone is retried on another.
+            - --cb-failure-threshold=2
             - --health-check-interval-secs=5
             # The router listens only once every replica has loaded.
             - --worker-startup-timeout-secs=3600

@@ -67,8 +67,14 @@ impl Setup {
         Layout { ranks, expert_parallel: device.enable_expert_parallel, draft: self.draft_tokens > 0 }
     }
 
-    /// `--dry-run` downloads nothing, so it checks a model only if that is a folder.
+    /// `--dry-run` looks for no GPU and downloads nothing, so it checks a model only if that is a folder.
     pub(super) fn check_without_loading(&self, findings: &mut Findings) {
+        if Device::named(&self.args.device).is_none() {
+            let on_gpu = Device::Gpu.problems(self).into_iter();
+            findings
+                .notes
+                .extend(on_gpu.map(|problem| format!("where there is a GPU, this will stop start-up: {problem}")));
+        }
         let name = self.args.model();
         if !Path::new(name).is_dir() && !name.starts_with(['/', '.', '~']) {
             findings.notes.push(format!("{name} is not a folder, so only the flags were checked"));
