@@ -66,6 +66,14 @@ struct Barrier {
   }
 };
 
+// Stores in another block of the cluster, where it counts as eight bytes towards that block's barrier.
+INLINE void send_to_block(int rank, u32 address, float2 value, Barrier full) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+                   address_in_block(address, rank)),
+               "f"(value.x), "f"(value.y), "r"(address_in_block(full.address, rank))
+               : "memory");
+}
+
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // One thread's place in a ring of stages. Loaders call `wait_until_empty` and fill `full()`; readers call

@@ -4,8 +4,6 @@
 #include "common/ahead.cuh"
 #include "gemm/stream.cuh"
 
-constexpr int WARPS = SPLIT * ROW_WARPS;
-
 // The norm's weight multiplies the activations, and its scale the results.
 struct InputNorm {
   Activations weights[ROUNDS];
@@ -43,19 +41,18 @@ struct InputNorm {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    skinny(Weight weight, const bf16* in, int in_stride, void* out, int out_stride, int tokens,
-           const float* norm_weight, float epsilon, Ahead ahead) {
+    skinny(const __grid_constant__ TensorMap map, Weight weight, const bf16* in, int in_stride, void* out,
+           int out_stride, int tokens, const float* norm_weight, float epsilon, Ahead ahead) {
   __shared__ float norm_scales[TOKENS];
   let_next_start();
   const int warp = warp_id(), first_pair = blockIdx.x / CLUSTER * BLOCK_PAIRS, first_token = blockIdx.y * TOKENS;
-  Stream stream(weight, first_pair + warp / SPLIT * WARP_PAIRS, blockIdx.x % CLUSTER * SPLIT + warp % SPLIT);
+  Stream stream(map, weight, 0, first_pair + warp / SPLIT * WARP_PAIRS, blockIdx.x % CLUSTER * SPLIT + warp % SPLIT);
   const auto row = [&](int token) {
     return first_token + token < tokens ? in + i64(first_token + token) * in_stride : nullptr;
   };
   const bf16* inputs[TOKEN_TILES];
 #pragma unroll
   for (int tile = 0; tile < TOKEN_TILES; ++tile) inputs[tile] = row(lane_token(tile));
-  if constexpr (CLUSTER > 1) cluster_sync();
 
   if constexpr (NORMED) {
     const InputNorm norm(stream, norm_weight);
@@ -74,10 +71,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   Stream::finish([&](int token, int pair, float2 sums) {
     if (first_token + token >= tokens) return;
     const i64 start = i64(first_token + token) * out_stride;
-    if (!F32_OUT) {
-      store_pair((bf16*)out + start, first_pair + pair, sums, NORMED ? norm_scales[token] : 1.0f);
-    } else if (first_pair + pair < PAIRS) {
-      ((float2*)((float*)out + start))[first_pair + pair] = sums;
-    }
+    const float gain = NORMED ? norm_scales[token] : 1.0f;
+    if (F32_OUT) store_pair((float*)out + start, first_pair + pair, sums, gain);
+    if (!F32_OUT) store_pair((bf16*)out + start, first_pair + pair, sums, gain);
   });
 }

@@ -4,17 +4,16 @@
 // 128-byte *step* along them, which it copies through a ring of its own in shared memory. So it needs no barrier until
 // the end, and the ring fills while the kernel is still waiting for its inputs. Activations stay bf16.
 //
-// Rows go in *pairs* that end in one thread: a gate row and its up row when GATED, and otherwise two neighbours.
+// Rows go in *pairs* that end in one thread: a gate row and its up row when GATED, and otherwise one from each half of
+// the warp's rows.
 //
 // Constants: FORMAT, N, K, GATED; TOKENS a block; ROW_TILES of 8 pairs a warp; ROW_WARPS along the rows; SPLIT warps
-// and CLUSTER blocks along K; STAGES.
+// and CLUSTER blocks along K; SUMMED, the warps whose sums are added (SPLIT, or a multiple); STAGES; TMA.
 #pragma once
-#include "common/cluster.cuh"
 #include "common/formats.cuh"
 #include "common/launch.cuh"
-#include "common/memory.cuh"
 #include "common/mma.cuh"
-#include "common/warp.cuh"
+#include "gemm/weight_ring.cuh"
 
 constexpr bool FP8 = FORMAT != BF16;
 constexpr int ROW_BYTES = FP8 ? K : 2 * K;
@@ -22,11 +21,11 @@ constexpr int STEP_COLUMNS = FP8 ? 128 : 64;
 constexpr int ALL_STEPS = K / STEP_COLUMNS;
 constexpr int PARTS = SPLIT * CLUSTER;
 constexpr int STEPS = ceil_div(ALL_STEPS, PARTS);
-constexpr int PAIRS = ceil_div(N, 2);
 constexpr int WARP_PAIRS = 8 * ROW_TILES;
 constexpr int BLOCK_PAIRS = WARP_PAIRS * ROW_WARPS;
-constexpr int TILE_BYTES = 16 * 128;
-constexpr int RING_BYTES = STAGES * ROW_TILES * TILE_BYTES;
+constexpr int SIDE_ROWS = GATED ? N / 2 : WARP_PAIRS;  // from a pair's first row to its second
+constexpr int WARPS = SUMMED * ROW_WARPS;
+constexpr int RING_BYTES = STAGES * 2 * WARP_PAIRS * 128;
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 
 // With fewer than 8 tokens, the MMA's spare columns hold the activations of later steps. One load then serves a
@@ -41,26 +40,32 @@ static_assert(TOKENS <= 32 * STAGES, "a warp's sums reuse its ring");
 constexpr bf16x2 ACTIVATION_GAIN = 0x6f806f80;  // 2^96
 constexpr float SCALE_GAIN = 0x1p24f;
 
-extern __shared__ __align__(128) u8 rings[];
+struct StreamShared {
+  u8 rings[WARPS][RING_BYTES];
+  float2 inbox[CLUSTER > 1 ? TOKENS * BLOCK_PAIRS : 1];
+  u64 inbox_barrier, ring_barriers[WARPS][STAGES];
+};
 
+extern __shared__ __align__(1024) StreamShared shared[];
+
+// All the groups' rows, which the map sees as one matrix of bytes.
 struct Weight {
   const u8* values;
   const float* scales;
-
-  INLINE Weight expert(int index) const {
-    constexpr int SCALES = FORMAT == FP8_BLOCK ? ceil_div(N, SCALE_BLOCK) * ALL_STEPS : FORMAT == FP8_ROW ? N : 0;
-    return {values + i64(index) * N * ROW_BYTES, scales + i64(index) * SCALES};
-  }
 };
+
+constexpr int row_of(int pair, int side) { return (GATED ? pair : 2 * pair - pair % WARP_PAIRS) + side * SIDE_ROWS; }
+
+constexpr bool has_row(int pair, int side) {
+  return N % (2 * BLOCK_PAIRS) == 0 || (GATED ? pair < N / 2 : row_of(pair, side) < N);
+}
 
 // A lane's share of one token's activations for one step, in the order of the weight bytes that the lane reads.
 struct Activations {
   static constexpr int WORDS = STEP_COLUMNS / 8;
   bf16x2 words[WORDS];
 
-  static INLINE int column(int word) {
-    return word / (WORDS / 2) * (STEP_COLUMNS / 2) + lane_id() % 4 * WORDS + word % (WORDS / 2) * 2;
-  }
+  static INLINE int column(int word) { return 2 * (lane_id() % 4 * WORDS + word); }
 };
 
 // Which of the block's tokens this lane loads for token tile `tile`.
@@ -68,13 +73,25 @@ INLINE int lane_token(int tile) { return 8 * tile + lane_id() / 4 % TOKENS; }
 
 class Stream {
  public:
-  // Starts the copies of this warp's rows, which begin at `first_pair`, and of its `part` of the columns.
-  INLINE Stream(Weight weight, int first_pair, int part)
-      : part(part), copy_pair(first_pair + lane_id() / 8), ring(rings + warp_id() * RING_BYTES) {
-    source = weight.values + i64(row_of(copy_pair, 0)) * ROW_BYTES + part * 128 + lane_id() % 8 * 16;
-    load_scales(weight.scales, first_pair);
+  // Starts the copies of this warp's rows, which begin at `first_pair` of `group`, and of its `part` of the columns.
+  INLINE Stream(const TensorMap& map, Weight weight, int group, int first_pair, int part)
+      : part(part),
+        ring{shared->rings[warp_id()],
+             shared_address(shared->ring_barriers[warp_id()]),
+             map,
+             weight.values,
+             group * N + row_of(first_pair, 0),
+             (group + 1) * N} {
+    constexpr int GROUP_SCALES = FORMAT == FP8_BLOCK ? ceil_div(N, SCALE_BLOCK) * ALL_STEPS : N;
+    ring.init();
 #pragma unroll
     for (int step = 0; step < STAGES; ++step) fetch(step);
+    load_scales(weight.scales + group * GROUP_SCALES, first_pair);
+    if constexpr (CLUSTER > 1) {
+      if (threadIdx.x == 0)
+        inbox_barrier().init(1), inbox_barrier().arrive_expecting(sizeof(shared->inbox)), publish_barriers();
+      meet_cluster();
+    }
   }
 
   // The first column of the step whose activations this lane holds in `round`, or -1 past the end.
@@ -105,8 +122,6 @@ class Stream {
       for (int i = 0; i < lesser(ROUND_STEPS, STEPS); ++i) {
         const int step = round * ROUND_STEPS + i;
         if (!has_step(step)) break;
-        wait_for_copies<STAGES - 1>();
-        __syncwarp();
         multiply_step(step, i, current);
         __syncwarp();
         fetch(step + STAGES);
@@ -126,10 +141,9 @@ class Stream {
 
   // Adds the sums of each run of `SUMMED` warps, and of the cluster's blocks, in a fixed order. Calls
   // `store(token, pair, sums)` with indices that count from the block's first.
-  template <int SUMMED = SPLIT, typename Store>
+  template <typename Store>
   static INLINE void finish(Store store) {
-    constexpr int THREADS = 32 * SUMMED * ROW_WARPS, RESULTS = TOKENS * BLOCK_PAIRS, SHARE = RESULTS / CLUSTER;
-    float2* inbox = (float2*)(rings + SUMMED * ROW_WARPS * RING_BYTES);
+    constexpr int THREADS = 32 * WARPS, RESULTS = TOKENS * BLOCK_PAIRS, SHARE = RESULTS / CLUSTER;
     __syncthreads();
     for (int i = threadIdx.x; i < RESULTS; i += THREADS) {
       const int token = i / BLOCK_PAIRS, pair = i % BLOCK_PAIRS;
@@ -138,52 +152,33 @@ class Stream {
       if constexpr (CLUSTER == 1) {
         store(token, pair, sums);
       } else {
-        store_in_block(i / SHARE, inbox + cluster_rank() * SHARE + i % SHARE, sums);
+        send_to_block(i / SHARE, shared_address(shared->inbox + rank_in_cluster() * SHARE + i % SHARE), sums,
+                      inbox_barrier());
       }
     }
     if constexpr (CLUSTER > 1) {
-      cluster_sync();
+      inbox_barrier().wait(0);
       for (int i = threadIdx.x; i < SHARE; i += THREADS) {
-        const int result = cluster_rank() * SHARE + i;
-        store(result / BLOCK_PAIRS, result % BLOCK_PAIRS, add_up<CLUSTER, SHARE>(inbox + i));
+        const int result = rank_in_cluster() * SHARE + i;
+        store(result / BLOCK_PAIRS, result % BLOCK_PAIRS, add_up<CLUSTER, SHARE>(shared->inbox + i));
       }
     }
   }
 
  private:
-  const int part, copy_pair;
-  u8* const ring;
-  const u8* source;
+  const int part;
+  const WeightRing<TMA, WARP_PAIRS, SIDE_ROWS, ROW_BYTES, STAGES> ring;
   // Block scales: of each side of the pairs, for the step that has this lane's number. Row scales: of this lane's rows.
   float scales[FORMAT == FP8_ROW ? ROW_TILES : 1][2];
   float sums[ROW_TILES][TOKEN_TILES][4] = {};
 
-  static constexpr int row_of(int pair, int side) { return GATED ? pair + side * PAIRS : 2 * pair + side; }
-
-  static INLINE bool has_row(int pair, int side) {
-    return N % (2 * BLOCK_PAIRS) == 0 || (pair < PAIRS && row_of(pair, side) < N);
-  }
+  static INLINE Barrier inbox_barrier() { return {shared_address(&shared->inbox_barrier)}; }
 
   INLINE bool has_step(int step) const {
     return step < STEPS && (ALL_STEPS % PARTS == 0 || step * PARTS + part < ALL_STEPS);
   }
 
-  // A tile holds its pairs' first rows and then their second. Odd rows swap halves, which spreads reads over the banks.
-  static INLINE int tile_offset(int row, int chunk) { return row * 128 + (chunk ^ row % 2 * 4) * 16; }
-
-  INLINE void fetch(int step) {
-    if (has_step(step)) {
-      const u32 to =
-          shared_address(ring) + step % STAGES * ROW_TILES * TILE_BYTES + tile_offset(lane_id() / 8, lane_id() % 8);
-      const u8* from = source + step * PARTS * 128;
-#pragma unroll
-      for (int i = 0; i < 4 * ROW_TILES; ++i) {
-        const int pair = i / 4 * 8 + i % 2 * 4, side = i / 2 % 2;
-        copy_async(to + i * 4 * 128, from + i64(row_of(pair, side)) * ROW_BYTES, has_row(copy_pair + pair, side));
-      }
-    }
-    commit_copies();
-  }
+  INLINE void fetch(int step) const { ring.fetch(step, (step * PARTS + part) * 128, has_step(step)); }
 
   INLINE void load_scales(const float* from, int first_pair) {
 #pragma unroll
@@ -216,7 +211,7 @@ class Stream {
   }
 
   INLINE void multiply_step(int step, int step_in_round, const Activations (&activations)[TOKEN_TILES]) {
-    const u8* stage = ring + step % STAGES * ROW_TILES * TILE_BYTES;
+    const u8* stage = ring.wait(step);
     float scale[2] = {1.0f, 1.0f};
     if constexpr (FORMAT == FP8_BLOCK) {
       scale[0] = __shfl_sync(ALL_LANES, scales[0][0], step);
@@ -227,8 +222,8 @@ class Stream {
       float partial[TOKEN_TILES][4] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const u8* row = stage + tile * TILE_BYTES + tile_offset(lane_id() / 4, 4 * half + lane_id() % 4);
-        multiply_chunk(*(const uint4*)row, *(const uint4*)(row + 8 * 128), half, activations, partial);
+        const u8* row = stage + ring.offset(8 * tile + lane_id() / 4, lane_id() % 4 * 2 + half);
+        multiply_chunk(*(const uint4*)row, *(const uint4*)(row + WARP_PAIRS * 128), half, activations, partial);
       }
 #pragma unroll
       for (int n = 0; n < TOKEN_TILES; ++n) {
@@ -262,7 +257,7 @@ class Stream {
   }
 
   // float2 [TOKENS, WARP_PAIRS], over the warp's ring.
-  static INLINE float2* warp_sums(int warp) { return (float2*)(rings + warp * RING_BYTES); }
+  static INLINE float2* warp_sums(int warp) { return (float2*)shared->rings[warp]; }
 
   INLINE void leave_sums() {
     const int first_token = lane_id() % 4 * 2;
@@ -283,7 +278,7 @@ class Stream {
 #pragma unroll
         for (int i = 0; i < lesser(TOKENS, 2); ++i) {
           const int token = 8 * n + first_token + i;
-          if (token < TOKENS) ((float2*)ring)[token * WARP_PAIRS + 8 * tile + lane_id() / 4] = {c[i], c[2 + i]};
+          if (token < TOKENS) ((float2*)ring.stages)[token * WARP_PAIRS + 8 * tile + lane_id() / 4] = {c[i], c[2 + i]};
         }
       }
     }
@@ -298,12 +293,12 @@ class Stream {
   }
 };
 
-// Writes one pair's result to a bf16 row: SwiGLU's value when GATED, and otherwise both neighbours.
-INLINE void store_pair(bf16* row, int pair, float2 sums, float gain) {
-  if (pair >= PAIRS) return;
-  if (GATED) {
-    row[pair] = to_bf16(gain * swiglu(sums.x, sums.y));
-  } else {
-    ((bf16x2*)row)[pair] = pack(gain * sums.x, gain * sums.y);
-  }
+INLINE void put(bf16& to, float value) { to = to_bf16(value); }
+INLINE void put(float& to, float value) { to = value; }
+
+// Writes one pair's result to a token's row: SwiGLU's value when GATED, and otherwise both.
+template <typename Value>
+INLINE void store_pair(Value* row, int pair, float2 sums, float gain) {
+  if (has_row(pair, 0)) put(row[row_of(pair, 0)], gain * (GATED ? swiglu(sums.x, sums.y) : sums.x));
+  if (!GATED && has_row(pair, 1)) put(row[row_of(pair, 1)], gain * sums.y);
 }

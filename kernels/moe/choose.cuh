@@ -15,11 +15,6 @@ struct Router {
   float scale;
 };
 
-struct Route {
-  int expert;  // a group of this rank's matrices, or -1
-  float weight;
-};
-
 // Each group of experts gets an aligned run of lanes, and each lane some consecutive experts.
 constexpr int lanes_a_group(int lanes = 32) { return lanes * GROUPS <= 32 ? lanes : lanes_a_group(lanes / 2); }
 constexpr int GROUP_LANES = lanes_a_group();
@@ -39,36 +34,53 @@ struct Chooser {
     count = group < GROUPS ? GROUP_SIZE - offset : 0;
     padding = router.positions[token] < 0;
 #pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; ++i) bias[i] = router.bias && i < count ? router.bias[first + i] : 0.0f;
+    for (int i = 0; i < LANE_EXPERTS; ++i) bias[i] = router.bias ? router.bias[min(first + i, EXPERTS - 1)] : 0.0f;
   }
 
-  // Lane `slot` gets that slot's route.
-  INLINE Route choose(const Router& router, int token) const {
+  // Lane k gets the model's id of the token's k-th best expert.
+  INLINE int choose(const Router& router, int token) const {
     const float* logits = router.logits + i64(token) * router.logit_stride;
     u32 keys[LANE_EXPERTS];
+    float loaded[LANE_EXPERTS];
+#pragma unroll
+    for (int i = 0; i < LANE_EXPERTS; ++i) loaded[i] = __ldcg(logits + min(first + i, EXPERTS - 1));
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) {
       // A NaN stays in the running, so that ids are always in range; it spoils the weights instead.
-      keys[i] = i < count ? max(ordered_key(score(__ldcg(logits + first + i)) + bias[i]), 1u) : OUT_OF_THE_RUNNING;
+      keys[i] = i < count ? max(ordered_key(score(loaded[i]) + bias[i]), 1u) : OUT_OF_THE_RUNNING;
     }
     if (KEPT_GROUPS < GROUPS && !in_kept_group(keys)) {
 #pragma unroll
       for (int i = 0; i < LANE_EXPERTS; ++i) keys[i] = OUT_OF_THE_RUNNING;
     }
-    const int lane = lane_id(), expert = take_best(keys);
+    return take_best(keys);
+  }
 
-    float weight = lane < TOP_K ? score(__ldcg(logits + expert)) : 0.0f;
-    const float largest = __shfl_sync(ALL_LANES, weight, 0);
-    if (!SIGMOID && lane < TOP_K) weight = expf(weight - largest);
-    if (NORMALISE) weight /= warp_sum(weight) + 1e-20f;
+  // From what `choose` gave, this lane's slot's group of the rank's matrices, or -1.
+  INLINE int group(const Router& router, int expert) const {
     const int held = expert - router.first_held;
-    if (padding) return {-1, 0.0f};
-    if (lane >= TOP_K) return {HELD + lane - TOP_K, 1.0f};
-    return {held >= 0 && held < HELD ? held : -1, weight * router.scale};
+    if (padding) return -1;
+    if (lane_id() >= TOP_K) return HELD + lane_id() - TOP_K;
+    return held >= 0 && held < HELD ? held : -1;
+  }
+
+  // Likewise its weight.
+  INLINE float weight(const Router& router, int token, int expert) const {
+    const bool routed = lane_id() < TOP_K;
+    float weight = routed ? score(__ldcg(router.logits + i64(token) * router.logit_stride + expert)) : 0.0f;
+    const float largest = __shfl_sync(ALL_LANES, weight, 0);
+    if (!SIGMOID && routed) weight = expf(weight - largest);
+    if (NORMALISE) weight /= warp_sum(weight) + 1e-20f;
+    return padding ? 0.0f : routed ? weight * router.scale : 1.0f;
   }
 
  private:
-  static INLINE float score(float logit) { return SIGMOID ? 1.0f / (1.0f + expf(-logit)) : logit; }
+  // A Newton step rounds as a division would, without the branches that would make a lane's scores wait for each other.
+  static INLINE float score(float logit) {
+    if (!SIGMOID) return logit;
+    const float divisor = 1.0f + expf(logit < -80.0f ? 80.0f : -logit), guess = __fdividef(1.0f, divisor);
+    return fmaf(guess, fmaf(-divisor, guess, 1.0f), guess);
+  }
 
   // A group's score is the sum of its two best.
   static INLINE bool in_kept_group(const u32 (&keys)[LANE_EXPERTS]) {
@@ -114,9 +126,10 @@ struct Chooser {
 #pragma unroll
     for (int round = 0; round < TOP_K; ++round) {
       const u32 best = __reduce_max_sync(ALL_LANES, keys[0]);
-      const int winner = __reduce_min_sync(ALL_LANES, keys[0] == best ? ids[0] : EXPERTS);
+      const u32 tied = __ballot_sync(ALL_LANES, keys[0] == best);
+      const int winner = __shfl_sync(ALL_LANES, ids[0], __ffs(tied) - 1);
       if (lane_id() == round) chosen = winner;
-      if (keys[0] == best && ids[0] == winner) {
+      if ((tied & -tied) == 1u << lane_id()) {
 #pragma unroll
         for (int i = 0; i + 1 < LANE_EXPERTS; ++i) keys[i] = keys[i + 1], ids[i] = ids[i + 1];
         keys[LANE_EXPERTS - 1] = OUT_OF_THE_RUNNING;

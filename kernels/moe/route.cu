@@ -8,9 +8,10 @@ extern "C" __global__ void route(Router router, int* experts, float* weights, in
   if (token >= tokens) return;
   const Chooser chooser(router, token);
   wait_for_inputs();
-  const Route route = chooser.choose(router, token);
+  const int expert = chooser.choose(router, token);
+  const float weight = chooser.weight(router, token, expert);
   if (lane_id() < SLOTS) {
-    experts[token * SLOTS + lane_id()] = route.expert;
-    weights[token * SLOTS + lane_id()] = route.weight;
+    experts[token * SLOTS + lane_id()] = chooser.group(router, expert);
+    weights[token * SLOTS + lane_id()] = weight;
   }
 }

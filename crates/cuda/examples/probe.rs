@@ -17,11 +17,23 @@ fn main() -> Result<(), octavo_cuda::Error> {
             return Ok(());
         }
         let mut profiler = octavo_cuda::Profiler::open(0)?;
-        let tuned = std::env::var("TUNED").ok().map(|f| octavo_resolver::TunedConfig::parse("x", &std::fs::read_to_string(f).unwrap()).unwrap());
+        let tuned = std::env::var("TUNED")
+            .ok()
+            .map(|f| octavo_resolver::TunedConfig::parse("x", &std::fs::read_to_string(f).unwrap()).unwrap());
         let preferences = &octavo_resolver::Preferences { tuned, ..Default::default() };
         for n in arguments.map(|n| n.parse::<usize>().unwrap()) {
-            let shape = if n < 500 { octavo_cuda::StepShape { sequences: n, tokens: 1, context: 1152 } } else { octavo_cuda::StepShape { sequences: 1, tokens: n, context: 0 } };
-            let plan = octavo_resolver::resolve(octavo_resolver::Facts { card: profiler.card(), program: &program, step_tokens: 8192, preferences }).unwrap();
+            let shape = if n < 500 {
+                octavo_cuda::StepShape { sequences: n, tokens: 1, context: 1152 }
+            } else {
+                octavo_cuda::StepShape { sequences: 1, tokens: n, context: 0 }
+            };
+            let plan = octavo_resolver::resolve(octavo_resolver::Facts {
+                card: profiler.card(),
+                program: &program,
+                step_tokens: 8192,
+                preferences,
+            })
+            .unwrap();
             let profile = profiler.profile(&program, &plan, shape)?;
             println!("{folder} {n}: {:.3?}", profile.total);
             profile.layer.iter().for_each(|(name, micros)| println!("  {micros:8.1} {name}"));

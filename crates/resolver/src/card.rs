@@ -28,6 +28,11 @@ const KNOWN: [(&str, &str, u32, usize, usize, usize); 7] = [
 ];
 
 impl Card {
+    /// And the copy engine's loads into them, which the consumer Blackwell cards only emulate.
+    pub fn has_clusters(&self) -> bool {
+        (90..120).contains(&self.capability)
+    }
+
     /// The names that [`Self::named`] knows.
     pub fn names() -> impl Iterator<Item = &'static str> {
         KNOWN.into_iter().map(|card| card.0)

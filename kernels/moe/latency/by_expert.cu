@@ -3,15 +3,15 @@
 // Grid: for each tile, its blocks of row pairs.
 #include "gemm/stream.cuh"
 
-extern "C" __global__ void __launch_bounds__(32 * SPLIT * ROW_WARPS)
-    by_expert(Weight weight, const int2* tiles, const int* pairs, const float* routing_weights, const bf16* in,
-              int in_stride, bf16* out) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    by_expert(const __grid_constant__ TensorMap map, Weight weight, const int2* tiles, const int* pairs,
+              const float* routing_weights, const bf16* in, int in_stride, bf16* out) {
   __shared__ int tile_pairs[TOKENS];
   __shared__ float gains[TOKENS];
   // The gated product holds the other back until the tiles are known, so that one can read them without waiting.
   if (GATED) wait_for_inputs();
   let_next_start();
-  constexpr int ROW_BLOCKS = ceil_div(PAIRS, BLOCK_PAIRS);
+  constexpr int ROW_BLOCKS = ceil_div(N, 2 * BLOCK_PAIRS);
   const int first_row = blockIdx.x / ROW_BLOCKS * TOKENS;
   const int2 tile = __ldcg(tiles + blockIdx.x / ROW_BLOCKS);
   const int expert = tile.x, rows = tile.y;
@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(32 * SPLIT * ROW_WARPS)
     return;
   }
   const int warp = warp_id(), first = blockIdx.x % ROW_BLOCKS * BLOCK_PAIRS;
-  Stream stream(weight.expert(expert), first + warp / SPLIT * WARP_PAIRS, warp % SPLIT);
+  Stream stream(map, weight, expert, first + warp / SPLIT * WARP_PAIRS, warp % SPLIT);
 
   const auto pair_at = [&](int row) { return row < rows ? __ldcg(pairs + first_row + row) : -1; };
   const bf16* inputs[TOKEN_TILES];
@@ -37,6 +37,7 @@ extern "C" __global__ void __launch_bounds__(32 * SPLIT * ROW_WARPS)
   if (threadIdx.x < TOKENS) tile_pairs[threadIdx.x] = own_pair, gains[threadIdx.x] = own_gain;
   Stream::finish([&](int row, int pair, float2 sums) {
     if (row >= rows) return;
-    store_pair(out + (GATED ? i64(tile_pairs[row]) * PAIRS : i64(first_row + row) * N), first + pair, sums, gains[row]);
+    store_pair(out + (GATED ? i64(tile_pairs[row]) * (N / 2) : i64(first_row + row) * N), first + pair, sums,
+               gains[row]);
   });
 }

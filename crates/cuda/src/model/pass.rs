@@ -45,7 +45,7 @@ impl<'a, 'card> Pass<'a, 'card> {
     fn next<'o>(&mut self, ops: &'o [Op]) -> &'o [Op] {
         match ops {
             [branch, Op::AddNorm(op), rest @ ..] => {
-                let partial = self.partial_sum(branch);
+                let partial = self.partial_sum(branch, &ops[1..]);
                 self.add_norm(partial, op, rest);
                 rest
             }
@@ -68,7 +68,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         }
     }
 
-    fn partial_sum(&mut self, op: &Op) -> Partial {
+    fn partial_sum(&mut self, op: &Op, rest: &[Op]) -> Partial {
         let Model { program, weights, .. } = self.model;
         match op {
             Op::Embed(op) => {
@@ -77,7 +77,7 @@ impl<'a, 'card> Pass<'a, 'card> {
                 Partial::whole(output)
             }
             Op::Project(op) => {
-                self.project(op.input, None, op, &[]);
+                self.project(op.input, None, op, rest);
                 Partial::whole(self.model.rows(op.output))
             }
             Op::Mlp(op) => {
@@ -118,6 +118,11 @@ impl<'a, 'card> Pass<'a, 'card> {
         let ahead = match rest {
             [Op::Attend(_) | Op::AttendLatent(_), Op::Project(next), ..]
                 if input.tokens <= 4 && !crate::knob("no-ahead") =>
+            {
+                latency::Ahead::of(self.model.weights.matrix(next.weight))
+            }
+            [Op::AddNorm(_), Op::Experts(_), Op::AddNorm(_), Op::Project(next), ..]
+                if input.tokens <= 4 && crate::knob("far") =>
             {
                 latency::Ahead::of(self.model.weights.matrix(next.weight))
             }

@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use octavo_ops::Matrix;
-use octavo_resolver::{Choice, Tile};
+use octavo_resolver::{Card, Choice, Tile};
 
-use crate::launch::{Kernel, Launch};
+use crate::launch::{Kernel, Launch, TensorMap};
 use crate::moe::{self, Router};
 use crate::queue::Queue;
 use crate::tensor::{Input, Logits, Partial, Ptr, Rows, Weight};
@@ -47,26 +47,26 @@ pub(crate) fn can_norm_input(tile: Tile, matrix: Matrix) -> bool {
     tile.cluster == 1 && tile.tokens <= 8 && warp_steps * tile.tokens <= 16
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Output {
-    Plain,
-    Gated,
-    F32,
+    Bf16(Rows),
+    F32(Logits),
 }
 
 pub(crate) fn project(queue: &mut Queue, tile: Tile, input: Input, weight: Weight, output: Rows, extras: Extras) {
-    queue.push(dense(tile, input, weight, Output::Plain, (output.start, output.stride), extras));
+    queue.push(Stream::new(queue.card, tile, weight).dense(input, Output::Bf16(output), extras));
 }
 
 pub(super) fn logits(queue: &mut Queue, tile: Tile, input: Input, weight: Weight, output: Logits) {
-    queue.push(dense(tile, input, weight, Output::F32, (output.start, output.stride), Extras::default()));
+    queue.push(Stream::new(queue.card, tile, weight).dense(input, Output::F32(output), Extras::default()));
 }
 
 pub(super) fn mlp(queue: &mut Queue, choice: Choice, input: Input, gate_up: Weight, down: Weight) -> Partial {
     let inner = queue.scratch_rows(input.tokens, down.matrix.cols);
     let output = queue.scratch_rows(input.tokens, down.matrix.rows);
-    queue.push(dense(choice.tile, input, gate_up, Output::Gated, (inner.start, inner.stride), Extras::default()));
-    project(queue, choice.down_tile, Input { rows: inner, fp8: None, ..input }, down, output, Extras::default());
+    let [gate_up, down] = Stream::pair(queue.card, choice, [gate_up, down]);
+    queue.push(gate_up.dense(input, Output::Bf16(inner), Extras::default()));
+    queue.push(down.dense(Input { rows: inner, fp8: None, ..input }, Output::Bf16(output), Extras::default()));
     Partial::whole(output)
 }
 
@@ -90,19 +90,20 @@ fn by_token(
     choice: Choice,
     input: Input,
     router: &Router,
-    [gate_up, down]: [Weight; 2],
+    weights: [Weight; 2],
     inner: Rows,
 ) -> Partial {
-    let (tokens, slots, output) = (input.tokens, router.slots(), queue.scratch_rows(input.tokens, down.matrix.rows));
-    let kernel = router.specialise(stream_kernel("moe/latency/by_token_gate_up.cu", choice.tile, gate_up, true));
-    let grid = [tokens * slots, row_blocks(choice.tile, gate_up), 1];
-    let fits_l2 = tokens * slots * down.matrix.bytes() / down.matrix.groups <= MAX_AHEAD_BYTES;
-    let ahead = if fits_l2 && !crate::knob("no-down-ahead") { Ahead::of(down) } else { Ahead::default() };
-    let launch = stream_launch(kernel, grid, choice.tile, 1, gate_up).value(router.argument());
+    let [gate_up, down] = Stream::pair(queue.card, choice, weights);
+    let (tokens, slots) = (input.tokens, router.slots());
+    let (down, output) = (Stream { slots, ..down }, queue.scratch_rows(tokens, down.weight.matrix.rows));
+    let kernel = router.specialise(gate_up.kernel("moe/latency/by_token_gate_up.cu"));
+    let fits_l2 = tokens * slots * down.weight.matrix.bytes() / down.weight.matrix.groups <= MAX_AHEAD_BYTES;
+    let ahead = if fits_l2 && crate::knob("down-ahead") { Ahead::of(down.weight) } else { Ahead::default() };
+    let launch = gate_up.launch(kernel, [tokens * slots, gate_up.row_blocks(), 1]).value(router.argument());
     queue.push(launch.ptr(input.rows.start).int(input.rows.stride).ptr(inner.start).value(ahead));
 
-    let kernel = router.specialise(stream_kernel("moe/latency/by_token_down.cu", choice.down_tile, down, false));
-    let launch = stream_launch(kernel, [tokens, row_blocks(choice.down_tile, down), 1], choice.down_tile, slots, down);
+    let kernel = router.specialise(down.kernel("moe/latency/by_token_down.cu"));
+    let launch = down.launch(kernel, [tokens, down.row_blocks(), 1]);
     queue.push(launch.value(router.argument()).ptr(inner.start).ptr(output.start));
     Partial::whole(output)
 }
@@ -112,61 +113,90 @@ fn by_expert(
     choice: Choice,
     input: Input,
     router: &Router,
-    [gate_up, down]: [Weight; 2],
+    weights: [Weight; 2],
     inner: Rows,
 ) -> Partial {
+    let [gate_up, down] = Stream::pair(queue.card, choice, weights);
     let routes = router.route(queue, input.tokens);
-    let groups = moe::group(queue, routes, gate_up.matrix.groups, choice.tile.tokens);
-    let output = queue.scratch_rows(groups.max_tiles * groups.tile_tokens, down.matrix.rows);
-    for (tile, weight, gated, from, to) in
-        [(choice.tile, gate_up, true, input.rows, inner), (choice.down_tile, down, false, inner, output)]
-    {
-        let kernel = stream_kernel("moe/latency/by_expert.cu", tile, weight, gated).with("SLOTS", routes.slots);
-        let launch = stream_launch(kernel, [groups.max_tiles * row_blocks(tile, weight), 1, 1], tile, 1, weight);
+    let groups = moe::group(queue, routes, gate_up.weight.matrix.groups, choice.tile.tokens);
+    let output = queue.scratch_rows(groups.max_tiles * groups.tile_tokens, down.weight.matrix.rows);
+    for (stream, from, to) in [(gate_up, input.rows, inner), (down, inner, output)] {
+        let kernel = stream.kernel("moe/latency/by_expert.cu").with("SLOTS", routes.slots);
+        let launch = stream.launch(kernel, [groups.max_tiles * stream.row_blocks(), 1, 1]);
         let launch = launch.ptr(groups.tiles).ptr(groups.pairs).ptr(routes.weights);
         queue.push(launch.ptr(from.start).int(from.stride).ptr(to.start));
     }
     Partial { rows: output, terms: routes.slots, places: Some(groups.places), fp8_inner: None }
 }
 
-fn dense(
+/// One product, as `stream.cuh` sees it.
+#[derive(Clone, Copy)]
+struct Stream {
     tile: Tile,
-    input: Input,
     weight: Weight,
-    output: Output,
-    (start, stride): (Ptr, usize),
-    extras: Extras,
-) -> Launch {
-    let kernel = stream_kernel("gemm/skinny.cu", tile, weight, output == Output::Gated)
-        .flag("F32_OUT", output == Output::F32)
-        .flag("NORMED", extras.norm.is_some());
-    let grid = [row_blocks(tile, weight) * tile.cluster, input.tokens.div_ceil(tile.tokens), 1];
-    let norm = extras.norm.unwrap_or_default();
-    let launch = stream_launch(kernel, grid, tile, 1, weight).ptr(input.rows.start).int(input.rows.stride);
-    launch.ptr(start).int(stride).int(input.tokens).ptr(norm.weight).float(norm.epsilon).value(extras.ahead)
+    gated: bool,
+    /// The experts that one block sums.
+    slots: usize,
+    uses_tma: bool,
 }
 
-fn row_blocks(tile: Tile, weight: Weight) -> usize {
-    weight.matrix.rows.div_ceil(tile.rows)
-}
+impl Stream {
+    fn new(card: &Card, tile: Tile, weight: Weight) -> Self {
+        Self { tile, weight, gated: false, slots: 1, uses_tma: card.has_clusters() && !crate::knob("no-tma") }
+    }
 
-fn stream_kernel(file: &'static str, tile: Tile, weight: Weight, gated: bool) -> Kernel {
-    let (row_tiles, row_warps) = tile.latency_warps();
-    Kernel::new(file)
-        .with("FORMAT", weight.format_code())
-        .with("N", weight.matrix.rows)
-        .with("K", weight.matrix.cols)
-        .flag("GATED", gated)
-        .with("TOKENS", tile.tokens)
-        .with("ROW_TILES", row_tiles)
-        .with("ROW_WARPS", row_warps)
-        .with("SPLIT", tile.split)
-        .with("CLUSTER", tile.cluster)
-        .with("STAGES", tile.stages)
-}
+    fn pair(card: &Card, choice: Choice, [gate_up, down]: [Weight; 2]) -> [Self; 2] {
+        [Self { gated: true, ..Self::new(card, choice.tile, gate_up) }, Self::new(card, choice.down_tile, down)]
+    }
 
-/// With the first argument, which is always the weight.
-fn stream_launch(kernel: Kernel, grid: [usize; 3], tile: Tile, slots: usize, weight: Weight) -> Launch {
-    let launch = kernel.launch(grid, 32 * slots * tile.split * tile.latency_warps().1);
-    launch.shared(tile.latency_shared_bytes(slots)).cluster(tile.cluster).value([weight.values, weight.scales])
+    fn dense(self, input: Input, output: Output, extras: Extras) -> Launch {
+        let (start, stride, is_f32) = match output {
+            Output::Bf16(rows) => (rows.start, rows.stride, false),
+            Output::F32(logits) => (logits.start, logits.stride, true),
+        };
+        let kernel = self.kernel("gemm/skinny.cu").flag("F32_OUT", is_f32).flag("NORMED", extras.norm.is_some());
+        let grid = [self.row_blocks() * self.tile.cluster, input.tokens.div_ceil(self.tile.tokens), 1];
+        let (launch, norm) = (self.launch(kernel, grid), extras.norm.unwrap_or_default());
+        let launch = launch.ptr(input.rows.start).int(input.rows.stride).ptr(start).int(stride).int(input.tokens);
+        launch.ptr(norm.weight).float(norm.epsilon).value(extras.ahead)
+    }
+
+    fn row_blocks(&self) -> usize {
+        self.weight.matrix.rows.div_ceil(self.tile.rows)
+    }
+
+    fn kernel(&self, file: &'static str) -> Kernel {
+        let (row_tiles, row_warps) = self.tile.latency_warps();
+        Kernel::new(file)
+            .with("FORMAT", self.weight.format_code())
+            .with("N", self.weight.matrix.rows)
+            .with("K", self.weight.matrix.cols)
+            .flag("GATED", self.gated)
+            .with("TOKENS", self.tile.tokens)
+            .with("ROW_TILES", row_tiles)
+            .with("ROW_WARPS", row_warps)
+            .with("SPLIT", self.tile.split)
+            .with("CLUSTER", self.tile.cluster)
+            .with("SUMMED", self.slots * self.tile.split)
+            .with("STAGES", self.tile.stages)
+            .flag("TMA", self.uses_tma)
+            .flag("KEEP_WEIGHTS", crate::knob("keep"))
+    }
+
+    /// With the first arguments, which are always the weight's.
+    fn launch(&self, kernel: Kernel, grid: [usize; 3]) -> Launch {
+        let (Self { tile, weight: Weight { matrix, values, scales }, slots, .. }, (row_tiles, row_warps)) =
+            (*self, self.tile.latency_warps());
+        let launch = kernel.launch(grid, 32 * slots * tile.split * row_warps);
+        let launch = launch.shared(tile.latency_shared_bytes(slots)).cluster(tile.cluster);
+        let map = TensorMap {
+            start: values,
+            value_bytes: 1,
+            shape: vec![matrix.row_bytes(), matrix.groups * matrix.rows],
+            strides: vec![matrix.row_bytes()],
+            tile: vec![128, row_tiles * if self.gated { 8 } else { 16 }],
+            swizzle_bytes: 128,
+        };
+        if self.uses_tma { launch.tensor_map(map) } else { launch.value([0u64; 16]) }.value([values, scales])
+    }
 }

@@ -13,12 +13,11 @@ const E4M3_SIGN: u8 = 0x80;
 /// A sign, four exponent bits with a bias of 7, and three mantissa bits. There is no infinity.
 pub fn decode_e4m3(byte: u8) -> f32 {
     let (exponent, mantissa) = (byte >> 3 & 0xF, byte & 7);
-    let magnitude = match (exponent, mantissa) {
-        (15, 7) => f32::NAN,
-        (0, _) => f32::from(mantissa) / 512.0,
-        _ => f32::from(8 + mantissa) * f32::from(1u16 << exponent) / 1024.0,
-    };
-    if byte & E4M3_SIGN == 0 { magnitude } else { -magnitude }
+    let significand = if exponent == 0 { 2 * mantissa } else { 8 + mantissa };
+    let magnitude = f32::from(significand) * f32::from(1u16 << exponent) / 1024.0;
+    // Random signs would defeat a branch, and the kernel checks decode billions.
+    let value = f32::from_bits(magnitude.to_bits() | u32::from(byte & E4M3_SIGN) << 24);
+    if (exponent, mantissa) == (15, 7) { f32::NAN } else { value }
 }
 
 /// Rounds to the nearest value, ties to even, and saturates at ±448.

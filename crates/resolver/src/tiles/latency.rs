@@ -24,7 +24,9 @@ impl Tile {
     /// The shared memory of a `latency` block that sums over `slots` experts.
     pub fn latency_shared_bytes(&self, slots: usize) -> usize {
         let inbox = if self.cluster > 1 { self.tokens * self.rows * size_of::<f32>() } else { 0 };
-        slots * self.split * self.rows / 16 * self.stages * STAGE_BYTES + inbox
+        let rings = slots * self.split * self.stages;
+        let barriers = (2 + rings * self.latency_warps().1) * size_of::<u64>();
+        rings * self.rows / 16 * STAGE_BYTES + inbox + barriers
     }
 }
 
@@ -46,7 +48,7 @@ pub(crate) fn candidates(card: &Card, layer: &Layer, tokens: usize) -> Vec<Choic
     let dense = |matrix: Matrix| {
         let tile_tokens = tokens.next_power_of_two().min(MAX_TOKENS);
         let copies = tokens.div_ceil(tile_tokens);
-        Product { card, matrix, tokens: tile_tokens, copies, slots: 1, clusters: card.capability >= 90 }.tiles()
+        Product { card, matrix, tokens: tile_tokens, copies, slots: 1, clusters: card.has_clusters() }.tiles()
     };
     match *layer {
         Layer::Project(matrix) | Layer::Logits(matrix) => {
@@ -96,7 +98,7 @@ fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, slots: usize) -> bool {
     let is_size = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
     is_size(tokens, 1, MAX_TOKENS)
         && is_size(rows, 16, 256)
-        && is_size(cluster, 1, if card.capability >= 90 { 8 } else { 1 })
+        && is_size(cluster, 1, if card.has_clusters() { 8 } else { 1 })
         && (1..=32).contains(&split)
         && (1..=MAX_STEPS).contains(&stages)
         && steps(matrix) <= MAX_STEPS * split * cluster
@@ -203,7 +205,8 @@ impl Product<'_> {
         let widest = (warps.min(most_warps) / row_warps / self.slots).clamp(1, block_steps.min(MAX_SPLIT));
         tile.split = block_steps.div_ceil(block_steps.div_ceil(widest).min(MAX_STEPS));
         let warp_steps = block_steps.div_ceil(tile.split);
-        tile.stages = (ring_bytes / tile.latency_shared_bytes(self.slots)).clamp(warp_steps.min(2), warp_steps);
+        tile.stages =
+            (ring_bytes / (self.slots * tile.split * rows / 16 * STAGE_BYTES)).clamp(warp_steps.min(2), warp_steps);
         while tile.stages > 1 && tile.latency_shared_bytes(self.slots) + STATIC_SHARED_BYTES > self.card.shared_bytes {
             tile.stages -= 1;
         }
