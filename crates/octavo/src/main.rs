@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod client;
+mod doctor;
 mod logging;
 mod plan;
 mod serve;
@@ -36,6 +37,9 @@ enum Command {
     Chat(Box<chat::ChatArgs>),
     /// Show the kernels and the memory that a model would use; needs no GPU and no weights
     Plan(Box<plan::PlanArgs>),
+    /// Check the driver, the libraries and the GPU, and every kernel against the reference
+    #[command(after_help = "Examples:\n  octavo doctor\n  octavo doctor --only deepgemm routing")]
+    Doctor(doctor::DoctorArgs),
     /// Time a model's kernels on this GPU, and write the fastest to a config
     Tune(Box<tune::TuneArgs>),
     /// Measure speed
@@ -75,6 +79,7 @@ fn run() -> Result<()> {
         Command::Chat(args) => block_on(chat::run(*args)),
         Command::Plan(args) => plan::run(&args),
         Command::Tune(args) => tune::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Bench(bench) => bench::run(bench),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -42,6 +42,11 @@ pub(crate) fn run(args: &TuneArgs) -> Result<()> {
         }
         save(&args.output, &config)?;
     }
+    writeln!(stdout, "The smallest batches again, inside a step of the first layers")?;
+    for (tokens, before, after) in tuner.tune_in_step(&rank.program, &mut config)? {
+        writeln!(stdout, "{tokens:8} tokens  {after:9.1} us  (was {before:.1})")?;
+    }
+    save(&args.output, &config)?;
     let (file, seconds) = (args.output.display(), started.elapsed().as_secs());
     Ok(writeln!(stdout, "tuned {} in {seconds} s; serve with --tuned-config {file}", tuner.card())?)
 }

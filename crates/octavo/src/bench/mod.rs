@@ -1,5 +1,7 @@
 //! `octavo bench`: `load` sends `prompts` to a server and gives `results`, which `report` draws.
+//! `kernels` times the GPU alone.
 
+mod kernels;
 mod load;
 mod prompts;
 mod report;
@@ -14,6 +16,11 @@ pub(crate) enum Bench {
   octavo bench serve --max-concurrency 1,8,32,128 --output octavo.json --report octavo.html
   octavo bench serve --request-rate 2,4,8 --dataset-path sharegpt.json --endpoint /v1/chat/completions")]
     Serve(Box<load::LoadArgs>),
+    /// Time each GPU kernel beside its floor, or a model's step launch by launch
+    #[command(after_help = "Examples:
+  octavo bench kernels --only mla-decode
+  octavo bench kernels mistralai/Mixtral-8x7B-v0.1 --decode 1,32 --prefill 8192")]
+    Kernels(kernels::KernelsArgs),
     /// Plot latency against throughput for saved results
     #[command(after_help = "Example:\n  octavo bench report octavo.json vllm.json --output report.html")]
     Report(report::ReportArgs),
@@ -22,6 +29,7 @@ pub(crate) enum Bench {
 pub(crate) fn run(bench: Bench) -> Result<()> {
     match bench {
         Bench::Serve(args) => crate::block_on(load::run(*args)),
+        Bench::Kernels(args) => kernels::run(&args),
         Bench::Report(args) => report::run(&args),
     }
 }

@@ -138,7 +138,7 @@ impl Product<'_> {
     fn tiles(&self) -> Vec<Tile> {
         let rows = self.guess_rows();
         let per_sm = (self.blocks(rows) * self.cluster(rows)).div_ceil(self.card.sms);
-        let warps = (16 / per_sm).clamp(4, 16).max(self.slots);
+        let warps = (16 / per_sm).clamp(if steps(&self.matrix) >= 32 { 8 } else { 4 }, 16).max(self.slots);
         let resident =
             self.copies * self.slots * self.matrix.rows * self.matrix.row_bytes() <= RESIDENT_BYTES * self.card.sms;
         let ring = if resident { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };
@@ -150,6 +150,8 @@ impl Product<'_> {
             (rows, warps / 2, ring),
             (rows, warps, ring / 2),
             (rows, warps, 2 * ring),
+            (2 * rows, warps, 2 * ring),
+            (rows, warps / 2, ring / 2),
         ];
         let mut tiles = Vec::new();
         for tile in neighbours.into_iter().filter_map(|(rows, warps, ring)| self.tile(rows, warps, ring)) {

@@ -1,0 +1,92 @@
+//! `octavo bench kernels`: each kernel beside its floor, or a model's step launch by launch.
+
+use anyhow::{Result, bail};
+use octavo_checkpoint::{Files, locate};
+use octavo_cuda::{Machine, Profiler, StepShape, time_kernels};
+use octavo_model::{Layout, Model};
+use octavo_resolver::{Facts, Preferences, resolve};
+
+use crate::doctor::Selection;
+
+#[derive(clap::Args)]
+pub(crate) struct KernelsArgs {
+    /// Time this model's steps, on random weights, in place of single kernels; only its config.json is read
+    #[arg(conflicts_with = "only")]
+    model: Option<String>,
+    /// The sequences in each decode step to time
+    #[arg(long, requires = "model", value_delimiter = ',', default_value = "1,8", value_parser = 1..=4096)]
+    decode: Vec<i64>,
+    /// The tokens that those sequences hold
+    #[arg(long, requires = "model", default_value_t = 1152, value_parser = 0..=1 << 20)]
+    context: i64,
+    /// The lengths of prompts to time as well
+    #[arg(long, requires = "model", value_delimiter = ',', value_parser = 2..=1 << 15)]
+    prefill: Vec<i64>,
+    /// A file from `octavo tune`
+    #[arg(long, requires = "model", value_name = "FILE")]
+    tuned_config: Option<std::path::PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
+}
+
+pub(crate) fn run(args: &KernelsArgs) -> Result<()> {
+    match &args.model {
+        Some(model) => time_steps(model, args),
+        None => time_each_kernel(&args.selection),
+    }
+}
+
+fn time_each_kernel(selection: &Selection) -> Result<()> {
+    let bandwidth = Machine::measure_bandwidth(selection.devices)?;
+    println!("The floor is the time to move a case's bytes at {:.0} GB/s, measured just now.", bandwidth / 1e9);
+    println!("{:>9} {:>9} {:>6} {:>6}", "µs", "floor", "GB/s", "TFLOPS");
+    let (mut timed, mut failed) = (0, 0);
+    let ended = time_kernels(&selection.options(false), |timing| match timing.time {
+        Ok(time) => {
+            let (seconds, bytes) = (time.as_secs_f64(), timing.bytes as f64);
+            let (rate, flops) = (bytes / seconds / 1e9, (timing.fp8_flops + timing.bf16_flops) as f64 / seconds / 1e12);
+            println!("{:9.1} {:9.1} {rate:6.0} {flops:6.0}  {}", 1e6 * seconds, 1e6 * bytes / bandwidth, timing.name);
+            timed += 1;
+        }
+        Err(error) => {
+            println!("FAIL {}: {error}", timing.name);
+            failed += 1;
+        }
+    });
+    match ended {
+        Err(_) if failed > 0 => selection.resume_after(timed + failed)?,
+        ended => ended?,
+    }
+    match (timed, failed) {
+        (0, 0) if !selection.is_resumed() => bail!("no timed case has such a name"),
+        (_, 0) => Ok(()),
+        _ => bail!("{failed} cases failed; see `octavo doctor`"),
+    }
+}
+
+fn time_steps(model: &str, args: &KernelsArgs) -> Result<()> {
+    let layout = Layout { ranks: 1, expert_parallel: false, draft: false };
+    let program = Model::open(&locate(model, None, Files::Config)?)?.program(layout, 0)?;
+    let preferences = Preferences {
+        tuned: args.tuned_config.as_deref().map(crate::tune::read_config).transpose()?,
+        ..Preferences::default()
+    };
+    let decodes = args.decode.iter().map(|&count| StepShape {
+        sequences: count as usize,
+        tokens: 1,
+        context: args.context as usize,
+    });
+    let prefills = args.prefill.iter().map(|&tokens| StepShape { sequences: 1, tokens: tokens as usize, context: 0 });
+    let mut profiler = Profiler::open(args.selection.devices)?;
+    for shape in decodes.chain(prefills) {
+        let StepShape { sequences, tokens, context } = shape;
+        let step_tokens = (sequences * tokens).next_power_of_two();
+        let plan = resolve(Facts { card: profiler.card(), program: &program, step_tokens, preferences: &preferences })?;
+        let profile = profiler.profile(&program, &plan, shape)?;
+        let total = 1e3 * profile.total.as_secs_f64();
+        println!("{sequences} x {tokens} tokens after {context}: {total:.3} ms to the logits. One layer, in µs:");
+        profile.layer.iter().for_each(|(launch, micros)| println!("{micros:9.1}  {launch}"));
+        println!("{:9.1}  in all\n", profile.layer.iter().map(|(_, micros)| micros).sum::<f64>());
+    }
+    Ok(())
+}

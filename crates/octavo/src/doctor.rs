@@ -1,0 +1,94 @@
+//! `octavo doctor`: the driver, the libraries and the card, then every kernel against the reference.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use octavo_cuda::{CheckOptions, Machine, check_kernels};
+
+#[derive(clap::Args)]
+pub(crate) struct DoctorArgs {
+    #[command(flatten)]
+    selection: Selection,
+    /// Only the mini models' shapes
+    #[arg(long)]
+    small: bool,
+}
+
+/// Which kernels, on which GPU.
+#[derive(clap::Args)]
+pub(crate) struct Selection {
+    /// The GPU's index
+    #[arg(long, default_value_t = 0, value_name = "INDEX")]
+    pub(crate) devices: usize,
+    /// Only the cases whose names hold one of these
+    #[arg(long, num_args = 1.., value_name = "TEXT")]
+    only: Vec<String>,
+    /// How many cases an earlier process got through before one took the GPU from it
+    #[arg(long, default_value_t = 0, hide = true)]
+    skip: usize,
+}
+
+impl Selection {
+    pub(crate) fn options(&self, small: bool) -> CheckOptions {
+        CheckOptions { device: self.devices, only: self.only.clone(), small, skip: self.skip }
+    }
+
+    pub(crate) fn is_resumed(&self) -> bool {
+        self.skip > 0
+    }
+
+    /// A kernel that traps leaves this process no usable GPU, so a new one runs the cases that are left.
+    pub(crate) fn resume_after(&self, cases: usize) -> Result<()> {
+        let arguments = std::env::args_os().skip(1).filter(|word| !word.to_string_lossy().starts_with("--skip="));
+        let mut rest = Command::new(std::env::current_exe()?);
+        rest.args(arguments).arg(format!("--skip={}", self.skip + cases));
+        rest.status().map(drop).context("cannot start a process for the remaining cases")
+    }
+}
+
+pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
+    let selection = &args.selection;
+    let Some(machine) = Machine::inspect(selection.devices)? else {
+        if selection.devices > 0 || !selection.only.is_empty() {
+            bail!("there is no NVIDIA GPU to check; see nvidia-smi, and in Docker pass --gpus all");
+        }
+        println!("There is no NVIDIA GPU, so `octavo serve` will run on the CPU and there are no kernels to check.");
+        return Ok(());
+    };
+    if !selection.is_resumed() {
+        describe(&machine, selection.devices);
+    }
+    let (mut passed, mut failed, mut worst) = (0, 0, 0f32);
+    let ended = check_kernels(&selection.options(args.small), |outcome| match outcome.result {
+        Ok(error) => {
+            (passed, worst) = (passed + 1, worst.max(error));
+            println!("ok    {:5.2}%  {}", 100.0 * error, outcome.name);
+        }
+        Err(error) => {
+            failed += 1;
+            println!("FAIL          {}: {error}", outcome.name);
+        }
+    });
+    match ended {
+        Err(_) if failed > 0 => selection.resume_after(passed + failed)?,
+        ended => ended?,
+    }
+    if failed > 0 {
+        bail!("{failed} of {} checks failed; do not serve with the kernels that they name", passed + failed);
+    }
+    if passed == 0 && !selection.is_resumed() {
+        bail!("no check's name holds any of {:?}", selection.only);
+    }
+    println!("{passed} checks passed; the worst row is {:.2}% from the reference", 100.0 * worst);
+    Ok(())
+}
+
+fn describe(machine: &Machine, device: usize) {
+    let Machine { gpu_count, card, free_bytes, driver, nvrtc, kernel_cache, .. } = machine;
+    println!("GPU {device} of {gpu_count}: {card}, {:.1} GiB free", *free_bytes as f64 / f64::from(1 << 30));
+    println!("driver for CUDA {}.{}, NVRTC {}.{}", driver.0, driver.1, nvrtc.0, nvrtc.1);
+    match kernel_cache {
+        Some(folder) => println!("kernels are cached in {}", folder.display()),
+        None => println!("kernels are not cached; set OCTAVO_CACHE_DIR"),
+    }
+}
