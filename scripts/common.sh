@@ -40,3 +40,23 @@ use_nvrtc() {
     packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     export OCTAVO_CUDA_LIBS=${OCTAVO_CUDA_LIBS:+$OCTAVO_CUDA_LIBS:}$packages/nvidia/$folder/lib
 }
+
+# Sets clients_bin. Other people's clients are large and pin their own versions, so they get their own environment.
+use_clients() {
+    clients_bin=${CLIENTS_BIN:-$venv/clients/bin}
+    [ -n "${CLIENTS_BIN:-}" ] || venv=$venv/clients pip_install "$@"
+}
+
+# Sets model, model_root and context_tokens from a live server's /v1/models.
+read_served_model() {
+    local card
+    card=$(python3 -c '
+import json, os, sys, urllib.request
+headers = {"Authorization": "Bearer " + os.environ.get("OPENAI_API_KEY", "none")}
+try:
+    card = json.load(urllib.request.urlopen(urllib.request.Request(sys.argv[1] + "/v1/models", None, headers)))["data"][0]
+except (OSError, ValueError) as error:
+    sys.exit(str(error))
+print(card["id"], card["root"], card["max_model_len"], sep="\t")' "$1") || fail "no server is ready at $1"
+    IFS=$'\t' read -r model model_root context_tokens <<<"$card"
+}

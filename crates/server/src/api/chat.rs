@@ -125,10 +125,6 @@ impl Reply for ChatReply {
         let messages: Vec<_> = outputs.iter_mut().map(|output| self.message(output)).collect();
         let choice = |(output, mut message): (&Output, AssistantMessage)| {
             message.role = Some("assistant");
-            // Content is null only where something else took its place.
-            if message.tool_calls.is_empty() && output.reasoning_tokens == 0 {
-                message.content.get_or_insert_default();
-            }
             ChatChoice { message: Some(message), ..self.choice(output) }
         };
         let choices = outputs.iter().zip(messages).map(choice).collect();
@@ -180,6 +176,10 @@ impl ChatReply {
                     }
                 },
             }
+        }
+        // Content is null only where something else took its place.
+        if *calls == 0 && output.reasoning_tokens == 0 {
+            message.content.get_or_insert_default();
         }
         message.reasoning_content.clone_from(&message.reasoning);
         message

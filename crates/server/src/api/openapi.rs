@@ -47,6 +47,8 @@ pub(crate) async fn document() -> Json<Value> {
     let message = [dialogue.clone(), types.named::<MessageFields>()];
     let tokenize = [types.named::<TokenizeFields>(), json!({"anyOf": [{"required": ["prompt"]}, conversation]})];
     let detokenize = [types.named::<DetokenizeFields>()];
+    types.named::<ChatChoice>();
+    types.named::<TextChoice>();
     let paths = json!({
         "/v1/chat/completions": generate("Answer a chat", &chat, types.inline::<Completion<ChatChoice>>()),
         "/v1/completions": generate("Continue a text", &text, types.inline::<Completion<TextChoice>>()),

@@ -50,6 +50,10 @@ struct StructuredOutputs {
     choice: Option<Vec<String>>,
     /// In Lark's notation.
     grammar: Option<String>,
+    /// Not supported, like the next two.
+    whitespace_pattern: Option<String>,
+    disable_any_whitespace: Option<bool>,
+    disable_additional_properties: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -69,8 +73,13 @@ impl StructuredFields {
         format: Option<OutputFormat>,
     ) -> Result<Option<(&'static str, Answer)>> {
         let has_outputs = self.structured_outputs.is_some();
-        let StructuredOutputs { json, json_object, regex, choice, grammar } =
-            self.structured_outputs.unwrap_or_default();
+        let outputs = self.structured_outputs.unwrap_or_default();
+        let switches = [outputs.disable_any_whitespace, outputs.disable_additional_properties];
+        if outputs.whitespace_pattern.is_some() || switches.contains(&Some(true)) {
+            let problem = "whitespace_pattern and the disable_ options are not supported; leave them out";
+            return Err(ApiError::invalid("structured_outputs", problem));
+        }
+        let StructuredOutputs { json, json_object, regex, choice, grammar, .. } = outputs;
         let asked = [
             ("structured_outputs.json", json.map(Schema::answer)),
             ("structured_outputs.json_object", json_object.filter(|&wanted| wanted).map(|_| Ok(any_object()))),

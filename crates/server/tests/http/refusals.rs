@@ -38,6 +38,7 @@ fn a_bad_field_gets_a_400_that_names_it_and_harms_nobody() {
         ("response_format", json!({"response_format": {"type": "json_schema"}})),
         ("response_format.type", json!({"response_format": {"type": "structural_tag"}})),
         ("structured_outputs", json!({"structured_outputs": {"structural_tag": "x"}})),
+        ("structured_outputs", json!({"structured_outputs": {"json": {}, "disable_any_whitespace": true}})),
         ("structured_outputs.regex", json!({"structured_outputs": {"regex": "("}})),
         ("guided_choice", json!({"guided_choice": ["a"], "guided_regex": "a"})),
         ("use_beam_search", json!({"use_beam_search": true})),

@@ -5,6 +5,7 @@
 mod lark;
 
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -18,6 +19,10 @@ use crate::tokenizer::{TokenId, Tokenizer};
 
 /// One bit a token, set where the token is allowed.
 type Mask = Arc<[u32]>;
+
+const MAX_PARTS: usize = 20_000;
+const BASE_STACK_BYTES: usize = 8 << 20;
+const STACK_BYTES_PER_PART: usize = 32 << 10;
 
 /// What a reply's content must be.
 #[derive(Clone, Debug)]
@@ -131,10 +136,7 @@ impl Grammars {
     }
 
     pub fn compile(&self, grammar: Grammar) -> Result<Constraint, GrammarError> {
-        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar.lark));
-        let mut matcher = Matcher::new(parser);
-        // Brings out a bad grammar now, even if it will bind only after the reasoning.
-        matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
+        let matcher = self.matcher(grammar.lark)?;
         let phase = match (grammar.thinking, self.vocabulary.tokenizer.id_of(THINK)) {
             (Thinking::Already, _) => Phase::Reasoning,
             (Thinking::Maybe, Some(think)) => Phase::First { think },
@@ -142,6 +144,26 @@ impl Grammars {
         };
         let vocabulary = self.vocabulary.clone();
         Ok(Constraint { vocabulary, matcher, triggers: grammar.triggers, phase, recent: Vec::new() })
+    }
+
+    /// llguidance recurses along a chain of rules or `$ref`s, and running out of stack would end the process. Each
+    /// level takes a bracket or a line of the grammar, so it compiles on a thread with room for them all.
+    fn matcher(&self, lark: String) -> Result<Matcher, GrammarError> {
+        let parts = lark.bytes().filter(|byte| b"([{\n".contains(byte)).count();
+        if parts > MAX_PARTS {
+            return Err(GrammarError(format!("has {parts} brackets and lines, but the limit is {MAX_PARTS}")));
+        }
+        let compile = || {
+            let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
+            // Brings out a bad grammar now, even if it will bind only after the reasoning.
+            matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
+            Ok(matcher)
+        };
+        thread::scope(|scope| {
+            let builder = thread::Builder::new().stack_size(BASE_STACK_BYTES + parts * STACK_BYTES_PER_PART);
+            let compiler = builder.spawn_scoped(scope, compile).map_err(GrammarError::new)?;
+            compiler.join().map_err(|_| GrammarError::new("the grammar compiler panicked"))?
+        })
     }
 }
 

@@ -164,3 +164,21 @@ fn a_bad_grammar_is_refused_before_the_reasoning() {
         assert!(error.is_some(), "{answer:?}");
     }
 }
+
+#[test]
+fn a_long_chain_of_references_cannot_overflow_the_stack() {
+    let references = |length: usize| {
+        let link = |index| (format!("d{index}"), json!({"$ref": format!("#/$defs/d{}", index + 1)}));
+        let links = (0..length).map(link).chain([(format!("d{length}"), json!({"const": 1}))]);
+        schema(json!({"$ref": "#/$defs/d0", "$defs": links.collect::<Value>()}))
+    };
+    let rules = |name: &str, length| {
+        let links: String = (0..length).map(|index| format!("{name}{index}: {name}{}\n", index + 1)).collect();
+        Some(Answer::Lark(format!("start: {name}0\n{links}{name}{length}: \"1\"")))
+    };
+    for chain in [references(19_000), rules("rule", 19_000), rules("TOKEN", 19_000)] {
+        assert!(Rig::new(mixtral(), Chat::default(), chain).unwrap().takes("1"));
+    }
+    let error = Rig::new(mixtral(), Chat::default(), references(21_000)).err().unwrap();
+    assert!(error.to_string().contains("the limit is 20000"), "{error}");
+}
