@@ -1,0 +1,111 @@
+"""The CUDA device, with its real kernels, on the simulator in tests/gpusim."""
+
+import json
+import statistics
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import CLEAN_ENV, OCTAVO, ROOT
+from yardstick.check import logprob_errors, reply_matches
+
+MODELS = ROOT / "tests/models"
+# The yardstick's limits on the mean error of log-probabilities, by the precision of the activations.
+LIMIT_16_BIT, LIMIT_FP8 = 0.25, 0.95
+CARDS = {
+    "h100": {},
+    "l40": {"GPUSIM_CAPABILITY": "89", "GPUSIM_SHARED_BYTES": "101376"},
+    "a100": {"GPUSIM_CAPABILITY": "80", "GPUSIM_SHARED_BYTES": "166912"},
+}
+
+
+@pytest.fixture(scope="module")
+def simulator():
+    """The environment in which octavo finds the simulator."""
+    library = OCTAVO.parent / "liboctavo_gpusim.so"
+    assert library.exists(), "run `cargo build --workspace` first"
+    command = [ROOT / "tests/gpusim/run", "env", "-0"]
+    listing = subprocess.check_output(command, env=CLEAN_ENV | {"GPUSIM_LIBRARY": str(library)}, text=True)
+    return dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
+
+
+@pytest.fixture
+def launch_on_gpu(launch, simulator):
+    def start(model, *flags, card="h100", step_tokens=96):
+        # Few slots and short steps keep down the number of kernels to compile.
+        small = ("--max-num-seqs", 4, "--max-num-batched-tokens", step_tokens, "--kv-cache-memory-bytes", 32 << 20)
+        flags = ("--device", "cuda", "--served-model-name", "mini", *small, *flags)
+        return launch(MODELS / model, *flags, env=simulator | CARDS[card])
+
+    return start
+
+
+def recorded(model, name):
+    return [json.loads(line) for line in (MODELS / model / name).read_text().splitlines()]
+
+
+def mean_error(server, model):
+    cases = [case for case in recorded(model, "logprobs.jsonl") if len(case["prompt"]) < 200]
+    return statistics.fmean(error for case in cases for error in logprob_errors(server.url, "mini", case))
+
+
+def assert_recorded_replies(server, model):
+    """More chats than slots, so that steps mix prefills with decodes and slots are reused."""
+    chats = sorted(recorded(model, "chats.jsonl"), key=lambda chat: len(json.dumps(chat)))[:60:12]
+    with ThreadPoolExecutor(len(chats)) as clients:
+        assert all(clients.map(lambda chat: reply_matches(server.url, "mini", chat), chats))
+
+
+def test_every_kernel_agrees_with_the_reference_at_small_shapes(octavo, simulator):
+    result = octavo("doctor", "--small", env=simulator)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "backend", "card", "step_tokens", "limit"),
+    [
+        # In steps this short the dense layers run on the latency kernels too.
+        ("deepseek-v3-mini", "latency", "h100", 16, LIMIT_16_BIT),
+        ("deepseek-v3-mini", "deepgemm", "h100", 96, LIMIT_FP8),
+        ("deepseek-v3-mini", "cutlass", "a100", 96, LIMIT_16_BIT),
+        ("mixtral-mini", "latency", "h100", 16, LIMIT_16_BIT),
+        ("mixtral-mini", "deepgemm", "h100", 96, LIMIT_FP8),
+        ("mixtral-mini", "cutlass", "l40", 96, LIMIT_FP8),
+    ],
+)
+def test_a_mini_model_gives_the_recorded_scores_and_replies(launch_on_gpu, model, backend, card, step_tokens, limit):
+    server = launch_on_gpu(model, "--moe-backend", backend, card=card, step_tokens=step_tokens)
+    error = mean_error(server, model)
+    print(f"mean error {error:.3f}")
+    assert error <= limit
+    assert_recorded_replies(server, model)
+
+
+def test_drafts_are_accepted_and_leave_replies_unchanged(launch_on_gpu):
+    drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
+    server = launch_on_gpu("deepseek-v3-mini", "--speculative-config", drafts, step_tokens=16)
+    assert_recorded_replies(server, "deepseek-v3-mini")
+    accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+    assert accepted >= 0.9 * server.metric("vllm:spec_decode_num_drafts_total") > 0
+
+
+def test_sampling_gives_what_the_cpu_gives(launch, launch_on_gpu):
+    schema = {"type": "object", "properties": {"k": {"type": "boolean"}}, "required": ["k"]}
+    settings = [
+        {"temperature": 2, "seed": 5, "n": 2},
+        {"temperature": 2, "seed": 2, "top_k": 3, "top_p": 0.9},
+        {"frequency_penalty": 2, "repetition_penalty": 2},
+        {"logit_bias": {"300": 100}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "t", "schema": schema}}},
+    ]
+
+    def replies(server):
+        messages = [{"role": "user", "content": "Repeat: rain green cloud"}]
+        body = {"model": "mini", "messages": messages, "max_tokens": 6, "temperature": 0}
+        with ThreadPoolExecutor(len(settings)) as clients:
+            answers = clients.map(lambda setting: server.post("/v1/chat/completions", body | setting), settings)
+            return [choice["message"]["content"] for answer in answers for choice in answer["choices"]]
+
+    expected = replies(launch(MODELS / "mixtral-mini", "--served-model-name", "mini"))
+    assert len(set(expected)) == len(expected), "each setting should change the reply"
+    assert replies(launch_on_gpu("mixtral-mini", step_tokens=16)) == expected
