@@ -3,11 +3,13 @@
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +57,15 @@ def test_a_signal_ends_an_idle_server(launch, mixtral_mini, sent):
     server = launch(mixtral_mini)
     server.process.send_signal(sent)
     assert server.process.wait(60) == 0
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="reads Linux's /proc")
+def test_no_thread_would_run_a_library_s_signal_handler(launch, mixtral_mini):
+    # NVRTC installs one that ends the process.
+    threads = Path(f"/proc/{launch(mixtral_mini).process.pid}/task").glob("*/status")
+    masks = dict(re.findall(r"Name:\t(.*)[\s\S]*SigBlk:\t(.*)", status.read_text())[0] for status in threads)
+    assert "engine" in masks
+    assert {name for name, mask in masks.items() if not int(mask, 16) >> (signal.SIGTERM - 1) & 1} <= {"signals"}
 
 
 def test_sigterm_lets_a_stream_finish(launch, mixtral_mini):

@@ -23,9 +23,9 @@ const MAX_WORKER_THREADS: usize = 16;
     version,
     about,
     after_help = "Examples:
-  octavo serve                                   a small model that runs on a laptop
-  octavo serve deepseek-ai/DeepSeek-R1 -tp 8     on eight GPUs
-  octavo chat                                    talk to it"
+  octavo serve                    a small model that runs on a laptop
+  octavo serve ./my-checkpoint    a folder, or a Hugging Face id
+  octavo chat                     talk to it"
 )]
 enum Command {
     /// Serve a model behind OpenAI's API

@@ -21,7 +21,7 @@ const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 Examples:
   octavo serve
   octavo serve ./my-checkpoint --host 0.0.0.0 --api-key \"$KEY\"
-  octavo serve deepseek-ai/DeepSeek-R1 -tp 8 --enable-expert-parallel --speculative-config '{\"method\":\"mtp\"}'")]
+  octavo serve ./my-deepseek --max-model-len 32K --speculative-config '{\"method\":\"mtp\"}'")]
 pub(crate) struct ServeArgs {
     /// A folder or a Hugging Face id
     #[arg(value_name = "MODEL", default_value = DEFAULT_MODEL)]
@@ -118,7 +118,7 @@ pub(super) struct DeviceArgs {
     /// The precision of activations; float32 runs on the CPU
     #[arg(long, default_value = "auto")]
     pub(super) dtype: Dtype,
-    /// Spread the model over this many GPUs, or threads on the CPU [short: -tp]
+    /// Spread the model over this many ranks; more than one needs --device cpu [short: -tp]
     #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count_up_to(256))]
     pub(super) tensor_parallel_size: usize,
     /// Give each rank whole experts, in place of a slice of every expert [short: -ep]

@@ -10,6 +10,7 @@ mod config_file;
 mod device;
 mod moe;
 mod setup;
+mod signals;
 mod sizing;
 mod speculation;
 mod text;
@@ -25,12 +26,12 @@ use anyhow::{Context, Result, anyhow, bail};
 use octavo_server::Server;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub(crate) use self::args::ServeArgs;
 use self::command_line::Findings;
 pub(crate) use self::command_line::lengthen;
 use self::setup::Setup;
+use self::signals::StopSignals;
 pub(crate) use self::sizing::{LimitArgs, RankArgs};
 use self::variables::Variables;
 use crate::logging;
@@ -57,13 +58,10 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
         println!("no problem found");
         return Ok(());
     }
-    crate::block_on(serve(Arc::new(setup), began))
+    crate::block_on(serve(Arc::new(setup), StopSignals::catch()?, began))
 }
 
-async fn serve(setup: Arc<Setup>, began: Instant) -> Result<()> {
-    // Handled from the start: as a container's first process, we would otherwise ignore them.
-    let mut stop =
-        StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
+async fn serve(setup: Arc<Setup>, mut stop: StopSignals, began: Instant) -> Result<()> {
     let listener = listen(&setup.args.api.host, setup.args.api.port)?;
     let address = listener.local_addr()?;
     let server = Server::start(listener, setup.server.clone())?;
@@ -96,20 +94,6 @@ async fn serve(setup: Arc<Setup>, began: Instant) -> Result<()> {
             bail!("the engine has stopped: {error}")
         }
         () = until_stopped => Ok(()),
-    }
-}
-
-struct StopSignals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl StopSignals {
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
     }
 }
 
