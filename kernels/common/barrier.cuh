@@ -55,7 +55,18 @@ struct Barrier {
     }
   }
 
+  // Never waits.
+  INLINE bool is_over(u32 phase) const {
+    u32 over;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(over)
+                 : "r"(address), "r"(phase)
+                 : "memory");
+    return over;
+  }
+
  private:
+  // May wait a little.
   INLINE bool has_ended(u32 phase) const {
     u32 ended;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -95,6 +106,7 @@ struct Ring {
 
   INLINE Barrier full() const { return {barriers + 16 * stage}; }
   INLINE Barrier empty() const { return {barriers + 16 * stage + 8}; }
+  INLINE bool is_full() const { return full().is_over(phase); }
   INLINE void wait_until_full() const { full().wait(phase); }
   INLINE void wait_until_empty() const { empty().wait(phase ^ 1); }
 

@@ -1,20 +1,15 @@
-// How a block is laid out, and which tiles it takes. Further constants: CLUSTER, OUT_BUFFERS, SHARED_BYTES.
+// How a block is laid out, and which tiles it takes. Further constants: GATHERS, CLUSTER, OUT_BUFFERS, SHARED_BYTES.
 #pragma once
 #include "common/launch.cuh"
 #include "common/tma.cuh"
 #include "common/warp.cuh"
 #include "common/wgmma.cuh"
 
-// The copy engine cannot pick rows, so a whole warpgroup does that.
-constexpr bool GATHERS = GROUPED && RESULT == SWIGLU && !(TRIAL & 4);
-
 // Each math warpgroup takes 64 tokens and each of its warps 16. The loaders come after them.
 constexpr int MATH_THREADS = ceil_div(TILE_TOKENS, 64) * WARPGROUP;
 constexpr int MATH_WARPS = MATH_THREADS / 32;
 constexpr bool TRADES_REGISTERS = MATH_THREADS > WARPGROUP&& TILE_ROWS > 128;
 constexpr int THREADS = MATH_THREADS + (GATHERS || TRADES_REGISTERS ? WARPGROUP : 64);
-// The narrowest tiles leave room for the next kernel to start beside them.
-constexpr int BLOCKS_AN_SM = TILE_ROWS == 64 ? 2 : 1;
 
 // A cluster either shares its weights among CLUSTER tiles of tokens, or cuts one tile's steps into SPLIT parts.
 static_assert(CLUSTER == 1 || (CLUSTER == 2 && SPLIT == 1));
@@ -68,7 +63,7 @@ struct Job {
 // Every warp walks the same jobs on its own, so the loaders can run ahead into the next.
 template <typename Work>
 INLINE void for_each_job(const Product& product, const Tokens& tokens, Work work) {
-  constexpr int BLOCKS = CLUSTER * SPLIT, BAND = (TRIAL & 8 ? 4 : TRIAL & 16 ? 8 : TRIAL & 32 ? 32 : 16) / CLUSTER;
+  constexpr int BLOCKS = CLUSTER * SPLIT, BAND = 16 / CLUSTER;
   const int token_tiles = ceil_div(tokens.tile_count(), CLUSTER), column_tiles = product.column_tiles();
   const int rank = blockIdx.x % CLUSTER, part = blockIdx.x % SPLIT;
   for (int index = blockIdx.x / BLOCKS; index < token_tiles * column_tiles; index += gridDim.x / BLOCKS) {

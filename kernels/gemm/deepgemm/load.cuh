@@ -11,8 +11,12 @@ struct WeightLoader {
   const Job& job;
   int rows[2];
   const float* scales;
+  Keep keep;
 
-  INLINE WeightLoader(const TensorMap& map, const Product& product, const Job& job) : map(map), job(job) {
+  INLINE WeightLoader(const TensorMap& map, const Product& product, const Tokens& tokens, const Job& job)
+      : map(map), job(job) {
+    // Few tokens read a weight once, so it need not push anything else out of L2.
+    keep = !GROUPED && tokens.tile_count() * TILE_TOKENS <= 128 ? Keep::BRIEFLY : Keep::NORMALLY;
     const int group = job.tokens.group;
     for (int half = 0; half < 2; ++half) {
       rows[half] = group * product.n + product.weight_row(job.column_tile, half * HALF_ROWS);
@@ -22,7 +26,6 @@ struct WeightLoader {
 
   INLINE void load(const Stages& stages, int step) const {
     constexpr int HALF_BYTES = HALF_ROWS * STEP_BYTES;
-    constexpr Keep KEEP = TRIAL & 1 ? Keep::BRIEFLY : Keep::NORMALLY;
     const u32 to = shared_address(stages.weights());
     if (elect_one()) {
       stages.full().arrive_expecting(2 * HALF_BYTES);
@@ -30,8 +33,8 @@ struct WeightLoader {
         const int half = blockIdx.x % 2;
         broadcast_tile<2>(to + half * HALF_BYTES, map, stages.full(), step * STEP_BYTES, half ? rows[1] : rows[0]);
       } else {
-        load_tile(to, map, stages.full(), step * STEP_BYTES, rows[0], KEEP);
-        load_tile(to + HALF_BYTES, map, stages.full(), step * STEP_BYTES, rows[1], KEEP);
+        load_tile(to, map, stages.full(), step * STEP_BYTES, rows[0], keep);
+        load_tile(to + HALF_BYTES, map, stages.full(), step * STEP_BYTES, rows[1], keep);
       }
     }
     if (lane_id() < SCALE_RUNS) {
@@ -50,8 +53,8 @@ INLINE void load_input(const TensorMap& map, const Product& product, const Job& 
   if (scale_bytes > 0) load_bytes(shared_address(stages.input_scales()), scales, scale_bytes, stages.full());
 }
 
-// A warpgroup picks each row's token out of the input, eight threads to a row. Rows of padding keep whatever the
-// stage held, since no other row's result depends on them.
+// The copy engine cannot pick rows, so a warpgroup picks each row's token out of the input, eight threads to a row.
+// Rows of padding keep whatever the stage held, since no other row's result depends on them.
 struct Gatherer {
   static constexpr int PASSES = TILE_TOKENS / 16;
 
@@ -99,7 +102,7 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
   if (GROUPED || warp != 0) wait_for_inputs();
   if (GATHERS) {
     for_each_job(product, tokens, [&](const Job& job) {
-      const WeightLoader weights(weight_map, product, job);
+      const WeightLoader weights(weight_map, product, tokens, job);
       const Gatherer input(product, tokens, job.tokens);
       fill_stages(job, stages, [&](int step) {
         if (warp == 0) weights.load(stages, step);
@@ -108,7 +111,7 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
     });
   } else if (warp == 0) {
     for_each_job(product, tokens, [&](const Job& job) {
-      const WeightLoader weights(weight_map, product, job);
+      const WeightLoader weights(weight_map, product, tokens, job);
       fill_stages(job, stages, [&](int step) { weights.load(stages, step); });
     });
   } else if (warp == 1) {

@@ -21,16 +21,21 @@ INLINE bool add_parts(Sums& sums, int warp, bool has_tokens) {
   const int part = blockIdx.x % SPLIT, owner = warp % SPLIT;
   const int inbox = (warp - owner) * PART_BYTES + lane_id() * sizeof(float4);
   const Barrier arrived = inbox_barrier(warp);
-  if (has_tokens && owner == part && lane_id() == 0) arrived.arrive_expecting(SPLIT * PART_BYTES);
+  if (has_tokens && owner == part && lane_id() == 0) arrived.arrive_expecting((SPLIT - 1) * PART_BYTES);
   meet_cluster();
   if (!has_tokens) return false;
 
-  const u32 to = address_in_block(shared_address(inbox + part * PART_BYTES), owner);
+  const int own = inbox + part * PART_BYTES;
+  if (owner != part) {
+    const u32 to = address_in_block(shared_address(own), owner), counter = address_in_block(arrived.address, owner);
 #pragma unroll
-  for (int i = 0; i < QUADS; ++i)
-    send_four(to + i * QUAD_BYTES, sums + 4 * i, address_in_block(arrived.address, owner));
-  if (owner != part) return false;
-
+    for (int i = 0; i < QUADS; ++i) send_four(to + i * QUAD_BYTES, sums + 4 * i, counter);
+    return false;
+  }
+#pragma unroll
+  for (int i = 0; i < QUADS; ++i) {
+    shared_at<float4>(own + i * QUAD_BYTES) = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+  }
 #pragma unroll
   for (float& sum : sums) sum = 0.0f;
   arrived.wait(0);

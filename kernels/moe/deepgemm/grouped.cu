@@ -3,7 +3,7 @@
 #include "moe/tokens.cuh"
 #include "gemm/deepgemm/roles.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     grouped(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map,
             const __grid_constant__ TensorMap output_map, const Product product, const Tokens tokens) {
   run(input_map, weight_map, output_map, product, tokens);

@@ -1,31 +1,36 @@
 //! Launches the persistent TMA and WGMMA kernels of `kernels/gemm/deepgemm`.
 
-use octavo_resolver::Card;
+use octavo_resolver::{Backend, Card, Choice};
 
 use super::tiled::{Operand, Product, STEP_BYTES};
 use crate::launch::{Launch, TensorMap};
-use crate::tensor::Ptr;
+use crate::tensor::{Ptr, Weight};
 
 const WARPGROUP: usize = 128;
 /// The tokens that a warp stores.
 const WARP_TOKENS: usize = 16;
 
+/// Gathering in its loads slows a product that is bound by arithmetic by about a tenth. A sorted copy costs less once
+/// the experts are wide enough.
+pub(super) fn wants_sorted_input(choice: Choice, gate_up: Weight) -> bool {
+    choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && gate_up.matrix.rows > 4096
+}
+
 pub(super) fn launch(card: &Card, product: &Product) -> Launch {
     let Product { tile, input, weight, output, .. } = *product;
     let out_buffers = tile.deepgemm_out_buffers(card);
     let shared_bytes = tile.deepgemm_shared_bytes(out_buffers);
-    let knobs = ["brief", "single", "pregather", "b4", "b8", "b32"].into_iter().enumerate();
-    let trial = knobs.map(|(bit, name)| usize::from(crate::knob(name)) << bit).sum();
     let kernel = product
         .kernel("gemm/deepgemm/dense.cu", "moe/deepgemm/grouped.cu")
-        .with("TRIAL", trial)
+        .with("TRIAL", usize::from(crate::knob("nopeek")) + 2 * usize::from(crate::knob("t2")))
+        .flag("GATHERS", product.gathers)
         .with("CLUSTER", tile.cluster)
         .with("OUT_BUFFERS", out_buffers)
         .with("SHARED_BYTES", shared_bytes);
 
     let math_threads = tile.tokens.div_ceil(64) * WARPGROUP;
     let trades_registers = math_threads > WARPGROUP && tile.rows > 128;
-    let threads = math_threads + if product.gathers() || trades_registers { WARPGROUP } else { 64 };
+    let threads = math_threads + if product.gathers || trades_registers { WARPGROUP } else { 64 };
 
     let (token_tiles, column_tiles) = product.tiles();
     let jobs = token_tiles.div_ceil(tile.cluster) * column_tiles;

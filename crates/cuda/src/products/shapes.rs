@@ -25,6 +25,7 @@ pub(super) fn all() -> Vec<Shape> {
         ("mlp 192x320 bf16", mlp(192, 320, Bf16), small()),
         ("experts mini block", experts([16, 16, 4, 1], 256, 128, Fp8Block), small()),
         ("experts mini row, half held", experts([4, 8, 2, 0], 256, 256, Fp8Row), small()),
+        ("experts mini, wide", experts([2, 2, 1, 0], 128, 2176, Fp8Row), vec![(Small, 250)]),
         ("experts mini bf16", experts([8, 8, 3, 0], 192, 128, Bf16), small()),
         ("dense 2112x7168 block", project(2112, 7168, Fp8Block), dense()),
         ("dense 3072x1536 block", project(3072, 1536, Fp8Block), dense()),

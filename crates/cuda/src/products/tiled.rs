@@ -46,34 +46,46 @@ pub(super) fn quantise(queue: &mut Queue, input: Input) -> Fp8Rows {
     fp8
 }
 
+/// The input's FP8 copy, if the back end wants one for this weight.
+fn fp8_input(queue: &mut Queue, backend: Backend, input: Input, weight: Weight) -> Option<Fp8Rows> {
+    let wanted = backend.rounds_to_fp8(queue.card, weight.matrix.format);
+    wanted.then(|| input.fp8.unwrap_or_else(|| quantise(queue, input)))
+}
+
+/// A copy of the input with a row for each sorted pair.
+fn sort(queue: &mut Queue, input: Fp8Rows, routes: Routes, groups: Groups) -> Fp8Rows {
+    const ROWS_A_BLOCK: usize = 8;
+    let rows = Tokens::Sorted(routes, groups).rows();
+    let sorted = queue.scratch_fp8(rows, input.width);
+    let launch = Kernel::new("moe/gather.cu").launch([rows.div_ceil(ROWS_A_BLOCK), 1, 1], 32 * ROWS_A_BLOCK);
+    let launch = launch.ptr(groups.tile_count).ptr(groups.pairs).int(groups.tile_tokens).int(routes.slots);
+    let launch = launch.int(input.width).ptr(input.values).ptr(input.scales).int(input.scale_stride);
+    queue.push(launch.ptr(sorted.values).ptr(sorted.scales).int(sorted.scale_stride));
+    sorted
+}
+
 fn dense(queue: &mut Queue, choice: Choice, input: Input, weight: Weight, kind: Kind, output: Operand) {
     let tokens = Tokens::All(input.tokens);
-    let input = Operand::of(queue, choice.backend, input, weight);
-    Product { kind, tile: choice.tile, tokens, input, weight, output }.push(queue, choice.backend);
+    let input = fp8_input(queue, choice.backend, input, weight).map_or(input.rows.into(), Operand::from);
+    Product { kind, tile: choice.tile, tokens, input, gathers: false, weight, output }.push(queue, choice.backend);
 }
 
 fn gated(queue: &mut Queue, choice: Choice, input: Input, tokens: Tokens, [gate_up, down]: [Weight; 2]) -> Partial {
     let Choice { backend, tile, down_tile } = choice;
     let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
-    let input = Operand::of(queue, backend, input, gate_up);
-    let input = match (tokens, input.scales) {
-        (Tokens::Sorted(routes, groups), Some((scales, stride))) if crate::knob("pregather") => {
-            let sorted = queue.scratch_fp8(tokens.rows(), input.row_bytes);
-            let launch = Kernel::new("moe/gather.cu").launch([tokens.rows() / 8, 1, 1], 256);
-            let launch = launch.ptr(groups.tile_count).ptr(groups.pairs).int(groups.tile_tokens).int(routes.slots);
-            let launch = launch.int(sorted.width).ptr(input.start).ptr(scales).int(stride);
-            queue.push(launch.ptr(sorted.values).ptr(sorted.scales).int(sorted.scale_stride));
-            sorted.into()
+    let (input, gathers) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
+        (Tokens::Sorted(routes, groups), Some(fp8)) if deepgemm::wants_sorted_input(choice, gate_up) => {
+            (sort(queue, fp8, routes, groups).into(), false)
         }
-        _ => input,
+        (_, fp8) => (fp8.map_or(input.rows.into(), Operand::from), matches!(tokens, Tokens::Sorted(..))),
     };
     let fp8_inner = input.scales.map(|_| queue.scratch_fp8(tokens.rows(), down.matrix.cols));
     let inner = fp8_inner.map_or_else(|| queue.scratch_rows(tokens.rows(), down.matrix.cols).into(), Operand::from);
-    Product { kind: Kind::Swiglu, tile, tokens, input, weight: gate_up, output: inner }.push(queue, backend);
-    let last = Product { kind: Kind::Rows, tile: down_tile, tokens, input: inner, weight: down, output: output.into() };
-    if !crate::knob("nodown") {
-        last.push(queue, backend);
-    }
+    let first = Product { kind: Kind::Swiglu, tile, tokens, input, gathers, weight: gate_up, output: inner };
+    first.push(queue, backend);
+    let (kind, tile) = (Kind::Rows, down_tile);
+    Product { kind, tile, tokens, input: inner, gathers: false, weight: down, output: output.into() }
+        .push(queue, backend);
     Partial { fp8_inner, ..Partial::whole(output) }
 }
 
@@ -111,16 +123,6 @@ pub(super) struct Operand {
     scales: Option<(Ptr, usize)>,
 }
 
-impl Operand {
-    fn of(queue: &mut Queue, backend: Backend, input: Input, weight: Weight) -> Self {
-        if backend.rounds_to_fp8(queue.card, weight.matrix.format) {
-            input.fp8.unwrap_or_else(|| quantise(queue, input)).into()
-        } else {
-            input.rows.into()
-        }
-    }
-}
-
 impl From<Rows> for Operand {
     fn from(rows: Rows) -> Self {
         Self { start: rows.start, row_bytes: 2 * rows.width, stride_bytes: 2 * rows.stride, scales: None }
@@ -145,6 +147,8 @@ pub(super) struct Product {
     pub(super) tile: Tile,
     pub(super) tokens: Tokens,
     pub(super) input: Operand,
+    /// Whether the input has a row for each token, while the output has one for each sorted pair.
+    pub(super) gathers: bool,
     pub(super) weight: Weight,
     pub(super) output: Operand,
 }
@@ -171,10 +175,6 @@ struct SortedArgument {
 }
 
 impl Product {
-    pub(super) fn gathers(&self) -> bool {
-        matches!((self.kind, self.tokens), (Kind::Swiglu, Tokens::Sorted(..))) && !crate::knob("pregather")
-    }
-
     pub(super) fn widens(&self) -> bool {
         self.weight.matrix.format.is_fp8() && self.input.scales.is_none()
     }

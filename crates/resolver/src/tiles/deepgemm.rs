@@ -9,11 +9,9 @@ const TILE_ROWS: [usize; 4] = [64, 128, 192, 256];
 /// A tile's `split` and `cluster`.
 const CLUSTERS: [(usize, usize); 5] = [(1, 1), (1, 2), (2, 1), (4, 1), (8, 1)];
 const MAX_STAGES: usize = 16;
-/// What the driver keeps of an SM's shared memory for each block.
-const RESERVED_BYTES: usize = 1024;
 const OUT_BUFFER_BYTES: usize = 16 * 128;
 /// Bytes a clock: from L2 into one SM, and from memory into all of them.
-const SM_RATE: f64 = 48.0;
+const SM_RATE: f64 = 64.0;
 const MEMORY_RATE: f64 = 1750.0;
 const LOAD_LATENCY: f64 = 2400.0;
 
@@ -48,7 +46,7 @@ pub(crate) fn candidates(card: &Card, layer: &Layer, tokens: usize) -> Vec<Choic
         let shapes =
             TILE_ROWS.map(|rows| CLUSTERS.map(|(split, cluster)| Tile { tokens, rows, split, cluster, stages: 0 }));
         let shapes = shapes.into_iter().flatten().filter(|&tile| is_sensible(card, load, tile));
-        let tiles = shapes.flat_map(|tile| [1, 2].map(|blocks| deepest(card, tile, blocks))).flatten();
+        let tiles = shapes.filter_map(|tile| deepest(card, tile));
         let tiles = tiles.filter(|&tile| runs(card, load.matrix, load.gated, tile));
         tiles.map(|tile| (tile, clocks(card, load, tile))).collect()
     })
@@ -76,27 +74,24 @@ fn is_sensible(card: &Card, load: Load, tile: Tile) -> bool {
     !mostly_padding && splits_well && shares_well
 }
 
-/// The deepest ring with which so many blocks fit an SM. Only the smallest tiles have the registers for a second.
-fn deepest(card: &Card, tile: Tile, blocks: usize) -> Option<Tile> {
-    let room = (card.shared_bytes + RESERVED_BYTES) / blocks - RESERVED_BYTES;
-    let fits = |tile: &Tile| tile.deepgemm_shared_bytes((tile.rows / 64).min(2)) <= room;
-    let deepest = (3..=MAX_STAGES).map(|stages| Tile { stages, ..tile }).rfind(fits);
-    deepest.filter(|_| blocks == 1 || (tile.rows == 64 && tile.tokens <= 64))
+/// Short products wait on memory, and gain more from a deep ring than from leaving room for the next kernel.
+fn deepest(card: &Card, tile: Tile) -> Option<Tile> {
+    let fits = |tile: &Tile| tile.deepgemm_shared_bytes((tile.rows / 64).min(2)) <= card.shared_bytes;
+    (2..=MAX_STAGES).map(|stages| Tile { stages, ..tile }).rfind(fits)
 }
 
 fn clocks(card: &Card, load: Load, tile: Tile) -> f64 {
     let (rows, tokens) = (tile.rows as f64, load.tokens.min(tile.tokens as f64));
     let tensor_cores = 2.0 * rows * (tokens / 64.0).ceil();
-    let one_warpgroup = 2.5 * rows + 130.0 * tile.rows.div_ceil(192) as f64;
+    let one_warpgroup = 2.5 * rows + 100.0 * tile.rows.div_ceil(192) as f64;
     let loads = (tokens + rows / tile.cluster as f64) * STEP_BYTES as f64 / SM_RATE;
     let step = tensor_cores.max(one_warpgroup).max(loads).max(LOAD_LATENCY / tile.stages as f64) + 0.2 * loads;
-    let parts = if tile.split > 1 { 800.0 + 0.25 * rows * tokens.max(16.0 * tile.split as f64) } else { 0.0 };
-    let job = step * load.steps().div_ceil(tile.split) as f64 + 200.0 + 4.0 * rows + parts;
+    let job = step * load.steps().div_ceil(tile.split) as f64 + 200.0 + 4.0 * rows;
 
-    // A cluster stays within one group of SMs, so large ones leave some idle, unless blocks can double up.
-    let doubles_up = 2 * tile.deepgemm_shared_bytes(1) < card.shared_bytes;
-    let sms = card.sms as f64 * if tile.split > 2 && !doubles_up { 0.85 } else { 1.0 };
+    // A cluster stays within one group of SMs, so large ones leave some idle.
+    let sms = card.sms as f64 * if tile.split > 2 { 0.85 } else { 1.0 };
     let working = job * (load.tiles(tile) * tile.split as f64 / sms).ceil();
     let reading = load.groups * (load.matrix.rows * load.steps() * STEP_BYTES) as f64 / MEMORY_RATE;
-    working.max(reading) + 0.3 * working.min(reading)
+    let adding_parts = if tile.split > 1 { 1000.0 + 0.35 * rows * tokens.max(32.0) } else { 0.0 };
+    working.max(reading) + 0.3 * working.min(reading) + adding_parts
 }
