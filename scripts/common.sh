@@ -54,7 +54,8 @@ read_served_model() {
 import json, os, sys, urllib.request
 headers = {"Authorization": "Bearer " + os.environ.get("OPENAI_API_KEY", "none")}
 try:
-    card = json.load(urllib.request.urlopen(urllib.request.Request(sys.argv[1] + "/v1/models", None, headers)))["data"][0]
+    request = urllib.request.Request(sys.argv[1] + "/v1/models", None, headers)
+    card = json.load(urllib.request.urlopen(request))["data"][0]
 except (OSError, ValueError) as error:
     sys.exit(str(error))
 print(card["id"], card["root"], card["max_model_len"], sep="\t")' "$1") || fail "no server is ready at $1"

@@ -32,7 +32,7 @@ FAULTS: list[dict[str, Any]] = [
     {"temperature": -1},
     {"top_k": 0.5},
     {"logit_bias": {"99999999": 1}},
-    {"structured_outputs": {"regex": "("}},
+    {"structured_outputs": {"regex": "("}, "tool_choice": "none"},
     {"model": "another"},
 ]
 MAX_GROWTH = 1.15

@@ -66,22 +66,14 @@ pub(crate) struct Choice {
 }
 
 impl Choice {
-    pub(crate) fn submit(job: Arc<Job>, index: usize) -> Self {
+    pub(crate) fn submit(job: Arc<Job>, index: usize, guide: Option<Guide>) -> Self {
         let (served, prompt) = (&job.served, job.prompt_of(index).to_vec());
         let max_tokens = job.request.max_tokens.min(served.capacity.context_tokens - prompt.len());
         let timeline = Timeline::new(served.clone(), job.arrived, prompt.len(), max_tokens);
         let mut request = Request { prompt, max_tokens, ..job.request.clone() };
         request.sampling.seed = request.sampling.seed.wrapping_add((index % job.n) as u64);
         let reader = Reader::new(served.text.tokenizer.clone(), job.reader.clone());
-        Self {
-            generation: served.engine.submit(request),
-            guide: job.guide.clone(),
-            job,
-            index,
-            max_tokens,
-            reader,
-            timeline,
-        }
+        Self { generation: served.engine.submit(request), guide, job, index, max_tokens, reader, timeline }
     }
 
     /// Ends after an error or the last output, and frees the sequence as it hands that over.

@@ -7,7 +7,6 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use octavo_text::ChatError;
 use serde::Serialize;
-use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
@@ -32,6 +31,18 @@ struct ErrorDetail<'a> {
     param: Option<&'a str>,
     /// The HTTP status.
     code: u16,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct AnthropicErrorReply<'a> {
+    r#type: &'a str,
+    pub error: AnthropicError<'a>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct AnthropicError<'a> {
+    r#type: &'a str,
+    message: &'a str,
 }
 
 /// Messages may quote a request, which can be of any size.
@@ -82,8 +93,11 @@ impl ApiError {
         ErrorReply { error: ErrorDetail { message, r#type: self.kinds().0, param, code: self.status.as_u16() } }
     }
 
-    pub(crate) fn for_anthropic(&self) -> Value {
-        json!({"type": "error", "error": {"type": self.kinds().1, "message": self.message}})
+    pub(crate) fn for_anthropic(&self) -> AnthropicErrorReply<'_> {
+        AnthropicErrorReply {
+            r#type: "error",
+            error: AnthropicError { r#type: self.kinds().1, message: &self.message },
+        }
     }
 
     /// What vLLM and Anthropic call this status.

@@ -58,7 +58,7 @@ pub(crate) struct Job {
     /// Each choice's is a copy, with its own prompt and seed.
     pub request: Request,
     pub reader: ReaderOptions,
-    pub guide: Option<Guide>,
+    guide: Option<Guide>,
 }
 
 impl Job {
@@ -112,11 +112,15 @@ impl Job {
 
     /// Queues every choice or none. Dropping the stream cancels them.
     pub(crate) fn submit(self: &Arc<Self>) -> Result<BoxStream<'static, Result<Output>>> {
+        // Copying a large grammar is slow, so it comes before the lock.
+        let guides = vec![self.guide.clone(); self.choices()];
         let _admission = self.served.admission.lock().map_err(ApiError::internal)?;
         self.served.check_queue(self.choices(), self.prompt_tokens() * self.n)?;
         self.served.metrics.n.observe(self.n as f64);
-        let start = |index| Choice::submit(self.clone(), index).outputs();
-        Ok(if self.choices() == 1 { start(0) } else { stream::select_all((0..self.choices()).map(start)).boxed() })
+        let start = |(index, guide)| Choice::submit(self.clone(), index, guide).outputs();
+        let mut choices: Vec<_> = guides.into_iter().enumerate().map(start).collect();
+        // Merging costs an allocation a token, which the usual single choice is spared.
+        Ok(if choices.len() == 1 { choices.remove(0) } else { stream::select_all(choices).boxed() })
     }
 }
 

@@ -312,7 +312,8 @@ pub(crate) async fn log_status(served: Weak<Served>, interval: Duration) {
             let [prompt, cached, output] = [0, 1, 2].map(|index| (totals[index] - before[index]) as f64);
             let seconds = began.elapsed().as_secs_f64();
             tracing::info!(
-                "{} running, {} waiting; {:.0} prompt tokens/s ({:.0}% cached), {:.0} output tokens/s; KV cache {:.0}% full",
+                "{} running, {} waiting; {:.0} prompt tokens/s ({:.0}% cached), {:.0} output tokens/s; \
+                 KV cache {:.0}% full",
                 stats.running,
                 stats.waiting,
                 prompt / seconds,

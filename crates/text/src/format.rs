@@ -94,7 +94,8 @@ impl FromStr for ToolFormat {
             "granite" => Ok(Self::Granite),
             "hermes" => Ok(Self::Hermes),
             _ => Err(format!(
-                "unknown tool call parser `{name}`; use deepseek_v3, deepseek_v31, mistral, llama3_json, granite or hermes"
+                "unknown tool call parser `{name}`; use deepseek_v3, deepseek_v31, mistral, llama3_json, granite \
+                 or hermes"
             )),
         }
     }

@@ -315,7 +315,7 @@ impl Reply for MessageReply {
     }
 
     fn fail(&mut self, error: &ApiError, events: &mut Events) {
-        events.named("error", json!({"error": error.for_anthropic()["error"]}));
+        events.named("error", json!({"error": error.for_anthropic().error}));
     }
 }
 

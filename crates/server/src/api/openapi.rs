@@ -12,7 +12,7 @@ use super::openai::{Completion, CompletionFields};
 use super::responses::{InputFields, ModelResponse, ResponseFields};
 use super::status::{ModelList, Version};
 use super::tokenize::{DetokenizeFields, Detokenized, TokenizeFields, Tokenized};
-use crate::error::ErrorReply;
+use crate::error::{AnthropicErrorReply, ErrorReply};
 use crate::request::{CommonFields, ConversationFields, JsonObject, SamplingFields, StructuredFields};
 
 pub(crate) async fn document() -> Json<Value> {
@@ -20,7 +20,8 @@ pub(crate) async fn document() -> Json<Value> {
     let common = types.named::<CommonFields>();
     let (sampling, structured) = (types.named::<SamplingFields>(), types.named::<StructuredFields>());
     let (completion, conversation) = (types.named::<CompletionFields>(), types.named::<ConversationFields>());
-    let (dialogue, error) = (types.named::<DialogueFields>(), types.named::<ErrorReply>());
+    let dialogue = types.named::<DialogueFields>();
+    let error = json!({"anyOf": [types.named::<ErrorReply>(), types.named::<AnthropicErrorReply>()]});
 
     let json = |schema: Value| json!({"application/json": {"schema": schema}});
     let operation = |summary: &str, content: Value| {

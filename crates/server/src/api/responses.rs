@@ -62,7 +62,7 @@ pub(super) struct ResponseFields {
 #[derive(Deserialize, ToSchema)]
 #[serde(
     untagged,
-    expecting = "expected a string, or a list of text messages and reasoning, function_call and function_call_output items"
+    expecting = "expected a string or a list of text message, reasoning, function_call and function_call_output items"
 )]
 enum Input {
     Text(String),
@@ -238,9 +238,10 @@ impl Item {
             Kind::Message => {
                 json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": content})
             }
-            Kind::Call { call_id, name } => {
-                json!({"type": "function_call", "id": id, "status": status, "call_id": call_id, "name": name, "arguments": text})
-            }
+            Kind::Call { call_id, name } => json!({
+                "type": "function_call", "id": id, "status": status,
+                "call_id": call_id, "name": name, "arguments": text,
+            }),
         }
     }
 }

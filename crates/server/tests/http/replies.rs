@@ -114,8 +114,9 @@ fn a_prompt_has_exactly_one_bos() {
 
 #[test]
 fn a_conversation_reaches_the_template_in_any_of_its_spellings() {
-    let template = "{{ tools | length if tools }}{{ mood }}{{ thinking }}{% for m in messages %}|{{ m.role }}:{{ m.content }}\
-                    {% for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}{% endfor %}";
+    let template = "{{ tools | length if tools }}{{ mood }}{{ thinking }}\
+                    {% for m in messages %}|{{ m.role }}:{{ m.content }}{% for call in m.tool_calls %}\
+                    {{ call.function.name + call.function.arguments }}{% endfor %}{% endfor %}";
     let rig = Rig::with(|setup| {
         setup.text.chat_template = Some(template.into());
         setup.settings.template_variables.insert("mood".into(), "calm".into());

@@ -62,7 +62,7 @@ fn each_family_s_calls_are_found() {
         (ToolFormat::Llama, r#"{"name": "a", "parameters": {"x": 1}}; {"name":"b","arguments":{}}"#),
         (
             ToolFormat::Llama,
-            r#"<|python_tag|>{"type": "function", "name": "a", "parameters": {"x": 1}};{"name": "b", "parameters": {}}"#,
+            r#"<|python_tag|>{"type":"function","name":"a", "parameters": {"x": 1}};{"name": "b", "parameters": {}}"#,
         ),
         (ToolFormat::Granite, r#"<tool_call>[{"name": "a", "arguments": {"x": 1}}, {"name": "b"}]"#),
         (ToolFormat::Granite, r#"<|tool_call|>[{"arguments": {"x": 1}, "name": "a"},{"name": "b", "arguments": {}}]"#),
