@@ -1,12 +1,14 @@
 // A dense product for a few tokens: out[tokens, N] = in[tokens, K] x weight[N, K]^T, or SwiGLU of it when GATED.
 // Constants: those of stream.cuh; F32_OUT; NORMED, to take the input's RMSNorm on the way.
 // Grid: (blocks of pairs x CLUSTER, blocks of tokens).
-#include "common/ahead.cuh"
 #include "gemm/stream.cuh"
+
+static_assert(!NORMED || (ROUNDS <= 2 && TOKENS <= 8 && CLUSTER == 1));
 
 // The norm's weight multiplies the activations, and its scale the results.
 struct InputNorm {
   Activations weights[ROUNDS];
+  float squares[2] = {};
 
   INLINE InputNorm(const Stream& stream, const float* weight) {
 #pragma unroll
@@ -20,58 +22,58 @@ struct InputNorm {
     }
   }
 
-  INLINE void operator()(int round, Activations& activations) const {
+  INLINE void apply(int round, Activations& activations) {
 #pragma unroll
-    for (int i = 0; i < Activations::WORDS; ++i)
-      activations.words[i] = multiply(activations.words[i], weights[round].words[i]);
+    for (int i = 0; i < Activations::WORDS; ++i) {
+      const float2 pair = unpack(activations.words[i]);
+      squares[i % 2] += pair.x * pair.x + pair.y * pair.y;
+      activations.words[i] =
+          multiply(activations.words[i], round == 0 ? weights[0].words[i] : weights[ROUNDS - 1].words[i]);
+    }
   }
 
-  static INLINE float scale(const bf16* row, float epsilon) {
-    float squares = 0.0f;
+  // Adds up the lanes that hold the same token.
+  INLINE void leave_squares(float (&by_token)[TOKENS]) const {
+    float sum = warp_sum<4>(squares[0] + squares[1]);
 #pragma unroll
-    for (int i = 0; i < ceil_div(K, 256); ++i) {
-      const int column = 256 * i + 8 * lane_id();
-      float values[8];
-      unpack(column < K ? *(const uint4*)(row + column) : uint4{0, 0, 0, 0}, values);
-#pragma unroll
-      for (float value : values) squares += value * value;
-    }
-    return rsqrtf(warp_sum(squares) / K + epsilon);
+    for (int offset = 4 * TOKENS; offset < 32; offset *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, offset);
+    if (lane_id() % 4 == 0 && lane_id() / 4 < TOKENS) by_token[lane_id() / 4] = sum;
   }
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     skinny(const __grid_constant__ TensorMap map, Weight weight, const bf16* in, int in_stride, void* out,
-           int out_stride, int tokens, const float* norm_weight, float epsilon, Ahead ahead) {
-  __shared__ float norm_scales[TOKENS];
+           int out_stride, int tokens, const float* norm_weight, float epsilon, int preload_clocks) {
+  __shared__ float squares[NORMED ? SPLIT : 1][TOKENS];
   let_next_start();
   const int warp = warp_id(), first_pair = blockIdx.x / CLUSTER * BLOCK_PAIRS, first_token = blockIdx.y * TOKENS;
-  Stream stream(map, weight, 0, first_pair + warp / SPLIT * WARP_PAIRS, blockIdx.x % CLUSTER * SPLIT + warp % SPLIT);
-  const auto row = [&](int token) {
+  Stream stream(map, blockIdx.x % CLUSTER * SPLIT + warp % SPLIT, [&](int token) {
     return first_token + token < tokens ? in + i64(first_token + token) * in_stride : nullptr;
-  };
-  const bf16* inputs[TOKEN_TILES];
-#pragma unroll
-  for (int tile = 0; tile < TOKEN_TILES; ++tile) inputs[tile] = row(lane_token(tile));
+  });
+  stream.request_weights(weight, 0, first_pair + warp / SPLIT * WARP_PAIRS, preload_clocks);
 
   if constexpr (NORMED) {
-    const InputNorm norm(stream, norm_weight);
+    InputNorm norm(stream, norm_weight);
     wait_for_inputs();
-    stream.multiply(inputs, norm);
-    for (int token = warp; token < TOKENS && row(token); token += WARPS) {
-      const float scale = InputNorm::scale(row(token), epsilon);
-      if (lane_id() == 0) norm_scales[token] = scale;
-    }
+    stream.request_inputs();
+    stream.multiply([&](int round, Activations& activations) { norm.apply(round, activations); });
+    if (warp < SPLIT) norm.leave_squares(squares[warp]);
   } else {
     wait_for_inputs();
-    stream.multiply(inputs);
+    stream.request_inputs();
+    stream.multiply();
   }
-  if (warp == WARPS - 1 && blockIdx.y == 0) ahead.prefetch(blockIdx.x, gridDim.x);
 
   Stream::finish([&](int token, int pair, float2 sums) {
     if (first_token + token >= tokens) return;
+    float gain = 1.0f;
+    if constexpr (NORMED) {
+      float sum = 0.0f;
+#pragma unroll
+      for (const auto& by_token : squares) sum += by_token[token];
+      gain = rsqrtf(sum * (1.0f / K) + epsilon);
+    }
     const i64 start = i64(first_token + token) * out_stride;
-    const float gain = NORMED ? norm_scales[token] : 1.0f;
     if (F32_OUT) store_pair((float*)out + start, first_pair + pair, sums, gain);
     if (!F32_OUT) store_pair((bf16*)out + start, first_pair + pair, sums, gain);
   });

@@ -68,25 +68,15 @@ struct Activations {
   static INLINE int column(int word) { return 2 * (lane_id() % 4 * WORDS + word); }
 };
 
-// Which of the block's tokens this lane loads for token tile `tile`.
-INLINE int lane_token(int tile) { return 8 * tile + lane_id() / 4 % TOKENS; }
-
 class Stream {
  public:
-  // Starts the copies of this warp's rows, which begin at `first_pair` of `group`, and of its `part` of the columns.
-  INLINE Stream(const TensorMap& map, Weight weight, int group, int first_pair, int part)
-      : part(part),
-        ring{shared->rings[warp_id()],
-             shared_address(shared->ring_barriers[warp_id()]),
-             map,
-             weight.values,
-             group * N + row_of(first_pair, 0),
-             (group + 1) * N} {
-    constexpr int GROUP_SCALES = FORMAT == FP8_BLOCK ? ceil_div(N, SCALE_BLOCK) * ALL_STEPS : N;
-    ring.init();
+  // For this warp's `part` of the columns. `row_of_token(token)` is that token's input, or null.
+  template <typename RowOfToken>
+  INLINE Stream(const TensorMap& map, int part, RowOfToken row_of_token)
+      : part(part), ring{shared->rings[warp_id()], shared_address(shared->ring_barriers[warp_id()]), map} {
 #pragma unroll
-    for (int step = 0; step < STAGES; ++step) fetch(step);
-    load_scales(weight.scales + group * GROUP_SCALES, first_pair);
+    for (int tile = 0; tile < TOKEN_TILES; ++tile) inputs[tile] = row_of_token(8 * tile + lane_id() / 4 % TOKENS);
+    ring.init();
     if constexpr (CLUSTER > 1) {
       if (threadIdx.x == 0)
         inbox_barrier().init(1), inbox_barrier().arrive_expecting(sizeof(shared->inbox)), publish_barriers();
@@ -94,21 +84,37 @@ class Stream {
     }
   }
 
+  // Starts the copies of this warp's rows, which begin at `first_pair` of `group`. A kernel that is early spreads them
+  // over `clocks`, since a flood of them would triple the latency of the loads that earlier kernels are waiting for.
+  INLINE void request_weights(Weight weight, int group, int first_pair, int clocks = 0) {
+    ring.aim(weight.values, group * N + row_of(first_pair, 0), (group + 1) * N);
+    constexpr int GROUP_SCALES = FORMAT == FP8_BLOCK ? ceil_div(N, SCALE_BLOCK) * ALL_STEPS : N;
+    load_scales(weight.scales + group * GROUP_SCALES, first_pair);
+    const u32 start = clock(), gap = clocks / (STAGES * WARPS);
+#pragma unroll 1
+    for (int step = 0; step < STAGES; ++step) {
+      while (gap > 0 && u32(clock()) - start < gap * (step * WARPS + threadIdx.x / 32)) __nanosleep(100);
+      __syncwarp();
+      fetch(step);
+    }
+  }
+
+  // Starts the loads of the first activations. When they are ready as soon as the weights, ask for them first.
+  INLINE void request_inputs() { load_activations(0); }
+
   // The first column of the step whose activations this lane holds in `round`, or -1 past the end.
   INLINE int round_column(int round) const {
     const int step = round * ROUND_STEPS + (TOKENS < 8 ? lane_id() / 4 / TOKENS : 0);
     return has_step(step) ? (step * PARTS + part) * STEP_COLUMNS : -1;
   }
 
-  // `inputs[tile]` is the row of `lane_token(tile)`, or null. `adjust(round, activations)` may change what was loaded.
+  // `adjust(round, activations)` may change what was loaded. The loops stay rolled: a launch runs this code once, so
+  // fetching it costs more than running it.
   template <typename Adjust>
-  INLINE void multiply(const bf16* const (&inputs)[TOKEN_TILES], Adjust adjust) {
+  INLINE void multiply(Adjust adjust) {
     constexpr bool LOAD_AHEAD = TOKEN_TILES <= 2;
-    Activations next[TOKEN_TILES];
-    if (LOAD_AHEAD) load_activations(inputs, 0, next);
-#pragma unroll(ROUNDS <= 2 ? ROUNDS : 1)
+#pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
-      if (!LOAD_AHEAD) load_activations(inputs, round, next);
       Activations current[TOKEN_TILES];
 #pragma unroll
       for (int tile = 0; tile < TOKEN_TILES; ++tile) {
@@ -117,21 +123,20 @@ class Stream {
 #pragma unroll
         for (bf16x2& word : current[tile].words) word = FP8 ? ::multiply(word, ACTIVATION_GAIN) : word;
       }
-      if (LOAD_AHEAD) load_activations(inputs, round + 1, next);
-#pragma unroll
-      for (int i = 0; i < lesser(ROUND_STEPS, STEPS); ++i) {
-        const int step = round * ROUND_STEPS + i;
-        if (!has_step(step)) break;
+      if (ROUNDS > 1 && LOAD_AHEAD) load_activations(round + 1);
+#pragma unroll 1
+      for (int i = 0, step = round * ROUND_STEPS; i < ROUND_STEPS && has_step(step); ++i, ++step) {
         multiply_step(step, i, current);
         __syncwarp();
-        fetch(step + STAGES);
+        if (STEPS > STAGES) fetch(step + STAGES);
       }
+      if (ROUNDS > 1 && !LOAD_AHEAD) load_activations(round + 1);
     }
     leave_sums();
   }
 
-  INLINE void multiply(const bf16* const (&inputs)[TOKEN_TILES]) {
-    multiply(inputs, [](int, Activations&) {});
+  INLINE void multiply() {
+    multiply([](int, Activations&) {});
   }
 
   // For a warp that has nothing to add.
@@ -167,7 +172,9 @@ class Stream {
 
  private:
   const int part;
-  const WeightRing<TMA, WARP_PAIRS, SIDE_ROWS, ROW_BYTES, STAGES> ring;
+  WeightRing<TMA, WARP_PAIRS, SIDE_ROWS, ROW_BYTES, STAGES> ring;
+  const bf16* inputs[TOKEN_TILES];
+  Activations next[TOKEN_TILES];
   // Block scales: of each side of the pairs, for the step that has this lane's number. Row scales: of this lane's rows.
   float scales[FORMAT == FP8_ROW ? ROW_TILES : 1][2];
   float sums[ROW_TILES][TOKEN_TILES][4] = {};
@@ -196,22 +203,21 @@ class Stream {
     }
   }
 
-  INLINE void load_activations(const bf16* const (&inputs)[TOKEN_TILES], int round,
-                               Activations (&into)[TOKEN_TILES]) const {
+  INLINE void load_activations(int round) {
     const int column = round_column(round);
 #pragma unroll
     for (int tile = 0; tile < TOKEN_TILES; ++tile) {
 #pragma unroll
       for (int word = 0; word < Activations::WORDS; word += 4) {
         const uint4 v = load_or_zero(inputs[tile] + column + Activations::column(word), inputs[tile] && column >= 0);
-        bf16x2* words = into[tile].words + word;
+        bf16x2* words = next[tile].words + word;
         words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
       }
     }
   }
 
   INLINE void multiply_step(int step, int step_in_round, const Activations (&activations)[TOKEN_TILES]) {
-    const u8* stage = ring.wait(step);
+    const u8* stage = ring.wait<(STEPS > STAGES)>(step);
     float scale[2] = {1.0f, 1.0f};
     if constexpr (FORMAT == FP8_BLOCK) {
       scale[0] = __shfl_sync(ALL_LANES, scales[0][0], step);

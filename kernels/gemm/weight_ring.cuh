@@ -1,7 +1,6 @@
 // One warp's ring of weights in shared memory. A stage is 128 bytes of each of 2 x PAIRS rows, with the usual swizzle.
 //
-// With TMA the copy engine fills it. That matters: L1 answers loads in order, so the few that a kernel is waiting for
-// would queue behind all the weights that `cp.async` has asked for on that SM.
+// With TMA the copy engine fills it, which streams a few percent faster than `cp.async` and leaves L2 to other data.
 #pragma once
 #include "common/memory.cuh"
 #include "common/tma.cuh"
@@ -15,8 +14,8 @@ struct WeightRing {
   u8* const stages;
   const u32 barriers;  // one for each stage
   const TensorMap& map;
-  const u8* const values;
-  const int first_row, end_row;
+  const u8* values;
+  int first_row, end_row;
 
   static INLINE int offset(int row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 
@@ -28,15 +27,17 @@ struct WeightRing {
     }
   }
 
+  INLINE void aim(const u8* matrix, int first, int end) { values = matrix, first_row = first, end_row = end; }
+
   // Every step calls this, in order, whether or not it is `real`. Rows past the end hold something finite.
   INLINE void fetch(int step, int first_byte, bool real) const {
     const u32 to = shared_address(stages) + step % STAGES * STAGE_BYTES;
     if constexpr (TMA) {
       if (!real || !elect_one()) return;
       barrier(step).arrive_expecting(STAGE_BYTES);
-      constexpr Keep KEEP = KEEP_WEIGHTS ? Keep::NORMALLY : Keep::BRIEFLY;
-      load_tile(to, map, barrier(step), first_byte, first_row, KEEP);
-      if (SIDE_ROWS != PAIRS) load_tile(to + PAIRS * 128, map, barrier(step), first_byte, first_row + SIDE_ROWS, KEEP);
+      load_tile(to, map, barrier(step), first_byte, first_row, Keep::BRIEFLY);
+      if (SIDE_ROWS != PAIRS)
+        load_tile(to + PAIRS * 128, map, barrier(step), first_byte, first_row + SIDE_ROWS, Keep::BRIEFLY);
     } else {
 #pragma unroll 2
       for (int i = 0; real && i < 2 * PAIRS; i += 4) {
@@ -48,11 +49,13 @@ struct WeightRing {
     }
   }
 
+  // A ring that holds all the steps is never refilled.
+  template <bool REFILLED>
   INLINE const u8* wait(int step) const {
     if constexpr (TMA) {
       barrier(step).wait(step / STAGES % 2);
     } else {
-      wait_for_copies<STAGES - 1>();
+      wait_for_copies<REFILLED ? STAGES - 1 : 0>();
       __syncwarp();
     }
     return stages + step % STAGES * STAGE_BYTES;

@@ -13,6 +13,8 @@ struct Router {
   int logit_stride;
   int first_held;
   float scale;
+
+  INLINE const float* logits_of(int token) const { return logits + i64(token) * logit_stride; }
 };
 
 // Each group of experts gets an aligned run of lanes, and each lane some consecutive experts.
@@ -26,28 +28,28 @@ constexpr u32 OUT_OF_THE_RUNNING = 0;
 struct Chooser {
   int first, count;  // this lane's experts
   float bias[LANE_EXPERTS];
-  bool padding;
+  float scores[LANE_EXPERTS];
+  int position;
 
   INLINE Chooser(const Router& router, int token) {
     const int group = lane_id() / GROUP_LANES, offset = lane_id() % GROUP_LANES * LANE_EXPERTS;
     first = group * GROUP_SIZE + offset;
     count = group < GROUPS ? GROUP_SIZE - offset : 0;
-    padding = router.positions[token] < 0;
+    position = router.positions[token];
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) bias[i] = router.bias ? router.bias[min(first + i, EXPERTS - 1)] : 0.0f;
   }
 
   // Lane k gets the model's id of the token's k-th best expert.
-  INLINE int choose(const Router& router, int token) const {
-    const float* logits = router.logits + i64(token) * router.logit_stride;
+  INLINE int choose(const float* logits) {
     u32 keys[LANE_EXPERTS];
-    float loaded[LANE_EXPERTS];
 #pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; ++i) loaded[i] = __ldcg(logits + min(first + i, EXPERTS - 1));
+    for (int i = 0; i < LANE_EXPERTS; ++i) scores[i] = __ldcg(logits + min(first + i, EXPERTS - 1));
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) {
+      scores[i] = score(scores[i]);
       // A NaN stays in the running, so that ids are always in range; it spoils the weights instead.
-      keys[i] = i < count ? max(ordered_key(score(loaded[i]) + bias[i]), 1u) : OUT_OF_THE_RUNNING;
+      keys[i] = i < count ? max(ordered_key(scores[i] + bias[i]), 1u) : OUT_OF_THE_RUNNING;
     }
     if (KEPT_GROUPS < GROUPS && !in_kept_group(keys)) {
 #pragma unroll
@@ -59,19 +61,25 @@ struct Chooser {
   // From what `choose` gave, this lane's slot's group of the rank's matrices, or -1.
   INLINE int group(const Router& router, int expert) const {
     const int held = expert - router.first_held;
-    if (padding) return -1;
+    if (position < 0) return -1;
     if (lane_id() >= TOP_K) return HELD + lane_id() - TOP_K;
     return held >= 0 && held < HELD ? held : -1;
   }
 
   // Likewise its weight.
-  INLINE float weight(const Router& router, int token, int expert) const {
+  INLINE float weight(const Router& router, int expert) const {
     const bool routed = lane_id() < TOP_K;
-    float weight = routed ? score(__ldcg(router.logits + i64(token) * router.logit_stride + expert)) : 0.0f;
+    const int owner = expert / GROUP_SIZE * GROUP_LANES + expert % GROUP_SIZE / LANE_EXPERTS;
+    float weight = 0.0f;
+#pragma unroll
+    for (int i = 0; i < LANE_EXPERTS; ++i) {
+      const float theirs = __shfl_sync(ALL_LANES, scores[i], owner);
+      if (routed && i == expert % GROUP_SIZE % LANE_EXPERTS) weight = theirs;
+    }
     const float largest = __shfl_sync(ALL_LANES, weight, 0);
     if (!SIGMOID && routed) weight = expf(weight - largest);
     if (NORMALISE) weight /= warp_sum(weight) + 1e-20f;
-    return padding ? 0.0f : routed ? weight * router.scale : 1.0f;
+    return position < 0 ? 0.0f : routed ? weight * router.scale : 1.0f;
   }
 
  private:
@@ -111,10 +119,12 @@ struct Chooser {
     int ids[LANE_EXPERTS];
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) ids[i] = first + i;
+#pragma unroll 1
+    for (int pass = 0; pass < LANE_EXPERTS; pass += 2) {
 #pragma unroll
-    for (int pass = 0; pass < LANE_EXPERTS; ++pass) {
-#pragma unroll
-      for (int i = pass % 2; i + 1 < LANE_EXPERTS; i += 2) {
+      for (int comparison = 0; comparison + 1 < LANE_EXPERTS; ++comparison) {
+        // The even neighbours, and then the odd.
+        const int i = comparison < LANE_EXPERTS / 2 ? 2 * comparison : 2 * (comparison - LANE_EXPERTS / 2) + 1;
         const bool swap = keys[i + 1] > keys[i];
         const u32 key = keys[i];
         const int id = ids[i];
@@ -123,7 +133,7 @@ struct Chooser {
       }
     }
     int chosen = 0;
-#pragma unroll
+#pragma unroll 1
     for (int round = 0; round < TOP_K; ++round) {
       const u32 best = __reduce_max_sync(ALL_LANES, keys[0]);
       const u32 tied = __ballot_sync(ALL_LANES, keys[0] == best);

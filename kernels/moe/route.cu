@@ -6,10 +6,10 @@ extern "C" __global__ void route(Router router, int* experts, float* weights, in
   let_next_start();
   const int token = blockIdx.x * (blockDim.x / 32) + warp_id();
   if (token >= tokens) return;
-  const Chooser chooser(router, token);
+  Chooser chooser(router, token);
   wait_for_inputs();
-  const int expert = chooser.choose(router, token);
-  const float weight = chooser.weight(router, token, expert);
+  const int expert = chooser.choose(router.logits_of(token));
+  const float weight = chooser.weight(router, expert);
   if (lane_id() < SLOTS) {
     experts[token * SLOTS + lane_id()] = chooser.group(router, expert);
     weights[token * SLOTS + lane_id()] = weight;

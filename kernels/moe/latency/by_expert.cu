@@ -14,25 +14,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   constexpr int ROW_BLOCKS = ceil_div(N, 2 * BLOCK_PAIRS);
   const int first_row = blockIdx.x / ROW_BLOCKS * TOKENS;
   const int2 tile = __ldcg(tiles + blockIdx.x / ROW_BLOCKS);
-  const int expert = tile.x, rows = tile.y;
-  if (rows == 0) {
+  const int own_pair = __ldcg(pairs + first_row + lane_id() % TOKENS), expert = tile.x, rows = tile.y;
+  // Either test would do. With both, neither load is put off until the other has returned.
+  if (min(rows - 1, __shfl_sync(ALL_LANES, own_pair, 0)) < 0) {
     if (!GATED && blockIdx.x == 0) wait_for_inputs();
     return;
   }
   const int warp = warp_id(), first = blockIdx.x % ROW_BLOCKS * BLOCK_PAIRS;
-  Stream stream(map, weight, expert, first + warp / SPLIT * WARP_PAIRS, warp % SPLIT);
-
-  const auto pair_at = [&](int row) { return row < rows ? __ldcg(pairs + first_row + row) : -1; };
-  const bf16* inputs[TOKEN_TILES];
-#pragma unroll
-  for (int i = 0; i < TOKEN_TILES; ++i) {
-    const int pair = pair_at(lane_token(i));
-    inputs[i] = pair < 0 ? nullptr : in + i64(GATED ? pair / SLOTS : pair) * in_stride;
-  }
-  const int own_pair = threadIdx.x < TOKENS ? pair_at(threadIdx.x) : -1;
-  const float own_gain = GATED && own_pair >= 0 ? routing_weights[own_pair] : 1.0f;
-  if (!GATED) wait_for_inputs();
-  stream.multiply(inputs);
+  Stream stream(map, warp % SPLIT, [&](int row) {
+    const int pair = __shfl_sync(ALL_LANES, own_pair, row);
+    return pair < 0 ? nullptr : in + i64(GATED ? pair / SLOTS : pair) * in_stride;
+  });
+  const float own_gain = GATED && own_pair >= 0 ? load_constant(routing_weights + own_pair) : 1.0f;
+  if (GATED) stream.request_inputs();
+  stream.request_weights(weight, expert, first + warp / SPLIT * WARP_PAIRS);
+  if (!GATED) wait_for_inputs(), stream.request_inputs();
+  stream.multiply();
 
   if (threadIdx.x < TOKENS) tile_pairs[threadIdx.x] = own_pair, gains[threadIdx.x] = own_gain;
   Stream::finish([&](int row, int pair, float2 sums) {

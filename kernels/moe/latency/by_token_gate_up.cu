@@ -1,42 +1,46 @@
 // The experts' first product for so few tokens that sorting them would not pay. Each block routes its own token:
 // out[pair] = routing weight x SwiGLU(in[token] x weight^T). Constants: those of stream.cuh and choose.cuh.
 // Grid: (pairs, blocks of row pairs), so that tokens which share an expert read it together, through L2.
-#include "common/ahead.cuh"
 #include "gemm/stream.cuh"
 #include "moe/choose.cuh"
 
 static_assert(GATED && TOKENS == 1);
 
-// `down` is the first expert's second matrix, to be prefetched, or is empty.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     by_token_gate_up(const __grid_constant__ TensorMap map, Weight weight, Router router, const bf16* in, int in_stride,
-                     bf16* out, Ahead down) {
+                     bf16* out) {
   __shared__ int chosen_group;
   __shared__ float routing_weight;
   const int token = blockIdx.x / SLOTS, slot = blockIdx.x % SLOTS, warp = warp_id(), first = blockIdx.y * BLOCK_PAIRS;
-  if constexpr (TMA) prefetch_map(map);
-  // A shared expert is known without the router, so its weights load while that runs.
   const bool routed = slot < TOP_K;
-  const Chooser chooser(router, token);
+  if constexpr (TMA) prefetch_map(map);
+  Stream stream(map, warp % SPLIT, [&](int) { return in + i64(token) * in_stride; });
+  Chooser chooser(router, token);
+  // A shared expert is known without the router, so its weights load while that runs.
+  if (!routed) stream.request_weights(weight, HELD + slot - TOP_K, first + warp / SPLIT * WARP_PAIRS);
   int expert = 0;
-  if (routed && warp == 0) {
-    wait_for_inputs();
-    expert = chooser.choose(router, token);
-    if (lane_id() == slot) chosen_group = chooser.group(router, expert);
+#pragma unroll 1
+  for (int pass = WARM && warp == 0 && blockIdx.y * gridDim.x < 400 ? 0 : 1; pass < 2; ++pass) {
+    if (pass == 1) {
+      wait_for_inputs();
+      // Only now, so that the second product can route without waiting.
+      let_next_start();
+      stream.request_inputs();
+    }
+    if (routed && warp == 0) expert = chooser.choose(pass ? router.logits_of(token) : (const float*)weight.values);
+    asm volatile("" : "+r"(expert));
   }
-  __syncthreads();
-  const int group = routed ? chosen_group : HELD + slot - TOP_K;
-  if (group < 0) return;
-  Stream stream(map, weight, group, first + warp / SPLIT * WARP_PAIRS, warp % SPLIT);
-  // Only now, so that the second product can route without waiting.
-  wait_for_inputs();
-  let_next_start();
+  if (routed) {
+    if (warp == 0 && lane_id() == slot) chosen_group = chooser.group(router, expert);
+    __syncthreads();
+    if (chosen_group < 0) return;
+    stream.request_weights(weight, chosen_group, first + warp / SPLIT * WARP_PAIRS);
+  }
   if (warp == 0) {
-    const float ours = chooser.weight(router, token, expert);
+    const float ours = routed ? chooser.weight(router, expert) : 1.0f;
     if (lane_id() == slot) routing_weight = ours;
   }
-  stream.multiply({in + i64(token) * in_stride});
-  if (warp == WARPS - 1) Ahead{down.start + group * down.bytes, down.bytes}.prefetch(blockIdx.y, gridDim.y);
+  stream.multiply();
   Stream::finish([&](int, int pair, float2 sums) {
     store_pair(out + i64(blockIdx.x) * (N / 2), first + pair, sums, routing_weight);
   });

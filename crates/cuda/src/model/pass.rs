@@ -114,21 +114,15 @@ impl<'a, 'card> Pass<'a, 'card> {
         if choice.backend != Backend::Latency {
             return products::project(self.queue, choice, input, weight, output);
         }
-        // Attention over a few short sequences leaves memory idle, which is time to fetch the weights that follow it.
-        let ahead = match rest {
-            [Op::Attend(_) | Op::AttendLatent(_), Op::Project(next), ..]
-                if input.tokens <= 4 && !crate::knob("no-ahead") =>
-            {
-                latency::Ahead::of(self.model.weights.matrix(next.weight))
-            }
-            [Op::AddNorm(_), Op::Experts(_), Op::AddNorm(_), Op::Project(next), ..]
-                if input.tokens <= 4 && crate::knob("far") =>
-            {
-                latency::Ahead::of(self.model.weights.matrix(next.weight))
-            }
-            _ => latency::Ahead::default(),
+        let number = |name| std::env::var(name).ok().and_then(|v| v.parse::<f32>().ok()).unwrap_or(0.0);
+        let early_micros = match rest {
+            _ if input.tokens > 8 => 0.0,
+            [Op::AddNorm(_), ..] => number("PACE_O"),
+            [Op::Norm(_), ..] => number("PACE_A"),
+            [Op::AttendLatent(_), ..] => number("PACE_B"),
+            _ => number("PACE_Q"),
         };
-        latency::project(self.queue, choice.tile, input, weight, output, latency::Extras { norm, ahead });
+        latency::project(self.queue, choice.tile, input, weight, output, latency::Extras { norm, early_micros });
     }
 
     /// A projection can take the norm of its own input, if nothing else wants that norm.

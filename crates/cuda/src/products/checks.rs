@@ -177,7 +177,7 @@ fn normed(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> R
         InputNorm { weight: scene.random_norm_weight(matrix.cols)?, epsilon: 1e-6 },
         scene.poisoned_rows(tokens, matrix.rows)?,
     );
-    let extras = Extras { norm: Some(norm), ahead: latency::Ahead::of(weight) };
+    let extras = Extras { norm: Some(norm), early_micros: 1.0 };
     latency::project(&mut scene.queue, choice.tile, Input { tokens, rows, fp8: None }, weight, output, extras);
     Ok(Trial::new(Work::default(), move |read| {
         let (all, norm_weight) = (Vec::from_iter(0..tokens), read.values::<f32>(norm.weight, matrix.cols)?);

@@ -1,6 +1,5 @@
 //! Launches the `latency` back end, whose kernels share `kernels/gemm/stream.cuh`.
 
-use bytemuck::{Pod, Zeroable};
 use octavo_ops::Matrix;
 use octavo_resolver::{Card, Choice, Tile};
 
@@ -9,23 +8,7 @@ use crate::moe::{self, Router};
 use crate::queue::Queue;
 use crate::tensor::{Input, Logits, Partial, Ptr, Rows, Weight};
 
-/// More than this would push itself out of L2 before it is used.
-const MAX_AHEAD_BYTES: usize = 18 << 20;
-
-/// Weights to bring into L2 for a later kernel: `kernels/common/ahead.cuh`.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Ahead {
-    start: Ptr,
-    bytes: u64,
-}
-
-impl Ahead {
-    /// The weight's first group.
-    pub(crate) fn of(weight: Weight) -> Self {
-        Self { start: weight.values, bytes: (weight.matrix.bytes() / weight.matrix.groups).min(MAX_AHEAD_BYTES) as u64 }
-    }
-}
+const CLOCKS_A_MICROSECOND: f32 = 1800.0;
 
 /// An RMSNorm that the product takes of its own input.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +21,8 @@ pub(crate) struct InputNorm {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extras {
     pub(crate) norm: Option<InputNorm>,
-    pub(crate) ahead: Ahead,
+    /// About how long it will wait for its input, which is time to load its weights gently.
+    pub(crate) early_micros: f32,
 }
 
 /// The norm's weights are held in registers, which is room for two rounds of steps.
@@ -96,13 +80,11 @@ fn by_token(
     let [gate_up, down] = Stream::pair(queue.card, choice, weights);
     let (tokens, slots) = (input.tokens, router.slots());
     let (down, output) = (Stream { slots, ..down }, queue.scratch_rows(tokens, down.weight.matrix.rows));
-    let kernel = router.specialise(gate_up.kernel("moe/latency/by_token_gate_up.cu"));
-    let fits_l2 = tokens * slots * down.weight.matrix.bytes() / down.weight.matrix.groups <= MAX_AHEAD_BYTES;
-    let ahead = if fits_l2 && crate::knob("down-ahead") { Ahead::of(down.weight) } else { Ahead::default() };
+    let kernel = router.specialise(gate_up.kernel("moe/latency/by_token_gate_up.cu")).flag("WARM", crate::knob("warm"));
     let launch = gate_up.launch(kernel, [tokens * slots, gate_up.row_blocks(), 1]).value(router.argument());
-    queue.push(launch.ptr(input.rows.start).int(input.rows.stride).ptr(inner.start).value(ahead));
+    queue.push(launch.ptr(input.rows.start).int(input.rows.stride).ptr(inner.start));
 
-    let kernel = router.specialise(down.kernel("moe/latency/by_token_down.cu"));
+    let kernel = router.specialise(down.kernel("moe/latency/by_token_down.cu")).flag("LATE", !crate::knob("early"));
     let launch = down.launch(kernel, [tokens, down.row_blocks(), 1]);
     queue.push(launch.value(router.argument()).ptr(inner.start).ptr(output.start));
     Partial::whole(output)
@@ -158,7 +140,7 @@ impl Stream {
         let grid = [self.row_blocks() * self.tile.cluster, input.tokens.div_ceil(self.tile.tokens), 1];
         let (launch, norm) = (self.launch(kernel, grid), extras.norm.unwrap_or_default());
         let launch = launch.ptr(input.rows.start).int(input.rows.stride).ptr(start).int(stride).int(input.tokens);
-        launch.ptr(norm.weight).float(norm.epsilon).value(extras.ahead)
+        launch.ptr(norm.weight).float(norm.epsilon).int((extras.early_micros * CLOCKS_A_MICROSECOND) as usize)
     }
 
     fn row_blocks(&self) -> usize {
@@ -180,7 +162,6 @@ impl Stream {
             .with("SUMMED", self.slots * self.tile.split)
             .with("STAGES", self.tile.stages)
             .flag("TMA", self.uses_tma)
-            .flag("KEEP_WEIGHTS", crate::knob("keep"))
     }
 
     /// With the first arguments, which are always the weight's.
