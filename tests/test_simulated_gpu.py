@@ -89,7 +89,11 @@ def test_drafts_are_accepted_and_leave_replies_unchanged(launch_on_gpu):
     assert accepted >= 0.9 * server.metric("vllm:spec_decode_num_drafts_total") > 0
 
 
-def test_sampling_gives_what_the_cpu_gives(launch, launch_on_gpu):
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [("mixtral-mini", ()), ("deepseek-v3-mini", ("--speculative-config", '{"num_speculative_tokens":3}'))],
+)
+def test_sampling_gives_what_the_cpu_gives_without_drafts(launch, launch_on_gpu, model, flags):
     schema = {"type": "object", "properties": {"k": {"type": "boolean"}}, "required": ["k"]}
     settings = [
         {"temperature": 2, "seed": 5, "n": 2},
@@ -106,6 +110,22 @@ def test_sampling_gives_what_the_cpu_gives(launch, launch_on_gpu):
             answers = clients.map(lambda setting: server.post("/v1/chat/completions", body | setting), settings)
             return [choice["message"]["content"] for answer in answers for choice in answer["choices"]]
 
-    expected = replies(launch(MODELS / "mixtral-mini", "--served-model-name", "mini"))
+    expected = replies(launch(MODELS / model, "--served-model-name", "mini"))
     assert len(set(expected)) == len(expected), "each setting should change the reply"
-    assert replies(launch_on_gpu("mixtral-mini", step_tokens=16)) == expected
+    assert replies(launch_on_gpu(model, *flags, step_tokens=16)) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "card", "message"),
+    [
+        (("--gpu-memory-utilization", 0.001), "h100", "does not fit"),
+        (("--kv-cache-memory-bytes", "900G"), "h100", "does not fit"),
+        (("--moe-backend", "deepgemm"), "l40", "--moe-backend deepgemm asks for"),
+        (("--tensor-parallel-size", 2), "h100", "one GPU"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_a_weight_is_read(octavo, simulator, flags, card, message):
+    result = octavo("serve", MODELS / "mixtral-mini", "--port", 0, *flags, env=simulator | CARDS[card])
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert "weights loaded" not in result.stdout + result.stderr

@@ -197,7 +197,7 @@ proptest! {
         for layer in Layer::all(&program) {
             for tokens in layer.sizes(&program, step_tokens) {
                 let choice = plan.choice(&layer, tokens);
-                prop_assert!(choice.backend.candidates(&card, &layer, tokens).contains(&choice));
+                prop_assert!(choice.backend.accepts(&card, &layer, choice));
                 prop_assert!(preferences.not_at_all.iter().all(|wish| wish.backend != choice.backend));
                 prop_assert!(!layer.is_experts() || preferences.forced.iter().all(|wish| wish.backend == choice.backend));
             }
