@@ -26,7 +26,7 @@ INLINE void rotate_queries(const Step& step, const HeadRows& rows) {
 }
 
 // A warp's 16 outputs. Its two products take them in the order that leaves each lane four in a row.
-INLINE void absorb_queries(const HeadRows& rows, const bf16* absorber, int first_output, Stamps& stamps) {
+INLINE void absorb_queries(const HeadRows& rows, const bf16* absorber, int first_output) {
   const int g = lane_id() / 4, t = lane_id() % 4;
   uint4 weights[2][PLAIN / RUN];
 #pragma unroll
@@ -35,9 +35,7 @@ INLINE void absorb_queries(const HeadRows& rows, const bf16* absorber, int first
 #pragma unroll
     for (int run = 0; run < PLAIN / RUN; ++run) weights[i][run] = load_piece(row, 4 * run + t);
   }
-  stamps.at(1);
   wait_for_inputs();
-  stamps.at(2);
 
 #pragma unroll 1
   for (int upper = rows.first + g; upper - g < rows.end; upper += 16) {
@@ -47,7 +45,6 @@ INLINE void absorb_queries(const HeadRows& rows, const bf16* absorber, int first
     u32 query[PLAIN / 16][4];
 #pragma unroll
     for (int run = 0; run < PLAIN / RUN; ++run) set_operands(query + 2 * run, piece(upper, run), piece(upper + 8, run));
-    stamps.at(3, query[7][0]);
     float sums[2][4] = {};
 #pragma unroll
     for (int run = 0; run < PLAIN / RUN; ++run) {
@@ -68,7 +65,6 @@ INLINE void absorb_queries(const HeadRows& rows, const bf16* absorber, int first
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     absorb(Step step, NewLatents latents, u8* cache, Rows queries, const bf16* absorbers, bf16* absorbed) {
-  Stamps stamps;
   let_next_start();
   const int head = blockIdx.y, warp = blockIdx.x * WARPS + warp_id(), first_row = blockIdx.z * ROWS;
   const HeadRows rows{{queries.start + head * (PLAIN + ROTARY), queries.stride},
@@ -80,8 +76,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   } else if (blockIdx.x == SLICES) {
     rotate_queries(step, rows);
   } else {
-    absorb_queries(rows, absorbers + head * LATENT * PLAIN, 16 * warp, stamps);
-    stamps.at(4);
-    stamps.save(step, 0);
+    absorb_queries(rows, absorbers + head * LATENT * PLAIN, 16 * warp);
   }
 }

@@ -16,7 +16,6 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     decode_grouped(Step step, Parts parts, Rows queries, Rows keys, Rows values, u8* cache, float scale) {
   extern __shared__ __align__(128) u8 stages[];  // each a tile of keys and one of values
   __shared__ Landings<STAGES> landings;
-  Stamps stamps;
   let_next_start();
   const int share = blockIdx.x, kv_head = blockIdx.y;
   Cursor tile(step, parts, share), ahead = tile;
@@ -72,18 +71,14 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     Queries<HEAD_DIM, false, HALVES> raw;
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) raw.load_turns(half, step.rotations, tile.row);
-    stamps.at(1);
     wait_for_inputs();
-    stamps.at(2);
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       raw.load(half, queries[tile.row] + (kv_head * GROUP + min(8 * half + lane_id() / 4, GROUP - 1)) * HEAD_DIM);
     }
     complete(index);
-    stamps.at(3);
     u32 query[HEAD_DIM / 16][4];
     raw.rotate_into(query);
-    stamps.at(4, query[7][0]);
 
     Softmax<HALVES> softmax;
     float sums[HEAD_DIM / 2] = {};
@@ -97,7 +92,6 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       u32 weights[TILE_TOKENS / 16][4];
       pack_weights(weights, scores);
       add_weighted<HEAD_DIM>(sums, weights, planes + TILE_BYTES);
-      stamps.at(5, __float_as_uint(sums[0]));
       __syncwarp();
       load_ahead(STAGES + index++);
 
@@ -109,6 +103,4 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     }
   }
   wait_for_inputs();
-  stamps.at(6);
-  stamps.save(step, 0, 35);
 }

@@ -107,7 +107,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   extern __shared__ __align__(128) u8 stages[];
   __shared__ Exchange exchange;
   __shared__ Landings<STAGES> landings;
-  Stamps stamps;
   let_next_start();
   const int share = blockIdx.x, first_head = 16 * blockIdx.y, heads = min(HEADS - first_head, 16);
   const int warp = warp_id(), lane = lane_id();
@@ -132,9 +131,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   __syncthreads();
 #pragma unroll 1
   for (int index = 0; index < STAGES; ++index) load_ahead(index);
-  stamps.at(1);
   wait_for_inputs();
-  stamps.at(2);
 
   for (int index = 0; tile.tiles_left > 0;) {
     Absorbed<COLUMNS / RUN> raw;
@@ -158,17 +155,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       __syncwarp();
     };
     complete();
-    stamps.at(3);
     u32 query[COLUMNS / 16][4], rotary_query[ROTARY / 16][4];
     raw.into(query);
     raw_rotary.into(rotary_query);
-    stamps.at(4, query[0][0] + rotary_query[3][3]);
 
     const int first_result = (share + tile.row) * HEADS + first_head;
     Softmax<2, 16> softmax;
     float sums[COLUMNS / 2] = {};
     for (bool ended = false; !ended;) {
-      stamps.at(5);
       const u32 latents = stage_of(index) + warp * plane_bytes(COLUMNS, 8);
       float scores[4 * EIGHTS] = {};
       add_dots<COLUMNS, LATENT>(scores, query, latents);
@@ -182,12 +176,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         exchange.terms[warp][i / 4][lane] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
       }
       __syncthreads();
-      stamps.at(6);
       // Every warp has now left the tile before.
       if (HOPPER && index > 0) load_ahead(index - 1 + STAGES);
       if (warp < EIGHTS) exchange.weigh(softmax, tile, scale, parts.log_totals + first_result, heads);
       __syncthreads();
-      stamps.at(7);
 
       const float2 shrinks = exchange.shrinks[lane / 4];
 #pragma unroll
@@ -203,7 +195,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         if (lane / 4 < heads) store_sums(upper, sums, 0, factors.x);
         if (lane / 4 + 8 < heads) store_sums(upper + 8 * LATENT, sums, 1, factors.y);
       }
-      stamps.at(8);
       __syncwarp();
       if (!HOPPER) load_ahead(index + STAGES);
       ++index;
@@ -211,6 +202,4 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       if (!ended) complete();
     }
   }
-  stamps.at(9);
-  stamps.save(step, 1);
 }

@@ -5,17 +5,12 @@
 
 extern "C" __global__ void merge_grouped(Step step, Parts parts, Rows output, int spread) {
   constexpr int HEAD_PIECES = HEAD_DIM / PIECE, PIECES = HEADS * HEAD_PIECES;
-  Stamps stamps;
   let_next_start();
   const int row = blockIdx.y, thread = blockIdx.x * blockDim.x + threadIdx.x, piece = min(thread / spread, PIECES - 1);
   const bool stores = thread == piece * spread;
   const RowParts row_parts(step, share_tiles(parts, tiles_before(step, step.decodes)), row);
-  stamps.at(1, row_parts.count);
   wait_for_inputs();
-  stamps.at(2);
   const uint4 merged =
       merge_piece<HEADS, HEAD_DIM, 5>(parts, row_parts, piece / HEAD_PIECES, piece % HEAD_PIECES, spread);
   if (stores) store_piece(output[row], piece, merged);
-  stamps.at(3);
-  stamps.save(step, 1);
 }

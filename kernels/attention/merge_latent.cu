@@ -14,7 +14,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS == 8 ? 3 : 32 / WARP
     merge_latent(Step step, Parts parts, const bf16* expanders, Rows output, int spread) {
   __shared__ uint4 merged[MOST_ROWS][PIECES + 4];
   __shared__ float2 terms[TERMS][MOST_ROWS][OUTPUTS / 2 + 4];
-  Stamps stamps;
   let_next_start();
   const int head = blockIdx.y, g = lane_id() / 4, t = lane_id() % 4;
   const int term = threadIdx.x / 32 % TERMS, eight = threadIdx.x / 32 / TERMS;
@@ -27,14 +26,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS == 8 ? 3 : 32 / WARP
   const int share_size = share_tiles(parts, tiles_before(step, step.decodes));
   for (int first_row = blockIdx.z * rows; first_row < step.decodes; first_row += gridDim.z * rows) {
     const RowParts row_parts(step, share_size, first_row + own_row);
-    stamps.at(1, row_parts.count);
     wait_for_inputs();
-    stamps.at(2);
     const uint4 own = merge_piece<HEADS, LATENT, WARPS == 8 ? 5 : 3>(parts, row_parts, head, piece, spread);
     if ((threadIdx.x & spread - 1) == 0) merged[own_row][piece] = own;
-    stamps.at(3);
     __syncthreads();
-    stamps.at(4);
 
     float sums[2][4] = {};
 #pragma unroll
@@ -59,6 +54,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS == 8 ? 3 : 32 / WARP
     for (int i = 0; i < TERMS; ++i) sum = {sum.x + terms[i][row][pair].x, sum.y + terms[i][row][pair].y};
     reinterpret_cast<bf16x2*>(output[first_row + row] + head * VALUE + blockIdx.x * OUTPUTS)[pair] = pack(sum.x, sum.y);
   }
-  stamps.at(5);
-  stamps.save(step, 2);
 }

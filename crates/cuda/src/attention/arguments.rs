@@ -17,13 +17,12 @@ pub(super) struct Step {
     page_tables: Ptr,
     table_stride: u32,
     decodes: u32,
-    pub(super) stamps: Ptr,
 }
 
 pub(super) fn step(batch: &Batch) -> Step {
     let &Batch { positions, slots, cache_rows, rotations, page_tables, .. } = batch;
     let (table_stride, decodes) = (batch.table_stride as u32, batch.decodes as u32);
-    Step { positions, slots, cache_rows, rotations, page_tables, table_stride, decodes, stamps: Ptr::NULL }
+    Step { positions, slots, cache_rows, rotations, page_tables, table_stride, decodes }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -5,6 +5,7 @@ use octavo_ops::{Attend, AttendLatent};
 use super::arguments::{Parts, base_two, new_latents, step, strided};
 use super::{GroupedOperands, LATENT, LatentOperands, MAX_GROUP, Method, ROTARY, VALUE, plane_bytes};
 use crate::batch::{Batch, PAGE_TOKENS};
+use crate::launch::Kernel;
 use crate::queue::Queue;
 
 const TILE_TOKENS: usize = 32;
@@ -30,8 +31,6 @@ fn spread(batch: &Batch, shares: usize, most: usize) -> usize {
 }
 
 pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Attend, operands: GroupedOperands) {
-    let mut stamped = step(batch);
-    stamped.stamps = queue.counters().add::<u32>(60000);
     let stages =
         or(method.trial[1], if batch.decodes > 16 && queue.card.shared_bytes > 200 << 10 { 3 } else { STAGES });
     let shared_bytes = stages * 2 * plane_bytes(op.head_dim, TILE_TOKENS);
@@ -40,33 +39,31 @@ pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Att
     let shares = (blocks_an_sm * queue.card.sms / op.kv_heads).max(1);
     let parts = reserve_parts(queue, batch, op.heads, op.head_dim, shares, or(method.trial[2] % 10, 1));
 
-    let kernel = super::stamped("attention/decode_grouped.cu").with("KV_HEADS", op.kv_heads).with("STAGES", stages);
+    let kernel = Kernel::new("attention/decode_grouped.cu").with("KV_HEADS", op.kv_heads).with("STAGES", stages);
     let kernel = kernel
         .flag("HOPPER", method.hopper)
         .with("GROUP", op.heads / op.kv_heads)
         .with("HEAD_DIM", op.head_dim)
         .with("TILE_TOKENS", TILE_TOKENS);
-    let launch = kernel.launch([shares, op.kv_heads, 1], 32).shared(shared_bytes).value(stamped).value(parts);
+    let launch = kernel.launch([shares, op.kv_heads, 1], 32).shared(shared_bytes).value(step(batch)).value(parts);
     let launch = launch.value(strided(operands.queries)).value(strided(operands.keys)).value(strided(operands.values));
     queue.push(launch.ptr(operands.cache.start).float(base_two(op.softmax_scale)));
 
     const THREADS: usize = 128;
     let spread = spread(batch, shares, 32);
     let blocks = (op.heads * op.head_dim / PIECE * spread).div_ceil(THREADS);
-    let kernel = super::stamped("attention/merge_grouped.cu")
+    let kernel = Kernel::new("attention/merge_grouped.cu")
         .with("HEADS", op.heads)
         .with("HEAD_DIM", op.head_dim)
         .with("TILE_TOKENS", TILE_TOKENS);
-    let launch = kernel.launch([blocks, batch.decodes, 1], THREADS).value(stamped).value(parts);
+    let launch = kernel.launch([blocks, batch.decodes, 1], THREADS).value(step(batch)).value(parts);
     queue.push(launch.value(strided(operands.output)).int(spread));
 }
 
 pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &AttendLatent, operands: LatentOperands) {
-    let mut stamped = step(batch);
-    stamped.stamps = queue.counters().add::<u32>(60000);
     let absorbed = queue.scratch::<u16>(batch.decodes * op.heads * (LATENT + ROTARY));
     let grid = [LATENT / 64 + 1, op.heads + 1, batch.decodes.div_ceil(32)];
-    let launch = super::stamped("attention/absorb.cu").with("HEADS", op.heads).launch(grid, 128).value(stamped);
+    let launch = Kernel::new("attention/absorb.cu").with("HEADS", op.heads).launch(grid, 128).value(step(batch));
     let launch = launch.value(new_latents(op, operands)).ptr(operands.cache.start).value(strided(operands.queries));
     queue.push(launch.ptr(operands.expansion.absorbers).ptr(absorbed));
 
@@ -77,7 +74,7 @@ pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &Atte
     let blocks_an_sm = or(method.trial[0] % 10, 1);
     let shares = (blocks_an_sm * queue.card.sms / head_groups).max(1);
     let parts = reserve_parts(queue, batch, op.heads, LATENT, shares, or(method.trial[2] % 10, 2));
-    let kernel = |file| super::stamped(file).with("HEADS", op.heads).with("TILE_TOKENS", tile_tokens);
+    let kernel = |file| Kernel::new(file).with("HEADS", op.heads).with("TILE_TOKENS", tile_tokens);
     let (grid, tile_bytes) = ([shares, head_groups, 1], plane_bytes(LATENT + ROTARY, tile_tokens));
     let launch = if is_wide {
         let handed_over = plane_bytes(WIDE_HEADS, PAGE_TOKENS) + 1024;
@@ -103,7 +100,7 @@ pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &Atte
             .launch(grid, 32 * warps)
             .shared(stages * tile_bytes)
     };
-    let launch = launch.value(stamped).value(parts).ptr(absorbed).ptr(operands.cache.start);
+    let launch = launch.value(step(batch)).value(parts).ptr(absorbed).ptr(operands.cache.start);
     queue.push(launch.float(base_two(op.softmax_scale)));
 
     // Narrow slices of the outputs reach every SM; wide ones repeat less of the merging.
@@ -117,8 +114,8 @@ pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &Atte
     );
     let (slices, spread) = (VALUE / (2 * warps), spread(batch, shares, 4));
     let row_blocks = (queue.card.sms / (slices * op.heads)).clamp(1, batch.decodes.div_ceil(warps / 2 / spread));
-    let kernel = super::stamped("attention/merge_latent.cu").with("HEADS", op.heads).with("WARPS", warps);
+    let kernel = Kernel::new("attention/merge_latent.cu").with("HEADS", op.heads).with("WARPS", warps);
     let launch = kernel.with("TILE_TOKENS", tile_tokens).launch([slices, op.heads, row_blocks], 32 * warps);
-    let launch = launch.value(stamped).value(parts).ptr(operands.expansion.expanders);
+    let launch = launch.value(step(batch)).value(parts).ptr(operands.expansion.expanders);
     queue.push(launch.value(strided(operands.output)).int(spread));
 }

@@ -136,9 +136,3 @@ impl Method {
 const fn plane_bytes(width: usize, tokens: usize) -> usize {
     width * tokens * size_of::<u16>()
 }
-
-fn stamped(file: &'static str) -> Kernel {
-    static STAMPS: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-    Kernel::new(file)
-        .with("STAMPS", *STAMPS.get_or_init(|| std::env::var("STAMPS").map_or(0, |n| n.parse().unwrap_or(0))))
-}

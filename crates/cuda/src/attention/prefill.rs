@@ -10,6 +10,7 @@ use octavo_ops::{Attend, AttendLatent};
 use super::arguments::{Band, Prefill, base_two, new_latents, step, strided};
 use super::{GroupedOperands, LATENT, LatentOperands, Method, PLAIN, ROTARY, VALUE, plane_bytes};
 use crate::batch::{Batch, Chunk, PAGE_TOKENS};
+use crate::launch::Kernel;
 use crate::queue::Queue;
 use crate::tensor::{Ptr, Rows};
 
@@ -21,8 +22,7 @@ const SECTION_BYTES: usize = 24 << 20;
 pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Attend, operands: GroupedOperands) {
     const THREADS: usize = 128;
     let grid = [batch.tokens - batch.decodes, (op.kv_heads * op.head_dim / 4).div_ceil(THREADS), 1];
-    let kernel =
-        super::stamped("attention/store_grouped.cu").with("KV_HEADS", op.kv_heads).with("HEAD_DIM", op.head_dim);
+    let kernel = Kernel::new("attention/store_grouped.cu").with("KV_HEADS", op.kv_heads).with("HEAD_DIM", op.head_dim);
     let launch = kernel.launch(grid, THREADS).value(step(batch)).value(strided(operands.keys));
     queue.push(launch.value(strided(operands.values)).ptr(operands.cache.start));
 
@@ -36,7 +36,7 @@ pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Att
 pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &AttendLatent, operands: LatentOperands) {
     const WARPS: usize = 4;
     let (rows, cache) = (batch.tokens - batch.decodes, operands.cache);
-    let launch = super::stamped("attention/store_latent.cu").launch([rows.div_ceil(WARPS), 1, 1], 32 * WARPS);
+    let launch = Kernel::new("attention/store_latent.cu").launch([rows.div_ceil(WARPS), 1, 1], 32 * WARPS);
     queue.push(launch.value(step(batch)).value(new_latents(op, operands)).ptr(cache.start).int(batch.tokens));
 
     let page_bytes = op.heads * plane_bytes(PLAIN + VALUE, PAGE_TOKENS);
@@ -52,7 +52,7 @@ pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &Atte
         let entries: Vec<_> = spans.iter().flat_map(|span| span.entries(batch)).collect();
         let (planes, tile_tokens) = (2 * op.heads, if method.hopper { PAGE_TOKENS } else { PAGE_TOKENS / 2 });
         let grid = [planes, (queue.card.sms / planes).clamp(1, entries.len()), 1];
-        let launch = super::stamped("attention/expand.cu").flag("HOPPER", method.hopper).launch(grid, 256);
+        let launch = Kernel::new("attention/expand.cu").flag("HOPPER", method.hopper).launch(grid, 256);
         let launch = launch.shared(3 * plane_bytes(LATENT, tile_tokens)).value(step(batch));
         let launch = launch.ptr(queue.table(&entries)).int(entries.len()).ptr(cache.start);
         queue.push(launch.ptr(operands.expansion.expanders).ptr(prefill.expanded));
@@ -135,7 +135,7 @@ fn attend(queue: &mut Queue, method: Method, batch: &Batch, shape: Shape, spans:
     let prefill = Prefill { bands: queue.table(&bands), next_jobs: queue.table(&next_jobs), ..prefill };
 
     let specialised = |file| {
-        let kernel = super::stamped(file).with("KV_HEADS", shape.kv_heads).with("GROUP", shape.group);
+        let kernel = Kernel::new(file).with("KV_HEADS", shape.kv_heads).with("GROUP", shape.group);
         kernel.with("HEAD_DIM", shape.head_dim).flag("EXPANDED", shape.expanded)
     };
     let width = 2 * shape.head_dim + if shape.expanded { ROTARY } else { 0 };
