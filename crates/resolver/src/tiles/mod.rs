@@ -20,7 +20,7 @@ impl Backend {
     }
 
     /// Whether its kernels can run that choice. A stored config is held to this, and not to today's candidates.
-    pub(crate) fn accepts(self, card: &Card, layer: &Layer, choice: Choice) -> bool {
+    pub fn accepts(self, card: &Card, layer: &Layer, choice: Choice) -> bool {
         match self {
             _ if self.refusal(card, layer).is_some() => false,
             Self::Latency => latency::accepts(card, layer, choice),
