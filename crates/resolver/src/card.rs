@@ -14,6 +14,9 @@ pub struct Card {
     /// The most shared memory that one block can have.
     pub shared_bytes: usize,
     pub memory_bytes: usize,
+    /// The capability of the GPU that really runs the kernels, where one stands in for this card.
+    #[serde(skip)]
+    pub stand_in: Option<u32>,
 }
 
 /// For planning with no GPU: a short name, the driver's name, capability, SMs, KiB of shared memory and MiB of memory.
@@ -33,6 +36,35 @@ impl Card {
         (90..120).contains(&self.capability)
     }
 
+    /// The capability that kernels are compiled for.
+    pub fn hardware(&self) -> u32 {
+        self.stand_in.unwrap_or(self.capability)
+    }
+
+    /// `other`, as far as this GPU can play it: its instructions and shared memory, on at most this GPU's SMs.
+    pub fn standing_in_for(&self, other: &Self) -> Result<Self, String> {
+        let has_instructions = match other.capability {
+            ..90 => self.capability >= other.capability,
+            // WGMMA came and went with Hopper.
+            90 => self.capability == 90,
+            _ => self.has_clusters() || (self.capability >= 90 && !other.has_clusters()),
+        };
+        if !has_instructions {
+            return Err(format!("{self} lacks instructions that the plan of {} needs", other.name));
+        }
+        if self.shared_bytes < other.shared_bytes {
+            return Err(format!("{self} has less shared memory than {}", other.name));
+        }
+        Ok(Self {
+            name: format!("{} played by {}", other.name, self.name),
+            capability: other.capability,
+            sms: other.sms.min(self.sms),
+            shared_bytes: other.shared_bytes,
+            memory_bytes: self.memory_bytes,
+            stand_in: Some(self.hardware()),
+        })
+    }
+
     /// The names that [`Self::named`] knows.
     pub fn names() -> impl Iterator<Item = &'static str> {
         KNOWN.into_iter().map(|card| card.0)
@@ -47,6 +79,7 @@ impl Card {
             sms,
             shared_bytes: shared_kib << 10,
             memory_bytes: memory_mib << 20,
+            stand_in: None,
         })
     }
 }

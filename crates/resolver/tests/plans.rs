@@ -158,7 +158,7 @@ fn the_built_in_configs_hold_only_real_candidates() {
 fn any_card() -> impl Strategy<Value = Card> {
     let capability = prop::sample::select(&[75, 80, 86, 89, 90, 100, 103, 120][..]);
     (capability, 1..200usize, prop::sample::select(&[64usize, 99, 163, 227][..])).prop_map(|(capability, sms, kib)| {
-        Card { name: "a card".into(), capability, sms, shared_bytes: kib << 10, memory_bytes: 1 << 36 }
+        Card { name: "a card".into(), capability, sms, shared_bytes: kib << 10, memory_bytes: 1 << 36, stand_in: None }
     })
 }
 

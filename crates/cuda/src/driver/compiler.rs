@@ -36,10 +36,18 @@ impl Compiler {
         let mut version = (0, 0);
         // SAFETY: the library is present, and writes only the two numbers.
         unsafe { sys::nvrtcVersion(&mut version.0, &mut version.1) };
-        // WGMMA exists only under the `a` target.
-        let architecture = format!("--gpu-architecture=sm_{capability}{}", if capability == 90 { "a" } else { "" });
+        let architecture = format!("--gpu-architecture={}", Self::target(capability, version));
         let options = [&architecture, "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"];
         Ok(Self { version, cache: cache_folder(), options: options.map(String::from).to_vec() })
+    }
+
+    /// WGMMA exists only under an `a` target, and tcgen05 under that or a family's `f`, which came with NVRTC 12.9.
+    pub(crate) fn target(capability: u32, version: (i32, i32)) -> String {
+        match capability {
+            100 | 103 if version >= (12, 9) => "sm_100f".into(),
+            90 | 100 | 103 => format!("sm_{capability}a"),
+            _ => format!("sm_{capability}"),
+        }
     }
 
     #[cfg(test)]

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use octavo_resolver::Card;
 
+use super::stand_in::card_to_plan_for;
 use super::{Status, Stream, libraries};
 use crate::error::{Error, Result};
 use crate::tensor::Ptr;
@@ -124,12 +125,13 @@ fn describe(device: sys::CUdevice) -> Result<Card> {
     }
     let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    Ok(Card {
+    card_to_plan_for(Card {
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
         capability: (10 * major + minor) as u32,
         sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         memory_bytes,
+        stand_in: None,
     })
 }
 

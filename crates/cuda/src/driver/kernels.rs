@@ -25,7 +25,7 @@ unsafe impl Send for Function {}
 
 impl Kernels {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        Ok(Self { compiler: Compiler::new(gpu.card.capability)?, gpu: gpu.clone(), functions: HashMap::new() })
+        Ok(Self { compiler: Compiler::new(gpu.card.hardware())?, gpu: gpu.clone(), functions: HashMap::new() })
     }
 
     pub(crate) fn count(&self) -> usize {

@@ -4,6 +4,7 @@ mod compiler;
 mod gpu;
 mod kernels;
 mod libraries;
+mod stand_in;
 mod stream;
 
 pub(crate) use compiler::Compiler;

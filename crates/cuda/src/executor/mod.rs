@@ -17,6 +17,8 @@ use std::time::Duration;
 use octavo_engine::{Capacity, DeviceError, Executor, RowOutput, Step, Work};
 use octavo_resolver::Plan;
 pub use rehearsal::Footprint;
+#[cfg(test)]
+pub(crate) use rehearsal::planned_launches;
 pub use start::Settings;
 
 use self::lists::{Lists, Seat};

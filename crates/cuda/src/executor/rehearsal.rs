@@ -61,6 +61,12 @@ impl Footprint {
     }
 }
 
+/// One launch of each kernel that any step can use.
+#[cfg(test)]
+pub(crate) fn planned_launches(program: &Program, plan: &Plan, settings: &Settings) -> Vec<Launch> {
+    Rehearsal::new(program, plan, &settings.capacity(program).unwrap()).unwrap().launches.into_values().collect()
+}
+
 /// Left free for graphs, and for the rounding of each allocation.
 fn reserve_bytes(card: &Card) -> usize {
     card.memory_bytes / 128
