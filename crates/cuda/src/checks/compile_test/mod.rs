@@ -1,0 +1,153 @@
+//! NVRTC needs no GPU, so kernels are compiled for every architecture that octavo claims.
+
+mod assembly;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use octavo_model::{Layout, Model};
+use octavo_ops::Program;
+use octavo_resolver::{Card, Facts, Preferences, resolve};
+use rayon::prelude::*;
+use serde_json::{Value, json};
+
+use self::assembly::Assembly;
+use super::bench::rehearse;
+use super::{Size, cases};
+use crate::driver::Compiler;
+use crate::executor::{Settings, planned_launches};
+use crate::launch::Launch;
+
+/// Beside each file's largest variant, one in this many is compiled. `OCTAVO_COMPILE_ALL=1` compiles them all.
+const SAMPLE_EVERY: usize = 20;
+
+/// The shapes of `tests/yardstick/make_checkpoint.py`, as changes to a mini model's config.
+fn yardstick_shapes() -> [(&'static str, Value); 5] {
+    let deepseek = |heads, dense, expert, vocabulary| {
+        json!({
+            "hidden_size": 7168, "q_lora_rank": 1536, "num_attention_heads": heads, "num_key_value_heads": heads,
+            "intermediate_size": dense, "moe_intermediate_size": expert, "vocab_size": vocabulary,
+            "n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4,
+        })
+    };
+    let wide = |architecture, model_type, vocabulary| {
+        json!({
+            "architectures": [architecture], "model_type": model_type, "vocab_size": vocabulary,
+            "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8,
+        })
+    };
+    let granite = json!({
+        "architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe", "vocab_size": 49155,
+        "hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 8, "quantization_config": null,
+        "attention_multiplier": 0.015625, "embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 6,
+    });
+    [
+        ("deepseek-v3-mini", deepseek(16, 2304, 256, 16160)),
+        ("deepseek-v3-mini", deepseek(128, 18432, 2048, 129_280)),
+        ("mixtral-mini", wide("MixtralForCausalLM", "mixtral", 32000)),
+        ("mixtral-mini", wide("LlamaForCausalLM", "llama", 128_256)),
+        ("mixtral-mini", granite),
+    ]
+}
+
+fn program((mini, changes): (&str, Value)) -> Program {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{mini}/config.json"));
+    let mut config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    changes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    Model::open(folder.path()).unwrap().program(Layout::default(), 0).unwrap()
+}
+
+/// What the card's plans launch; and, of each file that they leave out, what the checks at real shapes launch.
+fn launches(card: &Card, programs: &[Program]) -> Vec<Launch> {
+    let settings = Settings {
+        device: 0,
+        slots: 256,
+        step_tokens: 8192,
+        context_tokens: 16384,
+        draft_tokens: 0,
+        memory_utilization: 1.0,
+        kv_cache_bytes: None,
+    };
+    let planned = |program| {
+        let facts = Facts { card, program, step_tokens: settings.step_tokens, preferences: &Preferences::default() };
+        planned_launches(program, &resolve(facts).unwrap(), &settings)
+    };
+    let mut launches: Vec<_> = programs.iter().flat_map(planned).collect();
+    let files: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.file).collect();
+    let real_shapes = cases(card).into_par_iter().filter(|case| case.size != Size::Small);
+    let checked: Vec<_> = real_shapes.flat_map(|case| rehearse(card, &case.build).unwrap().launches).collect();
+    launches.extend(checked.into_iter().filter(|launch| !files.contains(launch.kernel.file)));
+    for launch in &launches {
+        assert!(launch.shared_bytes <= card.shared_bytes, "{} needs too much shared memory on {card}", launch.kernel);
+    }
+    launches
+}
+
+/// One file's variants for one architecture, by name.
+type Variants<'a> = BTreeMap<String, (&'a Card, Launch)>;
+
+/// Each `turn` takes another sample, so that architectures do not all try the same variants.
+fn sample<'a>(variants: &'a Variants, turn: usize) -> impl Iterator<Item = &'a (&'a Card, Launch)> {
+    let every = if std::env::var_os("OCTAVO_COMPILE_ALL").is_some() { 1 } else { SAMPLE_EVERY };
+    let sizes = variants.values().map(|(_, launch)| (launch.shared_bytes, launch.threads));
+    let largest = sizes.enumerate().max_by_key(|&(_, size)| size).unwrap().0;
+    let is_chosen = move |index: usize| index == largest || (index + 7 * turn + 1).is_multiple_of(every);
+    variants.values().enumerate().filter(move |&(index, _)| is_chosen(index)).map(|(_, variant)| variant)
+}
+
+/// The number before `label` in the assembler's report.
+fn reported(log: &str, label: &str) -> Option<usize> {
+    log.split_once(label).map(|(before, _)| before.split_whitespace().last().unwrap().parse().unwrap())
+}
+
+/// The spills in main loops that are known, which `docs/hardware.md` lists too.
+fn allowed_spill_bytes(card: &Card, launch: &Launch) -> usize {
+    match launch.kernel.file {
+        "attention/decode_latent_wide.cu" => 64,
+        "gemm/cutlass/dense.cu" | "moe/cutlass/grouped.cu" if card.has_clusters() => 256,
+        "gemm/skinny.cu" if card.capability != 90 => 16,
+        _ => 0,
+    }
+}
+
+fn fault(card: &Card, launch: &Launch) -> Option<String> {
+    let (cubin, log) = match Compiler::new(card.capability).unwrap().compile(&launch.kernel) {
+        Ok(compiled) => (compiled.cubin, compiled.log),
+        Err(error) => return Some(format!("on {card}, {error}")),
+    };
+    let spilled = reported(&log, " bytes spill stores").expect("the assembler reports spills");
+    let problem = if reported(&log, " bytes smem").unwrap_or(0) + launch.shared_bytes > card.shared_bytes {
+        format!("has no room for {} more bytes of shared memory", launch.shared_bytes)
+    } else if spilled > allowed_spill_bytes(card, launch) && Assembly::of(&cubin).spills_in_a_main_loop() {
+        "spills in a main loop".into()
+    } else if log.contains("Performance Loss") {
+        "is slowed by the assembler".into()
+    } else {
+        return None;
+    };
+    Some(format!("on {card}, {} {problem}:\n{log}", launch.kernel))
+}
+
+#[test]
+fn every_kernel_compiles_and_fits_on_every_card() {
+    let (programs, cards) = (yardstick_shapes().map(program), Vec::from_iter(Card::names().filter_map(Card::named)));
+    let mut variants = BTreeMap::<_, Variants>::new();
+    for card in &cards {
+        let target = Compiler::target(card.capability, Compiler::new(card.capability).unwrap().version);
+        for launch in launches(card, &programs) {
+            let of_file = variants.entry((launch.kernel.file, target.clone())).or_default();
+            of_file.insert(launch.kernel.to_string(), (card, launch));
+        }
+    }
+    let is_used = |file: &&str| variants.keys().any(|(used, _)| used == file);
+    let unused: Vec<_> = Compiler::kernel_files().filter(|file| !is_used(file)).collect();
+    assert_eq!(unused, ["check/read_memory.cu"], "every other kernel is in a plan, or has a check at real shapes");
+
+    let chosen: Vec<_> = variants.values().enumerate().flat_map(|(turn, of_file)| sample(of_file, turn)).collect();
+    let faults: Vec<_> = chosen.par_iter().with_max_len(1).filter_map(|(card, launch)| fault(card, launch)).collect();
+    println!("compiled {} of {} kernels", chosen.len(), variants.values().map(BTreeMap::len).sum::<usize>());
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
