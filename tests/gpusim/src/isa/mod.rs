@@ -10,6 +10,7 @@ mod lanewise;
 mod matrix;
 mod memory;
 mod sync;
+mod tcgen05;
 mod warp;
 mod wgmma;
 
@@ -82,6 +83,7 @@ impl<'a> Op<'a> {
             "cp" => copy::decode(self),
             "mma" | "ldmatrix" | "stmatrix" | "movmatrix" => matrix::decode(self),
             "wgmma" => wgmma::decode(self),
+            "tcgen05" => tcgen05::decode(self),
             _ if is_float => float::decode(self),
             _ => integer::decode(self),
         };

@@ -84,7 +84,7 @@ fn product<F: Format, const K: usize>(op: &Op) -> Option<Run> {
             if let [a] = a[..] {
                 let (a, first_row) = (Descriptor::new(cx.uniform(a), transposes_a)?, cx.warp.first_thread % 128 / 2);
                 for (half, rows) in a_rows.as_chunks_mut().0.iter_mut().enumerate() {
-                    *rows = a.eight_rows::<F, K>(cx, u64::from(first_row) / 8 + half as u64)?;
+                    *rows = a.hold_eight_rows::<F, K>(cx, u64::from(first_row) / 8 + half as u64)?;
                 }
             } else {
                 a_rows = gather::<F, 16, K>(cx, &a);
@@ -99,7 +99,7 @@ fn product<F: Format, const K: usize>(op: &Op) -> Option<Run> {
                     let shift = if cx[d][0] as u32 & !0xFF == HIDDEN { 32 } else { 0 };
                     sums.iter_mut().zip(&cx[d]).for_each(|(sum, &bits)| *sum = f32::from_bits((bits >> shift) as u32));
                 }
-                multiply(&a_rows, &b.eight_rows::<F, K>(cx, tile as u64)?, &mut sums);
+                multiply(&a_rows, &b.hold_eight_rows::<F, K>(cx, tile as u64)?, &mut sums);
                 for (sums, &d) in sums.iter().zip(d) {
                     cx[d].iter_mut().zip(sums).for_each(|(bits, sum)| *bits = join(hidden, sum.to_bits()));
                 }
@@ -110,7 +110,7 @@ fn product<F: Format, const K: usize>(op: &Op) -> Option<Run> {
 }
 
 /// An operand in shared memory, made of core matrices of 8 lines of 16 bytes.
-struct Descriptor {
+pub(super) struct Descriptor {
     start: u64,
     leading: u64,
     stride: u64,
@@ -120,7 +120,7 @@ struct Descriptor {
 }
 
 impl Descriptor {
-    fn new(bits: u64, is_mn_major: bool) -> Result<Self> {
+    pub(super) fn new(bits: u64, is_mn_major: bool) -> Result<Self> {
         require!(bits >> 49 & 7 == 0, NOT_SUPPORTED, "a matrix descriptor's base offset is not simulated");
         let [start, leading, stride] = [0, 16, 32].map(|position| (bits >> position & 0x3FFF) << 4);
         Ok(Self { start, leading, stride, swizzle: [16, 128, 64, 32][(bits >> 62) as usize], is_mn_major })
@@ -139,15 +139,22 @@ impl Descriptor {
         swizzled(self.start + matrix + line * self.swizzle, self.swizzle)
     }
 
+    /// As `eight_rows`, for a product that may read them again until it is waited for.
+    #[inline(always)]
+    fn hold_eight_rows<F: Format, const K: usize>(&self, cx: &mut Context, mn: u64) -> Result<[[f32; K]; 8]> {
+        let products = &mut cx.warp.products;
+        products.reads.extend((0..16).map(|index| (products.committed, self.line(mn, index / 8, index % 8) as u32)));
+        self.eight_rows::<F, K>(cx, mn)
+    }
+
     /// Rows `8 * mn` onwards of A, or those columns of B.
     #[inline(always)]
-    fn eight_rows<F: Format, const K: usize>(&self, cx: &mut Context, mn: u64) -> Result<[[f32; K]; 8]> {
+    pub(super) fn eight_rows<F: Format, const K: usize>(&self, cx: &mut Context, mn: u64) -> Result<[[f32; K]; 8]> {
         let size = F::BITS as usize / 8;
         let mut rows = [[0; 32]; 8];
         for k in 0..2 {
             for line in 0..8 {
                 let address = self.line(mn, k as u64, line as u64);
-                cx.warp.products.reads.push((cx.warp.products.committed, address as u32));
                 let bytes = cx.read_shared(address, 16, Access::Async)?;
                 if self.is_mn_major {
                     for (row, element) in rows.iter_mut().zip(bytes.chunks_exact(2)) {

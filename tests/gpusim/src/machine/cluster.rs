@@ -6,6 +6,7 @@ use std::fmt::Write;
 use super::barrier::{Barrier, Mbarrier};
 use super::grid::{Launch, coordinates};
 use super::races::{Clock, Shadow};
+use super::tensor_memory::TensorMemory;
 use super::warp::{Context, Row, Turn, Warp};
 use crate::card::CARD;
 use crate::error::{Result, fail, require};
@@ -27,16 +28,20 @@ pub(crate) struct Block {
     pub mbarriers: BTreeMap<usize, Mbarrier>,
     /// What has passed through memory fences, which order flags in shared memory.
     pub fenced: Clock,
+    pub tensor_memory: Option<TensorMemory>,
+    pub may_allocate: bool,
 }
 
 impl Cluster {
     pub(super) fn new(launch: &Launch, number: u32) -> Result<Self> {
         let mut cluster = Self { warps: Vec::new(), blocks: Vec::new(), barrier: Barrier::default() };
-        for rank in 0..launch.cluster.iter().product() {
+        let blocks = launch.cluster.iter().product();
+        let warps = (blocks * launch.threads().div_ceil(32)) as usize;
+        for rank in 0..blocks {
             let index = launch.block_index(number, rank);
             for first_thread in (0..launch.threads()).step_by(32) {
-                let mut warp =
-                    Warp::new(launch, Clock::start(number, cluster.warps.len()), rank as usize, first_thread);
+                let clocks = [0, warps].map(|first| Clock::start(number, first + cluster.warps.len()));
+                let mut warp = Warp::new(launch, clocks, rank as usize, first_thread);
                 for (name, slot) in &launch.kernel.program.specials {
                     *warp.register(*slot) = special(name, launch, index, rank, first_thread)?;
                 }
@@ -52,6 +57,8 @@ impl Cluster {
                 barriers: Default::default(),
                 mbarriers: BTreeMap::new(),
                 fenced: Clock::default(),
+                tensor_memory: None,
+                may_allocate: true,
             });
         }
         Ok(cluster)
@@ -70,9 +77,11 @@ impl Cluster {
             }
             require!(round != Turn::Stuck, LAUNCH_TIMEOUT, "{}", self.describe_deadlock(launch));
             if round == Turn::Spinning {
-                break;
+                return Ok(());
             }
         }
+        let has_leaked = self.blocks.iter().any(|block| block.tensor_memory.is_some());
+        require!(!has_leaked, LAUNCH_FAILED, "a block has ended without freeing its tensor memory");
         Ok(())
     }
 

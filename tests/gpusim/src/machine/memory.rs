@@ -88,6 +88,8 @@ impl Context<'_> {
         };
         let warps = self.launch.threads().div_ceil(32);
         let (warp, rank) = (u32::from(earlier.warp) % warps, u32::from(earlier.warp) / warps);
+        // The clocks of `tcgen05` instructions are numbered after all the warps.
+        let rank = rank % self.blocks.len() as u32;
         let block = self.launch.block_index(earlier.cluster, rank);
         let instruction = &self.launch.kernel.program.instructions[earlier.pc as usize];
         require!(

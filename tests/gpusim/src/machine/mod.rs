@@ -9,6 +9,7 @@ mod kernel;
 mod memory;
 mod races;
 mod shared;
+mod tensor_memory;
 mod warp;
 
 pub(crate) use copies::{CopyGroups, Piece};

@@ -10,6 +10,7 @@ use super::cluster::Block;
 use super::copies::CopyGroups;
 use super::grid::Launch;
 use super::races::Clock;
+use super::tensor_memory::TensorWork;
 use crate::error::Result;
 use crate::heap::{Allocation, POISON, poison};
 use crate::isa::{Members, PendingProducts};
@@ -78,13 +79,14 @@ pub(crate) struct Warp {
     pub copies: CopyGroups,
     pub bulk_stores: CopyGroups,
     pub products: PendingProducts,
+    pub tensor_work: TensorWork,
     /// Whether it has looked at a flag since its last loop turn.
     pub has_polled: bool,
     pub nanoseconds: u64,
 }
 
 impl Warp {
-    pub(super) fn new(launch: &Launch, clock: Clock, rank: usize, first_thread: u32) -> Self {
+    pub(super) fn new(launch: &Launch, [clock, tensor_clock]: [Clock; 2], rank: usize, first_thread: u32) -> Self {
         let program = &launch.kernel.program;
         let live = u32::MAX >> (first_thread + 32).saturating_sub(launch.threads());
         let mut local = vec![0; 32 * program.local_bytes];
@@ -102,6 +104,7 @@ impl Warp {
             copies: CopyGroups::default(),
             bulk_stores: CopyGroups::default(),
             products: PendingProducts::default(),
+            tensor_work: TensorWork::new(tensor_clock),
             has_polled: false,
             nanoseconds: u64::from(launch.number) << 20,
         }

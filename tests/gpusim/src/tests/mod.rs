@@ -2,6 +2,7 @@
 
 mod faults;
 mod results;
+mod tensor_memory;
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
@@ -13,13 +14,22 @@ use crate::machine::KernelCall;
 use crate::tensor_map::TensorMap;
 
 fn compile(source: &str) -> &'static Module {
+    compile_for("sm_90a", source)
+}
+
+/// The source may include the product's headers.
+fn compile_for(target: &str, source: &str) -> &'static Module {
     let source = CString::new([include_str!("common.cuh"), "#line 1\n", source].concat()).unwrap();
-    let options = [c"--gpu-architecture=sm_90a".as_ptr(), c"--device-as-default-execution-space".as_ptr()];
+    let kernels = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../kernels");
+    let options =
+        [&format!("--gpu-architecture={target}"), "--device-as-default-execution-space", "--std=c++20", kernels];
+    let options = options.map(|option| CString::new(option).unwrap());
+    let options = options.each_ref().map(|option| option.as_ptr());
     let (mut program, mut text) = (null_mut(), vec![0; 1 << 22]);
     // SAFETY: the strings outlive the calls, and the buffer is far longer than these kernels' PTX or their log.
     unsafe {
         nvrtcCreateProgram(&mut program, source.as_ptr(), c"test.cu".as_ptr(), 0, null(), null());
-        let status = nvrtcCompileProgram(program, 2, options.as_ptr());
+        let status = nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
         nvrtcGetProgramLog(program, text.as_mut_ptr());
         assert_eq!(status, 0, "{}", CStr::from_ptr(text.as_ptr()).to_string_lossy());
         nvrtcGetCUBIN(program, text.as_mut_ptr());

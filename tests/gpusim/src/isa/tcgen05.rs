@@ -1,0 +1,159 @@
+//! `tcgen05`, for one block at a time: dense products into tensor memory, and loads from it.
+
+use super::formats::{Bf16, E4m3, Format};
+use super::matrix::whole_warp;
+use super::wgmma::Descriptor;
+use super::{Op, Run, each_lane, once};
+use crate::error::{Result, require};
+use crate::machine::{Access, Context, POISON_ROW, Space};
+
+pub(super) fn decode(op: &Op) -> Option<Run> {
+    op.ignore(&["cta_group::1", "b32", "b64"]);
+    op.space();
+    if op.modifiers.contains(&"aligned") {
+        op.converge();
+    }
+    match op.take(Some)? {
+        "alloc" => {
+            let (slot, columns) = (op.address(0)?, op.value(1)?);
+            once(move |cx| {
+                whole_warp(cx)?;
+                cx.allocate_tensor_memory(cx.uniform(columns) as u32 as usize)?;
+                cx.store(Space::Shared, slot.get(cx), Access::Plain, &[0; 4])
+            })
+        }
+        "relinquish_alloc_permit" => once(|cx| {
+            cx.block().may_allocate = false;
+            whole_warp(cx)
+        }),
+        "dealloc" => {
+            let (address, columns) = (op.value(0)?, op.value(1)?);
+            once(move |cx| {
+                whole_warp(cx)?;
+                cx.free_tensor_memory(cx.uniform(address) as u32 as usize, cx.uniform(columns) as u32 as usize)
+            })
+        }
+        "fence::after_thread_sync" => once(|cx| {
+            cx.warp.clock.release(&mut cx.warp.tensor_work.clock);
+            Ok(())
+        }),
+        // Only a wait shows that a load has ended, and only a commit that a product has.
+        "fence::before_thread_sync" => once(|cx| {
+            let work = &mut cx.warp.tensor_work;
+            if work.loads.is_empty() && !work.has_multiplied {
+                work.clock.release(&mut cx.warp.clock);
+            }
+            Ok(())
+        }),
+        "mma" if op.has("kind::f8f6f4") => product::<E4m3, 32>(op, 0),
+        "mma" if op.has("kind::f16") => product::<Bf16, 16>(op, 1),
+        "commit" if op.has("mbarrier::arrive::one") => commit(op),
+        "ld" if op.has("16x256b") => load(op),
+        "wait::ld" => once(|cx| {
+            for (register, values) in std::mem::take(&mut cx.warp.tensor_work.loads) {
+                cx[register] = values;
+            }
+            whole_warp(cx)
+        }),
+        _ => None,
+    }
+}
+
+fn field(word: u64, first: u32, last: u32) -> u64 {
+    word >> first & !(u64::MAX << (last - first + 1))
+}
+
+/// M and N, from the instruction descriptor of a product whose operands have the type `operand_code`.
+fn shape(word: u64, operand_code: u64) -> Result<(usize, usize)> {
+    let types = [field(word, 4, 5), field(word, 7, 9), field(word, 10, 12)];
+    let others = [(0, 3), (6, 6), (13, 16), (23, 23), (29, 31)].map(|(first, last)| field(word, first, last));
+    let is_plain = types == [1, operand_code, operand_code] && others == [0; 5];
+    require!(is_plain, NOT_SUPPORTED, "the instruction descriptor {word:#x} is not of a dense, K-major f32 product");
+    let (m, n) = (field(word, 24, 28) << 4, field(word, 17, 22) << 3);
+    require!((m == 64 || m == 128) && (8..=256).contains(&n), LAUNCH_FAILED, "there is no product of {m} by {n}");
+    Ok((m as usize, n as usize))
+}
+
+fn operand(word: u64) -> Result<Descriptor> {
+    let is_well_formed = field(word, 46, 48) == 1 && field(word, 53, 60) == 0;
+    require!(is_well_formed, LAUNCH_FAILED, "the fixed fields of the matrix descriptor {word:#x} are wrong");
+    let is_known = field(word, 49, 52) == 0 && field(word, 61, 61) == 0;
+    require!(is_known, NOT_SUPPORTED, "the offset or swizzle of the matrix descriptor {word:#x} is not simulated");
+    // The other fields, and the swizzles with even codes, have the bits of `wgmma`'s.
+    Descriptor::new(word, false)
+}
+
+fn product<F: Format, const K: usize>(op: &Op, operand_code: u64) -> Option<Run> {
+    let (d, a, b, instruction, keeps_sums) = (op.address(0)?, op.value(1)?, op.value(2)?, op.value(3)?, op.value(4)?);
+    (op.operands.len() == 5).then_some(())?;
+    each_lane(
+        #[inline(always)]
+        move |cx, lane| {
+            let (m, n) = shape(cx[instruction][lane] as u32 as u64, operand_code)?;
+            let (d, keeps_sums) = (d.get(cx) as u32 as usize, cx[keeps_sums][lane] & 1 == 1);
+            require!(d >> 16 == 0, NOT_SUPPORTED, "a product that starts at lane {} is not simulated", d >> 16);
+            let rows = |cx: &mut Context, word, count: usize| -> Result<Vec<[[f32; K]; 8]>> {
+                let descriptor = operand(word)?;
+                cx.as_tensor_work(|cx| (0..count as u64 / 8).map(|i| descriptor.eight_rows::<F, K>(cx, i)).collect())
+            };
+            let (a, b) = (cx[a][lane], cx[b][lane]);
+            let (a, b) = (rows(cx, a, m)?, rows(cx, b, n)?);
+            for (index, rows) in a.as_flattened().chunks(16).enumerate() {
+                // 64 rows take the first half of each warp's lanes.
+                let run = index * 128 / m;
+                cx.touch_tensor_memory(run, d..d + n, true)?;
+                let by_k: [[f32; 16]; K] = std::array::from_fn(|k| std::array::from_fn(|row| rows[row][k]));
+                let memory = cx.tensor_memory()?;
+                for (column, b) in (d..).zip(b.as_flattened()) {
+                    let mut sums = if keeps_sums { memory.sums[column][run] } else { [0.0; 16] };
+                    for (a, &b) in by_k.iter().zip(b) {
+                        sums.iter_mut().zip(a).for_each(|(sum, a)| *sum = a.mul_add(b, *sum));
+                    }
+                    (memory.sums[column][run], memory.visible[column][run]) = (sums, [f32::NAN; 16]);
+                }
+            }
+            let work = &mut cx.warp.tensor_work;
+            work.products.push((lane, d..d + n));
+            work.products.dedup();
+            work.has_multiplied = true;
+            Ok(())
+        },
+    )
+}
+
+fn commit(op: &Op) -> Option<Run> {
+    let address = op.address(0)?;
+    each_lane(move |cx, lane| {
+        let own: Vec<_> = cx.warp.tensor_work.products.extract_if(.., |(issuer, _)| *issuer == lane).collect();
+        let memory = cx.tensor_memory()?;
+        let pieces: Vec<_> = own.into_iter().map(|(_, columns)| memory.unveiling(columns)).collect();
+        cx.with_mbarrier(address.get(cx), |mbarrier, warp| {
+            mbarrier.settle()?;
+            mbarrier.in_flight.extend(pieces);
+            warp.tensor_work.clock.release(&mut mbarrier.arrivals);
+            mbarrier.arrive(1).map(drop)
+        })
+    })
+}
+
+/// Of each 8 columns, thread `4g + t` gets columns `2t` and `2t + 1`: of lane `g`, and then of lane `g + 8`.
+fn load(op: &Op) -> Option<Run> {
+    let repeats: usize = op.take(|word| word.strip_prefix('x')?.parse().ok())?;
+    let (registers, address) = (op.values(0).filter(|registers| registers.len() == 4 * repeats)?, op.address(1)?);
+    once(move |cx| {
+        whole_warp(cx)?;
+        let address = address.get(cx) as u32 as usize;
+        let (lane, first, warp) = (address >> 16, address & 0xFFFF, cx.warp.first_thread as usize / 32);
+        let is_reachable = lane % 16 == 0 && lane / 32 == warp % 4;
+        require!(is_reachable, ILLEGAL_ADDRESS, "warp {warp} cannot reach 16 lanes of tensor memory from lane {lane}");
+        cx.touch_tensor_memory(lane / 16, first..first + 8 * repeats, false)?;
+        for (index, &register) in registers.iter().enumerate() {
+            let columns = &cx.tensor_memory()?.visible[first + index / 4 * 8 + index % 2..];
+            let value = |thread: usize| columns[thread % 4 * 2][lane / 16][thread / 4 + index / 2 % 2 * 8];
+            let values = std::array::from_fn(|thread| value(thread).to_bits().into());
+            cx.warp.tensor_work.loads.push((register, values));
+            cx[register] = POISON_ROW.0;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,56 @@
+//! `kernels/common/tcgen05.cuh` against the PTX manual, and the faults that its users can make.
+
+use std::sync::LazyLock;
+
+use super::{Module, call, compile_for, download, upload};
+
+static KERNELS: LazyLock<&Module> = LazyLock::new(|| compile_for("sm_100f", include_str!("tensor_memory.cu")));
+
+/// A word from its fields: the first bit and the value of each. All other bits are zero.
+fn word(fields: &[(u32, u64)]) -> u64 {
+    fields.iter().map(|(first, value)| value << first).sum()
+}
+
+#[test]
+fn descriptors_have_the_manuals_fields() {
+    let out = upload(&[0_u64; 4]);
+    call(&KERNELS, "descriptors", 1, 1, &[out]).run(None).unwrap();
+    let (start, leading, stride, constant, swizzle) = (0, 16, 32, 46, 61);
+    let (d_type, a_type, b_type, n, m) = (4, 7, 10, 17, 24);
+    let (f32, e4m3, bf16, bytes_128) = (1, 0, 1, 2);
+    let expected = [
+        word(&[(start, 0x2a400 / 16), (leading, 1), (stride, 8 * 128 / 16), (constant, 1), (swizzle, bytes_128)]),
+        word(&[(d_type, f32), (a_type, e4m3), (b_type, e4m3), (n, 256 / 8), (m, 128 / 16)]),
+        word(&[(d_type, f32), (a_type, bf16), (b_type, bf16), (n, 192 / 8), (m, 64 / 16)]),
+        word(&[(0, 448), (16, 112)]),
+    ];
+    assert_eq!(download::<u64>(out, 4), expected);
+}
+
+fn multiply(mistake: i32) -> Result<Vec<f32>, String> {
+    let out = upload(&[0_f32; 128 * 32]);
+    call(&KERNELS, "multiply", 1, 128, &[out, upload(&[mistake])]).run(None).map_err(|error| error.message)?;
+    Ok(download(out, 128 * 32))
+}
+
+#[test]
+fn a_product_comes_back_from_tensor_memory() {
+    let expected = (0..128).flat_map(|row| (0..32).map(move |n| ((8 * (row % 16) + n % 8) << (row / 16)) as f32));
+    assert_eq!(multiply(0), Ok(expected.collect()));
+}
+
+#[test]
+fn each_misuse_of_tensor_memory_is_a_fault() {
+    let faults = [
+        "this read of tensor memory",
+        "this write to tensor memory",
+        "this read of tensor memory",
+        "this write to shared memory",
+        "cannot reach 16 lanes",
+        "without freeing its tensor memory",
+    ];
+    for (mistake, part) in (1..).zip(faults) {
+        let message = multiply(mistake).expect_err(part);
+        assert!(message.contains(part), "mistake {mistake}: {message}");
+    }
+}
