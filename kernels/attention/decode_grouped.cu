@@ -37,8 +37,8 @@ extern "C" __global__ void __launch_bounds__(32, 1)
           copy_eight<HEAD_DIM>(to + TILE_BYTES + at, from + plane_bytes(HEAD_DIM) + at, real);
         }
       } else if (lane_id() == 0) {
-        load_bytes(to, from, TILE_BYTES, landings.of(index));
-        load_bytes(to + TILE_BYTES, from + plane_bytes(HEAD_DIM), TILE_BYTES, landings.of(index));
+        load_bytes(to, from, TILE_BYTES, landings.of(index), Keep::BRIEFLY);
+        load_bytes(to + TILE_BYTES, from + plane_bytes(HEAD_DIM), TILE_BYTES, landings.of(index), Keep::BRIEFLY);
       }
       ahead.advance(step);
     }

@@ -1,15 +1,17 @@
-// Latent attention of the decode rows' absorbed queries, as parts for `merge_latent`. Constants: HEADS, WARPS, STAGES.
+// Latent attention of the decode rows' absorbed queries, as parts for `merge_latent`. Constants: HEADS, STAGES.
 //
 // A block takes one share (x) for 16 heads (y), which are the product's rows. Each warp loads its own columns of the
-// latents, and uses them twice: for its term of the scores, and as its values. The first four warps also take eight of
-// the tile's rotated keys each, and turn the terms into weights.
+// latents, and uses them twice: for its term of the scores, and as its values. It also takes eight of the
+// tile's rotated keys, and a quarter of the work of turning the terms into weights.
 #include "attention/products.cuh"
 #include "attention/shares.cuh"
 #include "common/launch.cuh"
 
-constexpr int COLUMNS = LATENT / WARPS, EIGHTS = TILE_TOKENS / 8, LOADER = 32 * WARPS - 1;
+constexpr int WARPS = 4, COLUMNS = LATENT / WARPS, EIGHTS = TILE_TOKENS / 8, LOADER = 32 * WARPS - 1;
 constexpr int KEYS_START = plane_bytes(LATENT, TILE_TOKENS), STAGE_BYTES = plane_bytes(LATENT + ROTARY, TILE_TOKENS);
-static_assert(EIGHTS == 4 && WARPS >= EIGHTS);
+static_assert(EIGHTS == WARPS);
+// With more heads, other blocks want the same tiles.
+constexpr Keep KEEP = HEADS <= 16 ? Keep::BRIEFLY : Keep::NORMALLY;
 
 // A tile in the cache. Its first tokens, in eights, are from earlier steps alone and may load ahead of the wait.
 struct Source {
@@ -36,8 +38,8 @@ struct Source {
   INLINE void load_early(u32 stage, Barrier landed) const {
     landed.arrive_expecting(plane_bytes(LATENT + ROTARY, early));
     if (early > 0) {
-      load_bytes(stage, latents, plane_bytes(LATENT, early), landed);
-      load_bytes(stage + KEYS_START, keys, plane_bytes(ROTARY, early), landed);
+      load_bytes(stage, latents, plane_bytes(LATENT, early), landed, KEEP);
+      load_bytes(stage + KEYS_START, keys, plane_bytes(ROTARY, early), landed, KEEP);
     }
     if (early < TILE_TOKENS) {
       prefetch_l2(latents + plane_bytes(LATENT, early), plane_bytes(LATENT, 8));
@@ -137,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     Absorbed<COLUMNS / RUN> raw;
     Absorbed<ROTARY / RUN> raw_rotary;
     raw.load(absorbed, tile.row, first_head, warp * COLUMNS);
-    if (warp < EIGHTS) raw_rotary.load(absorbed, tile.row, first_head, LATENT);
+    raw_rotary.load(absorbed, tile.row, first_head, LATENT);
 
     // Until the tile is whole. `absorb` has put this step's tokens in the cache.
     const auto complete = [&] {
@@ -166,11 +168,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       const u32 latents = stage_of(index) + warp * plane_bytes(COLUMNS, 8);
       float scores[4 * EIGHTS] = {};
       add_dots<COLUMNS, LATENT>(scores, query, latents);
-      if (warp < EIGHTS) {
-        float of_keys[4] = {};
-        add_dots<ROTARY>(of_keys, rotary_query, stage_of(index) + KEYS_START + plane_bytes(ROTARY, 8 * warp));
-        exchange.terms[WARPS][warp][lane] = {of_keys[0], of_keys[1], of_keys[2], of_keys[3]};
-      }
+      float of_keys[4] = {};
+      add_dots<ROTARY>(of_keys, rotary_query, stage_of(index) + KEYS_START + plane_bytes(ROTARY, 8 * warp));
+      exchange.terms[WARPS][warp][lane] = {of_keys[0], of_keys[1], of_keys[2], of_keys[3]};
 #pragma unroll
       for (int i = 0; i < 4 * EIGHTS; i += 4) {
         exchange.terms[warp][i / 4][lane] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
@@ -178,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       __syncthreads();
       // Every warp has now left the tile before.
       if (HOPPER && index > 0) load_ahead(index - 1 + STAGES);
-      if (warp < EIGHTS) exchange.weigh(softmax, tile, scale, parts.log_totals + first_result, heads);
+      exchange.weigh(softmax, tile, scale, parts.log_totals + first_result, heads);
       __syncthreads();
 
       const float2 shrinks = exchange.shrinks[lane / 4];

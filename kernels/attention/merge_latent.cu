@@ -10,7 +10,7 @@ constexpr int THREADS = 32 * WARPS, PIECES = LATENT / PIECE, MOST_ROWS = THREADS
 constexpr int TERMS = 4, RUNS = LATENT / RUN / TERMS, OUTPUTS = 8 * WARPS / TERMS;
 static_assert(MOST_ROWS <= 16, "the rows of one product");
 
-extern "C" __global__ void __launch_bounds__(THREADS, WARPS == 8 ? 3 : 32 / WARPS)
+extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
     merge_latent(Step step, Parts parts, const bf16* expanders, Rows output, int spread) {
   __shared__ uint4 merged[MOST_ROWS][PIECES + 4];
   __shared__ float2 terms[TERMS][MOST_ROWS][OUTPUTS / 2 + 4];
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS == 8 ? 3 : 32 / WARP
   for (int first_row = blockIdx.z * rows; first_row < step.decodes; first_row += gridDim.z * rows) {
     const RowParts row_parts(step, share_size, first_row + own_row);
     wait_for_inputs();
-    const uint4 own = merge_piece<HEADS, LATENT, WARPS == 8 ? 5 : 3>(parts, row_parts, head, piece, spread);
+    const uint4 own = merge_piece<HEADS, LATENT, 3>(parts, row_parts, head, piece, spread);
     if ((threadIdx.x & spread - 1) == 0) merged[own_row][piece] = own;
     __syncthreads();
 

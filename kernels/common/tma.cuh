@@ -48,10 +48,12 @@ INLINE void broadcast_tile(u32 to, const TensorMap& map, Barrier full, int x, in
 }
 
 // Consecutive bytes. Both addresses and the count are multiples of 16.
-INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier full) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-               "l"(from), "r"(bytes), "r"(full.address)
-               : "memory");
+INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier full, Keep keep = Keep::NORMALLY) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(full.address), "l"(u64(keep))
+      : "memory");
 }
 
 // Orders ordinary accesses to shared memory before those of the copy engine and of WGMMA. Each writer calls it ahead

@@ -129,4 +129,6 @@ pub(crate) struct TensorMap {
     pub(crate) tile: Vec<usize>,
     /// 0, 32, 64 or 128.
     pub(crate) swizzle_bytes: usize,
+    /// L2 takes 256 bytes at a time, which pays if the same block wants the rest next.
+    pub(crate) fetches_ahead: bool,
 }

@@ -2,7 +2,6 @@
 //!
 //! Kernels are queued as plain data (`launch`, `queue`), so the same code sizes a workspace, lists what to compile,
 //! fills a graph and runs a check. Only `driver` calls CUDA.
-#![allow(dead_code, unused_imports)]
 
 mod attention;
 mod batch;
@@ -34,9 +33,4 @@ pub fn gpu_count() -> Result<usize, Error> {
 
 pub fn describe_gpu(device: usize) -> Result<octavo_resolver::Card, Error> {
     Ok(driver::Gpu::open(device)?.card.clone())
-}
-
-fn knob(name: &str) -> bool {
-    static KNOBS: std::sync::OnceLock<String> = std::sync::OnceLock::new();
-    KNOBS.get_or_init(|| std::env::var("KNOBS").unwrap_or_default()).split(',').any(|knob| knob == name)
 }

@@ -68,9 +68,6 @@ struct Step {
     if (first_row + PASS_ROWS == TILE_ROWS) release(stages);
     if (!FP8_INPUT) return;
     pin(partial), pin(token_scales);
-    if ((TRIAL & 2) && FORMAT == FP8_BLOCK && first_row == 0) {
-      for (int r = 0; r < 2; ++r) token_scales[r] += 0.0f * partial[2 * r];
-    }
 #pragma unroll
     for (int i = 0; i < PASS_ROWS / 2; ++i) {
       sums[first_row / 2 + i] +=
@@ -108,7 +105,7 @@ INLINE void multiply(Sums& sums, const Job& job, Stages& stages, int warpgroup) 
     for (int row = 0; row < TILE_ROWS; row += PASS_ROWS) {
       step.begin(sums, row);
       // Asking now keeps the barrier's latency out of the gap between this step's WGMMA and the next's.
-      if (!(TRIAL & 1) && row + PASS_ROWS == TILE_ROWS) known_full = stages.is_full();
+      if (row + PASS_ROWS == TILE_ROWS) known_full = stages.is_full();
       step.finish<0>(sums, row);
     }
   }

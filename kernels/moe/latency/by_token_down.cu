@@ -9,7 +9,6 @@ static_assert(!GATED && TOKENS == 1 && ROW_WARPS == 1 && SUMMED == SLOTS * SPLIT
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     by_token_down(const __grid_constant__ TensorMap map, Weight weight, Router router, const bf16* in, bf16* out) {
   __shared__ int experts[32];
-  if (!LATE) let_next_start();
   const int token = blockIdx.x, warp = warp_id(), slot = warp / SPLIT, first = blockIdx.y * BLOCK_PAIRS;
   Stream stream(map, warp % SPLIT, [&](int) { return in + i64(token * SLOTS + slot) * K; });
   // The router ended before the first product let this one start.
@@ -21,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   if (experts[slot] >= 0) stream.request_weights(weight, experts[slot], first);
   wait_for_inputs();
   // Any sooner, and the next layer's weights would take bandwidth from these.
-  if (LATE) let_next_start();
+  let_next_start();
   if (experts[slot] >= 0) {
     stream.request_inputs();
     stream.multiply();

@@ -18,18 +18,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   Chooser chooser(router, token);
   // A shared expert is known without the router, so its weights load while that runs.
   if (!routed) stream.request_weights(weight, HELD + slot - TOP_K, first + warp / SPLIT * WARP_PAIRS);
-  int expert = 0;
-#pragma unroll 1
-  for (int pass = WARM && warp == 0 && blockIdx.y * gridDim.x < 400 ? 0 : 1; pass < 2; ++pass) {
-    if (pass == 1) {
-      wait_for_inputs();
-      // Only now, so that the second product can route without waiting.
-      let_next_start();
-      stream.request_inputs();
-    }
-    if (routed && warp == 0) expert = chooser.choose(pass ? router.logits_of(token) : (const float*)weight.values);
-    asm volatile("" : "+r"(expert));
-  }
+  wait_for_inputs();
+  // Only now, so that the second product can route without waiting.
+  let_next_start();
+  stream.request_inputs();
+  const int expert = routed && warp == 0 ? chooser.choose(router.logits_of(token)) : 0;
   if (routed) {
     if (warp == 0 && lane_id() == slot) chosen_group = chooser.group(router, expert);
     __syncthreads();

@@ -14,10 +14,8 @@ const WIDE_HEADS: usize = 64;
 const PIECE: usize = 8;
 /// Two tiles keep memory busy, and leave room on the SM for the next kernel's weights.
 const STAGES: usize = 2;
-
-fn or(trial: usize, default: usize) -> usize {
-    if trial > 0 { trial } else { default }
-}
+/// More than `decode_latent`'s static shared memory.
+const EXCHANGE_BYTES: usize = 16 << 10;
 
 fn reserve_parts(queue: &mut Queue, batch: &Batch, heads: usize, width: usize, shares: usize, least: usize) -> Parts {
     let count = (shares + batch.decodes) * heads;
@@ -31,13 +29,12 @@ fn spread(batch: &Batch, shares: usize, most: usize) -> usize {
 }
 
 pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Attend, operands: GroupedOperands) {
-    let stages =
-        or(method.trial[1], if batch.decodes > 16 && queue.card.shared_bytes > 200 << 10 { 3 } else { STAGES });
+    let stages = if batch.decodes > 16 && queue.card.shared_bytes > 200 << 10 { 3 } else { STAGES };
     let shared_bytes = stages * 2 * plane_bytes(op.head_dim, TILE_TOKENS);
     let wanted = if batch.decodes <= 4 { 96 << 10 } else { 192 << 10 };
-    let blocks_an_sm = or(method.trial[0], wanted.min(queue.card.shared_bytes - (8 << 10)) / shared_bytes);
+    let blocks_an_sm = wanted.min(queue.card.shared_bytes - (8 << 10)) / shared_bytes;
     let shares = (blocks_an_sm * queue.card.sms / op.kv_heads).max(1);
-    let parts = reserve_parts(queue, batch, op.heads, op.head_dim, shares, or(method.trial[2] % 10, 1));
+    let parts = reserve_parts(queue, batch, op.heads, op.head_dim, shares, 1);
 
     let kernel = Kernel::new("attention/decode_grouped.cu").with("KV_HEADS", op.kv_heads).with("STAGES", stages);
     let kernel = kernel
@@ -70,48 +67,27 @@ pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &Atte
     let is_wide = method.hopper && op.heads.is_multiple_of(WIDE_HEADS) && batch.decodes > 4;
     let (tile_tokens, head_groups) =
         if is_wide { (PAGE_TOKENS, op.heads / WIDE_HEADS) } else { (TILE_TOKENS, op.heads.div_ceil(MAX_GROUP)) };
-    let is_small = batch.decodes * head_groups <= 4;
-    let blocks_an_sm = or(method.trial[0] % 10, 1);
+    let tile_bytes = plane_bytes(LATENT + ROTARY, tile_tokens);
+    let fitting = |blocks: usize| (queue.card.shared_bytes / blocks - EXCHANGE_BYTES) / tile_bytes;
+    // A second block hides the first's arithmetic, which pays once there is enough to read.
+    let blocks_an_sm = if !is_wide && batch.decodes * head_groups > 64 && fitting(2) >= STAGES { 2 } else { 1 };
+    let stages = fitting(blocks_an_sm).min(3);
     let shares = (blocks_an_sm * queue.card.sms / head_groups).max(1);
-    let parts = reserve_parts(queue, batch, op.heads, LATENT, shares, or(method.trial[2] % 10, 2));
+    let parts = reserve_parts(queue, batch, op.heads, LATENT, shares, 2);
     let kernel = |file| Kernel::new(file).with("HEADS", op.heads).with("TILE_TOKENS", tile_tokens);
-    let (grid, tile_bytes) = ([shares, head_groups, 1], plane_bytes(LATENT + ROTARY, tile_tokens));
+    let grid = [shares, head_groups, 1];
     let launch = if is_wide {
         let handed_over = plane_bytes(WIDE_HEADS, PAGE_TOKENS) + 1024;
         kernel("attention/decode_latent_wide.cu").launch(grid, 384).shared(3 * tile_bytes + handed_over)
     } else {
-        let fitting = (queue.card.shared_bytes - (23 << 10)) / tile_bytes;
-        let stages = or(
-            method.trial[1] % 10,
-            if is_small {
-                STAGES
-            } else if batch.decodes <= 16 {
-                3
-            } else {
-                4
-            }
-            .min(fitting),
-        );
-        let warps = or(method.trial[1] / 10 % 10, 8);
-        kernel("attention/decode_latent.cu")
-            .with("STAGES", stages)
-            .with("WARPS", warps)
-            .flag("HOPPER", method.hopper)
-            .launch(grid, 32 * warps)
-            .shared(stages * tile_bytes)
+        let kernel = kernel("attention/decode_latent.cu").with("STAGES", stages).flag("HOPPER", method.hopper);
+        kernel.launch(grid, 128).shared(stages * tile_bytes)
     };
     let launch = launch.value(step(batch)).value(parts).ptr(absorbed).ptr(operands.cache.start);
     queue.push(launch.float(base_two(op.softmax_scale)));
 
     // Narrow slices of the outputs reach every SM; wide ones repeat less of the merging.
-    let warps = or(
-        method.trial[0] / 10,
-        match batch.decodes * op.heads {
-            ..=32 => 8,
-            ..=256 => 16,
-            _ => 32,
-        },
-    );
+    let warps = if batch.decodes * op.heads <= 256 { 16 } else { 32 };
     let (slices, spread) = (VALUE / (2 * warps), spread(batch, shares, 4));
     let row_blocks = (queue.card.sms / (slices * op.heads)).clamp(1, batch.decodes.div_ceil(warps / 2 / spread));
     let kernel = Kernel::new("attention/merge_latent.cu").with("HEADS", op.heads).with("WARPS", warps);

@@ -105,12 +105,11 @@ struct Method {
     hopper: bool,
     /// The most keys and values that latent attention expands at once.
     expanded_bytes: usize,
-    trial: [usize; 3],
 }
 
 impl Method {
     fn best(card: &Card) -> Self {
-        Self { hopper: card.capability == 90, expanded_bytes: 256 << 20, trial: [0; 3] }
+        Self { hopper: card.capability == 90, expanded_bytes: 256 << 20 }
     }
 
     fn grouped(self, queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {

@@ -129,7 +129,7 @@ fn argument(queries: Rows, output: Rows, cache: Ptr, softmax_scale: f32) -> Pref
 }
 
 fn attend(queue: &mut Queue, method: Method, batch: &Batch, shape: Shape, spans: &[Span], prefill: Prefill) {
-    let bands = ordered_bands(batch, shape, spans, method.trial[0]);
+    let bands = ordered_bands(batch, shape, spans);
     let blocks = queue.card.sms.min(bands.len() * shape.kv_heads);
     let next_jobs = deal(&bands, shape.kv_heads, blocks);
     let prefill = Prefill { bands: queue.table(&bands), next_jobs: queue.table(&next_jobs), ..prefill };
@@ -141,7 +141,7 @@ fn attend(queue: &mut Queue, method: Method, batch: &Batch, shape: Shape, spans:
     let width = 2 * shape.head_dim + if shape.expanded { ROTARY } else { 0 };
     let launch = if method.hopper {
         let stage_bytes = plane_bytes(width, TILE_KEYS) + 4 * size_of::<u64>();
-        let stages = if method.trial[1] > 0 { method.trial[1] } else { (queue.card.shared_bytes / stage_bytes).min(3) };
+        let stages = (queue.card.shared_bytes / stage_bytes).min(3);
         let kernel = specialised("attention/prefill_hopper.cu").with("STAGES", stages);
         kernel.launch([blocks, 1, 1], 384).shared(stages * stage_bytes)
     } else {
@@ -153,10 +153,9 @@ fn attend(queue: &mut Queue, method: Method, batch: &Batch, shape: Shape, spans:
 }
 
 /// The longest go first, so that the shortest even out the end; but only within sections of spans whose KV fits L2.
-fn ordered_bands(batch: &Batch, shape: Shape, spans: &[Span], trial: usize) -> Vec<Band> {
+fn ordered_bands(batch: &Batch, shape: Shape, spans: &[Span]) -> Vec<Band> {
     let all_pages: usize = spans.iter().map(|span| span.pages.len()).sum();
-    let section_bytes = if trial > 0 { trial << 20 } else { SECTION_BYTES };
-    let sections = (all_pages * shape.kv_heads * plane_bytes(2 * shape.head_dim, PAGE_TOKENS)).div_ceil(section_bytes);
+    let sections = (all_pages * shape.kv_heads * plane_bytes(2 * shape.head_dim, PAGE_TOKENS)).div_ceil(SECTION_BYTES);
     let (mut bands, mut pages_before) = (Vec::new(), 0);
     for span in spans {
         bands.extend(span.bands(JOB_ROWS / shape.group, span.entries(batch).start, pages_before));

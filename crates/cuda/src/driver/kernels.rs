@@ -178,6 +178,10 @@ fn encode(map: &TensorMap) -> Result<sys::CUtensorMap> {
         64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
         _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     };
+    let promotion = match map.fetches_ahead {
+        true => sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        false => sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    };
     let padded = |values: &[usize]| -> [u64; 5] { std::array::from_fn(|i| values.get(i).map_or(0, |&v| v as u64)) };
     let (shape, strides, tile) = (padded(&map.shape), padded(&map.strides), padded(&map.tile).map(|v| v as u32));
     let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
@@ -194,7 +198,7 @@ fn encode(map: &TensorMap) -> Result<sys::CUtensorMap> {
             [1; 5].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzle,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            promotion,
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     };

@@ -12,6 +12,9 @@ use crate::products::{self, latency};
 use crate::queue::Queue;
 use crate::tensor::{Fp8Rows, Input, Logits, Partial, Ptr};
 
+/// A small step's projection starts about this long before a norm gives it its input. Measured on an H100.
+const SHORT_WAIT_MICROS: f32 = 2.0;
+
 pub(super) struct Pass<'a, 'card> {
     model: &'a Model,
     queue: &'a mut Queue<'card>,
@@ -20,6 +23,8 @@ pub(super) struct Pass<'a, 'card> {
     fp8_room: Ptr,
     /// What that room holds.
     fp8: Option<(Columns, Fp8Rows)>,
+    /// How long the next projection will wait for its input, in a small step.
+    wait_micros: f32,
 }
 
 impl<'a, 'card> Pass<'a, 'card> {
@@ -30,7 +35,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         };
         let widest = model.program.all_ops().map(normed_width).max().unwrap_or(0);
         let fp8_room = queue.scratch::<u8>(Fp8Rows::bytes(batch.tokens, widest));
-        Self { model, queue, batch, fp8_room, fp8: None }
+        Self { model, queue, batch, fp8_room, fp8: None, wait_micros: SHORT_WAIT_MICROS }
     }
 
     pub(super) fn run(&mut self, mut ops: &[Op]) {
@@ -45,19 +50,19 @@ impl<'a, 'card> Pass<'a, 'card> {
     fn next<'o>(&mut self, ops: &'o [Op]) -> &'o [Op] {
         match ops {
             [branch, Op::AddNorm(op), rest @ ..] => {
-                let partial = self.partial_sum(branch, &ops[1..]);
+                let partial = self.partial_sum(branch);
                 self.add_norm(partial, op, rest);
                 rest
             }
             [Op::Norm(norm), Op::Project(op), rest @ ..] if self.can_fuse(norm, op, rest) => {
                 let weight = self.model.weights.vector(norm.weight);
-                self.project(norm.input, Some(latency::InputNorm { weight, epsilon: norm.epsilon }), op, rest);
+                self.project(norm.input, Some(latency::InputNorm { weight, epsilon: norm.epsilon }), op);
                 rest
             }
             [op, rest @ ..] => {
                 match op {
                     Op::Norm(op) => self.norm(op, rest),
-                    Op::Project(op) => self.project(op.input, None, op, rest),
+                    Op::Project(op) => self.project(op.input, None, op),
                     Op::Attend(op) => self.attend(op),
                     Op::AttendLatent(op) => self.attend_latent(op),
                     _ => unreachable!("a partial sum is followed by the operation that completes it"),
@@ -68,7 +73,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         }
     }
 
-    fn partial_sum(&mut self, op: &Op, rest: &[Op]) -> Partial {
+    fn partial_sum(&mut self, op: &Op) -> Partial {
         let Model { program, weights, .. } = self.model;
         match op {
             Op::Embed(op) => {
@@ -77,7 +82,7 @@ impl<'a, 'card> Pass<'a, 'card> {
                 Partial::whole(output)
             }
             Op::Project(op) => {
-                self.project(op.input, None, op, rest);
+                self.project(op.input, None, op);
                 Partial::whole(self.model.rows(op.output))
             }
             Op::Mlp(op) => {
@@ -107,21 +112,15 @@ impl<'a, 'card> Pass<'a, 'card> {
         products::experts(self.queue, choice, input, &router, [op.gate_up, op.down].map(|id| weights.matrix(id)))
     }
 
-    fn project(&mut self, input: Columns, norm: Option<latency::InputNorm>, op: &ops::Project, rest: &[Op]) {
+    fn project(&mut self, input: Columns, norm: Option<latency::InputNorm>, op: &ops::Project) {
         let (choice, weight) =
             (self.choice(Layer::project(&self.model.program, op)), self.model.weights.matrix(op.weight));
         let (input, output) = (self.input(input), self.model.rows(op.output));
+        let wait_micros = std::mem::replace(&mut self.wait_micros, SHORT_WAIT_MICROS);
+        let early_micros = if input.tokens <= 8 { wait_micros } else { 0.0 };
         if choice.backend != Backend::Latency {
             return products::project(self.queue, choice, input, weight, output);
         }
-        let number = |name| std::env::var(name).ok().and_then(|v| v.parse::<f32>().ok()).unwrap_or(0.0);
-        let early_micros = match rest {
-            _ if input.tokens > 8 => 0.0,
-            [Op::AddNorm(_), ..] => number("PACE_O"),
-            [Op::Norm(_), ..] => number("PACE_A"),
-            [Op::AttendLatent(_), ..] => number("PACE_B"),
-            _ => number("PACE_Q"),
-        };
         latency::project(self.queue, choice.tile, input, weight, output, latency::Extras { norm, early_micros });
     }
 
@@ -203,6 +202,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
         let cache = self.model.caches[op.cache.0];
         attention::grouped(self.queue, self.batch, op, GroupedOperands { queries, keys, values, output, cache });
+        self.wait_micros = 2.0 * SHORT_WAIT_MICROS;
     }
 
     fn attend_latent(&mut self, op: &ops::AttendLatent) {
@@ -212,6 +212,10 @@ impl<'a, 'card> Pass<'a, 'card> {
             (weights.vector(op.latent_norm), expansions[&op.cache], caches[op.cache.0]);
         let operands = LatentOperands { queries, latent, output, latent_norm, expansion, cache };
         attention::latent(self.queue, self.batch, op, operands);
+        // With more rows its blocks fill the SMs, and the projection starts late.
+        if self.batch.tokens <= 2 {
+            self.wait_micros = 3.0 * SHORT_WAIT_MICROS;
+        }
     }
 
     fn choice(&self, layer: Layer) -> Choice {

@@ -3,7 +3,7 @@
 use octavo_ops::{Routing, Scoring, reference};
 use octavo_resolver::Card;
 
-use super::{Groups, Router, Routes, group};
+use super::{Groups, Router, Routes};
 use crate::checks::{Case, Reader, Scene, Size, Trial, Work, row_error};
 use crate::error::{Error, Result};
 use crate::tensor::{Logits, Ptr};
@@ -95,12 +95,12 @@ pub(crate) fn cases(_card: &Card) -> Vec<Case> {
     ];
     let mut cases = Vec::new();
     for (size, model, routing, held, shared, tokens) in models {
-        for (kind, scores) in scores {
+        // A few tokens have a kernel of their own.
+        for ((kind, scores), tokens) in scores.into_iter().flat_map(|it| [(it, 7), (it, 32), (it, tokens)]) {
             let held = held.clone();
-            cases.push(Case::new(format!("routing {model}, {kind}"), size, move |scene| {
+            cases.push(Case::new(format!("routing {model}, {kind}, {tokens} tokens"), size, move |scene| {
                 let random = RandomRouter::new(scene, routing, (held.clone(), shared), (tokens, Some(2)), scores)?;
-                let routes = random.router.route(&mut scene.queue, tokens);
-                let groups = group(&mut scene.queue, routes, held.len() + shared, 8);
+                let (routes, groups) = random.router.sort(&mut scene.queue, tokens, 8);
                 Ok(Trial::new(Work::default(), move |read| {
                     judge_groups(read, routes, groups)?;
                     judge_routes(read, routes, &random)

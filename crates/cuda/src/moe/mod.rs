@@ -4,9 +4,11 @@ pub(crate) mod checks;
 
 use octavo_ops::{Routing, Scoring};
 
-use crate::launch::Kernel;
+use crate::launch::{Kernel, Launch};
 use crate::queue::Queue;
 use crate::tensor::{Logits, Ptr};
+
+const MAX_THREADS: usize = 1024;
 
 /// Each token's experts: its routed ones, best first, and then the shared ones. A token and a slot make a *pair*,
 /// numbered `token * slots + slot`.
@@ -92,39 +94,55 @@ impl Router {
         RouterArgument { logits, bias, positions, logit_stride, first_held, scale, unused: 0 }
     }
 
-    /// Room for the routes, which a kernel has yet to fill.
-    pub(crate) fn reserve(&self, queue: &mut Queue, tokens: usize) -> Routes {
-        let slots = self.slots();
-        let (experts, weights) = (queue.scratch::<i32>(tokens * slots), queue.scratch::<f32>(tokens * slots));
-        Routes { tokens, slots, experts, weights }
-    }
-
-    pub(crate) fn route(&self, queue: &mut Queue, tokens: usize) -> Routes {
-        const TOKENS_A_BLOCK: usize = 4;
-        let routes = self.reserve(queue, tokens);
-        let kernel = self.specialise(Kernel::new("moe/route.cu"));
-        let launch = kernel.launch([tokens.div_ceil(TOKENS_A_BLOCK), 1, 1], 32 * TOKENS_A_BLOCK);
-        queue.push(launch.value(self.argument()).ptr(routes.experts).ptr(routes.weights).int(tokens));
-        routes
+    /// Chooses each token's experts, and sorts the pairs among the rank's matrices.
+    pub(crate) fn sort(&self, queue: &mut Queue, tokens: usize, tile_tokens: usize) -> (Routes, Groups) {
+        let (slots, matrices) = (self.slots(), self.held.len() + self.shared);
+        let pairs = tokens * slots;
+        let routes =
+            Routes { tokens, slots, experts: queue.scratch::<i32>(pairs), weights: queue.scratch::<f32>(pairs) };
+        let groups = Groups::reserve(queue, routes, matrices, tile_tokens);
+        let sorting = |kernel: Kernel, blocks, threads| {
+            kernel.with("MATRICES", matrices).with("THREADS", threads).launch([blocks, 1, 1], threads)
+        };
+        let routing =
+            |launch: Launch| launch.value(self.argument()).ptr(routes.experts).ptr(routes.weights).int(tokens);
+        if tokens <= MAX_THREADS / 32 {
+            let threads = (32 * tokens.next_power_of_two().max(8)).max(matrices.next_multiple_of(32));
+            let launch = sorting(self.specialise(Kernel::new("moe/route_and_group.cu")), 1, threads);
+            queue.push(routing(launch).value(groups.argument()));
+        } else {
+            let kernel = self.specialise(Kernel::new("moe/route.cu"));
+            queue.push(routing(kernel.launch([tokens.div_ceil(4), 1, 1], 4 * 32)));
+            let launch = sorting(Kernel::new("moe/group.cu"), pairs.div_ceil(4096).min(queue.card.sms), MAX_THREADS);
+            queue.push(launch.value(groups.argument()).ptr(routes.experts).int(pairs));
+        }
+        (routes, groups)
     }
 }
 
-/// Sorts the pairs among a rank's `experts` groups, shared ones included.
-pub(crate) fn group(queue: &mut Queue, routes: Routes, experts: usize, tile_tokens: usize) -> Groups {
-    let pairs = routes.tokens * routes.slots;
-    let with_padding = (pairs + experts.min(pairs) * (tile_tokens - 1)) / tile_tokens;
-    let max_tiles = with_padding.min(experts * routes.tokens.div_ceil(tile_tokens));
-    let groups = Groups {
-        tile_tokens,
-        max_tiles,
-        tile_count: queue.scratch::<i32>(1),
-        tiles: queue.scratch::<[i32; 2]>(max_tiles),
-        pairs: queue.scratch::<i32>(max_tiles * tile_tokens),
-        places: queue.scratch::<i32>(pairs),
-    };
-    let blocks = pairs.div_ceil(4096).min(queue.card.sms);
-    let launch = Kernel::new("moe/group.cu").with("EXPERTS", experts).launch([blocks, 1, 1], 1024);
-    let launch = launch.ptr(routes.experts).int(pairs).int(tile_tokens).int(max_tiles);
-    queue.push(launch.ptr(groups.tile_count).ptr(groups.tiles).ptr(groups.pairs).ptr(groups.places));
-    groups
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct GroupsArgument([Ptr; 4], [i32; 2]);
+
+impl Groups {
+    fn reserve(queue: &mut Queue, routes: Routes, matrices: usize, tile_tokens: usize) -> Self {
+        let pairs = routes.tokens * routes.slots;
+        let with_padding = (pairs + matrices.min(pairs) * (tile_tokens - 1)) / tile_tokens;
+        let max_tiles = with_padding.min(matrices * routes.tokens.div_ceil(tile_tokens));
+        Self {
+            tile_tokens,
+            max_tiles,
+            tile_count: queue.scratch::<i32>(1),
+            tiles: queue.scratch::<[i32; 2]>(max_tiles),
+            pairs: queue.scratch::<i32>(max_tiles * tile_tokens),
+            places: queue.scratch::<i32>(pairs),
+        }
+    }
+
+    fn argument(&self) -> GroupsArgument {
+        GroupsArgument(
+            [self.tile_count, self.tiles, self.pairs, self.places],
+            [self.tile_tokens as i32, self.max_tiles as i32],
+        )
+    }
 }

@@ -24,7 +24,9 @@ impl AddNorm {
     pub(crate) fn queue(self, queue: &mut Queue) {
         let width = self.partial.rows.width;
         let chunks = width.div_ceil(8);
-        let threads = chunks.div_ceil(chunks.div_ceil(512)).next_multiple_of(32);
+        // A token that has an SM to itself waits less with more threads.
+        let most_threads = if self.tokens <= queue.card.sms { 1024 } else { 512 };
+        let threads = chunks.div_ceil(chunks.div_ceil(most_threads)).next_multiple_of(32);
         let rows = |rows: Option<Rows>| rows.map_or([0; 2], |rows| [rows.start.0, rows.stride as u64]);
         let fp8 = self.fp8_output.map_or([0; 3], |fp8| [fp8.values.0, fp8.scales.0, fp8.scale_stride as u64]);
         let kernel = Kernel::new("norm/add_norm.cu").with("WIDTH", width).with("THREADS", threads);

@@ -30,23 +30,13 @@ pub(crate) fn case(name: String, size: Size, layer: Layer, tokens: usize, choice
 pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let mut cases = Vec::new();
     for (shape, layer, sizes) in super::shapes::all() {
-        for (backend, (size, tokens)) in BACKENDS.into_iter().flat_map(|b| sizes.iter().map(move |&size| (b, size))) {
-            let sweep = size == Size::Timed && crate::knob("sweep");
-            let candidates = backend.1.candidates(card, &layer, tokens).into_iter();
+        for (backend, (size, tokens)) in Backend::ALL.into_iter().flat_map(|b| sizes.iter().map(move |&size| (b, size)))
+        {
             // `latency` is checked at every size, but worth timing only where it might win.
             let size =
-                if backend.1 == Backend::Latency && tokens > 128 && size == Size::Timed { Size::Full } else { size };
-            for choice in
-                candidates.take(if sweep || (size == Size::Small && crate::knob("sweep")) { usize::MAX } else { 1 })
-            {
-                let mut name = format!("{} {shape}, {tokens} tokens", backend.0);
-                if crate::knob("sweep") {
-                    let t = |t: octavo_resolver::Tile| {
-                        format!("{}x{}/{}c{}s{}", t.tokens, t.rows, t.split, t.cluster, t.stages)
-                    };
-                    name += &format!(" [{} {}]", t(choice.tile), t(choice.down_tile));
-                }
-                cases.push(case(name, size, layer, tokens, choice));
+                if backend == Backend::Latency && tokens > 128 && size == Size::Timed { Size::Full } else { size };
+            if let Some(&choice) = backend.candidates(card, &layer, tokens).first() {
+                cases.push(case(format!("{backend} {shape}, {tokens} tokens"), size, layer, tokens, choice));
             }
         }
     }
@@ -62,9 +52,6 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     cases
 }
-
-const BACKENDS: [(&str, Backend); 3] =
-    [("latency", Backend::Latency), ("deepgemm", Backend::DeepGemm), ("cutlass", Backend::Cutlass)];
 
 /// A product's input, and how the back end rounds it.
 #[derive(Clone, Copy)]

@@ -22,7 +22,6 @@ pub(super) fn launch(card: &Card, product: &Product) -> Launch {
     let shared_bytes = tile.deepgemm_shared_bytes(out_buffers);
     let kernel = product
         .kernel("gemm/deepgemm/dense.cu", "moe/deepgemm/grouped.cu")
-        .with("TRIAL", usize::from(crate::knob("nopeek")) + 2 * usize::from(crate::knob("t2")))
         .flag("GATHERS", product.gathers)
         .with("CLUSTER", tile.cluster)
         .with("OUT_BUFFERS", out_buffers)
@@ -52,5 +51,5 @@ pub(super) fn launch(card: &Card, product: &Product) -> Launch {
 
 fn byte_map(start: Ptr, shape: [usize; 2], stride: usize, tile_rows: usize) -> TensorMap {
     let (shape, strides, tile) = (shape.to_vec(), vec![stride], vec![STEP_BYTES, tile_rows]);
-    TensorMap { start, value_bytes: 1, shape, strides, tile, swizzle_bytes: STEP_BYTES }
+    TensorMap { start, value_bytes: 1, shape, strides, tile, swizzle_bytes: STEP_BYTES, fetches_ahead: true }
 }

@@ -4,7 +4,7 @@ use octavo_ops::Matrix;
 use octavo_resolver::{Card, Choice, Tile};
 
 use crate::launch::{Kernel, Launch, TensorMap};
-use crate::moe::{self, Router};
+use crate::moe::Router;
 use crate::queue::Queue;
 use crate::tensor::{Input, Logits, Partial, Ptr, Rows, Weight};
 
@@ -80,11 +80,11 @@ fn by_token(
     let [gate_up, down] = Stream::pair(queue.card, choice, weights);
     let (tokens, slots) = (input.tokens, router.slots());
     let (down, output) = (Stream { slots, ..down }, queue.scratch_rows(tokens, down.weight.matrix.rows));
-    let kernel = router.specialise(gate_up.kernel("moe/latency/by_token_gate_up.cu")).flag("WARM", crate::knob("warm"));
+    let kernel = router.specialise(gate_up.kernel("moe/latency/by_token_gate_up.cu"));
     let launch = gate_up.launch(kernel, [tokens * slots, gate_up.row_blocks(), 1]).value(router.argument());
     queue.push(launch.ptr(input.rows.start).int(input.rows.stride).ptr(inner.start));
 
-    let kernel = router.specialise(down.kernel("moe/latency/by_token_down.cu")).flag("LATE", !crate::knob("early"));
+    let kernel = router.specialise(down.kernel("moe/latency/by_token_down.cu"));
     let launch = down.launch(kernel, [tokens, down.row_blocks(), 1]);
     queue.push(launch.value(router.argument()).ptr(inner.start).ptr(output.start));
     Partial::whole(output)
@@ -99,8 +99,7 @@ fn by_expert(
     inner: Rows,
 ) -> Partial {
     let [gate_up, down] = Stream::pair(queue.card, choice, weights);
-    let routes = router.route(queue, input.tokens);
-    let groups = moe::group(queue, routes, gate_up.weight.matrix.groups, choice.tile.tokens);
+    let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
     let output = queue.scratch_rows(groups.max_tiles * groups.tile_tokens, down.weight.matrix.rows);
     for (stream, from, to) in [(gate_up, input.rows, inner), (down, inner, output)] {
         let kernel = stream.kernel("moe/latency/by_expert.cu").with("SLOTS", routes.slots);
@@ -124,7 +123,7 @@ struct Stream {
 
 impl Stream {
     fn new(card: &Card, tile: Tile, weight: Weight) -> Self {
-        Self { tile, weight, gated: false, slots: 1, uses_tma: card.has_clusters() && !crate::knob("no-tma") }
+        Self { tile, weight, gated: false, slots: 1, uses_tma: card.has_clusters() }
     }
 
     fn pair(card: &Card, choice: Choice, [gate_up, down]: [Weight; 2]) -> [Self; 2] {
@@ -177,6 +176,7 @@ impl Stream {
             strides: vec![matrix.row_bytes()],
             tile: vec![128, row_tiles * if self.gated { 8 } else { 16 }],
             swizzle_bytes: 128,
+            fetches_ahead: false,
         };
         if self.uses_tma { launch.tensor_map(map) } else { launch.value([0u64; 16]) }.value([values, scales])
     }

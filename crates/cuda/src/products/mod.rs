@@ -50,9 +50,6 @@ pub(crate) fn experts(
 ) -> Partial {
     match choice.backend {
         Backend::Latency => latency::experts(queue, choice, input, router, [gate_up, down]),
-        Backend::DeepGemm | Backend::Cutlass => {
-            let routes = router.route(queue, input.tokens);
-            tiled::experts(queue, choice, input, routes, [gate_up, down])
-        }
+        Backend::DeepGemm | Backend::Cutlass => tiled::experts(queue, choice, input, router, [gate_up, down]),
     }
 }

@@ -5,7 +5,7 @@ use octavo_resolver::{Backend, Choice, Tile};
 
 use super::{cutlass, deepgemm};
 use crate::launch::{Kernel, Launch};
-use crate::moe::{self, Groups, Routes};
+use crate::moe::{Groups, Router, Routes};
 use crate::queue::Queue;
 use crate::tensor::{Fp8Rows, Input, Logits, Partial, Ptr, Rows, Weight};
 
@@ -27,11 +27,11 @@ pub(super) fn experts(
     queue: &mut Queue,
     choice: Choice,
     input: Input,
-    routes: Routes,
+    router: &Router,
     weights: [Weight; 2],
 ) -> Partial {
     assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
-    let groups = moe::group(queue, routes, weights[0].matrix.groups, choice.tile.tokens);
+    let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
     let products = gated(queue, choice, input, Tokens::Sorted(routes, groups), weights);
     Partial { terms: routes.slots, places: Some(groups.places), ..products }
 }

@@ -1,10 +1,10 @@
 //! The smallest batches are tuned inside a whole step. There a kernel loads its weights while its neighbours run, so
 //! what matters is whether they all fit on an SM together, which the timing of one layer cannot see.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use octavo_ops::{Matrix, MatrixId, Op, Program};
-use octavo_resolver::{Backend, Choice, Facts, Layer, Plan, Preferences, TunedConfig, resolve};
+use octavo_resolver::{Backend, Choice, Facts, Layer, Plan, Preferences, Tile, TunedConfig, resolve};
 
 use super::{Entrant, LATENCY_ALONE, Tuner};
 use crate::error::{Error, Result};
@@ -20,6 +20,7 @@ const CONTEXT_TOKENS: usize = 1024;
 const ROOM: Needs = Needs { scratch_bytes: 256 << 20, table_bytes: 0 };
 /// A step is timed more steadily than a layer, and a layer is a small part of it.
 const NOISE: f64 = 1.002;
+const ROUNDS: usize = 3;
 
 impl Tuner {
     /// Revises what [`Self::tune`] recorded. Gives each batch size, with the microseconds that the model's first
@@ -33,7 +34,7 @@ impl Tuner {
         sizes.map(|tokens| self.descend(&program, plan.clone(), tokens, config)).collect()
     }
 
-    /// Tries each layer's candidates in turn, and keeps any that shortens the step.
+    /// Tries each layer's candidates, and then the neighbours of those that won, and keeps any that shortens the step.
     fn descend(
         &mut self,
         program: &Program,
@@ -52,24 +53,36 @@ impl Tuner {
             fits.then_some(queue.launches).ok_or_else(|| Error::Setup("the model is too wide to tune in a step".into()))
         };
         let before = self.step_micros(&launches_under(plan.clone())?)?;
-        let mut best = before;
-        for layer in Layer::all(program).into_iter().filter(|layer| *layer != Layer::head(program)) {
-            let candidates = Backend::Latency.candidates(&card, &layer, tokens);
-            let trials = candidates.iter().map(|&choice| launches_under(with_choice(&plan, &layer, tokens, choice)));
-            self.bench.kernels.prepare(&trials.collect::<Result<Vec<_>>>()?.concat())?;
-            let (untouched, mut kept) = (plan.choice(&layer, tokens), None);
-            // The first product's alternatives come first, so each of the second's meets the first's winner.
-            for candidate in candidates.iter().copied() {
-                let choice = combined(candidates[0], kept.unwrap_or(untouched), candidate);
-                let micros = self.step_micros(&launches_under(with_choice(&plan, &layer, tokens, choice))?)?;
-                if micros * NOISE < best && self.passes(&layer, Entrant { tokens, choice }, &mut HashMap::new())? {
-                    (best, kept) = (micros, Some(choice));
+        let (mut best, mut tried) = (before, HashSet::new());
+        let mut improving: Vec<_> = Layer::all(program).into_iter().filter(|it| *it != Layer::head(program)).collect();
+        for round in 0..ROUNDS {
+            let mut trials = Vec::new();
+            for layer in improving.drain(..) {
+                let current = plan.choice(&layer, tokens);
+                let mut choices = if round == 0 { Backend::Latency.candidates(&card, &layer, tokens) } else { vec![] };
+                choices.extend(neighbours(&layer, current));
+                choices
+                    .retain(|&it| it != current && it.backend.accepts(&card, &layer, it) && tried.insert((layer, it)));
+                trials.extend(choices.into_iter().map(|choice| (layer, current, choice)));
+            }
+            let ahead = trials.iter().map(|(layer, _, it)| launches_under(with_choice(&plan, layer, tokens, *it)));
+            self.bench.kernels.prepare(&ahead.collect::<Result<Vec<_>>>()?.concat())?;
+            for (layer, origin, choice) in trials {
+                let choice = combined(origin, plan.choice(&layer, tokens), choice);
+                let trial = with_choice(&plan, &layer, tokens, choice);
+                let micros = self.step_micros(&launches_under(trial.clone())?)?;
+                if micros * NOISE < best {
+                    (best, plan) = (micros, trial);
+                    improving.push(layer);
                 }
             }
-            if let Some(choice) = kept {
-                let alone = self.bench.time(&Entrant { tokens, choice }.case(&layer))?;
-                config.record(&layer, tokens, &[(choice, alone.as_secs_f64() * 1e6)]);
-                plan = with_choice(&plan, &layer, tokens, choice);
+            improving.dedup();
+        }
+        for layer in Layer::all(program).into_iter().filter(|it| *it != Layer::head(program)) {
+            let entrant = Entrant { tokens, choice: plan.choice(&layer, tokens) };
+            if tried.iter().any(|it| it.0 == layer) && self.passes(&layer, entrant, &mut HashMap::new())? {
+                let alone = self.bench.time(&entrant.case(&layer))?;
+                config.record(&layer, tokens, &[(entrant.choice, alone.as_secs_f64() * 1e6)]);
             }
         }
         Ok((tokens, before, best))
@@ -82,14 +95,46 @@ impl Tuner {
     }
 }
 
-/// A candidate that varies only the second product, with the first product as it is now.
-fn combined(guess: Choice, current: Choice, candidate: Choice) -> Choice {
-    let varies_down = candidate.tile == guess.tile && candidate.down_tile != guess.down_tile;
-    if varies_down && current.tile.tokens == candidate.tile.tokens {
-        Choice { tile: current.tile, ..candidate }
-    } else {
-        candidate
+/// Choices that differ from this one in one product's tile, by one move. The kernels may not accept them all.
+fn neighbours(layer: &Layer, choice: Choice) -> Vec<Choice> {
+    let moves = |matrix: Matrix, tile: Tile| {
+        let Tile { rows, split, cluster, stages, .. } = tile;
+        let moved = [
+            Tile { rows: 2 * rows, stages: stages.div_ceil(2), ..tile },
+            Tile { rows: 2 * rows, split: split.div_ceil(2), ..tile },
+            Tile { rows: rows / 2, stages: 2 * stages, ..tile },
+            Tile { split: 2 * split, stages: stages.div_ceil(2), ..tile },
+            Tile { split: split.div_ceil(2), stages: 2 * stages, ..tile },
+            Tile { split: split.div_ceil(2), ..tile },
+            Tile { stages: stages + stages.div_ceil(3), ..tile },
+            Tile { stages: stages - stages.div_ceil(3), ..tile },
+            Tile { cluster: cluster / 2, ..tile },
+        ];
+        // No warp should be idle, and no stage of its ring.
+        let steps = matrix.row_bytes() / 128;
+        let busy = moved.into_iter().filter(move |it| (1..=steps).contains(&(it.split * it.cluster)));
+        busy.map(move |it| Tile { stages: it.stages.min(steps.div_ceil(it.split * it.cluster)), ..it })
+    };
+    match *layer {
+        _ if choice.backend != Backend::Latency => Vec::new(),
+        Layer::Project(matrix) | Layer::Logits(matrix) => {
+            moves(matrix, choice.tile).map(|tile| Choice { tile, down_tile: tile, ..choice }).collect()
+        }
+        Layer::Mlp { gate_up, down } | Layer::Experts { gate_up, down, .. } => {
+            let second = moves(down, choice.down_tile).map(|down_tile| Choice { down_tile, ..choice });
+            moves(gate_up, choice.tile).map(|tile| Choice { tile, ..choice }).chain(second).collect()
+        }
     }
+}
+
+/// A candidate that changes one product of `origin`, with the other as it is now.
+fn combined(origin: Choice, current: Choice, candidate: Choice) -> Choice {
+    if (current.backend, current.tile.tokens) != (candidate.backend, candidate.tile.tokens) {
+        return candidate;
+    }
+    let newer =
+        |tile: fn(&Choice) -> Tile| if tile(&candidate) == tile(&origin) { tile(&current) } else { tile(&candidate) };
+    Choice { tile: newer(|it| it.tile), down_tile: newer(|it| it.down_tile), ..candidate }
 }
 
 fn with_choice(plan: &Plan, layer: &Layer, tokens: usize, choice: Choice) -> Plan {

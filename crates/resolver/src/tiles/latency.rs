@@ -138,7 +138,9 @@ impl Product<'_> {
     fn tiles(&self) -> Vec<Tile> {
         let rows = self.guess_rows();
         let per_sm = (self.blocks(rows) * self.cluster(rows)).div_ceil(self.card.sms);
-        let warps = (16 / per_sm).clamp(if steps(&self.matrix) >= 32 { 8 } else { 4 }, 16).max(self.slots);
+        // Blocks that start early pile up on the first free SMs. If there are few, they must be too large for that.
+        let warps = if per_sm <= 2 && self.slots == 1 { 16 } else { 16 / per_sm };
+        let warps = warps.max(if steps(&self.matrix) >= 32 { 8 } else { 4 }).max(self.slots);
         let resident =
             self.copies * self.slots * self.matrix.rows * self.matrix.row_bytes() <= RESIDENT_BYTES * self.card.sms;
         let ring = if resident { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };

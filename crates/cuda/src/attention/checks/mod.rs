@@ -19,8 +19,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut add = |size, method: Method, heads: Heads, step: &Step| {
         let portable = if method.hopper == best.hopper { "" } else { ", portable" };
-        let trial = if method.trial == [0; 3] { String::new() } else { format!(" {:?}", method.trial) };
-        let name = format!("{}-{} {heads}, {}{portable}{trial}", heads.family(), step.kind(), step.name);
+        let name = format!("{}-{} {heads}, {}{portable}", heads.family(), step.kind(), step.name);
         let setting = Setting { method, heads, step: step.clone(), thorough: size == Size::Small };
         cases.push(Case::new(name, size, move |scene| setting.build(scene)));
     };
@@ -70,29 +69,6 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     add(Size::Timed, best, DEEPSEEK, &Step::decodes(128, 4096));
 
-    for (heads, rows, context, trials) in [
-        (DEEPSEEK_RANK, 1, 1152, &[[0, 0, 1], [0, 40, 0], [0, 40, 1], [160, 0, 1], [0, 0, 20], [0, 0, 30]][..]),
-        (DEEPSEEK_RANK, 8, 1152, &[[0, 40, 0], [0, 4, 0], [2, 42, 1], [80, 0, 0], [320, 0, 0]]),
-        (DEEPSEEK_RANK, 32, 1152, &[[0, 40, 0], [0, 3, 0], [160, 0, 0]]),
-        (DEEPSEEK_RANK, 128, 4096, &[[0, 40, 0], [0, 3, 0], [0, 5, 0], [2, 42, 0], [0, 0, 20], [0, 0, 30]]),
-        (LLAMA, 128, 1152, &[[3, 4, 1], [2, 4, 1]]),
-    ] {
-        trials
-            .iter()
-            .for_each(|&trial| add(Size::Timed, Method { trial, ..best }, heads, &Step::decodes(rows, context)));
-    }
-    if best.hopper {
-        for heads in [LLAMA, DEEPSEEK_RANK] {
-            for rows in [1, 8, 128] {
-                add(Size::Timed, methods[1], heads, &Step::decodes(rows, 1152));
-            }
-        }
-        for heads in [LLAMA, DEEPSEEK_RANK] {
-            for trial in [[12, 0, 0]] {
-                add(Size::Timed, Method { trial, ..best }, heads, &Step::chunks(8, 0, 1024));
-            }
-        }
-    }
     cases
 }
 

@@ -53,14 +53,6 @@ impl Setting {
         }
     }
 
-    fn keep_one(&self, scene: &mut Scene) {
-        if let Some(index) = (self.method.trial[2] / 10).checked_sub(1) {
-            let kept = scene.queue.launches[index].clone();
-            scene.end_setup();
-            scene.queue.push(kept);
-        }
-    }
-
     fn grouped(&self, scene: &mut Scene, heads: usize, kv_heads: usize, head_dim: usize) -> Result<Trial> {
         let (batch, stage) = Stage::new(scene, self, head_dim, vec![head_dim; 2 * kv_heads])?;
         let (width, kv_width, scale) = (heads * head_dim, kv_heads * head_dim, 1.0 / (head_dim as f32).sqrt());
@@ -85,7 +77,6 @@ impl Setting {
             output,
         };
         self.method.grouped(&mut scene.queue, &batch, &op, operands);
-        self.keep_one(scene);
 
         let bytes = 2 * (2 * kv_width * stage.context_tokens() + 2 * (width + kv_width) * batch.tokens);
         let work = Work { bytes, bf16_flops: 4 * width * pairs(&stage.sequences), ..Work::default() };
@@ -145,7 +136,6 @@ impl Setting {
         };
         scene.end_setup();
         self.method.latent(&mut scene.queue, &batch, &op, operands);
-        self.keep_one(scene);
 
         let values = (LATENT + ROTARY) * stage.context_tokens() + heads * (QUERY + VALUE) * batch.tokens;
         let products = pairs(&self.step.decodes) * (2 * LATENT + ROTARY)
