@@ -12,6 +12,7 @@ from yardstick.check import logprob_errors, reply_matches
 MODELS = ROOT / "tests/models"
 # The yardstick's limits on the mean error of log-probabilities, by the precision of the activations.
 LIMIT_16_BIT, LIMIT_FP8 = 0.25, 0.95
+TINY = ("--device", "cuda", "--max-num-seqs", 1, "--max-num-batched-tokens", 32, "--kv-cache-memory-bytes", 1 << 20)
 CARDS = {
     "h100": {},
     "l40": {"GPUSIM_CAPABILITY": "89", "GPUSIM_SHARED_BYTES": "101376"},
@@ -129,3 +130,81 @@ def test_what_cannot_run_is_refused_before_a_weight_is_read(octavo, simulator, f
     assert result.returncode != 0
     assert message in result.stderr
     assert "weights loaded" not in result.stdout + result.stderr
+
+
+def broken(simulator, breakage):
+    return simulator | {"OCTAVO_BREAK": breakage}
+
+
+@pytest.mark.parametrize(("breakage", "symptom"), [("scale", "% from the reference"), ("wait", "running kernels")])
+def test_a_broken_back_end_is_left_out_of_the_plan(launch, simulator, breakage, symptom):
+    server = launch(MODELS / "deepseek-v3-mini", "--served-model-name", "mini", *TINY, env=broken(simulator, breakage))
+    assert symptom in server.wait_for_log("deepgemm failed the self-check.*")[0]
+    assert "does not cover" not in server.log()
+    metrics = server.request("/metrics")[1]
+    assert 'fallback_info{kernel="deepgemm"' in metrics
+    assert ',kernel="cutlass"' in metrics and ',kernel="deepgemm"' not in metrics
+
+
+@pytest.mark.parametrize(
+    ("breakage", "flags", "message"),
+    [
+        ("bias", (), "the self-check failed for routing"),
+        ("scale", ("--strict-kernels",), "--strict-kernels lets no other kernel stand in"),
+        ("scale", ("--moe-backend", "deepgemm"), "--moe-backend deepgemm asks for deepgemm"),
+    ],
+)
+def test_a_broken_kernel_that_nothing_may_replace_ends_start_up(octavo, simulator, breakage, flags, message):
+    result = octavo("serve", MODELS / "deepseek-v3-mini", "--port", 0, *TINY, *flags, env=broken(simulator, breakage))
+    assert result.returncode != 0
+    assert message in result.stderr and "self-check" in result.stderr
+
+
+def test_a_pass_is_remembered_for_its_card_alone(launch, simulator, tmp_path):
+    (tmp_path / "kernels").symlink_to(f"{simulator['OCTAVO_CACHE_DIR']}/kernels")
+    env = simulator | {"OCTAVO_CACHE_DIR": str(tmp_path), "GPUSIM_CARDS": "2"}
+
+    def checks_run(card):
+        flags = ("--max-num-batched-tokens", 1, "--devices", card)
+        return int(launch(MODELS / "mixtral-mini", *TINY, *flags, env=env).wait_for_log(r"(\d+) checks passed")[1])
+
+    first, again, elsewhere = map(checks_run, [0, 0, 1])
+    assert first == elsewhere > again == 0
+
+
+@pytest.mark.parametrize("model", ["deepseek-v3-mini", "mixtral-mini"])
+def test_batch_invariance_gives_the_same_bits_alone_in_company_from_the_cache_and_recomputed(launch_on_gpu, model):
+    prompt = [20 + index * index % 200 for index in range(70)]
+
+    def distinct_scores(*flags):
+        server = launch_on_gpu(model, *flags)
+
+        def complete(tokens, **more):
+            body = {"model": "mini", "prompt": tokens, "max_tokens": 4, "logprobs": 0, "temperature": 0}
+            body |= {"ignore_eos": True, "return_tokens_as_token_ids": True}
+            return server.post("/v1/completions", body | more)["choices"][0]["logprobs"]
+
+        alone = complete(prompt)
+        with ThreadPoolExecutor(3) as clients:
+            _, cold, cached = clients.map(
+                lambda it: complete(it[0], **it[1]), [(prompt[:39:-1], {}), (prompt, {"cache_salt": "a"}), (prompt, {})]
+            )
+        assert server.metric("vllm:prefix_cache_hits_total") > 0
+        # As after a preemption, the tokens that were decoded become a prompt's.
+        output = [int(token.removeprefix("token_id:")) for token in alone["tokens"]]
+        recomputed = complete(prompt + output[:-1], max_tokens=1, cache_salt="b")
+        return {tuple(it["token_logprobs"]) for it in (alone, cold, cached)}, recomputed["token_logprobs"]
+
+    scores, recomputed = distinct_scores("--batch-invariant")
+    assert [it[-1:] for it in scores] == [tuple(recomputed)]
+    assert len(distinct_scores()[0]) > 1
+
+
+def test_a_report_holds_the_machine_the_checks_and_the_timings(octavo, simulator, tmp_path):
+    names = ["add-norm 7168 wide, 1 terms, 1 tokens", "deepgemm dense 704x256 block, 3 tokens", "mla-decode 20 heads"]
+    env = broken(simulator, "wait") | {"GPUSIM_MEMORY_MB": "16"}
+    assert octavo("doctor", "--report", tmp_path / "report", "--only", *names, env=env).returncode != 0
+    report = json.loads((tmp_path / "report").read_text())
+    assert (report["version"], report["machine"]["card"]["capability"]) == (1, 90)
+    assert ["failure" in check for check in report["checks"]] == [False, False, True]
+    assert [timing["name"] for timing in report["timings"] if timing["micros"] >= 0] == names[:1]

@@ -6,7 +6,12 @@
 struct RowParts {
   int first, count;
 
-  INLINE RowParts(const Step& step, int share_size, int row) {
+  INLINE RowParts(const Step& step, const Parts& parts, int share_size, int row) {
+    if constexpr (BY_ROW) {
+      first = row * parts.shares + row;
+      count = ceil_div(tiles_of(step, row), share_tiles(parts, tiles_of(step, row)));
+      return;
+    }
     const int start = tiles_before(step, min(row, step.decodes)), tiles = tiles_of(step, row);
     first = start / share_size + row;
     count = tiles > 0 ? (start + tiles - 1) / share_size + row + 1 - first : 0;

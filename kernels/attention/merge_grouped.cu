@@ -8,7 +8,7 @@ extern "C" __global__ void merge_grouped(Step step, Parts parts, Rows output, in
   let_next_start();
   const int row = blockIdx.y, thread = blockIdx.x * blockDim.x + threadIdx.x, piece = min(thread / spread, PIECES - 1);
   const bool stores = thread == piece * spread;
-  const RowParts row_parts(step, share_tiles(parts, tiles_before(step, step.decodes)), row);
+  const RowParts row_parts(step, parts, share_tiles(parts, tiles_before(step, step.decodes)), row);
   wait_for_inputs();
   const uint4 merged =
       merge_piece<HEADS, HEAD_DIM, 5>(parts, row_parts, piece / HEAD_PIECES, piece % HEAD_PIECES, spread);

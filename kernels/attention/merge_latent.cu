@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
   const int rows = MOST_ROWS / spread, own_row = threadIdx.x / spread / PIECES, piece = threadIdx.x / spread % PIECES;
   const int share_size = share_tiles(parts, tiles_before(step, step.decodes));
   for (int first_row = blockIdx.z * rows; first_row < step.decodes; first_row += gridDim.z * rows) {
-    const RowParts row_parts(step, share_size, first_row + own_row);
+    const RowParts row_parts(step, parts, share_size, first_row + own_row);
     wait_for_inputs();
     const uint4 own = merge_piece<HEADS, LATENT, 3>(parts, row_parts, head, piece, spread);
     if ((threadIdx.x & spread - 1) == 0) merged[own_row][piece] = own;

@@ -1,16 +1,20 @@
 // How decode rows' contexts are dealt out. They are cut into tiles and laid end to end, and each block takes an equal
 // *share* of that line, however uneven the rows are. What a share finds for one row is a *part*, numbered share + row.
 //
-// Every warp works this out for itself from the positions, while earlier kernels still run. Constant: TILE_TOKENS.
+// Every warp works this out for itself from the positions, while earlier kernels still run.
+//
+// With BY_ROW each row is a line of its own, so that its parts follow from its position alone, and all of its context
+// is read from the cache. Constants: TILE_TOKENS, BY_ROW.
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/step.cuh"
+#include "common/launch.cuh"
 #include "common/tma.cuh"
 
 struct Parts {
   bf16* values;       // [part, head, width], already divided by their total
   float* log_totals;  // [part, head], base 2
-  int shares;
+  int shares;         // of a line
   int least_tiles;  // in a share
 };
 
@@ -38,6 +42,45 @@ struct Cursor {
   int table, page;  // the row's first entry in the page tables, and the tile's page
 
   INLINE Cursor(const Step& step, const Parts& parts, int share) {
+    if constexpr (BY_ROW) {
+      start_in_row(step, parts, share);
+    } else {
+      start_in_line(step, parts, share);
+    }
+  }
+
+  INLINE int part_tiles() const { return min(tiles_left, (position - first_token) / TILE_TOKENS + 1); }
+  INLINE bool ends_part() const { return tiles_left == 1 || first_token + TILE_TOKENS > position; }
+
+  // The tile's tokens from `first_new` to before `end_new` are this step's.
+  INLINE int first_new() const { return max(cached - first_token, 0); }
+  INLINE int end_new() const { return min(position + 1 - first_token, TILE_TOKENS); }
+
+  INLINE void advance(const Step& step) {
+    first_token += TILE_TOKENS;
+    if (--tiles_left <= 0) return;
+    if (first_token > position) {
+      do ++row;
+      while (step.positions[row] < 0);
+      enter_row(step);
+    }
+    find_page(step);
+  }
+
+ private:
+  INLINE void start_in_row(const Step& step, const Parts& parts, int share) {
+    row = share / parts.shares;
+    const int tiles = tiles_of(step, row), size = share_tiles(parts, tiles), skipped = share % parts.shares * size;
+    tiles_left = min(size, tiles - skipped);
+    if (tiles_left <= 0) return;
+    position = step.positions[row], cached = position + 1;
+    table = step.slots[row] * step.table_stride;
+    first_token = skipped * TILE_TOKENS;
+    find_page(step);
+    wait_for_inputs();
+  }
+
+  INLINE void start_in_line(const Step& step, const Parts& parts, int share) {
     // The slots arrive with the positions, which spares a trip to memory.
     if (lane_id() < step.decodes) asm volatile("prefetch.global.L1 [%0];" ::"l"(step.slots + lane_id()));
     const int all_tiles = tiles_before(step, step.decodes), size = share_tiles(parts, all_tiles);
@@ -64,25 +107,6 @@ struct Cursor {
     find_page(step);
   }
 
-  INLINE int part_tiles() const { return min(tiles_left, (position - first_token) / TILE_TOKENS + 1); }
-  INLINE bool ends_part() const { return tiles_left == 1 || first_token + TILE_TOKENS > position; }
-
-  // The tile's tokens from `first_new` to before `end_new` are this step's.
-  INLINE int first_new() const { return max(cached - first_token, 0); }
-  INLINE int end_new() const { return min(position + 1 - first_token, TILE_TOKENS); }
-
-  INLINE void advance(const Step& step) {
-    first_token += TILE_TOKENS;
-    if (--tiles_left <= 0) return;
-    if (first_token > position) {
-      do ++row;
-      while (step.positions[row] < 0);
-      enter_row(step);
-    }
-    find_page(step);
-  }
-
- private:
   INLINE void find_page(const Step& step) { page = step.page_tables[table + first_token / PAGE_TOKENS]; }
 
   INLINE void enter_row(const Step& step) {

@@ -1,4 +1,4 @@
-// Rotates the chunks' keys, and writes them and the values to the cache. Constants: KV_HEADS, HEAD_DIM.
+// Rotates the later rows' keys, and writes them and the values to the cache. Constants: KV_HEADS, HEAD_DIM.
 // A block takes a row, and its threads a piece each.
 #include "attention/grouped.cuh"
 #include "common/launch.cuh"
@@ -13,7 +13,7 @@ extern "C" __global__ void store_grouped(Step step, Rows keys, Rows values, u8* 
   wait_for_inputs();
   fresh.load(step, keys, values, row, kv_head);
   const uint4 piece = fresh.as_stored();
-  if (thread >= KV_HEADS * 2 * HEAD_PIECES) return;
+  if (thread >= KV_HEADS * 2 * HEAD_PIECES || cache_row < 0) return;
   *reinterpret_cast<uint4*>(planes + fresh.offset(token)) = piece;
   for (int later = token + 1; later < end; ++later) *reinterpret_cast<uint4*>(planes + fresh.offset(later)) = {};
 }

@@ -20,6 +20,7 @@ mod sampling;
 mod tensor;
 mod tune;
 
+pub use checks::self_check::{SELF_CHECK_COMMAND, run_self_check};
 pub use checks::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub use error::Error;
 pub use executor::{Footprint, GpuExecutor, Settings};

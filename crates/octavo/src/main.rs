@@ -38,7 +38,9 @@ enum Command {
     /// Show the kernels and the memory that a model would use; needs no GPU and no weights
     Plan(Box<plan::PlanArgs>),
     /// Check the driver, the libraries and the GPU, and every kernel against the reference
-    #[command(after_help = "Examples:\n  octavo doctor\n  octavo doctor --only deepgemm routing")]
+    #[command(
+        after_help = "Examples:\n  octavo doctor\n  octavo doctor --only deepgemm routing\n  octavo doctor --report b200.json"
+    )]
     Doctor(doctor::DoctorArgs),
     /// Time a model's kernels on this GPU, and write the fastest to a config
     Tune(Box<tune::TuneArgs>),
@@ -65,6 +67,9 @@ fn run() -> Result<()> {
     let words =
         std::env::args_os().map(|word| word.into_string().map_err(|word| anyhow::anyhow!("{word:?} is not UTF-8")));
     let words: Vec<String> = words.collect::<Result<_>>()?;
+    if words.get(1).is_some_and(|command| command == octavo_cuda::SELF_CHECK_COMMAND) {
+        return octavo_cuda::run_self_check().context("only `octavo serve` starts this command; try `octavo doctor`");
+    }
     // `serve` also takes vLLM's flags and spellings, so clap alone reads it only to show its help.
     if let [_, command, flags @ ..] = words.as_slice()
         && command == "serve"

@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::program::{CacheId, Columns};
 use crate::weights::{MatrixId, VectorId};
 
@@ -124,14 +126,14 @@ pub struct Experts {
 }
 
 /// How router logits become experts and weights, all in f32. Ties go to the lower id.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Routing {
     pub experts: usize,
     pub top_k: usize,
     pub scoring: Scoring,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scoring {
     /// The largest logits win, and a softmax over the winners weighs them.
     Softmax,

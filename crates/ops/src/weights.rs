@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 /// The side of the square that shares a block scale, and the width of an activation's scale group.
 pub const SCALE_BLOCK: usize = 128;
 
@@ -12,7 +14,7 @@ pub struct MatrixId(pub usize);
 pub struct VectorId(pub usize);
 
 /// How a matrix is stored. An FP8 value is its E4M3 byte times its f32 scale.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Format {
     /// Scales are `[groups, ceil(rows / 128), ceil(cols / 128)]`.
     Fp8Block,
@@ -38,7 +40,7 @@ impl Format {
 }
 
 /// `[groups, rows, cols]`, row-major. Rows are outputs, columns are inputs, and groups are experts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Matrix {
     pub groups: usize,
     pub rows: usize,

@@ -7,7 +7,7 @@ use octavo_ops::Matrix;
 use serde::{Deserialize, Serialize};
 
 /// Everything about a layer's products that decides how fast a kernel runs them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Layer {
     Project(Matrix),
     /// A router's or the head's product, whose result stays f32.
@@ -58,7 +58,7 @@ impl FromStr for Backend {
 }
 
 /// The part of a product that one block computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tile {
     pub tokens: usize,
     /// Weight rows; gate and up rows both count.
@@ -71,7 +71,7 @@ pub struct Tile {
     pub stages: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Choice {
     pub backend: Backend,
     /// For the layer's only product, or for gate and up.

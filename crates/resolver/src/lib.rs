@@ -2,6 +2,7 @@
 
 mod card;
 mod choice;
+mod invariant;
 mod layers;
 mod plan;
 mod resolve;
@@ -11,6 +12,6 @@ mod tuned;
 pub use card::Card;
 pub use choice::{Backend, Choice, Layer, Tile};
 pub use layers::HEAD_TOKENS;
-pub use plan::{LayerPlan, Plan, Range};
+pub use plan::{Attention, Family, Fault, LayerPlan, Plan, Range};
 pub use resolve::{Facts, PlanError, Preferences, Wish, resolve};
 pub use tuned::TunedConfig;

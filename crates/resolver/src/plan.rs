@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::card::Card;
 use crate::choice::{Backend, Choice, Layer};
 
@@ -11,8 +13,35 @@ use crate::choice::{Backend, Choice, Layer};
 pub struct Plan {
     pub card: Card,
     pub layers: Vec<LayerPlan>,
+    pub attention: Attention,
+    /// No sum's order depends on the batch.
+    pub batch_invariant: bool,
+    /// The kernels that it does without, since they failed their checks.
+    pub faults: Vec<Fault>,
     /// What else the user should know.
     pub notes: Vec<String>,
+}
+
+/// A family of attention kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attention {
+    /// WGMMA and the copy engine.
+    Hopper,
+    Portable,
+}
+
+/// Kernels that others can stand in for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Products(Backend),
+    HopperAttention,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault {
+    pub family: Family,
+    /// The check that failed, and how.
+    pub reason: String,
 }
 
 #[derive(Clone, Debug)]
@@ -54,6 +83,21 @@ impl LayerPlan {
     pub fn backends(&self) -> impl Iterator<Item = (usize, Backend)> {
         let runs = self.ranges.chunk_by(|a, b| a.choice.backend == b.choice.backend);
         runs.filter_map(<[_]>::last).map(|range| (range.max_tokens, range.choice.backend))
+    }
+}
+
+impl Attention {
+    pub fn best(card: &Card) -> Self {
+        if card.capability == 90 { Self::Hopper } else { Self::Portable }
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Products(backend) => backend.fmt(f),
+            Self::HopperAttention => f.write_str("hopper-attention"),
+        }
     }
 }
 

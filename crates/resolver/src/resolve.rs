@@ -4,7 +4,8 @@ use octavo_ops::Program;
 
 use crate::card::Card;
 use crate::choice::{Backend, Choice, Layer};
-use crate::plan::{LayerPlan, Plan, Range};
+use crate::invariant;
+use crate::plan::{Attention, Family, Fault, LayerPlan, Plan, Range};
 use crate::tuned::TunedConfig;
 
 /// The oldest cards with bf16 tensor cores and asynchronous copies.
@@ -31,6 +32,11 @@ pub struct Preferences {
     pub not_at_all: Vec<Wish>,
     /// Outranks the built-in configs.
     pub tuned: Option<TunedConfig>,
+    pub batch_invariant: bool,
+    /// A kernel that fails its check ends start-up, even where another could stand in.
+    pub strict_kernels: bool,
+    /// What the checks have found so far.
+    pub faults: Vec<Fault>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,7 +64,10 @@ pub fn resolve(facts: Facts<'_>) -> Result<Plan, PlanError> {
     let built_in = TunedConfig::built_in(card)?;
     let configs: Vec<_> = preferences.tuned.iter().chain(&built_in).collect();
     let layers = layers.into_iter().map(|layer| plan_layer(facts, &configs, layer)).collect::<Result<Vec<_>, _>>()?;
-    Ok(Plan { card: card.clone(), notes: notes(facts, &layers), layers })
+    let Preferences { batch_invariant, faults, .. } = preferences.clone();
+    let is_faulty = faults.iter().any(|fault| fault.family == Family::HopperAttention);
+    let attention = if is_faulty { Attention::Portable } else { Attention::best(card) };
+    Ok(Plan { card: card.clone(), attention, batch_invariant, faults, notes: notes(facts, &layers), layers })
 }
 
 fn plan_layer(facts: Facts<'_>, configs: &[&TunedConfig], layer: Layer) -> Result<LayerPlan, PlanError> {
@@ -73,12 +82,18 @@ fn plan_layer(facts: Facts<'_>, configs: &[&TunedConfig], layer: Layer) -> Resul
     }
     let allowed: Vec<_> = Backend::ALL.into_iter().filter(|&backend| refused(backend).is_none()).collect();
 
-    let range = |max_tokens| {
+    let best = |tokens, allowed: &[Backend]| {
         let measured = |config: &&TunedConfig| {
-            Some((config.fastest(facts.card, &layer, max_tokens, &allowed)?, config.describe(facts.card)))
+            Some((config.fastest(facts.card, &layer, tokens, allowed)?, config.describe(facts.card)))
         };
-        let guessed = || Some((rule_of_thumb(facts.card, &layer, max_tokens, &allowed)?, RULE_OF_THUMB.into()));
-        let (choice, source) = configs.iter().find_map(measured).or_else(guessed)?;
+        let guessed = || Some((rule_of_thumb(facts.card, &layer, tokens, allowed)?, RULE_OF_THUMB.into()));
+        configs.iter().find_map(measured).or_else(guessed)
+    };
+    let range = |max_tokens| {
+        let (choice, source) = match facts.preferences.batch_invariant {
+            true => invariant::choose(facts.card, &layer, max_tokens, &allowed, best)?,
+            false => best(max_tokens, &allowed)?,
+        };
         Some(Range { max_tokens, choice, source })
     };
     let Some(ranges) = layer.sizes(facts.program, facts.step_tokens).map(range).collect::<Option<Vec<_>>>() else {
@@ -93,7 +108,10 @@ fn plan_layer(facts: Facts<'_>, configs: &[&TunedConfig], layer: Layer) -> Resul
 }
 
 fn refusal(facts: Facts<'_>, backend: Backend, layer: &Layer) -> Option<String> {
-    let Preferences { forced, not_for_experts, not_at_all, .. } = facts.preferences;
+    let Preferences { forced, not_for_experts, not_at_all, faults, .. } = facts.preferences;
+    if let Some(fault) = faults.iter().find(|fault| fault.family == Family::Products(backend)) {
+        return Some(format!("it failed the self-check ({})", fault.reason));
+    }
     let displacing = forced.iter().filter(|wish| wish.backend != backend);
     let for_experts = displacing.chain(not_for_experts.iter().filter(|wish| wish.backend == backend));
     let mut against =
@@ -122,6 +140,12 @@ fn notes(facts: Facts<'_>, layers: &[LayerPlan]) -> Vec<String> {
             true => format!("{by} selects {backend} for the experts; dense layers are not affected"),
             false => format!("{by} has no effect, since this model has no experts"),
         });
+    }
+    for Fault { family, reason } in facts.preferences.faults.iter().filter(|it| it.family == Family::HopperAttention) {
+        notes.push(format!("{family} is off: it failed the self-check ({reason})"));
+    }
+    if facts.preferences.batch_invariant {
+        notes.push("--batch-invariant keeps each layer, and attention, to one order of sums at every size".into());
     }
     if let Some(source) = facts.preferences.tuned.as_ref().map(|config| config.describe(facts.card))
         && ranges().all(|range| range.source != source)

@@ -4,11 +4,14 @@
 mod arguments;
 pub(crate) mod checks;
 mod decode;
+mod invariant;
 mod prefill;
 
 use octavo_ops::{Attend, AttendLatent, Op};
-use octavo_resolver::Card;
+use octavo_resolver::{Attention, Card, Plan};
+use serde::{Deserialize, Serialize};
 
+use self::decode::Cut;
 use crate::batch::{Batch, Cache};
 use crate::error::Result;
 use crate::launch::Kernel;
@@ -90,40 +93,48 @@ impl Expansion {
     }
 }
 
-pub(crate) fn grouped(queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {
-    Method::best(queue.card).grouped(queue, batch, op, operands);
-}
-
-pub(crate) fn latent(queue: &mut Queue, batch: &Batch, op: &AttendLatent, operands: LatentOperands) {
-    Method::best(queue.card).latent(queue, batch, op, operands);
-}
-
-/// The choices that follow from the card. The checks make others too.
-#[derive(Clone, Copy, Debug)]
-struct Method {
+/// The choices that follow from the plan. The checks make others too.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Method {
     /// WGMMA and the copy engine, in place of the portable kernels.
     hopper: bool,
-    /// The most keys and values that latent attention expands at once.
-    expanded_bytes: usize,
+    batch_invariant: bool,
+    /// The most scratch memory for one round's expanded keys and values, or for its rows' parts.
+    round_bytes: usize,
 }
 
 impl Method {
     fn best(card: &Card) -> Self {
-        Self { hopper: card.capability == 90, expanded_bytes: 256 << 20 }
+        Self { hopper: Attention::best(card) == Attention::Hopper, batch_invariant: false, round_bytes: 256 << 20 }
     }
 
-    fn grouped(self, queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {
+    pub(crate) fn of(plan: &Plan) -> Self {
+        let (hopper, batch_invariant) = (plan.attention == Attention::Hopper, plan.batch_invariant);
+        Self { hopper, batch_invariant, ..Self::best(&plan.card) }
+    }
+
+    pub(crate) fn is_hopper(self) -> bool {
+        self.hopper
+    }
+
+    pub(crate) fn grouped(self, queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {
+        if self.batch_invariant {
+            return invariant::grouped(queue, self, batch, op, operands);
+        }
         if batch.decodes > 0 {
-            queue.scope(|queue| decode::grouped(queue, self, batch, op, operands));
+            queue.scope(|queue| decode::grouped(queue, self, Cut::Shares, batch, op, operands));
         }
         if !batch.chunks.is_empty() {
             prefill::grouped(queue, self, batch, op, operands);
         }
     }
 
-    fn latent(self, queue: &mut Queue, batch: &Batch, op: &AttendLatent, operands: LatentOperands) {
+    pub(crate) fn latent(self, queue: &mut Queue, batch: &Batch, op: &AttendLatent, operands: LatentOperands) {
+        if self.batch_invariant {
+            return invariant::latent(queue, self, batch, op, operands);
+        }
         if batch.decodes > 0 {
-            queue.scope(|queue| decode::latent(queue, self, batch, op, operands));
+            queue.scope(|queue| decode::latent(queue, self, Cut::Shares, batch, op, operands));
         }
         if !batch.chunks.is_empty() {
             queue.scope(|queue| prefill::latent(queue, self, batch, op, operands));

@@ -19,13 +19,17 @@ const TILE_KEYS: usize = 2 * PAGE_TOKENS;
 /// Jobs that run together should read no more KV than stays in L2.
 const SECTION_BYTES: usize = 24 << 20;
 
-pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Attend, operands: GroupedOperands) {
+/// Puts the rows after the batch's decodes in the cache.
+pub(super) fn store_grouped(queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {
     const THREADS: usize = 128;
     let grid = [batch.tokens - batch.decodes, (op.kv_heads * op.head_dim / 4).div_ceil(THREADS), 1];
     let kernel = Kernel::new("attention/store_grouped.cu").with("KV_HEADS", op.kv_heads).with("HEAD_DIM", op.head_dim);
     let launch = kernel.launch(grid, THREADS).value(step(batch)).value(strided(operands.keys));
     queue.push(launch.value(strided(operands.values)).ptr(operands.cache.start));
+}
 
+pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Attend, operands: GroupedOperands) {
+    store_grouped(queue, batch, op, operands);
     let spans: Vec<_> = batch.chunks.iter().map(|&chunk| Span { chunk, pages: 0..context_pages(chunk) }).collect();
     let shape = Shape { kv_heads: op.kv_heads, group: op.heads / op.kv_heads, head_dim: op.head_dim, expanded: false };
     let prefill = argument(operands.queries, operands.output, operands.cache.start, op.softmax_scale);
@@ -40,7 +44,7 @@ pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &Atte
     queue.push(launch.value(step(batch)).value(new_latents(op, operands)).ptr(cache.start).int(batch.tokens));
 
     let page_bytes = op.heads * plane_bytes(PLAIN + VALUE, PAGE_TOKENS);
-    let round_pages = (method.expanded_bytes / page_bytes).clamp(1, cache.pages);
+    let round_pages = (method.round_bytes / page_bytes).clamp(1, cache.pages);
     let prefill = Prefill {
         expanded: queue.scratch::<u8>(round_pages * page_bytes),
         // After a head's sums come a peak and a total for each lane of a quad.

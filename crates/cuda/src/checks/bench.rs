@@ -7,6 +7,7 @@ use std::time::Duration;
 use octavo_resolver::Card;
 use rayon::prelude::*;
 
+use super::read::KeptWeights;
 use super::{Case, ROW_ERROR_LIMIT, Reader, Scene};
 use crate::driver::{Event, Gpu, Kernels};
 use crate::error::{Error, Result};
@@ -40,6 +41,7 @@ pub(super) fn rehearse<R>(card: &Card, build: Build<R>) -> Result<Rehearsal<R>> 
 pub(crate) struct Bench {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) kernels: Kernels,
+    kept_weights: KeptWeights,
 }
 
 /// Launches whose inputs are on the GPU.
@@ -51,7 +53,7 @@ pub(crate) struct Staged<R> {
 
 impl Bench {
     pub(crate) fn new(gpu: Arc<Gpu>) -> Result<Self> {
-        Ok(Self { kernels: Kernels::new(&gpu)?, gpu })
+        Ok(Self { kernels: Kernels::new(&gpu)?, gpu, kept_weights: KeptWeights::default() })
     }
 
     /// Fills the cache on every core. A kernel that does not compile fails its own cases later.
@@ -68,10 +70,14 @@ impl Bench {
         let staged = self.stage(&case.build, 0)?;
         self.kernels.run(&staged.launches)?;
         self.gpu.stream().finish()?;
-        match (staged.result.judge)(&Reader(self.gpu.stream()))? {
+        match (staged.result.judge)(&self.reader())? {
             error if error <= ROW_ERROR_LIMIT => Ok(error),
             error => Err(Error::Wrong(format!("a row is {:.2}% from the reference", 100.0 * error))),
         }
+    }
+
+    pub(crate) fn reader(&self) -> Reader<'_> {
+        Reader(self.gpu.stream(), &self.kept_weights)
     }
 
     /// The time of one run, in a graph of runs that follow each other as a model's layers do.

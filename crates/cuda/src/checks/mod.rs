@@ -1,11 +1,14 @@
 //! Every kernel against the plain reference. One list of cases serves `doctor`, `bench kernels` and the compile test.
 
 mod bench;
+#[cfg(debug_assertions)]
+pub(crate) mod breakage;
 #[cfg(test)]
 mod compile_test;
 mod read;
 mod runner;
 mod scene;
+pub(crate) mod self_check;
 
 pub(crate) use bench::Bench;
 use octavo_resolver::Card;

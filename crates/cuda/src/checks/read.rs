@@ -1,5 +1,9 @@
 //! Brings a check's inputs and results back to the host, as f32.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use bytemuck::Pod;
 use half::bf16;
 use octavo_ops::{Matrix, SCALE_BLOCK, reference};
@@ -9,7 +13,15 @@ use crate::driver::Stream;
 use crate::error::Result;
 use crate::tensor::{Fp8Rows, Partial, Ptr, Rows, Weight};
 
-pub(crate) struct Reader<'a>(pub(super) &'a Stream);
+const MOST_KEPT_BYTES: usize = 2 << 30;
+/// Enough of a random weight's first bytes to tell its seed from any other.
+const TELLING_BYTES: usize = 64;
+
+/// The random weights that were read last. A layer's cases draw the same ones, and reading takes longer than judging.
+#[derive(Default)]
+pub(super) struct KeptWeights(RefCell<HashMap<(Matrix, Vec<u8>), Arc<Vec<u8>>>>);
+
+pub(crate) struct Reader<'a>(pub(super) &'a Stream, pub(super) &'a KeptWeights);
 
 impl Reader<'_> {
     pub(crate) fn values<T: Pod>(&self, start: Ptr, count: usize) -> Result<Vec<T>> {
@@ -49,10 +61,18 @@ impl Reader<'_> {
         Ok(sum)
     }
 
-    /// One group of a weight.
+    /// One group of a weight that a scene drew.
     pub(crate) fn weight(&self, weight: Weight, group: usize) -> Result<HostWeight> {
         let matrix = Matrix { groups: 1, ..weight.matrix };
-        let values = self.values(weight.values.add_bytes(group * matrix.bytes()), matrix.bytes())?;
+        let (start, mut kept) = (weight.values.add_bytes(group * matrix.bytes()), self.1.0.borrow_mut());
+        let key = (matrix, self.values(start, matrix.bytes().min(TELLING_BYTES))?);
+        if !kept.contains_key(&key) {
+            if kept.values().map(|values| values.len()).sum::<usize>() + matrix.bytes() > MOST_KEPT_BYTES {
+                kept.clear();
+            }
+            kept.insert(key.clone(), Arc::new(self.values(start, matrix.bytes())?));
+        }
+        let values = kept[&key].clone();
         let scales = self.values(weight.scales.add::<f32>(group * matrix.scale_count()), matrix.scale_count())?;
         Ok(HostWeight { matrix, values, scales })
     }
@@ -60,7 +80,7 @@ impl Reader<'_> {
 
 pub(crate) struct HostWeight {
     matrix: Matrix,
-    values: Vec<u8>,
+    values: Arc<Vec<u8>>,
     scales: Vec<f32>,
 }
 

@@ -1,7 +1,7 @@
 //! What `doctor` and `bench kernels` call.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use octavo_resolver::Card;
 
@@ -15,6 +15,8 @@ pub struct CheckOptions {
     pub device: usize,
     /// Only the cases whose names hold one of these; all of them when empty.
     pub only: Vec<String>,
+    /// Not the cases with these names.
+    pub except: Vec<String>,
     /// Only a mini model's shapes.
     pub small: bool,
     /// Cases to pass over. After a trap the GPU is lost to this process, and another can go on from there.
@@ -59,6 +61,7 @@ pub struct Outcome {
     pub name: String,
     /// The worst sampled row's error, which is within the limit; or what went wrong.
     pub result: Result<f32>,
+    pub time: Duration,
 }
 
 #[derive(Debug)]
@@ -73,9 +76,10 @@ pub struct Timing {
 
 /// Checks kernels against the reference. Fails, after reporting the case at fault, if the GPU is lost.
 pub fn check_kernels(options: &CheckOptions, mut report: impl FnMut(Outcome)) -> Result<()> {
-    let (mut bench, cases) = select(options, |case| !options.small || case.size == Size::Small)?;
+    let (mut bench, cases) = select(options, |_| true)?;
     for case in cases {
-        report(Outcome { result: bench.check(&case), name: case.name });
+        let started = Instant::now();
+        report(Outcome { result: bench.check(&case), time: started.elapsed(), name: case.name });
         bench.gpu.stream().finish()?;
     }
     Ok(())
@@ -95,7 +99,8 @@ pub fn time_kernels(options: &CheckOptions, mut report: impl FnMut(Timing)) -> R
 fn select(options: &CheckOptions, wanted: impl Fn(&Case) -> bool) -> Result<(Bench, Vec<Case>)> {
     let bench = Bench::new(Gpu::open(options.device)?)?;
     let named = |case: &Case| options.only.is_empty() || options.only.iter().any(|part| case.name.contains(part));
-    let cases = cases(&bench.gpu.card).into_iter().filter(|case| named(case) && wanted(case));
+    let allowed = |case: &Case| !options.except.contains(&case.name) && (!options.small || case.size == Size::Small);
+    let cases = cases(&bench.gpu.card).into_iter().filter(|case| named(case) && allowed(case) && wanted(case));
     let cases: Vec<_> = cases.skip(options.skip).collect();
     bench.compile_ahead(&cases)?;
     Ok((bench, cases))

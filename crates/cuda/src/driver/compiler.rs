@@ -130,6 +130,8 @@ impl Unit {
                 kernel: kernel.to_string(),
                 log: format!("there is no file kernels/{file}"),
             })?;
+            #[cfg(debug_assertions)]
+            let text = crate::checks::breakage::apply(kernel, text);
             if headers.insert(file, text).is_none() {
                 pending.extend(text.lines().filter_map(|line| line.strip_prefix("#include \"")?.split('"').next()));
             }

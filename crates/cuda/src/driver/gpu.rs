@@ -91,6 +91,16 @@ impl Gpu {
         Ok((version / 1000, version % 1000 / 10))
     }
 
+    pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
+        let (mut device, mut uuid) = (0, [0u8; 16]);
+        // SAFETY: the ordinal is in range, a UUID is 16 bytes, and each call writes only its first argument.
+        unsafe {
+            sys::cuDeviceGet(&mut device, self.ordinal as i32).while_doing("describing the GPU")?;
+            sys::cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), device).while_doing("describing the GPU")?;
+        }
+        Ok(uuid)
+    }
+
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Allocation> {
         let mut start = 0;
         // SAFETY: the call writes only `start`.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use octavo_engine::{Admission, Capacity, Row, Step, Work};
 use octavo_ops::{Program, WeightSource};
-use octavo_resolver::{Facts, Preferences, resolve};
+use octavo_resolver::{Facts, Plan, Preferences, resolve};
 
 use super::lists::{Lists, Seat};
 use super::pipeline::Pipeline;
@@ -14,6 +14,7 @@ use super::rehearsal::{Footprint, Rehearsal, graph_sizes};
 use super::slots::MAX_DRAFTS;
 use super::{GpuExecutor, Lane};
 use crate::batch::PAGE_TOKENS;
+use crate::checks::self_check;
 use crate::driver::{Event, Gpu, Kernels};
 use crate::error::{Error, Result};
 use crate::memory::Memory;
@@ -73,21 +74,32 @@ impl GpuExecutor {
         }
         let mut capacity = settings.capacity(program)?;
         let gpu = Gpu::open(settings.device)?;
-        let plan = resolve(Facts { card: &gpu.card, program, step_tokens: capacity.step_tokens, preferences })?;
-        plan.to_string().lines().for_each(|line| tracing::info!("{line}"));
-        let rehearsal = Rehearsal::new(program, &plan, &capacity)?;
-        let footprint = rehearsal.footprint;
+        let facts = Facts { card: &gpu.card, program, step_tokens: capacity.step_tokens, preferences };
+        let mut planned = Planned::new(facts, &capacity)?;
+        let footprint = planned.rehearsal.footprint;
         count_pages(&gpu, settings, &footprint, footprint.fixed_bytes())?;
 
+        // The self-check runs while the weights load if both fit, and has ended before the KV cache is sized.
+        let gpus = std::slice::from_ref(&gpu);
+        let overlaps = gpu.free_bytes()? >= footprint.fixed_bytes() + self_check::bytes(program);
+        if !overlaps {
+            planned.check(gpus, facts, &capacity)?;
+        }
         let (mut memory, mut kernels) = (Memory::on(&gpu), Kernels::new(&gpu)?);
         let weights = Weights::allocate(&mut memory, program)?;
         std::thread::scope(|scope| {
-            let compiling = scope.spawn(|| compile(&gpu, &mut kernels, &rehearsal));
+            let compiling = scope.spawn(|| {
+                if overlaps {
+                    planned.check(gpus, facts, &capacity)?;
+                }
+                compile(&gpu, &mut kernels, &planned.rehearsal)
+            });
             let loaded = load(&gpu, &weights, source, &footprint);
             loaded.and(compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })?;
 
-        let workspace = Workspace::new(&mut memory, rehearsal.needs)?;
+        let Planned { plan, rehearsal: Rehearsal { needs, footprint, .. } } = planned;
+        let workspace = Workspace::new(&mut memory, needs)?;
         let model = Model::new(&mut memory, program, weights, &plan, capacity.step_tokens)?;
         kernels.run(&model.finishing)?;
         gpu.stream().finish()?;
@@ -138,6 +150,32 @@ impl GpuExecutor {
                 let fix = "check the checkpoint's weights and scales, and run `octavo doctor`";
                 return Err(Error::Wrong(format!("the warm-up's {kind} step gave logits that are not finite; {fix}")));
             }
+        }
+        Ok(())
+    }
+}
+
+/// A plan, and what serving by it takes.
+struct Planned {
+    plan: Plan,
+    rehearsal: Rehearsal,
+}
+
+impl Planned {
+    fn new(facts: Facts<'_>, capacity: &Capacity) -> Result<Self> {
+        let plan = resolve(facts)?;
+        plan.to_string().lines().for_each(|line| tracing::info!("{line}"));
+        Ok(Self { rehearsal: Rehearsal::new(facts.program, &plan, capacity)?, plan })
+    }
+
+    /// Plans again without whatever fails the self-check, until all passes on every card.
+    fn check(&mut self, gpus: &[Arc<Gpu>], facts: Facts<'_>, capacity: &Capacity) -> Result<()> {
+        let mut preferences = facts.preferences.clone();
+        while let Some(fault) =
+            self_check::find_fault(gpus, facts, &self.plan, &self.rehearsal.launches.keys().collect())?
+        {
+            preferences.faults.push(fault);
+            *self = Self::new(Facts { preferences: &preferences, ..facts }, capacity)?;
         }
         Ok(())
     }

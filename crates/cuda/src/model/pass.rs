@@ -4,7 +4,7 @@ use octavo_ops::{self as ops, Columns, MatrixId, Op};
 use octavo_resolver::{Backend, Choice, Layer};
 
 use super::Model;
-use crate::attention::{self, GroupedOperands, LatentOperands};
+use crate::attention::{GroupedOperands, LatentOperands, Method};
 use crate::batch::Batch;
 use crate::moe::Router;
 use crate::norm::{self, AddNorm};
@@ -201,7 +201,8 @@ impl<'a, 'card> Pass<'a, 'card> {
     fn attend(&mut self, op: &ops::Attend) {
         let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
         let cache = self.model.caches[op.cache.0];
-        attention::grouped(self.queue, self.batch, op, GroupedOperands { queries, keys, values, output, cache });
+        let operands = GroupedOperands { queries, keys, values, output, cache };
+        Method::of(&self.model.plan).grouped(self.queue, self.batch, op, operands);
         self.wait_micros = 2.0 * SHORT_WAIT_MICROS;
     }
 
@@ -211,7 +212,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         let (latent_norm, expansion, cache) =
             (weights.vector(op.latent_norm), expansions[&op.cache], caches[op.cache.0]);
         let operands = LatentOperands { queries, latent, output, latent_norm, expansion, cache };
-        attention::latent(self.queue, self.batch, op, operands);
+        Method::of(&self.model.plan).latent(self.queue, self.batch, op, operands);
         // With more rows its blocks fill the SMs, and the projection starts late.
         if self.batch.tokens <= 2 {
             self.wait_micros = 3.0 * SHORT_WAIT_MICROS;

@@ -41,9 +41,10 @@ impl RandomRouter {
     ) -> Result<Self> {
         let stride = routing.experts.next_multiple_of(4);
         let mut around = |centre: f32, spread: f32| centre + spread * (scene.rng.f32() + scene.rng.f32() - 1.0);
-        let logits: Vec<_> = (0..tokens * stride).map(|_| around(scores.logit_centre, 2.5)).collect();
+        let choices: Vec<_> = (0..1 << 12).map(|_| with_round_score(around(scores.logit_centre, 2.5))).collect();
         let bias = (routing.scoring != Scoring::Softmax)
             .then(|| (0..routing.experts).map(|_| around(scores.bias_centre, scores.bias_spread)).collect::<Vec<_>>());
+        let logits: Vec<_> = (0..tokens * stride).map(|_| choices[scene.rng.usize(..choices.len())]).collect();
         let positions: Vec<i32> = (0..tokens).map(|token| if Some(token) == padding { -1 } else { 0 }).collect();
         let router = Router {
             routing,
@@ -68,6 +69,14 @@ impl RandomRouter {
             chosen.into_iter().map(|(expert, weight)| (held.contains(&expert).then(|| expert - held.start), weight));
         routed.chain((0..*shared).map(|index| (Some(held.len() + index), 1.0))).collect()
     }
+}
+
+/// A nearby logit whose sigmoid is a whole number of f32's steps at 40. Its sum with such a bias is then far from any
+/// tie, so the last bit of a sound kernel's exponential cannot change the experts.
+fn with_round_score(logit: f32) -> f32 {
+    let step = f64::from(40f32.next_up() - 40.0);
+    let score = (1.0 / (1.0 + f64::from(-logit).exp()) / step).round() * step;
+    (score / (1.0 - score)).ln() as f32
 }
 
 pub(crate) fn cases(_card: &Card) -> Vec<Case> {
@@ -99,16 +108,26 @@ pub(crate) fn cases(_card: &Card) -> Vec<Case> {
         for ((kind, scores), tokens) in scores.into_iter().flat_map(|it| [(it, 7), (it, 32), (it, tokens)]) {
             let held = held.clone();
             cases.push(Case::new(format!("routing {model}, {kind}, {tokens} tokens"), size, move |scene| {
-                let random = RandomRouter::new(scene, routing, (held.clone(), shared), (tokens, Some(2)), scores)?;
-                let (routes, groups) = random.router.sort(&mut scene.queue, tokens, 8);
-                Ok(Trial::new(Work::default(), move |read| {
-                    judge_groups(read, routes, groups)?;
-                    judge_routes(read, routes, &random)
-                }))
+                trial(scene, routing, (held.clone(), shared), tokens, scores)
             }));
         }
     }
     cases
+}
+
+pub(crate) fn trial(
+    scene: &mut Scene,
+    routing: Routing,
+    held: (std::ops::Range<usize>, usize),
+    tokens: usize,
+    scores: Scores,
+) -> Result<Trial> {
+    let random = RandomRouter::new(scene, routing, held, (tokens, Some(2)), scores)?;
+    let (routes, groups) = random.router.sort(&mut scene.queue, tokens, 8);
+    Ok(Trial::new(Work::default(), move |read| {
+        judge_groups(read, routes, groups)?;
+        judge_routes(read, routes, &random)
+    }))
 }
 
 fn judge_routes(read: &Reader, routes: Routes, random: &RandomRouter) -> Result<f32> {

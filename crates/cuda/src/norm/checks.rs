@@ -29,7 +29,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     norms.into_iter().chain(embeddings).collect()
 }
 
-fn add_norm(scene: &mut Scene, tokens: usize, width: usize, terms: usize, fp8: bool) -> Result<Trial> {
+pub(crate) fn add_norm(scene: &mut Scene, tokens: usize, width: usize, terms: usize, fp8: bool) -> Result<Trial> {
     let mut places: Vec<i32> = (0..(tokens * terms) as i32).collect();
     scene.rng.shuffle(&mut places);
     places[0] = -1;
@@ -72,7 +72,7 @@ fn add_norm(scene: &mut Scene, tokens: usize, width: usize, terms: usize, fp8: b
     }))
 }
 
-fn embedding(scene: &mut Scene, width: usize) -> Result<Trial> {
+pub(crate) fn embedding(scene: &mut Scene, width: usize) -> Result<Trial> {
     let (first_id, rows, ids) = (100, 50, [100, 99, 149, 150, 123]);
     let table = scene.random_weight(Matrix { groups: 1, rows, cols: width, format: Format::Bf16 })?;
     let (on_device, output) = (scene.upload(&ids)?, scene.poisoned_rows(ids.len(), width)?);

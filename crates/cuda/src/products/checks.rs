@@ -158,7 +158,7 @@ fn project(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> 
     }))
 }
 
-fn normed(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> Result<Trial> {
+pub(crate) fn normed(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> Result<Trial> {
     let (rows, weight) = (scene.random_rows(tokens, matrix.cols, 3.0)?, scene.random_weight(matrix)?);
     let (norm, output) = (
         InputNorm { weight: scene.random_norm_weight(matrix.cols)?, epsilon: 1e-6 },
@@ -200,7 +200,7 @@ fn mlp(scene: &mut Scene, choice: Choice, tokens: usize, matrices: [Matrix; 2]) 
     }))
 }
 
-fn experts(
+pub(crate) fn experts(
     scene: &mut Scene,
     choice: Choice,
     tokens: usize,

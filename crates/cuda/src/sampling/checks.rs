@@ -24,12 +24,12 @@ pub(crate) fn cases() -> Vec<Case> {
         })
     };
     let mut cases = vec![
-        case(Size::Small, "every setting", 32, 1003, every_setting),
+        every_setting_case(Size::Small, 32, 1003),
         case(Size::Small, "every setting", 3, 4501, |row, index| every_setting(row, 5 * index + 1)),
         case(Size::Small, "cut-offs", 8, 9001, cut_offs),
         case(Size::Full, "cut-offs", 32, 32_000, cut_offs),
-        case(Size::Full, "every setting", 32, 49_155, every_setting),
-        case(Size::Full, "every setting", 32, 163_840, every_setting),
+        every_setting_case(Size::Full, 32, 49_155),
+        every_setting_case(Size::Full, 32, 163_840),
         case(Size::Timed, "plain", 1, 16_160, |_, _| ()),
     ];
     for (rows, vocabulary) in [(1, 129_280), (128, 128_256)] {
@@ -48,6 +48,11 @@ pub(crate) fn cases() -> Vec<Case> {
         ]);
     }
     cases
+}
+
+pub(crate) fn every_setting_case(size: Size, rows: usize, vocabulary: usize) -> Case {
+    let name = format!("sampling every setting, {rows} x {vocabulary}");
+    Case::new(name, size, move |scene| trial(scene, rows, vocabulary, every_setting))
 }
 
 /// One sequence about to draw.

@@ -133,6 +133,9 @@ pub(super) struct DeviceArgs {
     /// Give a request the same bits whatever else is running
     #[arg(long)]
     pub(super) batch_invariant: bool,
+    /// Stop if a GPU kernel fails the start-up check, even where another could stand in
+    #[arg(long)]
+    pub(super) strict_kernels: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -6,8 +6,8 @@ use octavo_cuda::GpuExecutor;
 use octavo_engine::Executor;
 use octavo_model::Weights;
 use octavo_ops::Program;
-use octavo_resolver::LayerPlan;
-use octavo_server::KernelChoice;
+use octavo_resolver::{Fault, LayerPlan, Plan};
+use octavo_server::{Fallback, KernelChoice};
 
 use super::args::{DeviceArgs, Dtype};
 use super::setup::Setup;
@@ -71,14 +71,13 @@ impl Device {
     pub(super) fn problems(self, setup: &Setup) -> Vec<String> {
         let args = &setup.args.device;
         let rules = match self {
-            Self::Cpu => [
+            Self::Cpu => vec![
                 (!args.devices.is_empty(), "--devices names GPUs, but the device is the CPU"),
                 (setup.args.moe.is_forced(), "--moe-backend names GPU kernels, but the device is the CPU"),
                 (setup.moe.tuned.is_some(), "--tuned-config names GPU kernels, but the device is the CPU"),
             ],
-            Self::Gpu => [
+            Self::Gpu => vec![
                 (args.dtype == Dtype::Float32, "--dtype float32 needs --device cpu"),
-                (setup.batch_invariant, "--batch-invariant is not supported on a GPU; the CPU always keeps to it"),
                 (
                     args.tensor_parallel_size > 1,
                     "--tensor-parallel-size needs --device cpu: this version runs on one GPU",
@@ -120,11 +119,16 @@ impl Device {
                 };
                 let (program, weights) = &ranks[0];
                 let executor = GpuExecutor::start(program, weights, &settings, &setup.moe)?;
-                setup.kernels.get_or_init(|| executor.plan().layers.iter().flat_map(kernel_choices).collect());
+                setup.kernels.get_or_init(|| for_metrics(executor.plan()));
                 Ok(Box::new(executor))
             }
         }
     }
+}
+
+fn for_metrics(plan: &Plan) -> (Vec<KernelChoice>, Vec<Fallback>) {
+    let fallback = |fault: &Fault| Fallback { kernel: fault.family.to_string(), reason: fault.reason.clone() };
+    (plan.layers.iter().flat_map(kernel_choices).collect(), plan.faults.iter().map(fallback).collect())
 }
 
 fn kernel_choices(planned: &LayerPlan) -> impl Iterator<Item = KernelChoice> {

@@ -61,6 +61,7 @@ impl MoeArgs {
             not_for_experts: rules_out_deepgemm("VLLM_MOE_USE_DEEP_GEMM"),
             forced: flashinfer_wish(variables, findings),
             tuned,
+            ..Preferences::default()
         }
     }
 }

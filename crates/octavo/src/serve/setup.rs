@@ -21,9 +21,8 @@ pub(super) struct Setup {
     pub(super) args: ServeArgs,
     pub(super) server: octavo_server::Settings,
     pub(super) moe: octavo_resolver::Preferences,
-    pub(super) batch_invariant: bool,
     /// The GPU's plan, once it has started.
-    pub(super) kernels: OnceLock<Vec<octavo_server::KernelChoice>>,
+    pub(super) kernels: OnceLock<(Vec<octavo_server::KernelChoice>, Vec<octavo_server::Fallback>)>,
     draft_tokens: usize,
     chat_template: Option<String>,
     generation_config: Option<SamplingDefaults>,
@@ -33,8 +32,11 @@ impl Setup {
     pub(super) fn new(args: ServeArgs, mut variables: Variables, findings: &mut Findings) -> Self {
         let setup = Self {
             server: args.api.settings(args.model(), &args.text, &mut variables),
-            moe: args.moe.preferences(&mut variables, findings),
-            batch_invariant: variables.is_on("VLLM_BATCH_INVARIANT") || args.device.batch_invariant,
+            moe: octavo_resolver::Preferences {
+                batch_invariant: variables.is_on("VLLM_BATCH_INVARIANT") || args.device.batch_invariant,
+                strict_kernels: args.device.strict_kernels,
+                ..args.moe.preferences(&mut variables, findings)
+            },
             kernels: OnceLock::new(),
             draft_tokens: args.speculation.draft_tokens(findings),
             chat_template: findings.keep(args.text.chat_template()).flatten(),
@@ -90,8 +92,8 @@ impl Setup {
         let text = async { spawn_blocking(move || for_text.load_text(&text_folder)).await? };
         let engine = async { spawn_blocking(move || for_engine.start_engine(device, &model)).await? };
         let (text, engine) = tokio::try_join!(text, engine)?;
-        let kernels = self.kernels.get().cloned().unwrap_or_default();
-        Ok(octavo_server::Model { kernels, ..octavo_server::Model::new(text, engine) })
+        let (kernels, fallbacks) = self.kernels.get().cloned().unwrap_or_default();
+        Ok(octavo_server::Model { kernels, fallbacks, ..octavo_server::Model::new(text, engine) })
     }
 
     fn locate(&self, files: Files) -> Result<PathBuf> {

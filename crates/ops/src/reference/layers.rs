@@ -4,7 +4,17 @@ use crate::program::Rope;
 
 pub fn dot(left: &[f32], right: &[f32]) -> f32 {
     assert_eq!(left.len(), right.len());
-    left.iter().zip(right).map(|(&left, &right)| f64::from(left) * f64::from(right)).sum::<f64>() as f32
+    // Sums side by side fill the vector registers, and the kernel checks take billions of products.
+    let mut sums = [0.0; 16];
+    let mut add = |left: &[f32], right: &[f32]| {
+        for ((sum, &left), &right) in sums.iter_mut().zip(left).zip(right) {
+            *sum += f64::from(left) * f64::from(right);
+        }
+    };
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<16>(), right.as_chunks::<16>());
+    left.iter().zip(right).for_each(|(left, right)| add(left, right));
+    add(left_rest, right_rest);
+    sums.iter().sum::<f64>() as f32
 }
 
 pub fn rms_norm(input: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {

@@ -1,5 +1,7 @@
 //! The narrow number formats.
 
+use std::sync::LazyLock;
+
 use half::{bf16, f16};
 
 use crate::weights::{Format, Matrix, SCALE_BLOCK};
@@ -15,7 +17,6 @@ pub fn decode_e4m3(byte: u8) -> f32 {
     let (exponent, mantissa) = (byte >> 3 & 0xF, byte & 7);
     let significand = if exponent == 0 { 2 * mantissa } else { 8 + mantissa };
     let magnitude = f32::from(significand) * f32::from(1u16 << exponent) / 1024.0;
-    // Random signs would defeat a branch, and the kernel checks decode billions.
     let value = f32::from_bits(magnitude.to_bits() | u32::from(byte & E4M3_SIGN) << 24);
     if (exponent, mantissa) == (15, 7) { f32::NAN } else { value }
 }
@@ -54,13 +55,28 @@ pub fn dequantise_row(matrix: &Matrix, values: &[u8], scales: &[f32], row: usize
         Format::Fp8Block => {
             let block_row = row / matrix.rows * matrix.rows.div_ceil(SCALE_BLOCK) + row % matrix.rows / SCALE_BLOCK;
             let scales = &scales[block_row * matrix.cols.div_ceil(SCALE_BLOCK)..];
-            values.iter().enumerate().map(|(col, &byte)| decode_e4m3(byte) * scales[col / SCALE_BLOCK]).collect()
+            scale_runs(values, SCALE_BLOCK, scales)
         }
-        Format::Fp8Row => values.iter().map(|&byte| decode_e4m3(byte) * scales[row]).collect(),
-        Format::Bf16 => values.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
+        Format::Fp8Row => scale_runs(values, values.len(), &scales[row..]),
+        Format::Bf16 => values.as_chunks().0.iter().map(|&bytes| widen_bf16(bytes)).collect(),
         Format::F16 => values.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
         Format::F32 => values.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
     }
+}
+
+/// Each run of E4M3 bytes times its own scale.
+fn scale_runs(bytes: &[u8], run: usize, scales: &[f32]) -> Vec<f32> {
+    static DECODED: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|byte| decode_e4m3(byte as u8)));
+    let (decoded, mut values) = (&*DECODED, Vec::with_capacity(bytes.len()));
+    for (index, bytes) in bytes.chunks(run).enumerate() {
+        let scale = scales[index];
+        values.extend(bytes.iter().map(|&byte| decoded[usize::from(byte)] * scale));
+    }
+    values
+}
+
+fn widen_bf16(bytes: [u8; 2]) -> f32 {
+    f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)
 }
 
 #[cfg(test)]

@@ -5,7 +5,8 @@ mod trial;
 use octavo_ops::Format;
 use octavo_resolver::Card;
 
-use self::trial::{Heads, Setting};
+pub(crate) use self::trial::Heads;
+use self::trial::Setting;
 use super::Method;
 use crate::checks::{Case, Sequence, Size};
 
@@ -19,7 +20,8 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut add = |size, method: Method, heads: Heads, step: &Step| {
         let portable = if method.hopper == best.hopper { "" } else { ", portable" };
-        let name = format!("{}-{} {heads}, {}{portable}", heads.family(), step.kind(), step.name);
+        let invariant = if method.batch_invariant { ", batch-invariant" } else { "" };
+        let name = format!("{}-{} {heads}, {}{portable}{invariant}", heads.family(), step.kind(), step.name);
         let setting = Setting { method, heads, step: step.clone(), thorough: size == Size::Small };
         cases.push(Case::new(name, size, move |scene| setting.build(scene)));
     };
@@ -41,11 +43,20 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let (one_head, three_pages) = (Heads::Latent { heads: 1, format: Format::Fp8Row }, 96 << 10);
     let in_rounds = Step::new("in rounds", &[], 0, &[(0, 70), (330, 140)]);
     for &method in &methods {
-        add(Size::Small, Method { expanded_bytes: three_pages, ..method }, one_head, &in_rounds);
+        add(Size::Small, Method { round_bytes: three_pages, ..method }, one_head, &in_rounds);
     }
     add(Size::Small, best, Heads::Latent { heads: 20, format: Format::Bf16 }, &Step::decodes(2, 100));
     add(Size::Small, best, Heads::Latent { heads: 64, format: Format::Fp8Block }, &decodes);
     add(Size::Small, best, one_head, &Step::new("only padding", &[], 2, &[]));
+
+    let invariant = Method { batch_invariant: true, ..best };
+    let parted = Step::new("in parts", &[(31, 1), (255, 2), (4200, 1)], 1, &[(0, 9), (250, 14)]);
+    for heads in [Heads::Grouped { heads: 2, kv_heads: 1, head_dim: 64 }, one_head] {
+        let round_bytes = if heads == one_head { 160 << 10 } else { 40 << 10 };
+        methods
+            .iter()
+            .for_each(|it| add(Size::Small, Method { hopper: it.hopper, round_bytes, ..invariant }, heads, &parted));
+    }
 
     let crowd: Vec<_> = (0..600).map(|index| (index * index % 701, 1 + index % 3 / 2)).chain([(30_000, 1)]).collect();
     let crowd = Step::new("1024 uneven rows", &crowd, 223, &[]);
@@ -53,6 +64,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let busy = Step::new("128 decodes and 3 chunks", &[(1100, 1); 128], 0, &[(0, 1024), (700, 324), (0, 1001)]);
     for heads in [LLAMA, GRANITE, DEEPSEEK_RANK, DEEPSEEK] {
         add(Size::Full, best, heads, &crowd);
+        [&crowd, &busy].into_iter().for_each(|step| add(Size::Full, invariant, heads, step));
         methods.iter().for_each(|&method| add(Size::Full, method, heads, &busy));
     }
     for heads in [Heads::Grouped { heads: 8, kv_heads: 1, head_dim: 128 }, DEEPSEEK_RANK] {
@@ -66,10 +78,20 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         for (chunks, cached, tokens) in [(1, 0, 1024), (8, 0, 1024), (1, 0, 8192), (1, 60_000, 500)] {
             add(Size::Timed, best, heads, &Step::chunks(chunks, cached, tokens));
         }
+        add(Size::Timed, invariant, heads, &Step::decodes(32, 1152));
+        add(Size::Timed, invariant, heads, &Step::chunks(1, 0, 1024));
     }
     add(Size::Timed, best, DEEPSEEK, &Step::decodes(128, 4096));
 
     cases
+}
+
+/// For the self-check: that many decode rows of uneven lengths, or else a chunk that crosses tiles of both kinds.
+pub(crate) fn step_case(name: String, method: Method, heads: Heads, decodes: usize) -> Case {
+    let lengths: Vec<_> = (0..decodes).map(|row| (if row == 0 { 600 } else { 29 * row % 150 }, 1)).collect();
+    let step = Step::new("", &lengths, 0, if decodes == 0 { &[(150, 131)] } else { &[] });
+    let setting = Setting { method, heads, step, thorough: false };
+    Case::new(name, Size::Full, move |scene| setting.build(scene))
 }
 
 #[derive(Clone)]

@@ -6,6 +6,7 @@ use half::bf16;
 use octavo_ops::reference::{attend, dot, rms_norm, rotate_halves, rotate_pairs, round_bf16};
 use octavo_ops::{Attend, AttendLatent, CacheId, Columns, Format, Matrix, MatrixId, Rope, VectorId};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::Step;
 use crate::attention::{Expansion, GroupedOperands, LATENT, LatentOperands, Method, PLAIN, ROTARY, VALUE};
@@ -16,8 +17,8 @@ use crate::tensor::Rows;
 
 const EPSILON: f32 = 1e-6;
 
-#[derive(Clone, Copy)]
-pub(super) enum Heads {
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Heads {
     Grouped { heads: usize, kv_heads: usize, head_dim: usize },
     Latent { heads: usize, format: Format },
 }

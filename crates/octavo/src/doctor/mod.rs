@@ -1,9 +1,14 @@
 //! `octavo doctor`: the driver, the libraries and the card, then every kernel against the reference.
 
+mod report;
+
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use octavo_cuda::{CheckOptions, Machine, check_kernels};
+
+use self::report::Report;
 
 #[derive(clap::Args)]
 pub(crate) struct DoctorArgs {
@@ -12,6 +17,9 @@ pub(crate) struct DoctorArgs {
     /// Only the mini models' shapes
     #[arg(long)]
     small: bool,
+    /// Time the kernels too, and write the machine, the checks and the times to this JSON file
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
 }
 
 /// Which kernels, on which GPU.
@@ -30,7 +38,7 @@ pub(crate) struct Selection {
 
 impl Selection {
     pub(crate) fn options(&self, small: bool) -> CheckOptions {
-        CheckOptions { device: self.devices, only: self.only.clone(), small, skip: self.skip }
+        CheckOptions { device: self.devices, only: self.only.clone(), except: Vec::new(), small, skip: self.skip }
     }
 
     pub(crate) fn is_resumed(&self) -> bool {
@@ -48,7 +56,10 @@ impl Selection {
 
 pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
     let selection = &args.selection;
-    let Some(machine) = Machine::inspect(selection.devices)? else {
+    let machine = Machine::inspect(selection.devices)?;
+    let open = |path| if selection.is_resumed() { Report::resume(path) } else { Report::begin(path, machine.as_ref()) };
+    let mut report = args.report.as_deref().map(open).transpose()?;
+    let Some(machine) = machine else {
         if selection.devices > 0 || !selection.only.is_empty() {
             bail!("there is no NVIDIA GPU to check; see nvidia-smi, and in Docker pass --gpus all");
         }
@@ -59,19 +70,29 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
         describe(&machine, selection.devices);
     }
     let (mut passed, mut failed, mut worst) = (0, 0, 0f32);
-    let ended = check_kernels(&selection.options(args.small), |outcome| match outcome.result {
-        Ok(error) => {
-            (passed, worst) = (passed + 1, worst.max(error));
-            println!("ok    {:5.2}%  {}", 100.0 * error, outcome.name);
-        }
-        Err(error) => {
-            failed += 1;
-            println!("FAIL          {}: {error}", outcome.name);
+    let ended = check_kernels(&selection.options(args.small), |outcome| {
+        report.iter_mut().for_each(|report| report.add_check(&outcome));
+        match outcome.result {
+            Ok(error) => {
+                (passed, worst) = (passed + 1, worst.max(error));
+                println!("ok    {:5.2}%  {}", 100.0 * error, outcome.name);
+            }
+            Err(error) => {
+                failed += 1;
+                println!("FAIL          {}: {error}", outcome.name);
+            }
         }
     });
+    report.iter().try_for_each(Report::save)?;
     match ended {
         Err(_) if failed > 0 => selection.resume_after(passed + failed)?,
-        ended => ended?,
+        ended => {
+            ended?;
+            if let Some(report) = &mut report {
+                println!("timing the kernels for the report");
+                report.add_timings(selection.options(args.small))?;
+            }
+        }
     }
     if failed > 0 {
         bail!("{failed} of {} checks failed; do not serve with the kernels that they name", passed + failed);

@@ -1,0 +1,212 @@
+//! What the self-check runs for a model and a plan.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::ops::Range;
+
+use octavo_ops::{Attend, Format, Matrix, Op, Program, Routing};
+use octavo_resolver::{Backend, Choice, Family, Layer, Plan};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::attention::checks::Heads;
+use crate::attention::{self, Method};
+use crate::checks::bench::rehearse;
+use crate::checks::{Case, Size};
+use crate::error::Result;
+use crate::launch::{Kernel, Launch};
+use crate::{executor, moe, norm, products, sampling};
+
+/// Enough for several blocks of the kernels that take a token at a time, and a last one that is not full.
+const FEW_TOKENS: usize = 37;
+/// Attention's kernels change with the number of decode rows. None stands for a chunk of a prompt.
+const DECODE_ROWS: [usize; 11] = [0, 1, 2, 3, 4, 5, 9, 17, 33, 65, 257];
+
+/// A check as data, which another process can be given.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Subject {
+    Routing {
+        routing: Routing,
+        held: Range<usize>,
+        shared: usize,
+        tokens: usize,
+    },
+    Embedding {
+        width: usize,
+    },
+    Norm {
+        width: usize,
+        terms: usize,
+        fp8: bool,
+    },
+    /// Experts come with the model's routing, which some of their kernels do themselves.
+    Product {
+        layer: Layer,
+        tokens: usize,
+        choice: Choice,
+        routing: Option<Routing>,
+    },
+    NormedProduct {
+        matrix: Matrix,
+        tokens: usize,
+        choice: Choice,
+    },
+    Attention {
+        method: Method,
+        heads: Heads,
+        decodes: usize,
+    },
+    Sampling {
+        vocabulary: usize,
+    },
+    /// One of the cases for the kernels around a step, which are the same for every model.
+    Step(usize),
+}
+
+impl Subject {
+    pub(super) fn case(&self) -> Case {
+        let (name, size) = (self.to_string(), Size::Full);
+        match self.clone() {
+            Self::Routing { routing, held, shared, tokens } => Case::new(name, size, move |scene| {
+                moe::checks::trial(scene, routing, (held.clone(), shared), tokens, moe::checks::Scores::EVEN)
+            }),
+            Self::Embedding { width } => Case::new(name, size, move |scene| norm::checks::embedding(scene, width)),
+            Self::Norm { width, terms, fp8 } => {
+                Case::new(name, size, move |scene| norm::checks::add_norm(scene, FEW_TOKENS, width, terms, fp8))
+            }
+            Self::Product {
+                layer: Layer::Experts { gate_up, down, shared, .. },
+                tokens,
+                choice,
+                routing: Some(it),
+            } => Case::new(name, size, move |scene| {
+                products::checks::experts(scene, choice, tokens, [gate_up, down], it, shared)
+            }),
+            Self::Product { layer, tokens, choice, .. } => products::checks::case(name, size, layer, tokens, choice),
+            Self::NormedProduct { matrix, tokens, choice } => {
+                Case::new(name, size, move |scene| products::checks::normed(scene, choice, tokens, matrix))
+            }
+            Self::Attention { method, heads, decodes } => attention::checks::step_case(name, method, heads, decodes),
+            Self::Sampling { vocabulary } => sampling::checks::every_setting_case(size, 16, vocabulary),
+            Self::Step(index) => executor::checks::cases().swap_remove(index),
+        }
+    }
+
+    /// What a failure puts in doubt, if other kernels can stand in for that.
+    pub(super) fn family(&self) -> Option<Family> {
+        match self {
+            Self::Product { choice, .. } | Self::NormedProduct { choice, .. } => Some(Family::Products(choice.backend)),
+            Self::Attention { method, .. } if method.is_hopper() => Some(Family::HopperAttention),
+            _ => None,
+        }
+    }
+
+    /// Layers share kernels that take their sizes as arguments, and each layer's sizes are checked.
+    fn layer(&self) -> Option<Layer> {
+        if let Self::Product { layer, .. } = self { Some(*layer) } else { None }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Routing { routing, .. } => write!(f, "routing to {} of {} experts", routing.top_k, routing.experts),
+            Self::Embedding { width } => write!(f, "the embedding, {width} wide"),
+            Self::Norm { width, terms, .. } => write!(f, "the norm of {terms} terms, {width} wide"),
+            Self::Product { layer, tokens, choice, .. } => write!(f, "{} {layer}, {tokens} tokens", choice.backend),
+            Self::NormedProduct { matrix, tokens, choice } => {
+                write!(f, "{} {} with its norm, {tokens} tokens", choice.backend, Layer::Project(*matrix))
+            }
+            Self::Attention { heads, decodes: 0, .. } => write!(f, "attention of a prompt, {heads}"),
+            Self::Attention { heads, decodes, .. } => write!(f, "attention of {decodes} decode rows, {heads}"),
+            Self::Sampling { vocabulary } => write!(f, "sampling from {vocabulary} tokens"),
+            Self::Step(_) => f.write_str("the kernels around a step"),
+        }
+    }
+}
+
+pub(super) struct Listed {
+    pub(super) subject: Subject,
+    pub(super) launches: Vec<Launch>,
+}
+
+/// Of all that might apply, each check that is the first to run one of `kernels`.
+pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
+    let rehearsed =
+        |subject: Subject| Ok(Listed { launches: rehearse(&plan.card, &subject.case().build)?.launches, subject });
+    let mut listed = candidates(program, plan).into_par_iter().map(rehearsed).collect::<Result<Vec<_>>>()?;
+    let mut seen = HashSet::new();
+    listed.retain(|Listed { subject, launches }| {
+        let served = launches.iter().filter(|launch| kernels.contains(&launch.kernel));
+        served.filter(|launch| seen.insert((subject.layer(), launch.kernel.clone()))).count() > 0
+    });
+    Ok(listed)
+}
+
+pub(super) fn uncovered<'a>(listed: &[Listed], kernels: &HashSet<&'a Kernel>) -> Vec<&'a Kernel> {
+    let covered: HashSet<_> = listed.iter().flat_map(|it| &it.launches).map(|launch| &launch.kernel).collect();
+    kernels.iter().copied().filter(|kernel| !covered.contains(kernel)).collect()
+}
+
+/// Routing comes before the experts that rely on it, so that a fault of its own is not laid at a back end's door.
+fn candidates(program: &Program, plan: &Plan) -> Vec<Subject> {
+    let mut subjects = Vec::new();
+    for subject in program.all_ops().flat_map(|op| besides_products(program, plan, op)) {
+        if !subjects.contains(&subject) {
+            subjects.push(subject);
+        }
+    }
+    subjects.push(Subject::Sampling { vocabulary: program.vocabulary });
+    subjects.extend((0..executor::checks::cases().len()).map(Subject::Step));
+    for planned in &plan.layers {
+        let layer = planned.layer;
+        let routing = program.all_ops().find_map(|op| match op {
+            Op::Experts(op) if Layer::experts(program, op) == layer => Some(op.routing),
+            _ => None,
+        });
+        for range in planned.ranges.iter().rev() {
+            // One short of the range's end leaves a tile that is not full.
+            let (tokens, choice) = (range.max_tokens - usize::from(range.max_tokens > 2), range.choice);
+            subjects.push(Subject::Product { layer, tokens, choice, routing });
+            if let (Layer::Project(matrix), Backend::Latency) = (layer, choice.backend)
+                && products::latency::can_norm_input(choice.tile, matrix)
+            {
+                subjects.push(Subject::NormedProduct { matrix, tokens, choice });
+            }
+        }
+    }
+    subjects
+}
+
+fn besides_products(program: &Program, plan: &Plan, op: &Op) -> Vec<Subject> {
+    let norm = |width: usize, terms| {
+        let fp8 = plan.card.capability >= 89 && width.is_multiple_of(octavo_ops::SCALE_BLOCK);
+        Subject::Norm { width, terms, fp8 }
+    };
+    let attention =
+        |heads| DECODE_ROWS.map(|decodes| Subject::Attention { method: Method::of(plan), heads, decodes }).to_vec();
+    match op {
+        Op::Embed(op) => vec![Subject::Embedding { width: op.output.width }],
+        Op::AddNorm(op) => vec![norm(op.output.width, 1)],
+        Op::Norm(op) => vec![norm(op.output.width, 1)],
+        Op::Experts(op) => {
+            let routing =
+                |tokens| Subject::Routing { routing: op.routing, held: op.held.clone(), shared: op.shared, tokens };
+            vec![
+                routing(FEW_TOKENS),
+                routing(31),
+                routing(15),
+                routing(7),
+                norm(op.output.width, op.routing.top_k + op.shared),
+            ]
+        }
+        &Op::Attend(Attend { heads, kv_heads, head_dim, .. }) => {
+            attention(Heads::Grouped { heads, kv_heads, head_dim })
+        }
+        Op::AttendLatent(op) => {
+            let format = Some(program.matrix(op.expand).format).filter(|it| it.is_fp8()).unwrap_or(Format::Bf16);
+            attention(Heads::Latent { heads: op.heads, format })
+        }
+        Op::Project(_) | Op::Mlp(_) => Vec::new(),
+    }
+}
