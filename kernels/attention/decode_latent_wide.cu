@@ -9,6 +9,7 @@
 #include "common/wgmma.cuh"
 
 constexpr int THREADS = 3 * WARPGROUP, STAGES = 2, BLOCK_HEADS = 64, COLUMNS = LATENT / 2, WIDTH = LATENT + ROTARY;
+constexpr int LOADER = WARPGROUP;
 constexpr int HANDED_OVER = 1, TAKEN = 2, SUMMED = 3, QUERIES_LOADED = 4;  // barriers
 static_assert(TILE_TOKENS == PAGE_TOKENS && HEADS % BLOCK_HEADS == 0);
 
@@ -20,6 +21,7 @@ struct Shared {
   float factors[BLOCK_HEADS];  // of the part that this page ends
   int ended_part;              // or -1
   Landings<STAGES> landings;
+  Cursor ahead;  // the loading thread's
 };
 
 // Among the block's.
@@ -101,19 +103,23 @@ INLINE void weigh_pages(Shared& shared, const Step& step, const Parts& parts, Cu
   sync_threads<THREADS>(TAKEN);
 }
 
-INLINE void sum_pages(Shared& shared, const Step& step, const Parts& parts, Cursor ahead, const u8* cache, int group) {
+INLINE void sum_pages(Shared& shared, const Step& step, const Parts& parts, int count, const u8* cache, int group) {
+  Cursor& ahead = shared.ahead;
+  const auto loads = [&] { return threadIdx.x == LOADER && ahead.tiles_left > 0; };
+  const auto source = [&] { return cache + i64(ahead.page) * LATENT_PAGE_BYTES; };
   const auto load_ahead = [&](int index) {
-    if (threadIdx.x != WARPGROUP || ahead.tiles_left <= 0) return;
+    if (!loads()) return;
     shared.landings.of(index).arrive_expecting(LATENT_PAGE_BYTES);
-    load_bytes(shared_address(shared.pages[index % STAGES]), cache + i64(ahead.page) * LATENT_PAGE_BYTES,
-               LATENT_PAGE_BYTES, shared.landings.of(index));
-    ahead.advance(step);
-    // Two stages are too few to hide the way from memory.
-    if (ahead.tiles_left > 0) prefetch_l2(cache + i64(ahead.page) * LATENT_PAGE_BYTES, LATENT_PAGE_BYTES);
+    load_bytes(shared_address(shared.pages[index % STAGES]), source(), LATENT_PAGE_BYTES, shared.landings.of(index));
   };
-  const int count = ahead.tiles_left;
+  // Two stages are too few to hide the way from memory, so the page goes to L2 first.
+  const auto look_ahead = [&] {
+    if (loads()) ahead.advance(step);
+    if (loads()) prefetch_l2(source(), LATENT_PAGE_BYTES);
+    __syncwarp();
+  };
 #pragma unroll 1
-  for (int index = 0; index < STAGES; ++index) load_ahead(index);
+  for (int index = 0; index < STAGES; ++index) load_ahead(index), look_ahead();
 
   float sums[COLUMNS / 2] = {};
   signal_threads<THREADS>(TAKEN);
@@ -148,6 +154,7 @@ INLINE void sum_pages(Shared& shared, const Step& step, const Parts& parts, Curs
     }
     __syncwarp();
     signal_threads<THREADS>(TAKEN);
+    look_ahead();
   }
 }
 
@@ -156,14 +163,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   let_next_start();
-  if (threadIdx.x == 0) shared.landings.init();
   const Cursor tile(step, parts, blockIdx.x);
+  if (threadIdx.x == LOADER) shared.landings.init(), shared.ahead = tile;
   __syncthreads();
   wait_for_inputs();
   const int group = warp_id() / 4;
   if (group == 0) {
+    shrink_registers<136>();
     weigh_pages(shared, step, parts, tile, absorbed, scale);
   } else {
-    sum_pages(shared, step, parts, tile, cache, group - 1);
+    grow_registers<184>();
+    sum_pages(shared, step, parts, tile.tiles_left, cache, group - 1);
   }
 }
