@@ -9,6 +9,7 @@ Flags after `--` go to `octavo serve`.
 import argparse
 import contextlib
 import json
+import math
 import random
 import re
 import subprocess
@@ -74,8 +75,9 @@ def metric(url: str, name: str) -> int:
 def kv_cache_bytes(args: argparse.Namespace) -> int:
     """Room for about a third of what the clients ask for at once."""
     plan = subprocess.check_output([args.octavo, "plan", args.model, "--gpu", "h100", "--json"])
-    pages = -(-(args.prompt_tokens + args.output_tokens) // PAGE_TOKENS)
-    return int(json.loads(plan)["memory"]["kv_bytes_per_token"]) * PAGE_TOKENS * max(args.clients * pages // 3, pages + 1)
+    pages = math.ceil((args.prompt_tokens + args.output_tokens) / PAGE_TOKENS)
+    pages = max(args.clients * pages // 3, pages + 1)
+    return int(json.loads(plan)["memory"]["kv_bytes_per_token"]) * PAGE_TOKENS * int(pages)
 
 
 def load(url: str, args: argparse.Namespace, probe: Body, rng: random.Random) -> Tally:
@@ -83,15 +85,16 @@ def load(url: str, args: argparse.Namespace, probe: Body, rng: random.Random) ->
         prompt = rng.choices(TOKEN_IDS, k=rng.randint(1, args.prompt_tokens))
         return {"prompt": prompt, "max_tokens": rng.randint(1, args.output_tokens), "temperature": rng.random()}
 
-    # A salt of its own keeps a request from the prefix cache.
-    count = -(-args.times // len(args.steps))
-    probes = [probe | ({"cache_salt": f"salt {index}"} if index % 2 else {}) for index in range(1, count)]
-    bodies = [*probes, *(other() for _ in probes)]
-    rng.shuffle(bodies)
-    answers = [answer(url, probe)]
+    # A salt of its own keeps a request from the prefix cache. Many that start together outgrow the KV cache together.
+    count, crowd = math.ceil(args.times / len(args.steps)), args.clients // 2
+    salted = [probe | {"cache_salt": f"salt {index}"} for index in range(max(count // 2, crowd))]
+    mixed = [*salted[crowd:], *[probe] * (count - len(salted) - 1), *(other() for _ in range(count))]
+    rng.shuffle(mixed)
+    answers = []
     with ThreadPoolExecutor(args.clients) as clients:
-        replies = clients.map(lambda body: answer(url, body), bodies)
-        answers += [reply for body, reply in zip(bodies, replies, strict=True) if "seed" in body]
+        for bodies in [probe], salted[:crowd], mixed:
+            replies = clients.map(lambda body: answer(url, body), bodies)
+            answers += [reply for body, reply in zip(bodies, replies, strict=True) if "seed" in body]
     return Tally(answers, metric(url, "vllm:prefix_cache_hits_total"), metric(url, "vllm:num_preemptions_total"))
 
 

@@ -136,14 +136,17 @@ def broken(simulator, breakage):
     return simulator | {"OCTAVO_BREAK": breakage}
 
 
-@pytest.mark.parametrize(("breakage", "symptom"), [("scale", "% from the reference"), ("wait", "running kernels")])
-def test_a_broken_back_end_is_left_out_of_the_plan(launch, simulator, breakage, symptom):
+@pytest.mark.parametrize(
+    ("breakage", "kernel", "symptom"),
+    [("scale", "deepgemm", "% from the reference"), ("wait", "hopper-attention", "running kernels")],
+)
+def test_a_broken_kernel_is_left_out_of_the_plan(launch, simulator, breakage, kernel, symptom):
     server = launch(MODELS / "deepseek-v3-mini", "--served-model-name", "mini", *TINY, env=broken(simulator, breakage))
-    assert symptom in server.wait_for_log("deepgemm failed the self-check.*")[0]
+    assert symptom in server.wait_for_log(f"{kernel} failed the self-check.*")[0]
     assert "does not cover" not in server.log()
-    metrics = server.request("/metrics")[1]
-    assert 'fallback_info{kernel="deepgemm"' in metrics
-    assert ',kernel="cutlass"' in metrics and ',kernel="deepgemm"' not in metrics
+    assert f'fallback_info{{kernel="{kernel}"' in server.request("/metrics")[1]
+    case = min(recorded("deepseek-v3-mini", "logprobs.jsonl"), key=lambda case: abs(len(case["prompt"]) - 50))
+    assert statistics.fmean(logprob_errors(server.url, "mini", case)) <= LIMIT_FP8
 
 
 @pytest.mark.parametrize(
@@ -172,12 +175,12 @@ def test_a_pass_is_remembered_for_its_card_alone(launch, simulator, tmp_path):
     assert first == elsewhere > again == 0
 
 
-@pytest.mark.parametrize("model", ["deepseek-v3-mini", "mixtral-mini"])
-def test_batch_invariance_gives_the_same_bits_alone_in_company_from_the_cache_and_recomputed(launch_on_gpu, model):
+@pytest.mark.parametrize(("model", "step_tokens"), [("deepseek-v3-mini", 32), ("mixtral-mini", 16)])
+def test_batch_invariance_holds_in_company_from_the_cache_and_recomputed(launch_on_gpu, model, step_tokens):
     prompt = [20 + index * index % 200 for index in range(70)]
 
     def distinct_scores(*flags):
-        server = launch_on_gpu(model, *flags)
+        server = launch_on_gpu(model, *flags, step_tokens=step_tokens)
 
         def complete(tokens, **more):
             body = {"model": "mini", "prompt": tokens, "max_tokens": 4, "logprobs": 0, "temperature": 0}
@@ -201,10 +204,10 @@ def test_batch_invariance_gives_the_same_bits_alone_in_company_from_the_cache_an
 
 
 def test_a_report_holds_the_machine_the_checks_and_the_timings(octavo, simulator, tmp_path):
-    names = ["add-norm 7168 wide, 1 terms, 1 tokens", "deepgemm dense 704x256 block, 3 tokens", "mla-decode 20 heads"]
-    env = broken(simulator, "wait") | {"GPUSIM_MEMORY_MB": "16"}
+    names = ["add-norm 7168 wide, 1 terms, 1 tokens", "mla-prefill 1 heads, in rounds"]
+    env = broken(simulator, "wait") | {"GPUSIM_MEMORY_MB": "12"}
     assert octavo("doctor", "--report", tmp_path / "report", "--only", *names, env=env).returncode != 0
     report = json.loads((tmp_path / "report").read_text())
     assert (report["version"], report["machine"]["card"]["capability"]) == (1, 90)
-    assert ["failure" in check for check in report["checks"]] == [False, False, True]
+    assert ["failure" in check for check in report["checks"]] == [False, True, False]
     assert [timing["name"] for timing in report["timings"] if timing["micros"] >= 0] == names[:1]

@@ -15,7 +15,7 @@ struct Parts {
   bf16* values;       // [part, head, width], already divided by their total
   float* log_totals;  // [part, head], base 2
   int shares;         // of a line
-  int least_tiles;  // in a share
+  int least_tiles;    // in a share
 };
 
 INLINE int tiles_of(const Step& step, int row) {

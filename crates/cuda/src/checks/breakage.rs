@@ -16,7 +16,7 @@ const BREAKAGES: [[&str; 4]; 3] = [
         "__uint_as_float(__float_as_uint(router.bias[min(first + i, EXPERTS - 1)]) + 0x8000 & 0xffff0000)",
     ],
     // A stage's barrier waits for one loader more than there is.
-    ["wait", "deepgemm", ".init(loader_arrivals)", ".init(loader_arrivals + 1)"],
+    ["wait", "prefill_hopper", ".init(loader_arrivals)", ".init(loader_arrivals + 1)"],
 ];
 
 /// One of a kernel's files, with the breakage that `OCTAVO_BREAK` names.

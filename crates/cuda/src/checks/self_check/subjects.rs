@@ -37,6 +37,7 @@ pub(super) enum Subject {
     Norm {
         width: usize,
         terms: usize,
+        tokens: usize,
         fp8: bool,
     },
     /// Experts come with the model's routing, which some of their kernels do themselves.
@@ -71,8 +72,8 @@ impl Subject {
                 moe::checks::trial(scene, routing, (held.clone(), shared), tokens, moe::checks::Scores::EVEN)
             }),
             Self::Embedding { width } => Case::new(name, size, move |scene| norm::checks::embedding(scene, width)),
-            Self::Norm { width, terms, fp8 } => {
-                Case::new(name, size, move |scene| norm::checks::add_norm(scene, FEW_TOKENS, width, terms, fp8))
+            Self::Norm { width, terms, tokens, fp8 } => {
+                Case::new(name, size, move |scene| norm::checks::add_norm(scene, tokens, width, terms, fp8))
             }
             Self::Product {
                 layer: Layer::Experts { gate_up, down, shared, .. },
@@ -181,24 +182,20 @@ fn candidates(program: &Program, plan: &Plan) -> Vec<Subject> {
 fn besides_products(program: &Program, plan: &Plan, op: &Op) -> Vec<Subject> {
     let norm = |width: usize, terms| {
         let fp8 = plan.card.capability >= 89 && width.is_multiple_of(octavo_ops::SCALE_BLOCK);
-        Subject::Norm { width, terms, fp8 }
+        [FEW_TOKENS.min(plan.card.sms), plan.card.sms + 1]
+            .map(|tokens| Subject::Norm { width, terms, tokens, fp8 })
+            .to_vec()
     };
     let attention =
         |heads| DECODE_ROWS.map(|decodes| Subject::Attention { method: Method::of(plan), heads, decodes }).to_vec();
     match op {
         Op::Embed(op) => vec![Subject::Embedding { width: op.output.width }],
-        Op::AddNorm(op) => vec![norm(op.output.width, 1)],
-        Op::Norm(op) => vec![norm(op.output.width, 1)],
+        Op::AddNorm(op) => norm(op.output.width, 1),
+        Op::Norm(op) => norm(op.output.width, 1),
         Op::Experts(op) => {
             let routing =
                 |tokens| Subject::Routing { routing: op.routing, held: op.held.clone(), shared: op.shared, tokens };
-            vec![
-                routing(FEW_TOKENS),
-                routing(31),
-                routing(15),
-                routing(7),
-                norm(op.output.width, op.routing.top_k + op.shared),
-            ]
+            [&[FEW_TOKENS, 31, 15, 7].map(routing)[..], &norm(op.output.width, op.routing.top_k + op.shared)].concat()
         }
         &Op::Attend(Attend { heads, kv_heads, head_dim, .. }) => {
             attention(Heads::Grouped { heads, kv_heads, head_dim })
