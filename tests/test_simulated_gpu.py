@@ -17,6 +17,11 @@ CARDS = {
     "h100": {},
     "l40": {"GPUSIM_CAPABILITY": "89", "GPUSIM_SHARED_BYTES": "101376"},
     "a100": {"GPUSIM_CAPABILITY": "80", "GPUSIM_SHARED_BYTES": "166912"},
+    "b200": {"GPUSIM_CAPABILITY": "100"},
+    "b300": {"GPUSIM_CAPABILITY": "103"},
+    "h100 as rtx": {"OCTAVO_PLAN_FOR": "rtx-pro-6000"},
+    "h100 as b200": {"OCTAVO_PLAN_FOR": "b200"},
+    "l40 as b200": {"GPUSIM_CAPABILITY": "89", "OCTAVO_PLAN_FOR": "b200"},
 }
 
 
@@ -57,8 +62,12 @@ def assert_recorded_replies(server, model):
         assert all(clients.map(lambda chat: reply_matches(server.url, "mini", chat), chats))
 
 
-def test_every_kernel_agrees_with_the_reference_at_small_shapes(octavo, simulator):
-    result = octavo("doctor", "--small", env=simulator)
+@pytest.mark.parametrize(
+    ("card", "only"),
+    [("h100", ()), ("b300", ("--only", "deepgemm")), ("h100 as rtx", ("--only", "cutlass experts mini block, 75"))],
+)
+def test_every_kernel_agrees_with_the_reference_at_small_shapes(octavo, simulator, card, only):
+    result = octavo("doctor", "--small", *only, env=simulator | CARDS[card])
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -68,6 +77,7 @@ def test_every_kernel_agrees_with_the_reference_at_small_shapes(octavo, simulato
         # In steps this short the dense layers run on the latency kernels too.
         ("deepseek-v3-mini", "latency", "h100", 16, LIMIT_16_BIT),
         ("deepseek-v3-mini", "deepgemm", "h100", 96, LIMIT_FP8),
+        ("deepseek-v3-mini", "deepgemm", "b200", 96, LIMIT_FP8),
         ("deepseek-v3-mini", "cutlass", "a100", 96, LIMIT_16_BIT),
         ("mixtral-mini", "latency", "h100", 16, LIMIT_16_BIT),
         ("mixtral-mini", "deepgemm", "h100", 96, LIMIT_FP8),
@@ -122,6 +132,8 @@ def test_sampling_gives_what_the_cpu_gives_without_drafts(launch, launch_on_gpu,
         (("--gpu-memory-utilization", 0.001), "h100", "does not fit"),
         (("--kv-cache-memory-bytes", "900G"), "h100", "does not fit"),
         (("--moe-backend", "deepgemm"), "l40", "--moe-backend deepgemm asks for"),
+        (("--moe-backend", "deepgemm"), "h100 as b200", "it needs a GPU with WGMMA (sm_90) or tcgen05"),
+        ((), "l40 as b200", "lacks instructions that the plan of NVIDIA B200 needs"),
         (("--tensor-parallel-size", 2), "h100", "one GPU"),
     ],
 )

@@ -36,6 +36,11 @@ impl Card {
         (90..120).contains(&self.capability)
     }
 
+    /// And tcgen05, which multiplies into it: the sm_100 family's, unless a GPU without it stands in.
+    pub fn has_tensor_memory(&self) -> bool {
+        [self.capability, self.hardware()].iter().all(|capability| matches!(capability, 100 | 103))
+    }
+
     /// The capability that kernels are compiled for.
     pub fn hardware(&self) -> u32 {
         self.stand_in.unwrap_or(self.capability)

@@ -32,7 +32,7 @@ pub enum Layer {
 pub enum Backend {
     /// Weights streamed once through the wide side of `mma.sync`, against 16-bit activations.
     Latency,
-    /// Persistent TMA and WGMMA.
+    /// Persistent TMA, with WGMMA or tcgen05.
     DeepGemm,
     /// Tiled `cp.async` and `mma.sync`.
     Cutlass,

@@ -1,5 +1,6 @@
 //! Plans for real models' shapes, on every known card and on arbitrary ones.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use octavo_model::{Layout, Model};
@@ -8,7 +9,7 @@ use octavo_resolver::{Backend, Card, Facts, Layer, Plan, PlanError, Preferences,
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-const FAMILIES: [&str; 3] = ["deepseek-v3", "mixtral", "llama"];
+const FAMILIES: [&str; 4] = ["deepseek-v3", "mixtral", "llama", "granite"];
 const FORMATS: [Format; 3] = [Format::Fp8Block, Format::Fp8Row, Format::Bf16];
 
 /// One of eight ranks for DeepSeek, and the whole model for the others.
@@ -21,6 +22,15 @@ fn program(family: &str, format: Format) -> Program {
                 "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "vocab_size": 129280,
             });
             ("deepseek-v3-mini", 8, sizes)
+        }
+        "granite" => {
+            let sizes = json!({
+                "architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe", "vocab_size": 49155,
+                "hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 8,
+                "head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 8, "attention_multiplier": 0.015625,
+                "embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 6,
+            });
+            ("mixtral-mini", 1, sizes)
         }
         _ => {
             let mut sizes = json!({
@@ -58,6 +68,19 @@ fn forcing(backend: Backend) -> Preferences {
     Preferences { forced: Some(Wish { backend, by: "SOME_VARIABLE=1".into() }), ..Preferences::default() }
 }
 
+/// Each kind of layer, with its back ends and the most tokens at which one hands over to the next.
+fn summary(plan: &Plan) -> String {
+    let mut kinds = BTreeMap::<_, BTreeSet<_>>::new();
+    for planned in &plan.layers {
+        let backends = Vec::from_iter(planned.backends().map(|(tokens, backend)| format!("{backend} {tokens}")));
+        let kind = planned.layer.to_string().split(' ').next().unwrap().to_owned();
+        kinds.entry(backends.join(" ").rsplit_once(' ').unwrap().0.to_owned()).or_default().insert(kind);
+    }
+    let entries =
+        kinds.into_iter().map(|(backends, kinds)| format!("{}: {backends}", Vec::from_iter(kinds).join(", ")));
+    Vec::from_iter(entries).join("; ")
+}
+
 #[test]
 fn each_card_family_and_format_gets_the_recorded_plan() {
     let mut lines = String::new();
@@ -66,9 +89,7 @@ fn each_card_family_and_format_gets_the_recorded_plan() {
         for name in Card::names() {
             let (card, preferences) = (&Card::named(name).unwrap(), &Preferences::default());
             let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
-            let widest = plan.experts().unwrap_or(&plan.layers[plan.layers.len() - 2]);
-            let sizes: Vec<_> = widest.backends().map(|(tokens, backend)| format!("{backend} to {tokens}")).collect();
-            lines += &format!("{family} {format:?} on {name}: {}\n", sizes.join(", "));
+            lines += &format!("{family} {format:?} on {name}: {}\n", summary(&plan));
         }
     }
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/plans.txt");
@@ -94,6 +115,37 @@ fn a_forced_back_end_runs_the_experts_at_every_size_and_no_dense_layer() {
 fn a_forced_back_end_that_the_card_lacks_is_an_error_that_names_who_asked() {
     let error = plan("l40s", &forcing(Backend::DeepGemm)).unwrap_err().to_string();
     assert!(error.starts_with("SOME_VARIABLE=1 asks for deepgemm, which cannot run experts"), "{error}");
+}
+
+#[test]
+fn a_b200_or_b300_runs_large_batches_on_deepgemm_and_without_it_on_cutlass() {
+    let ruled_out = vec![Wish { backend: Backend::DeepGemm, by: "a failed check".into() }];
+    let without = Preferences { not_at_all: ruled_out, ..Preferences::default() };
+    for (preferences, large) in [(Preferences::default(), Backend::DeepGemm), (without, Backend::Cutlass)] {
+        for plan in ["b200", "b300"].map(|card| plan(card, &preferences).unwrap()) {
+            assert_eq!(Vec::from_iter(plan.experts().unwrap().backends()), [(256, Backend::Latency), (8192, large)]);
+            assert!(plan.to_string().contains("`octavo tune`"), "{plan}");
+        }
+    }
+}
+
+#[test]
+fn a_gpu_plays_only_the_cards_whose_instructions_and_shared_memory_it_has() {
+    let named = |name| Card::named(name).unwrap();
+    let roles =
+        |name| Vec::from_iter(Card::names().filter(|&other| named(name).standing_in_for(&named(other)).is_ok()));
+    assert_eq!(roles("a100"), ["a100"]);
+    assert_eq!(roles("l40s"), ["l40s"]);
+    assert_eq!(roles("h100"), Vec::from_iter(Card::names()));
+    assert_eq!(roles("b200"), ["a100", "l40s", "b200", "b300", "rtx-pro-6000"]);
+    assert_eq!(roles("rtx-pro-6000"), ["l40s", "rtx-pro-6000"]);
+
+    let (program, preferences) = (&program("deepseek-v3", Format::Fp8Block), &Preferences::default());
+    for (real, large) in [("h100", Backend::Cutlass), ("b300", Backend::DeepGemm)] {
+        let card = &named(real).standing_in_for(&named("b200")).unwrap();
+        let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
+        assert_eq!(plan.experts().unwrap().backends().last(), Some((8192, large)), "{plan}");
+    }
 }
 
 /// Says that `cutlass` runs the experts fastest at one token, which no rule of thumb would.
@@ -156,7 +208,7 @@ fn the_built_in_configs_hold_only_real_candidates() {
 }
 
 fn any_card() -> impl Strategy<Value = Card> {
-    let capability = prop::sample::select(&[75, 80, 86, 89, 90, 100, 103, 120][..]);
+    let capability = prop::sample::select(&[75, 80, 86, 89, 90, 100, 103, 110, 120, 121][..]);
     (capability, 1..200usize, prop::sample::select(&[64usize, 99, 163, 227][..])).prop_map(|(capability, sms, kib)| {
         Card { name: "a card".into(), capability, sms, shared_bytes: kib << 10, memory_bytes: 1 << 36, stand_in: None }
     })
@@ -177,7 +229,7 @@ proptest! {
     #[test]
     fn any_facts_give_a_runnable_plan_or_reasons(
         card in any_card(),
-        (family, format) in (0..3usize, 0..3usize),
+        (family, format) in (0..FAMILIES.len(), 0..FORMATS.len()),
         (rows, cols) in (1..40usize, 1..40usize),
         step_tokens in 1..20_000usize,
         (forced, ruled_out) in (any_wish(), any_wish()),
@@ -198,6 +250,9 @@ proptest! {
             for tokens in layer.sizes(&program, step_tokens) {
                 let choice = plan.choice(&layer, tokens);
                 prop_assert!(choice.backend.accepts(&card, &layer, choice));
+                prop_assert!(choice.backend != Backend::DeepGemm || [90, 100, 103].contains(&card.capability));
+                let is_clustered = choice.tile.cluster > 1 || choice.down_tile.cluster > 1;
+                prop_assert!(!is_clustered || (90..120).contains(&card.capability));
                 prop_assert!(preferences.not_at_all.iter().all(|wish| wish.backend != choice.backend));
                 prop_assert!(!layer.is_experts() || preferences.forced.iter().all(|wish| wish.backend == choice.backend));
             }

@@ -5,23 +5,27 @@
 #include "common/warp.cuh"
 #include "common/wgmma.cuh"
 
-// Each math warpgroup takes 64 tokens and each of its warps 16. The loaders come after them.
+// The sm_100 family has tcgen05 in place of WGMMA.
+#define TENSOR_MEMORY (__CUDA_ARCH__ >= 1000)
+
+// Each math warp takes 16 tokens. The loaders come after them, and then the warp that issues tcgen05's products.
 constexpr int MATH_THREADS = ceil_div(TILE_TOKENS, 64) * WARPGROUP;
 constexpr int MATH_WARPS = MATH_THREADS / 32;
-constexpr bool TRADES_REGISTERS = MATH_THREADS > WARPGROUP&& TILE_ROWS > 128;
-constexpr int THREADS = MATH_THREADS + (GATHERS || TRADES_REGISTERS ? WARPGROUP : 64);
+constexpr bool TRADES_REGISTERS = (TENSOR_MEMORY || MATH_THREADS > WARPGROUP) && TILE_ROWS > 128;
+constexpr int ISSUING_WARP = MATH_WARPS + (GATHERS || TRADES_REGISTERS ? 4 : 2);
+constexpr int THREADS = 32 * (ISSUING_WARP + (!TENSOR_MEMORY ? 0 : TRADES_REGISTERS ? 4 : 1));
 
 // A cluster either shares its weights among CLUSTER tiles of tokens, or cuts one tile's steps into SPLIT parts.
 static_assert(CLUSTER == 1 || (CLUSTER == 2 && SPLIT == 1));
 static_assert(TILE_TOKENS % 16 == 0 && TILE_TOKENS <= 128 && TILE_ROWS % 64 == 0 && TILE_ROWS <= 256);
-static_assert(FP8_INPUT == (FORMAT != BF16), "WGMMA takes both operands in one format");
+static_assert(FP8_INPUT == (FORMAT != BF16), "the tensor cores take both operands in one format");
 
 // The runs of a tile's weight rows that never straddle two block scales.
 constexpr int SCALE_RUN = TILE_ROWS % SCALE_BLOCK == 0 ? SCALE_BLOCK : 64;
 constexpr int SCALE_RUNS = FORMAT == FP8_BLOCK ? TILE_ROWS / SCALE_RUN : 0;
 
-// Offsets in shared memory. WGMMA always reads 64 tokens: past a shorter tile it finds weights, and the rows that
-// come of them are never stored.
+// Offsets in shared memory. A product reads at least 64 tokens: past a shorter tile it finds weights, and the rows
+// that come of them are never stored.
 constexpr int INPUT_BYTES = TILE_TOKENS * STEP_BYTES;
 constexpr int STAGE_BYTES = INPUT_BYTES + TILE_ROWS * STEP_BYTES;
 constexpr int OUT_BUFFER_BYTES = 16 * 128;
@@ -30,7 +34,9 @@ constexpr int OUT_BUFFERS_AT = STAGES * STAGE_BYTES;
 constexpr int SCALES_AT = OUT_BUFFERS_AT + TILE_TOKENS / 16 * OUT_BUFFERS * OUT_BUFFER_BYTES;
 constexpr int BARRIERS_AT = SCALES_AT + STAGES * STAGE_SCALE_BYTES;
 constexpr int INBOX_BARRIERS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
-static_assert(INBOX_BARRIERS_AT + 8 * MATH_WARPS == SHARED_BYTES);
+constexpr int PARTIALS_AT = INBOX_BARRIERS_AT + 8 * MATH_WARPS;
+constexpr int PARTIALS_BYTES = TENSOR_MEMORY ? 80 : 0;
+static_assert(PARTIALS_AT + PARTIALS_BYTES == SHARED_BYTES);
 
 extern __shared__ __align__(1024) u8 shared[];
 
@@ -51,6 +57,17 @@ struct Stages : Ring<STAGES> {
   INLINE int weight_scales() const { return SCALES_AT + stage * STAGE_SCALE_BYTES; }
   INLINE int input_scales() const { return weight_scales() + 4 * sizeof(float); }
 };
+
+// A math thread's, laid out as `common/wgmma.cuh` says.
+using Sums = float[TILE_ROWS / 2];
+
+// On a stage's `empty` barrier: every warp that reads what this block loads.
+constexpr int READER_ARRIVALS = MATH_WARPS * CLUSTER;
+
+INLINE void release(const Stages& stages) {
+  if (CLUSTER == 1 && lane_id() == 0) stages.empty().arrive();
+  if (CLUSTER > 1 && lane_id() < CLUSTER) stages.empty().arrive_in_block(lane_id());
+}
 
 // One tile of the output, or one part of its sum.
 struct Job {

@@ -1,16 +1,6 @@
-// The math warps' main loop. A thread's sums are laid out as `common/wgmma.cuh` says.
+// The math warps' main loop on Hopper.
 #pragma once
 #include "gemm/deepgemm/block.cuh"
-
-using Sums = float[TILE_ROWS / 2];
-
-// On a stage's `empty` barrier: every warp that reads what this block loads.
-constexpr int READER_ARRIVALS = MATH_WARPS * CLUSTER;
-
-INLINE void release(const Stages& stages) {
-  if (CLUSTER == 1 && lane_id() == 0) stages.empty().arrive();
-  if (CLUSTER > 1 && lane_id() < CLUSTER) stages.empty().arrive_in_block(lane_id());
-}
 
 // Those of the ring's first stage, and the first of the thread's two tokens.
 struct Operands {
@@ -120,3 +110,17 @@ INLINE void pass_over(const Job& job, Stages& stages) {
     release(stages);
   }
 }
+
+// What `roles.cuh` asks of either kind of tensor cores.
+struct Multiplier {
+  // Which 16 of a tile's tokens this warp takes.
+  static INLINE int token_warp() { return warp_id(); }
+
+  INLINE void add_products(Sums& sums, const Job& job, Stages& stages, int warp) {
+    if (warp / 4 * 64 < job.tokens.count) {
+      multiply(sums, job, stages, warp / 4);
+    } else {
+      pass_over(job, stages);
+    }
+  }
+};

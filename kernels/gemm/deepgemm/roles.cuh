@@ -1,8 +1,13 @@
-// A persistent product on TMA and WGMMA: loader warps fill a ring of stages, and math warps multiply and store.
+// A persistent product on TMA: loader warps fill a ring of stages, and math warps multiply and store.
 #pragma once
 #include "gemm/deepgemm/load.cuh"
 #include "gemm/deepgemm/split.cuh"
 #include "gemm/deepgemm/store.cuh"
+#if TENSOR_MEMORY
+#include "gemm/deepgemm/tensor_memory.cuh"
+#else
+#include "gemm/deepgemm/multiply.cuh"
+#endif
 
 // Row scales are first needed when the sums are done, and by then there is nothing to hide their latency.
 INLINE void prefetch_row_scales(const Product& product, const Job& job) {
@@ -10,17 +15,14 @@ INLINE void prefetch_row_scales(const Product& product, const Job& job) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(product.row_scales(job.tokens.group, row)));
 }
 
-INLINE void compute(const TensorMap& output_map, const Product& product, const Tokens& tokens, Stages stages) {
-  const int warp = warp_id();
+INLINE void compute(const TensorMap& output_map, const Product& product, const Tokens& tokens, Stages stages,
+                    Multiplier multiplier) {
+  const int warp = multiplier.token_warp();
   wait_for_inputs();
   for_each_job(product, tokens, [&](const Job& job) {
     if (FORMAT == FP8_ROW) prefetch_row_scales(product, job);
     Sums sums = {};
-    if (warp / 4 * 64 < job.tokens.count) {
-      multiply(sums, job, stages, warp / 4);
-    } else {
-      pass_over(job, stages);
-    }
+    multiplier.add_products(sums, job, stages, warp);
     const Writer writer{output_map, product, warp, job.tokens.first + 16 * warp, job.tokens.count - 16 * warp};
     if (SPLIT > 1 ? add_parts(sums, warp, writer.count > 0) : writer.count > 0) writer.write(sums, tokens, job);
   });
@@ -42,11 +44,25 @@ INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const T
   }
   CLUSTER > 1 ? meet_cluster() : __syncthreads();
 
+#if TENSOR_MEMORY
+  const Partials partials = make_partials();
+  if (warp_id() >= ISSUING_WARP) {
+    if (TRADES_REGISTERS) shrink_registers<40>();
+    if (warp_id() == ISSUING_WARP) issue_products(product, tokens, stages, partials);
+  } else if (warp_id() >= MATH_WARPS) {
+    if (TRADES_REGISTERS) shrink_registers<56>();
+    load(input_map, weight_map, product, tokens, stages);
+  } else {
+    if (TRADES_REGISTERS) grow_registers<MATH_WARPS == 8 ? 208 : 232>();
+    compute(output_map, product, tokens, stages, Multiplier{partials});
+  }
+#else
   if (warp_id() >= MATH_WARPS) {
     if (TRADES_REGISTERS) shrink_registers<56>();
     load(input_map, weight_map, product, tokens, stages);
   } else {
     if (TRADES_REGISTERS) grow_registers<224>();
-    compute(output_map, product, tokens, stages);
+    compute(output_map, product, tokens, stages, Multiplier{});
   }
+#endif
 }

@@ -1,6 +1,6 @@
 // Adds up the parts of a tile's sum, which the blocks of a cluster hold.
 #pragma once
-#include "gemm/deepgemm/multiply.cuh"
+#include "gemm/deepgemm/block.cuh"
 
 // Counts the bytes that have come for a warp.
 INLINE Barrier inbox_barrier(int warp) { return {shared_address(INBOX_BARRIERS_AT) + 8 * warp}; }

@@ -1,6 +1,6 @@
 // From a warp's sums to the output. Each warp stores its 16 tokens alone, so no warp waits for another.
 #pragma once
-#include "gemm/deepgemm/multiply.cuh"
+#include "gemm/deepgemm/block.cuh"
 
 // The output leaves in pieces of 16 tokens by 128 bytes, through the warp's own buffers, while the next tile begins.
 struct Writer {

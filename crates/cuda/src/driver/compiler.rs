@@ -67,7 +67,8 @@ impl Compiler {
         if let Some(cubin) = read_entry(&path) {
             return Ok(cubin);
         }
-        let cubin = self.compile(kernel)?.cubin;
+        let Compiled { cubin, log } = self.compile(kernel)?;
+        tracing::trace!("compiled {kernel}: {log}");
         if let Err(error) = write_entry(folder, &path, &cubin) {
             static WARNED: std::sync::Once = std::sync::Once::new();
             let fix = "set OCTAVO_CACHE_DIR to a writable folder";

@@ -1,4 +1,4 @@
-//! Launches the persistent TMA and WGMMA kernels of `kernels/gemm/deepgemm`.
+//! Launches the persistent TMA kernels of `kernels/gemm/deepgemm`.
 
 use octavo_resolver::{Backend, Card, Choice};
 
@@ -19,17 +19,13 @@ pub(super) fn wants_sorted_input(choice: Choice, gate_up: Weight) -> bool {
 pub(super) fn launch(card: &Card, product: &Product) -> Launch {
     let Product { tile, input, weight, output, .. } = *product;
     let out_buffers = tile.deepgemm_out_buffers(card);
-    let shared_bytes = tile.deepgemm_shared_bytes(out_buffers);
+    let shared_bytes = tile.deepgemm_shared_bytes(card, out_buffers);
     let kernel = product
         .kernel("gemm/deepgemm/dense.cu", "moe/deepgemm/grouped.cu")
         .flag("GATHERS", product.gathers)
         .with("CLUSTER", tile.cluster)
         .with("OUT_BUFFERS", out_buffers)
         .with("SHARED_BYTES", shared_bytes);
-
-    let math_threads = tile.tokens.div_ceil(64) * WARPGROUP;
-    let trades_registers = math_threads > WARPGROUP && tile.rows > 128;
-    let threads = math_threads + if product.gathers || trades_registers { WARPGROUP } else { 64 };
 
     let (token_tiles, column_tiles) = product.tiles();
     let jobs = token_tiles.div_ceil(tile.cluster) * column_tiles;
@@ -41,12 +37,21 @@ pub(super) fn launch(card: &Card, product: &Product) -> Launch {
     };
     let (row_bytes, rows) = (weight.matrix.row_bytes(), weight.matrix.groups * weight.matrix.rows);
     kernel
-        .launch([clusters * cluster, 1, 1], threads)
+        .launch([clusters * cluster, 1, 1], threads(card, product))
         .cluster(cluster)
         .shared(shared_bytes)
         .tensor_map(rows_map(input, tile.tokens))
         .tensor_map(byte_map(weight.values, [row_bytes, rows], row_bytes, tile.rows / 2))
         .tensor_map(rows_map(output, WARP_TOKENS))
+}
+
+/// As `block.cuh` deals out its roles. Roles that trade registers take whole warpgroups.
+fn threads(card: &Card, Product { tile, gathers, .. }: &Product) -> usize {
+    let math = tile.tokens.div_ceil(64) * WARPGROUP;
+    let trades_registers = (card.has_tensor_memory() || math > WARPGROUP) && tile.rows > 128;
+    let loading = if *gathers || trades_registers { WARPGROUP } else { 64 };
+    let issuing = if trades_registers { WARPGROUP } else { 32 };
+    math + loading + if card.has_tensor_memory() { issuing } else { 0 }
 }
 
 fn byte_map(start: Ptr, shape: [usize; 2], stride: usize, tile_rows: usize) -> TensorMap {

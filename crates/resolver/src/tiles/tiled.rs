@@ -97,11 +97,7 @@ pub(super) fn best(
         }
     };
     timed.sort_by(|a, b| a.2.total_cmp(&b.2));
-    timed
-        .into_iter()
-        .take(std::env::var("WIDE").map_or(MAX_CANDIDATES, |n| n.parse().unwrap()))
-        .map(|(tile, down_tile, _)| Choice { backend, tile, down_tile })
-        .collect()
+    timed.into_iter().take(MAX_CANDIDATES).map(|(tile, down_tile, _)| Choice { backend, tile, down_tile }).collect()
 }
 
 /// Two products' times add up, so it is enough to vary one while the other keeps its best tile.

@@ -79,10 +79,10 @@ fn launches(card: &Card, programs: &[Program]) -> Vec<Launch> {
     let files: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.file).collect();
     let real_shapes = cases(card).into_par_iter().filter(|case| case.size != Size::Small);
     let checked: Vec<_> = real_shapes.flat_map(|case| rehearse(card, &case.build).unwrap().launches).collect();
-    launches.extend(checked.into_iter().filter(|launch| !files.contains(launch.kernel.file)));
-    for launch in &launches {
+    for launch in launches.iter().chain(&checked) {
         assert!(launch.shared_bytes <= card.shared_bytes, "{} needs too much shared memory on {card}", launch.kernel);
     }
+    launches.extend(checked.into_iter().filter(|launch| !files.contains(launch.kernel.file)));
     launches
 }
 
@@ -107,10 +107,17 @@ fn reported(log: &str, label: &str) -> Option<usize> {
 fn allowed_spill_bytes(card: &Card, launch: &Launch) -> usize {
     match launch.kernel.file {
         "attention/decode_latent_wide.cu" => 64,
-        "gemm/cutlass/dense.cu" | "moe/cutlass/grouped.cu" if card.has_clusters() => 256,
+        "gemm/cutlass/dense.cu" | "moe/cutlass/grouped.cu" if card.capability == 90 => 256,
         "gemm/skinny.cu" if card.capability != 90 => 16,
         _ => 0,
     }
+}
+
+/// No card has run the tcgen05 kernels, so their machine code is held to what it must contain.
+fn missing_instruction(card: &Card, launch: &Launch, cubin: &[u8]) -> Option<&'static str> {
+    let code = (card.has_tensor_memory() && launch.kernel.file.contains("deepgemm")).then(|| Assembly::of(cubin))?;
+    let product = if launch.kernel.constants.contains(&("FP8_INPUT", 1)) { "UTCQMMA" } else { "UTCHMMA" };
+    ["UTMALDG", "UTCATOMSWS", product, "UTCBAR", "LDTM.16dp256bit"].into_iter().find(|name| !code.0.contains(name))
 }
 
 fn fault(card: &Card, launch: &Launch) -> Option<String> {
@@ -123,6 +130,8 @@ fn fault(card: &Card, launch: &Launch) -> Option<String> {
         format!("has no room for {} more bytes of shared memory", launch.shared_bytes)
     } else if spilled > allowed_spill_bytes(card, launch) && Assembly::of(&cubin).spills_in_a_main_loop() {
         "spills in a main loop".into()
+    } else if let Some(instruction) = missing_instruction(card, launch, &cubin) {
+        format!("has no {instruction}")
     } else if log.contains("Performance Loss") {
         "is slowed by the assembler".into()
     } else {
