@@ -1,12 +1,12 @@
 //! Puts a case on a GPU, for its error or for its time.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use octavo_resolver::Card;
 use rayon::prelude::*;
 
+use super::compiling::Compiling;
 use super::read::KeptWeights;
 use super::{Case, ROW_ERROR_LIMIT, Reader, Scene};
 use crate::driver::{Event, Gpu, Kernels};
@@ -58,12 +58,16 @@ impl Bench {
 
     /// Fills the cache on every core. A kernel that does not compile fails its own cases later.
     pub(crate) fn compile_ahead(&self, cases: &[Case]) -> Result<()> {
-        let (card, compiler) = (&self.gpu.card, &self.kernels.compiler);
-        let launches = cases.par_iter().map(|case| Ok(rehearse(card, &case.build)?.launches));
-        let launches = launches.collect::<Result<Vec<_>>>()?;
-        let kernels: HashSet<_> = launches.iter().flatten().map(|launch| &launch.kernel).collect();
-        Vec::from_iter(kernels).par_iter().with_max_len(1).for_each(|kernel| drop(compiler.cubin(kernel)));
-        Ok(())
+        let launches = self.launches_of(cases)?;
+        Compiling::during(&self.gpu.card, launches.iter().flatten(), |compiling| {
+            launches.iter().for_each(|launches| drop(compiling.wait_for(launches)));
+            Ok(())
+        })
+    }
+
+    pub(super) fn launches_of(&self, cases: &[Case]) -> Result<Vec<Vec<Launch>>> {
+        let card = &self.gpu.card;
+        cases.par_iter().map(|case| Ok(rehearse(card, &case.build)?.launches)).collect()
     }
 
     pub(crate) fn check(&mut self, case: &Case) -> Result<f32> {

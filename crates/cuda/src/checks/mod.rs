@@ -5,6 +5,8 @@ mod bench;
 pub(crate) mod breakage;
 #[cfg(test)]
 mod compile_test;
+mod compiling;
+mod helper;
 mod read;
 mod runner;
 mod scene;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use octavo_resolver::Card;
 
 use super::bench::{Bench, rehearse};
+use super::compiling::Compiling;
 use super::{Case, Size, Work, cases};
 use crate::driver::{Compiler, Gpu};
 use crate::error::Result;
@@ -77,17 +78,21 @@ pub struct Timing {
 /// Checks kernels against the reference. Fails, after reporting the case at fault, if the GPU is lost.
 pub fn check_kernels(options: &CheckOptions, mut report: impl FnMut(Outcome)) -> Result<()> {
     let (mut bench, cases) = select(options, |_| true)?;
-    for case in cases {
-        let started = Instant::now();
-        report(Outcome { result: bench.check(&case), time: started.elapsed(), name: case.name });
-        bench.gpu.stream().finish()?;
-    }
-    Ok(())
+    let (launches, gpu) = (bench.launches_of(&cases)?, bench.gpu.clone());
+    Compiling::during(&gpu.card, launches.iter().flatten(), |compiling| {
+        cases.into_iter().zip(&launches).try_for_each(|(case, launches)| {
+            compiling.wait_for(launches);
+            let started = Instant::now();
+            report(Outcome { result: bench.check(&case), time: started.elapsed(), name: case.name });
+            gpu.stream().finish()
+        })
+    })
 }
 
 /// Times kernels at real models' shapes. Fails, after reporting the case at fault, if the GPU is lost.
 pub fn time_kernels(options: &CheckOptions, mut report: impl FnMut(Timing)) -> Result<()> {
     let (mut bench, cases) = select(options, |case| case.size == Size::Timed)?;
+    bench.compile_ahead(&cases)?;
     for case in cases {
         let Work { bytes, fp8_flops, bf16_flops } = rehearse(&bench.gpu.card, &case.build)?.result.work;
         report(Timing { time: bench.time(&case), name: case.name, bytes, fp8_flops, bf16_flops });
@@ -101,7 +106,6 @@ fn select(options: &CheckOptions, wanted: impl Fn(&Case) -> bool) -> Result<(Ben
     let named = |case: &Case| options.only.is_empty() || options.only.iter().any(|part| case.name.contains(part));
     let allowed = |case: &Case| !options.except.contains(&case.name) && (!options.small || case.size == Size::Small);
     let cases = cases(&bench.gpu.card).into_iter().filter(|case| named(case) && allowed(case) && wanted(case));
-    let cases: Vec<_> = cases.skip(options.skip).collect();
-    bench.compile_ahead(&cases)?;
+    let cases = cases.skip(options.skip).collect();
     Ok((bench, cases))
 }

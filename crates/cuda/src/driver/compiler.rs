@@ -59,11 +59,19 @@ impl Compiler {
         paths.filter(|path| path.ends_with(".cu"))
     }
 
+    pub(crate) fn cached(&self, kernel: &Kernel) -> Option<Vec<u8>> {
+        read_entry(&self.entry_path(self.cache.as_ref()?, kernel).ok()?)
+    }
+
+    fn entry_path(&self, folder: &Path, kernel: &Kernel) -> Result<PathBuf> {
+        let key = Sha256::digest(format!("{:?}", (self.version, &self.options, Unit::of(kernel)?)));
+        Ok(folder.join(format!("{}-{key:.32x}.cubin", kernel.entry())))
+    }
+
     /// The cached cubin if it is whole, or else a new one.
     pub(crate) fn cubin(&self, kernel: &Kernel) -> Result<Vec<u8>> {
         let Some(folder) = &self.cache else { return Ok(self.compile(kernel)?.cubin) };
-        let key = Sha256::digest(format!("{:?}", (self.version, &self.options, Unit::of(kernel)?)));
-        let path = folder.join(format!("{}-{key:.32x}.cubin", kernel.entry()));
+        let path = self.entry_path(folder, kernel)?;
         if let Some(cubin) = read_entry(&path) {
             return Ok(cubin);
         }

@@ -24,7 +24,7 @@ const DECODE_ROWS: [usize; 11] = [0, 1, 2, 3, 4, 5, 9, 17, 33, 65, 257];
 
 /// A check as data, which another process can be given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Subject {
+pub(in crate::checks) enum Subject {
     Routing {
         routing: Routing,
         held: Range<usize>,
@@ -65,7 +65,7 @@ pub(super) enum Subject {
 }
 
 impl Subject {
-    pub(super) fn case(&self) -> Case {
+    pub(in crate::checks) fn case(&self) -> Case {
         let (name, size) = (self.to_string(), Size::Full);
         match self.clone() {
             Self::Routing { routing, held, shared, tokens } => Case::new(name, size, move |scene| {
