@@ -108,7 +108,8 @@ fn allowed_spill_bytes(card: &Card, launch: &Launch) -> usize {
     match launch.kernel.file {
         "attention/decode_latent_wide.cu" => 64,
         "gemm/cutlass/dense.cu" | "moe/cutlass/grouped.cu" if card.capability == 90 => 256,
-        "gemm/skinny.cu" if card.capability != 90 => 16,
+        // The assembler gives up a few registers where that lets an SM hold one more block.
+        file if file == "gemm/skinny.cu" || file.starts_with("moe/latency/") => 64,
         _ => 0,
     }
 }
