@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
 use crate::executor::DeviceError;
+use crate::sampling::Sampling;
 use crate::sequence::Sequence;
 
 /// This many different prompts failing, with no good token between them, condemn the device.
@@ -22,10 +23,9 @@ impl NotFiniteGuard {
 
     /// Gives the reason to tell the client, unless the fault is the device's.
     pub(crate) fn note_failure(&mut self, sequence: &Sequence) -> Result<&'static str, DeviceError> {
-        // A client can bring these about at will, so they must not count against the device.
-        let sampling = &sequence.sampling;
-        let forbids = sequence.constrained || sampling.min_tokens > 0 || !sampling.logit_bias.is_empty();
-        if forbids || sampling.repetition_penalty != 1.0 {
+        // A client can forbid every token at will, so that must not count against the device.
+        let Sampling { min_tokens, logit_bias, .. } = &*sequence.sampling;
+        if sequence.constrained || *min_tokens > 0 || logit_bias.iter().any(|(_, bias)| bias.is_infinite()) {
             return Ok("the request's settings allow no next token, or the model's logits were not finite");
         }
         self.prompts.insert(self.hasher.hash_one(&sequence.tokens[..sequence.prompt_len]));

@@ -4,7 +4,7 @@ use super::fake::{Fake, POISON, mask_after, solo};
 use super::{Client, ROOMY, request};
 use crate::guard::MAX_NOT_FINITE_PROMPTS;
 use crate::scheduler::Scheduler;
-use crate::{Capacity, DeviceError, Executor, Finish, Request, RowOutput, Token, Work};
+use crate::{Capacity, DeviceError, Executor, Finish, Request, RowOutput, Sampling, Token, Work};
 
 /// A scheduler and a device, stepped by hand. Clients are numbered in order of arrival.
 struct Rig {
@@ -243,6 +243,10 @@ fn only_a_run_of_different_unconstrained_prompts_condemns_the_device() {
         Request { prompt: vec![tag, POISON], ..request(0, 0, 1) }
     }
     assert!(!survives(|tag| vec![poisoned(tag)]));
+    // Some models set a penalty for every request.
+    assert!(!survives(|tag| {
+        vec![Request { sampling: Sampling { repetition_penalty: 1.1, ..Sampling::default() }, ..poisoned(tag) }]
+    }));
     assert!(survives(|_| vec![poisoned(0)]));
     assert!(survives(|tag| vec![poisoned(tag), request(tag, 2, 1)]));
     assert!(survives(|tag| vec![Request { first_mask: Some(mask_after(0)), ..poisoned(tag) }]));
