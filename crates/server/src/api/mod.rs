@@ -6,6 +6,7 @@ mod logprobs;
 pub(crate) mod messages;
 mod openai;
 pub(crate) mod openapi;
+pub(crate) mod page;
 pub(crate) mod responses;
 pub(crate) mod status;
 pub(crate) mod tokenize;

@@ -15,7 +15,7 @@ use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::SettingsError;
-use crate::api::{chat, completions, messages, openapi, responses, status, tokenize};
+use crate::api::{chat, completions, messages, openapi, page, responses, status, tokenize};
 use crate::error::{ApiError, Result};
 use crate::state::App;
 pub(crate) use connection::listen;
@@ -24,6 +24,7 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 pub(crate) fn router(app: Arc<App>) -> Result<Router, SettingsError> {
     let mut guarded = Router::new()
+        .route("/", get(page::page))
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
         .route("/v1/responses", post(responses::create))
@@ -116,8 +117,12 @@ async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) 
     for given in bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)) {
         keys.iter().for_each(|key| matched |= key.as_bytes().ct_eq(given));
     }
-    if !keys.is_empty() && !bool::from(matched) {
-        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "send a valid API key as `Authorization: Bearer KEY`"));
+    if keys.is_empty() || bool::from(matched) {
+        Ok(next.run(request).await)
+    } else if request.uri().path() == "/" {
+        // A browser cannot bring a key to a page, so this refusal is the page, which asks for one.
+        Ok((StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], page::page().await).into_response())
+    } else {
+        Err(ApiError::new(StatusCode::UNAUTHORIZED, "send a valid API key as `Authorization: Bearer KEY`"))
     }
-    Ok(next.run(request).await)
 }
