@@ -82,6 +82,10 @@ impl Reply for TextReply {
         let (prompts, texts) = prompt.encode(context, fields.add_special_tokens != Some(false))?;
         let logprobs = context.alternatives("logprobs", logprobs)?;
         let prompt_logprobs = context.alternatives("prompt_logprobs", fields.prompt_logprobs)?;
+        let grammar = answer.map(|(field, answer)| match Grammar::for_answer(&answer) {
+            Ok(grammar) => Ok((field, grammar)),
+            Err(error) => Err(ApiError::invalid(field, error)),
+        });
         let order = Order {
             prompts,
             prompt_field: "prompt",
@@ -90,7 +94,7 @@ impl Reply for TextReply {
             echo: fields.echo,
             logprobs,
             prompt_logprobs: prompt_logprobs.max(logprobs.filter(|_| fields.echo)),
-            grammar: answer.map(|(field, answer)| (field, Grammar::for_answer(&answer))),
+            grammar: grammar.transpose()?,
             ..Order::default()
         };
         let is_verbatim = !texts.is_empty() && sampling.truncate_prompt_tokens.is_none();

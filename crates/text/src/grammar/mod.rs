@@ -3,6 +3,7 @@
 //! A grammar binds the answer only. Until the reasoning ends, a reply may hold anything but an end token.
 
 mod lark;
+mod size;
 
 use std::sync::Arc;
 use std::thread;
@@ -20,7 +21,6 @@ use crate::tokenizer::{TokenId, Tokenizer};
 /// One bit a token, set where the token is allowed.
 type Mask = Arc<[u32]>;
 
-const MAX_PARTS: usize = 20_000;
 const BASE_STACK_BYTES: usize = 8 << 20;
 const STACK_BYTES_PER_PART: usize = 32 << 10;
 
@@ -43,6 +43,13 @@ impl GrammarError {
     /// llguidance points into the grammar and quotes it, which is of no help where we wrote it.
     fn new(cause: impl ToString) -> Self {
         let cause = cause.to_string();
+        // Two of its messages speak of its insides, and of an option that requests cannot set.
+        if cause.contains("u16::MAX") {
+            return Self("is too large to compile".into());
+        }
+        if cause.contains("coerce_one_of") {
+            return Self("has a oneOf whose branches may overlap; use anyOf".into());
+        }
         let first = cause.lines().next().unwrap_or_default();
         let start = first.find("failed to compile JSON schema").or(first.find("invalid regex")).unwrap_or(0);
         let detail = cause.lines().skip(1).find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
@@ -53,6 +60,7 @@ impl GrammarError {
 /// What a request demands of a reply, not yet compiled.
 pub struct Grammar {
     lark: String,
+    parts: usize,
     thinking: Thinking,
     /// The answer is free until one of these. With none, the grammar binds all of it.
     triggers: &'static [&'static str],
@@ -60,8 +68,9 @@ pub struct Grammar {
 
 impl Grammar {
     /// For a text completion.
-    pub fn for_answer(answer: &Answer) -> Self {
-        Self { lark: lark::answer(answer), thinking: Thinking::Never, triggers: &[] }
+    pub fn for_answer(answer: &Answer) -> Result<Self, GrammarError> {
+        let lark = lark::answer(answer);
+        Ok(Self { parts: size::count_parts(&lark, Some(answer), &[])?, lark, thinking: Thinking::Never, triggers: &[] })
     }
 
     /// None if the reply may be anything. A forced call outranks `answer`.
@@ -71,7 +80,10 @@ impl Grammar {
         answer: Option<&Answer>,
         tokenizer: &Tokenizer,
     ) -> Result<Option<Self>, GrammarError> {
-        let grammar = |lark, triggers| Ok(Some(Self { lark, thinking: layout.thinking, triggers }));
+        let grammar = |lark: String, triggers| {
+            let parts = size::count_parts(&lark, answer, layout.tools.map_or(&[][..], |_| &chat.tools))?;
+            Ok(Some(Self { lark, parts, thinking: layout.thinking, triggers }))
+        };
         let Some(syntax) = layout.tools.map(|format| format.syntax()) else {
             return answer.map_or(Ok(None), |answer| grammar(lark::answer(answer), &[]));
         };
@@ -136,7 +148,7 @@ impl Grammars {
     }
 
     pub fn compile(&self, grammar: Grammar) -> Result<Constraint, GrammarError> {
-        let matcher = self.matcher(grammar.lark)?;
+        let matcher = self.matcher(grammar.lark, grammar.parts)?;
         let phase = match (grammar.thinking, self.vocabulary.tokenizer.id_of(THINK)) {
             (Thinking::Already, _) => Phase::Reasoning,
             (Thinking::Maybe, Some(think)) => Phase::First { think },
@@ -146,13 +158,9 @@ impl Grammars {
         Ok(Constraint { vocabulary, matcher, triggers: grammar.triggers, phase, recent: Vec::new() })
     }
 
-    /// llguidance recurses along a chain of rules or `$ref`s, and running out of stack would end the process. Each
-    /// level takes a bracket or a line of the grammar, so it compiles on a thread with room for them all.
-    fn matcher(&self, lark: String) -> Result<Matcher, GrammarError> {
-        let parts = lark.bytes().filter(|byte| b"([{\n".contains(byte)).count();
-        if parts > MAX_PARTS {
-            return Err(GrammarError(format!("has {parts} brackets and lines, but the limit is {MAX_PARTS}")));
-        }
+    /// llguidance recurses along a chain of rules, `$ref`s or properties, and running out of stack would end the
+    /// process. Each level takes a part of the grammar, so it compiles on a thread with room for them all.
+    fn matcher(&self, lark: String, parts: usize) -> Result<Matcher, GrammarError> {
         let compile = || {
             let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
             // Brings out a bad grammar now, even if it will bind only after the reasoning.

@@ -176,9 +176,31 @@ fn a_long_chain_of_references_cannot_overflow_the_stack() {
         let links: String = (0..length).map(|index| format!("{name}{index}: {name}{}\n", index + 1)).collect();
         Some(Answer::Lark(format!("start: {name}0\n{links}{name}{length}: \"1\"")))
     };
-    for chain in [references(19_000), rules("rule", 19_000), rules("TOKEN", 19_000)] {
+    for chain in [references(9900), rules("rule", 9900), rules("TOKEN", 9900)] {
         assert!(Rig::new(mixtral(), Chat::default(), chain).unwrap().takes("1"));
     }
-    let error = Rig::new(mixtral(), Chat::default(), references(21_000)).err().unwrap();
+    let error = Rig::new(mixtral(), Chat::default(), references(10_100)).err().unwrap();
     assert!(error.to_string().contains("the limit is 20000"), "{error}");
+}
+
+#[test]
+fn a_grammar_that_would_take_minutes_to_compile_is_refused() {
+    let names = |count: usize| (0..count).map(|index| format!("k{index}"));
+    let properties = |count| names(count).map(|name| (name, json!(true))).collect::<Value>();
+    let required = |count| json!({"required": Vec::from_iter(names(count))});
+    for (answer, limit) in [
+        (schema(required(1001)), 1000),
+        (schema(json!({"items": {"properties": properties(1001)}})), 1000),
+        (schema(json!({"properties": properties(101), "minProperties": 1})), 100),
+        (schema(json!({"allOf": vec![required(1000); 20]})), 20_000),
+        (schema(json!({"prefixItems": vec![true; 20_000]})), 20_000),
+        (Some(Answer::Lark(format!("start: {}", "\"a\"?".repeat(10_000)))), 20_000),
+    ] {
+        let error = Rig::new(mixtral(), Chat::default(), answer).err().unwrap();
+        assert!(error.to_string().ends_with(&format!("the limit is {limit}")), "{error}");
+    }
+    let tool = Tool { name: "f".into(), parameters: required(1001).as_object().cloned(), ..Tool::default() };
+    let forced = Chat { tools: vec![tool], tool_choice: ToolChoice::Required, ..Chat::default() };
+    assert!(Rig::new(mixtral(), forced, None).err().unwrap().to_string().contains("1001 properties"));
+    assert!(Rig::new(mixtral(), Chat::default(), schema(json!({"properties": properties(1000)}))).unwrap().takes("{}"));
 }
