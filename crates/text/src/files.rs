@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::tokenizer::{TokenId, Tokenizer};
@@ -36,6 +37,7 @@ pub struct SamplingDefaults {
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 /// An absent file reads as null, so every key in it is absent too.
 pub(crate) struct Files {
@@ -51,13 +53,14 @@ impl Files {
         let json = |name: &str| {
             let path = folder.join(name);
             let Some(text) = read_text(&path)? else { return Ok(Value::Null) };
-            serde_json::from_str(&text).map_err(|error| LoadError::new(path.display(), error))
+            let object = serde_json::from_str(&text).map(Value::Object);
+            object.map_err(|error| LoadError::new(path.display(), format!("not a JSON object: {error}")))
         };
         Ok(Self {
             folder: folder.to_owned(),
             config: json(CONFIG)?,
             generation_config: json(GENERATION_CONFIG)?,
-            tokenizer_config: json("tokenizer_config.json")?,
+            tokenizer_config: json(TOKENIZER_CONFIG)?,
             special_tokens_map: json("special_tokens_map.json")?,
         })
     }
@@ -66,8 +69,8 @@ impl Files {
         let json = read_text(&self.folder.join(TOKENIZER))?
             .ok_or_else(|| self.error(TOKENIZER, "there is no such file, and no other tokenizer format is read"))?;
         let bos = self.special_token("bos_token");
-        let adds_bos = self.tokenizer_config["add_bos_token"] == true;
-        Tokenizer::new(&json, bos, adds_bos).map_err(|error| self.error(TOKENIZER, error))
+        let adds_bos = self.setting(TOKENIZER_CONFIG, &self.tokenizer_config, "add_bos_token")?;
+        Tokenizer::new(&json, bos, adds_bos == Some(true)).map_err(|error| self.error(TOKENIZER, error))
     }
 
     /// The default chat template, and the one for requests with tools if that is another.
@@ -118,8 +121,19 @@ impl Files {
     }
 
     pub(crate) fn sampling_defaults(&self) -> Result<SamplingDefaults, LoadError> {
-        let defaults = Option::deserialize(&self.generation_config);
-        Ok(defaults.map_err(|error| self.error(GENERATION_CONFIG, error))?.unwrap_or_default())
+        let number = |key| self.setting(GENERATION_CONFIG, &self.generation_config, key);
+        Ok(SamplingDefaults {
+            temperature: number("temperature")?,
+            top_p: number("top_p")?,
+            top_k: number("top_k")?,
+            min_p: number("min_p")?,
+            repetition_penalty: number("repetition_penalty")?,
+            max_new_tokens: number("max_new_tokens")?,
+        })
+    }
+
+    fn setting<T: DeserializeOwned>(&self, name: &str, file: &Value, key: &str) -> Result<Option<T>, LoadError> {
+        Option::deserialize(&file[key]).map_err(|error| self.error(name, format!("`{key}` has an {error}")))
     }
 
     fn special_token(&self, name: &str) -> Option<&str> {

@@ -9,10 +9,10 @@ use serde_json::{Map, Value};
 /// The settings of `generation_config.json` that act, with the least and the most that each may be.
 const SAMPLING_KEYS: [(&str, f64, f64); 6] = [
     ("temperature", 0.0, 2.0),
-    ("top_p", 0.0, 1.0),
+    ("top_p", 1e-9, 1.0),
     ("top_k", -1.0, 1e9),
     ("min_p", 0.0, 1.0),
-    ("repetition_penalty", 0.001, 1000.0),
+    ("repetition_penalty", 0.01, 100.0),
     ("max_new_tokens", 1.0, 1e9),
 ];
 

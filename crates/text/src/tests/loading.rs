@@ -69,7 +69,9 @@ fn a_broken_file_is_named() {
         ("tokenizer.json", "{}", "tokenizer.json"),
         ("tokenizer_config.json", "{", "tokenizer_config.json"),
         ("generation_config.json", r#"{"eos_token_id": -1}"#, "generation_config.json"),
-        ("generation_config.json", r#"{"temperature": "warm"}"#, "generation_config.json"),
+        ("generation_config.json", r#"{"temperature": "warm"}"#, "generation_config.json: `temperature`"),
+        ("tokenizer_config.json", r#"{"add_bos_token": "true"}"#, "tokenizer_config.json: `add_bos_token`"),
+        ("tokenizer_config.json", "[]", "tokenizer_config.json: not a JSON object"),
         ("chat_template.jinja", "{% if %}", "chat template"),
     ] {
         let error = load(&[(name, text)]).err().unwrap().to_string();
