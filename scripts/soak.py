@@ -2,7 +2,7 @@
 """Sends a server on this machine a long mix of requests: a tenth malformed, and a tenth dropped midway.
 
 Passes if every request got the right kind of answer, the KV cache was short enough to preempt and ends up free, and,
-given --pid, the server's memory stayed flat. Start the server on a mini model with a cache of about 300 tokens.
+given --pid, the server's memory stayed flat. Start the server on a mini model with a cache of 300 to 500 tokens.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def send(port: int, number: int) -> str:
     path, body = draw(rng)
     if number % 100 == 0:
         # Sequences that are admitted together and then outgrow the cache.
-        path, body = "/v1/completions", {"prompt": "Bo", "n": 4, "max_tokens": 120, "ignore_eos": True, "stream": True}
+        path, body = "/v1/completions", {"prompt": "Bo", "n": 3, "max_tokens": 200, "ignore_eos": True, "stream": True}
     malformed, dropped = number % 10 == 3, number % 10 == 7
     if dropped:
         body |= {"max_tokens": 200, "max_output_tokens": 200, "ignore_eos": True}

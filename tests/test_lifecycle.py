@@ -6,12 +6,14 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from conftest import CLEAN_ENV, OCTAVO
 
 ENDLESS = {"prompt": [5, 6], "max_tokens": 100_000, "ignore_eos": True, "stream": True}
 
@@ -42,11 +44,15 @@ def wait_for_load(server, running, waiting):
         time.sleep(0.01)
 
 
+def never_loads(model, folder):
+    """A copy of a model in which one file is a pipe that nobody writes."""
+    shutil.copytree(model, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("tokenizer.json"))
+    os.mkfifo(folder / "tokenizer.json")
+    return folder
+
+
 def test_sigterm_ends_a_server_that_is_loading(launch, mixtral_mini, tmp_path):
-    # Reading a pipe that nobody writes never ends.
-    shutil.copytree(mixtral_mini, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("tokenizer.json"))
-    os.mkfifo(tmp_path / "tokenizer.json")
-    server = launch(tmp_path, wait=False)
+    server = launch(never_loads(mixtral_mini, tmp_path), wait=False)
     assert [server.request(path)[0] for path in ("/health", "/health/live")] == [503, 200]
     server.process.terminate()
     assert server.process.wait(60) == 0 and "stopped while loading" in server.log()
@@ -57,6 +63,24 @@ def test_a_signal_ends_an_idle_server(launch, mixtral_mini, sent):
     server = launch(mixtral_mini)
     server.process.send_signal(sent)
     assert server.process.wait(60) == 0
+
+
+@pytest.mark.parametrize("state", ["listening on", "ready after"])
+def test_sigterm_ends_a_container_s_first_process(mixtral_mini, tmp_path, state):
+    # The kernel drops the signals that such a process has no handler for.
+    contain = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*contain, "true"]).returncode:
+        pytest.skip("needs Linux's unshare, and leave to make namespaces")
+    model = mixtral_mini if state == "ready after" else never_loads(mixtral_mini, tmp_path)
+    command = [*contain, OCTAVO, "serve", model, "--port", "0", "--device", "cpu"]
+    with subprocess.Popen(command, env=CLEAN_ENV, stderr=subprocess.PIPE, text=True) as container:
+        try:
+            assert any(state in line for line in container.stderr)
+            first = subprocess.check_output(["pgrep", "-P", str(container.pid)])
+            os.kill(int(first), signal.SIGTERM)
+            assert container.wait(60) == 0
+        finally:
+            container.kill()
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="reads Linux's /proc")

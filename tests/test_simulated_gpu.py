@@ -129,6 +129,7 @@ def test_sampling_gives_what_the_cpu_gives_without_drafts(launch, launch_on_gpu,
 @pytest.mark.parametrize(
     ("flags", "card", "message"),
     [
+        (("--max-num-batched-tokens", 65536), "h100", "--max-num-batched-tokens is 65536"),
         (("--gpu-memory-utilization", 0.001), "h100", "does not fit"),
         (("--kv-cache-memory-bytes", "900G"), "h100", "does not fit"),
         (("--moe-backend", "deepgemm"), "l40", "--moe-backend deepgemm asks for"),

@@ -64,6 +64,14 @@ async fn stream(address: SocketAddr, path: &str, body: Value) -> Result<usize> {
     Ok(chunks)
 }
 
+/// The time that this process has spent on any core, which other work on the machine does not stretch. Linux only.
+fn cpu_time() -> Option<Duration> {
+    let status = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let user_and_system = status.rsplit_once(") ")?.1.split(' ').skip(11).take(2);
+    let hundredths: Option<u64> = user_and_system.map(|ticks| ticks.parse::<u64>().ok()).sum();
+    Some(Duration::from_millis(10 * hundredths?))
+}
+
 #[tokio::main]
 async fn main() -> Result<()> {
     let argument = |position, default| std::env::args().nth(position).map_or(Ok(default), |text| text.parse::<usize>());
@@ -94,13 +102,15 @@ async fn main() -> Result<()> {
     let chat = json!({"messages": [{"role": "user", "content": "Go on."}], "stream": true, "max_tokens": tokens});
     let completion = json!({"prompt": "Go on.", "stream": true, "max_tokens": tokens});
     for (path, body, role_chunks) in [("/v1/completions", completion, 0), ("/v1/chat/completions", chat, 1)] {
-        let began = Instant::now();
+        let (began, spent) = (Instant::now(), cpu_time());
         let streams: JoinSet<_> = (0..clients).map(|_| stream(address, path, body.clone())).collect();
         for chunks in streams.join_all().await {
             assert_eq!(chunks?, role_chunks + tokens, "a stream lost tokens");
         }
         let rate = (clients * tokens) as f64 / began.elapsed().as_secs_f64();
-        println!("{path}: {rate:.0} tokens/s to {clients} clients");
+        let cost = cpu_time().zip(spent).map(|(now, before)| (now - before) / (clients * tokens) as u32);
+        let cost = cost.map_or(String::new(), |cost| format!("; {cost:.1?} of CPU time a token"));
+        println!("{path}: {rate:.0} tokens/s to {clients} clients{cost}");
     }
     Ok(())
 }
