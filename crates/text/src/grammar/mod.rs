@@ -143,7 +143,10 @@ impl Grammars {
 
         let vocabulary = Arc::new(Vocabulary { trie, tokenizer: model.tokenizer.clone(), any_token, any_but_end });
         let mut factory = ParserFactory::new_simple(&(vocabulary.clone() as TokEnv)).map_err(GrammarError::new)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        // Each optional property takes four items, and a reply fails midway if they run out.
+        limits.max_items_in_row = 8 * size::MAX_PROPERTIES;
         Ok(Self { factory, vocabulary })
     }
 

@@ -7,7 +7,7 @@ use crate::chat::Tool;
 
 const MAX_PARTS: usize = 20_000;
 /// llguidance's time grows with the square of an object's properties.
-const MAX_PROPERTIES: usize = 1000;
+pub(super) const MAX_PROPERTIES: usize = 1000;
 /// With `minProperties` or `maxProperties`, it grows with their cube.
 const MAX_COUNTED_PROPERTIES: usize = 100;
 

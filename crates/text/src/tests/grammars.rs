@@ -202,5 +202,6 @@ fn a_grammar_that_would_take_minutes_to_compile_is_refused() {
     let tool = Tool { name: "f".into(), parameters: required(1001).as_object().cloned(), ..Tool::default() };
     let forced = Chat { tools: vec![tool], tool_choice: ToolChoice::Required, ..Chat::default() };
     assert!(Rig::new(mixtral(), forced, None).err().unwrap().to_string().contains("1001 properties"));
-    assert!(Rig::new(mixtral(), Chat::default(), schema(json!({"properties": properties(1000)}))).unwrap().takes("{}"));
+    let widest = Rig::new(mixtral(), Chat::default(), schema(json!({"properties": properties(1000)}))).unwrap();
+    assert!(widest.takes(r#"{"k1": 1, "k999": 2}"#));
 }
