@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Checks one build on a GPU: `doctor`, accuracy, compute-sanitizer and the load. Prints one table.
 
-It needs torch, transformers, aiohttp and psutil, and room for a 47 GB checkpoint under --work.
+It needs torch, transformers, aiohttp and psutil, and room for a 47 GB checkpoint under --work. A checkpoint that
+is there already, as SHAPE or SHAPE-cut, is used and left alone.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -40,7 +42,10 @@ CUTS = {
 }
 PROMPTS = {"short": ["2", "17", "65", "129", "300", "1100"], "long": ["8192"]}
 DECODE_PATHS = {f"decode by {size}": ["--max-num-batched-tokens", str(size)] for size in (1, 8)}
+DRAFT = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}']
 DRAFTS = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}']
+DRAFT_LAYER = {"deepseek-v3-rank": ["--set", '{"num_nextn_predict_layers": 1}']}
+LEAST_ACCEPTED = 0.95
 # Small enough for several servers to share the card.
 MODEST = ["--kv-cache-memory-bytes", str(1 << 30), "--max-model-len", "8448", "--max-num-seqs", "16"]
 
@@ -95,7 +100,10 @@ class Rig:
         return Line(name, passed, last_line(output))
 
     @contextlib.contextmanager
-    def checkpoint(self, shape: str, flags: Sequence[str]) -> Iterator[Path]:
+    def checkpoint(self, shape: str, flags: Sequence[str], suffix: str = "") -> Iterator[Path]:
+        if (kept := self.work / (shape + suffix)).exists():
+            yield kept
+            return
         folder = Path(tempfile.mkdtemp(dir=self.work))
         try:
             passed, output = self.run(shape, sys.executable, YARDSTICK / "make_checkpoint.py", shape, folder, *flags)
@@ -108,6 +116,16 @@ class Rig:
 
 def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
+
+
+def first_drafts_accepted(url: str) -> float:
+    with urllib.request.urlopen(f"{url}/metrics") as reply:
+        metrics = reply.read().decode()
+    drafts = re.findall(r"^vllm:spec_decode_num_drafts_total\S* (\S+)", metrics, re.MULTILINE)
+    accepted = re.findall(
+        r'^vllm:spec_decode_num_accepted_tokens_per_pos\S*position="0"\S* (\S+)', metrics, re.MULTILINE
+    )
+    return float(accepted[0]) / max(float(drafts[0]), 1)
 
 
 def children(ancestor: int) -> list[int]:
@@ -137,7 +155,11 @@ def mini(rig: Rig, model: Path, flags: list[str], limit: float, name: str) -> li
     with rig.serve(name, model, MODEST + flags) as url:
         error = rig.check(name, url, model / "logprobs.jsonl", limit)
         chats = rig.check(name, url, model / "chats.jsonl")
-    return [Line(name, error.passed and chats.passed, f"{error.result}; {chats.result}")]
+        lines = [Line(name, error.passed and chats.passed, f"{error.result}; {chats.result}")]
+        if flags == DRAFTS:
+            share = first_drafts_accepted(url)
+            lines.append(Line(name, share >= LEAST_ACCEPTED, f"{share:.1%} of first drafts accepted"))
+    return lines
 
 
 def minis(rig: Rig) -> list[Line]:
@@ -175,7 +197,7 @@ def cut(rig: Rig, shape: str) -> list[Line]:
     # The same torch draws the same checkpoint, so its references are kept.
     kept = rig.references / f"torch-{importlib.metadata.version('torch').partition('+')[0]}"
     files, rounding = {prompts: kept / f"{shape}.{prompts}.jsonl" for prompts in PROMPTS}, kept / f"{shape}.json"
-    with rig.checkpoint(shape, CUTS[shape]) as folder:
+    with rig.checkpoint(shape, CUTS[shape], "-cut") as folder:
         if not rounding.exists():
             kept.mkdir(parents=True, exist_ok=True)
             with ProcessPoolExecutor(1) as pool:
@@ -192,14 +214,27 @@ def cut(rig: Rig, shape: str) -> list[Line]:
         return side_by_side({f"{shape} cut, {name}": functools.partial(path, *it) for name, it in paths.items()}, 2)
 
 
+def measure(rig: Rig, name: str, folder: Path, flags: list[str], cases: list[str]) -> list[Line]:
+    with rig.serve(name, folder, ["--max-model-len", "16384", *flags]) as url:
+        ready = re.findall(r"ready after [\d.]+ ?\w+", rig.log(f"{name} server").read_text())[0]
+        passed, output = rig.run(name, sys.executable, YARDSTICK / "load.py", "--url", url, *cases)
+        results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        if flags == DRAFT and passed:
+            share = first_drafts_accepted(url)
+            results[0] |= {"accepted": round(share, 3), "step_ms": round(results[0]["tpot_ms"] * (1 + share), 2)}
+    lines = [Line(name, passed, ready if passed else last_line(output))]
+    for result in results:
+        case = result.pop("case")
+        lines.append(Line(f"{name} {case}", True, ", ".join(f"{figure} {value}" for figure, value in result.items())))
+    return lines
+
+
 def load(rig: Rig, shape: str) -> list[Line]:
-    with rig.checkpoint(shape, []) as folder, rig.serve(f"{shape} load", folder, ["--max-model-len", "16384"]) as url:
-        ready = re.findall(r"ready after [\d.]+ ?\w+", rig.log(f"{shape} load server").read_text())[0]
-        passed, output = rig.run(f"{shape} load", sys.executable, YARDSTICK / "load.py", "--url", url)
-    lines = [Line(f"{shape} load", passed, ready if passed else last_line(output))]
-    for case in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
-        name = f"{shape} {case.pop('case')}"
-        lines.append(Line(name, True, ", ".join(f"{figure} {value}" for figure, value in case.items())))
+    """A draft layer goes unread without its flag, so one checkpoint serves both runs."""
+    with rig.checkpoint(shape, DRAFT_LAYER.get(shape, [])) as folder:
+        lines = measure(rig, shape, folder, [], [])
+        if shape in DRAFT_LAYER:
+            lines += measure(rig, f"{shape}, one draft", folder, DRAFT, ["--cases", "c1"])
     return lines
 
 

@@ -139,7 +139,7 @@ impl Product<'_> {
         let rows = self.guess_rows();
         let per_sm = (self.blocks(rows) * self.cluster(rows)).div_ceil(self.card.sms);
         // Blocks that start early pile up on the first free SMs. If there are few, they must be too large for that.
-        let warps = if per_sm <= 2 && self.slots == 1 { 16 } else { 16 / per_sm };
+        let warps = if (per_sm <= 2 || steps(&self.matrix) >= 48) && self.slots == 1 { 16 } else { 16 / per_sm };
         let warps = warps.max(if steps(&self.matrix) >= 32 { 8 } else { 4 }).max(self.slots);
         let resident =
             self.copies * self.slots * self.matrix.rows * self.matrix.row_bytes() <= RESIDENT_BYTES * self.card.sms;
@@ -166,10 +166,8 @@ impl Product<'_> {
 
     /// Wider tiles read the activations less often; narrower ones fill the card.
     fn guess_rows(&self) -> usize {
-        if self.slots > 1 {
-            return 16;
-        }
         let (widest, blocks_an_sm) = match self.tokens {
+            _ if self.slots > 1 => (32, 1),
             _ if steps(&self.matrix) <= 4 => (128, 2),
             0..=2 => (32, 4),
             3..=8 => (32, 1),
