@@ -14,11 +14,13 @@ COPY --from=build /src/target/release/octavo /
 FROM ${BASE_IMAGE} AS libraries
 # For a CUDA 12 driver: nvidia-cuda-nvrtc-cu12==12.9.*
 ARG NVRTC_WHEEL=nvidia-cuda-nvrtc==13.0.*
+# For several nodes, or GPUs with no peer access: nvidia-nccl-cu13, or nvidia-nccl-cu12
+ARG NCCL_WHEEL=
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-pip
-RUN pip install --no-cache-dir --target /wheel "${NVRTC_WHEEL}" \
+RUN pip install --no-cache-dir --target /wheel "${NVRTC_WHEEL}" ${NCCL_WHEEL} \
     && mkdir /cuda \
     && cp /wheel/nvidia/*/lib/libnvrtc.so.* /wheel/nvidia/*/lib/libnvrtc-builtins.so.* /cuda \
-    && find /wheel -iname 'license*' -type f -exec cp {} /cuda \;
+    && find /wheel -type f \( -iname 'license*' -o -name libnccl.so.2 \) -exec cp --backup=numbered {} /cuda \;
 
 FROM ${BASE_IMAGE}
 COPY --from=libraries /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/

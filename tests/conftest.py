@@ -106,6 +106,30 @@ def launch(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., S
         yield servers.launch
 
 
+@pytest.fixture
+def launch_nodes(launch: Callable[..., Server]) -> Callable[..., list[Server]]:
+    """As `launch`, for two nodes. `second=(model, *flags)` gives node 1 its own model and further flags."""
+
+    def start(
+        model: object,
+        *flags: object,
+        second: tuple[object, ...] = (),
+        env: dict[str, str] | None = None,
+        wait: bool = True,
+    ) -> list[Server]:
+        first = launch(model, *flags, "--nnodes", 2, "--master-port", 0, env=env, wait=False)
+        port = first.wait_for_log(r"waiting on [\d.]+:(\d+)")[1]
+        model, *more = second or (model,)
+        other = launch(
+            model, *flags, "--nnodes", 2, "--master-port", port, "--node-rank", 1, *more, env=env, wait=False
+        )
+        if wait:
+            first.wait_for_log("ready after")
+        return [first, other]
+
+    return start
+
+
 @pytest.fixture(scope="module")
 def serve(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., Server]]:
     """As `launch`, but a module's tests share the server for the same arguments."""

@@ -20,3 +20,11 @@ def test_the_pod_s_flags_and_probes_are_the_server_s(octavo, serve, mixtral_mini
     [arguments] = re.findall(r"args: \[(.*)\]", pod)
     assert octavo(*arguments.split(", "), "--dry-run").returncode == 0
     assert [serve(mixtral_mini).request(path)[0] for path in re.findall(r"{ path: (\S+),", pod)] == [200, 200]
+
+
+def test_each_of_the_two_nodes_takes_its_flags(octavo):
+    arguments = re.findall(r"^ +- ([\w/-]\S*)$", (DOCKER / "kubernetes/two-nodes.yaml").read_text(), re.MULTILINE)
+    for index in "01":
+        given = {"GROUP_SIZE": "2", "WORKER_INDEX": index, "LEADER_ADDRESS": "localhost"}
+        result = octavo(*(re.sub(r"\$\(LWS_(\w+)\)", lambda it: given[it[1]], word) for word in arguments), "--dry-run")
+        assert (result.returncode, result.stdout) == (0, "no problem found\n"), result.stderr

@@ -66,3 +66,15 @@ def test_a_tuned_config_is_used_and_a_damaged_one_is_named(octavo, plan, deepsee
         assert result.returncode != 0
         assert "mine.json" in result.stderr
         assert experts["layer"] in result.stderr
+
+
+def test_deepseek_r1_fits_three_layouts_and_a_fourth_is_told_what_would(octavo, plan, deepseek_mini, tmp_path):
+    sizes = {"hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048, "vocab_size": 129280}
+    sizes |= {"num_hidden_layers": 61, "first_k_dense_replace": 3, "num_attention_heads": 128, "q_lora_rank": 1536}
+    sizes |= {"num_key_value_heads": 128, "n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8}
+    config = json.loads((deepseek_mini / "config.json").read_text()) | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    lines = octavo("plan", tmp_path, "--gpu", "h100", "-tp", 8).stdout.splitlines()
+    assert "does not fit" in lines[-2]
+    assert lines[-1].startswith("it fits with -tp 16, or --gpu h200, or --gpu b200")
+    assert plan(tmp_path, "-tp", 16)["memory"]["weight_bytes"] == pytest.approx(43.1e9, rel=0.01)

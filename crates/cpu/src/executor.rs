@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use octavo_engine::{Capacity, DeviceError, Executor, RowOutput, Step};
-use octavo_ops::{Program, WeightSource};
+use octavo_ops::{Nodes, Program, Team, WeightSource};
 use rayon::ThreadPool;
 
 use crate::attention::CacheShape;
@@ -48,6 +48,15 @@ pub struct CpuExecutor {
 impl CpuExecutor {
     /// Loads every rank of a group. The cores, or `RAYON_NUM_THREADS` of them, are divided among the ranks.
     pub fn new(ranks: Vec<(Program, impl WeightSource)>, settings: Settings) -> Result<Self, DeviceError> {
+        Self::among(None, ranks, settings)
+    }
+
+    /// The same, for this node's ranks of a group that may span other `nodes`.
+    pub fn among(
+        nodes: Option<Arc<dyn Nodes>>,
+        ranks: Vec<(Program, impl WeightSource)>,
+        settings: Settings,
+    ) -> Result<Self, DeviceError> {
         let programs: Vec<&Program> = ranks.iter().map(|(program, _)| program).collect();
         let capacity = capacity(&programs, &settings, memory::available(Path::new("/")))?;
         let arithmetic = Arithmetic { isa: Isa::best(), float32: settings.float32 };
@@ -56,15 +65,16 @@ impl CpuExecutor {
 
         let (report, outcomes) = channel();
         let mut steps = Vec::new();
-        for (group, (program, source)) in Group::connect(ranks.len()).into_iter().zip(ranks) {
-            let (rank, source) = (program.rank.index, &source);
+        for (team, (program, source)) in Team::connect(ranks.len(), nodes).into_iter().zip(ranks) {
+            let (rank, is_first, source) = (program.rank.index, steps.is_empty(), &source);
+            let group = Group((program.rank.count > 1).then_some(team));
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
             let pool = pool.build().map_err(failure)?;
             let model = pool.install(|| Interpreter::load(program, source, group, arithmetic, capacity.pages));
             let worker = Worker::new(model.map_err(failure)?, capacity.slots, capacity.draft_tokens);
             let ((sender, receiver), report) = (channel(), report.clone());
             let thread = std::thread::Builder::new().name(format!("cpu-rank-{rank}"));
-            thread.spawn(move || serve(rank, &pool, worker, &receiver, &report)).map_err(failure)?;
+            thread.spawn(move || serve(rank, is_first, &pool, worker, &receiver, &report)).map_err(failure)?;
             steps.push(sender);
         }
         Ok(Self { capacity, steps, outcomes })
@@ -92,11 +102,18 @@ impl Executor for CpuExecutor {
 }
 
 /// Runs steps until the executor is dropped or one fails.
-fn serve(rank: usize, pool: &ThreadPool, mut worker: Worker, steps: &Receiver<Arc<Step>>, report: &Sender<Outcome>) {
+fn serve(
+    rank: usize,
+    is_first: bool,
+    pool: &ThreadPool,
+    mut worker: Worker,
+    steps: &Receiver<Arc<Step>>,
+    report: &Sender<Outcome>,
+) {
     for step in steps {
         let problem = match catch_unwind(AssertUnwindSafe(|| pool.install(|| worker.step(&step)))) {
             Ok(Ok(outputs)) => {
-                if rank == 0 && report.send(Ok(outputs)).is_err() {
+                if is_first && report.send(Ok(outputs)).is_err() {
                     return;
                 }
                 continue;

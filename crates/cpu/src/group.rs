@@ -1,33 +1,23 @@
-//! How ranks exchange tensors. When one stops its channels close, so no other waits for it.
+//! How ranks exchange tensors.
 
-use std::sync::mpsc::{Receiver, Sender, channel};
+use candle_core::{Device, Error, Result, Tensor};
+use octavo_ops::Team;
 
-use candle_core::{Error, Result, Tensor};
-
-/// One rank's channels to and from every rank, itself included.
+/// A lone rank has no team.
 #[derive(Default)]
-pub(crate) struct Group {
-    to: Vec<Sender<Tensor>>,
-    from: Vec<Receiver<Tensor>>,
-}
+pub(crate) struct Group(pub(crate) Option<Team>);
 
 impl Group {
-    pub(crate) fn connect(ranks: usize) -> Vec<Self> {
-        let mut members: Vec<Self> = (0..ranks).map(|_| Self::default()).collect();
-        for source in 0..ranks {
-            for target in 0..ranks {
-                let (sender, receiver) = channel();
-                members[source].to.push(sender);
-                members[target].from.push(receiver);
-            }
-        }
-        members
-    }
-
-    /// Every rank's tensor, in the order of the ranks.
+    /// Every rank's matrix, in the order of the ranks. They have the same number of rows.
     pub(crate) fn gather(&self, own: &Tensor) -> Result<Vec<Tensor>> {
-        let stopped = |rank| Error::Msg(format!("rank {rank} has stopped"));
-        self.to.iter().enumerate().try_for_each(|(rank, to)| to.send(own.clone()).map_err(|_| stopped(rank)))?;
-        self.from.iter().enumerate().map(|(rank, from)| from.recv().map_err(|_| stopped(rank))).collect()
+        let Some(team) = &self.0 else { return Ok(vec![own.clone()]) };
+        let (rows, values) = (own.dim(0)?, own.flatten_all()?.to_vec1::<f32>()?);
+        let parts = team.gather(bytemuck::cast_slice(&values).to_vec()).map_err(|error| Error::Msg(error.0))?;
+        let matrix = |bytes: &[u8]| {
+            let values: Vec<f32> = bytemuck::pod_collect_to_vec(bytes);
+            let width = values.len() / rows.max(1);
+            Tensor::from_vec(values, (rows, width), &Device::Cpu)
+        };
+        parts.iter().map(|part| matrix(part)).collect()
     }
 }

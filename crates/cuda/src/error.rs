@@ -1,4 +1,4 @@
-use octavo_ops::WeightError;
+use octavo_ops::{TeamError, WeightError};
 use octavo_resolver::PlanError;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,4 +20,6 @@ pub enum Error {
     Weight(#[from] WeightError),
     #[error(transparent)]
     Plan(#[from] PlanError),
+    #[error(transparent)]
+    Team(#[from] TeamError),
 }

@@ -34,7 +34,8 @@ impl Kernel {
     }
 
     pub(crate) fn launch(self, grid: [usize; 3], threads: usize) -> Launch {
-        Launch { kernel: self, grid, threads, shared_bytes: 0, cluster: 1, starts_early: true, arguments: Vec::new() }
+        let arguments = Vec::new();
+        Launch { kernel: self, grid, threads, shared_bytes: 0, cluster: 1, starts_early: true, arguments, then: None }
     }
 }
 
@@ -56,6 +57,17 @@ pub(crate) struct Launch {
     /// The kernel may start while earlier ones run, and calls `wait_for_inputs` (see `kernels/common/launch.cuh`).
     pub(crate) starts_early: bool,
     pub(crate) arguments: Vec<Argument>,
+    /// Runs once the kernel has ended. The next launch must not start early.
+    pub(crate) then: Option<Collective>,
+}
+
+/// A call to NCCL, which every rank makes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Collective {
+    /// In place.
+    SumBf16 { values: Ptr, count: usize },
+    /// `all` gets each rank's `count` values in turn.
+    GatherF32 { own: Ptr, count: usize, all: Ptr },
 }
 
 #[derive(Clone, Debug)]

@@ -9,6 +9,7 @@ mod checks;
 mod driver;
 mod error;
 mod executor;
+mod group;
 mod launch;
 mod memory;
 mod model;
@@ -23,7 +24,8 @@ mod tune;
 pub use checks::self_check::{SELF_CHECK_COMMAND, run_self_check};
 pub use checks::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub use error::Error;
-pub use executor::{Footprint, GpuExecutor, Settings};
+pub use executor::{Footprint, GpuExecutor, GpuRanks, Settings};
+pub use group::{GroupReport, Placement, check_group, export_group_variables};
 pub use model::{Profile, Profiler, StepShape};
 pub use tune::{Tuned, Tuner};
 

@@ -4,13 +4,12 @@ use bytemuck::Pod;
 use octavo_resolver::Card;
 
 use crate::error::Result;
-use crate::launch::Launch;
+use crate::group::Group;
+use crate::launch::{Collective, Launch};
 use crate::memory::Memory;
 use crate::tensor::{Fp8Rows, Ptr, Rows};
 
 const ALIGNMENT: usize = 256;
-/// How many zeroed `int`s [`Queue::counters`] offers.
-pub(crate) const COUNTERS: usize = 1 << 16;
 
 /// How much of a [`Workspace`] some launches use.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,18 +34,19 @@ impl Needs {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Workspace {
     pub(crate) size: Needs,
+    /// With none, partial sums and logits are taken as whole.
+    pub(crate) group: Option<Group>,
     tables: Ptr,
     scratch: Ptr,
-    counters: Ptr,
 }
 
 impl Workspace {
     pub(crate) fn new(memory: &mut Memory, size: Needs) -> Result<Self> {
         Ok(Self {
             size,
+            group: None,
             tables: memory.allocate(size.table_bytes)?,
             scratch: memory.allocate(size.scratch_bytes)?,
-            counters: memory.zeroed(COUNTERS * size_of::<i32>())?,
         })
     }
 }
@@ -56,6 +56,8 @@ pub(crate) struct Queue<'a> {
     pub(crate) launches: Vec<Launch>,
     /// To be copied to [`Self::tables_start`] before the launches run.
     pub(crate) tables: Vec<u8>,
+    /// How many of the launches use the ranks' inboxes.
+    pub(crate) exchanges: usize,
     table_spans: Vec<std::ops::Range<usize>>,
     workspace: Workspace,
     scratch_used: usize,
@@ -68,6 +70,7 @@ impl<'a> Queue<'a> {
             card,
             launches: Vec::new(),
             tables: Vec::new(),
+            exchanges: 0,
             table_spans: Vec::new(),
             workspace,
             scratch_used: 0,
@@ -77,6 +80,15 @@ impl<'a> Queue<'a> {
 
     pub(crate) fn push(&mut self, launch: Launch) {
         self.launches.push(launch);
+    }
+
+    /// Queues a call to NCCL on the last launch's result.
+    pub(crate) fn follow_with(&mut self, collective: Collective) {
+        self.launches.last_mut().expect("a collective follows the launch that feeds it").then = Some(collective);
+    }
+
+    pub(crate) fn group(&self) -> Option<Group> {
+        self.workspace.group
     }
 
     pub(crate) fn needs(&self) -> Needs {
@@ -114,11 +126,6 @@ impl<'a> Queue<'a> {
 
     pub(crate) fn release_scratch(&mut self, mark: usize) {
         self.scratch_used = mark;
-    }
-
-    /// [`COUNTERS`] `int`s that every kernel finds zero once its inputs are ready, and must leave zero.
-    pub(crate) fn counters(&self) -> Ptr {
-        self.workspace.counters
     }
 
     pub(crate) fn tables_start(&self) -> Ptr {

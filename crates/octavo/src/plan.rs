@@ -5,12 +5,13 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 use octavo_cuda::Footprint;
-use octavo_resolver::{Card, Facts, LayerPlan, Plan, Range, Tile, resolve};
+use octavo_resolver::{Card, Facts, LayerPlan, Plan, Preferences, Range, Tile, resolve};
 use serde_json::{Value, json};
 
-use crate::serve::{LimitArgs, RankArgs};
+use crate::serve::{LimitArgs, Rank, RankArgs};
 
 const FALLBACK_GPU: &str = "h100";
+const MAX_SUGGESTED_RANKS: usize = 32;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -34,30 +35,43 @@ struct Report {
     footprint: Footprint,
     kv_tokens: usize,
     fits: bool,
+    /// Flags with which it would fit, if it does not.
+    would_fit: Vec<String>,
 }
 
 pub(crate) fn run(args: &PlanArgs) -> Result<()> {
     let (rank, preferences) = (args.rank.open()?, &args.limits.preferences()?);
-    let settings = args.limits.settings(&rank)?;
     let card = &match args.gpu.as_deref() {
         None if octavo_cuda::gpu_count()? > 0 => octavo_cuda::describe_gpu(0)?,
         name => Card::named(name.unwrap_or(FALLBACK_GPU)).context("--gpu names no known card")?,
     };
-    let mut plan = resolve(Facts { card, program: &rank.program, step_tokens: rank.step_tokens, preferences })?;
-    if rank.program.rank.count > 1 {
-        plan.notes.push("this is one GPU's share; this version of octavo serves on one GPU only".into());
+    let mut report = Report::new(&rank, card, &args.limits, preferences)?;
+    if !report.fits {
+        let fits =
+            |rank: &Rank, card: &Card| Report::new(rank, card, &args.limits, preferences).is_ok_and(|it| it.fits);
+        let is_enough = |&ranks: &usize| args.rank.open_among(ranks).is_ok_and(|rank| fits(&rank, card));
+        let more_ranks = (rank.program.rank.count + 1..=MAX_SUGGESTED_RANKS).find(is_enough);
+        let is_larger = |other: &Card| other.memory_bytes > card.memory_bytes;
+        let cards = Card::names().filter(|name| Card::named(name).is_some_and(|it| is_larger(&it) && fits(&rank, &it)));
+        report.would_fit.extend(more_ranks.map(|ranks| format!("-tp {ranks}")));
+        report.would_fit.extend(cards.map(|name| format!("--gpu {name}")));
     }
-    let footprint = Footprint::of(&rank.program, &plan, &settings)?;
-    let kv_tokens = footprint.kv_tokens(card, &settings);
-    let fits = kv_tokens >= args.limits.context_tokens().unwrap_or(1) + 2 * settings.draft_tokens;
-    let report = Report { plan, footprint, kv_tokens, fits };
     let text = if args.json { format!("{:#}", report.json()) } else { report.text() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
 impl Report {
+    fn new(rank: &Rank, card: &Card, limits: &LimitArgs, preferences: &Preferences) -> Result<Self> {
+        let settings = limits.settings(rank)?;
+        let plan = resolve(Facts { card, program: &rank.program, step_tokens: rank.step_tokens, preferences })?;
+        let footprint = Footprint::of(&rank.program, &plan, &settings)?;
+        let kv_tokens = footprint.kv_tokens(card, &settings);
+        let fits = kv_tokens >= limits.context_tokens().unwrap_or(1) + 2 * settings.draft_tokens;
+        Ok(Self { plan, footprint, kv_tokens, fits, would_fit: Vec::new() })
+    }
+
     fn text(&self) -> String {
-        let Self { plan, footprint, kv_tokens, fits } = self;
+        let Self { plan, footprint, kv_tokens, fits, would_fit } = self;
         let gibibytes = |bytes: usize| format!("{:8.2} GiB", bytes as f64 / f64::from(1 << 30));
         let (weights, working) = (gibibytes(footprint.weight_bytes), gibibytes(footprint.working_bytes));
         let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token);
@@ -66,13 +80,15 @@ impl Report {
             (false, 0) => "the model does not fit; it needs more GPUs, a larger one, or other memory flags",
             (false, _) => "the model does not fit with this --max-model-len, which is more than the KV cache holds",
         };
+        let advice =
+            if would_fit.is_empty() { String::new() } else { format!("\nit fits with {}", would_fit.join(", or ")) };
         format!(
-            "{plan}memory of each GPU\n  weights  {weights}\n  working  {working}\n  KV cache {kv}, {kv_tokens} tokens\n{verdict}"
+            "{plan}memory of each GPU\n  weights  {weights}\n  working  {working}\n  KV cache {kv}, {kv_tokens} tokens\n{verdict}{advice}"
         )
     }
 
     fn json(&self) -> Value {
-        let Self { plan, footprint, kv_tokens, fits } = self;
+        let Self { plan, footprint, kv_tokens, fits, .. } = self;
         let moe = plan.experts().into_iter().flat_map(LayerPlan::backends);
         json!({
             "moe": Value::from_iter(moe.map(|(tokens, backend)| json!({"max_tokens": tokens, "backend": backend}))),

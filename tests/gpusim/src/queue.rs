@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
-use crate::error::Code;
+use crate::error::{Code, Error, Result};
 use crate::machine::KernelCall;
 
 /// A kernel's fault. As on a real device, no more work runs and every later call returns it.
@@ -30,6 +30,8 @@ pub(crate) enum Work {
         bytes: Arc<[u8]>,
     },
     Kernel(KernelCall),
+    /// A library's kernel, done by the host.
+    Call(Arc<dyn Fn() -> Result + Send + Sync>),
     /// Lets no kernel overlap it, and notes the time.
     Reach(Arc<OnceLock<Instant>>),
     WaitFor(Mark),
@@ -93,6 +95,7 @@ impl Stream {
             return false;
         };
         let earlier = overlap.take();
+        let fail = |fault: Box<Error>| _ = FAULT.get_or_init(|| (eprintln!("gpusim: {}", fault.message), fault.code).1);
         match work {
             // SAFETY: the submitter vouched for the range.
             Work::Fill { to, byte, size } => unsafe { (to as *mut u8).write_bytes(byte, size) },
@@ -104,8 +107,9 @@ impl Stream {
             Work::WaitFor(mark) => _ = mark.wait(),
             Work::Kernel(call) => match call.run(earlier) {
                 Ok(oldest) => *overlap = Some(oldest),
-                Err(fault) => _ = FAULT.get_or_init(|| (eprintln!("gpusim: {}", fault.message), fault.code).1),
+                Err(fault) => fail(fault),
             },
+            Work::Call(call) => call().unwrap_or_else(fail),
         }
         true
     }

@@ -33,6 +33,7 @@ fn cases(card: &Card) -> Vec<Case> {
         crate::products::checks::cases(card),
         crate::sampling::checks::cases(),
         crate::executor::checks::cases(),
+        crate::group::checks::cases(),
     ];
     families.into_iter().flatten().collect()
 }

@@ -14,7 +14,10 @@ use crate::tensor::Ptr;
 
 pub(crate) struct Gpu {
     pub(crate) ordinal: usize,
+    /// This rank's share of it.
     pub(crate) card: Card,
+    /// The ranks on the card, this one included.
+    pub(crate) sharers: usize,
     context: Context,
     stream: Stream,
 }
@@ -50,6 +53,11 @@ impl Gpu {
 
     /// Also makes the GPU current on this thread.
     pub(crate) fn open(ordinal: usize) -> Result<Arc<Self>> {
+        Self::open_share(ordinal, 1)
+    }
+
+    /// One of `sharers` equal parts of a card's SMs and memory, with a stream of its own.
+    pub(crate) fn open_share(ordinal: usize, sharers: usize) -> Result<Arc<Self>> {
         let count = Self::count()?;
         if ordinal >= count {
             let fix = "check nvidia-smi, CUDA_VISIBLE_DEVICES and --devices, or pass --device cpu";
@@ -62,7 +70,28 @@ impl Gpu {
             sys::cuDevicePrimaryCtxRetain(&mut context, device).while_doing("creating a CUDA context")?;
             sys::cuCtxSetCurrent(context).while_doing("binding the CUDA context")?;
         }
-        Ok(Arc::new(Self { ordinal, card: describe(device)?, context: Context(context), stream: Stream::new()? }))
+        let whole = describe(device)?;
+        let card = Card { sms: (whole.sms / sharers).max(1), memory_bytes: whole.memory_bytes / sharers, ..whole };
+        Ok(Arc::new(Self { ordinal, card, sharers, context: Context(context), stream: Stream::new()? }))
+    }
+
+    /// Lets this GPU's kernels use the peer's memory. This GPU is the one bound to the thread.
+    pub(crate) fn reach(&self, peer: &Self) -> Result<()> {
+        let (own, other, mut can) = (self.ordinal, peer.ordinal, 0);
+        if own == other {
+            return Ok(());
+        }
+        let action = format!("opening GPU {other}'s memory to GPU {own}");
+        // SAFETY: a device's handle is its ordinal, and the call writes only `can`.
+        unsafe { sys::cuDeviceCanAccessPeer(&mut can, own as i32, other as i32) }.while_doing(&action)?;
+        if can == 0 {
+            return Err(Error::Setup(format!("GPU {own} has no peer access to GPU {other}")));
+        }
+        // SAFETY: the context is never released, and the flags must be zero.
+        match unsafe { sys::cuCtxEnablePeerAccess(peer.context.0, 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            status => status.while_doing(action),
+        }
     }
 
     /// Every other thread calls this before its first use of the GPU.
@@ -76,11 +105,12 @@ impl Gpu {
         &self.stream
     }
 
+    /// This rank's share of them.
     pub(crate) fn free_bytes(&self) -> Result<usize> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call writes only its arguments.
         unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }.while_doing("reading the GPU's free memory")?;
-        Ok(free)
+        Ok(free / self.sharers)
     }
 
     /// The newest CUDA version that the driver supports, as (major, minor).

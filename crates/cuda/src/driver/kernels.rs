@@ -2,18 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{CString, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUlaunchAttributeID as AttributeId};
 use rayon::prelude::*;
 
-use super::{Compiler, Gpu, Status};
+use super::{Communicator, Compiler, Gpu, Status};
 use crate::error::{Error, Result};
 use crate::launch::{Argument, Kernel, Launch, TensorMap};
 
 /// The kernels that have been loaded, which stay for the life of the process.
 pub(crate) struct Kernels {
     pub(crate) compiler: Compiler,
+    /// For launches that a collective follows.
+    pub(crate) nccl: Option<Communicator>,
     gpu: Arc<Gpu>,
     functions: HashMap<Kernel, Function>,
 }
@@ -25,7 +27,8 @@ unsafe impl Send for Function {}
 
 impl Kernels {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        Ok(Self { compiler: Compiler::new(gpu.card.hardware())?, gpu: gpu.clone(), functions: HashMap::new() })
+        let compiler = Compiler::new(gpu.card.hardware())?;
+        Ok(Self { compiler, nccl: None, gpu: gpu.clone(), functions: HashMap::new() })
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -37,8 +40,14 @@ impl Kernels {
         let mut seen = HashSet::new();
         let new = |launch: &&'a Launch| !self.functions.contains_key(&launch.kernel) && seen.insert(&launch.kernel);
         let launches: Vec<_> = launches.into_iter().filter(new).collect();
-        let compiler = &self.compiler;
+        if launches.is_empty() {
+            return Ok(());
+        }
+        // Ranks need the same kernels, so one compiles and the others then find them in the cache.
+        static COMPILING: Mutex<()> = Mutex::new(());
+        let (compiler, turn) = (&self.compiler, COMPILING.lock().unwrap_or_else(PoisonError::into_inner));
         let cubins: Vec<_> = launches.par_iter().with_max_len(1).map(|launch| compiler.cubin(&launch.kernel)).collect();
+        drop(turn);
         for (launch, cubin) in launches.into_iter().zip(cubins) {
             let function = self.load(&launch.kernel, &cubin?)?;
             check_arguments(&function, launch)?;
@@ -118,7 +127,9 @@ impl Kernels {
         };
         // SAFETY: the arguments' sizes were checked against the kernel's, and the driver copies them before it returns.
         unsafe { sys::cuLaunchKernelEx(&config, function.0, arguments.as_mut_ptr(), std::ptr::null_mut()) }
-            .while_doing(format_args!("launching {}", launch.kernel))
+            .while_doing(format_args!("launching {}", launch.kernel))?;
+        let Some(collective) = launch.then else { return Ok(()) };
+        self.nccl.ok_or_else(|| mistake(launch, "NCCL has not been joined"))?.queue(collective, self.gpu.stream())
     }
 
     fn attributes(&self, launch: &Launch) -> Vec<sys::CUlaunchAttribute> {
@@ -212,6 +223,13 @@ pub(crate) struct Graph {
 }
 
 impl Graph {
+    /// Does now what the first replay would otherwise do, which may wait for other work on the card.
+    pub(crate) fn uploaded(self) -> Result<Self> {
+        // SAFETY: both handles are live.
+        unsafe { sys::cuGraphUpload(self.runnable, self.gpu.stream().0) }.while_doing("uploading a graph")?;
+        self.gpu.stream().finish().map(|()| self)
+    }
+
     pub(crate) fn replay(&self) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { sys::cuGraphLaunch(self.runnable, self.gpu.stream().0) }.while_doing("replaying a graph")

@@ -32,12 +32,23 @@ pub(super) fn require_nvrtc() -> Result<()> {
     })
 }
 
-/// Where pip puts NVRTC, if it put this program in the same environment.
+pub(super) fn open_nccl() -> Result<libloading::Library, String> {
+    const NAME: &str = "libnccl.so.2";
+    let named = std::env::var_os(FOLDERS_VARIABLE).unwrap_or_default();
+    let folders = std::env::split_paths(&named).chain(wheel_folders());
+    let mut paths = folders.map(|folder| folder.join(NAME)).chain([NAME.into()]);
+    // SAFETY: this is NVIDIA's library, in a folder that the user named or installed.
+    paths.find_map(|path| unsafe { libloading::Library::new(&path) }.ok()).ok_or_else(|| {
+        format!("{NAME} was not found; `pip install nvidia-nccl-cu13` and add its lib folder to {FOLDERS_VARIABLE}")
+    })
+}
+
+/// Where pip puts NVIDIA's libraries, if it put this program in the same environment.
 fn wheel_folders() -> impl Iterator<Item = PathBuf> {
     let lib = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.parent()?.join("lib")));
     let pythons = lib.and_then(|lib| std::fs::read_dir(lib).ok()).into_iter().flatten().flatten();
-    let wheels = ["site-packages/nvidia/cu13/lib", "site-packages/nvidia/cuda_nvrtc/lib"];
-    pythons.flat_map(move |python| wheels.map(|wheel| python.path().join(wheel)))
+    let wheels = ["cu13", "cuda_nvrtc", "nccl"];
+    pythons.flat_map(move |python| wheels.map(|wheel| python.path().join(format!("site-packages/nvidia/{wheel}/lib"))))
 }
 
 /// cudarc opens libraries by name alone, and the loader answers with one that is already open.

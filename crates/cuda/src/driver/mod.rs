@@ -1,9 +1,10 @@
-//! The only code that calls CUDA: the driver and NVRTC, both loaded at run time.
+//! The only code that calls CUDA: the driver, NVRTC and NCCL, all loaded at run time.
 
 mod compiler;
 mod gpu;
 mod kernels;
 mod libraries;
+mod nccl;
 mod stand_in;
 mod stream;
 
@@ -11,6 +12,7 @@ pub(crate) use compiler::Compiler;
 use cudarc::driver::sys::CUresult;
 pub(crate) use gpu::{Allocation, Gpu, Pinned};
 pub(crate) use kernels::{Graph, Kernels};
+pub(crate) use nccl::{Communicator, Ticket, log_variables};
 pub(crate) use stream::{Event, Stream};
 
 use crate::error::{Error, Result};

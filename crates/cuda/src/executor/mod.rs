@@ -1,11 +1,13 @@
 //! The GPU behind the engine's [`Executor`] seam.
 //!
 //! `lists` flattens a step, `pipeline` turns it into launches over the state in `slots`, and this file keeps two steps
-//! in flight. `rehearsal` finds, with no GPU, all that steps will need, and `start` provides it.
+//! in flight. `rehearsal` finds, with no GPU, all that steps will need, and `start` provides it. `ranks` runs
+//! several of these as one.
 
 pub(crate) mod checks;
 mod lists;
 mod pipeline;
+mod ranks;
 mod rehearsal;
 pub(crate) mod slots;
 mod start;
@@ -16,6 +18,7 @@ use std::time::Duration;
 
 use octavo_engine::{Capacity, DeviceError, Executor, RowOutput, Step, Work};
 use octavo_resolver::Plan;
+pub use ranks::GpuRanks;
 pub use rehearsal::Footprint;
 #[cfg(test)]
 pub(crate) use rehearsal::planned_launches;
@@ -25,12 +28,14 @@ use self::lists::{Lists, Seat};
 use self::pipeline::{Addresses, Pipeline};
 use crate::driver::{Event, Gpu, Graph, Kernels, Pinned};
 use crate::error::{Error, Result};
+use crate::group::Link;
 use crate::launch::Launch;
 use crate::memory::Memory;
 use crate::queue::{Queue, Workspace};
 
 pub struct GpuExecutor {
     gpu: Arc<Gpu>,
+    rank: usize,
     plan: Plan,
     capacity: Capacity,
     kernels: Kernels,
@@ -39,6 +44,8 @@ pub struct GpuExecutor {
     seats: Vec<Seat>,
     idle: Vec<Lane>,
     in_flight: VecDeque<(Lane, Lists)>,
+    /// To the other ranks, if there are any.
+    link: Option<Link>,
     _memory: Memory,
 }
 
@@ -64,6 +71,10 @@ impl GpuExecutor {
     /// The plan that it runs.
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    fn blame(&self, error: &Error) -> DeviceError {
+        DeviceError(format!("rank {} on GPU {} ({}): {error}", self.rank, self.gpu.ordinal, self.gpu.card.name))
     }
 
     /// Sends what a step changes in its slots. The stream orders this after the step before.
@@ -116,6 +127,7 @@ impl GpuExecutor {
     fn finish(&mut self, deadline: Duration) -> Result<Vec<RowOutput>> {
         let (lane, _) = self.in_flight.front().expect("a step is in flight");
         lane.done.wait(deadline)?;
+        self.link.iter().try_for_each(Link::verify)?;
         let (lane, lists) = self.in_flight.pop_front().expect("a step is in flight");
         let outputs = lists.outputs(lane.sampled.as_slice(), lane.reports.as_slice());
         self.idle.push(lane);
@@ -139,10 +151,10 @@ impl Executor for GpuExecutor {
     }
 
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
-        self.launch(step).map_err(|error| DeviceError(error.to_string()))
+        self.launch(step).map_err(|error| self.blame(&error))
     }
 
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
-        self.finish(deadline).map_err(|error| DeviceError(error.to_string()))
+        self.finish(deadline).map_err(|error| self.blame(&error))
     }
 }

@@ -30,7 +30,6 @@ pub(super) struct Addresses {
 pub(super) struct Pipeline {
     pub(super) model: Model,
     pub(super) slots: Slots,
-    /// The head's rows.
     vocabulary: usize,
     head_scale: f32,
 }
@@ -38,7 +37,7 @@ pub(super) struct Pipeline {
 impl Pipeline {
     pub(super) fn new(memory: &mut Memory, program: &Program, model: Model, capacity: &Capacity) -> Result<Self> {
         let slots = Slots::new(memory, capacity, &program.rope)?;
-        Ok(Self { model, slots, vocabulary: program.matrix(program.head.weight).rows, head_scale: program.head.scale })
+        Ok(Self { model, slots, vocabulary: program.vocabulary, head_scale: program.head.scale })
     }
 
     /// Fills an empty queue.
@@ -118,7 +117,12 @@ impl Pipeline {
             queue.scope(|queue| {
                 let (input, stride) = (select(queue, hidden, rows, &group), self.vocabulary.next_multiple_of(4));
                 let logits = Logits { start: queue.scratch::<f32>(group.len() * stride), stride };
-                self.model.logits(queue, input, group.len(), logits);
+                let ranks = queue.group();
+                let own = ranks.map_or(logits, |ranks| ranks.own_logits(queue, group.len()));
+                self.model.logits(queue, input, group.len(), own);
+                if let Some(ranks) = ranks {
+                    ranks.gather_logits(queue, own, group.len(), logits);
+                }
                 work(queue, Sampler::new(logits, group.len(), self.vocabulary, self.head_scale), group.start);
             });
         }

@@ -12,6 +12,7 @@ use super::pipeline::{Addresses, Pipeline};
 use super::start::Settings;
 use crate::batch::PAGE_TOKENS;
 use crate::error::Result;
+use crate::group::Group;
 use crate::launch::{Kernel, Launch};
 use crate::memory::Memory;
 use crate::model::{Model, Weights};
@@ -81,10 +82,15 @@ pub(super) struct Rehearsal {
 
 impl Rehearsal {
     pub(super) fn new(program: &Program, plan: &Plan, capacity: &Capacity) -> Result<Self> {
+        Self::in_group(Group::planned(program), program, plan, capacity)
+    }
+
+    pub(super) fn in_group(group: Option<Group>, program: &Program, plan: &Plan, capacity: &Capacity) -> Result<Self> {
         let mut memory = Memory::dry();
         let weights = Weights::allocate(&mut memory, program)?;
         let weight_bytes = memory.bytes();
-        let stage = Stage::new(&mut memory, program, weights, plan, capacity)?;
+        let mut stage = Stage::new(&mut memory, program, weights, plan, capacity)?;
+        stage.workspace.group = group;
 
         let merge = |(mut launches, needs): (HashMap<_, _>, Needs), (others, other_needs)| {
             launches.extend(others);
@@ -98,7 +104,8 @@ impl Rehearsal {
         let needs =
             Needs { scratch_bytes: with_margin(peak.scratch_bytes), table_bytes: with_margin(peak.table_bytes) };
 
-        let working_bytes = memory.bytes() - weight_bytes + needs.scratch_bytes + needs.table_bytes;
+        let inbox_bytes = group.map_or(0, |group| group.bytes());
+        let working_bytes = memory.bytes() - weight_bytes + needs.scratch_bytes + needs.table_bytes + inbox_bytes;
         let kv_bytes_per_token = stage.pipeline.model.page_bytes() / PAGE_TOKENS;
         Ok(Self { launches, needs, footprint: Footprint { weight_bytes, working_bytes, kv_bytes_per_token } })
     }

@@ -124,11 +124,12 @@ impl<'a, 'card> Pass<'a, 'card> {
         latency::project(self.queue, choice.tile, input, weight, output, latency::Extras { norm, early_micros });
     }
 
-    /// A projection can take the norm of its own input, if nothing else wants that norm.
+    /// A projection can take the norm of its own input, if nothing else wants that norm and it is no partial sum.
     fn can_fuse(&self, norm: &ops::Norm, op: &ops::Project, rest: &[Op]) -> bool {
         let choice = self.choice(Layer::project(&self.model.program, op));
         choice.backend == Backend::Latency
             && op.input == norm.output
+            && !matches!(rest, [Op::AddNorm(_), ..])
             && !self.is_read_later(norm.output, rest)
             && latency::can_norm_input(choice.tile, self.model.weights.matrix(op.weight).matrix)
     }
@@ -136,7 +137,11 @@ impl<'a, 'card> Pass<'a, 'card> {
     fn add_norm(&mut self, partial: Partial, op: &ops::AddNorm, rest: &[Op]) {
         let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
         let residual = Some(self.model.rows(op.residual));
-        AddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain }.queue(self.queue);
+        let norm = AddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain };
+        match self.queue.group() {
+            Some(group) => group.add_norm(self.queue, norm),
+            None => norm.queue(self.queue),
+        }
     }
 
     fn norm(&mut self, op: &ops::Norm, rest: &[Op]) {

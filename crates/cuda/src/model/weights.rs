@@ -61,14 +61,14 @@ impl Weights {
     }
 
     /// Each reader fills one pinned buffer while its other one is copied. The first error stops them all.
-    pub(crate) fn load(&self, gpu: &Gpu, source: &dyn WeightSource) -> Result<()> {
-        if self.matrices.iter().any(|(stored, weight)| stored.format != weight.matrix.format) {
+    pub(crate) fn load(&self, gpu: &Gpu, source: &dyn WeightSource, speaks: bool) -> Result<()> {
+        if speaks && self.matrices.iter().any(|(stored, weight)| stored.format != weight.matrix.format) {
             tracing::info!("the checkpoint's f16 and f32 matrices are rounded to bf16 on the GPU");
         }
         let total: usize = self.matrices.iter().map(|(stored, _)| stored.bytes()).sum();
         let style = ProgressStyle::with_template("loading weights {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
-        let progress = ProgressBar::new(total as u64).with_finish(ProgressFinish::AndClear);
-        let progress = progress.with_style(style.expect("the template is valid"));
+        let progress = if speaks { ProgressBar::new(total as u64) } else { ProgressBar::hidden() };
+        let progress = progress.with_finish(ProgressFinish::AndClear).with_style(style.expect("the template is valid"));
         let pieces = Mutex::new(self.pieces().into_iter());
         let pieces = || pieces.lock().expect("no reader panics while it takes a piece");
         let read = || {

@@ -2,7 +2,7 @@
 
 pub(crate) mod checks;
 
-use crate::launch::Kernel;
+use crate::launch::{Kernel, Launch};
 use crate::queue::Queue;
 use crate::tensor::{Fp8Rows, Partial, Ptr, Rows, Weight};
 
@@ -22,23 +22,26 @@ pub(crate) struct AddNorm {
 
 impl AddNorm {
     pub(crate) fn queue(self, queue: &mut Queue) {
+        // The same threads for any number of tokens, since they decide the order in which squares are summed.
+        queue.push(self.launch(Kernel::new("norm/add_norm.cu"), [self.tokens, 1, 1], 1024));
+    }
+
+    /// Of a kernel that is built on `kernels/norm/row.cuh`, and whose first arguments are `add_norm`'s.
+    pub(crate) fn launch(self, kernel: Kernel, grid: [usize; 3], most_threads: usize) -> Launch {
         let width = self.partial.rows.width;
         let chunks = width.div_ceil(8);
-        // A token that has an SM to itself waits less with more threads.
-        let most_threads = if self.tokens <= queue.card.sms { 1024 } else { 512 };
         let threads = chunks.div_ceil(chunks.div_ceil(most_threads)).next_multiple_of(32);
         let rows = |rows: Option<Rows>| rows.map_or([0; 2], |rows| [rows.start.0, rows.stride as u64]);
         let fp8 = self.fp8_output.map_or([0; 3], |fp8| [fp8.values.0, fp8.scales.0, fp8.scale_stride as u64]);
-        let kernel = Kernel::new("norm/add_norm.cu").with("WIDTH", width).with("THREADS", threads);
+        let kernel = kernel.with("WIDTH", width).with("THREADS", threads).with("TERMS", self.partial.terms);
         let launch = kernel
-            .with("TERMS", self.partial.terms)
-            .launch([self.tokens, 1, 1], threads)
+            .launch(grid, threads)
             .value(rows(Some(self.partial.rows)))
             .ptr(self.partial.places.unwrap_or(Ptr::NULL))
             .float(self.scale)
             .value(rows(self.residual))
             .int((self.starts_residual || self.residual.is_none()).into());
-        queue.push(launch.ptr(self.weight).float(self.epsilon).value(rows(self.output)).value(fp8));
+        launch.ptr(self.weight).float(self.epsilon).value(rows(self.output)).value(fp8)
     }
 }
 

@@ -37,7 +37,7 @@ pub(crate) fn run(args: &KernelsArgs) -> Result<()> {
 }
 
 fn time_each_kernel(selection: &Selection) -> Result<()> {
-    let bandwidth = Machine::measure_bandwidth(selection.devices)?;
+    let bandwidth = Machine::measure_bandwidth(selection.device()?)?;
     println!("The floor is the time to move a case's bytes at {:.0} GB/s, measured just now.", bandwidth / 1e9);
     println!("{:>9} {:>9} {:>6} {:>6}", "µs", "floor", "GB/s", "TFLOPS");
     let (mut timed, mut failed) = (0, 0);
@@ -77,7 +77,7 @@ fn time_steps(model: &str, args: &KernelsArgs) -> Result<()> {
         context: args.context as usize,
     });
     let prefills = args.prefill.iter().map(|&tokens| StepShape { sequences: 1, tokens: tokens as usize, context: 0 });
-    let mut profiler = Profiler::open(args.selection.devices)?;
+    let mut profiler = Profiler::open(args.selection.device()?)?;
     for shape in decodes.chain(prefills) {
         let StepShape { sequences, tokens, context } = shape;
         let step_tokens = (sequences * tokens).next_power_of_two();

@@ -1,11 +1,13 @@
 //! `octavo doctor`: the driver, the libraries and the card, then every kernel against the reference.
 
+mod ranks;
 mod report;
 
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
 use octavo_cuda::{CheckOptions, Machine, check_kernels};
 
 use self::report::Report;
@@ -20,14 +22,17 @@ pub(crate) struct DoctorArgs {
     /// Time the kernels too, and write the machine, the checks and the times to this JSON file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Instead, stress and time the all-reduce and NCCL between this many GPUs [short: -tp]
+    #[arg(long, value_name = "RANKS", conflicts_with_all = ["only", "report"], value_parser = value_parser!(u8).range(1..))]
+    tensor_parallel_size: Option<u8>,
 }
 
 /// Which kernels, on which GPU.
 #[derive(clap::Args)]
 pub(crate) struct Selection {
-    /// The GPU's index
-    #[arg(long, default_value_t = 0, value_name = "INDEX")]
-    pub(crate) devices: usize,
+    /// The GPU's index, or with `doctor -tp` each rank's, such as 0,1 [default: the first]
+    #[arg(long, value_name = "CARDS", value_delimiter = ',')]
+    devices: Vec<usize>,
     /// Only the cases whose names hold one of these
     #[arg(long, num_args = 1.., value_name = "TEXT")]
     only: Vec<String>,
@@ -37,8 +42,15 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
+    pub(crate) fn device(&self) -> Result<usize> {
+        ensure!(self.devices.len() <= 1, "--devices names {} cards, but kernels run on one", self.devices.len());
+        Ok(self.devices.first().copied().unwrap_or(0))
+    }
+
+    /// Call [`Self::device`] first.
     pub(crate) fn options(&self, small: bool) -> CheckOptions {
-        CheckOptions { device: self.devices, only: self.only.clone(), except: Vec::new(), small, skip: self.skip }
+        let device = self.devices.first().copied().unwrap_or(0);
+        CheckOptions { device, only: self.only.clone(), except: Vec::new(), small, skip: self.skip }
     }
 
     pub(crate) fn is_resumed(&self) -> bool {
@@ -56,18 +68,22 @@ impl Selection {
 
 pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
     let selection = &args.selection;
-    let machine = Machine::inspect(selection.devices)?;
+    if let Some(ranks) = args.tensor_parallel_size {
+        return ranks::run(ranks.into(), &selection.devices, args.small);
+    }
+    let device = selection.device()?;
+    let machine = Machine::inspect(device)?;
     let open = |path| if selection.is_resumed() { Report::resume(path) } else { Report::begin(path, machine.as_ref()) };
     let mut report = args.report.as_deref().map(open).transpose()?;
     let Some(machine) = machine else {
-        if selection.devices > 0 || !selection.only.is_empty() {
+        if device > 0 || !selection.only.is_empty() {
             bail!("there is no NVIDIA GPU to check; see nvidia-smi, and in Docker pass --gpus all");
         }
         println!("There is no NVIDIA GPU, so `octavo serve` will run on the CPU and there are no kernels to check.");
         return Ok(());
     };
     if !selection.is_resumed() {
-        describe(&machine, selection.devices);
+        describe(&machine, device);
     }
     let (mut passed, mut failed, mut worst) = (0, 0, 0f32);
     let ended = check_kernels(&selection.options(args.small), |outcome| {

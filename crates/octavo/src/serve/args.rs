@@ -8,6 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use super::api::ApiArgs;
 use super::device::DeviceKind;
 use super::moe::MoeArgs;
+use super::nodes::NodeArgs;
 use super::speculation::SpeculationArgs;
 use super::text::TextArgs;
 use crate::logging::LogArgs;
@@ -39,6 +40,8 @@ pub(crate) struct ServeArgs {
     pub(super) files: FileArgs,
     #[command(flatten)]
     pub(super) device: DeviceArgs,
+    #[command(flatten)]
+    pub(super) nodes: NodeArgs,
     #[command(flatten)]
     pub(super) moe: MoeArgs,
     #[command(flatten)]
@@ -112,18 +115,21 @@ pub(super) struct DeviceArgs {
     /// `auto` takes the GPU if there is one
     #[arg(long, default_value = "auto")]
     pub(super) device: DeviceKind,
-    /// The card of each rank, such as 0,1; a card may repeat [default: the first ones]
+    /// The card of each of this node's ranks, such as 0,1; a card may repeat [default: the first ones]
     #[arg(long, visible_alias = "device-ids", value_name = "CARDS", value_delimiter = ',')]
     pub(super) devices: Vec<usize>,
     /// The precision of activations; float32 runs on the CPU
     #[arg(long, default_value = "auto")]
     pub(super) dtype: Dtype,
-    /// Spread the model over this many ranks; more than one needs --device cpu [short: -tp]
+    /// Spread the model over this many ranks, counting those of all nodes [short: -tp]
     #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count_up_to(256))]
     pub(super) tensor_parallel_size: usize,
     /// Give each rank whole experts, in place of a slice of every expert [short: -ep]
     #[arg(long)]
     pub(super) enable_expert_parallel: bool,
+    /// Leave all traffic between GPUs to NCCL
+    #[arg(long)]
+    pub(super) disable_custom_all_reduce: bool,
     /// The share of each GPU's memory to fill [default: 0.92]
     #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", value_parser = share)]
     pub(super) gpu_memory_utilization: Option<f64>,

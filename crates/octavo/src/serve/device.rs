@@ -1,8 +1,10 @@
 //! The choice of device, and all that `serve` knows about each.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use octavo_cpu::CpuExecutor;
-use octavo_cuda::GpuExecutor;
+use octavo_cuda::{GpuExecutor, GpuRanks, Placement};
 use octavo_engine::Executor;
 use octavo_model::Weights;
 use octavo_ops::Program;
@@ -10,6 +12,7 @@ use octavo_resolver::{Fault, LayerPlan, Plan};
 use octavo_server::{Fallback, KernelChoice};
 
 use super::args::{DeviceArgs, Dtype};
+use super::progress::Watched;
 use super::setup::Setup;
 
 pub(super) const GPU_MEMORY_UTILIZATION: f64 = 0.92;
@@ -40,6 +43,7 @@ pub(super) struct Sizes {
     pub(super) step_tokens: usize,
     pub(super) context_tokens: usize,
     pub(super) draft_tokens: usize,
+    pub(super) step_deadline: Duration,
 }
 
 impl Device {
@@ -76,36 +80,32 @@ impl Device {
                 (setup.args.moe.is_forced(), "--moe-backend names GPU kernels, but the device is the CPU"),
                 (setup.moe.tuned.is_some(), "--tuned-config names GPU kernels, but the device is the CPU"),
             ],
-            Self::Gpu => vec![
-                (args.dtype == Dtype::Float32, "--dtype float32 needs --device cpu"),
-                (
-                    args.tensor_parallel_size > 1,
-                    "--tensor-parallel-size needs --device cpu: this version runs on one GPU",
-                ),
-            ],
+            Self::Gpu => vec![(args.dtype == Dtype::Float32, "--dtype float32 needs --device cpu")],
         };
         rules.into_iter().filter(|&(broken, _)| broken).map(|(_, problem)| problem.into()).collect()
     }
 
-    /// Runs on the engine's thread.
+    /// Starts this node's ranks, on the thread that will submit the steps.
     pub(super) fn start(
         self,
-        ranks: Vec<(Program, Weights)>,
+        ranks: Vec<(Program, Watched<Weights>)>,
         sizes: Sizes,
         setup: &Setup,
     ) -> Result<Box<dyn Executor>> {
-        let (Sizes { slots, step_tokens, context_tokens, draft_tokens }, args) = (sizes, &setup.args.device);
+        let (Sizes { slots, step_tokens, context_tokens, draft_tokens, step_deadline }, args) =
+            (sizes, &setup.args.device);
         match self {
             Self::Cpu => {
                 let share = args.gpu_memory_utilization.map(|_| "--gpu-memory-utilization");
-                for unused in share.into_iter().chain(super::moe::askers(&setup.moe)) {
+                let all_reduce = args.disable_custom_all_reduce.then_some("--disable-custom-all-reduce");
+                for unused in share.into_iter().chain(all_reduce).chain(super::moe::askers(&setup.moe)) {
                     tracing::warn!("{unused} has no effect on the CPU");
                 }
                 let float32 = args.dtype == Dtype::Float32;
                 let kv_cache_bytes = args.kv_cache_memory_bytes.map(|bytes| bytes * ranks.len());
                 let settings =
                     octavo_cpu::Settings { float32, slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
-                Ok(Box::new(CpuExecutor::new(ranks, settings)?))
+                Ok(Box::new(CpuExecutor::among(setup.cluster.nodes(), ranks, settings)?))
             }
             Self::Gpu => {
                 let settings = octavo_cuda::Settings {
@@ -117,6 +117,22 @@ impl Device {
                     memory_utilization: args.gpu_memory_utilization.unwrap_or(GPU_MEMORY_UTILIZATION),
                     kv_cache_bytes: args.kv_cache_memory_bytes,
                 };
+                if setup.layout().ranks > 1 {
+                    let placement = Placement {
+                        devices: if args.devices.is_empty() {
+                            (0..ranks.len()).collect()
+                        } else {
+                            args.devices.clone()
+                        },
+                        nodes: setup.cluster.nodes(),
+                        custom_all_reduce: !args.disable_custom_all_reduce,
+                        // So that the kernel can say what it missed before the step's own deadline passes.
+                        peer_wait: step_deadline / 2,
+                    };
+                    let executor = GpuRanks::start(ranks, &placement, &settings, &setup.moe)?;
+                    setup.kernels.get_or_init(|| for_metrics(executor.plan()));
+                    return Ok(Box::new(executor));
+                }
                 let (program, weights) = &ranks[0];
                 let executor = GpuExecutor::start(program, weights, &settings, &setup.moe)?;
                 setup.kernels.get_or_init(|| for_metrics(executor.plan()));

@@ -1,7 +1,7 @@
 //! `octavo serve`: from a command line to a server that answers, and from a signal to its end.
 //!
 //! `command_line` reads the flags into `args`, `setup` checks them and loads the model onto a `device`, and this
-//! module runs the server around that.
+//! module runs the server around that. Of several `nodes`, only the first has a server.
 
 mod api;
 mod args;
@@ -9,6 +9,8 @@ mod command_line;
 mod config_file;
 mod device;
 mod moe;
+mod nodes;
+mod progress;
 mod setup;
 mod signals;
 mod sizing;
@@ -32,7 +34,7 @@ use self::command_line::Findings;
 pub(crate) use self::command_line::lengthen;
 use self::setup::Setup;
 use self::signals::StopSignals;
-pub(crate) use self::sizing::{LimitArgs, RankArgs};
+pub(crate) use self::sizing::{LimitArgs, Rank, RankArgs};
 use self::variables::Variables;
 use crate::logging;
 
@@ -58,7 +60,46 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
         println!("no problem found");
         return Ok(());
     }
-    crate::block_on(serve(Arc::new(setup), StopSignals::catch()?, began))
+    if setup.layout().ranks > 1 {
+        // SAFETY: the process has one thread.
+        unsafe { octavo_cuda::export_group_variables(&setup.args.device.devices) };
+    }
+    let (setup, stop) = (Arc::new(setup), StopSignals::catch()?);
+    let outcome = match setup.args.nodes.node_rank {
+        0 => crate::block_on(serve(setup.clone(), stop, began)),
+        _ => crate::block_on(follow(setup.clone(), stop)),
+    };
+    setup.cluster.leave(&outcome);
+    outcome
+}
+
+/// A signal here stops node 0, whose running requests need this node until they have finished.
+async fn follow(setup: Arc<Setup>, mut stop: StopSignals) -> Result<()> {
+    let until_stopped = async {
+        stop.next().await;
+        if setup.cluster.ask_to_stop() {
+            tracing::info!("stopping when node 0 does, or at a second signal");
+            stop.next().await;
+        }
+    };
+    let follower = setup.clone();
+    let steps = async {
+        let outcome = tokio::task::spawn_blocking(move || follower.follow()).await?;
+        setup.cluster.ending().unwrap_or(outcome)
+    };
+    tokio::select! {
+        outcome = setup.cluster.ended() => outcome,
+        outcome = steps => outcome,
+        error = setup.stalled() => Err(error),
+        () = until_stopped => Ok(()),
+    }
+}
+
+async fn asked_to_stop(setup: &Setup, stop: &mut StopSignals) {
+    tokio::select! {
+        () = stop.next() => {}
+        () = setup.cluster.asked_to_stop() => {}
+    }
 }
 
 async fn serve(setup: Arc<Setup>, mut stop: StopSignals, began: Instant) -> Result<()> {
@@ -69,7 +110,9 @@ async fn serve(setup: Arc<Setup>, mut stop: StopSignals, began: Instant) -> Resu
 
     let model = tokio::select! {
         model = setup.load() => model?,
-        () = stop.next() => {
+        outcome = setup.cluster.ended() => return outcome,
+        error = setup.stalled() => return Err(error),
+        () = asked_to_stop(&setup, &mut stop) => {
             tracing::info!("stopped while loading");
             return Ok(());
         }
@@ -80,7 +123,7 @@ async fn serve(setup: Arc<Setup>, mut stop: StopSignals, began: Instant) -> Resu
 
     let grace = Duration::from_secs(setup.args.api.shutdown_timeout.into());
     let until_stopped = async {
-        stop.next().await;
+        asked_to_stop(&setup, &mut stop).await;
         tracing::info!("stopping: running requests have {grace:?} to finish, or until a second signal");
         tokio::select! {
             () = server.shut_down(grace) => {}
@@ -89,6 +132,10 @@ async fn serve(setup: Arc<Setup>, mut stop: StopSignals, began: Instant) -> Resu
     };
     tokio::select! {
         biased;
+        outcome = setup.cluster.ended() => {
+            server.shut_down(Duration::ZERO).await;
+            outcome
+        }
         error = engine.died() => {
             server.shut_down(Duration::ZERO).await;
             bail!("the engine has stopped: {error}")

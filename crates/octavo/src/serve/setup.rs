@@ -1,6 +1,7 @@
 //! Checks the settings against each other and against the model, and loads it. Cheap checks come first, so that
 //! nobody waits for weights that are then refused.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -8,13 +9,16 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use octavo_checkpoint::{Config, Files, locate};
 use octavo_engine::{Capacity, Engine};
-use octavo_model::{Layout, Model};
+use octavo_model::{Layout, Model, Weights};
+use octavo_ops::{Program, VectorId, WeightSource};
 use octavo_text::{SamplingDefaults, TextModel, TextOptions};
 use tokio::task::spawn_blocking;
 
 use super::args::{ContextLength, Dtype, ServeArgs};
 use super::command_line::Findings;
 use super::device::{Device, Sizes};
+use super::nodes::Cluster;
+use super::progress::{Progress, Watched};
 use super::variables::Variables;
 
 pub(super) struct Setup {
@@ -23,6 +27,8 @@ pub(super) struct Setup {
     pub(super) moe: octavo_resolver::Preferences,
     /// The GPU's plan, once it has started.
     pub(super) kernels: OnceLock<(Vec<octavo_server::KernelChoice>, Vec<octavo_server::Fallback>)>,
+    pub(super) cluster: Arc<Cluster>,
+    progress: Arc<Progress>,
     draft_tokens: usize,
     chat_template: Option<String>,
     generation_config: Option<SamplingDefaults>,
@@ -30,7 +36,10 @@ pub(super) struct Setup {
 
 impl Setup {
     pub(super) fn new(args: ServeArgs, mut variables: Variables, findings: &mut Findings) -> Self {
+        let progress = Arc::<Progress>::default();
         let setup = Self {
+            cluster: Cluster::new(args.nodes.clone(), progress.clone()),
+            progress,
             server: args.api.settings(args.model(), &args.text, &mut variables),
             moe: octavo_resolver::Preferences {
                 batch_invariant: variables.is_on("VLLM_BATCH_INVARIANT") || args.device.batch_invariant,
@@ -46,10 +55,12 @@ impl Setup {
         variables.judge_the_rest(findings);
         findings.keep(setup.server.check().map_err(Into::into));
         let (cards, ranks) = (setup.args.device.devices.len(), setup.layout().ranks);
-        if cards != 0 && cards != ranks {
-            findings
-                .problems
-                .push(format!("--devices names {cards} cards, so --tensor-parallel-size must be {cards}, not {ranks}"));
+        findings.problems.extend(setup.args.nodes.problems(ranks));
+        let wanted = cards * setup.args.nodes.nnodes;
+        if cards != 0 && wanted != ranks {
+            findings.problems.push(format!(
+                "--devices names {cards} cards, so --tensor-parallel-size must be {wanted}, not {ranks}"
+            ));
         }
         if setup.args.engine.max_num_batched_tokens.is_some_and(|tokens| tokens <= setup.draft_tokens) {
             let least = setup.draft_tokens + 1;
@@ -102,6 +113,7 @@ impl Setup {
 
     /// Everything that comes before the weights.
     fn prepare(&self) -> Result<(Device, Model, PathBuf)> {
+        self.cluster.join()?;
         let device = Device::choose(&self.args.device)?;
         let problems = device.problems(self);
         ensure!(problems.is_empty(), problems.join("; "));
@@ -152,12 +164,9 @@ impl Setup {
         Ok(text)
     }
 
-    fn start_engine(self: Arc<Self>, device: Device, model: &Model) -> Result<Engine> {
-        tracing::info!("loading {} ({})", self.args.model(), model.architecture());
-        self.locate(Files::All)?;
-        let ranks = model.load(self.layout())?;
+    fn sizes(&self, device: Device, model: &Model) -> Sizes {
         let (args, defaults) = (&self.args.engine, device.defaults());
-        let sizes = Sizes {
+        Sizes {
             slots: args.max_num_seqs.unwrap_or(defaults.slots),
             step_tokens: args.max_num_batched_tokens.unwrap_or(defaults.step_tokens),
             context_tokens: match args.max_model_len {
@@ -165,15 +174,66 @@ impl Setup {
                 ContextLength::Tokens(tokens) => tokens,
             },
             draft_tokens: self.draft_tokens,
-        };
-        let settings = octavo_engine::Settings {
-            prefix_caching: !args.no_enable_prefix_caching,
             step_deadline: Duration::from_secs(args.step_timeout.unwrap_or(defaults.step_timeout_s).into()),
-        };
-        let setup = self.clone();
-        let engine = Engine::start(settings, move || device.start(ranks, sizes, &setup))?;
+        }
+    }
+
+    /// This node's ranks, once all nodes are known to serve the same model in the same way.
+    fn open_ranks(&self, device: Device, model: &Model) -> Result<Vec<(Program, Watched<Weights>)>> {
+        tracing::info!("loading {} ({})", self.args.model(), model.architecture());
+        let (layout, spans_nodes) = (self.layout(), self.args.nodes.nnodes > 1);
+        if spans_nodes {
+            let (sizes, program) = (self.sizes(device, model), format!("{:?}", model.program(layout, 0)?));
+            self.cluster.agree(&[
+                ("--device", if device == Device::Cpu { "cpu" } else { "cuda" }.into()),
+                ("--dtype float32", (self.args.device.dtype == Dtype::Float32).to_string()),
+                ("--tensor-parallel-size", layout.ranks.to_string()),
+                ("--enable-expert-parallel", layout.expert_parallel.to_string()),
+                ("num_speculative_tokens", sizes.draft_tokens.to_string()),
+                ("model", format!("{} {}", model.architecture(), digest(program.bytes()))),
+                ("--max-model-len", sizes.context_tokens.to_string()),
+                ("--max-num-seqs", sizes.slots.to_string()),
+                ("--max-num-batched-tokens", sizes.step_tokens.to_string()),
+            ])?;
+        }
+        self.locate(Files::All)?;
+        if layout.ranks > 1 {
+            self.progress.start_watching();
+        }
+        let mut ranks = model.load(layout)?;
+        if spans_nodes {
+            // Any two trainings differ in their norms, which are quick to read.
+            let (program, weights) = &ranks[0];
+            let vectors = (0..program.vectors.len()).map(|id| weights.vector(VectorId(id)));
+            let values = vectors.collect::<Result<Vec<_>, _>>()?.into_iter().flatten();
+            self.cluster.agree(&[("weights", digest(values.flat_map(f32::to_le_bytes)))])?;
+        }
+        let own = ranks.drain(self.cluster.own_ranks(layout.ranks));
+        Ok(own.map(|(program, weights)| (program, Watched(weights, self.progress.clone()))).collect())
+    }
+
+    fn start_engine(self: Arc<Self>, device: Device, model: &Model) -> Result<Engine> {
+        let (ranks, sizes, setup) = (self.open_ranks(device, model)?, self.sizes(device, model), self.clone());
+        let prefix_caching = !self.args.engine.no_enable_prefix_caching;
+        let settings = octavo_engine::Settings { prefix_caching, step_deadline: sizes.step_deadline };
+        let engine = Engine::start(settings, move || setup.cluster.lead(device.start(ranks, sizes, &setup)?))?;
+        self.progress.stop_watching();
         self.report_capacity(engine.capacity(), sizes.context_tokens)?;
         Ok(engine)
+    }
+
+    /// All that a node other than the first does.
+    pub(super) fn follow(&self) -> Result<()> {
+        let (device, model, _) = self.prepare()?;
+        let sizes = self.sizes(device, &model);
+        let executor = device.start(self.open_ranks(device, &model)?, sizes, self)?;
+        // Freeing a stuck GPU's memory never returns, and the process is about to end.
+        self.cluster.follow(Box::leak(executor), sizes.step_deadline)
+    }
+
+    /// When ranks that are loading have made no progress for too long.
+    pub(super) async fn stalled(&self) -> anyhow::Error {
+        self.progress.stalled(self.args.nodes.timeout()).await
     }
 
     fn report_capacity(&self, capacity: Capacity, context_wanted: usize) -> Result<()> {
@@ -194,6 +254,12 @@ impl Setup {
         );
         Ok(())
     }
+}
+
+fn digest(bytes: impl Iterator<Item = u8>) -> String {
+    let mut hasher = DefaultHasher::new();
+    bytes.for_each(|byte| hasher.write_u8(byte));
+    format!("{:016x}", hasher.finish())
 }
 
 fn is_float16(folder: &Path) -> bool {

@@ -44,9 +44,14 @@ pub(crate) struct Rank {
 
 impl RankArgs {
     pub(crate) fn open(&self) -> Result<Rank> {
+        self.open_among(self.tensor_parallel_size)
+    }
+
+    /// As if `--tensor-parallel-size` were `ranks`.
+    pub(crate) fn open_among(&self, ranks: usize) -> Result<Rank> {
         let draft_tokens = heeding(|findings| self.speculation.draft_tokens(findings))?;
         let model = Model::open(&locate(&self.model, self.revision.as_deref(), Files::Config)?)?;
-        let (ranks, expert_parallel) = (self.tensor_parallel_size, self.enable_expert_parallel);
+        let expert_parallel = self.enable_expert_parallel;
         let program = model.program(Layout { ranks, expert_parallel, draft: draft_tokens > 0 }, 0)?;
         let (step_tokens, context_tokens) = (self.max_num_batched_tokens, model.context_tokens());
         Ok(Rank { program, step_tokens, draft_tokens, context_tokens })

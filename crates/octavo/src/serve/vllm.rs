@@ -44,7 +44,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
     (
         NotNeeded,
         "it tunes vLLM's processes or the traffic between them",
-        "distributed-executor-backend= api-server-count= renderer-num-workers= distributed-timeout-seconds= \
+        "distributed-executor-backend= api-server-count= renderer-num-workers= \
          cpu-distributed-timeout-seconds= numa-bind numa-bind-nodes=* numa-bind-cpus=* enable-dbo ubatch-size= \
          dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule= enable-eplb eplb-config= \
          expert-placement-strategy= enable-shm-tensor-arena ray-workers-use-nsight watchdog-config= \
@@ -104,7 +104,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
          dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= pp-microbatch-min-tokens= \
          kv-offloading-backend= offload-backend= cpu-offload-params=* offload-num-in-group= offload-prefetch-step= \
          offload-params=* max-num-inflight-kv-loads= max-async-kv-loads-per-step= kv-cache-dtype-skip-layers=* \
-         headless-client-handshake-address= master-addr= master-port= enable-ssl-refresh ssl-ciphers=",
+         headless-client-handshake-address= enable-ssl-refresh ssl-ciphers=",
     ),
     (
         Refused,
@@ -117,8 +117,6 @@ const TABLE: &[(Verdict, &str, &str)] = &[
         "octavo spreads a model only with --tensor-parallel-size and --enable-expert-parallel",
         "pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1",
     ),
-    (Refused, "octavo runs on one node", "nnodes=1 node-rank=0 headless"),
-    (NotNeeded, "octavo chooses its own all-reduce", "disable-custom-all-reduce"),
     (Refused, "octavo keeps its KV cache in 16 bits", "kv-cache-dtype=auto|bfloat16 calculate-kv-scales"),
     (
         Refused,

@@ -67,6 +67,15 @@ driver_calls! {
         *context = device as usize + 1;
     }
 
+    fn cuDeviceCanAccessPeer(can: &mut i32, device: i32, peer: i32) {
+        *can = (device != peer && std::env::var_os("GPUSIM_PEER_ACCESS").is_none_or(|it| it != "0")).into();
+    }
+
+    fn cuCtxEnablePeerAccess(peer: usize, _flags: u32) {
+        require_context()?;
+        require!(peer != CONTEXT.get(), INVALID_DEVICE, "a card is not its own peer");
+    }
+
     fn cuCtxSetCurrent(context: usize) {
         CONTEXT.set(context);
     }

@@ -1,4 +1,4 @@
-//! The C functions of the driver and of NVRTC, with the contracts that `cuda.h` and `nvrtc.h` state.
+//! The C functions of the driver, NVRTC and NCCL, with the contracts that their headers state.
 #![allow(non_snake_case)]
 
 /// Exports driver functions. Each body returns a `Result`, and relies on the caller for valid handles and pointers.
@@ -20,6 +20,7 @@ macro_rules! driver_calls {
 mod device;
 pub(crate) mod kernels;
 mod memory;
+mod nccl;
 pub(crate) mod nvrtc;
 mod stream;
 

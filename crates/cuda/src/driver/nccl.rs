@@ -1,0 +1,170 @@
+//! NVIDIA's library of collectives, loaded at run time.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, c_char, c_void};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::CUstream;
+use libloading::Library;
+use octavo_ops::Rank;
+
+use super::{Stream, libraries};
+use crate::error::{Error, Result};
+use crate::launch::Collective;
+
+const FLOAT32: i32 = 7;
+const BFLOAT16: i32 = 9;
+const SUM: i32 = 0;
+
+type Handle = *mut c_void;
+
+/// NCCL's name for a group, which tells its members where the first one listens.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Ticket(pub(crate) [u8; 128]);
+
+/// The signatures are those of `nccl.h`, with device addresses as integers.
+struct Functions {
+    version: unsafe extern "C" fn(*mut i32) -> i32,
+    new_ticket: unsafe extern "C" fn(*mut Ticket) -> i32,
+    join: unsafe extern "C" fn(*mut Handle, i32, Ticket, i32) -> i32,
+    all_reduce: unsafe extern "C" fn(u64, u64, usize, i32, i32, Handle, CUstream) -> i32,
+    all_gather: unsafe extern "C" fn(u64, u64, usize, i32, Handle, CUstream) -> i32,
+    meaning: unsafe extern "C" fn(i32) -> *const c_char,
+    last_error: unsafe extern "C" fn(Handle) -> *const c_char,
+    _library: Library,
+}
+
+impl Functions {
+    fn get() -> Result<&'static Self> {
+        static LOADED: OnceLock<Result<Functions, String>> = OnceLock::new();
+        let load = || Self::find(libraries::open_nccl()?).map_err(|error| format!("this NCCL is too old: {error}"));
+        LOADED.get_or_init(load).as_ref().map_err(|problem| Error::Setup(problem.clone()))
+    }
+
+    fn find(library: Library) -> Result<Self, libloading::Error> {
+        // SAFETY: each name has its field's signature, and the library stays open beside the pointers.
+        unsafe {
+            Ok(Self {
+                version: *library.get("ncclGetVersion")?,
+                new_ticket: *library.get("ncclGetUniqueId")?,
+                join: *library.get("ncclCommInitRank")?,
+                all_reduce: *library.get("ncclAllReduce")?,
+                all_gather: *library.get("ncclAllGather")?,
+                meaning: *library.get("ncclGetErrorString")?,
+                last_error: *library.get("ncclGetLastError")?,
+                _library: library,
+            })
+        }
+    }
+
+    fn judge(&self, status: i32, action: &str) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: both give terminated strings that last, and the second ignores its handle.
+        let texts =
+            unsafe { [(self.meaning)(status), (self.last_error)(Handle::default())].map(|s| CStr::from_ptr(s)) };
+        let [meaning, detail] = texts.map(CStr::to_string_lossy);
+        Err(Error::Driver { action: action.into(), cause: format!("{meaning}: {}", detail.trim()) })
+    }
+}
+
+impl Ticket {
+    pub(crate) fn new() -> Result<Self> {
+        let (nccl, mut ticket) = (Functions::get()?, Self([0; 128]));
+        // SAFETY: the call writes only the ticket.
+        nccl.judge(unsafe { (nccl.new_ticket)(&mut ticket) }, "starting NCCL").map(|()| ticket)
+    }
+}
+
+/// A rank's membership of a group. It lasts as long as the process, since leaving waits for the other ranks.
+#[derive(Clone, Copy)]
+pub(crate) struct Communicator {
+    handle: Handle,
+    nccl: &'static Functions,
+}
+
+// SAFETY: any thread may use a communicator, and each is used by its own rank alone.
+unsafe impl Send for Communicator {}
+
+impl Communicator {
+    /// On the GPU that is bound to this thread. Waits for all the other ranks.
+    pub(crate) fn join(ticket: Ticket, rank: Rank) -> Result<Self> {
+        let (nccl, mut handle) = (Functions::get()?, Handle::default());
+        // SAFETY: the call writes only the handle.
+        let status = unsafe { (nccl.join)(&mut handle, rank.count as i32, ticket, rank.index as i32) };
+        nccl.judge(status, "joining the other ranks through NCCL").map(|()| Self { handle, nccl })
+    }
+
+    pub(super) fn queue(&self, collective: Collective, stream: &Stream) -> Result<()> {
+        let Self { handle, nccl } = *self;
+        // SAFETY: both handles are live, and only device memory is touched.
+        let status = unsafe {
+            match collective {
+                Collective::SumBf16 { values, count } => {
+                    (nccl.all_reduce)(values.0, values.0, count, BFLOAT16, SUM, handle, stream.0)
+                }
+                Collective::GatherF32 { own, count, all } => {
+                    (nccl.all_gather)(own.0, all.0, count, FLOAT32, handle, stream.0)
+                }
+            }
+        };
+        nccl.judge(status, "queueing a call to NCCL")
+    }
+
+    /// NCCL's version, and the transports that it has connected so far.
+    pub(crate) fn describe(&self) -> String {
+        let mut version = 0;
+        // SAFETY: the call writes only its argument.
+        unsafe { (self.nccl.version)(&mut version) };
+        let log = LOG.get().and_then(|file| std::fs::read(path_of(file)).ok()).unwrap_or_default();
+        let transports = match Vec::from_iter(transports(&String::from_utf8_lossy(&log))).join(", ") {
+            found if found.is_empty() => "the transport that NCCL_DEBUG=INFO shows".into(),
+            found => found,
+        };
+        format!("NCCL {}.{}.{} over {transports}", version / 10_000, version / 100 % 100, version % 100)
+    }
+}
+
+/// NCCL names its transports only in its log, so that goes to a file with no name.
+static LOG: OnceLock<File> = OnceLock::new();
+
+/// The variables that send NCCL's log here; none if the user wants that log.
+pub(crate) fn log_variables() -> Vec<(&'static str, String)> {
+    let wanted = std::env::var("NCCL_DEBUG").is_ok_and(|level| !level.eq_ignore_ascii_case("version"));
+    match tempfile::tempfile().or_else(|_| tempfile::tempfile_in("/dev/shm")) {
+        Ok(file) if !wanted => {
+            vec![("NCCL_DEBUG", "INFO".into()), ("NCCL_DEBUG_FILE", path_of(LOG.get_or_init(|| file)))]
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+/// What follows "via" in each channel's line, less the numbers of devices.
+fn transports(log: &str) -> BTreeSet<String> {
+    let routes = log.lines().filter(|line| line.contains(" Channel ")).filter_map(|line| line.split_once(" via "));
+    let name = |route: &str| {
+        let parts = route.split(' ').next().unwrap_or_default().split('/');
+        Vec::from_iter(parts.filter(|part| !part.starts_with(|first: char| first.is_ascii_digit()))).join("/")
+    };
+    routes.map(|(_, route)| name(route)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn transports_are_read_from_the_channels_lines() {
+        let log = "a:1:2 [0] NCCL INFO Channel 00/04 : 0 1 2 3\n\
+                   a:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/direct pointer\n\
+                   a:1:2 [0] NCCL INFO Channel 01/0 : 3[1] -> 0[0] [receive] via NET/IB/2/GDRDMA\n\
+                   a:1:2 [0] NCCL INFO Channel 02/0 : 3[1] -> 0[0] [receive] via NET/IB/3/GDRDMA";
+        assert_eq!(Vec::from_iter(super::transports(log)), ["NET/IB/GDRDMA", "P2P/direct"]);
+    }
+}
