@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::bench::{Bench, rehearse};
-use super::self_check::Subject;
+use super::self_check::subjects::Subject;
 use crate::driver::{Compiler, Gpu};
 use crate::error::{Error, Result};
 use crate::launch::Kernel;

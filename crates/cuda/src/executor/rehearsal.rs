@@ -254,7 +254,8 @@ mod tests {
                 kv_cache_bytes: None,
             };
             let program = &model.program(Layout { draft: draft_tokens > 0, ..Layout::default() }, 0).unwrap();
-            let (capacity, preferences) = (settings.capacity(program).unwrap(), &Preferences::default());
+            let preferences = &Preferences { batch_invariant: seed % 3 == 0, ..Preferences::default() };
+            let capacity = settings.capacity(program).unwrap();
             let plan = resolve(Facts { card, program, step_tokens: capacity.step_tokens, preferences }).unwrap();
             let rehearsal = Rehearsal::new(program, &plan, &capacity).unwrap();
 

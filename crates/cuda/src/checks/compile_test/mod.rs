@@ -1,6 +1,7 @@
 //! NVRTC needs no GPU, so kernels are compiled for every architecture that octavo claims.
 
 mod assembly;
+mod plans;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;

@@ -4,7 +4,7 @@
 //! the rest, since a kernel that traps takes its CUDA context with it.
 
 mod passes;
-mod subjects;
+pub(super) mod subjects;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,8 +14,7 @@ use octavo_ops::{Matrix, Program};
 use octavo_resolver::{Facts, Fault, Plan};
 
 use self::passes::Passes;
-use self::subjects::Listed;
-pub(super) use self::subjects::Subject;
+use self::subjects::{Listed, Subject};
 use super::compiling::Compiling;
 use super::helper::{Helper, Reply, Request};
 pub use super::helper::{SELF_CHECK_COMMAND, run_self_check};

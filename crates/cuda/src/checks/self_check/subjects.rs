@@ -24,7 +24,7 @@ const DECODE_ROWS: [usize; 11] = [0, 1, 2, 3, 4, 5, 9, 17, 33, 65, 257];
 
 /// A check as data, which another process can be given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(in crate::checks) enum Subject {
+pub(crate) enum Subject {
     Routing {
         routing: Routing,
         held: Range<usize>,
@@ -37,7 +37,6 @@ pub(in crate::checks) enum Subject {
     Norm {
         width: usize,
         terms: usize,
-        tokens: usize,
         fp8: bool,
     },
     /// Experts come with the model's routing, which some of their kernels do themselves.
@@ -72,8 +71,8 @@ impl Subject {
                 moe::checks::trial(scene, routing, (held.clone(), shared), tokens, moe::checks::Scores::EVEN)
             }),
             Self::Embedding { width } => Case::new(name, size, move |scene| norm::checks::embedding(scene, width)),
-            Self::Norm { width, terms, tokens, fp8 } => {
-                Case::new(name, size, move |scene| norm::checks::add_norm(scene, tokens, width, terms, fp8))
+            Self::Norm { width, terms, fp8 } => {
+                Case::new(name, size, move |scene| norm::checks::add_norm(scene, FEW_TOKENS, width, terms, fp8))
             }
             Self::Product {
                 layer: Layer::Experts { gate_up, down, shared, .. },
@@ -126,13 +125,13 @@ impl fmt::Display for Subject {
     }
 }
 
-pub(super) struct Listed {
+pub(crate) struct Listed {
     pub(super) subject: Subject,
     pub(super) launches: Vec<Launch>,
 }
 
 /// Of all that might apply, each check that is the first to run one of `kernels`.
-pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
+pub(crate) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
     let rehearsed =
         |subject: Subject| Ok(Listed { launches: rehearse(&plan.card, &subject.case().build)?.launches, subject });
     let mut listed = candidates(program, plan).into_par_iter().map(rehearsed).collect::<Result<Vec<_>>>()?;
@@ -144,7 +143,7 @@ pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -
     Ok(listed)
 }
 
-pub(super) fn uncovered<'a>(listed: &[Listed], kernels: &HashSet<&'a Kernel>) -> Vec<&'a Kernel> {
+pub(crate) fn uncovered<'a>(listed: &[Listed], kernels: &HashSet<&'a Kernel>) -> Vec<&'a Kernel> {
     let covered: HashSet<_> = listed.iter().flat_map(|it| &it.launches).map(|launch| &launch.kernel).collect();
     kernels.iter().copied().filter(|kernel| !covered.contains(kernel)).collect()
 }
@@ -182,9 +181,7 @@ fn candidates(program: &Program, plan: &Plan) -> Vec<Subject> {
 fn besides_products(program: &Program, plan: &Plan, op: &Op) -> Vec<Subject> {
     let norm = |width: usize, terms| {
         let fp8 = plan.card.capability >= 89 && width.is_multiple_of(octavo_ops::SCALE_BLOCK);
-        [FEW_TOKENS.min(plan.card.sms), plan.card.sms + 1]
-            .map(|tokens| Subject::Norm { width, terms, tokens, fp8 })
-            .to_vec()
+        vec![Subject::Norm { width, terms, fp8 }]
     };
     let attention =
         |heads| DECODE_ROWS.map(|decodes| Subject::Attention { method: Method::of(plan), heads, decodes }).to_vec();
