@@ -52,13 +52,17 @@ fn yardstick_shapes() -> [(&'static str, Value); 5] {
     ]
 }
 
-fn program((mini, changes): (&str, Value)) -> Program {
+fn program(shape: (&str, Value)) -> Program {
+    first_rank(shape, 1)
+}
+
+fn first_rank((mini, changes): (&str, Value), ranks: usize) -> Program {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{mini}/config.json"));
     let mut config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     changes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    Model::open(folder.path()).unwrap().program(Layout::default(), 0).unwrap()
+    Model::open(folder.path()).unwrap().program(Layout { ranks, ..Layout::default() }, 0).unwrap()
 }
 
 /// What the card's plans launch; and, of each file that they leave out, what the checks at real shapes launch.
@@ -108,7 +112,7 @@ fn reported(log: &str, label: &str) -> Option<usize> {
 fn allowed_spill_bytes(card: &Card, launch: &Launch) -> usize {
     match launch.kernel.file {
         "attention/decode_latent_wide.cu" => 64,
-        "gemm/cutlass/dense.cu" | "moe/cutlass/grouped.cu" if card.capability == 90 => 256,
+        "gemm/cutlass/dense.cu" | "moe/cutlass/grouped.cu" if card.capability == 90 => 64,
         // The assembler gives up a few registers where that lets an SM hold one more block.
         file if file == "gemm/skinny.cu" || file.starts_with("moe/latency/") => 64,
         _ => 0,
@@ -144,7 +148,9 @@ fn fault(card: &Card, launch: &Launch) -> Option<String> {
 
 #[test]
 fn every_kernel_compiles_and_fits_on_every_card() {
-    let (programs, cards) = (yardstick_shapes().map(program), Vec::from_iter(Card::names().filter_map(Card::named)));
+    let [_, whole_deepseek, ..] = yardstick_shapes();
+    let programs = Vec::from_iter(yardstick_shapes().map(program).into_iter().chain([first_rank(whole_deepseek, 8)]));
+    let cards = Vec::from_iter(Card::names().filter_map(Card::named));
     let mut variants = BTreeMap::<_, Variants>::new();
     for card in &cards {
         let target = Compiler::target(card.capability, Compiler::new(card.capability).unwrap().version);
