@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks one build on a GPU: `doctor`, accuracy, compute-sanitizer and the load. Prints one table.
+"""Checks one build on a GPU: `doctor`, accuracy, compute-sanitizer, long contexts and the load. Prints one table.
 
 It needs torch, transformers, aiohttp and psutil, and room for a 47 GB checkpoint under --work. A checkpoint that
 is there already, as SHAPE or SHAPE-cut, is used and left alone.
@@ -12,6 +12,7 @@ import importlib.metadata
 import io
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -24,6 +25,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -71,6 +73,10 @@ class Rig:
         with self.log(name).open("a") as log:
             log.write(done.stdout)
         return done.returncode == 0, done.stdout.strip()
+
+    def kept(self) -> Path:
+        """The same torch draws the same checkpoint, so its references are kept."""
+        return self.references / f"torch-{importlib.metadata.version('torch').partition('+')[0]}"
 
     def log(self, name: str) -> Path:
         return self.logs / (re.sub(r"\W+", "-", name) + ".log")
@@ -194,8 +200,7 @@ def record(folder: Path, files: dict[str, Path]) -> dict[str, float]:
 
 
 def cut(rig: Rig, shape: str) -> list[Line]:
-    # The same torch draws the same checkpoint, so its references are kept.
-    kept = rig.references / f"torch-{importlib.metadata.version('torch').partition('+')[0]}"
+    kept = rig.kept()
     files, rounding = {prompts: kept / f"{shape}.{prompts}.jsonl" for prompts in PROMPTS}, kept / f"{shape}.json"
     with rig.checkpoint(shape, CUTS[shape], "-cut") as folder:
         if not rounding.exists():
@@ -214,6 +219,38 @@ def cut(rig: Rig, shape: str) -> list[Line]:
         return side_by_side({f"{shape} cut, {name}": functools.partial(path, *it) for name, it in paths.items()}, 2)
 
 
+def complete(url: str, prompt: list[int], **fields: object) -> Any:
+    body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0} | fields).encode()
+    request = urllib.request.Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=PATIENCE_S) as reply:
+        return json.load(reply)
+
+
+def long_prompt(rig: Rig, name: str) -> list[Line]:
+    """No reference reaches 80,000 tokens, so one size of chunk is held to another."""
+    shape, prompt = "deepseek-v3-rank", random.Random(0).choices(range(16, 16_000), k=80_000)
+    limit = round(CUT_MARGIN * json.loads((rig.kept() / f"{shape}.json").read_text())["long"], 4)
+    flags, file = ["--kv-cache-memory-bytes", str(1 << 30), "--max-model-len", "81920"], rig.logs / "80000.jsonl"
+    with rig.checkpoint(shape, CUTS[shape], "-cut") as folder:
+        with rig.serve(name, folder, flags) as url:
+            scores = complete(url, prompt, echo=True, logprobs=1)["choices"][0]["logprobs"]["token_logprobs"]
+        file.write_text(json.dumps({"prompt": prompt, "logprobs": scores[1 : len(prompt)]}) + "\n")
+        with rig.serve(f"{name} again", folder, [*flags, "--max-num-batched-tokens", "3000"]) as url:
+            return [rig.check(name, url, file, limit)]
+
+
+def agents_turn(rig: Rig, name: str, folder: Path) -> Line:
+    """The time to the first token of 60,500 new ones, and of 500 after 60,000 that are cached."""
+    history, *turns = (random.choices(range(16, 16_000), k=length) for length in (60_000, 500, 500))
+    times = []
+    with rig.serve(name, folder, ["--max-model-len", "65536"]) as url:
+        for turn in turns:
+            began = time.monotonic()
+            complete(url, history + turn)
+            times.append(1e3 * (time.monotonic() - began))
+    return Line(name, True, f"{times[0]:.0f} ms cold, {times[1]:.0f} ms cached")
+
+
 def measure(rig: Rig, name: str, folder: Path, flags: list[str], cases: list[str]) -> list[Line]:
     with rig.serve(name, folder, ["--max-model-len", "16384", *flags]) as url:
         ready = re.findall(r"ready after [\d.]+ ?\w+", rig.log(f"{name} server").read_text())[0]
@@ -230,16 +267,20 @@ def measure(rig: Rig, name: str, folder: Path, flags: list[str], cases: list[str
 
 
 def load(rig: Rig, shape: str) -> list[Line]:
-    """A draft layer goes unread without its flag, so one checkpoint serves both runs."""
+    """A draft layer goes unread without its flag, so one checkpoint serves every run."""
     with rig.checkpoint(shape, DRAFT_LAYER.get(shape, [])) as folder:
         lines = measure(rig, shape, folder, [], [])
         if shape in DRAFT_LAYER:
             lines += measure(rig, f"{shape}, one draft", folder, DRAFT, ["--cases", "c1"])
+            forced = ["--moe-backend", "latency"]
+            lines += measure(rig, f"{shape}, forced latency", folder, forced, ["--cases", "c128", "prefill"])
+            lines.append(agents_turn(rig, f"{shape}, an agent's turn", folder))
     return lines
 
 
 def main() -> None:
-    parts, shapes = ["doctor", "minis", "sanitizer", "cuts", "load"], ["deepseek-v3-rank", "mixtral-8x7b", "llama-3-8b"]
+    parts = ["doctor", "minis", "sanitizer", "cuts", "long", "load"]
+    shapes = ["deepseek-v3-rank", "mixtral-8x7b", "llama-3-8b"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--cuts", nargs="+", choices=CUTS, default=list(CUTS))
@@ -261,6 +302,7 @@ def main() -> None:
         "minis": lambda: minis(rig),
         "sanitizer": lambda: side_by_side(dict(sanitized), 4),
         "cuts": lambda: side_by_side(dict.fromkeys(args.cuts, functools.partial(cut, rig)), 2),
+        "long": lambda: side_by_side({"80,000 tokens in chunks of two sizes": functools.partial(long_prompt, rig)}, 1),
         "load": lambda: side_by_side(dict.fromkeys(args.shapes, functools.partial(load, rig)), 1),
     }
     passed = True
