@@ -120,6 +120,11 @@ class Rig:
             shutil.rmtree(folder)
 
 
+def ranks(count: int) -> list[str]:
+    """They share the first card."""
+    return ["-tp", str(count), "--devices", ",".join("0" * count)]
+
+
 def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
@@ -173,6 +178,8 @@ def minis(rig: Rig) -> list[Line]:
     paths = backends | {name: (flags, LIMIT_16_BIT) for name, flags in DECODE_PATHS.items()}
     runs = {f"{model.name}, {name}": (model, *path) for model in MINIS for name, path in paths.items()}
     runs[f"{MINIS[0].name}, two drafts"] = (MINIS[0], DRAFTS, LIMIT_FP8)
+    runs[f"{MINIS[0].name}, two ranks, two drafts"] = (MINIS[0], [*ranks(2), "-ep", *DRAFTS], LIMIT_FP8)
+    runs[f"{MINIS[1].name}, two ranks"] = (MINIS[1], ranks(2), LIMIT_FP8)
     return side_by_side({name: functools.partial(mini, rig, *run) for name, run in runs.items()}, 4)
 
 
@@ -216,6 +223,8 @@ def cut(rig: Rig, shape: str) -> list[Line]:
 
         paths = {name: (flags, ["short"]) for name, flags in DECODE_PATHS.items()}
         paths["prefill"] = ([], list(PROMPTS))
+        if shape == "deepseek-v3-wide":
+            paths["eight ranks"] = ([*ranks(8), "--max-num-batched-tokens", "256"], ["short"])
         return side_by_side({f"{shape} cut, {name}": functools.partial(path, *it) for name, it in paths.items()}, 2)
 
 
