@@ -23,8 +23,9 @@ def test_the_pod_s_flags_and_probes_are_the_server_s(octavo, serve, mixtral_mini
 
 
 def test_each_of_the_two_nodes_takes_its_flags(octavo):
-    arguments = re.findall(r"^ +- ([\w/-]\S*)$", (DOCKER / "kubernetes/two-nodes.yaml").read_text(), re.MULTILINE)
+    pods = (DOCKER / "kubernetes/two-nodes.yaml").read_text()
+    pods = pods.replace("$(LWS_GROUP_SIZE)", "2").replace("$(LWS_LEADER_ADDRESS)", "localhost")
     for index in "01":
-        given = {"GROUP_SIZE": "2", "WORKER_INDEX": index, "LEADER_ADDRESS": "localhost"}
-        result = octavo(*(re.sub(r"\$\(LWS_(\w+)\)", lambda it: given[it[1]], word) for word in arguments), "--dry-run")
-        assert (result.returncode, result.stdout) == (0, "no problem found\n"), result.stderr
+        arguments = re.findall(r"^ +- ([^\s:]+)$", pods.replace("$(LWS_WORKER_INDEX)", index), re.MULTILINE)
+        result = octavo(*arguments, "--dry-run")
+        assert f"--node-rank={index}" in arguments and result.stdout == "no problem found\n", result.stderr

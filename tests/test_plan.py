@@ -74,7 +74,9 @@ def test_deepseek_r1_fits_three_layouts_and_a_fourth_is_told_what_would(octavo, 
     sizes |= {"num_key_value_heads": 128, "n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8}
     config = json.loads((deepseek_mini / "config.json").read_text()) | sizes
     (tmp_path / "config.json").write_text(json.dumps(config))
-    lines = octavo("plan", tmp_path, "--gpu", "h100", "-tp", 8).stdout.splitlines()
+    # Short steps are quicker to plan.
+    short = ("--max-num-batched-tokens", 8, "--max-num-seqs", 1)
+    lines = octavo("plan", tmp_path, "--gpu", "h100", "-tp", 8, *short).stdout.splitlines()
     assert "does not fit" in lines[-2]
     assert lines[-1].startswith("it fits with -tp 16, or --gpu h200, or --gpu b200")
-    assert plan(tmp_path, "-tp", 16)["memory"]["weight_bytes"] == pytest.approx(43.1e9, rel=0.01)
+    assert plan(tmp_path, "-tp", 16, *short)["memory"]["weight_bytes"] == pytest.approx(43.1e9, rel=0.01)

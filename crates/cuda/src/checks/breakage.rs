@@ -5,7 +5,7 @@ use crate::launch::Kernel;
 const VARIABLE: &str = "OCTAVO_BREAK";
 
 /// Each has a name, a part of the broken kernels' paths, and some text of theirs with what replaces it.
-const BREAKAGES: [[&str; 4]; 3] = [
+const BREAKAGES: [[&str; 4]; 4] = [
     // Every row of a weight takes the first row's block scales.
     ["scale", "deepgemm", "min(row, n - 1) / SCALE_BLOCK", "0"],
     // The routing bias keeps only the bits that bf16 has.
@@ -17,6 +17,8 @@ const BREAKAGES: [[&str; 4]; 3] = [
     ],
     // A stage's barrier waits for one loader more than there is.
     ["wait", "prefill_hopper", ".init(loader_arrivals)", ".init(loader_arrivals + 1)"],
+    // The all-reduce leaves out the last rank.
+    ["sum", "reduce_add_norm", "sum<RANKS>(", "sum<RANKS - 1>("],
 ];
 
 /// One of a kernel's files, with the breakage that `OCTAVO_BREAK` names.

@@ -16,6 +16,7 @@ use crate::memory::Memory;
 const CLOCKS_A_SECOND: f64 = 2e9;
 /// The ranks start their check together, so a peer that is this late will never be heard.
 const CHECK_PATIENCE: Duration = Duration::from_secs(3);
+const ONE_RANK_ON_A_CARD: &str = "NCCL takes one rank on a card; name each card once in --devices";
 const START_UP_CHECK: Trial = Trial {
     exchanges: &[
         Exchange::Sums { tokens: 1, terms: 2 },
@@ -42,6 +43,10 @@ impl Placement {
     /// Ranks on one card divide it. Their streams are made one after another, so that each gets a hardware queue.
     pub(crate) fn open(&self) -> Result<Vec<Arc<Gpu>>> {
         let sharers = |device| self.devices.iter().filter(|&other| other == device).count();
+        if (!self.custom_all_reduce || self.nodes.is_some()) && self.devices.iter().any(|device| sharers(device) > 1) {
+            let askers = "--nnodes and --disable-custom-all-reduce need NCCL";
+            return Err(Error::Setup(format!("{askers}, but {ONE_RANK_ON_A_CARD}")));
+        }
         let gpus = self.devices.iter().map(|device| Gpu::open_share(*device, sharers(device)));
         let gpus = gpus.collect::<Result<Vec<_>>>()?;
         let shape = |gpu: &Gpu| (gpu.card.capability, gpu.card.sms, gpu.card.shared_bytes);
@@ -183,7 +188,7 @@ impl Member {
 
     pub(super) fn over_nccl(&self) -> Result<Link> {
         if self.gpu.sharers > 1 {
-            return Err(Error::Setup("NCCL takes one rank on a card; name each card once in --devices".into()));
+            return Err(Error::Setup(ONE_RANK_ON_A_CARD.into()));
         }
         // Each node makes a ticket, which shows that it has NCCL before any other waits for it there.
         let ticket = self.is_first().then(Ticket::new).transpose()?;
