@@ -19,7 +19,9 @@ const TELLING_BYTES: usize = 64;
 
 /// The random weights that were read last. A layer's cases draw the same ones, and reading takes longer than judging.
 #[derive(Default)]
-pub(super) struct KeptWeights(RefCell<HashMap<(Matrix, Vec<u8>), Arc<Vec<u8>>>>);
+pub(super) struct KeptWeights(RefCell<HashMap<WeightKey, Arc<Vec<u8>>>>);
+
+type WeightKey = (Matrix, Vec<u8>);
 
 pub(crate) struct Reader<'a>(pub(super) &'a Stream, pub(super) &'a KeptWeights);
 
