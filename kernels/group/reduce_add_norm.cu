@@ -41,10 +41,12 @@ INLINE void send_row(const Peers& peers, int to, int row, const Row& values) {
 
 // Of the inbox's RANKS rows from `first` on.
 INLINE void sum_ranks(const Peers& peers, int first, Row& sums) {
-  uint4 parts[CHUNKS * RANKS];
-  peers.receive(parts, [&](int i) { return place(first + i % RANKS, i / RANKS); });
 #pragma unroll
-  for (int chunk = 0; chunk < CHUNKS; ++chunk) sums[chunk] = sum<RANKS>(parts + chunk * RANKS);
+  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    uint4 parts[RANKS];
+    peers.receive(parts, [&](int rank) { return place(first + rank, chunk); });
+    sums[chunk] = sum<RANKS>(parts);
+  }
 }
 
 // Takes `count` tokens from `first_token` on.
@@ -100,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const int index = blockIdx.x;
     sum_terms(terms, places, first_token + index, sums);
     send_row(peers, (rank + 1 + blockIdx.y) % RANKS, index * RANKS + rank, sums);
-    if (blockIdx.y < RANKS - 1) return;
+    if (blockIdx.y != RANKS - 1) return;
     load_residual(index);
     sum_ranks(peers, index * RANKS, sums);
     finish(index);
