@@ -25,14 +25,18 @@ CARDS = {
 }
 
 
-@pytest.fixture(scope="module")
-def simulator():
+def simulated(**settings):
     """The environment in which octavo finds the simulator."""
     library = OCTAVO.parent / "liboctavo_gpusim.so"
     assert library.exists(), "run `cargo build --workspace` first"
     command = [ROOT / "tests/gpusim/run", "env", "-0"]
-    listing = subprocess.check_output(command, env=CLEAN_ENV | {"GPUSIM_LIBRARY": str(library)}, text=True)
+    listing = subprocess.check_output(command, env=CLEAN_ENV | settings | {"GPUSIM_LIBRARY": str(library)}, text=True)
     return dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
+
+
+@pytest.fixture(scope="module")
+def simulator():
+    return simulated()
 
 
 @pytest.fixture
@@ -88,6 +92,16 @@ def test_a_mini_model_gives_the_recorded_scores_and_replies(launch_on_gpu, model
     print(f"mean error {error:.3f}")
     assert error <= limit
     assert_recorded_replies(server, model)
+
+
+def test_cublaslt_runs_dense_layers_where_it_is_present_and_wanted(octavo, launch):
+    env, model = simulated(GPUSIM_CUBLASLT="1"), MODELS / "mixtral-mini"
+    result = octavo("doctor", "--small", "--only", "cublaslt", env=env)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "cublaslt is off: because of --no-cublaslt" in octavo("plan", model, "--no-cublaslt", env=env).stdout
+    server = launch(model, "--served-model-name", "mini", *TINY, "--strict-kernels", env=env)
+    assert "cublaslt up to 32" in server.log()
+    assert mean_error(server, "mixtral-mini") <= LIMIT_FP8
 
 
 def test_drafts_are_accepted_and_leave_replies_unchanged(launch_on_gpu):

@@ -34,8 +34,8 @@ impl Kernel {
     }
 
     pub(crate) fn launch(self, grid: [usize; 3], threads: usize) -> Launch {
-        let arguments = Vec::new();
-        Launch { kernel: self, grid, threads, shared_bytes: 0, cluster: 1, starts_early: true, arguments, then: None }
+        let (arguments, first, then) = (Vec::new(), None, None);
+        Launch { kernel: self, grid, threads, shared_bytes: 0, cluster: 1, starts_early: true, arguments, first, then }
     }
 }
 
@@ -49,6 +49,7 @@ impl fmt::Display for Kernel {
 #[derive(Clone, Debug)]
 pub(crate) struct Launch {
     pub(crate) kernel: Kernel,
+    /// With no blocks, only `first` runs.
     pub(crate) grid: [usize; 3],
     pub(crate) threads: usize,
     pub(crate) shared_bytes: usize,
@@ -57,8 +58,43 @@ pub(crate) struct Launch {
     /// The kernel may start while earlier ones run, and calls `wait_for_inputs` (see `kernels/common/launch.cuh`).
     pub(crate) starts_early: bool,
     pub(crate) arguments: Vec<Argument>,
+    /// Runs before the kernel.
+    pub(crate) first: Option<Box<LibraryProduct>>,
     /// Runs once the kernel has ended. The next launch must not start early.
     pub(crate) then: Option<Collective>,
+}
+
+/// A call to cuBLASLt: `output = input · weightᵀ`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LibraryProduct {
+    /// The weight's rows, the tokens, and the columns of both.
+    pub(crate) shape: [usize; 3],
+    pub(crate) weight: Operand,
+    pub(crate) input: Operand,
+    pub(crate) output: Operand,
+    /// The weight's and the input's, laid out as for our own kernels.
+    pub(crate) block_scales: Option<[Ptr; 2]>,
+    pub(crate) workspace: Ptr,
+}
+
+impl LibraryProduct {
+    /// What NVIDIA recommends from Hopper on.
+    pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Operand {
+    pub(crate) start: Ptr,
+    pub(crate) value: Value,
+    /// Between rows, in values.
+    pub(crate) stride: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Value {
+    E4m3,
+    Bf16,
+    F32,
 }
 
 /// A call to NCCL, which every rank makes.
@@ -97,6 +133,10 @@ impl Launch {
     pub(crate) fn in_order(mut self) -> Self {
         self.starts_early = false;
         self
+    }
+
+    pub(crate) fn after(self, product: LibraryProduct) -> Self {
+        Self { first: Some(Box::new(product)), ..self }
     }
 
     pub(crate) fn ptr(self, ptr: Ptr) -> Self {

@@ -23,6 +23,7 @@ mod tune;
 
 pub use checks::self_check::{SELF_CHECK_COMMAND, run_self_check};
 pub use checks::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
+pub use driver::cublaslt_version;
 pub use error::Error;
 pub use executor::{Footprint, GpuExecutor, GpuRanks, Settings};
 pub use group::{GroupReport, Placement, check_group, export_group_variables};

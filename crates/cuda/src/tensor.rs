@@ -93,11 +93,13 @@ pub(crate) struct Partial {
     pub(crate) places: Option<Ptr>,
     /// The SwiGLU result that each row was computed from, times its routing weight, if that was rounded to FP8.
     pub(crate) fp8_inner: Option<Fp8Rows>,
+    /// The same, if it was stored as bf16 before any rounding to FP8.
+    pub(crate) bf16_inner: Option<Rows>,
 }
 
 impl Partial {
     pub(crate) fn whole(rows: Rows) -> Self {
-        Self { rows, terms: 1, places: None, fp8_inner: None }
+        Self { rows, terms: 1, places: None, fp8_inner: None, bf16_inner: None }
     }
 }
 

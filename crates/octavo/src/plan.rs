@@ -43,7 +43,10 @@ pub(crate) fn run(args: &PlanArgs) -> Result<()> {
     let (rank, preferences) = (args.rank.open()?, &args.limits.preferences()?);
     let card = &match args.gpu.as_deref() {
         None if octavo_cuda::gpu_count()? > 0 => octavo_cuda::describe_gpu(0)?,
-        name => Card::named(name.unwrap_or(FALLBACK_GPU)).context("--gpu names no known card")?,
+        name => Card {
+            has_cublaslt: octavo_cuda::cublaslt_version().is_some(),
+            ..Card::named(name.unwrap_or(FALLBACK_GPU)).context("--gpu names no known card")?
+        },
     };
     let mut report = Report::new(&rank, card, &args.limits, preferences)?;
     if !report.fits {

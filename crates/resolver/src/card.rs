@@ -17,6 +17,9 @@ pub struct Card {
     /// The capability of the GPU that really runs the kernels, where one stands in for this card.
     #[serde(skip)]
     pub stand_in: Option<u32>,
+    /// Whether its machine has NVIDIA's library of products.
+    #[serde(skip)]
+    pub has_cublaslt: bool,
 }
 
 /// For planning with no GPU: a short name, the driver's name, capability, SMs, KiB of shared memory and MiB of memory.
@@ -67,6 +70,7 @@ impl Card {
             shared_bytes: other.shared_bytes,
             memory_bytes: self.memory_bytes,
             stand_in: Some(self.hardware()),
+            has_cublaslt: self.has_cublaslt,
         })
     }
 
@@ -85,6 +89,7 @@ impl Card {
             shared_bytes: shared_kib << 10,
             memory_bytes: memory_mib << 20,
             stand_in: None,
+            has_cublaslt: false,
         })
     }
 }

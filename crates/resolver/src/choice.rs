@@ -26,7 +26,7 @@ pub enum Layer {
     },
 }
 
-/// A family of product kernels. Each runs dense layers as well as experts.
+/// A family of product kernels. All but cuBLASLt run experts as well as dense layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
@@ -36,10 +36,12 @@ pub enum Backend {
     DeepGemm,
     /// Tiled `cp.async` and `mma.sync`.
     Cutlass,
+    /// NVIDIA's library, where it is present.
+    CublasLt,
 }
 
 impl Backend {
-    pub const ALL: [Self; 3] = [Self::Latency, Self::DeepGemm, Self::Cutlass];
+    pub const ALL: [Self; 4] = [Self::Latency, Self::DeepGemm, Self::Cutlass, Self::CublasLt];
 }
 
 impl fmt::Display for Backend {
@@ -53,7 +55,7 @@ impl FromStr for Backend {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let named = Self::ALL.into_iter().find(|backend| backend.to_string() == name);
-        named.ok_or_else(|| format!("{name:?} is not latency, deepgemm or cutlass"))
+        named.ok_or_else(|| format!("{name:?} is not latency, deepgemm, cutlass or cublaslt"))
     }
 }
 

@@ -71,8 +71,7 @@ pub fn resolve(facts: Facts<'_>) -> Result<Plan, PlanError> {
 }
 
 fn plan_layer(facts: Facts<'_>, configs: &[&TunedConfig], layer: Layer) -> Result<LayerPlan, PlanError> {
-    let refusals: Vec<_> = Backend::ALL.into_iter().filter_map(|it| Some((it, refusal(facts, it, &layer)?))).collect();
-    let refused = |backend: Backend| refusals.iter().find(|(it, _)| *it == backend).map(|(_, reason)| reason.clone());
+    let refused = |backend| refusal(facts, backend, &layer);
     if let Some(forced) = facts.preferences.forced.as_ref().filter(|_| layer.is_experts())
         && let Some(reason) = refused(forced.backend)
     {
@@ -102,7 +101,8 @@ fn plan_layer(facts: Facts<'_>, configs: &[&TunedConfig], layer: Layer) -> Resul
         return Err(PlanError(format!("no back end can run {layer} on {} ({reasons})", facts.card)));
     };
 
-    let unused = Backend::ALL.into_iter().filter(|&backend| ranges.iter().all(|it| it.choice.backend != backend));
+    let rivals = Backend::ALL.into_iter().filter(|&backend| backend != Backend::CublasLt || !layer.is_experts());
+    let unused = rivals.filter(|&backend| ranges.iter().all(|it| it.choice.backend != backend));
     let unused = unused.map(|it| (it, refused(it).unwrap_or("another is preferred at every size".into()))).collect();
     Ok(LayerPlan { layer, ranges, unused })
 }
@@ -116,7 +116,16 @@ fn refusal(facts: Facts<'_>, backend: Backend, layer: &Layer) -> Option<String> 
     let for_experts = displacing.chain(not_for_experts.iter().filter(|wish| wish.backend == backend));
     let mut against =
         for_experts.filter(|_| layer.is_experts()).chain(not_at_all.iter().filter(|it| it.backend == backend));
-    against.next().map(|wish| format!("because of {}", wish.by)).or_else(|| backend.refusal(facts.card, layer))
+    let refusal = against.next().map(|wish| format!("because of {}", wish.by));
+    let refusal = refusal.or_else(|| backend.refusal(facts.card, layer));
+    refusal.or_else(|| library_refusal(facts).filter(|_| backend == Backend::CublasLt).map(String::from))
+}
+
+fn library_refusal(facts: Facts<'_>) -> Option<&'static str> {
+    if facts.program.rank.count > 1 {
+        return Some("it loads kernels as it meets new sizes, which can deadlock ranks that wait for each other");
+    }
+    facts.preferences.batch_invariant.then_some("its order of sums changes with the batch")
 }
 
 fn rule_of_thumb(card: &Card, layer: &Layer, tokens: usize, allowed: &[Backend]) -> Option<Choice> {
@@ -125,8 +134,8 @@ fn rule_of_thumb(card: &Card, layer: &Layer, tokens: usize, allowed: &[Backend])
         Layer::Project(_) | Layer::Logits(_) | Layer::Mlp { .. } => tokens <= DENSE_LATENCY_TOKENS,
     };
     let order = match is_small {
-        true => [Backend::Latency, Backend::DeepGemm, Backend::Cutlass],
-        false => [Backend::DeepGemm, Backend::Cutlass, Backend::Latency],
+        true => [Backend::Latency, Backend::CublasLt, Backend::DeepGemm, Backend::Cutlass],
+        false => [Backend::CublasLt, Backend::DeepGemm, Backend::Cutlass, Backend::Latency],
     };
     let best_guess = |backend: Backend| backend.candidates(card, layer, tokens).first().copied();
     order.into_iter().filter(|backend| allowed.contains(backend)).find_map(best_guess)

@@ -130,7 +130,8 @@ impl TunedConfig {
 
     /// Refuses an entry for this layer that could not have been measured on the config's own card.
     pub(crate) fn check(&self, layer: &Layer) -> Result<(), PlanError> {
-        match self.entries(layer).iter().enumerate().find(|(_, entry)| !entry.runs(&self.card, layer)) {
+        let card = Card { has_cublaslt: true, ..self.card.clone() };
+        match self.entries(layer).iter().enumerate().find(|(_, entry)| !entry.runs(&card, layer)) {
             Some((index, entry)) => {
                 let problem = format!("{} has no such tiles at {} tokens", entry.backend, entry.tokens);
                 Err(self.bad_entry(&layer.to_string(), index, &problem))

@@ -87,9 +87,12 @@ fn each_card_family_and_format_gets_the_recorded_plan() {
     for (family, format) in FAMILIES.into_iter().flat_map(|family| FORMATS.map(|format| (family, format))) {
         let program = &program(family, format);
         for name in Card::names() {
-            let (card, preferences) = (&Card::named(name).unwrap(), &Preferences::default());
-            let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
-            lines += &format!("{family} {format:?} on {name}: {}\n", summary(&plan));
+            for (has_cublaslt, library) in [(false, ""), (true, " with cuBLASLt")] {
+                let (card, preferences) =
+                    (&Card { has_cublaslt, ..Card::named(name).unwrap() }, &Preferences::default());
+                let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
+                lines += &format!("{family} {format:?} on {name}{library}: {}\n", summary(&plan));
+            }
         }
     }
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/plans.txt");
@@ -146,6 +149,34 @@ fn a_gpu_plays_only_the_cards_whose_instructions_and_shared_memory_it_has() {
         let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
         assert_eq!(plan.experts().unwrap().backends().last(), Some((8192, large)), "{plan}");
     }
+}
+
+#[test]
+fn cublaslt_takes_an_untuned_dense_layer_only_where_it_is_safe() {
+    let card = &Card { has_cublaslt: true, ..Card::named("l40s").unwrap() };
+    let uses_it = |program: &Program, preferences: &Preferences| {
+        let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
+        plan.layers.iter().flat_map(|layer| layer.backends()).any(|(_, backend)| backend == Backend::CublasLt)
+    };
+    let (mut program, free) = (program("llama", Format::Fp8Row), Preferences::default());
+    assert!(uses_it(&program, &free));
+    assert!(!uses_it(&program, &Preferences { batch_invariant: true, ..Preferences::default() }));
+    program.rank.count = 2;
+    assert!(!uses_it(&program, &free));
+}
+
+#[test]
+fn a_config_that_chose_cublaslt_gives_its_next_choice_where_that_is_absent() {
+    let (program, card) = (&program("llama", Format::Fp8Row), Card::named("l40s").unwrap());
+    let (layer, equipped) = (Layer::all(program)[0], Card { has_cublaslt: true, ..card.clone() });
+    let [library, own] =
+        [Backend::CublasLt, Backend::Cutlass].map(|it| *it.candidates(&equipped, &layer, 64).last().unwrap());
+    let mut config = TunedConfig::new("unused", equipped.clone());
+    config.record(&layer, 64, &[(library, 10.0), (own, 11.0)]);
+    let tuned = Some(TunedConfig::parse("mine.json", &config.to_json()).unwrap());
+    let preferences = &Preferences { tuned, ..Preferences::default() };
+    let chosen = |card| resolve(Facts { card, program, step_tokens: 64, preferences }).unwrap().choice(&layer, 64);
+    assert_eq!([chosen(&equipped), chosen(&card)], [library, own]);
 }
 
 /// Says that `cutlass` runs the experts fastest at one token, which no rule of thumb would.
@@ -209,8 +240,10 @@ fn the_built_in_configs_hold_only_real_candidates() {
 
 fn any_card() -> impl Strategy<Value = Card> {
     let capability = prop::sample::select(&[75, 80, 86, 89, 90, 100, 103, 110, 120, 121][..]);
-    (capability, 1..200usize, prop::sample::select(&[64usize, 99, 163, 227][..])).prop_map(|(capability, sms, kib)| {
-        Card { name: "a card".into(), capability, sms, shared_bytes: kib << 10, memory_bytes: 1 << 36, stand_in: None }
+    let shared_kib = prop::sample::select(&[64usize, 99, 163, 227][..]);
+    (capability, 1..200usize, shared_kib, any::<bool>()).prop_map(|(capability, sms, kib, has_cublaslt)| {
+        let (name, shared_bytes) = ("a card".into(), kib << 10);
+        Card { name, capability, sms, shared_bytes, memory_bytes: 1 << 36, stand_in: None, has_cublaslt }
     })
 }
 

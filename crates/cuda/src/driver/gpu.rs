@@ -172,6 +172,7 @@ fn describe(device: sys::CUdevice) -> Result<Card> {
         shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         memory_bytes,
         stand_in: None,
+        has_cublaslt: libraries::cublaslt_version().is_some(),
     })
 }
 

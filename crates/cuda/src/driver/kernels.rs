@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUlaunchAttributeID as AttributeId};
 use rayon::prelude::*;
 
+use super::cublaslt::CublasLt;
 use super::{Communicator, Compiler, Gpu, Status};
 use crate::error::{Error, Result};
 use crate::launch::{Argument, Kernel, Launch, TensorMap};
@@ -16,6 +17,8 @@ pub(crate) struct Kernels {
     pub(crate) compiler: Compiler,
     /// For launches that a collective follows.
     pub(crate) nccl: Option<Communicator>,
+    /// Started by the first launch that needs it.
+    cublaslt: Option<CublasLt>,
     gpu: Arc<Gpu>,
     functions: HashMap<Kernel, Function>,
 }
@@ -28,7 +31,7 @@ unsafe impl Send for Function {}
 impl Kernels {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let compiler = Compiler::new(gpu.card.hardware())?;
-        Ok(Self { compiler, nccl: None, gpu: gpu.clone(), functions: HashMap::new() })
+        Ok(Self { compiler, nccl: None, cublaslt: None, gpu: gpu.clone(), functions: HashMap::new() })
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -42,6 +45,9 @@ impl Kernels {
         let launches: Vec<_> = launches.into_iter().filter(new).collect();
         if launches.is_empty() {
             return Ok(());
+        }
+        if self.cublaslt.is_none() && launches.iter().any(|launch| launch.first.is_some()) {
+            self.cublaslt = Some(CublasLt::new()?);
         }
         // Ranks need the same kernels, so one compiles and the others then find them in the cache.
         static COMPILING: Mutex<()> = Mutex::new(());
@@ -78,13 +84,30 @@ impl Kernels {
 
     /// Queues prepared launches on the GPU's stream.
     pub(crate) fn run(&self, launches: &[Launch]) -> Result<()> {
-        launches.iter().try_for_each(|launch| self.launch(launch))
+        // Nothing is known of how the library's work ends, so no kernel overlaps it.
+        let mut follows_library = false;
+        for launch in launches {
+            if let Some(product) = &launch.first {
+                let library = self.cublaslt.as_ref().ok_or_else(|| mistake(launch, "it was not prepared"))?;
+                library.queue(product, self.gpu.stream())?;
+                follows_library = true;
+            }
+            if launch.first.is_none() || !launch.grid.contains(&0) {
+                self.launch(launch, launch.starts_early && !follows_library)?;
+                follows_library = false;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn capture(&self, launches: &[Launch]) -> Result<Graph> {
         let (stream, action) = (self.gpu.stream().0, "capturing a graph");
         let (mut graph, mut runnable) = (std::ptr::null_mut(), std::ptr::null_mut());
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let mode = match self.cublaslt {
+            // The library may set itself up for a size that it has not met.
+            Some(_) => sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+            None => sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        };
         // SAFETY: the stream is live, the capture always ends, and the graph is not used after it is destroyed.
         unsafe {
             sys::cuStreamBeginCapture_v2(stream, mode).while_doing(action)?;
@@ -98,7 +121,7 @@ impl Kernels {
         Ok(Graph { runnable, gpu: self.gpu.clone() })
     }
 
-    fn launch(&self, launch: &Launch) -> Result<()> {
+    fn launch(&self, launch: &Launch, starts_early: bool) -> Result<()> {
         let function = self.functions.get(&launch.kernel).ok_or_else(|| mistake(launch, "it was not prepared"))?;
         let maps = launch.arguments.iter().filter_map(|argument| match argument {
             Argument::TensorMap(map) => Some(encode(map)),
@@ -112,7 +135,7 @@ impl Kernels {
             Argument::TensorMap(_) => next_map.next().map_or(std::ptr::null(), std::ptr::from_ref) as *mut c_void,
         };
         let mut arguments: Vec<_> = launch.arguments.iter().map(address).collect();
-        let mut attributes = self.attributes(launch);
+        let mut attributes = self.attributes(launch, starts_early);
         let config = sys::CUlaunchConfig {
             gridDimX: launch.grid[0] as u32,
             gridDimY: launch.grid[1] as u32,
@@ -132,11 +155,11 @@ impl Kernels {
         self.nccl.ok_or_else(|| mistake(launch, "NCCL has not been joined"))?.queue(collective, self.gpu.stream())
     }
 
-    fn attributes(&self, launch: &Launch) -> Vec<sys::CUlaunchAttribute> {
+    fn attributes(&self, launch: &Launch, starts_early: bool) -> Vec<sys::CUlaunchAttribute> {
         let attribute =
             |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } };
         let mut attributes = Vec::new();
-        if launch.starts_early && self.gpu.card.capability >= 90 {
+        if starts_early && self.gpu.card.capability >= 90 {
             let mut early = attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
             early.value.programmaticStreamSerializationAllowed = 1;
             attributes.push(early);

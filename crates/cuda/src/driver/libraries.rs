@@ -3,12 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use cudarc::{driver, nvrtc};
+use cudarc::{cublaslt, driver, nvrtc};
 
 use crate::error::{Error, Result};
 
 /// Folders to search ahead of the loader's path, separated as in `PATH`.
 const FOLDERS_VARIABLE: &str = "OCTAVO_CUDA_LIBS";
+const TOOLKIT_FOLDER: &str = "/usr/local/cuda/lib64";
+/// The first with f32 block scales.
+const OLDEST_CUBLASLT: usize = 120_900;
 
 pub(super) fn has_driver() -> bool {
     // SAFETY: this only opens libcuda, whose initialisers have no preconditions.
@@ -20,9 +23,8 @@ pub(super) fn require_nvrtc() -> Result<()> {
     // SAFETY: this only opens libnvrtc, whose initialisers have no preconditions.
     let present = || unsafe { nvrtc::sys::is_culib_present() };
     let found = *FOUND.get_or_init(|| {
-        let named = std::env::var_os(FOLDERS_VARIABLE).unwrap_or_default();
-        std::env::split_paths(&named).chain(wheel_folders()).any(|folder| open_nvrtc_in(&folder));
-        present() || (open_nvrtc_in(Path::new("/usr/local/cuda/lib64")) && present())
+        folders().any(|folder| open_nvrtc_in(&folder));
+        present() || (open_nvrtc_in(Path::new(TOOLKIT_FOLDER)) && present())
     });
     found.then_some(()).ok_or_else(|| {
         Error::Setup(format!(
@@ -32,22 +34,39 @@ pub(super) fn require_nvrtc() -> Result<()> {
     })
 }
 
+/// Such as 130100 for 13.1.0; none if this machine has no cuBLASLt that is new enough.
+pub fn cublaslt_version() -> Option<usize> {
+    static VERSION: OnceLock<Option<usize>> = OnceLock::new();
+    let open_in = |folder: &Path| open_first(folder, "libcublasLt.so.");
+    // SAFETY: this only opens libcublasLt, whose initialisers have no preconditions.
+    let present = || unsafe { cublaslt::sys::is_culib_present() };
+    *VERSION.get_or_init(|| {
+        folders().any(|folder| open_in(&folder));
+        let found = present() || (open_in(Path::new(TOOLKIT_FOLDER)) && present());
+        // SAFETY: the library is present, and every release has this function.
+        found.then(|| unsafe { cublaslt::sys::cublasLtGetVersion() }).filter(|&version| version >= OLDEST_CUBLASLT)
+    })
+}
+
 pub(super) fn open_nccl() -> Result<libloading::Library, String> {
     const NAME: &str = "libnccl.so.2";
-    let named = std::env::var_os(FOLDERS_VARIABLE).unwrap_or_default();
-    let folders = std::env::split_paths(&named).chain(wheel_folders());
-    let mut paths = folders.map(|folder| folder.join(NAME)).chain([NAME.into()]);
+    let mut paths = folders().map(|folder| folder.join(NAME)).chain([NAME.into()]);
     // SAFETY: this is NVIDIA's library, in a folder that the user named or installed.
     paths.find_map(|path| unsafe { libloading::Library::new(&path) }.ok()).ok_or_else(|| {
         format!("{NAME} was not found; `pip install nvidia-nccl-cu13` and add its lib folder to {FOLDERS_VARIABLE}")
     })
 }
 
+fn folders() -> impl Iterator<Item = PathBuf> {
+    let named = std::env::var_os(FOLDERS_VARIABLE).unwrap_or_default();
+    Vec::from_iter(std::env::split_paths(&named)).into_iter().chain(wheel_folders())
+}
+
 /// Where pip puts NVIDIA's libraries, if it put this program in the same environment.
 fn wheel_folders() -> impl Iterator<Item = PathBuf> {
     let lib = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.parent()?.join("lib")));
     let pythons = lib.and_then(|lib| std::fs::read_dir(lib).ok()).into_iter().flatten().flatten();
-    let wheels = ["cu13", "cuda_nvrtc", "nccl"];
+    let wheels = ["cu13", "cuda_nvrtc", "cublas", "nccl"];
     pythons.flat_map(move |python| wheels.map(|wheel| python.path().join(format!("site-packages/nvidia/{wheel}/lib"))))
 }
 

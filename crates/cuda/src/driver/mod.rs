@@ -1,6 +1,7 @@
-//! The only code that calls CUDA: the driver, NVRTC and NCCL, all loaded at run time.
+//! The only code that calls CUDA: the driver, NVRTC, cuBLASLt and NCCL, all loaded at run time.
 
 mod compiler;
+mod cublaslt;
 mod gpu;
 mod kernels;
 mod libraries;
@@ -12,6 +13,7 @@ pub(crate) use compiler::Compiler;
 use cudarc::driver::sys::CUresult;
 pub(crate) use gpu::{Allocation, Gpu, Pinned};
 pub(crate) use kernels::{Graph, Kernels};
+pub use libraries::cublaslt_version;
 pub(crate) use nccl::{Communicator, Ticket, log_variables};
 pub(crate) use stream::{Event, Stream};
 

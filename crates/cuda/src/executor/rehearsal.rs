@@ -239,7 +239,8 @@ mod tests {
         let models =
             [("deepseek-v3-mini", ""), ("deepseek-v3-mini", deepseek), ("mixtral-mini", ""), ("mixtral-mini", mixtral)];
         let models = models.map(|(name, sizes)| model(name, sizes));
-        let cards = Vec::from_iter(Card::names().filter_map(Card::named));
+        let both_ways = |card: Card| [Card { has_cublaslt: true, ..card.clone() }, card];
+        let cards = Vec::from_iter(Card::names().filter_map(Card::named).flat_map(both_ways));
         (0..32).into_par_iter().for_each(|seed| {
             let rng = &mut fastrand::Rng::with_seed(seed as u64);
             let (model, card) = (&models[seed % 4], &cards[rng.usize(..cards.len())]);

@@ -61,6 +61,9 @@ impl Profiler {
 fn name(launch: &Launch) -> String {
     let Kernel { file, constants } = &launch.kernel;
     let constant = |name| constants.iter().find(|constant| constant.0 == name).map(|constant| constant.1);
+    if let Some(product) = &launch.first {
+        return format!("cublaslt {}x{}", product.shape[0], product.shape[2]);
+    }
     let file = file.trim_end_matches(".cu");
     constant("N").zip(constant("K")).map_or(file.into(), |(rows, cols)| format!("{file} {rows}x{cols}"))
 }

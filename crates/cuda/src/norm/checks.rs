@@ -34,7 +34,7 @@ pub(crate) fn add_norm(scene: &mut Scene, tokens: usize, width: usize, terms: us
     scene.rng.shuffle(&mut places);
     places[0] = -1;
     let places = (terms > 1).then(|| scene.upload(&places)).transpose()?;
-    let partial = Partial { rows: scene.random_rows(tokens * terms, width, 1.0)?, terms, places, fp8_inner: None };
+    let partial = Partial { terms, places, ..Partial::whole(scene.random_rows(tokens * terms, width, 1.0)?) };
     let (residual, output) = (scene.poisoned_rows(tokens, width)?, scene.poisoned_rows(tokens, width)?);
     let (start, weight) = (scene.random_rows(tokens, width, 1.0)?, scene.random_norm_weight(width)?);
     let fp8_output = fp8.then(|| scene.queue.scratch_fp8(tokens, width));

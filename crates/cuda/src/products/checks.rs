@@ -6,7 +6,7 @@ use octavo_ops::{Format, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
 use octavo_resolver::{Backend, Card, Choice, Layer};
 
 use super::latency::{self, Extras, InputNorm};
-use crate::checks::{Case, Reader, Scene, Size, Trial, Work, row_error, sampled_rows};
+use crate::checks::{Case, ROW_ERROR_LIMIT, Reader, Scene, Size, Trial, Work, row_error, sampled_rows};
 use crate::error::{Error, Result};
 use crate::moe::checks::{RandomRouter, Scores};
 use crate::tensor::{Input, Logits, Partial, Rows, Weight};
@@ -57,25 +57,41 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
 #[derive(Clone, Copy)]
 struct Operand {
     input: Input,
-    rounds_to_fp8: bool,
+    rounding: Rounding,
+}
+
+/// To FP8, by what shares a scale.
+#[derive(Clone, Copy, PartialEq)]
+enum Rounding {
+    None,
+    ByBlock,
+    ByToken,
 }
 
 impl Operand {
     /// The rows are part of wider ones, as a fused projection's are.
     fn new(scene: &mut Scene, choice: Choice, tokens: usize, matrix: Matrix) -> Result<Self> {
         let rows = scene.random_rows(tokens, matrix.cols + 64, 1.0)?.columns(64, matrix.cols);
-        let rounds_to_fp8 = super::wants_fp8(scene.queue.card, choice.backend, matrix.format);
+        let rounding = match (choice.backend, matrix.format) {
+            (Backend::CublasLt, Format::Fp8Row) => Rounding::ByToken,
+            (backend, format) if super::wants_fp8(scene.queue.card, backend, format) => Rounding::ByBlock,
+            _ => Rounding::None,
+        };
         let mut input = Input { tokens, rows, fp8: None };
         // In a model the norm before quantises, so it is not timed here; odd sizes check the back end's own call.
-        if rounds_to_fp8 && tokens.is_power_of_two() {
+        if rounding == Rounding::ByBlock && tokens.is_power_of_two() {
             input.fp8 = Some(super::tiled::quantise(&mut scene.queue, input));
             scene.end_setup();
         }
-        Ok(Self { input, rounds_to_fp8 })
+        Ok(Self { input, rounding })
     }
 
     fn round(&self, values: Vec<f32>) -> Vec<f32> {
-        if self.rounds_to_fp8 { reference::round_to_fp8(&values) } else { values }
+        match self.rounding {
+            Rounding::None => values,
+            Rounding::ByBlock => reference::round_to_fp8(&values),
+            Rounding::ByToken => reference::round_to_fp8_in_groups(&values, values.len()),
+        }
     }
 
     fn read(&self, read: &Reader, tokens: &[usize]) -> Result<Vec<Vec<f32>>> {
@@ -95,6 +111,14 @@ impl Operand {
             let (gate, up) = both.split_at(both.len() / 2);
             let exact: Vec<_> =
                 gate.iter().zip(up).map(|(&gate, &up)| term.weight * reference::swiglu(gate, up)).collect();
+            // Rounding twice moves too many near-ties, so each of the two products is judged on its own input.
+            if let Some(inner) = output.bf16_inner {
+                let stored = read.row(inner, term.token)?;
+                return match row_error(&stored, &exact) {
+                    error if error <= ROW_ERROR_LIMIT => Ok(self.round(stored)),
+                    error => Err(Error::Wrong(format!("a gated row is {:.2}% from the reference", 100.0 * error))),
+                };
+            }
             let Some(inner) = output.fp8_inner else { return Ok(exact) };
             let row = usize::try_from(read.places(output, term.token)?[term.slot]);
             let row = row.map_err(|_| Error::Wrong(format!("token {} has lost an expert", term.token)))?;
@@ -110,7 +134,7 @@ impl Operand {
         let flops = matrices.iter().map(|matrix| 2 * rows * matrix.rows * matrix.cols).sum();
         let weights: usize = matrices.iter().map(|matrix| groups * matrix.rows * matrix.row_bytes()).sum();
         let bytes = weights + self.input.tokens * (matrices[0].cols + 2 * matrices[matrices.len() - 1].rows);
-        if self.rounds_to_fp8 {
+        if self.rounding != Rounding::None {
             Work { bytes, fp8_flops: flops, bf16_flops: 0 }
         } else {
             Work { bytes, fp8_flops: 0, bf16_flops: flops }

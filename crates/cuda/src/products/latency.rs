@@ -107,7 +107,7 @@ fn by_expert(
         let launch = launch.ptr(groups.tiles).ptr(groups.pairs).ptr(routes.weights);
         queue.push(launch.ptr(from.start).int(from.stride).ptr(to.start));
     }
-    Partial { rows: output, terms: routes.slots, places: Some(groups.places), fp8_inner: None }
+    Partial { terms: routes.slots, places: Some(groups.places), ..Partial::whole(output) }
 }
 
 /// One product, as `stream.cuh` sees it.

@@ -1,6 +1,7 @@
 //! Matrix products, dense and by expert, on whichever back end the plan chose.
 
 pub(crate) mod checks;
+mod cublaslt;
 mod cutlass;
 mod deepgemm;
 pub(crate) mod latency;
@@ -14,7 +15,7 @@ use crate::moe::Router;
 use crate::queue::Queue;
 use crate::tensor::{Input, Logits, Partial, Rows, Weight};
 
-/// Whether the back end rounds activations to FP8 for such a weight.
+/// Whether the back end takes [`Input::fp8`] for such a weight.
 pub(crate) fn wants_fp8(card: &Card, backend: Backend, format: Format) -> bool {
     backend.rounds_to_fp8(card, format)
 }
@@ -23,6 +24,7 @@ pub(crate) fn project(queue: &mut Queue, choice: Choice, input: Input, weight: W
     match choice.backend {
         Backend::Latency => latency::project(queue, choice.tile, input, weight, output, latency::Extras::default()),
         Backend::DeepGemm | Backend::Cutlass => tiled::project(queue, choice, input, weight, output),
+        Backend::CublasLt => cublaslt::project(queue, input, weight, output),
     }
 }
 
@@ -30,6 +32,7 @@ pub(crate) fn logits(queue: &mut Queue, choice: Choice, input: Input, weight: We
     match choice.backend {
         Backend::Latency => latency::logits(queue, choice.tile, input, weight, output),
         Backend::DeepGemm | Backend::Cutlass => tiled::logits(queue, choice, input, weight, output),
+        Backend::CublasLt => cublaslt::logits(queue, input, weight, output),
     }
 }
 
@@ -37,6 +40,7 @@ pub(crate) fn mlp(queue: &mut Queue, choice: Choice, input: Input, gate_up: Weig
     match choice.backend {
         Backend::Latency => latency::mlp(queue, choice, input, gate_up, down),
         Backend::DeepGemm | Backend::Cutlass => tiled::mlp(queue, choice, input, [gate_up, down]),
+        Backend::CublasLt => cublaslt::mlp(queue, input, [gate_up, down]),
     }
 }
 
@@ -51,5 +55,6 @@ pub(crate) fn experts(
     match choice.backend {
         Backend::Latency => latency::experts(queue, choice, input, router, [gate_up, down]),
         Backend::DeepGemm | Backend::Cutlass => tiled::experts(queue, choice, input, router, [gate_up, down]),
+        Backend::CublasLt => unreachable!("the resolver gives cuBLASLt only dense layers"),
     }
 }

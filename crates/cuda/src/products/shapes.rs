@@ -17,11 +17,13 @@ pub(super) fn all() -> Vec<Shape> {
     let dense = || sizes(&[1, 8, 32, 128, 4096], &[3, 17, 1001]);
     vec![
         ("dense 704x256 block", project(704, 256, Fp8Block), small()),
+        ("dense 136x512 block", project(136, 512, Fp8Block), vec![(Small, 16), (Small, 75)]),
         ("dense 264x1152 row", project(264, 1152, Fp8Row), small()),
         ("dense 192x576 bf16", project(192, 576, Bf16), small()),
         ("logits 643x256", Layer::Logits(matrix(1, 643, 256, Bf16)), small()),
         ("logits 8x2048", Layer::Logits(matrix(1, 8, 2048, Bf16)), small()),
         ("mlp 256x384 block", mlp(256, 384, Fp8Block), small()),
+        ("mlp 128x256 row", mlp(128, 256, Fp8Row), vec![(Small, 75)]),
         ("mlp 192x320 bf16", mlp(192, 320, Bf16), small()),
         ("experts mini block", experts([16, 16, 4, 1], 256, 128, Fp8Block), small()),
         ("experts mini row, half held", experts([4, 8, 2, 0], 256, 256, Fp8Row), small()),
@@ -39,6 +41,7 @@ pub(super) fn all() -> Vec<Shape> {
         ("logits 49155x1024", Layer::Logits(matrix(1, 49155, 1024, Bf16)), sizes(&[], &[1, 37])),
         ("logits 128256x4096", Layer::Logits(matrix(1, 128256, 4096, Bf16)), sizes(&[1, 128], &[])),
         ("mlp DeepSeek rank", mlp(7168, 2304, Fp8Block), sizes(&[1, 8, 128], &[3, 1001])),
+        ("mlp DeepSeek", mlp(7168, 18432, Fp8Block), sizes(&[], &[17])),
         ("mlp Llama-3-8B", mlp(4096, 14336, Fp8Row), sizes(&[1, 8, 32, 128, 8192], &[17])),
         (
             "experts DeepSeek rank",

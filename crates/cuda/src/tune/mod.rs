@@ -79,9 +79,10 @@ impl Tuner {
             ranking.sort_by(|a, b| a.0.total_cmp(&b.0));
             let mut kept: Vec<(Choice, f64)> = Vec::new();
             for (_, Timed { entrant, micros }) in ranking {
-                // Only experts can be forced on to a back end that lost.
+                // Experts can be forced on to a back end that lost, and another machine may lack cuBLASLt.
                 let worth_keeping = |&(choice, best): &(Choice, f64)| {
-                    layer.is_experts() && choice.backend != entrant.choice.backend && micros < HOPELESS * best
+                    let may_be_off = layer.is_experts() || choice.backend == Backend::CublasLt;
+                    may_be_off && choice.backend != entrant.choice.backend && micros < HOPELESS * best
                 };
                 if kept.iter().all(worth_keeping) && self.passes(layer, entrant, &mut verdicts)? {
                     kept.push((entrant.choice, micros));
@@ -152,7 +153,7 @@ fn rivals(card: &Card, layer: &Layer, tokens: usize) -> impl Iterator<Item = Bac
     let able: Vec<_> = Backend::ALL.into_iter().filter(|backend| backend.refusal(card, layer).is_none()).collect();
     let promising = |backend: &Backend| match backend {
         Backend::Latency => tokens_a_matrix <= LATENCY_AT_MOST,
-        Backend::DeepGemm | Backend::Cutlass => tokens > LATENCY_ALONE,
+        Backend::DeepGemm | Backend::Cutlass | Backend::CublasLt => tokens > LATENCY_ALONE,
     };
     let promising: Vec<_> = able.iter().copied().filter(promising).collect();
     if promising.is_empty() { able } else { promising }.into_iter()

@@ -123,9 +123,14 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
 fn describe(machine: &Machine, device: usize) {
     let Machine { gpu_count, card, free_bytes, driver, nvrtc, kernel_cache, .. } = machine;
     println!("GPU {device} of {gpu_count}: {card}, {:.1} GiB free", *free_bytes as f64 / f64::from(1 << 30));
-    println!("driver for CUDA {}.{}, NVRTC {}.{}", driver.0, driver.1, nvrtc.0, nvrtc.1);
+    let cublaslt = cublaslt_release().map_or("no cuBLASLt".into(), |release| format!("cuBLASLt {release}"));
+    println!("driver for CUDA {}.{}, NVRTC {}.{}, {cublaslt}", driver.0, driver.1, nvrtc.0, nvrtc.1);
     match kernel_cache {
         Some(folder) => println!("kernels are cached in {}", folder.display()),
         None => println!("kernels are not cached; set OCTAVO_CACHE_DIR"),
     }
+}
+
+fn cublaslt_release() -> Option<String> {
+    octavo_cuda::cublaslt_version().map(|version| format!("{}.{}", version / 10_000, version / 100 % 100))
 }

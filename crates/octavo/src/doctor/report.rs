@@ -79,6 +79,7 @@ fn describe(Machine { gpu_count, card, free_bytes, driver, nvrtc, .. }: &Machine
         "free_bytes": free_bytes,
         "cuda": format!("{}.{}", driver.0, driver.1),
         "nvrtc": format!("{}.{}", nvrtc.0, nvrtc.1),
+        "cublaslt": super::cublaslt_release(),
         "cpu": std::env::consts::ARCH,
         "cores": std::thread::available_parallelism().map_or(1, usize::from),
     })

@@ -39,6 +39,9 @@ pub(crate) struct MoeArgs {
     /// Kernel choices from `octavo tune`, which outrank the built-in ones
     #[arg(long, value_name = "FILE")]
     tuned_config: Option<PathBuf>,
+    /// Keep dense layers on octavo's own kernels, even if cuBLASLt is present
+    #[arg(long)]
+    no_cublaslt: bool,
 }
 
 impl MoeArgs {
@@ -49,15 +52,17 @@ impl MoeArgs {
     /// A forced back end outranks the variables.
     pub(crate) fn preferences(&self, variables: &mut Variables, findings: &mut Findings) -> Preferences {
         let tuned = self.tuned_config.as_deref().and_then(|path| findings.keep(crate::tune::read_config(path)));
+        let library = self.no_cublaslt.then(|| Wish { backend: Backend::CublasLt, by: "--no-cublaslt".into() });
+        let not_at_all = Vec::from_iter(library);
         if let Named(name, Some(backend)) = &self.moe_backend {
             let forced = Wish { backend: *backend, by: format!("--moe-backend {name}") };
-            return Preferences { forced: Some(forced), tuned, ..Preferences::default() };
+            return Preferences { forced: Some(forced), not_at_all, tuned, ..Preferences::default() };
         }
         let mut rules_out_deepgemm = |name| {
             Vec::from_iter(variables.is_off(name).then(|| Wish { backend: Backend::DeepGemm, by: format!("{name}=0") }))
         };
         Preferences {
-            not_at_all: rules_out_deepgemm("VLLM_USE_DEEP_GEMM"),
+            not_at_all: [not_at_all, rules_out_deepgemm("VLLM_USE_DEEP_GEMM")].concat(),
             not_for_experts: rules_out_deepgemm("VLLM_MOE_USE_DEEP_GEMM"),
             forced: flashinfer_wish(variables, findings),
             tuned,
@@ -102,7 +107,7 @@ mod tests {
         let mut variables = Variables::of(pairs.map(|(name, value)| (name.into(), value.into())));
         let mut findings = Findings::default();
         (
-            MoeArgs { moe_backend: named(flag).unwrap(), tuned_config: None }
+            MoeArgs { moe_backend: named(flag).unwrap(), tuned_config: None, no_cublaslt: false }
                 .preferences(&mut variables, &mut findings),
             findings,
         )

@@ -40,8 +40,13 @@ pub fn round_bf16(value: f32) -> f32 {
 
 /// What an FP8 product sees of an activation: each group of 128 is scaled to fill E4M3, rounded and scaled back.
 pub fn round_to_fp8(values: &[f32]) -> Vec<f32> {
+    round_to_fp8_in_groups(values, SCALE_BLOCK)
+}
+
+/// The same, with another number of values under each scale.
+pub fn round_to_fp8_in_groups(values: &[f32], length: usize) -> Vec<f32> {
     let mut rounded = Vec::with_capacity(values.len());
-    for group in values.chunks(SCALE_BLOCK) {
+    for group in values.chunks(length) {
         let scale = group.iter().fold(1e-4f32, |largest, value| largest.max(value.abs())) / E4M3_MAX;
         rounded.extend(group.iter().map(|value| decode_e4m3(encode_e4m3(value / scale)) * scale));
     }

@@ -1,5 +1,6 @@
 //! What each back end can run, and with which tiles.
 
+mod cublaslt;
 mod cutlass;
 mod deepgemm;
 mod latency;
@@ -16,6 +17,7 @@ impl Backend {
             Self::Latency => latency::refusal(card, layer),
             Self::DeepGemm => deepgemm::refusal(card, layer),
             Self::Cutlass => cutlass::refusal(card, layer),
+            Self::CublasLt => cublaslt::refusal(card, layer),
         }
     }
 
@@ -26,6 +28,7 @@ impl Backend {
             Self::Latency => latency::accepts(card, layer, choice),
             Self::DeepGemm => deepgemm::accepts(card, layer, choice),
             Self::Cutlass => cutlass::accepts(card, layer, choice),
+            Self::CublasLt => choice == cublaslt::ONLY_CHOICE,
         }
     }
 
@@ -37,15 +40,17 @@ impl Backend {
             Self::Latency => latency::candidates(card, layer, tokens),
             Self::DeepGemm => deepgemm::candidates(card, layer, tokens),
             Self::Cutlass => cutlass::candidates(card, layer, tokens),
+            Self::CublasLt => vec![cublaslt::ONLY_CHOICE],
         }
     }
 
-    /// Whether it rounds activations to FP8 for such a weight.
+    /// Whether it rounds activations to FP8 for such a weight, with a scale for every 128 of them.
     pub fn rounds_to_fp8(self, card: &Card, format: Format) -> bool {
         match self {
             Self::Latency => false,
             Self::DeepGemm => format.is_fp8(),
             Self::Cutlass => format.is_fp8() && cutlass::multiplies_in_fp8(card),
+            Self::CublasLt => format == Format::Fp8Block,
         }
     }
 }

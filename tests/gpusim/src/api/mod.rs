@@ -1,4 +1,4 @@
-//! The C functions of the driver, NVRTC and NCCL, with the contracts that their headers state.
+//! The C functions of the driver, NVRTC, cuBLASLt and NCCL, with the contracts that their headers state.
 #![allow(non_snake_case)]
 
 /// Exports driver functions. Each body returns a `Result`, and relies on the caller for valid handles and pointers.
@@ -17,6 +17,7 @@ macro_rules! driver_calls {
     )*};
 }
 
+mod cublaslt;
 mod device;
 pub(crate) mod kernels;
 mod memory;

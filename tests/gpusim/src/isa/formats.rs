@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-pub(super) trait Format: 'static {
+pub(crate) trait Format: 'static {
     const BITS: u32;
 
     /// The value in the low bits.
@@ -18,9 +18,9 @@ pub(super) trait Format: 'static {
 }
 
 pub(super) struct Tf32;
-pub(super) struct Bf16;
+pub(crate) struct Bf16;
 pub(super) struct F16;
-pub(super) struct E4m3;
+pub(crate) struct E4m3;
 
 impl Format for Tf32 {
     const BITS: u32 = 32;

@@ -4,7 +4,7 @@ mod control;
 mod convert;
 mod copy;
 mod float;
-mod formats;
+pub(crate) mod formats;
 mod integer;
 mod lanewise;
 mod matrix;

@@ -150,7 +150,8 @@ fn fault(card: &Card, launch: &Launch) -> Option<String> {
 fn every_kernel_compiles_and_fits_on_every_card() {
     let [_, whole_deepseek, ..] = yardstick_shapes();
     let programs = Vec::from_iter(yardstick_shapes().map(program).into_iter().chain([first_rank(whole_deepseek, 8)]));
-    let cards = Vec::from_iter(Card::names().filter_map(Card::named));
+    let both_ways = |card: Card| [Card { has_cublaslt: true, ..card.clone() }, card];
+    let cards = Vec::from_iter(Card::names().filter_map(Card::named).flat_map(both_ways));
     let mut variants = BTreeMap::<_, Variants>::new();
     for card in &cards {
         let target = Compiler::target(card.capability, Compiler::new(card.capability).unwrap().version);

@@ -12,8 +12,8 @@ use crate::launch::Kernel;
 
 /// Each model on a card with each kind of kernels.
 fn models_on_cards() -> Vec<(Program, Card)> {
-    let on_cards =
-        |program: Program| ["a100", "h100", "b200"].map(|name| (program.clone(), Card::named(name).unwrap()));
+    let card = |name| Card { has_cublaslt: name == "l40s", ..Card::named(name).unwrap() };
+    let on_cards = |program: Program| ["a100", "l40s", "h100", "b200"].map(|name| (program.clone(), card(name)));
     yardstick_shapes().map(program).into_iter().flat_map(on_cards).collect()
 }
 
@@ -36,7 +36,7 @@ fn planned(program: &Program, card: &Card, step_tokens: usize, batch_invariant: 
 #[test]
 fn the_self_check_runs_every_kernel_that_serving_does() {
     for (index, (program, card)) in models_on_cards().iter().enumerate() {
-        let (plan, kernels) = planned(program, card, 2048, index % 4 == 0);
+        let (plan, kernels) = planned(program, card, 2048, index % 5 == 0);
         let kernels = kernels.iter().collect();
         let listed = self_check::subjects::list(program, &plan, &kernels).unwrap();
         assert_eq!(self_check::subjects::uncovered(&listed, &kernels).first(), None, "on {card}");

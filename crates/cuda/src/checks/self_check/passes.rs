@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::subjects::Listed;
 use crate::checks::compiling::Compiling;
-use crate::driver::Gpu;
+use crate::driver::{Gpu, cublaslt_version};
 use crate::error::Result;
 
 /// Beside the compiled kernels. Another way of naming passes, or a stricter judge, takes another version.
@@ -14,7 +14,7 @@ const FOLDER: &str = "passed-v1";
 /// The driver's own release; CUDA only tells which versions of itself it supports.
 const DRIVER_RELEASE: &str = "/proc/driver/nvidia/version";
 
-/// Those of one card under one driver.
+/// Those of one card under one driver and cuBLASLt.
 pub(super) struct Passes(Sha256);
 
 /// Where one pass is noted, if it can be.
@@ -23,7 +23,8 @@ pub(super) struct Mark(Option<PathBuf>);
 impl Passes {
     pub(super) fn of(gpu: &Gpu) -> Result<Self> {
         let release = std::fs::read_to_string(DRIVER_RELEASE).unwrap_or_default();
-        Ok(Self(Sha256::new_with_prefix(format!("{:?}", (gpu.uuid()?, gpu.driver_version()?, release)))))
+        let machine = (gpu.uuid()?, gpu.driver_version()?, release, cublaslt_version());
+        Ok(Self(Sha256::new_with_prefix(format!("{machine:?}"))))
     }
 
     /// Waits for the check's kernels to compile.

@@ -101,9 +101,11 @@ impl Subject {
         }
     }
 
-    /// Layers share kernels that take their sizes as arguments, and each layer's sizes are checked.
-    fn layer(&self) -> Option<Layer> {
-        if let Self::Product { layer, .. } = self { Some(*layer) } else { None }
+    /// Layers share kernels that take their sizes as arguments, and each layer's sizes are checked. cuBLASLt changes its
+    /// kernels unseen, so there each range of batches is checked too.
+    fn sizes(&self) -> Option<(Layer, Option<usize>)> {
+        let Self::Product { layer, tokens, choice, .. } = *self else { return None };
+        Some((layer, (choice.backend == Backend::CublasLt).then_some(tokens)))
     }
 }
 
@@ -138,7 +140,7 @@ pub(crate) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -
     let mut seen = HashSet::new();
     listed.retain(|Listed { subject, launches }| {
         let served = launches.iter().filter(|launch| kernels.contains(&launch.kernel));
-        served.filter(|launch| seen.insert((subject.layer(), launch.kernel.clone()))).count() > 0
+        served.filter(|launch| seen.insert((subject.sizes(), launch.kernel.clone()))).count() > 0
     });
     Ok(listed)
 }
