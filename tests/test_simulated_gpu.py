@@ -104,6 +104,14 @@ def test_cublaslt_runs_dense_layers_where_it_is_present_and_wanted(octavo, launc
     assert mean_error(server, "mixtral-mini") <= LIMIT_FP8
 
 
+def test_an_fp8_cache_holds_more_tokens_within_the_limit(launch_on_gpu):
+    server = launch_on_gpu("deepseek-v3-mini", "--kv-cache-dtype", "fp8", step_tokens=16)
+    layers = json.loads((MODELS / "deepseek-v3-mini/config.json").read_text())["num_hidden_layers"]
+    pages = (32 << 20) // (64 * layers * (512 + 2 * 64))
+    assert f"for {64 * pages} tokens" in server.log()
+    assert mean_error(server, "deepseek-v3-mini") <= LIMIT_FP8
+
+
 def test_drafts_are_accepted_and_leave_replies_unchanged(launch_on_gpu):
     drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
     server = launch_on_gpu("deepseek-v3-mini", "--speculative-config", drafts, step_tokens=16)
@@ -145,6 +153,7 @@ def test_sampling_gives_what_the_cpu_gives_without_drafts(launch, launch_on_gpu,
         (("--max-num-batched-tokens", 65536), "h100", "--max-num-batched-tokens is 65536"),
         (("--gpu-memory-utilization", 0.001), "h100", "does not fit"),
         (("--kv-cache-memory-bytes", "900G"), "h100", "does not fit"),
+        (("--kv-cache-dtype", "fp8"), "a100", "--kv-cache-dtype fp8 needs sm_89 or later"),
         (("--moe-backend", "deepgemm"), "l40", "--moe-backend deepgemm asks for"),
         (("--moe-backend", "deepgemm"), "h100 as b200", "it needs a GPU with WGMMA (sm_90) or tcgen05"),
         ((), "l40 as b200", "lacks instructions that the plan of NVIDIA B200 needs"),

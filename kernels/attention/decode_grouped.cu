@@ -10,11 +10,12 @@
 #include "common/launch.cuh"
 
 constexpr int HALVES = ceil_div(GROUP, 8), TILE_BYTES = plane_bytes(HEAD_DIM, TILE_TOKENS);
+constexpr int LOAD_BYTES = in_cache(TILE_BYTES), VALUES_START = in_cache(plane_bytes(HEAD_DIM));
 static_assert(HALVES <= 2);
 
 extern "C" __global__ void __launch_bounds__(32, 1)
     decode_grouped(Step step, Parts parts, Rows queries, Rows keys, Rows values, u8* cache, float scale) {
-  extern __shared__ __align__(128) u8 stages[];  // each a tile of keys and one of values
+  extern __shared__ __align__(128) u8 stages[];  // each a tile of keys and one of values; then any widened pair
   __shared__ Landings<STAGES> landings;
   let_next_start();
   const int share = blockIdx.x, kv_head = blockIdx.y;
@@ -22,23 +23,25 @@ extern "C" __global__ void __launch_bounds__(32, 1)
   // Block zero stays, so that someone waits.
   if (tile.tiles_left <= 0 && share > 0) return;
 
-  const auto stage_of = [&](u32 index) { return stages + index % STAGES * 2 * TILE_BYTES; };
+  const auto stage_of = [&](u32 index) { return stages + index % STAGES * 2 * LOAD_BYTES; };
+  const auto pair_of = [&](u32 index) { return FP8_CACHE ? stages + STAGES * 2 * LOAD_BYTES : stage_of(index); };
   const auto load_ahead = [&](int index) {
     if (ahead.tiles_left > 0) {
-      const u8* from = head_planes(cache, ahead.page, kv_head) + plane_bytes(HEAD_DIM, ahead.first_token % PAGE_TOKENS);
+      const u8* from = head_planes(cache, ahead.page, kv_head);
+      from += in_cache(plane_bytes(HEAD_DIM, 1)) * (ahead.first_token % PAGE_TOKENS);
       const u32 to = shared_address(stage_of(index));
       const bool in_bulk = HOPPER && ahead.first_new() >= TILE_TOKENS;
-      if (HOPPER && lane_id() == 0) landings.of(index).arrive_expecting(in_bulk ? 2 * TILE_BYTES : 0);
+      if (HOPPER && lane_id() == 0) landings.of(index).arrive_expecting(in_bulk ? 2 * LOAD_BYTES : 0);
       if (!in_bulk) {
 #pragma unroll 1
         for (int token = 0; token < TILE_TOKENS; token += 8) {
-          const int at = plane_bytes(HEAD_DIM, token), real = ahead.first_new() - token;
-          copy_eight<HEAD_DIM>(to + at, from + at, real);
-          copy_eight<HEAD_DIM>(to + TILE_BYTES + at, from + plane_bytes(HEAD_DIM) + at, real);
+          const int at = in_cache(plane_bytes(HEAD_DIM, token)), real = ahead.first_new() - token;
+          copy_eight<HEAD_DIM, bool(FP8_CACHE)>(to + at, from + at, real);
+          copy_eight<HEAD_DIM, bool(FP8_CACHE)>(to + LOAD_BYTES + at, from + VALUES_START + at, real);
         }
       } else if (lane_id() == 0) {
-        load_bytes(to, from, TILE_BYTES, landings.of(index), Keep::BRIEFLY);
-        load_bytes(to + TILE_BYTES, from + plane_bytes(HEAD_DIM), TILE_BYTES, landings.of(index), Keep::BRIEFLY);
+        load_bytes(to, from, LOAD_BYTES, landings.of(index), Keep::BRIEFLY);
+        load_bytes(to + LOAD_BYTES, from + VALUES_START, LOAD_BYTES, landings.of(index), Keep::BRIEFLY);
       }
       ahead.advance(step);
     }
@@ -54,15 +57,22 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     if constexpr (HOPPER) landings.wait(index);
     wait_for_copies<STAGES - 1>();
     __syncwarp();
+    if constexpr (FP8_CACHE) {
+#pragma unroll 1
+      for (int at = 0; at < 2 * TILE_BYTES; at += 4096) {
+        widen_together<4096, 32>(pair_of(index) + at, stage_of(index) + at / 2);
+      }
+      __syncwarp();
+    }
 #pragma unroll 1
     for (int token = tile.first_new(); token < tile.end_new(); ++token) {
       const int row = tile.row - (tile.position - tile.first_token - token);
       NewPiece fresh(lane_id());
       fresh.load(step, keys, values, row, kv_head);
       const uint4 piece = fresh.as_stored();
-      *reinterpret_cast<uint4*>(stage_of(index) + fresh.offset(token, TILE_TOKENS)) = piece;
+      *reinterpret_cast<uint4*>(pair_of(index) + fresh.offset(token, TILE_TOKENS)) = as_cached(piece);
       u8* page = head_planes(cache, tile.page, kv_head);
-      if (row == tile.row) *reinterpret_cast<uint4*>(page + fresh.offset(tile.position % PAGE_TOKENS)) = piece;
+      if (row == tile.row) store_cached(page, fresh.offset(tile.position % PAGE_TOKENS), piece);
     }
     __syncwarp();
   };
@@ -83,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     Softmax<HALVES> softmax;
     float sums[HEAD_DIM / 2] = {};
     for (bool ended = false; !ended;) {
-      const u32 planes = shared_address(stage_of(index));
+      const u32 planes = shared_address(pair_of(index));
       float scores[TILE_TOKENS / 2] = {};
       add_dots<HEAD_DIM>(scores, query, planes);
       mask(scores, tile.position - tile.first_token, tile.position - tile.first_token);

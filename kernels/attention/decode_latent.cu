@@ -3,12 +3,14 @@
 // A block takes one share (x) for 16 heads (y), which are the product's rows. Each warp loads its own columns of the
 // latents, and uses them twice: for its term of the scores, and as its values. It also takes eight of the
 // tile's rotated keys, and a quarter of the work of turning the terms into weights.
+#include "attention/cache.cuh"
 #include "attention/products.cuh"
 #include "attention/shares.cuh"
 #include "common/launch.cuh"
 
 constexpr int WARPS = 4, COLUMNS = LATENT / WARPS, EIGHTS = TILE_TOKENS / 8, LOADER = 32 * WARPS - 1;
-constexpr int KEYS_START = plane_bytes(LATENT, TILE_TOKENS), STAGE_BYTES = plane_bytes(LATENT + ROTARY, TILE_TOKENS);
+constexpr int TOKEN_BYTES = in_cache(plane_bytes(LATENT, 1)), OWN_BYTES = plane_bytes(COLUMNS, 8);
+constexpr int KEYS_START = TOKEN_BYTES * TILE_TOKENS, STAGE_BYTES = KEYS_START + plane_bytes(ROTARY, TILE_TOKENS);
 static_assert(EIGHTS == WARPS);
 // With more heads, other blocks want the same tiles.
 constexpr Keep KEEP = HEADS <= 16 ? Keep::BRIEFLY : Keep::NORMALLY;
@@ -20,33 +22,43 @@ struct Source {
 
   INLINE Source(const u8* cache, const Cursor& tile) : early(min(tile.first_new(), TILE_TOKENS) & ~7) {
     const u8* page = cache + i64(tile.page) * LATENT_PAGE_BYTES;
-    latents = page + plane_bytes(LATENT, tile.first_token & PAGE_TOKENS - 1);
-    keys = page + plane_bytes(LATENT) + plane_bytes(ROTARY, tile.first_token & PAGE_TOKENS - 1);
+    latents = page + TOKEN_BYTES * (tile.first_token & PAGE_TOKENS - 1);
+    keys = page + ROTARY_START + plane_bytes(ROTARY, tile.first_token & PAGE_TOKENS - 1);
   }
 
   // What `warp` uses of the tokens from `first` to before `end`, with zeros from `real` on.
   INLINE void copy(u32 stage, int warp, int first, int end, int real) const {
 #pragma unroll 1
     for (int token = first; token < end; token += 8) {
-      const int own = plane_bytes(LATENT, token) + warp * plane_bytes(COLUMNS, 8), key = plane_bytes(ROTARY, token);
-      copy_eight<COLUMNS>(stage + own, latents + own, real - token);
+      const int own = TOKEN_BYTES * token + warp * in_cache(OWN_BYTES), key = plane_bytes(ROTARY, token);
+      copy_eight<COLUMNS, bool(FP8_CACHE)>(stage + own, latents + own, real - token);
       if (token == 8 * warp) copy_eight<ROTARY>(stage + KEYS_START + key, keys + key, real - token);
     }
   }
 
   // For one thread.
   INLINE void load_early(u32 stage, Barrier landed) const {
-    landed.arrive_expecting(plane_bytes(LATENT + ROTARY, early));
+    landed.arrive_expecting(STAGE_BYTES / TILE_TOKENS * early);
     if (early > 0) {
-      load_bytes(stage, latents, plane_bytes(LATENT, early), landed, KEEP);
+      load_bytes(stage, latents, TOKEN_BYTES * early, landed, KEEP);
       load_bytes(stage + KEYS_START, keys, plane_bytes(ROTARY, early), landed, KEEP);
     }
     if (early < TILE_TOKENS) {
-      prefetch_l2(latents + plane_bytes(LATENT, early), plane_bytes(LATENT, 8));
+      prefetch_l2(latents + TOKEN_BYTES * early, TOKEN_BYTES * 8);
       prefetch_l2(keys + plane_bytes(ROTARY, early), plane_bytes(ROTARY, 8));
     }
   }
 };
+
+// A warp's columns of a tile of latents.
+INLINE void widen_own(u8* to, const u8* from, int warp) {
+#pragma unroll 2
+  for (int eight = 0; eight < EIGHTS; ++eight) {
+    const int at = (eight * WARPS + warp) * OWN_BYTES;
+    widen_together<OWN_BYTES, 32>(to + at, from + at / 2);
+  }
+  __syncwarp();
+}
 
 // RUNS runs of a warp's 16 queries, from `first_head` on. Spare rows repeat the last head.
 template <int RUNS>
@@ -106,7 +118,7 @@ struct Exchange {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     decode_latent(Step step, Parts parts, const bf16* absorbed, const u8* cache, float scale) {
-  extern __shared__ __align__(128) u8 stages[];
+  extern __shared__ __align__(128) u8 stages[];  // and then any widened tile of latents
   __shared__ Exchange exchange;
   __shared__ Landings<STAGES> landings;
   let_next_start();
@@ -117,6 +129,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   if (tile.tiles_left <= 0 && share > 0) return;
 
   const auto stage_of = [&](u32 index) { return shared_address(stages) + index % STAGES * STAGE_BYTES; };
+  const auto latents_of = [&](u32 index) {
+    return FP8_CACHE ? shared_address(stages) + STAGES * STAGE_BYTES : stage_of(index);
+  };
   const auto load_ahead = [&](int index) {
     if ((!HOPPER || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
       const Source source(cache, ahead);
@@ -155,6 +170,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         wait_for_copies<STAGES - 1>();
       }
       __syncwarp();
+      if constexpr (FP8_CACHE) widen_own(stages + STAGES * STAGE_BYTES, stages + index % STAGES * STAGE_BYTES, warp);
     };
     complete();
     u32 query[COLUMNS / 16][4], rotary_query[ROTARY / 16][4];
@@ -165,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     Softmax<2, 16> softmax;
     float sums[COLUMNS / 2] = {};
     for (bool ended = false; !ended;) {
-      const u32 latents = stage_of(index) + warp * plane_bytes(COLUMNS, 8);
+      const u32 latents = latents_of(index) + warp * OWN_BYTES;
       float scores[4 * EIGHTS] = {};
       add_dots<COLUMNS, LATENT>(scores, query, latents);
       float of_keys[4] = {};

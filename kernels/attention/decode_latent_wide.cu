@@ -2,6 +2,7 @@
 //
 // A block takes one share (x) for 64 heads (y), a page at a time. One warpgroup turns scores into weights, which it
 // hands over in shared memory. The other two each sum half of the latent's columns.
+#include "attention/cache.cuh"
 #include "attention/products.cuh"
 #include "attention/shares.cuh"
 #include "common/launch.cuh"
@@ -11,7 +12,7 @@
 constexpr int THREADS = 3 * WARPGROUP, STAGES = 2, BLOCK_HEADS = 64, COLUMNS = LATENT / 2, WIDTH = LATENT + ROTARY;
 constexpr int LOADER = WARPGROUP;
 constexpr int HANDED_OVER = 1, TAKEN = 2, SUMMED = 3, QUERIES_LOADED = 4;  // barriers
-static_assert(TILE_TOKENS == PAGE_TOKENS && HEADS % BLOCK_HEADS == 0);
+static_assert(TILE_TOKENS == PAGE_TOKENS && HEADS % BLOCK_HEADS == 0 && !FP8_CACHE);
 
 struct Shared {
   u8 pages[STAGES][LATENT_PAGE_BYTES];

@@ -2,7 +2,9 @@
 //
 // `entries` lists the pages, as indices into the page tables. `expanded` is [entry, head] pairs of planes, and
 // `expanders` is [head, PLAIN + VALUE, LATENT]. A block makes one plane (x) for some of the pages (y). Its weights stay
-// in registers, as the product's rows, while the tokens stream by.
+// in registers, as the product's rows, while the tokens stream by. With FP8_CACHE, `cache` is the result of
+// `widen_pages` for the same entries.
+#include "attention/cache.cuh"
 #include "attention/products.cuh"
 #include "attention/step.cuh"
 #include "common/launch.cuh"
@@ -43,6 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   int next_page = page_of(begin);
   const auto load = [&](int tile) {
     const u8* from = cache + i64(next_page) * LATENT_PAGE_BYTES + tile % TILES_A_PAGE * TILE_BYTES;
+    if (FP8_CACHE) from = cache + i64(tile) * TILE_BYTES;
     next_page = page_of(tile + 1);
     if (tile < end) copy_together<TILE_BYTES, THREADS>(stage_of(tile), from);
     commit_copies();

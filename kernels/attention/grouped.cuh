@@ -1,13 +1,14 @@
 // What grouped-query attention's kernels share. Constants: KV_HEADS, HEAD_DIM.
 // A page holds, for each KV head, a plane of rotated keys and then one of values.
 #pragma once
+#include "attention/cache.cuh"
 #include "attention/rotate.cuh"
 #include "attention/step.cuh"
 
 constexpr int HEAD_PIECES = HEAD_DIM / PIECE;
 
 INLINE u8* head_planes(u8* cache, i64 page, int kv_head) {
-  return cache + (page * KV_HEADS + kv_head) * 2 * plane_bytes(HEAD_DIM);
+  return cache + (page * KV_HEADS + kv_head) * 2 * in_cache(plane_bytes(HEAD_DIM));
 }
 
 // One piece of a new token's key or value. `2 * HEAD_PIECES` threads cover a head.

@@ -1,5 +1,6 @@
 // Puts a token of latent attention in the cache.
 #pragma once
+#include "attention/cache.cuh"
 #include "attention/rotate.cuh"
 #include "attention/step.cuh"
 #include "common/launch.cuh"
@@ -45,9 +46,9 @@ INLINE void store_latent_row(const Step& step, const NewLatents& latents, u8* ca
   u8* page = cache + i64(cache_row / PAGE_TOKENS) * LATENT_PAGE_BYTES;
   int token = cache_row % PAGE_TOKENS;
   do {
-    *reinterpret_cast<uint4*>(page + piece_offset<LATENT>(token, lane_id())) = pieces[0];
-    *reinterpret_cast<uint4*>(page + piece_offset<LATENT>(token, 32 + lane_id())) = pieces[1];
-    u8* key = page + plane_bytes(LATENT) + piece_offset<ROTARY>(token, key_piece);
+    store_cached(page, piece_offset<LATENT>(token, lane_id()), pieces[0]);
+    store_cached(page, piece_offset<LATENT>(token, 32 + lane_id()), pieces[1]);
+    u8* key = page + ROTARY_START + piece_offset<ROTARY>(token, key_piece);
     if (lane_id() == key_piece) *reinterpret_cast<uint4*>(key) = pieces[2];
     pieces[0] = pieces[1] = pieces[2] = {};
   } while (++token < end);

@@ -12,9 +12,8 @@
 
 constexpr int PAGE_TOKENS = 64, PIECE = 8, RUN = 32, ATOM_BYTES = 1024;
 
-// A page of latent attention is a plane of latents and one of rotated keys.
+// Latent attention's widths.
 constexpr int LATENT = 512, ROTARY = 64, PLAIN = 128, VALUE = 128;
-constexpr int LATENT_PAGE_BYTES = PAGE_TOKENS * (LATENT + ROTARY) * 2;
 
 // Also where a token starts, if `tokens` is a multiple of eight.
 constexpr int plane_bytes(int width, int tokens = PAGE_TOKENS) { return tokens * width * 2; }

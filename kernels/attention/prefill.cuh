@@ -4,6 +4,7 @@
 // A *band* is consecutive tokens of a chunk, and some pages of its context. A *job* is a band and a KV head: its 128
 // rows are the tokens' query heads of that group. A block stays for a list of jobs.
 #pragma once
+#include "attention/cache.cuh"
 #include "attention/products.cuh"
 #include "attention/queries.cuh"
 #include "attention/softmax.cuh"
@@ -11,6 +12,8 @@
 #include "common/launch.cuh"
 
 constexpr int QUERY_DIM = HEAD_DIM + (EXPANDED ? ROTARY : 0);
+// Whether keys and values are read from `expanded`, which holds only some of a context at a time.
+constexpr bool IN_ROUNDS = EXPANDED || FP8_CACHE;
 
 // Keys are counted from the start of the band's first page.
 struct alignas(16) Band {
@@ -47,9 +50,9 @@ struct Page {
 
   INLINE Page(const Step& step, const Prefill& prefill, const Job& job, int index) {
     const i64 cached = step.page_tables[job.band.first_entry + index];
-    const i64 page = EXPANDED ? job.band.first_expanded + index : cached;
-    keys = (EXPANDED ? prefill.expanded : prefill.cache) + (page * KV_HEADS + job.kv_head) * 2 * plane_bytes(HEAD_DIM);
-    rotary_keys = prefill.cache + cached * LATENT_PAGE_BYTES + plane_bytes(LATENT);
+    const i64 page = IN_ROUNDS ? job.band.first_expanded + index : cached;
+    keys = (IN_ROUNDS ? prefill.expanded : prefill.cache) + (page * KV_HEADS + job.kv_head) * 2 * plane_bytes(HEAD_DIM);
+    rotary_keys = prefill.cache + cached * LATENT_PAGE_BYTES + ROTARY_START;
     values = keys + plane_bytes(HEAD_DIM);
   }
 };
@@ -93,7 +96,7 @@ struct Attention {
     for (int half = 0; half < 2; ++half) {
       const Place place(job, half);
       last_key[half] = min(job.band.first_position + place.token, job.band.keys - 1);
-      if (!EXPANDED || !job.band.resumes || !place.real) continue;
+      if (!IN_ROUNDS || !job.band.resumes || !place.real) continue;
       const float2* from = carried(prefill, place);
 #pragma unroll
       for (int i = 0; i < SUMS; i += 4) sums[i + 2 * half] = from[i].x, sums[i + 2 * half + 1] = from[i].y;
@@ -113,7 +116,7 @@ struct Attention {
       const Place place(job, half);
       const float factor = __fdividef(1.0f, warp_sum<4>(softmax.total[half]));
       if (!place.real) continue;
-      if (!EXPANDED || job.band.finishes) {
+      if (!IN_ROUNDS || job.band.finishes) {
         store_sums(prefill.output[place.row] + place.head * HEAD_DIM, sums, half, factor);
       } else {
         float2* to = carried(prefill, place);

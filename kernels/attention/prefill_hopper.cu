@@ -105,7 +105,7 @@ INLINE void attend_jobs(const Step& step, const Prefill& prefill, Tiles tiles, i
     Attention attention(prefill, job);
     finish<0>(scores, tiles.keys);
     attention.weigh(scores, 0, prefill.scale);
-    if (EXPANDED) attention.softmax.rescale(attention.sums);
+    if (IN_ROUNDS) attention.softmax.rescale(attention.sums);
     pack_weights(weights, scores);
     if (TILE_KEYS < job.band.keys) tiles.keys.wait_until_full();
 

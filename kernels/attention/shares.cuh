@@ -121,12 +121,13 @@ struct Cursor {
 };
 
 // A warp copies COLUMNS columns of eight tokens. Tokens from `real` on become zeros.
-template <int COLUMNS>
+template <int COLUMNS, bool FP8 = false>
 INLINE void copy_eight(u32 to, const u8* from, int real) {
   const int own = 16 * lane_id();
 #pragma unroll
-  for (int at = 0; at < plane_bytes(COLUMNS, 8); at += 512) {
-    copy_async(to + own + at, from + own + at, at % ATOM_BYTES / 128 + lane_id() / 8 < real);
+  for (int at = 0; at < plane_bytes(COLUMNS, 8) / (FP8 ? 2 : 1); at += 512) {
+    const int token = FP8 ? lane_id() / 4 : at % ATOM_BYTES / 128 + lane_id() / 8;
+    copy_async(to + own + at, from + own + at, token < real);
   }
 }
 

@@ -14,6 +14,6 @@ extern "C" __global__ void store_grouped(Step step, Rows keys, Rows values, u8* 
   fresh.load(step, keys, values, row, kv_head);
   const uint4 piece = fresh.as_stored();
   if (thread >= KV_HEADS * 2 * HEAD_PIECES || cache_row < 0) return;
-  *reinterpret_cast<uint4*>(planes + fresh.offset(token)) = piece;
-  for (int later = token + 1; later < end; ++later) *reinterpret_cast<uint4*>(planes + fresh.offset(later)) = {};
+  store_cached(planes, fresh.offset(token), piece);
+  for (int later = token + 1; later < end; ++later) store_cached(planes, fresh.offset(later), {});
 }

@@ -1,4 +1,5 @@
-// Fills memory with seeded random values for the checks. FILL: 0 E4M3, 1 normal bf16, 2 normal f32, 3 f32 around one.
+// Fills memory with seeded random values for the checks. FILL: 0 E4M3, 1 normal bf16, 2 normal f32, 3 f32 around one,
+// 4 bytes that are below two as E4M3 and as bf16.
 #include "common/types.cuh"
 
 INLINE u32 mix(u32 x) {
@@ -23,5 +24,6 @@ extern "C" __global__ void fill_random(u32* out, u64 words, u32 seed, float scal
     if (FILL == 1) out[i] = pack(scale * normal(a), scale * normal(b));
     if (FILL == 2) out[i] = __float_as_uint(scale * normal(a));
     if (FILL == 3) out[i] = __float_as_uint(scale * (0.5f + a * 0x1p-32f));
+    if (FILL == 4) out[i] = (a & 0x8f8f8f8f) | 0x30303030 | (b & 0x0c0c0c0c);
   }
 }

@@ -39,6 +39,11 @@ impl Card {
         (90..120).contains(&self.capability)
     }
 
+    /// To and from E4M3, which its tensor cores then multiply too.
+    pub fn converts_fp8(&self) -> bool {
+        self.capability >= 89
+    }
+
     /// And tcgen05, which multiplies into it: the sm_100 family's, unless a GPU without it stands in.
     pub fn has_tensor_memory(&self) -> bool {
         [self.capability, self.hardware()].iter().all(|capability| matches!(capability, 100 | 103))

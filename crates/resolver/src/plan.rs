@@ -16,6 +16,8 @@ pub struct Plan {
     pub attention: Attention,
     /// No sum's order depends on the batch.
     pub batch_invariant: bool,
+    /// Keys and values are kept as E4M3.
+    pub fp8_cache: bool,
     /// The kernels that it does without, since they failed their checks.
     pub faults: Vec<Fault>,
     /// What else the user should know.

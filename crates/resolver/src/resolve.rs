@@ -33,6 +33,7 @@ pub struct Preferences {
     /// Outranks the built-in configs.
     pub tuned: Option<TunedConfig>,
     pub batch_invariant: bool,
+    pub fp8_cache: bool,
     /// A kernel that fails its check ends start-up, even where another could stand in.
     pub strict_kernels: bool,
     /// What the checks have found so far.
@@ -57,6 +58,9 @@ pub fn resolve(facts: Facts<'_>) -> Result<Plan, PlanError> {
         let fix = "use an A100 or newer, or pass --device cpu";
         return Err(PlanError(format!("{card} is older than sm_{OLDEST_CAPABILITY}, which the kernels need; {fix}")));
     }
+    if preferences.fp8_cache && !card.converts_fp8() {
+        return Err(PlanError(format!("--kv-cache-dtype fp8 needs sm_89 or later, not {card}; leave the flag out")));
+    }
     let layers = Layer::all(program);
     if let Some(config) = &preferences.tuned {
         layers.iter().try_for_each(|layer| config.check(layer))?;
@@ -64,10 +68,10 @@ pub fn resolve(facts: Facts<'_>) -> Result<Plan, PlanError> {
     let built_in = TunedConfig::built_in(card)?;
     let configs: Vec<_> = preferences.tuned.iter().chain(&built_in).collect();
     let layers = layers.into_iter().map(|layer| plan_layer(facts, &configs, layer)).collect::<Result<Vec<_>, _>>()?;
-    let Preferences { batch_invariant, faults, .. } = preferences.clone();
+    let Preferences { batch_invariant, fp8_cache, faults, .. } = preferences.clone();
     let is_faulty = faults.iter().any(|fault| fault.family == Family::HopperAttention);
     let attention = if is_faulty { Attention::Portable } else { Attention::best(card) };
-    Ok(Plan { card: card.clone(), attention, batch_invariant, faults, notes: notes(facts, &layers), layers })
+    Ok(Plan { card: card.clone(), attention, batch_invariant, fp8_cache, faults, notes: notes(facts, &layers), layers })
 }
 
 fn plan_layer(facts: Facts<'_>, configs: &[&TunedConfig], layer: Layer) -> Result<LayerPlan, PlanError> {
@@ -155,6 +159,9 @@ fn notes(facts: Facts<'_>, layers: &[LayerPlan]) -> Vec<String> {
     }
     if facts.preferences.batch_invariant {
         notes.push("--batch-invariant keeps each layer, and attention, to one order of sums at every size".into());
+    }
+    if facts.preferences.fp8_cache {
+        notes.push("the KV cache is E4M3 with a scale of one; a checkpoint's own KV scales are not used".into());
     }
     if let Some(source) = facts.preferences.tuned.as_ref().map(|config| config.describe(facts.card))
         && ranges().all(|range| range.source != source)

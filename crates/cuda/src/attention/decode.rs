@@ -80,8 +80,10 @@ pub(super) fn grouped(
     op: &Attend,
     operands: GroupedOperands,
 ) {
-    let stages = if cut.typical_rows(batch) > 16 && queue.card.shared_bytes > 200 << 10 { 3 } else { STAGES };
-    let shared_bytes = stages * 2 * plane_bytes(op.head_dim, TILE_TOKENS);
+    // Widening is arithmetic, so there more blocks pay better than deeper rings.
+    let is_deep = cut.typical_rows(batch) > 16 && queue.card.shared_bytes > 200 << 10 && !method.fp8_cache;
+    let (stages, width) = (if is_deep { 3 } else { STAGES }, 2 * op.head_dim);
+    let shared_bytes = stages * method.cached_bytes(width, TILE_TOKENS) + method.widened_bytes(width, TILE_TOKENS);
     let wanted = if batch.decodes <= 4 { 96 << 10 } else { 192 << 10 };
     let blocks_an_sm = wanted.min(queue.card.shared_bytes - (8 << 10)) / shared_bytes;
     let shares = (blocks_an_sm * queue.card.sms / op.kv_heads).max(1);
@@ -92,7 +94,8 @@ pub(super) fn grouped(
         cut.kernel("attention/decode_grouped.cu", TILE_TOKENS).with("KV_HEADS", op.kv_heads).with("STAGES", stages);
     let kernel =
         kernel.flag("HOPPER", method.hopper).with("GROUP", op.heads / op.kv_heads).with("HEAD_DIM", op.head_dim);
-    let launch = kernel.launch([shares, op.kv_heads, 1], 32).shared(shared_bytes).value(step(batch)).value(parts);
+    let launch = method.on_cache(kernel).launch([shares, op.kv_heads, 1], 32).shared(shared_bytes);
+    let launch = launch.value(step(batch)).value(parts);
     let launch = launch.value(strided(operands.queries)).value(strided(operands.keys)).value(strided(operands.values));
     queue.push(launch.ptr(operands.cache.start).float(base_two(op.softmax_scale)));
 
@@ -115,15 +118,18 @@ pub(super) fn latent(
 ) {
     let absorbed = queue.scratch::<u16>(batch.decodes * op.heads * (LATENT + ROTARY));
     let grid = [LATENT / 64 + 1, op.heads + 1, batch.decodes.div_ceil(32)];
-    let launch = Kernel::new("attention/absorb.cu").with("HEADS", op.heads).launch(grid, 128).value(step(batch));
+    let kernel = method.on_cache(Kernel::new("attention/absorb.cu")).with("HEADS", op.heads);
+    let launch = kernel.launch(grid, 128).value(step(batch));
     let launch = launch.value(new_latents(op, operands)).ptr(operands.cache.start).value(strided(operands.queries));
     queue.push(launch.ptr(operands.expansion.absorbers).ptr(absorbed));
 
-    let is_wide = method.hopper && op.heads.is_multiple_of(WIDE_HEADS) && cut.typical_rows(batch) > 4;
+    let is_wide =
+        method.hopper && !method.fp8_cache && op.heads.is_multiple_of(WIDE_HEADS) && cut.typical_rows(batch) > 4;
     let (tile_tokens, head_groups) =
         if is_wide { (PAGE_TOKENS, op.heads / WIDE_HEADS) } else { (TILE_TOKENS, op.heads.div_ceil(MAX_GROUP)) };
-    let tile_bytes = plane_bytes(LATENT + ROTARY, tile_tokens);
-    let fitting = |blocks: usize| (queue.card.shared_bytes / blocks - EXCHANGE_BYTES) / tile_bytes;
+    let (tile_bytes, widened_bytes) = (method.latent_bytes(tile_tokens), method.widened_bytes(LATENT, tile_tokens));
+    let fitting =
+        |blocks: usize| (queue.card.shared_bytes / blocks).saturating_sub(EXCHANGE_BYTES + widened_bytes) / tile_bytes;
     // A second block hides the first's arithmetic, which pays once there is enough to read.
     let blocks_an_sm =
         if !is_wide && cut.typical_rows(batch) * head_groups > 64 && fitting(2) >= STAGES { 2 } else { 1 };
@@ -135,10 +141,13 @@ pub(super) fn latent(
     let grid = [shares, head_groups, 1];
     let launch = if is_wide {
         let handed_over = plane_bytes(WIDE_HEADS, PAGE_TOKENS) + 1024;
-        kernel("attention/decode_latent_wide.cu").launch(grid, 384).shared(3 * tile_bytes + handed_over)
+        method
+            .on_cache(kernel("attention/decode_latent_wide.cu"))
+            .launch(grid, 384)
+            .shared(3 * tile_bytes + handed_over)
     } else {
         let kernel = kernel("attention/decode_latent.cu").with("STAGES", stages).flag("HOPPER", method.hopper);
-        kernel.launch(grid, 128).shared(stages * tile_bytes)
+        method.on_cache(kernel).launch(grid, 128).shared(stages * tile_bytes + widened_bytes)
     };
     let launch = launch.value(step(batch)).value(parts).ptr(absorbed).ptr(operands.cache.start);
     queue.push(launch.float(base_two(op.softmax_scale)));

@@ -13,7 +13,7 @@ use crate::batch::Batch;
 use crate::queue::Queue;
 
 pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Attend, operands: GroupedOperands) {
-    prefill::store_grouped(queue, &Batch { decodes: 0, ..batch.clone() }, op, operands);
+    prefill::store_grouped(queue, method, &Batch { decodes: 0, ..batch.clone() }, op, operands);
     for (rows, cut) in rounds(method, batch, op.heads * op.head_dim) {
         let (queries, output) = (operands.queries.skip(rows.start), operands.output.skip(rows.start));
         let (batch, operands) = (as_decodes(batch, rows, op.head_dim), GroupedOperands { queries, output, ..operands });

@@ -1,5 +1,5 @@
 //! Attention, from the projections' rows to the output's: rotation, the cache write, and the decode rows and chunks of
-//! a step. `kernels/attention/plane.cuh` describes the cache.
+//! a step. `plane.cuh` and `cache.cuh` in `kernels/attention` describe the cache.
 
 mod arguments;
 pub(crate) mod checks;
@@ -7,7 +7,7 @@ mod decode;
 mod invariant;
 mod prefill;
 
-use octavo_ops::{Attend, AttendLatent, Op};
+use octavo_ops::{Attend, AttendLatent, CacheId, Op};
 use octavo_resolver::{Attention, Card, Plan};
 use serde::{Deserialize, Serialize};
 
@@ -99,22 +99,53 @@ pub(crate) struct Method {
     /// WGMMA and the copy engine, in place of the portable kernels.
     hopper: bool,
     batch_invariant: bool,
+    fp8_cache: bool,
     /// The most scratch memory for one round's expanded keys and values, or for its rows' parts.
     round_bytes: usize,
 }
 
 impl Method {
     fn best(card: &Card) -> Self {
-        Self { hopper: Attention::best(card) == Attention::Hopper, batch_invariant: false, round_bytes: 256 << 20 }
+        let hopper = Attention::best(card) == Attention::Hopper;
+        Self { hopper, batch_invariant: false, fp8_cache: false, round_bytes: 256 << 20 }
     }
 
     pub(crate) fn of(plan: &Plan) -> Self {
         let (hopper, batch_invariant) = (plan.attention == Attention::Hopper, plan.batch_invariant);
-        Self { hopper, batch_invariant, ..Self::best(&plan.card) }
+        Self { hopper, batch_invariant, fp8_cache: plan.fp8_cache, ..Self::best(&plan.card) }
     }
 
     pub(crate) fn is_hopper(self) -> bool {
         self.hopper
+    }
+
+    /// An attention's cache, and what a token takes there.
+    pub(crate) fn token_bytes(self, op: &Op) -> Option<(CacheId, usize)> {
+        match op {
+            Op::Attend(op) => Some((op.cache, self.cached_bytes(2 * op.kv_heads * op.head_dim, 1))),
+            Op::AttendLatent(op) => Some((op.cache, self.latent_bytes(1))),
+            _ => None,
+        }
+    }
+
+    /// Of `tokens` rows of keys, values or latents.
+    fn cached_bytes(self, width: usize, tokens: usize) -> usize {
+        if self.fp8_cache { width * tokens } else { plane_bytes(width, tokens) }
+    }
+
+    /// With their rotated keys.
+    fn latent_bytes(self, tokens: usize) -> usize {
+        self.cached_bytes(LATENT, tokens) + plane_bytes(ROTARY, tokens)
+    }
+
+    /// The shared memory in which a decode kernel widens a tile.
+    fn widened_bytes(self, width: usize, tokens: usize) -> usize {
+        if self.fp8_cache { plane_bytes(width, tokens) } else { 0 }
+    }
+
+    /// A kernel that reads or writes the cache.
+    fn on_cache(self, kernel: Kernel) -> Kernel {
+        kernel.flag("FP8_CACHE", self.fp8_cache)
     }
 
     pub(crate) fn grouped(self, queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {
@@ -125,7 +156,7 @@ impl Method {
             queue.scope(|queue| decode::grouped(queue, self, Cut::Shares, batch, op, operands));
         }
         if !batch.chunks.is_empty() {
-            prefill::grouped(queue, self, batch, op, operands);
+            queue.scope(|queue| prefill::grouped(queue, self, batch, op, operands));
         }
     }
 

@@ -20,48 +20,90 @@ const TILE_KEYS: usize = 2 * PAGE_TOKENS;
 const SECTION_BYTES: usize = 24 << 20;
 
 /// Puts the rows after the batch's decodes in the cache.
-pub(super) fn store_grouped(queue: &mut Queue, batch: &Batch, op: &Attend, operands: GroupedOperands) {
+pub(super) fn store_grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Attend, operands: GroupedOperands) {
     const THREADS: usize = 128;
     let grid = [batch.tokens - batch.decodes, (op.kv_heads * op.head_dim / 4).div_ceil(THREADS), 1];
     let kernel = Kernel::new("attention/store_grouped.cu").with("KV_HEADS", op.kv_heads).with("HEAD_DIM", op.head_dim);
-    let launch = kernel.launch(grid, THREADS).value(step(batch)).value(strided(operands.keys));
+    let launch = method.on_cache(kernel).launch(grid, THREADS).value(step(batch)).value(strided(operands.keys));
     queue.push(launch.value(strided(operands.values)).ptr(operands.cache.start));
 }
 
 pub(super) fn grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Attend, operands: GroupedOperands) {
-    store_grouped(queue, batch, op, operands);
-    let spans: Vec<_> = batch.chunks.iter().map(|&chunk| Span { chunk, pages: 0..context_pages(chunk) }).collect();
+    store_grouped(queue, method, batch, op, operands);
     let shape = Shape { kv_heads: op.kv_heads, group: op.heads / op.kv_heads, head_dim: op.head_dim, expanded: false };
     let prefill = argument(operands.queries, operands.output, operands.cache.start, op.softmax_scale);
-    attend(queue, method, batch, shape, &spans, prefill);
+    if !method.fp8_cache {
+        let spans: Vec<_> = batch.chunks.iter().map(|&chunk| Span { chunk, pages: 0..context_pages(chunk) }).collect();
+        return attend(queue, method, batch, shape, &spans, prefill);
+    }
+    let page_values = 2 * op.kv_heads * op.head_dim * PAGE_TOKENS;
+    let round_pages = (method.round_bytes / plane_bytes(page_values, 1)).clamp(1, operands.cache.pages);
+    let expanded = queue.scratch::<u16>(round_pages * page_values);
+    let prefill = Prefill { expanded, carried: carried(queue, batch, shape), ..prefill };
+    for spans in rounds(&batch.chunks, round_pages) {
+        widen(queue, batch, &entries(batch, &spans), (prefill.cache, page_values), page_values, expanded);
+        attend(queue, method, batch, shape, &spans, prefill);
+    }
 }
 
 /// Expands the contexts in rounds of bounded size. A chunk that outlasts a round carries its sums to the next.
 pub(super) fn latent(queue: &mut Queue, method: Method, batch: &Batch, op: &AttendLatent, operands: LatentOperands) {
     const WARPS: usize = 4;
     let (rows, cache) = (batch.tokens - batch.decodes, operands.cache);
-    let launch = Kernel::new("attention/store_latent.cu").launch([rows.div_ceil(WARPS), 1, 1], 32 * WARPS);
+    let launch =
+        method.on_cache(Kernel::new("attention/store_latent.cu")).launch([rows.div_ceil(WARPS), 1, 1], 32 * WARPS);
     queue.push(launch.value(step(batch)).value(new_latents(op, operands)).ptr(cache.start).int(batch.tokens));
 
     let page_bytes = op.heads * plane_bytes(PLAIN + VALUE, PAGE_TOKENS);
-    let round_pages = (method.round_bytes / page_bytes).clamp(1, cache.pages);
+    let widened_bytes = method.widened_bytes(LATENT, PAGE_TOKENS);
+    let round_pages = (method.round_bytes / (page_bytes + widened_bytes)).clamp(1, cache.pages);
+    let shape = Shape { kv_heads: op.heads, group: 1, head_dim: VALUE, expanded: true };
     let prefill = Prefill {
         expanded: queue.scratch::<u8>(round_pages * page_bytes),
-        // After a head's sums come a peak and a total for each lane of a quad.
-        carried: queue.scratch::<f32>(batch.tokens * op.heads * (VALUE + 8)),
+        carried: carried(queue, batch, shape),
         ..argument(operands.queries, operands.output, cache.start, op.softmax_scale)
     };
-    let shape = Shape { kv_heads: op.heads, group: 1, head_dim: VALUE, expanded: true };
+    let latents = if method.fp8_cache { queue.scratch::<u8>(round_pages * widened_bytes) } else { cache.start };
     for spans in rounds(&batch.chunks, round_pages) {
-        let entries: Vec<_> = spans.iter().flat_map(|span| span.entries(batch)).collect();
+        let entries = entries(batch, &spans);
+        if method.fp8_cache {
+            widen(
+                queue,
+                batch,
+                &entries,
+                (cache.start, method.latent_bytes(PAGE_TOKENS)),
+                LATENT * PAGE_TOKENS,
+                latents,
+            );
+        }
         let (planes, tile_tokens) = (2 * op.heads, if method.hopper { PAGE_TOKENS } else { PAGE_TOKENS / 2 });
         let grid = [planes, (queue.card.sms / planes).clamp(1, entries.len()), 1];
-        let launch = Kernel::new("attention/expand.cu").flag("HOPPER", method.hopper).launch(grid, 256);
+        let launch =
+            method.on_cache(Kernel::new("attention/expand.cu")).flag("HOPPER", method.hopper).launch(grid, 256);
         let launch = launch.shared(3 * plane_bytes(LATENT, tile_tokens)).value(step(batch));
-        let launch = launch.ptr(queue.table(&entries)).int(entries.len()).ptr(cache.start);
+        let launch = launch.ptr(queue.table(&entries)).int(entries.len()).ptr(latents);
         queue.push(launch.ptr(operands.expansion.expanders).ptr(prefill.expanded));
         attend(queue, method, batch, shape, &spans, prefill);
     }
+}
+
+/// The first `values` of each of these pages of an FP8 cache, which comes with its pages' bytes.
+fn widen(queue: &mut Queue, batch: &Batch, entries: &[u32], (cache, page_bytes): (Ptr, usize), values: usize, to: Ptr) {
+    const THREADS: usize = 256;
+    const BLOCK_BYTES: usize = 8 << 10;
+    let kernel = Kernel::new("attention/widen_pages.cu").with("THREADS", THREADS).with("BLOCK_BYTES", BLOCK_BYTES);
+    let launch = kernel.launch([entries.len(), values / BLOCK_BYTES, 1], THREADS).value(step(batch));
+    let launch = launch.ptr(queue.table(entries));
+    queue.push(launch.ptr(cache).int(page_bytes).ptr(to));
+}
+
+/// Room for sums between rounds. After a head's come a peak and a total for each lane of a quad.
+fn carried(queue: &mut Queue, batch: &Batch, shape: Shape) -> Ptr {
+    queue.scratch::<f32>(batch.tokens * shape.kv_heads * shape.group * (shape.head_dim + 8))
+}
+
+fn entries(batch: &Batch, spans: &[Span]) -> Vec<u32> {
+    spans.iter().flat_map(|span| span.entries(batch)).collect()
 }
 
 #[derive(Clone, Copy)]
@@ -139,7 +181,7 @@ fn attend(queue: &mut Queue, method: Method, batch: &Batch, shape: Shape, spans:
     let prefill = Prefill { bands: queue.table(&bands), next_jobs: queue.table(&next_jobs), ..prefill };
 
     let specialised = |file| {
-        let kernel = Kernel::new(file).with("KV_HEADS", shape.kv_heads).with("GROUP", shape.group);
+        let kernel = method.on_cache(Kernel::new(file)).with("KV_HEADS", shape.kv_heads).with("GROUP", shape.group);
         kernel.with("HEAD_DIM", shape.head_dim).flag("EXPANDED", shape.expanded)
     };
     let width = 2 * shape.head_dim + if shape.expanded { ROTARY } else { 0 };

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use octavo_ops::{Format, Matrix, Rope};
 use octavo_resolver::Card;
 
-use crate::batch::{Batch, Chunk, PAGE_TOKENS};
+use crate::batch::{Batch, Cache, Chunk, PAGE_TOKENS};
 use crate::error::Result;
 use crate::launch::{Kernel, Launch};
 use crate::memory::Memory;
@@ -30,6 +30,8 @@ enum Fill {
     NormalF32,
     /// Between a half and one and a half.
     AroundOneF32,
+    /// As E4M3, and also as bf16.
+    BelowTwo,
 }
 
 /// Some new tokens of a sequence, after `start` cached ones.
@@ -65,6 +67,12 @@ impl<'a> Scene<'a> {
 
     pub(crate) fn random_rows(&mut self, tokens: usize, width: usize, deviation: f32) -> Result<Rows> {
         Ok(Rows::packed(self.random(Fill::NormalBf16, tokens * width * 2, deviation)?, width))
+    }
+
+    /// With `has_fp8`, any part of it may be read as FP8 or as bf16.
+    pub(crate) fn random_cache(&mut self, pages: usize, token_bytes: usize, has_fp8: bool) -> Result<Cache> {
+        let fill = if has_fp8 { Fill::BelowTwo } else { Fill::NormalBf16 };
+        Ok(Cache { start: self.random(fill, pages * PAGE_TOKENS * token_bytes, 1.0)?, pages })
     }
 
     pub(crate) fn random_floats(&mut self, count: usize, deviation: f32) -> Result<Ptr> {

@@ -255,7 +255,11 @@ mod tests {
                 kv_cache_bytes: None,
             };
             let program = &model.program(Layout { draft: draft_tokens > 0, ..Layout::default() }, 0).unwrap();
-            let preferences = &Preferences { batch_invariant: seed % 3 == 0, ..Preferences::default() };
+            let preferences = &Preferences {
+                batch_invariant: seed % 3 == 0,
+                fp8_cache: card.converts_fp8() && rng.bool(),
+                ..Preferences::default()
+            };
             let capacity = settings.capacity(program).unwrap();
             let plan = resolve(Facts { card, program, step_tokens: capacity.step_tokens, preferences }).unwrap();
             let rehearsal = Rehearsal::new(program, &plan, &capacity).unwrap();

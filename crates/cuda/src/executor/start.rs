@@ -99,8 +99,8 @@ impl GpuExecutor {
         // Routers and some projections run whole on every rank, and must give the same bits.
         let layers = plan.layers.iter().filter(|it| !it.layer.is_experts() && it.layer != Layer::head(program));
         let choices = Vec::from_iter(layers.flat_map(|planned| &planned.ranges).map(|range| range.choice));
-        if !member.all_agree(format!("{:?}", (plan.card.capability, plan.card.sms, choices)))? {
-            let fix = "give all nodes the same kind of GPU, --moe-backend and --tuned-config";
+        if !member.all_agree(format!("{:?}", (plan.card.capability, plan.card.sms, plan.fp8_cache, choices)))? {
+            let fix = "give all nodes the same kind of GPU, --moe-backend, --kv-cache-dtype and --tuned-config";
             return Err(Error::Setup(format!("the ranks' kernel plans differ; {fix}")));
         }
         let link = member.connect()?;

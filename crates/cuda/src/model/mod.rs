@@ -15,7 +15,7 @@ pub(crate) use random_step::RandomStep;
 pub use random_step::StepShape;
 pub(crate) use weights::Weights;
 
-use crate::attention::{self, Expansion};
+use crate::attention::{self, Expansion, Method};
 use crate::batch::{Batch, Cache, PAGE_TOKENS};
 use crate::error::{Error, Result};
 use crate::launch::Launch;
@@ -67,16 +67,23 @@ impl Model {
         })
     }
 
+    /// What one token takes in each cache.
+    fn token_bytes(&self) -> Vec<usize> {
+        let mut bytes = vec![0; self.program.caches.len()];
+        for (cache, of_token) in self.program.all_ops().filter_map(|op| Method::of(&self.plan).token_bytes(op)) {
+            bytes[cache.0] = of_token;
+        }
+        bytes
+    }
+
     /// What one page takes in all layers together.
     pub(crate) fn page_bytes(&self) -> usize {
-        self.program.caches.iter().sum::<usize>() * PAGE_TOKENS * size_of::<u16>()
+        self.token_bytes().iter().sum::<usize>() * PAGE_TOKENS
     }
 
     pub(crate) fn allocate_cache(&mut self, memory: &mut Memory, pages: usize) -> Result<()> {
-        let cache = |values: &usize| {
-            Ok(Cache { start: memory.zeroed(pages * PAGE_TOKENS * values * size_of::<u16>())?, pages })
-        };
-        self.caches = self.program.caches.iter().map(cache).collect::<Result<_>>()?;
+        let cache = |token_bytes| Ok(Cache { start: memory.zeroed(pages * PAGE_TOKENS * token_bytes)?, pages });
+        self.caches = self.token_bytes().into_iter().map(cache).collect::<Result<_>>()?;
         Ok(())
     }
 

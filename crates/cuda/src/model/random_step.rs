@@ -4,7 +4,7 @@ use octavo_ops::{Op, Program, VectorId};
 use octavo_resolver::{HEAD_TOKENS, Plan};
 
 use super::{Model, Weights};
-use crate::batch::{Batch, Cache, PAGE_TOKENS};
+use crate::batch::Batch;
 use crate::checks::{Scene, Sequence};
 use crate::error::Result;
 use crate::queue::Queue;
@@ -36,9 +36,8 @@ impl RandomStep {
         let weights = random_weights(scene, program)?;
         let mut model = Model::new(&mut scene.memory, program, weights, plan, batch.tokens)?;
         let pages = tables.iter().map(Vec::len).sum();
-        let cache =
-            |&values: &usize| Ok(Cache { start: scene.random_rows(pages * PAGE_TOKENS, values, 1.0)?.start, pages });
-        model.caches = program.caches.iter().map(cache).collect::<Result<_>>()?;
+        let cache = |token_bytes| scene.random_cache(pages, token_bytes, plan.fp8_cache);
+        model.caches = model.token_bytes().into_iter().map(cache).collect::<Result<_>>()?;
         scene.queue.launches.append(&mut model.finishing);
         scene.end_setup();
 

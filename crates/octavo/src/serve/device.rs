@@ -79,6 +79,7 @@ impl Device {
                 (!args.devices.is_empty(), "--devices names GPUs, but the device is the CPU"),
                 (setup.args.moe.is_forced(), "--moe-backend names GPU kernels, but the device is the CPU"),
                 (setup.moe.tuned.is_some(), "--tuned-config names GPU kernels, but the device is the CPU"),
+                (setup.moe.fp8_cache, "--kv-cache-dtype fp8 needs a GPU, but the device is the CPU"),
             ],
             Self::Gpu => vec![(args.dtype == Dtype::Float32, "--dtype float32 needs --device cpu")],
         };

@@ -30,6 +30,14 @@ fn named(text: &str) -> Result<Named, &'static str> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum CacheDtype {
+    #[value(alias = "bfloat16")]
+    Auto,
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kernels")]
 pub(crate) struct MoeArgs {
@@ -42,6 +50,9 @@ pub(crate) struct MoeArgs {
     /// Keep dense layers on octavo's own kernels, even if cuBLASLt is present
     #[arg(long)]
     no_cublaslt: bool,
+    /// The KV cache's numbers; fp8 holds nearly twice the tokens, less accurately
+    #[arg(long, value_name = "TYPE", value_enum, default_value = "auto")]
+    kv_cache_dtype: CacheDtype,
 }
 
 impl MoeArgs {
@@ -53,10 +64,10 @@ impl MoeArgs {
     pub(crate) fn preferences(&self, variables: &mut Variables, findings: &mut Findings) -> Preferences {
         let tuned = self.tuned_config.as_deref().and_then(|path| findings.keep(crate::tune::read_config(path)));
         let library = self.no_cublaslt.then(|| Wish { backend: Backend::CublasLt, by: "--no-cublaslt".into() });
-        let not_at_all = Vec::from_iter(library);
+        let (not_at_all, fp8_cache) = (Vec::from_iter(library), self.kv_cache_dtype == CacheDtype::Fp8);
         if let Named(name, Some(backend)) = &self.moe_backend {
             let forced = Wish { backend: *backend, by: format!("--moe-backend {name}") };
-            return Preferences { forced: Some(forced), not_at_all, tuned, ..Preferences::default() };
+            return Preferences { forced: Some(forced), not_at_all, tuned, fp8_cache, ..Preferences::default() };
         }
         let mut rules_out_deepgemm = |name| {
             Vec::from_iter(variables.is_off(name).then(|| Wish { backend: Backend::DeepGemm, by: format!("{name}=0") }))
@@ -66,6 +77,7 @@ impl MoeArgs {
             not_for_experts: rules_out_deepgemm("VLLM_MOE_USE_DEEP_GEMM"),
             forced: flashinfer_wish(variables, findings),
             tuned,
+            fp8_cache,
             ..Preferences::default()
         }
     }
@@ -107,8 +119,13 @@ mod tests {
         let mut variables = Variables::of(pairs.map(|(name, value)| (name.into(), value.into())));
         let mut findings = Findings::default();
         (
-            MoeArgs { moe_backend: named(flag).unwrap(), tuned_config: None, no_cublaslt: false }
-                .preferences(&mut variables, &mut findings),
+            MoeArgs {
+                moe_backend: named(flag).unwrap(),
+                tuned_config: None,
+                no_cublaslt: false,
+                kv_cache_dtype: CacheDtype::Auto,
+            }
+            .preferences(&mut variables, &mut findings),
             findings,
         )
     }

@@ -23,7 +23,7 @@ pub(super) fn refusal(card: &Card, layer: &Layer) -> Option<String> {
 
 fn format_refusal(card: &Card, matrix: Matrix) -> Option<String> {
     match matrix.format {
-        Format::Fp8Row if card.capability < 89 => Some("it needs FP8 tensor cores for FP8 weights".into()),
+        Format::Fp8Row if !card.converts_fp8() => Some("it needs FP8 tensor cores for FP8 weights".into()),
         Format::Fp8Block if (card.capability, card.hardware()) != (90, 90) => {
             Some("it takes f32 block scales only on sm_90".into())
         }

@@ -22,7 +22,7 @@ impl Tile {
 
 /// Whether FP8 weights meet FP8 activations, or are widened to meet 16-bit ones.
 pub(crate) fn multiplies_in_fp8(card: &Card) -> bool {
-    card.capability >= 89
+    card.converts_fp8()
 }
 
 pub(crate) fn refusal(_card: &Card, layer: &Layer) -> Option<String> {

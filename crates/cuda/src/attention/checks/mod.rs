@@ -1,5 +1,6 @@
 //! Attention's cases: steps of real and of awkward shapes.
 
+mod stage;
 mod trial;
 
 use octavo_ops::Format;
@@ -21,7 +22,8 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let mut add = |size, method: Method, heads: Heads, step: &Step| {
         let portable = if method.hopper == best.hopper { "" } else { ", portable" };
         let invariant = if method.batch_invariant { ", batch-invariant" } else { "" };
-        let name = format!("{}-{} {heads}, {}{portable}{invariant}", heads.family(), step.kind(), step.name);
+        let cache = if method.fp8_cache { ", fp8 cache" } else { "" };
+        let name = format!("{}-{} {heads}, {}{portable}{invariant}{cache}", heads.family(), step.kind(), step.name);
         let setting = Setting { method, heads, step: step.clone(), thorough: size == Size::Small };
         cases.push(Case::new(name, size, move |scene| setting.build(scene)));
     };
@@ -83,6 +85,26 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     add(Size::Timed, best, DEEPSEEK, &Step::decodes(128, 4096));
 
+    if !card.converts_fp8() {
+        return cases;
+    }
+    let narrow = |method| Method { fp8_cache: true, ..method };
+    for heads in [Heads::Grouped { heads: 6, kv_heads: 2, head_dim: 64 }, one_head] {
+        let round_bytes = if heads == one_head { 3 * three_pages } else { three_pages };
+        for &method in &methods {
+            add(Size::Small, narrow(method), heads, &decodes);
+            add(Size::Small, narrow(Method { round_bytes, ..method }), heads, &in_rounds);
+        }
+    }
+    for heads in [LLAMA, DEEPSEEK_RANK] {
+        add(Size::Full, narrow(best), heads, &crowd);
+        add(Size::Full, narrow(best), heads, &Step::new("after 70000", &[(70_000, 2)], 0, &[(70_000, 200)]));
+        methods.iter().chain([&invariant]).for_each(|&method| add(Size::Full, narrow(method), heads, &busy));
+        for step in [Step::decodes(1, 4096), Step::decodes(128, 4096), Step::chunks(1, 0, 8192)] {
+            add(Size::Timed, narrow(best), heads, &step);
+        }
+    }
+    add(Size::Timed, narrow(best), DEEPSEEK, &Step::decodes(128, 4096));
     cases
 }
 

@@ -2,17 +2,16 @@
 
 use std::fmt;
 
-use half::bf16;
 use octavo_ops::reference::{attend, dot, rms_norm, rotate_halves, rotate_pairs, round_bf16};
-use octavo_ops::{Attend, AttendLatent, CacheId, Columns, Format, Matrix, MatrixId, Rope, VectorId};
+use octavo_ops::{Attend, AttendLatent, CacheId, Columns, Format, Matrix, MatrixId, VectorId};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::Step;
+use super::stage::{Plane, Stage, Token};
 use crate::attention::{Expansion, GroupedOperands, LATENT, LatentOperands, Method, PLAIN, ROTARY, VALUE};
-use crate::batch::{Batch, Cache, PAGE_TOKENS};
-use crate::checks::{Reader, Scene, Sequence, Trial, Work, row_error, sampled_rows};
-use crate::error::{Error, Result};
+use crate::checks::{Scene, Sequence, Trial, Work, row_error, sampled_rows};
+use crate::error::Result;
 use crate::tensor::Rows;
 
 const EPSILON: f32 = 1e-6;
@@ -55,7 +54,12 @@ impl Setting {
     }
 
     fn grouped(&self, scene: &mut Scene, heads: usize, kv_heads: usize, head_dim: usize) -> Result<Trial> {
-        let (batch, stage) = Stage::new(scene, self, head_dim, vec![head_dim; 2 * kv_heads])?;
+        let (batch, stage) = Stage::new(
+            scene,
+            self,
+            head_dim,
+            vec![Plane { width: head_dim, fp8: self.method.fp8_cache }; 2 * kv_heads],
+        )?;
         let (width, kv_width, scale) = (heads * head_dim, kv_heads * head_dim, 1.0 / (head_dim as f32).sqrt());
         let projected = scene.random_rows(batch.tokens, width + 2 * kv_width, 1.0)?;
         let operands = GroupedOperands {
@@ -79,7 +83,7 @@ impl Setting {
         };
         self.method.grouped(&mut scene.queue, &batch, &op, operands);
 
-        let bytes = 2 * (2 * kv_width * stage.context_tokens() + 2 * (width + kv_width) * batch.tokens);
+        let bytes = stage.context_bytes() + 4 * (width + kv_width) * batch.tokens;
         let work = Work { bytes, bf16_flops: 4 * width * pairs(&stage.sequences), ..Work::default() };
         Ok(Trial::new(work, move |reader| {
             stage.judge(reader, operands.output, |slot, tokens| {
@@ -94,8 +98,9 @@ impl Setting {
                             rotate_halves(&mut values, &stage.rope, position);
                             Ok(values.into_iter().map(round_bf16).collect())
                         };
-                        worst = worst.max(row_error(&keys[position], &rotated(operands.keys, kv_head)?));
-                        worst = worst.max(row_error(&values[position], &head_of(operands.values, kv_head)?));
+                        worst = worst.max(stage.planes[0].error(&keys[position], &rotated(operands.keys, kv_head)?));
+                        worst =
+                            worst.max(stage.planes[1].error(&values[position], &head_of(operands.values, kv_head)?));
                         let (keys, values) = (slices(&keys[..=position]), slices(&values[..=position]));
                         for head in sampled_rows(heads / kv_heads, 3).iter().map(|at| kv_head * heads / kv_heads + at) {
                             let expected = attend(&rotated(operands.queries, head)?, &keys, &values, scale);
@@ -110,7 +115,8 @@ impl Setting {
 
     fn latent(&self, scene: &mut Scene, heads: usize, format: Format) -> Result<Trial> {
         const QUERY: usize = PLAIN + ROTARY;
-        let (batch, stage) = Stage::new(scene, self, ROTARY, vec![LATENT, ROTARY])?;
+        let planes = [Plane { width: LATENT, fp8: self.method.fp8_cache }, Plane { width: ROTARY, fp8: false }];
+        let (batch, stage) = Stage::new(scene, self, ROTARY, planes.to_vec())?;
         let op = AttendLatent {
             queries: UNUSED,
             latent: UNUSED,
@@ -138,11 +144,11 @@ impl Setting {
         scene.end_setup();
         self.method.latent(&mut scene.queue, &batch, &op, operands);
 
-        let values = (LATENT + ROTARY) * stage.context_tokens() + heads * (QUERY + VALUE) * batch.tokens;
+        let bytes = stage.context_bytes() + 2 * heads * (QUERY + VALUE) * batch.tokens + weight.matrix.bytes();
         let products = pairs(&self.step.decodes) * (2 * LATENT + ROTARY)
             + pairs(&self.step.chunks) * (QUERY + VALUE)
             + batch.tokens * (PLAIN + VALUE) * LATENT;
-        let work = Work { bytes: 2 * values + weight.matrix.bytes(), bf16_flops: 2 * heads * products, fp8_flops: 0 };
+        let work = Work { bytes, bf16_flops: 2 * heads * products, fp8_flops: 0 };
         Ok(Trial::new(work, move |reader| {
             let (weight, norm) = (reader.weight(weight, 0)?, reader.values(operands.latent_norm, LATENT)?);
             let rounded_row = |row| Vec::from_iter(weight.row(row).into_iter().map(round_bf16));
@@ -156,7 +162,7 @@ impl Setting {
                     let mut new = reader.row(operands.latent, row)?;
                     rotate_pairs(&mut new[LATENT..], &stage.rope, position);
                     let (latent, key) = cached[position].split_at(LATENT);
-                    worst = worst.max(row_error(latent, &rms_norm(&new[..LATENT], &norm, EPSILON)));
+                    worst = worst.max(planes[0].error(latent, &rms_norm(&new[..LATENT], &norm, EPSILON)));
                     worst = worst.max(row_error(key, &new[LATENT..]));
                     let (queries, output) = (reader.row(operands.queries, row)?, reader.row(operands.output, row)?);
                     let errors = heads.par_iter().map(|(head, weights)| {
@@ -194,96 +200,4 @@ fn slices(rows: &[Vec<f32>]) -> Vec<&[f32]> {
 /// Of a query and a key that it sees.
 fn pairs(sequences: &[Sequence]) -> usize {
     sequences.iter().map(|sequence| sequence.tokens * (2 * sequence.start + sequence.tokens + 1) / 2).sum()
-}
-
-struct Token {
-    row: usize,
-    position: usize,
-}
-
-/// A step's sequences, by slot, and their cache.
-struct Stage {
-    sequences: Vec<Sequence>,
-    tables: Vec<Vec<i32>>,
-    padding_rows: std::ops::Range<usize>,
-    plane_widths: Vec<usize>,
-    cache: Cache,
-    rope: Rope,
-    thorough: bool,
-}
-
-impl Stage {
-    fn new(scene: &mut Scene, setting: &Setting, rotated: usize, plane_widths: Vec<usize>) -> Result<(Batch, Self)> {
-        let Setting { step, thorough, .. } = setting;
-        let frequencies = (0..rotated / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotated as f32)).collect();
-        let rope = Rope { frequencies, gain: 1.0 };
-        let (batch, tables) = scene.batch(&step.decodes, step.padding, &step.chunks, &rope)?;
-        let sequences = [&step.decodes[..], &step.chunks].concat();
-        let (pages, width) = (tables.iter().map(Vec::len).sum::<usize>().max(1), plane_widths.iter().sum::<usize>());
-        let start = if *thorough {
-            let mut values = vec![bf16::NAN; pages * PAGE_TOKENS * width];
-            for (sequence, table) in sequences.iter().zip(&tables) {
-                for (position, plane) in
-                    (0..sequence.start).flat_map(|at| (0..plane_widths.len()).map(move |p| (at, p)))
-                {
-                    let start = plane_start(&plane_widths, table[position / PAGE_TOKENS], plane);
-                    for place in places(plane_widths[plane], position % PAGE_TOKENS) {
-                        values[start + place] = bf16::from_f32(3.4 * (scene.rng.f32() - 0.5));
-                    }
-                }
-            }
-            scene.upload(&values)?
-        } else {
-            scene.random_rows(pages * PAGE_TOKENS, width, 1.0)?.start
-        };
-        let (cache, padding_rows) = (Cache { start, pages }, batch.decodes - step.padding..batch.decodes);
-        Ok((batch, Self { sequences, tables, padding_rows, plane_widths, cache, rope, thorough: *thorough }))
-    }
-
-    fn context_tokens(&self) -> usize {
-        self.sequences.iter().map(|sequence| sequence.start + sequence.tokens).sum()
-    }
-
-    /// The worst that `error` finds in some tokens of some slots.
-    fn judge(&self, reader: &Reader, output: Rows, error: impl Fn(usize, &[Token]) -> Result<f32>) -> Result<f32> {
-        for row in self.padding_rows.clone() {
-            if !reader.row(output, row)?.iter().all(|value| value.is_finite()) {
-                return Err(Error::Wrong(format!("padding row {row} is not finite")));
-            }
-        }
-        let (slots, tokens) = if self.thorough { (8, 10) } else { (3, 3) };
-        let slots = if self.sequences.is_empty() { Vec::new() } else { sampled_rows(self.sequences.len(), slots) };
-        slots.into_iter().try_fold(0f32, |worst, slot| {
-            let before: usize = self.sequences[..slot].iter().map(|sequence| sequence.tokens).sum();
-            let first_row = before + if before < self.padding_rows.start { 0 } else { self.padding_rows.len() };
-            let token = |index| Token { row: first_row + index, position: self.sequences[slot].start + index };
-            let tokens: Vec<_> = sampled_rows(self.sequences[slot].tokens, tokens).into_iter().map(token).collect();
-            Ok(worst.max(error(slot, &tokens)?))
-        })
-    }
-
-    /// A row for each token of the slot's pages.
-    fn read_plane(&self, reader: &Reader, slot: usize, plane: usize) -> Result<Vec<Vec<f32>>> {
-        let width = self.plane_widths[plane];
-        let read = |&page: &i32| {
-            let start = self.cache.start.add::<bf16>(plane_start(&self.plane_widths, page, plane));
-            reader.values::<bf16>(start, PAGE_TOKENS * width)
-        };
-        let pages = self.tables[slot].iter().map(read).collect::<Result<Vec<_>>>()?;
-        let row =
-            |at: usize| places(width, at % PAGE_TOKENS).map(|place| pages[at / PAGE_TOKENS][place].to_f32()).collect();
-        Ok((0..pages.len() * PAGE_TOKENS).into_par_iter().map(row).collect())
-    }
-}
-
-fn plane_start(widths: &[usize], page: i32, plane: usize) -> usize {
-    PAGE_TOKENS * (page as usize * widths.iter().sum::<usize>() + widths[..plane].iter().sum::<usize>())
-}
-
-/// Where a plane holds each of a token's values, by `plane.cuh`.
-fn places(width: usize, token: usize) -> impl Iterator<Item = usize> {
-    (0..width).map(move |column| {
-        let (piece, pair) = (column / 32 * 4 + column / 2 % 4, column / 8 % 4);
-        token / 8 * 8 * width + piece / 8 * 512 + token % 8 * 64 + (piece ^ token) % 8 * 8 + 2 * pair + column % 2
-    })
 }

@@ -76,8 +76,10 @@ fn launches(card: &Card, programs: &[Program]) -> Vec<Launch> {
         memory_utilization: 1.0,
         kv_cache_bytes: None,
     };
+    // The cache's format and the library touch different kernels, so one more plan covers both.
+    let preferences = &Preferences { fp8_cache: card.has_cublaslt && card.converts_fp8(), ..Preferences::default() };
     let planned = |program| {
-        let facts = Facts { card, program, step_tokens: settings.step_tokens, preferences: &Preferences::default() };
+        let facts = Facts { card, program, step_tokens: settings.step_tokens, preferences };
         planned_launches(program, &resolve(facts).unwrap(), &settings)
     };
     let mut launches: Vec<_> = programs.iter().flat_map(planned).collect();

@@ -18,7 +18,7 @@ fn models_on_cards() -> Vec<(Program, Card)> {
 }
 
 fn planned(program: &Program, card: &Card, step_tokens: usize, batch_invariant: bool) -> (Plan, HashSet<Kernel>) {
-    let preferences = &Preferences { batch_invariant, ..Preferences::default() };
+    let preferences = &Preferences { batch_invariant, fp8_cache: card.capability == 100, ..Preferences::default() };
     let plan = resolve(Facts { card, program, step_tokens, preferences }).unwrap();
     let settings = Settings {
         device: 0,

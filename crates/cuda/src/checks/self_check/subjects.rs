@@ -182,7 +182,7 @@ fn candidates(program: &Program, plan: &Plan) -> Vec<Subject> {
 
 fn besides_products(program: &Program, plan: &Plan, op: &Op) -> Vec<Subject> {
     let norm = |width: usize, terms| {
-        let fp8 = plan.card.capability >= 89 && width.is_multiple_of(octavo_ops::SCALE_BLOCK);
+        let fp8 = plan.card.converts_fp8() && width.is_multiple_of(octavo_ops::SCALE_BLOCK);
         vec![Subject::Norm { width, terms, fp8 }]
     };
     let attention =

@@ -1,0 +1,40 @@
+// Pieces as E4M3, with no scale. Only cards from sm_89 on may use these. A NaN stays one both ways.
+#pragma once
+#include "attention/plane.cuh"
+
+INLINE u32 narrow(bf16x2 pair) {
+  const float2 values = unpack(pair);
+  u16 bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(values.y), "f"(values.x));
+  return bytes;
+}
+
+INLINE uint2 narrow(uint4 piece) {
+  return {narrow(piece.x) | narrow(piece.y) << 16, narrow(piece.z) | narrow(piece.w) << 16};
+}
+
+// Exact.
+INLINE bf16x2 widen(u16 bytes) {
+  u32 halves;
+  float first, second;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(first) : "h"(u16(halves)));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(second) : "h"(u16(halves >> 16)));
+  return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+}
+
+INLINE uint4 widen(uint2 bytes) {
+  return {widen(u16(bytes.x)), widen(u16(bytes.x >> 16)), widen(u16(bytes.y)), widen(u16(bytes.y >> 16))};
+}
+
+// THREADS threads fill BYTES bytes of bf16.
+template <int BYTES, int THREADS>
+INLINE void widen_together(u8* to, const u8* from) {
+  constexpr int TURNS = BYTES / (16 * THREADS);
+  const int own = threadIdx.x % THREADS;
+  uint2 pieces[TURNS];
+#pragma unroll
+  for (int turn = 0; turn < TURNS; ++turn) pieces[turn] = reinterpret_cast<const uint2*>(from)[own + turn * THREADS];
+#pragma unroll
+  for (int turn = 0; turn < TURNS; ++turn) reinterpret_cast<uint4*>(to)[own + turn * THREADS] = widen(pieces[turn]);
+}
