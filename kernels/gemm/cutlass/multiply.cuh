@@ -49,8 +49,11 @@ INLINE void multiply_widened(Sums& sums, Stage& stage, const WeightFragments& we
   }
 }
 
+// Hopper runs `mma_e4m3` as conversions and 16-bit products, and a whole stage's would not fit its registers.
+constexpr int CHUNKS_UNROLLED = __CUDA_ARCH__ == 900 && FP8_INPUT ? 1 : 4;
+
 INLINE void add_unscaled(Sums& sums, Stage& stage) {
-#pragma unroll
+#pragma unroll CHUNKS_UNROLLED
   for (int chunk = 0; chunk < STEP_BYTES / 16; chunk += 2) {
     WeightFragments weights;
 #pragma unroll

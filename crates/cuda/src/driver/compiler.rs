@@ -30,6 +30,13 @@ pub(crate) struct Compiled {
     pub(crate) log: String,
 }
 
+impl Compiled {
+    /// The number before `label` in the assembler's report.
+    pub(crate) fn reported(&self, label: &str) -> Option<usize> {
+        self.log.split_once(label)?.0.split_whitespace().last()?.parse().ok()
+    }
+}
+
 impl Compiler {
     pub(crate) fn new(capability: u32) -> Result<Self> {
         libraries::require_nvrtc()?;
@@ -85,12 +92,20 @@ impl Compiler {
         Ok(cubin)
     }
 
+    /// The assembler may spill so that an SM holds one more block. A second try forbids that trade.
     pub(crate) fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
+        match self.compile_with(kernel, None)? {
+            compiled if compiled.reported(" bytes spill stores").unwrap_or(0) == 0 => Ok(compiled),
+            _ => self.compile_with(kernel, Some("--ptxas-options=--minnctapersm=1")),
+        }
+    }
+
+    fn compile_with(&self, kernel: &Kernel, option: Option<&str>) -> Result<Compiled> {
         let unit = Unit::of(kernel)?;
         let (source, file) = (c_string(&unit.source), c_string(kernel.file));
         let names: Vec<_> = unit.headers.keys().map(|name| c_string(name)).collect();
         let headers: Vec<_> = unit.headers.values().map(|text| c_string(text)).collect();
-        let options: Vec<_> = self.options.iter().map(|option| c_string(option)).collect();
+        let options: Vec<_> = self.options.iter().map(String::as_str).chain(option).map(c_string).collect();
         let (mut program, mut size) = (std::ptr::null_mut(), 0);
         // SAFETY: every string outlives the calls, and each buffer has the size that NVRTC has just reported.
         let (status, log, cubin) = unsafe {

@@ -105,22 +105,6 @@ fn sample<'a>(variants: &'a Variants, turn: usize) -> impl Iterator<Item = &'a (
     variants.values().enumerate().filter(move |&(index, _)| is_chosen(index)).map(|(_, variant)| variant)
 }
 
-/// The number before `label` in the assembler's report.
-fn reported(log: &str, label: &str) -> Option<usize> {
-    log.split_once(label).map(|(before, _)| before.split_whitespace().last().unwrap().parse().unwrap())
-}
-
-/// The spills in main loops that are known, which `docs/hardware.md` lists too.
-fn allowed_spill_bytes(card: &Card, launch: &Launch) -> usize {
-    match launch.kernel.file {
-        "attention/decode_latent_wide.cu" => 64,
-        "gemm/cutlass/dense.cu" | "moe/cutlass/grouped.cu" if card.capability == 90 => 64,
-        // The assembler gives up a few registers where that lets an SM hold one more block.
-        file if file == "gemm/skinny.cu" || file.starts_with("moe/latency/") => 64,
-        _ => 0,
-    }
-}
-
 /// No card has run the tcgen05 kernels, so their machine code is held to what it must contain.
 fn missing_instruction(card: &Card, launch: &Launch, cubin: &[u8]) -> Option<&'static str> {
     let code = (card.has_tensor_memory() && launch.kernel.file.contains("deepgemm")).then(|| Assembly::of(cubin))?;
@@ -129,16 +113,17 @@ fn missing_instruction(card: &Card, launch: &Launch, cubin: &[u8]) -> Option<&'s
 }
 
 fn fault(card: &Card, launch: &Launch) -> Option<String> {
-    let (cubin, log) = match Compiler::new(card.capability).unwrap().compile(&launch.kernel) {
-        Ok(compiled) => (compiled.cubin, compiled.log),
+    let compiled = match Compiler::new(card.capability).unwrap().compile(&launch.kernel) {
+        Ok(compiled) => compiled,
         Err(error) => return Some(format!("on {card}, {error}")),
     };
-    let spilled = reported(&log, " bytes spill stores").expect("the assembler reports spills");
-    let problem = if reported(&log, " bytes smem").unwrap_or(0) + launch.shared_bytes > card.shared_bytes {
+    let (cubin, log) = (&compiled.cubin, &compiled.log);
+    let spilled = compiled.reported(" bytes spill stores").expect("the assembler reports spills");
+    let problem = if compiled.reported(" bytes smem").unwrap_or(0) + launch.shared_bytes > card.shared_bytes {
         format!("has no room for {} more bytes of shared memory", launch.shared_bytes)
-    } else if spilled > allowed_spill_bytes(card, launch) && Assembly::of(&cubin).spills_in_a_main_loop() {
+    } else if spilled > 0 && Assembly::of(cubin).spills_in_a_main_loop() {
         "spills in a main loop".into()
-    } else if let Some(instruction) = missing_instruction(card, launch, &cubin) {
+    } else if let Some(instruction) = missing_instruction(card, launch, cubin) {
         format!("has no {instruction}")
     } else if log.contains("Performance Loss") {
         "is slowed by the assembler".into()
