@@ -21,6 +21,7 @@ pub(crate) struct Compiler {
     /// NVRTC's, as (major, minor).
     pub(crate) version: (i32, i32),
     pub(crate) cache: Option<PathBuf>,
+    capability: u32,
     options: Vec<String>,
 }
 
@@ -45,7 +46,7 @@ impl Compiler {
         unsafe { sys::nvrtcVersion(&mut version.0, &mut version.1) };
         let architecture = format!("--gpu-architecture={}", Self::target(capability, version));
         let options = [&architecture, "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"];
-        Ok(Self { version, cache: cache_folder(), options: options.map(String::from).to_vec() })
+        Ok(Self { version, cache: cache_folder(), capability, options: options.map(String::from).to_vec() })
     }
 
     /// WGMMA exists only under an `a` target, and tcgen05 under that or a family's `f`, which came with NVRTC 12.9.
@@ -94,8 +95,10 @@ impl Compiler {
 
     /// The assembler may spill so that an SM holds one more block. A second try forbids that trade.
     pub(crate) fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
+        // These were tuned with it, and spill only outside their main loops.
+        let may_trade = self.capability == 90 && kernel.file.starts_with("moe/latency/");
         match self.compile_with(kernel, None)? {
-            compiled if compiled.reported(" bytes spill stores").unwrap_or(0) == 0 => Ok(compiled),
+            compiled if may_trade || compiled.reported(" bytes spill stores").unwrap_or(0) == 0 => Ok(compiled),
             _ => self.compile_with(kernel, Some("--ptxas-options=--minnctapersm=1")),
         }
     }
