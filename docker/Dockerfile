@@ -1,6 +1,10 @@
 # From the repository's root: docker build -f docker/Dockerfile -t octavo .
 ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+# The driver's major CUDA version: 13, or 12 for 12.8 and later.
+ARG CUDA=13
+# `slim` has NVRTC alone, without cuBLASLt, NCCL and the RDMA libraries.
+ARG FLAVOUR=full
 
 FROM ${RUST_IMAGE} AS build
 WORKDIR /src
@@ -12,17 +16,27 @@ FROM scratch AS binary
 COPY --from=build /src/target/release/octavo /
 
 FROM ${BASE_IMAGE} AS libraries
-# For a CUDA 12 driver: nvidia-cuda-nvrtc-cu12==12.9.*
-ARG NVRTC_WHEEL=nvidia-cuda-nvrtc==13.0.*
-# For several nodes, or GPUs with no peer access: nvidia-nccl-cu13, or nvidia-nccl-cu12
-ARG NCCL_WHEEL=
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-pip
-RUN pip install --no-cache-dir --target /wheel "${NVRTC_WHEEL}" ${NCCL_WHEEL} \
+ARG CUDA
+ARG FLAVOUR
+RUN case "${CUDA} ${FLAVOUR}" in \
+    "13 full") echo 'nvidia-cuda-nvrtc==13.0.* nvidia-cublas==13.1.* nvidia-nccl-cu13==2.28.*' ;; \
+    "13 slim") echo 'nvidia-cuda-nvrtc==13.0.*' ;; \
+    "12 full") echo 'nvidia-cuda-nvrtc-cu12==12.9.* nvidia-cublas-cu12==12.9.* nvidia-nccl-cu12==2.28.*' ;; \
+    "12 slim") echo 'nvidia-cuda-nvrtc-cu12==12.9.*' ;; \
+    *) echo 'error: CUDA must be 13 or 12, and FLAVOUR full or slim' >&2 && exit 1 ;; \
+    esac >/wheels
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-pip \
+    && pip install --no-cache-dir --no-deps --target /wheel $(cat /wheels) \
     && mkdir /cuda \
-    && cp /wheel/nvidia/*/lib/libnvrtc.so.* /wheel/nvidia/*/lib/libnvrtc-builtins.so.* /cuda \
-    && find /wheel -type f \( -iname 'license*' -o -name libnccl.so.2 \) -exec cp --backup=numbered {} /cuda \;
+    && find /wheel -type f \( -iname 'license*' -o -name 'libnvrtc.so.*' -o -name 'libnvrtc-builtins.so.*' \
+        -o -name 'libcublasLt.so.*' -o -name libnccl.so.2 \) -exec mv --backup=numbered {} /cuda \;
 
 FROM ${BASE_IMAGE}
+ARG FLAVOUR
+# NCCL opens these for InfiniBand and RoCE.
+RUN [ "${FLAVOUR}" = slim ] || { apt-get update \
+    && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers librdmacm1 \
+    && apt-get clean && rm -r /var/lib/apt/lists/*; }
 COPY --from=libraries /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=libraries /cuda /opt/cuda
 COPY --from=binary /octavo /usr/local/bin/

@@ -177,7 +177,7 @@ def mini(rig: Rig, model: Path, flags: list[str], limit: float, name: str) -> li
 def minis(rig: Rig) -> list[Line]:
     backends = {name: (["--moe-backend", name], LIMIT_FP8) for name in ("auto", "latency", "deepgemm", "cutlass")}
     paths = backends | {name: (flags, LIMIT_16_BIT) for name, flags in DECODE_PATHS.items()}
-    paths |= {"own dense kernels": (["--no-cublaslt"], LIMIT_FP8), "FP8 cache": (FP8_CACHE, LIMIT_FP8)}
+    paths |= {"own dense kernels": (["--disable-cublaslt"], LIMIT_FP8), "FP8 cache": (FP8_CACHE, LIMIT_FP8)}
     runs = {f"{model.name}, {name}": (model, *path) for model in MINIS for name, path in paths.items()}
     runs[f"{MINIS[0].name}, two drafts"] = (MINIS[0], DRAFTS, LIMIT_FP8)
     runs[f"{MINIS[0].name}, two ranks, two drafts"] = (MINIS[0], [*ranks(2), "-ep", *DRAFTS], LIMIT_FP8)
@@ -188,7 +188,7 @@ def minis(rig: Rig) -> list[Line]:
 def sanitizer(rig: Rig, model: Path, backend: str, name: str) -> list[Line]:
     chats = rig.logs / f"{model.name}-{backend}.jsonl"
     chats.write_text("".join((model / "chats.jsonl").read_text().splitlines(keepends=True)[:6]))
-    flags = [*MODEST, "--moe-backend", backend, "--no-cublaslt"]
+    flags = [*MODEST, "--moe-backend", backend, "--disable-cublaslt"]
     with rig.serve(name, model, flags, under=["compute-sanitizer"]) as url:
         lines = [rig.check(name, url, model / "logprobs.jsonl", LIMIT_FP8), rig.check(name, url, chats)]
     log = rig.log(f"{name} server").read_text()

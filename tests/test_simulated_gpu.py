@@ -98,7 +98,8 @@ def test_cublaslt_runs_dense_layers_where_it_is_present_and_wanted(octavo, launc
     env, model = simulated(GPUSIM_CUBLASLT="1"), MODELS / "mixtral-mini"
     result = octavo("doctor", "--small", "--only", "cublaslt", env=env)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "cublaslt is off: because of --no-cublaslt" in octavo("plan", model, "--no-cublaslt", env=env).stdout
+    without = launch(model, *TINY, "--max-num-batched-tokens", 1, "--disable-cublaslt", env=env)
+    assert "cublaslt is off: because of --disable-cublaslt" in without.log()
     server = launch(model, "--served-model-name", "mini", *TINY, "--strict-kernels", env=env)
     assert "cublaslt up to 32" in server.log()
     assert mean_error(server, "mixtral-mini") <= LIMIT_FP8

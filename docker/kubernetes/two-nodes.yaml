@@ -1,5 +1,5 @@
-# DeepSeek-R1 on two nodes of eight H100s. It needs the LeaderWorkerSet controller, an image built with NCCL_WHEEL, and
-# a claim named octavo-models that both nodes can mount. Add your cluster's RDMA resource to the limits, or NCCL uses TCP.
+# DeepSeek-R1 on two nodes of eight H100s. It needs the LeaderWorkerSet controller, and a claim named octavo-models
+# that both nodes can mount. Add your cluster's RDMA resource to the limits, or NCCL uses TCP.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:

@@ -27,7 +27,7 @@ impl CublasLt {
     /// On the GPU that is bound to this thread.
     pub(super) fn new() -> Result<Self> {
         if libraries::cublaslt_version().is_none() {
-            return Err(Error::Setup("the plan uses cuBLASLt, which was not found; pass --no-cublaslt".into()));
+            return Err(Error::Setup("the plan uses cuBLASLt, which was not found; pass --disable-cublaslt".into()));
         }
         library::create_handle().map(Self).map_err(|error| failure("starting cuBLASLt".into(), error))
     }

@@ -49,7 +49,7 @@ pub(crate) struct MoeArgs {
     tuned_config: Option<PathBuf>,
     /// Keep dense layers on octavo's own kernels, even if cuBLASLt is present
     #[arg(long)]
-    no_cublaslt: bool,
+    disable_cublaslt: bool,
     /// The KV cache's numbers; fp8 holds nearly twice the tokens, less accurately
     #[arg(long, value_name = "TYPE", value_enum, default_value = "auto")]
     kv_cache_dtype: CacheDtype,
@@ -63,7 +63,8 @@ impl MoeArgs {
     /// A forced back end outranks the variables.
     pub(crate) fn preferences(&self, variables: &mut Variables, findings: &mut Findings) -> Preferences {
         let tuned = self.tuned_config.as_deref().and_then(|path| findings.keep(crate::tune::read_config(path)));
-        let library = self.no_cublaslt.then(|| Wish { backend: Backend::CublasLt, by: "--no-cublaslt".into() });
+        let library =
+            self.disable_cublaslt.then(|| Wish { backend: Backend::CublasLt, by: "--disable-cublaslt".into() });
         let (not_at_all, fp8_cache) = (Vec::from_iter(library), self.kv_cache_dtype == CacheDtype::Fp8);
         if let Named(name, Some(backend)) = &self.moe_backend {
             let forced = Wish { backend: *backend, by: format!("--moe-backend {name}") };
@@ -122,7 +123,7 @@ mod tests {
             MoeArgs {
                 moe_backend: named(flag).unwrap(),
                 tuned_config: None,
-                no_cublaslt: false,
+                disable_cublaslt: false,
                 kv_cache_dtype: CacheDtype::Auto,
             }
             .preferences(&mut variables, &mut findings),
