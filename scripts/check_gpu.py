@@ -226,6 +226,8 @@ def cut(rig: Rig, shape: str) -> list[Line]:
 
         paths = {name: (flags, ["short"]) for name, flags in DECODE_PATHS.items()}
         paths["prefill"] = ([], list(PROMPTS))
+        if shape in ("deepseek-v3-rank", "llama-3-8b"):
+            paths["FP8 cache"] = (FP8_CACHE, list(PROMPTS))
         if shape == "deepseek-v3-wide":
             paths["eight ranks"] = ([*ranks(8), "--max-num-batched-tokens", "256"], ["short"])
         return side_by_side({f"{shape} cut, {name}": functools.partial(path, *it) for name, it in paths.items()}, 2)
@@ -284,6 +286,7 @@ def load(rig: Rig, shape: str) -> list[Line]:
         lines = measure(rig, shape, folder, [], [])
         if shape in DRAFT_LAYER:
             lines += measure(rig, f"{shape}, one draft", folder, DRAFT, ["--cases", "c1"])
+            lines += measure(rig, f"{shape}, batch-invariant", folder, ["--batch-invariant"], ["--cases", "c32"])
             forced = ["--moe-backend", "latency"]
             lines += measure(rig, f"{shape}, forced latency", folder, forced, ["--cases", "c128", "prefill"])
             lines.append(agents_turn(rig, f"{shape}, an agent's turn", folder))
