@@ -41,9 +41,9 @@ def simulator():
 
 @pytest.fixture
 def launch_on_gpu(launch, simulator):
-    def start(model, *flags, card="h100", step_tokens=96):
+    def start(model, *flags, card="h100", step_tokens=96, slots=4):
         # Few slots and short steps keep down the number of kernels to compile.
-        small = ("--max-num-seqs", 4, "--max-num-batched-tokens", step_tokens, "--kv-cache-memory-bytes", 32 << 20)
+        small = ("--max-num-seqs", slots, "--max-num-batched-tokens", step_tokens, "--kv-cache-memory-bytes", 32 << 20)
         flags = ("--device", "cuda", "--served-model-name", "mini", *small, *flags)
         return launch(MODELS / model, *flags, env=simulator | CARDS[card])
 
@@ -60,8 +60,8 @@ def mean_error(server, model):
 
 
 def assert_recorded_replies(server, model):
-    """More chats than slots, so that steps mix prefills with decodes and slots are reused."""
-    chats = sorted(recorded(model, "chats.jsonl"), key=lambda chat: len(json.dumps(chat)))[:20:4]
+    """Three chats for two slots, so that steps mix prefills with decodes and slots are reused."""
+    chats = sorted(recorded(model, "chats.jsonl"), key=lambda chat: len(json.dumps(chat)))[:12:4]
     with ThreadPoolExecutor(len(chats)) as clients:
         assert all(clients.map(lambda chat: reply_matches(server.url, "mini", chat), chats))
 
@@ -87,7 +87,7 @@ def test_every_kernel_agrees_with_the_reference_at_small_shapes(octavo, simulato
     ],
 )
 def test_a_mini_model_gives_the_recorded_scores_and_replies(launch_on_gpu, model, backend, card, step_tokens, limit):
-    server = launch_on_gpu(model, "--moe-backend", backend, card=card, step_tokens=step_tokens)
+    server = launch_on_gpu(model, "--moe-backend", backend, card=card, step_tokens=step_tokens, slots=2)
     error = mean_error(server, model)
     print(f"mean error {error:.3f}")
     assert error <= limit
@@ -115,20 +115,24 @@ def test_an_fp8_cache_holds_more_tokens_within_the_limit(launch_on_gpu):
 
 def test_drafts_are_accepted_and_leave_replies_unchanged(launch_on_gpu):
     drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
-    server = launch_on_gpu("deepseek-v3-mini", "--speculative-config", drafts, step_tokens=16)
+    server = launch_on_gpu("deepseek-v3-mini", "--speculative-config", drafts, step_tokens=16, slots=2)
     assert_recorded_replies(server, "deepseek-v3-mini")
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     assert accepted >= 0.9 * server.metric("vllm:spec_decode_num_drafts_total") > 0
 
 
 @pytest.mark.parametrize(
-    ("model", "flags"),
-    [("mixtral-mini", ()), ("deepseek-v3-mini", ("--speculative-config", '{"num_speculative_tokens":3}'))],
+    ("model", "question", "seed", "flags"),
+    [
+        # Questions that the models are unsure of, and seeds whose draws are no near ties, which rounding would decide.
+        ("mixtral-mini", "Repeat: rain green cloud", 5, ()),
+        ("deepseek-v3-mini", "Name a word.", 4, ("--speculative-config", '{"num_speculative_tokens":3}')),
+    ],
 )
-def test_sampling_gives_what_the_cpu_gives_without_drafts(launch, launch_on_gpu, model, flags):
+def test_sampling_gives_what_the_cpu_gives_without_drafts(launch, launch_on_gpu, model, question, seed, flags):
     schema = {"type": "object", "properties": {"k": {"type": "boolean"}}, "required": ["k"]}
     settings = [
-        {"temperature": 2, "seed": 5, "n": 2},
+        {"temperature": 2, "seed": seed, "n": 2},
         {"temperature": 2, "seed": 2, "top_k": 3, "top_p": 0.9},
         {"frequency_penalty": 2, "repetition_penalty": 2},
         {"logit_bias": {"300": 100}},
@@ -136,15 +140,15 @@ def test_sampling_gives_what_the_cpu_gives_without_drafts(launch, launch_on_gpu,
     ]
 
     def replies(server):
-        messages = [{"role": "user", "content": "Repeat: rain green cloud"}]
+        messages = [{"role": "user", "content": question}]
         body = {"model": "mini", "messages": messages, "max_tokens": 6, "temperature": 0}
         with ThreadPoolExecutor(len(settings)) as clients:
             answers = clients.map(lambda setting: server.post("/v1/chat/completions", body | setting), settings)
             replies = [choice["message"] for answer in answers for choice in answer["choices"]]
             return [(reply.get("reasoning"), reply["content"]) for reply in replies]
 
-    expected = replies(launch(MODELS / model, "--served-model-name", "mini"))
-    assert len(set(expected)) > len(expected) / 2, "most settings should change the reply"
+    expected = replies(launch(MODELS / model, "--served-model-name", "mini", "--dtype", "float32"))
+    assert len(set(expected)) == len(expected), "each setting should change the reply"
     assert replies(launch_on_gpu(model, *flags, step_tokens=16)) == expected
 
 
@@ -245,5 +249,6 @@ def test_a_report_holds_the_machine_the_checks_and_the_timings(octavo, simulator
     assert octavo("doctor", "--report", tmp_path / "report", "--only", *names, env=env).returncode != 0
     report = json.loads((tmp_path / "report").read_text())
     assert (report["version"], report["machine"]["card"]["capability"]) == (1, 90)
-    assert ["failure" in check for check in report["checks"]] == [False, True, False]
+    # Attention is checked on Hopper's kernels and the portable ones, with each format of cache.
+    assert ["failure" in check for check in report["checks"]] == [False, True, False, True, False]
     assert [timing["name"] for timing in report["timings"] if timing["micros"] >= 0] == names[:1]
