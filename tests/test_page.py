@@ -1,6 +1,7 @@
 """The page at `/`, in headless Chromium. It runs where `chromedriver` is on PATH (Debian's `chromium-driver`)."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -15,7 +16,9 @@ pytestmark = pytest.mark.skipif(not shutil.which("chromedriver"), reason="instal
 SUM = "Bo has 220 coins and gets 607 more. How many coins does Bo have?"
 MARKUP = '<img src="x" onerror="document.title = 1"><b>&amp;</b>'
 ENTER = "\ue007"
-FLAGS = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--no-proxy-server"]
+FLAGS = ["--headless", "--disable-gpu", "--disable-background-networking", "--no-proxy-server"]
+if os.geteuid() == 0:
+    FLAGS.append("--no-sandbox")  # Chromium's sandbox does not start as root.
 
 
 class Browser:
