@@ -41,9 +41,9 @@ def simulator():
 
 @pytest.fixture
 def launch_on_gpu(launch, simulator):
-    def start(model, *flags, card="h100", step_tokens=96, slots=4):
+    def start(model, *flags, card="h100", step_tokens=96):
         # Few slots and short steps keep down the number of kernels to compile.
-        small = ("--max-num-seqs", slots, "--max-num-batched-tokens", step_tokens, "--kv-cache-memory-bytes", 32 << 20)
+        small = ("--max-num-seqs", 4, "--max-num-batched-tokens", step_tokens, "--kv-cache-memory-bytes", 32 << 20)
         flags = ("--device", "cuda", "--served-model-name", "mini", *small, *flags)
         return launch(MODELS / model, *flags, env=simulator | CARDS[card])
 
@@ -60,8 +60,8 @@ def mean_error(server, model):
 
 
 def assert_recorded_replies(server, model):
-    """Three chats for two slots, so that steps mix prefills with decodes and slots are reused."""
-    chats = sorted(recorded(model, "chats.jsonl"), key=lambda chat: len(json.dumps(chat)))[:12:4]
+    """More chats than slots, so that steps mix prefills with decodes and slots are reused."""
+    chats = sorted(recorded(model, "chats.jsonl"), key=lambda chat: len(json.dumps(chat)))[:20:4]
     with ThreadPoolExecutor(len(chats)) as clients:
         assert all(clients.map(lambda chat: reply_matches(server.url, "mini", chat), chats))
 
@@ -87,7 +87,7 @@ def test_every_kernel_agrees_with_the_reference_at_small_shapes(octavo, simulato
     ],
 )
 def test_a_mini_model_gives_the_recorded_scores_and_replies(launch_on_gpu, model, backend, card, step_tokens, limit):
-    server = launch_on_gpu(model, "--moe-backend", backend, card=card, step_tokens=step_tokens, slots=2)
+    server = launch_on_gpu(model, "--moe-backend", backend, card=card, step_tokens=step_tokens)
     error = mean_error(server, model)
     print(f"mean error {error:.3f}")
     assert error <= limit
@@ -115,7 +115,7 @@ def test_an_fp8_cache_holds_more_tokens_within_the_limit(launch_on_gpu):
 
 def test_drafts_are_accepted_and_leave_replies_unchanged(launch_on_gpu):
     drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
-    server = launch_on_gpu("deepseek-v3-mini", "--speculative-config", drafts, step_tokens=16, slots=2)
+    server = launch_on_gpu("deepseek-v3-mini", "--speculative-config", drafts, step_tokens=16)
     assert_recorded_replies(server, "deepseek-v3-mini")
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     assert accepted >= 0.9 * server.metric("vllm:spec_decode_num_drafts_total") > 0
