@@ -46,6 +46,11 @@ impl Tensor {
     pub fn floats(&self) -> Result<Vec<f32>> {
         let mut bytes = vec![0; self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8];
         self.read(0, &mut bytes)?;
+        self.floats_from(&bytes)
+    }
+
+    /// The same, from bytes that have been read already.
+    pub fn floats_from(&self, bytes: &[u8]) -> Result<Vec<f32>> {
         let floats: Vec<f32> = match self.dtype {
             Dtype::F32 => bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
             Dtype::BF16 => bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),

@@ -1,10 +1,12 @@
 //! Sizes the KV cache, starts a thread for each rank, and passes steps to them.
 
 use std::num::NonZero;
+use std::panic::resume_unwind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
 use octavo_engine::{Capacity, DeviceError, Executor, RowOutput, Step};
@@ -63,15 +65,25 @@ impl CpuExecutor {
         let threads = (cores() / ranks.len()).max(1);
         tracing::info!("running on {} CPU threads with {}", threads * ranks.len(), arithmetic.isa.name());
 
-        let (report, outcomes) = channel();
-        let mut steps = Vec::new();
-        for (team, (program, source)) in Team::connect(ranks.len(), nodes).into_iter().zip(ranks) {
-            let (rank, is_first, source) = (program.rank.index, steps.is_empty(), &source);
-            let group = Group((program.rank.count > 1).then_some(team));
+        let load = |team, program: Program, source| {
+            let (rank, group) = (program.rank.index, Group((program.rank.count > 1).then_some(team)));
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
             let pool = pool.build().map_err(failure)?;
             let model = pool.install(|| Interpreter::load(program, source, group, arithmetic, capacity.pages));
-            let worker = Worker::new(model.map_err(failure)?, capacity.slots, capacity.draft_tokens);
+            Ok((rank, pool, Worker::new(model.map_err(failure)?, capacity.slots, capacity.draft_tokens)))
+        };
+        // Side by side, so that the ranks can share what they read.
+        let (programs, sources): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
+        let loaded = std::thread::scope(|scope| {
+            let ranks = Team::connect(programs.len(), nodes).into_iter().zip(programs).zip(&sources);
+            let start = |((team, program), source)| scope.spawn(move || load(team, program, source));
+            let join = |thread: ScopedJoinHandle<_>| thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+            Vec::from_iter(ranks.map(start)).into_iter().map(join).collect::<Result<Vec<_>, DeviceError>>()
+        })?;
+
+        let ((report, outcomes), mut steps) = (channel(), Vec::new());
+        for (rank, pool, worker) in loaded {
+            let is_first = steps.is_empty();
             let ((sender, receiver), report) = (channel(), report.clone());
             let thread = std::thread::Builder::new().name(format!("cpu-rank-{rank}"));
             thread.spawn(move || serve(rank, is_first, &pool, worker, &receiver, &report)).map_err(failure)?;

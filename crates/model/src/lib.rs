@@ -1,12 +1,13 @@
 //! From a model's folder to each rank's [`Program`] and weights.
 //!
 //! `families` holds the models, each written once in the words of `builder`. `catalog` finds and checks the tensors
-//! that they name, and `weights` reads a rank's share of them.
+//! that they name, `weights` gives a rank's share of them, and `reads` lets a node's ranks share each read.
 
 mod builder;
 mod catalog;
 mod families;
 mod quantization;
+mod reads;
 mod rope;
 mod weights;
 

@@ -7,9 +7,7 @@ use octavo_checkpoint::{CheckpointError, Tensor};
 use octavo_ops::{Format, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};
 
 use crate::catalog::{Stored, as_matrix};
-
-/// A cut by columns reads whole rows, about this many bytes at a time, since a call for each row is far slower.
-const SCRATCH_BYTES: usize = 1 << 18;
+use crate::reads::{Reads, Span};
 
 /// A rectangle of a tensor. Rows and columns of the matrix that no piece covers are zero.
 #[derive(Debug)]
@@ -25,13 +23,30 @@ pub(crate) struct Piece {
 pub struct Weights {
     pub(crate) matrices: Vec<(Matrix, Vec<Piece>)>,
     pub(crate) vectors: Vec<Arc<Tensor>>,
+    reads: Arc<Reads>,
 }
 
 impl Weights {
+    /// Lets one read of a byte serve all of these ranks, which should then load side by side.
+    pub fn share_reads(mut ranks: Vec<&mut Self>) {
+        let reads = Arc::new(Reads::among(ranks.iter().map(|rank| rank.spans())));
+        ranks.iter_mut().for_each(|rank| rank.reads = reads.clone());
+    }
+
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {
-        let stored = self.matrices.iter().flat_map(|(_, pieces)| pieces).map(|piece| &piece.stored);
-        let tensors = stored.flat_map(|stored| stored.scales.iter().chain([&stored.values]));
-        tensors.chain(&self.vectors).map(|tensor| tensor.name.as_str())
+        self.spans().map(|span| span.tensor.name.as_str())
+    }
+
+    fn spans(&self) -> impl Iterator<Item = Span<'_>> {
+        let pieces = || self.matrices.iter().flat_map(|(_, pieces)| pieces);
+        let small = pieces().flat_map(|piece| &piece.stored.scales).chain(&self.vectors);
+        pieces().map(Piece::span).chain(small.map(|tensor| Span::whole(tensor)))
+    }
+
+    fn floats(&self, tensor: &Tensor) -> Result<Vec<f32>, WeightError> {
+        let (span, mut bytes) = (Span::whole(tensor), Vec::new());
+        self.reads.visit(&span, span.rows.clone(), |some| bytes.extend_from_slice(some))?;
+        tensor.floats_from(&bytes).map_err(failed)
     }
 }
 
@@ -45,7 +60,7 @@ impl WeightSource for Weights {
         for piece in pieces[first..].iter().take_while(|piece| piece.first_row < rows.end) {
             let (start, end) = (piece.first_row.max(rows.start), rows.end.min(piece.first_row + piece.rows.len()));
             into[offset(filled)..offset(start)].fill(0);
-            piece.read(matrix, start - piece.first_row, &mut into[offset(start)..offset(end)]).map_err(failed)?;
+            piece.read(&self.reads, matrix, start - piece.first_row, &mut into[offset(start)..offset(end)])?;
             filled = end;
         }
         into[offset(filled)..].fill(0);
@@ -56,44 +71,43 @@ impl WeightSource for Weights {
         let (matrix, pieces) = &self.matrices[matrix.0];
         let mut scales = Vec::with_capacity(matrix.scale_count());
         for piece in pieces {
-            piece.append_scales(matrix.format, &mut scales).map_err(failed)?;
+            let Some(tensor) = &piece.stored.scales else { continue };
+            piece.append_scales(matrix.format, tensor, &self.floats(tensor)?, &mut scales);
         }
         Ok(scales)
     }
 
     fn vector(&self, vector: VectorId) -> Result<Vec<f32>, WeightError> {
-        self.vectors[vector.0].floats().map_err(failed)
+        self.floats(&self.vectors[vector.0])
     }
 }
 
 impl Piece {
+    /// A cut by columns takes whole rows too, since a call for each row is far slower.
+    fn span(&self) -> Span<'_> {
+        let tensor = &self.stored.values;
+        Span { tensor, rows: self.rows.clone(), row_bytes: as_matrix(&tensor.shape)[1] * tensor.dtype.bitsize() / 8 }
+    }
+
     /// Fills whole rows of the matrix, from the piece's row `first` on.
-    fn read(&self, matrix: &Matrix, first: usize, into: &mut [u8]) -> Result<(), CheckpointError> {
-        let (tensor, value_bytes) = (&self.stored.values, matrix.format.value_bytes());
-        let stored_row_bytes = as_matrix(&tensor.shape)[1] * value_bytes;
-        let mut offset = (self.rows.start + first) * stored_row_bytes;
+    fn read(&self, reads: &Reads, matrix: &Matrix, first: usize, into: &mut [u8]) -> Result<(), WeightError> {
+        let (span, first, value_bytes) = (self.span(), self.rows.start + first, matrix.format.value_bytes());
         let wanted = self.cols.start * value_bytes..self.cols.end * value_bytes;
-        if wanted.len() == stored_row_bytes && wanted.len() == matrix.row_bytes() {
-            return tensor.read(offset, into);
+        if wanted.len() == span.row_bytes && wanted.len() == matrix.row_bytes() && !reads.is_shared(&span) {
+            return span.tensor.read(first * span.row_bytes, into).map_err(failed);
         }
-        let mut scratch = Vec::new();
-        for rows in into.chunks_mut(SCRATCH_BYTES.div_ceil(stored_row_bytes) * matrix.row_bytes()) {
-            scratch.resize(rows.len() / matrix.row_bytes() * stored_row_bytes, 0);
-            tensor.read(offset, &mut scratch)?;
-            offset += scratch.len();
-            for (row, stored) in rows.chunks_mut(matrix.row_bytes()).zip(scratch.chunks(stored_row_bytes)) {
+        let mut rows = into.chunks_mut(matrix.row_bytes());
+        reads.visit(&span, first..first + rows.len(), |stored| {
+            for (stored, row) in stored.chunks(span.row_bytes).zip(&mut rows) {
                 row[..wanted.len()].copy_from_slice(&stored[wanted.clone()]);
                 row[wanted.len()..].fill(0);
             }
-        }
-        Ok(())
+        })
     }
 
-    fn append_scales(&self, format: Format, into: &mut Vec<f32>) -> Result<(), CheckpointError> {
-        let Some(tensor) = &self.stored.scales else { return Ok(()) };
-        let scales = tensor.floats()?;
+    fn append_scales(&self, format: Format, tensor: &Tensor, scales: &[f32], into: &mut Vec<f32>) {
         let blocks = |range: &Range<usize>| range.start / SCALE_BLOCK..range.end.div_ceil(SCALE_BLOCK);
-        match (format, scales.as_slice()) {
+        match (format, scales) {
             (Format::Fp8Block, _) => {
                 let width = as_matrix(&tensor.shape)[1];
                 into.extend(blocks(&self.rows).flat_map(|row| &scales[row * width..][blocks(&self.cols)]));
@@ -101,10 +115,9 @@ impl Piece {
             (_, &[for_all_rows]) => into.extend(self.rows.clone().map(|_| for_all_rows)),
             _ => into.extend(&scales[self.rows.clone()]),
         }
-        Ok(())
     }
 }
 
-fn failed(error: CheckpointError) -> WeightError {
+pub(crate) fn failed(error: CheckpointError) -> WeightError {
     WeightError(error.to_string())
 }

@@ -208,8 +208,9 @@ impl Setup {
             let values = vectors.collect::<Result<Vec<_>, _>>()?.into_iter().flatten();
             self.cluster.agree(&[("weights", digest(values.flat_map(f32::to_le_bytes)))])?;
         }
-        let own = ranks.drain(self.cluster.own_ranks(layout.ranks));
-        Ok(own.map(|(program, weights)| (program, Watched(weights, self.progress.clone()))).collect())
+        let mut own = Vec::from_iter(ranks.drain(self.cluster.own_ranks(layout.ranks)));
+        Weights::share_reads(own.iter_mut().map(|(_, weights)| weights).collect());
+        Ok(own.into_iter().map(|(program, weights)| (program, Watched(weights, self.progress.clone()))).collect())
     }
 
     fn start_engine(self: Arc<Self>, device: Device, model: &Model) -> Result<Engine> {
