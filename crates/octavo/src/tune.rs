@@ -32,10 +32,16 @@ pub(crate) fn run(args: &TuneArgs) -> Result<()> {
     let mut config = open(&args.output, tuner.card())?;
     // A path that cannot be written should fail before the timing, not after it.
     save(&args.output, &config)?;
-    let (layers, mut stdout) = (Layer::all(&rank.program), std::io::stdout());
-    for (index, layer) in layers.iter().enumerate() {
+    let (last, mut stdout) = (args.rank.open_last()?, std::io::stdout());
+    let mut layers = Vec::from_iter(Layer::all(&rank.program).into_iter().map(|layer| (layer, &rank.program)));
+    for layer in Layer::all(&last.program) {
+        if layers.iter().all(|known| known.0 != layer) {
+            layers.push((layer, &last.program));
+        }
+    }
+    for (index, (layer, program)) in layers.iter().enumerate() {
         writeln!(stdout, "[{}/{}] {layer}", index + 1, layers.len())?;
-        let sizes = Vec::from_iter(layer.sizes(&rank.program, rank.step_tokens));
+        let sizes = Vec::from_iter(layer.sizes(program, rank.step_tokens));
         for Tuned { tokens, backend, micros, guessed_micros, .. } in tuner.tune(layer, &sizes, &mut config)? {
             let backend = backend.to_string();
             writeln!(stdout, "{tokens:8} tokens  {backend:8} {micros:9.1} us  (best guess {guessed_micros:.1})")?;

@@ -49,10 +49,19 @@ impl RankArgs {
 
     /// As if `--tensor-parallel-size` were `ranks`.
     pub(crate) fn open_among(&self, ranks: usize) -> Result<Rank> {
+        self.open_rank(0, ranks)
+    }
+
+    /// The last GPU's share. Its layers differ where the first has a shared expert to itself, or more of the vocabulary.
+    pub(crate) fn open_last(&self) -> Result<Rank> {
+        self.open_rank(self.tensor_parallel_size - 1, self.tensor_parallel_size)
+    }
+
+    fn open_rank(&self, index: usize, ranks: usize) -> Result<Rank> {
         let draft_tokens = heeding(|findings| self.speculation.draft_tokens(findings))?;
         let model = Model::open(&locate(&self.model, self.revision.as_deref(), Files::Config)?)?;
         let expert_parallel = self.enable_expert_parallel;
-        let program = model.program(Layout { ranks, expert_parallel, draft: draft_tokens > 0 }, 0)?;
+        let program = model.program(Layout { ranks, expert_parallel, draft: draft_tokens > 0 }, index)?;
         let (step_tokens, context_tokens) = (self.max_num_batched_tokens, model.context_tokens());
         Ok(Rank { program, step_tokens, draft_tokens, context_tokens })
     }
