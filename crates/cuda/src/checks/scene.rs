@@ -42,7 +42,7 @@ pub(crate) struct Sequence {
 }
 
 impl<'a> Scene<'a> {
-    pub(super) fn new(card: &'a Card, mut memory: Memory, needs: Needs, seed: u64) -> Result<Self> {
+    pub(crate) fn new(card: &'a Card, mut memory: Memory, needs: Needs, seed: u64) -> Result<Self> {
         let queue = Queue::new(card, Workspace::new(&mut memory, needs)?);
         Ok(Self { queue, memory, rng: fastrand::Rng::with_seed(seed), setup: Vec::new() })
     }

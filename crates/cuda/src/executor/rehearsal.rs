@@ -196,6 +196,11 @@ mod tests {
 
     use super::*;
 
+    const DEEPSEEK: &str = "hidden_size=7168 q_lora_rank=1536 num_attention_heads=16 intermediate_size=2304 \
+                            vocab_size=16160 moe_intermediate_size=256 n_routed_experts=256 num_experts_per_tok=8";
+    const MIXTRAL: &str = "hidden_size=4096 intermediate_size=14336 num_attention_heads=32 num_key_value_heads=8 \
+                           head_dim=128 vocab_size=32000";
+
     /// From one up, and as often small as large.
     fn up_to(rng: &mut fastrand::Rng, most: usize) -> usize {
         ((most + 1) as f64).powf(rng.f64()) as usize
@@ -231,13 +236,32 @@ mod tests {
     }
 
     #[test]
+    fn a_long_context_needs_no_more_scratch_than_a_short_one() {
+        let (card, preferences) = (&Card::named("h100").unwrap(), &Preferences::default());
+        for (name, sizes) in [("deepseek-v3-mini", DEEPSEEK), ("mixtral-mini", MIXTRAL)] {
+            let program = &model(name, sizes).program(Layout::default(), 0).unwrap();
+            let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
+            let [short, long] = [8000, 80_000].map(|context_tokens| {
+                let (page_tokens, vocabulary) = (PAGE_TOKENS, program.vocabulary);
+                let capacity = Capacity {
+                    pages: 0,
+                    page_tokens,
+                    slots: 256,
+                    step_tokens: 8192,
+                    context_tokens,
+                    vocabulary,
+                    draft_tokens: 0,
+                };
+                Rehearsal::new(program, &plan, &capacity).unwrap().needs.scratch_bytes
+            });
+            assert_eq!(long, short, "{name}");
+        }
+    }
+
+    #[test]
     fn no_step_needs_more_than_the_rehearsal_found() {
-        let deepseek = "hidden_size=7168 q_lora_rank=1536 num_attention_heads=16 intermediate_size=2304 vocab_size=16160 \
-                        moe_intermediate_size=256 n_routed_experts=256 num_experts_per_tok=8";
-        let mixtral = "hidden_size=4096 intermediate_size=14336 num_attention_heads=32 num_key_value_heads=8 \
-                       head_dim=128 vocab_size=32000";
         let models =
-            [("deepseek-v3-mini", ""), ("deepseek-v3-mini", deepseek), ("mixtral-mini", ""), ("mixtral-mini", mixtral)];
+            [("deepseek-v3-mini", ""), ("deepseek-v3-mini", DEEPSEEK), ("mixtral-mini", ""), ("mixtral-mini", MIXTRAL)];
         let models = models.map(|(name, sizes)| model(name, sizes));
         let both_ways = |card: Card| [Card { has_cublaslt: true, ..card.clone() }, card];
         let cards = Vec::from_iter(Card::names().filter_map(Card::named).flat_map(both_ways));

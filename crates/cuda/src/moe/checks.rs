@@ -22,12 +22,17 @@ pub(crate) struct Scores {
     pub(crate) logit_centre: f32,
     pub(crate) bias_centre: f32,
     pub(crate) bias_spread: f32,
+    /// The experts are dealt out like cards, so that all get the same number of tokens.
+    pub(crate) dealt: bool,
 }
 
 impl Scores {
     /// A bias this large loses the scores' low bits unless everything stays f32. Its small spread loads the experts
     /// evenly, as a trained one does.
-    pub(crate) const EVEN: Self = Self { logit_centre: 0.0, bias_centre: 40.0, bias_spread: 0.004 };
+    pub(crate) const EVEN: Self = Self { logit_centre: 0.0, bias_centre: 40.0, bias_spread: 0.004, dealt: false };
+    /// As a rank finds them that holds only some of the experts.
+    pub(crate) const UNEVEN: Self = Self { bias_spread: 0.05, ..Self::EVEN };
+    pub(crate) const DEALT: Self = Self { dealt: true, ..Self::EVEN };
 }
 
 impl RandomRouter {
@@ -44,7 +49,10 @@ impl RandomRouter {
         let choices: Vec<_> = (0..1 << 12).map(|_| with_round_score(around(scores.logit_centre, 2.5))).collect();
         let bias = (routing.scoring != Scoring::Softmax)
             .then(|| (0..routing.experts).map(|_| around(scores.bias_centre, scores.bias_spread)).collect::<Vec<_>>());
-        let logits: Vec<_> = (0..tokens * stride).map(|_| choices[scene.rng.usize(..choices.len())]).collect();
+        let mut logits: Vec<_> = (0..tokens * stride).map(|_| choices[scene.rng.usize(..choices.len())]).collect();
+        if scores.dealt {
+            deal(&mut scene.rng, routing, logits.chunks_mut(stride));
+        }
         let positions: Vec<i32> = (0..tokens).map(|token| if Some(token) == padding { -1 } else { 0 }).collect();
         let router = Router {
             routing,
@@ -68,6 +76,20 @@ impl RandomRouter {
         let routed =
             chosen.into_iter().map(|(expert, weight)| (held.contains(&expert).then(|| expert - held.start), weight));
         routed.chain((0..*shared).map(|index| (Some(held.len() + index), 1.0))).collect()
+    }
+}
+
+/// Raises each token's hand of experts above the rest, and shuffles them all again when they run out.
+fn deal<'a>(rng: &mut fastrand::Rng, routing: Routing, tokens: impl Iterator<Item = &'a mut [f32]>) {
+    let mut deck = Vec::new();
+    for logits in tokens {
+        if deck.len() < routing.top_k {
+            deck = Vec::from_iter(0..routing.experts);
+            rng.shuffle(&mut deck);
+        }
+        for expert in deck.split_off(deck.len() - routing.top_k) {
+            logits[expert] = with_round_score(4.0 + rng.f32());
+        }
     }
 }
 
@@ -100,7 +122,7 @@ pub(crate) fn cases(_card: &Card) -> Vec<Case> {
     ];
     let scores = [
         ("a bias near 40", Scores { bias_spread: 0.3, ..Scores::EVEN }),
-        ("all scores negative", Scores { logit_centre: -4.0, bias_centre: -2.0, bias_spread: 0.05 }),
+        ("all scores negative", Scores { logit_centre: -4.0, bias_centre: -2.0, bias_spread: 0.05, dealt: false }),
     ];
     let mut cases = Vec::new();
     for (size, model, routing, held, shared, tokens) in models {
@@ -162,4 +184,31 @@ fn judge_groups(read: &Reader, routes: Routes, groups: Groups) -> Result<()> {
         && pairs.iter().filter(|&&pair| pair != -1).count() == routed
         && tiles.iter().map(|tile| tile[1] as usize).sum::<usize>() == routed;
     whole.then_some(()).ok_or_else(|| Error::Wrong("the pairs are not sorted into their experts' tiles".into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::Memory;
+    use crate::queue::Needs;
+
+    /// The fewest and the most tokens that one of DeepSeek's experts gets, where the mean is 256.
+    fn extreme_loads(scores: Scores) -> (usize, usize) {
+        let scoring = Scoring::GroupedSigmoid { groups: 1, kept_groups: 1, normalise: true, scale: 2.5 };
+        let (card, routing) = (Card::named("h100").unwrap(), Routing { experts: 256, top_k: 8, scoring });
+        let mut scene = Scene::new(&card, Memory::dry(), Needs::default(), 0).unwrap();
+        let random = RandomRouter::new(&mut scene, routing, (0..256, 0), (8192, None), scores).unwrap();
+        let mut loads = [0; 256];
+        (0..8192).flat_map(|token| random.expected(token)).for_each(|(expert, _)| loads[expert.unwrap()] += 1);
+        (loads.into_iter().min().unwrap(), loads.into_iter().max().unwrap())
+    }
+
+    #[test]
+    fn synthetic_routing_spreads_its_tokens_as_it_claims() {
+        assert_eq!(extreme_loads(Scores::DEALT), (256, 256));
+        let (fewest, most) = extreme_loads(Scores::EVEN);
+        assert!(fewest > 160 && most < 352, "{fewest} to {most}");
+        let (fewest, most) = extreme_loads(Scores::UNEVEN);
+        assert!(fewest < 64 && (512..2048).contains(&most), "{fewest} to {most}");
+    }
 }

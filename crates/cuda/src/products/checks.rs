@@ -20,10 +20,30 @@ pub(crate) fn case(name: String, size: Size, layer: Layer, tokens: usize, choice
         Layer::Logits(matrix) => logits(scene, choice, tokens, matrix),
         Layer::Mlp { gate_up, down } => mlp(scene, choice, tokens, [gate_up, down]),
         Layer::Experts { gate_up, down, routed, top_k, shared } => {
-            // The kind of scoring does not reach the products; routing has its own checks.
-            let scoring = Scoring::GroupedSigmoid { groups: 1, kept_groups: 1, normalise: true, scale: 2.5 };
-            experts(scene, choice, tokens, [gate_up, down], Routing { experts: routed, top_k, scoring }, shared)
+            experts(scene, choice, tokens, [gate_up, down], any_routing(routed, top_k), shared)
         }
+    })
+}
+
+/// The kind of scoring does not reach the products; routing has its own checks.
+fn any_routing(experts: usize, top_k: usize) -> Routing {
+    Routing {
+        experts,
+        top_k,
+        scoring: Scoring::GroupedSigmoid { groups: 1, kept_groups: 1, normalise: true, scale: 2.5 },
+    }
+}
+
+/// Every tile of tokens is full, as in the figures that are published for grouped products.
+fn equally_loaded(card: &Card) -> impl Iterator<Item = Case> {
+    super::shapes::equally_loaded().into_iter().filter_map(|(layer, tokens)| {
+        let Layer::Experts { gate_up, down, routed, top_k, shared } = layer else { return None };
+        let choice = *Backend::DeepGemm.candidates(card, &layer, tokens).first()?;
+        let name = format!("deepgemm experts DeepSeek, {routed} with {} tokens each", tokens * top_k / routed);
+        let (routing, matrices) = (any_routing(routed, top_k), [gate_up, down]);
+        Some(Case::new(name, Size::Timed, move |scene| {
+            scored_experts(scene, choice, tokens, matrices, (routing, Scores::DEALT), shared)
+        }))
     })
 }
 
@@ -50,6 +70,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
             cases.push(Case::new(name, size, move |scene| normed(scene, choice, tokens, matrix)));
         }
     }
+    cases.extend(equally_loaded(card));
     cases
 }
 
@@ -232,11 +253,21 @@ pub(crate) fn experts(
     routing: Routing,
     shared: usize,
 ) -> Result<Trial> {
+    let scores = if matrices[0].groups - shared < routing.experts { Scores::UNEVEN } else { Scores::EVEN };
+    scored_experts(scene, choice, tokens, matrices, (routing, scores), shared)
+}
+
+fn scored_experts(
+    scene: &mut Scene,
+    choice: Choice,
+    tokens: usize,
+    matrices: [Matrix; 2],
+    (routing, scores): (Routing, Scores),
+    shared: usize,
+) -> Result<Trial> {
     let operand = Operand::new(scene, choice, tokens, matrices[0])?;
     let weights = [scene.random_weight(matrices[0])?, scene.random_weight(matrices[1])?];
     let held = matrices[0].groups - shared;
-    // A rank that holds only some of the experts finds them unevenly loaded.
-    let scores = if held < routing.experts { Scores { bias_spread: 0.05, ..Scores::EVEN } } else { Scores::EVEN };
     let padding = (!tokens.is_power_of_two()).then_some(tokens / 2);
     let random = RandomRouter::new(
         scene,

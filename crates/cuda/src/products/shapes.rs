@@ -55,10 +55,14 @@ pub(super) fn all() -> Vec<Shape> {
         ),
         ("experts DeepSeek, 32 whole", experts([32, 256, 8, 1], 7168, 2048, Fp8Block), sizes(&[8192], &[1, 17, 1001])),
         ("experts DeepSeek, 32 of 32", experts([32, 32, 8, 0], 7168, 2048, Fp8Block), sizes(&[4096], &[])),
-        ("experts DeepSeek, all of 32", experts([32, 32, 32, 0], 7168, 2048, Fp8Block), sizes(&[1024], &[])),
         ("experts Mixtral", experts([8, 8, 2, 0], 4096, 14336, Fp8Row), sizes(&[1, 8, 32, 128, 1024, 8192], &[3])),
         ("experts Granite", experts([32, 32, 8, 0], 1024, 512, Bf16), sizes(&[], &[1, 5, 33, 1001])),
     ]
+}
+
+/// Each with its number of tokens.
+pub(super) fn equally_loaded() -> [(Layer, usize); 2] {
+    [(experts([32, 32, 8, 0], 7168, 2048, Fp8Block), 4096), (experts([256, 256, 8, 0], 7168, 256, Fp8Block), 8192)]
 }
 
 fn matrix(groups: usize, rows: usize, cols: usize, format: Format) -> Matrix {
