@@ -152,7 +152,7 @@ class Stream {
     __syncthreads();
     for (int i = threadIdx.x; i < RESULTS; i += THREADS) {
       const int token = i / BLOCK_PAIRS, pair = i % BLOCK_PAIRS;
-      const float2* first = warp_sums(pair / WARP_PAIRS * SUMMED) + token * WARP_PAIRS + pair % WARP_PAIRS;
+      const float2* first = warp_sums(pair / WARP_PAIRS * SUMMED) + place_of(token, pair % WARP_PAIRS);
       const float2 sums = add_up<SUMMED, RING_BYTES / sizeof(float2)>(first);
       if constexpr (CLUSTER == 1) {
         store(token, pair, sums);
@@ -167,6 +167,20 @@ class Stream {
         const int result = rank_in_cluster() * SHARE + i;
         store(result / BLOCK_PAIRS, result % BLOCK_PAIRS, add_up<CLUSTER, SHARE>(shared->inbox + i));
       }
+    }
+  }
+
+  // In place of `finish` where no sums are added: this warp writes its own to the first `tokens` rows, four at a time.
+  static INLINE void store_unsplit(bf16* rows, int first_pair, int tokens) {
+    __syncwarp();
+#pragma unroll 2
+    for (int i = 4 * lane_id(); i < tokens * WARP_PAIRS; i += 4 * 32) {
+      const int token = i / WARP_PAIRS, pair = i % WARP_PAIRS;
+      const float4* sums = (const float4*)(warp_sums(threadIdx.x / 32) + place_of(token, pair));
+      const float4 low = sums[0], high = sums[1];
+      bf16* to = rows + token * N + row_of(first_pair, 0) + pair;
+      *(uint2*)to = {pack(low.x, low.z), pack(high.x, high.z)};
+      *(uint2*)(to + SIDE_ROWS) = {pack(low.y, low.w), pack(high.y, high.w)};
     }
   }
 
@@ -265,6 +279,9 @@ class Stream {
   // float2 [TOKENS, WARP_PAIRS], over the warp's ring.
   static INLINE float2* warp_sums(int warp) { return (float2*)shared->rings[warp]; }
 
+  // Runs of four pairs trade places, or a quad's stores would all meet in one bank.
+  static INLINE int place_of(int token, int pair) { return token * WARP_PAIRS + (pair ^ token / 2 * 4 % WARP_PAIRS); }
+
   INLINE void leave_sums() {
     const int first_token = lane_id() % 4 * 2;
 #pragma unroll
@@ -284,7 +301,7 @@ class Stream {
 #pragma unroll
         for (int i = 0; i < lesser(TOKENS, 2); ++i) {
           const int token = 8 * n + first_token + i;
-          if (token < TOKENS) ((float2*)ring.stages)[token * WARP_PAIRS + 8 * tile + lane_id() / 4] = {c[i], c[2 + i]};
+          if (token < TOKENS) ((float2*)ring.stages)[place_of(token, 8 * tile + lane_id() / 4)] = {c[i], c[2 + i]};
         }
       }
     }

@@ -31,6 +31,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   if (!GATED) wait_for_inputs(), stream.request_inputs();
   stream.multiply();
 
+  if (!GATED && SUMMED == 1 && N % (2 * BLOCK_PAIRS) == 0) {
+    return Stream::store_unsplit(out + i64(first_row) * N, first + warp * WARP_PAIRS, rows);
+  }
   if (threadIdx.x < TOKENS) tile_pairs[threadIdx.x] = own_pair, gains[threadIdx.x] = own_gain;
   Stream::finish([&](int row, int pair, float2 sums) {
     if (row >= rows) return;

@@ -65,7 +65,10 @@ pub(crate) fn candidates(card: &Card, layer: &Layer, tokens: usize) -> Vec<Choic
             // Room for an expert that gets twice its share, so that few are read twice.
             let tile_tokens = (2 * tokens * top_k / routed).next_power_of_two().clamp(8, MAX_TOKENS);
             let tile_tokens = tile_tokens.min(tokens.next_power_of_two()).max(2);
-            let sorted = |matrix| product(matrix, tile_tokens, pairs.min(gate_up.groups), 1).tiles();
+            let sorted = |matrix| {
+                let product = product(matrix, tile_tokens, pairs.min(gate_up.groups), 1);
+                if tokens * top_k >= 2 * MAX_TOKENS * routed { product.crowded_tiles() } else { product.tiles() }
+            };
             let by_expert = vary_each(&sorted(gate_up), &sorted(down));
             match tokens * top_k {
                 _ if tokens == 1 && !by_token.is_empty() => by_token,
@@ -155,8 +158,21 @@ impl Product<'_> {
             (2 * rows, warps, 2 * ring),
             (rows, warps / 2, ring / 2),
         ];
+        self.distinct(&neighbours)
+    }
+
+    /// Where an expert has several tiles of tokens, its weights come from L2 and what counts is to keep the SMs busy.
+    /// Small blocks share one, and those whose rows are short leave their sums unsplit.
+    fn crowded_tiles(&self) -> Vec<Tile> {
+        let warps = if steps(&self.matrix) <= 4 { 2 } else { 4 };
+        let ring = warps * (16 << 10);
+        self.distinct(&[(128, warps, ring), (128, warps, ring / 2), (256, 2 * warps, 2 * ring), (64, 8, ring)])
+    }
+
+    /// From each one's rows, warps and bytes of ring.
+    fn distinct(&self, wishes: &[(usize, usize, usize)]) -> Vec<Tile> {
         let mut tiles = Vec::new();
-        for tile in neighbours.into_iter().filter_map(|(rows, warps, ring)| self.tile(rows, warps, ring)) {
+        for tile in wishes.iter().copied().filter_map(|(rows, warps, ring)| self.tile(rows, warps, ring)) {
             if !tiles.contains(&tile) {
                 tiles.push(tile);
             }
