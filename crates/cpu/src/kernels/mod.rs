@@ -9,6 +9,8 @@ pub(crate) mod attend;
 #[cfg(target_arch = "x86_64")]
 mod bf16_dot;
 pub(crate) mod elementwise;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 pub(crate) mod packed;
 pub(crate) mod panel;
 mod vector;
@@ -30,8 +32,9 @@ pub(crate) struct Isa(Level);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Level {
-    /// What the build targets: NEON on Arm.
     Portable,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "x86_64")]
@@ -63,7 +66,9 @@ impl Isa {
             let bf16 = avx512 && is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vbmi");
             [(true, Level::Portable), (avx2, Level::Avx2), (avx512, Level::Avx512), (bf16, Level::Avx512Bf16)]
         };
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        let levels = [(true, Level::Portable), (std::arch::is_aarch64_feature_detected!("neon"), Level::Neon)];
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let levels = [(true, Level::Portable)];
         levels.into_iter().filter_map(|(present, level)| present.then_some(Self(level))).collect()
     }
@@ -74,8 +79,9 @@ impl Isa {
 
     pub(crate) fn name(self) -> &'static str {
         match self.0 {
-            Level::Portable if cfg!(target_arch = "aarch64") => "NEON",
             Level::Portable => "portable code",
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => "NEON",
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => "AVX2",
             #[cfg(target_arch = "x86_64")]
@@ -86,6 +92,12 @@ impl Isa {
     }
 
     fn run(self, kernel: impl Kernel) {
+        #[cfg(target_arch = "aarch64")]
+        #[target_feature(enable = "neon")]
+        fn neon(kernel: impl Kernel) {
+            kernel.run::<neon::Neon>();
+        }
+
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx2,fma")]
         fn avx2(kernel: impl Kernel) {
@@ -101,6 +113,9 @@ impl Isa {
         match self.0 {
             Level::Portable => kernel.run::<Portable>(),
             // SAFETY: `available` found these features.
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => unsafe { neon(kernel) },
+            // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { avx2(kernel) },
             // SAFETY: as above.

@@ -1,4 +1,4 @@
-//! Stored numbers as a lane holds them, widened to f32 by steps that every vector unit has.
+//! Stored numbers as a lane holds them, widened to f32.
 
 use bytemuck::{Pod, Zeroable, cast_ref};
 use half::bf16;
@@ -80,7 +80,7 @@ impl Packed for F16Pair {
 
     #[inline(always)]
     fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
-        widen_top::<V, 5, 10>(V::load(cast_ref(line)).shift_left(16 - 16 * index as u32))
+        V::load(cast_ref(line)).shift_left(16 - 16 * index as u32).widen_top::<5, 10>()
     }
 }
 
@@ -89,20 +89,8 @@ impl Packed for Fp8Quad {
 
     #[inline(always)]
     fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
-        widen_top::<V, 4, 3>(V::load(cast_ref(line)).shift_left(24 - 8 * index as u32))
+        V::load(cast_ref(line)).shift_left(24 - 8 * index as u32).widen_top::<4, 3>()
     }
-}
-
-/// The finite number in the top of each word. No step meets a subnormal f32, which some CPUs handle very slowly.
-#[inline(always)]
-fn widen_top<V: Vector, const EXPONENT: u32, const MANTISSA: u32>(words: V) -> V {
-    let rebias = const { (128 - (1 << (EXPONENT - 1))) << 23 };
-    let fields = const { ((1 << (EXPONENT + MANTISSA)) - 1) << (23 - MANTISSA) };
-    let as_normal = words.shift_right(8 - EXPONENT).and(V::splat(fields)).add_integers(V::splat(rebias));
-    // A subnormal has no leading one. Taking it away gives the smaller result for subnormals alone.
-    let smallest_normal = f32::from_bits(rebias + (1 << 23));
-    let as_subnormal = as_normal.multiply_add(V::splat(2f32.to_bits()), V::splat((-smallest_normal).to_bits()));
-    as_subnormal.min(as_normal).or(words.and(V::splat(1 << 31)))
 }
 
 #[cfg(test)]
@@ -111,10 +99,16 @@ mod tests {
     use octavo_ops::reference::decode_e4m3;
 
     use super::*;
-    use crate::kernels::vector::Portable;
+    use crate::kernels::{Isa, Kernel};
 
-    fn second<P: Packed>(packed: P) -> f32 {
-        P::widen::<Portable>(&[packed; LANES], 1).floats()[0]
+    /// Checks the second value of a word.
+    struct Second<P>(P, f32);
+
+    impl<P: Packed> Kernel for Second<P> {
+        #[inline(always)]
+        fn run<V: Vector>(self) {
+            assert_eq!(P::widen::<V>(&[self.0; LANES], 1).floats(), [self.1; LANES]);
+        }
     }
 
     #[test]
@@ -128,11 +122,13 @@ mod tests {
 
     #[test]
     fn every_finite_number_widens_exactly_beside_any_neighbours() {
-        for byte in (0..=u8::MAX).filter(|&byte| decode_e4m3(byte).is_finite()) {
-            assert_eq!(second(Fp8Quad(u32::from_le_bytes([0xFF, byte, 0xFF, 0xFF]))), decode_e4m3(byte));
-        }
-        for number in (0..=u16::MAX).map(f16::from_bits).filter(|number| number.is_finite()) {
-            assert_eq!(second(F16Pair(u32::from(number.to_bits()) << 16 | 0xFFFF)), number.to_f32());
+        for isa in Isa::available() {
+            for byte in (0..=u8::MAX).filter(|&byte| decode_e4m3(byte).is_finite()) {
+                isa.run(Second(Fp8Quad(u32::from_le_bytes([0xFF, byte, 0xFF, 0xFF])), decode_e4m3(byte)));
+            }
+            for number in (0..=u16::MAX).map(f16::from_bits).filter(|number| number.is_finite()) {
+                isa.run(Second(F16Pair(u32::from(number.to_bits()) << 16 | 0xFFFF), number.to_f32()));
+            }
         }
     }
 }

@@ -14,13 +14,11 @@ pub(crate) trait Vector: Copy {
     fn floats(self) -> Lanes;
 
     fn shift_left(self, bits: u32) -> Self;
-    fn shift_right(self, bits: u32) -> Self;
     fn and(self, other: Self) -> Self;
-    fn or(self, other: Self) -> Self;
-    fn add_integers(self, other: Self) -> Self;
-    fn min(self, other: Self) -> Self;
     /// `self * factor + term`.
     fn multiply_add(self, factor: Self, term: Self) -> Self;
+    /// The finite number in the top of each word. No step meets a subnormal f32, which some CPUs handle very slowly.
+    fn widen_top<const EXPONENT: u32, const MANTISSA: u32>(self) -> Self;
 
     /// Asks for memory that will be read soon. The address need not be valid.
     fn prefetch<T>(_: *const T) {}
@@ -28,6 +26,26 @@ pub(crate) trait Vector: Copy {
     #[inline(always)]
     fn load_floats(floats: &Lanes) -> Self {
         Self::load(bytemuck::cast_ref(floats))
+    }
+}
+
+/// What [`Vector::widen_top`] takes where no instruction does the widening.
+pub(super) trait Fields: Vector {
+    fn shift_right(self, bits: u32) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn add_integers(self, other: Self) -> Self;
+    fn min(self, other: Self) -> Self;
+
+    #[inline(always)]
+    fn widen_by_fields<const EXPONENT: u32, const MANTISSA: u32>(self) -> Self {
+        let rebias = const { (128 - (1 << (EXPONENT - 1))) << 23 };
+        let fields = const { ((1 << (EXPONENT + MANTISSA)) - 1) << (23 - MANTISSA) };
+        let as_normal = self.shift_right(8 - EXPONENT).and(Self::splat(fields)).add_integers(Self::splat(rebias));
+        // A subnormal has no leading one. Taking it away gives the smaller result for subnormals alone.
+        let smallest_normal = f32::from_bits(rebias + (1 << 23));
+        let as_subnormal =
+            as_normal.multiply_add(Self::splat(2f32.to_bits()), Self::splat((-smallest_normal).to_bits()));
+        as_subnormal.min(as_normal).or(self.and(Self::splat(1 << 31)))
     }
 }
 
@@ -51,7 +69,7 @@ impl Portable {
 }
 
 impl Vector for Portable {
-    const TILE: usize = if cfg!(target_arch = "aarch64") { 2 } else { 1 };
+    const TILE: usize = 1;
 
     #[inline(always)]
     fn load(words: &[u32; LANES]) -> Self {
@@ -79,13 +97,26 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn shift_right(self, bits: u32) -> Self {
-        self.each(|_, word| word >> bits)
+    fn and(self, other: Self) -> Self {
+        self.each(|lane, word| word & other.0[lane])
     }
 
     #[inline(always)]
-    fn and(self, other: Self) -> Self {
-        self.each(|lane, word| word & other.0[lane])
+    fn multiply_add(self, factor: Self, term: Self) -> Self {
+        // Where the build's target has no fused instruction, `mul_add` is a slow library call.
+        self.each(|lane, _| (self.float(lane) * factor.float(lane) + term.float(lane)).to_bits())
+    }
+
+    #[inline(always)]
+    fn widen_top<const EXPONENT: u32, const MANTISSA: u32>(self) -> Self {
+        self.widen_by_fields::<EXPONENT, MANTISSA>()
+    }
+}
+
+impl Fields for Portable {
+    #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        self.each(|_, word| word >> bits)
     }
 
     #[inline(always)]
@@ -101,14 +132,5 @@ impl Vector for Portable {
     #[inline(always)]
     fn min(self, other: Self) -> Self {
         self.each(|lane, word| if self.float(lane) < other.float(lane) { word } else { other.0[lane] })
-    }
-
-    #[inline(always)]
-    fn multiply_add(self, factor: Self, term: Self) -> Self {
-        self.each(|lane, _| {
-            let (a, b, c) = (self.float(lane), factor.float(lane), term.float(lane));
-            // Where the build's target has no fused instruction, `mul_add` is a slow library call.
-            if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c }.to_bits()
-        })
     }
 }

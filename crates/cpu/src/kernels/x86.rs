@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::vector::Vector;
+use super::vector::{Fields, Vector};
 use super::{LANES, Lanes};
 
 /// `$body` for each of a vector's registers.
@@ -60,13 +60,34 @@ macro_rules! vector {
             }
 
             #[inline(always)]
-            fn shift_right(self, bits: u32) -> Self {
-                each!($registers, |at| $srl(self.0[at], Self::splat(bits).0[at]))
+            fn and(self, other: Self) -> Self {
+                each!($registers, |at| $and(self.0[at], other.0[at]))
             }
 
             #[inline(always)]
-            fn and(self, other: Self) -> Self {
-                each!($registers, |at| $and(self.0[at], other.0[at]))
+            fn multiply_add(self, factor: Self, term: Self) -> Self {
+                let (a, b, c) = (self.as_floats(), factor.as_floats(), term.as_floats());
+                each!($registers, |at| transmute::<$float, $integer>($fmadd(a[at], b[at], c[at])))
+            }
+
+            #[inline(always)]
+            fn widen_top<const EXPONENT: u32, const MANTISSA: u32>(self) -> Self {
+                self.widen_by_fields::<EXPONENT, MANTISSA>()
+            }
+
+            #[inline(always)]
+            fn prefetch<T>(address: *const T) {
+                for offset in (0..size_of::<T>()).step_by(64) {
+                    // SAFETY: every x86-64 CPU has it, and it cannot fault.
+                    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_byte_add(offset).cast()) }
+                }
+            }
+        }
+
+        impl Fields for $name {
+            #[inline(always)]
+            fn shift_right(self, bits: u32) -> Self {
+                each!($registers, |at| $srl(self.0[at], Self::splat(bits).0[at]))
             }
 
             #[inline(always)]
@@ -83,20 +104,6 @@ macro_rules! vector {
             fn min(self, other: Self) -> Self {
                 let (a, b) = (self.as_floats(), other.as_floats());
                 each!($registers, |at| transmute::<$float, $integer>($min(a[at], b[at])))
-            }
-
-            #[inline(always)]
-            fn multiply_add(self, factor: Self, term: Self) -> Self {
-                let (a, b, c) = (self.as_floats(), factor.as_floats(), term.as_floats());
-                each!($registers, |at| transmute::<$float, $integer>($fmadd(a[at], b[at], c[at])))
-            }
-
-            #[inline(always)]
-            fn prefetch<T>(address: *const T) {
-                for offset in (0..size_of::<T>()).step_by(64) {
-                    // SAFETY: every x86-64 CPU has it, and it cannot fault.
-                    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_byte_add(offset).cast()) }
-                }
             }
         }
     };
