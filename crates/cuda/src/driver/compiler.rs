@@ -95,8 +95,9 @@ impl Compiler {
 
     /// The assembler may spill so that an SM holds one more block. A second try forbids that trade.
     pub(crate) fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
-        // These were tuned with it, and spill only outside their main loops.
-        let may_trade = self.capability == 90 && kernel.file.starts_with("moe/latency/");
+        // The experts' first products were tuned with it, and spill only outside their main loops.
+        let is_gated = kernel.file.starts_with("moe/latency/") && kernel.constants.contains(&("GATED", 1));
+        let may_trade = self.capability == 90 && is_gated;
         match self.compile_with(kernel, None)? {
             compiled if may_trade || compiled.reported(" bytes spill stores").unwrap_or(0) == 0 => Ok(compiled),
             _ => self.compile_with(kernel, Some("--ptxas-options=--minnctapersm=1")),

@@ -19,9 +19,6 @@ use crate::driver::Compiler;
 use crate::executor::{Settings, planned_launches};
 use crate::launch::Launch;
 
-/// Beside each file's largest variant, one in this many is compiled. `OCTAVO_COMPILE_ALL=1` compiles them all.
-const SAMPLE_EVERY: usize = 20;
-
 /// The shapes of `tests/yardstick/make_checkpoint.py`, as changes to a mini model's config.
 fn yardstick_shapes() -> [(&'static str, Value); 5] {
     let deepseek = |heads, dense, expert, vocabulary| {
@@ -93,18 +90,6 @@ fn launches(card: &Card, programs: &[Program]) -> Vec<Launch> {
     launches
 }
 
-/// One file's variants for one architecture, by name.
-type Variants<'a> = BTreeMap<String, (&'a Card, Launch)>;
-
-/// Each `turn` takes another sample, so that architectures do not all try the same variants.
-fn sample<'a>(variants: &'a Variants, turn: usize) -> impl Iterator<Item = &'a (&'a Card, Launch)> {
-    let every = if std::env::var_os("OCTAVO_COMPILE_ALL").is_some() { 1 } else { SAMPLE_EVERY };
-    let sizes = variants.values().map(|(_, launch)| (launch.shared_bytes, launch.threads));
-    let largest = sizes.enumerate().max_by_key(|&(_, size)| size).unwrap().0;
-    let is_chosen = move |index: usize| index == largest || (index + 7 * turn + 1).is_multiple_of(every);
-    variants.values().enumerate().filter(move |&(index, _)| is_chosen(index)).map(|(_, variant)| variant)
-}
-
 /// No card has run the tcgen05 kernels, so their machine code is held to what it must contain.
 fn missing_instruction(card: &Card, launch: &Launch, cubin: &[u8]) -> Option<&'static str> {
     let code = (card.has_tensor_memory() && launch.kernel.file.contains("deepgemm")).then(|| Assembly::of(cubin))?;
@@ -139,20 +124,19 @@ fn every_kernel_compiles_and_fits_on_every_card() {
     let programs = Vec::from_iter(yardstick_shapes().map(program).into_iter().chain([first_rank(whole_deepseek, 8)]));
     let both_ways = |card: Card| [Card { has_cublaslt: true, ..card.clone() }, card];
     let cards = Vec::from_iter(Card::names().filter_map(Card::named).flat_map(both_ways));
-    let mut variants = BTreeMap::<_, Variants>::new();
+    let mut variants = BTreeMap::new();
     for card in &cards {
         let target = Compiler::target(card.capability, Compiler::new(card.capability).unwrap().version);
         for launch in launches(card, &programs) {
-            let of_file = variants.entry((launch.kernel.file, target.clone())).or_default();
-            of_file.insert(launch.kernel.to_string(), (card, launch));
+            variants.insert((launch.kernel.to_string(), target.clone()), (card, launch));
         }
     }
-    let is_used = |file: &&str| variants.keys().any(|(used, _)| used == file);
+    let is_used = |file: &&str| variants.values().any(|(_, launch)| launch.kernel.file == *file);
     let unused: Vec<_> = Compiler::kernel_files().filter(|file| !is_used(file)).collect();
     assert_eq!(unused, ["check/read_memory.cu"], "every other kernel is in a plan, or has a check at real shapes");
 
-    let chosen: Vec<_> = variants.values().enumerate().flat_map(|(turn, of_file)| sample(of_file, turn)).collect();
-    let faults: Vec<_> = chosen.par_iter().with_max_len(1).filter_map(|(card, launch)| fault(card, launch)).collect();
-    println!("compiled {} of {} kernels", chosen.len(), variants.values().map(BTreeMap::len).sum::<usize>());
+    let variants = Vec::from_iter(variants.into_values());
+    let faults: Vec<_> = variants.par_iter().with_max_len(1).filter_map(|(card, launch)| fault(card, launch)).collect();
+    println!("compiled {} kernels", variants.len());
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
