@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, nargs="+", default=[8192, 100], help="tokens in a step")
     parser.add_argument("--clients", type=int, default=48)
     parser.add_argument("--prompt-tokens", type=int, default=700)
-    parser.add_argument("--output-tokens", type=int, default=140)
+    parser.add_argument("--output-tokens", type=int, default=400)
     words = sys.argv[1:]
     end = words.index("--") if "--" in words else len(words)
     args = parser.parse_args(words[:end], argparse.Namespace(serve_flags=words[end + 1 :]))
