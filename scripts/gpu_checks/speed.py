@@ -11,8 +11,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .rig import MODEST, YARDSTICK, Line, Rig, complete, first_drafts_accepted, last_line
+from .rig import YARDSTICK, Line, Rig, complete, first_drafts_accepted, last_line
 
+CONTEXT = ["--max-model-len", "16384"]
 DRAFT = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}']
 DRAFT_LAYER = {"deepseek-v3-rank": ["--set", '{"num_nextn_predict_layers": 1}']}
 LEAST_SHARE_OF_DISK = 0.8
@@ -31,7 +32,7 @@ def agents_turn(rig: Rig, name: str, folder: Path) -> Line:
 
 
 def measure(rig: Rig, name: str, folder: Path, flags: list[str], cases: list[str]) -> list[Line]:
-    with rig.start(name, folder, ["--max-model-len", "16384", *flags]) as server:
+    with rig.start(name, folder, CONTEXT + flags) as server:
         url = rig.url_when_ready(name, server)
         passed, output = rig.run(name, sys.executable, YARDSTICK / "load.py", "--url", url, *cases)
         results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
@@ -56,7 +57,7 @@ def start_with_empty_caches(rig: Rig, name: str, folder: Path) -> Line:
         under = ["env", f"OCTAVO_CACHE_DIR={empty}/octavo", f"CUDA_CACHE_PATH={empty}/driver"]
         times = []
         for _ in range(2):
-            with rig.serve(name, folder, ["--max-model-len", "16384"], under):
+            with rig.serve(name, folder, CONTEXT, under):
                 times.append(readiness(rig, name))
     return Line(name, True, f"{times[0]} with empty caches, and then {times[1]}")
 
@@ -107,7 +108,7 @@ def cold_files(rig: Rig, name: str) -> list[Line]:
         files = sorted(folder.glob("*.safetensors"))
         forget(files)
         disk = disk_rate(files)
-        with rig.serve(name, folder, MODEST):
+        with rig.serve(name, folder, CONTEXT):
             time_taken, unit = re.findall(r"weights loaded in ([\d.]+)(m?s)", rig.server_log(name))[0]
         loading = sum(file.stat().st_size for file in files) / float(time_taken) * (1e3 if unit == "ms" else 1)
     result = f"{loading / 1e9:.2f} GB/s, where the disk gives {disk / 1e9:.2f}"
