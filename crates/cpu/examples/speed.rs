@@ -31,15 +31,22 @@ fn main() -> Result<(), Box<dyn Error>> {
     let probe = vec![1u64; PROBE_BYTES / size_of::<u64>()];
     println!("prefill tok/s  decode tok/s  decode GB/s  memory GB/s");
     for _ in 0..ROUNDS {
-        let (prefill, decode) = time_sequence(&mut executor)?;
-        let (prefill, memory) = (PROMPT_TOKENS as f64 / prefill, PROBE_BYTES as f64 / time_reading(&probe));
+        let Seconds { prefill, decode, reading } = time_sequence(&mut executor, &probe)?;
+        let (prefill, memory) = (PROMPT_TOKENS as f64 / prefill, PROBE_BYTES as f64 / reading);
         println!("{prefill:13.0}  {:12.1}  {:11.1}  {:11.1}", 1.0 / decode, step_bytes / decode / 1e9, memory / 1e9);
     }
     Ok(())
 }
 
-/// The seconds of the prefill, and of the median decode step.
-fn time_sequence(executor: &mut CpuExecutor) -> Result<(f64, f64), DeviceError> {
+/// All but the prefill's are medians.
+struct Seconds {
+    prefill: f64,
+    decode: f64,
+    reading: f64,
+}
+
+/// A shared machine's memory rate changes from second to second, so the probe is read after each decode step.
+fn time_sequence(executor: &mut CpuExecutor, probe: &[u64]) -> Result<Seconds, DeviceError> {
     let capacity = executor.capacity();
     let mut time = |admitted, new_pages, work| {
         let start = Instant::now();
@@ -51,21 +58,24 @@ fn time_sequence(executor: &mut CpuExecutor) -> Result<(f64, f64), DeviceError> 
         Admission { slot: 0, tokens: tokens.clone().into(), prompt_len: tokens.len(), sampling: Default::default() };
     let pages = (0..capacity.pages_for(capacity.context_tokens) as u32).collect();
     let prefill = time(vec![admission], pages, Work::Prefill { start: 0, tokens, next: None, score: None })?;
-    let positions = PROMPT_TOKENS..capacity.context_tokens;
-    let steps = positions.map(|max_position| time(Vec::new(), Vec::new(), Work::Decode { max_position }));
-    let mut steps = steps.collect::<Result<Vec<f64>, _>>()?;
-    steps.sort_by(f64::total_cmp);
-    Ok((prefill, steps[steps.len() / 2]))
+    let (mut steps, mut readings) = (Vec::new(), Vec::new());
+    for max_position in PROMPT_TOKENS..capacity.context_tokens {
+        steps.push(time(Vec::new(), Vec::new(), Work::Decode { max_position })?);
+        readings.push(time_reading(probe));
+    }
+    Ok(Seconds { prefill, decode: median(steps), reading: median(readings) })
 }
 
-/// The fastest of a few passes, on all cores.
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// On all cores.
 fn time_reading(words: &[u64]) -> f64 {
-    let pass = |_| {
-        let start = Instant::now();
-        black_box(words.par_chunks(1 << 20).map(|chunk| chunk.iter().fold(0, |all, word| all | word)).max());
-        start.elapsed().as_secs_f64()
-    };
-    (0..5).map(pass).fold(f64::INFINITY, f64::min)
+    let start = Instant::now();
+    black_box(words.par_chunks(1 << 20).map(|chunk| chunk.iter().fold(0, |all, word| all | word)).max());
+    start.elapsed().as_secs_f64()
 }
 
 /// The weights that one token must read.

@@ -61,6 +61,7 @@ impl CpuExecutor {
     ) -> Result<Self, DeviceError> {
         let programs: Vec<&Program> = ranks.iter().map(|(program, _)| program).collect();
         let capacity = capacity(&programs, &settings, memory::available(Path::new("/")))?;
+        memory::keep_freed_buffers();
         let arithmetic = Arithmetic { isa: Isa::best(), float32: settings.float32 };
         let threads = (cores() / ranks.len()).max(1);
         tracing::info!("running on {} CPU threads with {}", threads * ranks.len(), arithmetic.isa.name());

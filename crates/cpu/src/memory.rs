@@ -40,6 +40,12 @@ impl<T: Pod> DerefMut for Mapped<T> {
     }
 }
 
+/// glibc hands freed memory back to the system, so each layer of a prefill would fault its buffers in afresh. Once it has
+/// seen a block freed, it keeps twice that much: see "dynamic mmap threshold" in mallopt(3), which ends at 32 MiB.
+pub(crate) fn keep_freed_buffers() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
+}
+
 /// The bytes that this process may still take, within every control group above it; none where Linux's `/proc` and
 /// `/sys` are not under `root`.
 pub(crate) fn available(root: &Path) -> Option<usize> {

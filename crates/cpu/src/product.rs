@@ -13,6 +13,8 @@ use crate::rows::{Rows, fill_rows};
 
 /// Panels in one thread's task.
 const STRIPE_PANELS: usize = 2;
+/// A multiple of every kernel's widest tile.
+const INPUTS_AT_ONCE: usize = 24;
 const WORD_BYTES: usize = size_of::<u32>();
 
 #[derive(Clone, Copy, Debug)]
@@ -118,44 +120,74 @@ impl Panels {
 
         let count: usize = batches.iter().map(|batch| batch.rows.len()).sum();
         let mut output = vec![0.0; count * self.shape.rows];
-        let stripes = self.stripes(batches, &mut output);
-        stripes.into_par_iter().for_each(|Stripe { batch, first_panel, mut outputs }| {
-            let inputs: Vec<&[u32]> = batch.rows.iter().map(|row| &prepared[row * words..][..words]).collect();
-            let width = outputs[0].len();
-            for (panel, first) in (0..width).step_by(LANES).enumerate() {
-                let (mut sums, count) = (vec![[0.0; LANES]; inputs.len()], LANES.min(width - first));
-                multiplier.multiply(self.panel(batch.group, first_panel + panel), &inputs, &mut sums);
-                for (output, sums) in outputs.iter_mut().zip(&sums) {
-                    output[first..][..count].copy_from_slice(&sums[..count]);
-                }
-            }
-        });
+        let mut pieces = self.cut_into_stripes(batches, &mut output);
+        let rows = batches.iter().flat_map(|batch| &batch.rows);
+        let inputs: Vec<&[u32]> = rows.map(|row| &prepared[row * words..][..words]).collect();
+        // One at a time, so that a thread that is held up keeps no work from the others.
+        let stripes = self.stripes(batches, &inputs, &mut pieces).into_par_iter().with_max_len(1);
+        stripes.for_each(|stripe| self.multiply(multiplier, stripe));
         Tensor::from_vec(output, (count, self.shape.rows), &Device::Cpu)
     }
 
-    /// Deals the output out to the tasks that fill it.
-    fn stripes<'a>(&self, batches: &'a [Batch], output: &'a mut [f32]) -> Vec<Stripe<'a>> {
-        let (mut stripes, mut rows) = (Vec::new(), output.chunks_mut(self.shape.rows));
+    fn first_panels(&self) -> impl Iterator<Item = usize> {
+        (0..self.shape.rows.div_ceil(LANES)).step_by(STRIPE_PANELS)
+    }
+
+    /// The output's pieces by batch, then by stripe, then by row.
+    fn cut_into_stripes<'a>(&self, batches: &[Batch], output: &'a mut [f32]) -> Vec<&'a mut [f32]> {
+        let (mut pieces, mut rows) = (Vec::new(), output.chunks_mut(self.shape.rows));
         for batch in batches.iter().filter(|batch| !batch.rows.is_empty()) {
             let mut parts: Vec<_> =
                 rows.by_ref().take(batch.rows.len()).map(|row| row.chunks_mut(STRIPE_PANELS * LANES)).collect();
-            for first_panel in (0..self.shape.rows.div_ceil(LANES)).step_by(STRIPE_PANELS) {
-                stripes.push(Stripe {
-                    batch,
-                    first_panel,
-                    outputs: parts.iter_mut().flat_map(Iterator::next).collect(),
-                });
+            self.first_panels().for_each(|_| pieces.extend(parts.iter_mut().flat_map(Iterator::next)));
+        }
+        pieces
+    }
+
+    /// A decode step has thousands of them, so they own nothing.
+    fn stripes<'a, 'b>(
+        &self,
+        batches: &[Batch],
+        mut inputs: &'a [&'a [u32]],
+        mut pieces: &'a mut [&'b mut [f32]],
+    ) -> Vec<Stripe<'a, 'b>> {
+        let mut stripes = Vec::new();
+        for Batch { group, rows } in batches.iter().filter(|batch| !batch.rows.is_empty()) {
+            let (own_inputs, mut outputs);
+            (own_inputs, inputs) = inputs.split_at(rows.len());
+            for first_panel in self.first_panels() {
+                (outputs, pieces) = pieces.split_at_mut(rows.len());
+                stripes.push(Stripe { group: *group, first_panel, inputs: own_inputs, outputs });
             }
         }
         stripes
     }
+
+    fn multiply(&self, multiplier: Multiplier, Stripe { group, first_panel, inputs, outputs }: Stripe<'_, '_>) {
+        let (width, mut sums) = (outputs[0].len(), [[0.0; LANES]; INPUTS_AT_ONCE]);
+        for (panel, first) in (0..width).step_by(LANES).enumerate() {
+            let (panel, count) = (self.panel(group, first_panel + panel), LANES.min(width - first));
+            for (inputs, outputs) in inputs.chunks(INPUTS_AT_ONCE).zip(outputs.chunks_mut(INPUTS_AT_ONCE)) {
+                multiplier.multiply(panel, inputs, &mut sums[..inputs.len()]);
+                for (output, sums) in outputs.iter_mut().zip(&mut sums) {
+                    let sums = std::mem::replace(sums, [0.0; LANES]);
+                    // A copy of a known length needs no call.
+                    match output[first..].first_chunk_mut() {
+                        Some(whole) => *whole = sums,
+                        None => output[first..].copy_from_slice(&sums[..count]),
+                    }
+                }
+            }
+        }
+    }
 }
 
 /// A few panels' product with one batch.
-struct Stripe<'a> {
-    batch: &'a Batch,
+struct Stripe<'a, 'b> {
+    group: usize,
     first_panel: usize,
-    outputs: Vec<&'a mut [f32]>,
+    inputs: &'a [&'a [u32]],
+    outputs: &'a mut [&'b mut [f32]],
 }
 
 fn spread_words(row: &[u8], lane: usize, lines: &mut [Line]) {

@@ -77,9 +77,10 @@ macro_rules! vector {
 
             #[inline(always)]
             fn prefetch<T>(address: *const T) {
+                // Into L2, which can wait for more lines at once than L1.
                 for offset in (0..size_of::<T>()).step_by(64) {
                     // SAFETY: every x86-64 CPU has it, and it cannot fault.
-                    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_byte_add(offset).cast()) }
+                    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.wrapping_byte_add(offset).cast()) }
                 }
             }
         }
