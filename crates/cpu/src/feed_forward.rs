@@ -10,6 +10,8 @@ use crate::rows::{Rows, tensor_from_rows};
 
 /// Routing one token takes about a microsecond.
 const TOKENS_PER_TASK: usize = 16;
+/// Experts go through both products in bundles of about this many rows, so that what lies between stays in cache.
+const BUNDLE_ROWS: usize = 32;
 
 pub(crate) struct FeedForward<'a> {
     pub(crate) arithmetic: Arithmetic,
@@ -35,12 +37,14 @@ impl FeedForward<'_> {
                 batches[group].rows.push(token);
             }
         }
-        let first_rows = first_rows(&batches);
-        let outputs = self.apply(input, batches)?;
-        let outputs = Rows::of(&outputs)?;
-        tensor_from_rows(choices.len(), outputs.width, |token, sums| {
+        let (bundles, starts) = bundle(batches);
+        let bundles = bundles.into_par_iter().with_max_len(1);
+        let outputs: Vec<Tensor> = bundles.map(|batches| self.apply(input, batches)).collect::<Result<_>>()?;
+        let outputs: Vec<Rows<'_>> = outputs.iter().map(Rows::of).collect::<Result<_>>()?;
+        tensor_from_rows(choices.len(), self.down.shape.rows, |token, sums| {
             for &(group, place, weight) in &terms[token] {
-                add_weighted(sums, weight, outputs.row(first_rows[group] + place));
+                let (bundle, first_row) = starts[group];
+                add_weighted(sums, weight, outputs[bundle].row(first_row + place));
             }
         })
     }
@@ -71,6 +75,18 @@ pub(crate) fn route(
     Ok(tokens.map(|token| reference::route(&op.routing, logits.row(token), bias)).collect())
 }
 
-fn first_rows(batches: &[Batch]) -> Vec<usize> {
-    batches.iter().scan(0, |next, batch| Some(std::mem::replace(next, *next + batch.rows.len()))).collect()
+/// Cuts the batches into runs, and gives each batch's run and its first row there.
+fn bundle(batches: Vec<Batch>) -> (Vec<Vec<Batch>>, Vec<(usize, usize)>) {
+    let (mut bundles, mut starts, mut open, mut rows) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for batch in batches {
+        if rows >= BUNDLE_ROWS && !batch.rows.is_empty() {
+            bundles.push(std::mem::take(&mut open));
+            rows = 0;
+        }
+        starts.push((bundles.len(), rows));
+        rows += batch.rows.len();
+        open.push(batch);
+    }
+    bundles.push(open);
+    (bundles, starts)
 }

@@ -187,7 +187,7 @@ impl Buffers<'_> {
         if columns.width < width {
             let zeros = || Tensor::zeros((tensor.dim(0)?, width), DType::F32, &Device::Cpu);
             let whole = self.tensors.get(&columns.buffer).map_or_else(zeros, Tensor::copy)?;
-            whole.slice_set(&tensor, 1, columns.first)?;
+            whole.slice_set(&tensor.contiguous()?, 1, columns.first)?;
             tensor = whole;
         }
         self.tensors.insert(columns.buffer, tensor);

@@ -1,6 +1,7 @@
 //! Matrices in memory, and their threaded products. Weights keep their stored bits, reordered into panels of 32 rows.
 
 use std::ops::Range;
+use std::slice::ChunksMut;
 
 use candle_core::{Device, Result, Tensor};
 use octavo_ops::{Format, Matrix, SCALE_BLOCK};
@@ -13,8 +14,6 @@ use crate::rows::{Rows, fill_rows};
 
 /// Panels in one thread's task.
 const STRIPE_PANELS: usize = 2;
-/// A multiple of every kernel's widest tile.
-const INPUTS_AT_ONCE: usize = 24;
 const WORD_BYTES: usize = size_of::<u32>();
 
 #[derive(Clone, Copy, Debug)]
@@ -116,30 +115,36 @@ impl Panels {
     pub(crate) fn apply_batches(&self, arithmetic: Arithmetic, input: &Tensor, batches: &[Batch]) -> Result<Tensor> {
         let multiplier = Multiplier::new(arithmetic.isa, self.shape.format, !arithmetic.float32);
         let (input, words) = (Rows::of(input)?, multiplier.input_words(self.shape.cols));
-        let prepared = fill_rows(input.count, words, |index, words| multiplier.prepare(input.row(index), words));
+        let rows: Vec<usize> = batches.iter().flat_map(|batch| &batch.rows).copied().collect();
+        let count = rows.len();
+        let prepared = fill_rows(count, words, |index, words| multiplier.prepare(input.row(rows[index]), words));
+        let inputs: Vec<&[u32]> = prepared.chunks(words).collect();
 
-        let count: usize = batches.iter().map(|batch| batch.rows.len()).sum();
-        let mut output = vec![0.0; count * self.shape.rows];
-        let mut pieces = self.cut_into_stripes(batches, &mut output);
-        let rows = batches.iter().flat_map(|batch| &batch.rows);
-        let inputs: Vec<&[u32]> = rows.map(|row| &prepared[row * words..][..words]).collect();
+        // An odd count of panels puts successive rows in different sets of the cache.
+        let width = (self.panels() | 1) * LANES;
+        let mut output = vec![0.0; count * width];
+        let mut pieces = self.cut_into_panels(batches, output.chunks_mut(width));
         // One at a time, so that a thread that is held up keeps no work from the others.
         let stripes = self.stripes(batches, &inputs, &mut pieces).into_par_iter().with_max_len(1);
-        stripes.for_each(|stripe| self.multiply(multiplier, stripe));
-        Tensor::from_vec(output, (count, self.shape.rows), &Device::Cpu)
+        stripes.for_each(|Stripe { group, first_panel, inputs, outputs }| {
+            for (index, outputs) in (first_panel..).zip(outputs.chunks_mut(inputs.len())) {
+                multiplier.multiply(self.panel(group, index), inputs, outputs);
+            }
+        });
+        Tensor::from_vec(output, (count, width), &Device::Cpu)?.narrow(1, 0, self.shape.rows)
     }
 
-    fn first_panels(&self) -> impl Iterator<Item = usize> {
-        (0..self.shape.rows.div_ceil(LANES)).step_by(STRIPE_PANELS)
+    fn panels(&self) -> usize {
+        self.shape.rows.div_ceil(LANES)
     }
 
-    /// The output's pieces by batch, then by stripe, then by row.
-    fn cut_into_stripes<'a>(&self, batches: &[Batch], output: &'a mut [f32]) -> Vec<&'a mut [f32]> {
-        let (mut pieces, mut rows) = (Vec::new(), output.chunks_mut(self.shape.rows));
+    /// The output's pieces by batch, then by panel, then by row.
+    fn cut_into_panels<'a>(&self, batches: &[Batch], mut rows: ChunksMut<'a, f32>) -> Vec<&'a mut Lanes> {
+        let mut pieces = Vec::with_capacity(rows.len() * self.panels());
         for batch in batches.iter().filter(|batch| !batch.rows.is_empty()) {
             let mut parts: Vec<_> =
-                rows.by_ref().take(batch.rows.len()).map(|row| row.chunks_mut(STRIPE_PANELS * LANES)).collect();
-            self.first_panels().for_each(|_| pieces.extend(parts.iter_mut().flat_map(Iterator::next)));
+                rows.by_ref().take(batch.rows.len()).map(|row| row.as_chunks_mut().0.iter_mut()).collect();
+            (0..self.panels()).for_each(|_| pieces.extend(parts.iter_mut().flat_map(Iterator::next)));
         }
         pieces
     }
@@ -149,36 +154,18 @@ impl Panels {
         &self,
         batches: &[Batch],
         mut inputs: &'a [&'a [u32]],
-        mut pieces: &'a mut [&'b mut [f32]],
+        mut pieces: &'a mut [&'b mut Lanes],
     ) -> Vec<Stripe<'a, 'b>> {
         let mut stripes = Vec::new();
         for Batch { group, rows } in batches.iter().filter(|batch| !batch.rows.is_empty()) {
             let (own_inputs, mut outputs);
             (own_inputs, inputs) = inputs.split_at(rows.len());
-            for first_panel in self.first_panels() {
-                (outputs, pieces) = pieces.split_at_mut(rows.len());
+            for first_panel in (0..self.panels()).step_by(STRIPE_PANELS) {
+                (outputs, pieces) = pieces.split_at_mut(rows.len() * STRIPE_PANELS.min(self.panels() - first_panel));
                 stripes.push(Stripe { group: *group, first_panel, inputs: own_inputs, outputs });
             }
         }
         stripes
-    }
-
-    fn multiply(&self, multiplier: Multiplier, Stripe { group, first_panel, inputs, outputs }: Stripe<'_, '_>) {
-        let (width, mut sums) = (outputs[0].len(), [[0.0; LANES]; INPUTS_AT_ONCE]);
-        for (panel, first) in (0..width).step_by(LANES).enumerate() {
-            let (panel, count) = (self.panel(group, first_panel + panel), LANES.min(width - first));
-            for (inputs, outputs) in inputs.chunks(INPUTS_AT_ONCE).zip(outputs.chunks_mut(INPUTS_AT_ONCE)) {
-                multiplier.multiply(panel, inputs, &mut sums[..inputs.len()]);
-                for (output, sums) in outputs.iter_mut().zip(&mut sums) {
-                    let sums = std::mem::replace(sums, [0.0; LANES]);
-                    // A copy of a known length needs no call.
-                    match output[first..].first_chunk_mut() {
-                        Some(whole) => *whole = sums,
-                        None => output[first..].copy_from_slice(&sums[..count]),
-                    }
-                }
-            }
-        }
     }
 }
 
@@ -187,7 +174,7 @@ struct Stripe<'a, 'b> {
     group: usize,
     first_panel: usize,
     inputs: &'a [&'a [u32]],
-    outputs: &'a mut [&'b mut [f32]],
+    outputs: &'a mut [&'b mut Lanes],
 }
 
 fn spread_words(row: &[u8], lane: usize, lines: &mut [Line]) {

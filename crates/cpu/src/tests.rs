@@ -60,8 +60,8 @@ fn products_match_the_reference_in_every_format_and_tile() {
         let (shape, mut values) = (Matrix { groups: 3, rows, cols, format }, random.fork());
         let (panels, real) = pack(shape, &mut random, std::iter::repeat_with(|| values.f32() * 2.0 - 1.0));
         let (inputs, tensor) = random_rows(&mut random, 47, cols);
-        let batches =
-            [(2, (0..47).collect()), (0, Vec::new()), (1, vec![5, 0, 5])].map(|(group, rows)| Batch { group, rows });
+        let batches = [(2, (0..47).collect()), (0, Vec::new()), (1, vec![5, 0, 5]), (0, (3..10).collect())]
+            .map(|(group, rows)| Batch { group, rows });
         let product = |group: usize, input: usize| -> Vec<f32> {
             real[group * rows..][..rows].iter().map(|row| reference::dot(row, &inputs[input])).collect()
         };

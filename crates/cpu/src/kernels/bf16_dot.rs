@@ -17,7 +17,7 @@ const WIDEST_TILE: usize = 12;
 static FP8_TO_BF16: LazyLock<Fp8Tables> = LazyLock::new(Fp8Tables::new);
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vbmi,avx512bf16")]
-pub(super) fn multiply(panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes]) {
+pub(super) fn multiply(panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [&mut Lanes]) {
     if panel.format.is_fp8() {
         let tables = *FP8_TO_BF16;
         // The tables take registers too.
@@ -36,7 +36,7 @@ pub(super) fn multiply(panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes
 fn tile<const N: usize, const PAIRS: usize>(
     panel: Panel<'_>,
     inputs: &[&[u32]],
-    outputs: &mut [Lanes],
+    outputs: &mut [&mut Lanes],
     pairs: impl Fn(__m512i) -> [__m512i; PAIRS],
 ) {
     for (start, lines, scales) in panel.spans() {

@@ -8,6 +8,8 @@ use super::packed::{Bf16Pair, Cached, F16Pair, Fp8Quad, Packed};
 use super::vector::{Portable, Vector};
 use super::{Isa, Kernel, LANES, Lanes, accumulate, for_each_tile};
 
+const CACHE_LINE_WORDS: usize = 16;
+
 /// The same four bytes of each of 32 rows.
 pub(crate) type Line = [u32; LANES];
 
@@ -36,9 +38,11 @@ impl Multiplier {
         Self { isa, takes_bf16: may_round && has_dot && (format.is_fp8() || format == Format::Bf16) }
     }
 
-    /// The words of an input, which is padded with zeros to the end of a line.
+    /// The words of an input, padded with zeros to an odd count of cache lines, so that a tile's inputs fall in different
+    /// sets of the cache.
     pub(crate) fn input_words(self, cols: usize) -> usize {
-        cols.next_multiple_of(Fp8Quad::VALUES) / if self.takes_bf16 { 2 } else { 1 }
+        let words = cols.div_ceil(if self.takes_bf16 { 2 } else { 1 });
+        (words.div_ceil(CACHE_LINE_WORDS) | 1) * CACHE_LINE_WORDS
     }
 
     pub(crate) fn prepare(self, input: &[f32], words: &mut [u32]) {
@@ -56,7 +60,7 @@ impl Multiplier {
     }
 
     /// Adds the panel's product with each prepared input to its output.
-    pub(crate) fn multiply(self, panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [Lanes]) {
+    pub(crate) fn multiply(self, panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [&mut Lanes]) {
         #[cfg(target_arch = "x86_64")]
         if self.takes_bf16 {
             // SAFETY: `new` sets this only for an `Isa` that has the kernel's features.
@@ -67,13 +71,13 @@ impl Multiplier {
 }
 
 /// The product in f32.
-struct Widened<'a> {
+struct Widened<'a, 'b> {
     panel: Panel<'a>,
     inputs: &'a [&'a [u32]],
-    outputs: &'a mut [Lanes],
+    outputs: &'a mut [&'b mut Lanes],
 }
 
-impl Kernel for Widened<'_> {
+impl Kernel for Widened<'_, '_> {
     #[inline(always)]
     fn run<V: Vector>(self) {
         match self.panel.format {
@@ -85,10 +89,10 @@ impl Kernel for Widened<'_> {
     }
 }
 
-impl Widened<'_> {
+impl Widened<'_, '_> {
     #[inline(always)]
     fn run_on<V: Vector, P: Packed>(self) {
-        for_each_tile!(self.inputs.len(), V::TILE, [8, 4, 2, 1], |first, N| {
+        for_each_tile!(self.inputs.len(), V::TILE, [12, 8, 6, 4, 3, 2, 1], |first, N| {
             for (start, lines, scales) in self.panel.spans() {
                 let inputs = std::array::from_fn(|n| &cast_slice(self.inputs[first + n])[start * P::VALUES..]);
                 let sums = accumulate::<V, P, N>([V::splat(0); N], cast_slice(lines), inputs);
@@ -99,10 +103,10 @@ impl Widened<'_> {
 }
 
 #[inline(always)]
-pub(super) fn add_scaled<V: Vector, const N: usize>(outputs: &mut [Lanes], sums: [V; N], scales: &Lanes) {
+pub(super) fn add_scaled<V: Vector, const N: usize>(outputs: &mut [&mut Lanes], sums: [V; N], scales: &Lanes) {
     let outputs = &mut outputs[..N];
     for n in 0..N {
-        outputs[n] = sums[n].multiply_add(V::load_floats(scales), V::load_floats(&outputs[n])).floats();
+        *outputs[n] = sums[n].multiply_add(V::load_floats(scales), V::load_floats(outputs[n])).floats();
     }
 }
 

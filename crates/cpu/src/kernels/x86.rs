@@ -113,6 +113,6 @@ macro_rules! vector {
 vector!(Avx2: [0, 1, 2, 3] of __m256, __m256i, __m128i, tile 2; _mm256_cvtepu16_epi32, _mm256_set1_epi32,
     _mm256_sllv_epi32, _mm256_srlv_epi32, _mm256_and_si256, _mm256_or_si256, _mm256_add_epi32, _mm256_min_ps,
     _mm256_fmadd_ps);
-vector!(Avx512: [0, 1] of __m512, __m512i, __m256i, tile 8; _mm512_cvtepu16_epi32, _mm512_set1_epi32,
+vector!(Avx512: [0, 1] of __m512, __m512i, __m256i, tile 12; _mm512_cvtepu16_epi32, _mm512_set1_epi32,
     _mm512_sllv_epi32, _mm512_srlv_epi32, _mm512_and_si512, _mm512_or_si512, _mm512_add_epi32, _mm512_min_ps,
     _mm512_fmadd_ps);
