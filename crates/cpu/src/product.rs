@@ -135,7 +135,7 @@ impl Panels {
     }
 
     fn panels(&self) -> usize {
-        self.shape.rows.div_ceil(LANES)
+        Self::counts(&self.shape).0
     }
 
     /// The output's pieces by batch, then by panel, then by row.
