@@ -64,7 +64,12 @@ impl Isa {
             let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
             let avx512 = avx2 && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
             let bf16 = avx512 && is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vbmi");
-            [(true, Level::Portable), (avx2, Level::Avx2), (avx512, Level::Avx512), (bf16, Level::Avx512Bf16)]
+            let mut widest = [(avx512, Level::Avx512), (bf16, Level::Avx512Bf16)];
+            // Intel's bf16 dot instruction takes longer than the two multiply-adds that it stands for.
+            if std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu" {
+                widest.reverse();
+            }
+            [(true, Level::Portable), (avx2, Level::Avx2), widest[0], widest[1]]
         };
         #[cfg(target_arch = "aarch64")]
         let levels = [(true, Level::Portable), (std::arch::is_aarch64_feature_detected!("neon"), Level::Neon)];
