@@ -9,7 +9,7 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// How long L2 should keep what a load brings in.
+// How long L2 should keep what a copy moves.
 enum class Keep : u64 { NORMALLY = 0x1000000000000000, BRIEFLY = 0x12f0000000000000, LONG = 0x14f0000000000000 };
 
 // True in one lane of a whole warp. Unlike a test of the lane's id, it lets the compiler use uniform registers.
@@ -60,16 +60,11 @@ INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier full, Keep k
 // of the barrier that hands the memory over.
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void store_tile(const TensorMap& map, u32 from, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(from),
-               "r"(x), "r"(y)
-               : "memory");
-}
-
-INLINE void store_tile(const TensorMap& map, u32 from, int x, int y, int z) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map), "r"(from),
-               "r"(x), "r"(y), "r"(z)
-               : "memory");
+INLINE void store_tile(const TensorMap& map, u32 from, int x, int y, Keep keep) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4;" ::"l"(&map),
+      "r"(from), "r"(x), "r"(y), "l"(u64(keep))
+      : "memory");
 }
 
 INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

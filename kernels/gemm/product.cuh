@@ -68,9 +68,8 @@ INLINE void copy_scale(u32 to, const float* from) {
 
 // The tile of tokens and the tile of columns that come `index`th. Tiles go down a band of tokens before they go
 // across, so that those in work at one time share most of their operands in L2.
-template <int BAND>
-INLINE int2 banded_order(int index, int token_tiles, int column_tiles) {
-  const u32 band_tiles = BAND * column_tiles, top = index / band_tiles * BAND, within = index % band_tiles;
-  const u32 height = min(BAND, token_tiles - top);
+INLINE int2 banded_order(int index, u32 band, int token_tiles, int column_tiles) {
+  const u32 band_tiles = band * column_tiles, top = index / band_tiles * band, within = index % band_tiles;
+  const u32 height = min(band, token_tiles - top);
   return {int(top + within % height), int(within / height)};
 }

@@ -1,27 +1,39 @@
-// Copies each sorted row's token, FP8 values and scales, into that row. A warp takes a row.
+// Copies each token, FP8 values and scales, into the sorted rows of its pairs. A warp takes a token.
 #include "common/launch.cuh"
 #include "common/warp.cuh"
 
-extern "C" __global__ void gather(const int* tile_count, const int* pairs, int tile_tokens, int slots, int width,
-                                  const uint4* values, const float* scales, int scale_stride, uint4* sorted_values,
-                                  float* sorted_scales, int sorted_scale_stride) {
+// By token: going by sorted row would read each token from memory again, once the copies had pushed it out of L2.
+INLINE void copy_values(const uint4* values, const int* places, int slots, int chunks, uint4* sorted) {
+  constexpr int HELD = 8;
+  for (int first = lane_id(); first < chunks; first += HELD * 32) {
+    uint4 held[HELD];
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      if (first + 32 * i < chunks) held[i] = values[first + 32 * i];
+    }
+    for (int slot = 0; slot < slots; ++slot) {
+      const i64 row = places[slot];
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        if (row >= 0 && first + 32 * i < chunks) sorted[row * chunks + first + 32 * i] = held[i];
+      }
+    }
+  }
+}
+
+extern "C" __global__ void gather(const int* tile_count, const int* pairs, const int* places, int tile_tokens,
+                                  int tokens, int slots, int width, const uint4* values, const float* scales,
+                                  int scale_stride, uint4* sorted_values, float* sorted_scales,
+                                  int sorted_scale_stride) {
   let_next_start();
-  const int row = blockIdx.x * (blockDim.x / 32) + warp_id(), chunks = width / 16;
+  const int warps = blockDim.x / 32, token = blockIdx.x * warps + warp_id(), chunks = width / 16;
   wait_for_inputs();
-  if (row >= *tile_count * tile_tokens || pairs[row] < 0) return;
-  const int token = pairs[row] / slots;
-  for (int first = lane_id(); first < chunks; first += 8 * 32) {
-    uint4 held[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (first + 32 * i < chunks) held[i] = values[i64(token) * chunks + first + 32 * i];
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (first + 32 * i < chunks) sorted_values[i64(row) * chunks + first + 32 * i] = held[i];
+  // Scales lie row beside row, so they go by sorted row.
+  for (int row = blockIdx.x * 32 + lane_id(); row < *tile_count * tile_tokens; row += gridDim.x * 32) {
+    const int pair = pairs[row];
+    for (int i = warp_id(); pair >= 0 && i < width / 128; i += warps) {
+      sorted_scales[i * sorted_scale_stride + row] = scales[i * scale_stride + pair / slots];
     }
   }
-  for (int i = lane_id(); i < width / 128; i += 32) {
-    sorted_scales[i * sorted_scale_stride + row] = scales[i * scale_stride + token];
-  }
+  if (token < tokens) copy_values(values + i64(token) * chunks, places + token * slots, slots, chunks, sorted_values);
 }

@@ -9,7 +9,7 @@ INLINE void run(const Product& product, const Tokens& tokens) {
   if (GROUPED) wait_for_inputs();
   const int token_tiles = tokens.tile_count();
   if (blockIdx.x >= token_tiles * product.column_tiles()) return;
-  const auto [token_tile, column_tile] = banded_order<16>(blockIdx.x, token_tiles, product.column_tiles());
+  const auto [token_tile, column_tile] = banded_order(blockIdx.x, 16, token_tiles, product.column_tiles());
   const Job job{tokens.tile(token_tile), column_tile};
 
   const WeightLoader weights{product, job};

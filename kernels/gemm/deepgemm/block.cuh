@@ -77,14 +77,22 @@ struct Job {
   bool shares_weights;  // with the cluster's other block
 };
 
+// In tiles of tokens. Each band reads the whole weight, so a heavy one wants tall bands. A light one stays in L2, and
+// low bands then write whole rows of the output at a time, which memory takes faster.
+INLINE int band_height(const Product& product) {
+  constexpr int WEIGHT_BYTES_A_TILE = 4 << 20;
+  return min(max(ceil_div(product.n * product.steps, WEIGHT_BYTES_A_TILE / STEP_BYTES), 2), 16);
+}
+
 // Every warp walks the same jobs on its own, so the loaders can run ahead into the next.
 template <typename Work>
 INLINE void for_each_job(const Product& product, const Tokens& tokens, Work work) {
-  constexpr int BLOCKS = CLUSTER * SPLIT, BAND = 16 / CLUSTER;
+  constexpr int BLOCKS = CLUSTER * SPLIT;
+  const int band = ceil_div(band_height(product), CLUSTER);
   const int token_tiles = ceil_div(tokens.tile_count(), CLUSTER), column_tiles = product.column_tiles();
   const int rank = blockIdx.x % CLUSTER, part = blockIdx.x % SPLIT;
   for (int index = blockIdx.x / BLOCKS; index < token_tiles * column_tiles; index += gridDim.x / BLOCKS) {
-    const auto [token_tile, column_tile] = banded_order<BAND>(index, token_tiles, column_tiles);
+    const auto [token_tile, column_tile] = banded_order(index, band, token_tiles, column_tiles);
     const TokenTile own = tokens.tile(token_tile * CLUSTER + rank);
     const bool shares_weights = CLUSTER > 1 && tokens.tile(token_tile * CLUSTER + 1 - rank).group == own.group;
     work(Job{own, column_tile, product.first_step(part), product.first_step(part + 1), shares_weights});

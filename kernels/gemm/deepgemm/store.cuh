@@ -2,6 +2,9 @@
 #pragma once
 #include "gemm/deepgemm/block.cuh"
 
+// Well-filled experts write more rows than L2 holds, which would only push the weights out.
+constexpr Keep KEEP_OUTPUT = GROUPED && RESULT == ROWS && TILE_TOKENS == 128 ? Keep::BRIEFLY : Keep::NORMALLY;
+
 // The output leaves in pieces of 16 tokens by 128 bytes, through the warp's own buffers, while the next tile begins.
 struct Writer {
   const TensorMap& map;
@@ -104,7 +107,7 @@ struct Writer {
     if (count >= 16) {
       publish_shared();
       __syncwarp();
-      if (lane_id() == 0) store_tile(map, shared_address(buffer), first_byte, first), commit_stores();
+      if (lane_id() == 0) store_tile(map, shared_address(buffer), first_byte, first, KEEP_OUTPUT), commit_stores();
       return;
     }
     __syncwarp();

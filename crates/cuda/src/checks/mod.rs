@@ -90,4 +90,8 @@ impl Trial {
     pub(crate) fn new(work: Work, judge: impl FnOnce(&Reader) -> Result<f32> + 'static) -> Self {
         Self { work, judge: Box::new(judge) }
     }
+
+    pub(crate) fn doing(self, work: Work) -> Self {
+        Self { work, ..self }
+    }
 }

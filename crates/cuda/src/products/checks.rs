@@ -34,17 +34,24 @@ fn any_routing(experts: usize, top_k: usize) -> Routing {
     }
 }
 
-/// Every tile of tokens is full, as in the figures that are published for grouped products.
-fn equally_loaded(card: &Card) -> impl Iterator<Item = Case> {
-    super::shapes::equally_loaded().into_iter().filter_map(|(layer, tokens)| {
-        let Layer::Experts { gate_up, down, routed, top_k, shared } = layer else { return None };
-        let choice = *Backend::DeepGemm.candidates(card, &layer, tokens).first()?;
-        let name = format!("deepgemm experts DeepSeek, {routed} with {} tokens each", tokens * top_k / routed);
-        let (routing, matrices) = (any_routing(routed, top_k), [gate_up, down]);
-        Some(Case::new(name, Size::Timed, move |scene| {
-            scored_experts(scene, choice, tokens, matrices, (routing, Scores::DEALT), shared)
-        }))
-    })
+/// Every tile of tokens is full, as in the figures that are published for grouped products. Those are for one product.
+fn equally_loaded(card: &Card, (layer, tokens): (Layer, usize), down_alone: bool) -> Option<Case> {
+    let Layer::Experts { gate_up, down, routed, top_k, shared } = layer else { return None };
+    let choice = *Backend::DeepGemm.candidates(card, &layer, tokens).first()?;
+    let (pairs, part) = (tokens * top_k, if down_alone { ", the down product" } else { "" });
+    let name = format!("deepgemm experts DeepSeek, {routed} with {} tokens each{part}", pairs / routed);
+    Some(Case::new(name, Size::Timed, move |scene| {
+        let routing = (any_routing(routed, top_k), Scores::DEALT);
+        let trial = scored_experts(scene, choice, tokens, [gate_up, down], routing, shared)?;
+        if !down_alone {
+            return Ok(trial);
+        }
+        let last = scene.queue.launches.pop();
+        scene.end_setup();
+        scene.queue.launches.extend(last);
+        let bytes = down.bytes() + pairs * (down.cols + 2 * down.rows);
+        Ok(trial.doing(Work { bytes, fp8_flops: 2 * pairs * down.rows * down.cols, bf16_flops: 0 }))
+    }))
 }
 
 pub(crate) fn cases(card: &Card) -> Vec<Case> {
@@ -70,7 +77,9 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
             cases.push(Case::new(name, size, move |scene| normed(scene, choice, tokens, matrix)));
         }
     }
-    cases.extend(equally_loaded(card));
+    for shape in super::shapes::equally_loaded() {
+        cases.extend([false, true].into_iter().filter_map(|down_alone| equally_loaded(card, shape, down_alone)));
+    }
     cases
 }
 

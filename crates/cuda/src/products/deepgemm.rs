@@ -13,7 +13,7 @@ const WARP_TOKENS: usize = 16;
 /// Gathering in its loads slows a product that is bound by arithmetic by about a tenth. A sorted copy costs less once
 /// the experts are wide enough.
 pub(super) fn wants_sorted_input(choice: Choice, gate_up: Weight) -> bool {
-    choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && gate_up.matrix.rows > 4096
+    choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && gate_up.matrix.rows > 3072
 }
 
 pub(super) fn launch(card: &Card, product: &Product) -> Launch {

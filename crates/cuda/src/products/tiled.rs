@@ -52,13 +52,16 @@ fn fp8_input(queue: &mut Queue, backend: Backend, input: Input, weight: Weight) 
     wanted.then(|| input.fp8.unwrap_or_else(|| quantise(queue, input)))
 }
 
-/// A copy of the input with a row for each sorted pair.
-fn sort(queue: &mut Queue, input: Fp8Rows, routes: Routes, groups: Groups) -> Fp8Rows {
-    const ROWS_A_BLOCK: usize = 8;
-    let rows = Tokens::Sorted(routes, groups).rows();
-    let sorted = queue.scratch_fp8(rows, input.width);
-    let launch = Kernel::new("moe/gather.cu").launch([rows.div_ceil(ROWS_A_BLOCK), 1, 1], 32 * ROWS_A_BLOCK);
-    let launch = launch.ptr(groups.tile_count).ptr(groups.pairs).int(groups.tile_tokens).int(routes.slots);
+/// A copy of the input with a row for each sorted pair. It lies in the layer's output, which is written only after the
+/// first product has ended.
+fn sort(queue: &mut Queue, input: Fp8Rows, routes: Routes, groups: Groups, output: Rows) -> Fp8Rows {
+    const TOKENS_A_BLOCK: usize = 4;
+    assert_eq!(input.width, output.width, "the copy then takes little over half of the output's bytes");
+    let sorted = Fp8Rows::at(output.start, Tokens::Sorted(routes, groups).rows(), input.width);
+    let blocks = routes.tokens.div_ceil(TOKENS_A_BLOCK);
+    let launch = Kernel::new("moe/gather.cu").launch([blocks, 1, 1], 32 * TOKENS_A_BLOCK);
+    let launch = launch.ptr(groups.tile_count).ptr(groups.pairs).ptr(groups.places);
+    let launch = launch.int(groups.tile_tokens).int(routes.tokens).int(routes.slots);
     let launch = launch.int(input.width).ptr(input.values).ptr(input.scales).int(input.scale_stride);
     queue.push(launch.ptr(sorted.values).ptr(sorted.scales).int(sorted.scale_stride));
     sorted
@@ -75,7 +78,7 @@ fn gated(queue: &mut Queue, choice: Choice, input: Input, tokens: Tokens, [gate_
     let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
     let (input, gathers) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
         (Tokens::Sorted(routes, groups), Some(fp8)) if deepgemm::wants_sorted_input(choice, gate_up) => {
-            (sort(queue, fp8, routes, groups).into(), false)
+            (sort(queue, fp8, routes, groups, output).into(), false)
         }
         (_, fp8) => (fp8.map_or(input.rows.into(), Operand::from), matches!(tokens, Tokens::Sorted(..))),
     };

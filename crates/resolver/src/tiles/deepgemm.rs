@@ -80,7 +80,10 @@ fn is_sensible(card: &Card, load: Load, tile: Tile) -> bool {
     let splits_well = tile.split == 1 || (blocks <= card.sms as f64 && load.steps() >= 2 * tile.split);
     let shares_well = tile.cluster == 1 || (tile.tokens == 128 && load.tokens > 128.0);
     let spills = card.has_tensor_memory() && tile.split > 1 && (tile.tokens, tile.rows) == (128, 256);
-    !mostly_padding && splits_well && shares_well && !spills
+    // Narrow experts' down product is bound by its stores, which leave narrow tiles faster.
+    let waits_on_stores =
+        load.groups > 1.0 && !load.gated && load.steps() <= 2 && load.tokens > 128.0 && tile.rows > 128;
+    !mostly_padding && splits_well && shares_well && !spills && !waits_on_stores
 }
 
 /// Short products wait on memory, and gain more from a deep ring than from leaving room for the next kernel.
