@@ -20,12 +20,16 @@ const ROUNDS: usize = 5;
 const PROBE_BYTES: usize = 1 << 30;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let model = std::env::args().nth(1).ok_or("usage: speed MODEL")?;
+    let (model, float32) = match &std::env::args().collect::<Vec<_>>()[..] {
+        [_, model] => (model.clone(), false),
+        [_, model, flag] if flag == "--float32" => (model.clone(), true),
+        _ => return Err("usage: speed MODEL [--float32]".into()),
+    };
     let ranks = Model::open(&locate(&model, None, Files::All)?)?.load(Layout::default())?;
     let step_bytes = decode_bytes(&ranks[0].0) as f64;
     let context_tokens = PROMPT_TOKENS + OUTPUT_TOKENS;
     let (slots, step_tokens, draft_tokens, kv_cache_bytes) = (1, PROMPT_TOKENS, 0, None);
-    let settings = Settings { float32: false, slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
+    let settings = Settings { float32, slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
     let mut executor = CpuExecutor::new(ranks, settings)?;
 
     let probe = vec![1u64; PROBE_BYTES / size_of::<u64>()];

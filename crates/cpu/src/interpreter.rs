@@ -12,7 +12,7 @@ use crate::group::Group;
 use crate::kernels::elementwise::{add_weighted, rms_norm};
 use crate::latent::Absorbed;
 use crate::product::{Arithmetic, Panels};
-use crate::rows::{Rows, tensor_from_rows};
+use crate::rows::{Rows, select_rows, tensor_from_rows};
 
 /// The tokens that go through the model together.
 #[derive(Default)]
@@ -60,14 +60,14 @@ impl Interpreter {
         program.matrices.iter().map(Panels::bytes).chain(absorbed).sum()
     }
 
-    /// Each token's final hidden state.
-    pub(crate) fn forward(&mut self, pass: &Pass<'_>) -> Result<Tensor> {
-        self.run(pass, None)
+    /// The final hidden states of the `wanted` rows, which must be in order.
+    pub(crate) fn forward(&mut self, pass: &Pass<'_>, wanted: &[usize]) -> Result<Tensor> {
+        self.run(pass, None, (wanted.len() < pass.tokens.len()).then_some(wanted))
     }
 
     /// The draft layer's hidden states, from each position's hidden state and its *next* token.
     pub(crate) fn draft(&mut self, pass: &Pass<'_>, hidden: Tensor) -> Result<Tensor> {
-        self.run(pass, Some(hidden))
+        self.run(pass, Some(hidden), None)
     }
 
     /// Over the whole vocabulary.
@@ -77,7 +77,7 @@ impl Interpreter {
         Tensor::cat(&self.group.gather(&own.affine(head.scale.into(), 0.0)?)?, 1)
     }
 
-    fn run(&mut self, pass: &Pass<'_>, hidden: Option<Tensor>) -> Result<Tensor> {
+    fn run(&mut self, pass: &Pass<'_>, hidden: Option<Tensor>, only_rows: Option<&[usize]>) -> Result<Tensor> {
         let Self { program, weights, caches, group } = self;
         let mut buffers = Buffers { widths: &program.buffers, tensors: HashMap::new() };
         let ops = match (hidden, &program.draft) {
@@ -87,9 +87,14 @@ impl Interpreter {
         };
         let rotation = Rotation::new(&program.rope, &pass.segments);
         let mut run = Run { weights, caches, group, pass, rotation, buffers };
-        for op in ops {
+        // From there on no row depends on another.
+        let last_attention = ops.iter().rposition(|op| CacheShape::of(op).is_some()).unwrap_or(0);
+        for (index, op) in ops.iter().enumerate() {
             let (columns, output) = run.apply(op)?;
             run.buffers.set(columns, output)?;
+            if let Some(rows) = only_rows.filter(|_| index == last_attention) {
+                run.buffers.keep_rows(rows)?;
+            }
         }
         run.buffers.get(program.head.input)
     }
@@ -180,6 +185,13 @@ impl Buffers<'_> {
     fn get(&self, columns: Columns) -> Result<Tensor> {
         let unwritten = || Error::Msg(format!("{columns:?} are read before they are written"));
         self.tensors.get(&columns.buffer).ok_or_else(unwritten)?.narrow(1, columns.first, columns.width)
+    }
+
+    fn keep_rows(&mut self, rows: &[usize]) -> Result<()> {
+        for tensor in self.tensors.values_mut() {
+            *tensor = select_rows(&tensor.contiguous()?, rows.iter().copied())?;
+        }
+        Ok(())
     }
 
     fn set(&mut self, columns: Columns, mut tensor: Tensor) -> Result<()> {

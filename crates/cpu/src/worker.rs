@@ -28,8 +28,10 @@ struct Job<'a> {
     /// The position of the first of `tokens`.
     start: usize,
     tokens: Vec<TokenId>,
-    /// Where that token is among the hidden states; while drafting, where the latest one is.
+    /// Where its hidden states start; while drafting, where the latest one is.
     first_row: usize,
+    /// How many of its last tokens have hidden states.
+    row_count: usize,
     output: RowOutput,
 }
 
@@ -44,11 +46,14 @@ impl Worker {
         }
         let mut jobs: Vec<_> =
             step.rows.iter().map(|row| Job::new(row, std::mem::take(&mut self.slots[row.slot]))).collect();
-        let mut pass = Pass::default();
+        let (mut pass, mut wanted) = (Pass::default(), Vec::new());
         for job in &mut jobs {
-            job.first_row = pass.push(job.start, &job.tokens, &job.sequence.pages);
+            let end = pass.push(job.start, &job.tokens, &job.sequence.pages) + job.tokens.len();
+            let needs_only_last = self.draft_tokens == 0 && matches!(job.row.work, Work::Prefill { score: None, .. });
+            (job.first_row, job.row_count) = (wanted.len(), if needs_only_last { 1 } else { job.tokens.len() });
+            wanted.extend(end - job.row_count..end);
         }
-        let hidden = self.model.forward(&pass)?;
+        let hidden = self.model.forward(&pass, &wanted)?;
 
         self.sample(&mut jobs, &hidden)?;
         for job in &mut jobs {
@@ -150,12 +155,12 @@ impl<'a> Job<'a> {
                 (start, [&sequence.tokens[start..], &sequence.drafts].concat())
             }
         };
-        Self { row, sequence, start, tokens, first_row: 0, output: RowOutput::default() }
+        Self { row, sequence, start, tokens, first_row: 0, row_count: 0, output: RowOutput::default() }
     }
 
     /// The hidden states that it may sample from.
     fn sampled_rows(&self) -> Range<usize> {
-        let end = self.first_row + self.tokens.len();
+        let end = self.first_row + self.row_count;
         match self.row.work {
             Work::Prefill { next: Some(_), .. } => end..end,
             Work::Prefill { next: None, .. } => end - 1..end,

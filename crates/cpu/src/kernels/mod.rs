@@ -5,6 +5,8 @@
 //!
 //! A [`Kernel`] is written once over a [`Vector`], and [`Isa::run`] compiles it for each instruction set.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod amx;
 pub(crate) mod attend;
 #[cfg(target_arch = "x86_64")]
 mod bf16_dot;
@@ -41,6 +43,8 @@ enum Level {
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx512Bf16,
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    Amx,
 }
 
 /// It, and all that it calls, must be `#[inline(always)]`, or it is compiled for the build's plain target.
@@ -69,7 +73,14 @@ impl Isa {
             if std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu" {
                 widest.reverse();
             }
-            [(true, Level::Portable), (avx2, Level::Avx2), widest[0], widest[1]]
+            [
+                (true, Level::Portable),
+                (avx2, Level::Avx2),
+                widest[0],
+                widest[1],
+                #[cfg(target_os = "linux")]
+                (avx512 && *amx::IS_USABLE, Level::Amx),
+            ]
         };
         #[cfg(target_arch = "aarch64")]
         let levels = [(true, Level::Portable), (std::arch::is_aarch64_feature_detected!("neon"), Level::Neon)];
@@ -93,6 +104,8 @@ impl Isa {
             Level::Avx512 => "AVX-512",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512Bf16 => "AVX-512 with bf16 dot products",
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Level::Amx => "AVX-512 and AMX",
         }
     }
 
@@ -126,6 +139,9 @@ impl Isa {
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 | Level::Avx512Bf16 => unsafe { avx512(kernel) },
+            // SAFETY: as above.
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Level::Amx => unsafe { avx512(kernel) },
         }
     }
 }

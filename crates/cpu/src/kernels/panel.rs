@@ -25,17 +25,20 @@ pub(crate) struct Panel<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Multiplier {
     isa: Isa,
-    /// Inputs are rounded to bf16, two to a word, which doubles the arithmetic rate.
+    /// Inputs are rounded to bf16, two to a word, for instructions that multiply faster.
     takes_bf16: bool,
 }
 
 impl Multiplier {
     pub(crate) fn new(isa: Isa, format: Format, may_round: bool) -> Self {
-        #[cfg(target_arch = "x86_64")]
-        let has_dot = isa.0 == super::Level::Avx512Bf16;
-        #[cfg(not(target_arch = "x86_64"))]
-        let has_dot = false;
-        Self { isa, takes_bf16: may_round && has_dot && (format.is_fp8() || format == Format::Bf16) }
+        let can_take_bf16 = match (isa.0, format) {
+            #[cfg(target_arch = "x86_64")]
+            (super::Level::Avx512Bf16, Format::Bf16 | Format::Fp8Block | Format::Fp8Row) => true,
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            (super::Level::Amx, Format::Bf16) => true,
+            _ => false,
+        };
+        Self { isa, takes_bf16: may_round && can_take_bf16 }
     }
 
     /// The words of an input, padded with zeros to an odd count of cache lines, so that a tile's inputs fall in different
@@ -59,8 +62,13 @@ impl Multiplier {
         );
     }
 
-    /// Adds the panel's product with each prepared input to its output.
+    /// Adds the panel's product with each prepared input to its output. The inputs lie end to end.
     pub(crate) fn multiply(self, panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut [&mut Lanes]) {
+        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+        if self.takes_bf16 && self.isa.0 == super::Level::Amx {
+            // SAFETY: `Isa::available` found it usable.
+            return unsafe { super::amx::multiply(panel, inputs, outputs) };
+        }
         #[cfg(target_arch = "x86_64")]
         if self.takes_bf16 {
             // SAFETY: `new` sets this only for an `Isa` that has the kernel's features.
