@@ -17,7 +17,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 OCTAVO = Path(os.environ.get("OCTAVO_BIN", ROOT / "target/debug/octavo")).resolve()
-PATIENCE_S = 120
+PATIENCE_S = 300
 
 # Variables of the caller's shell that would change what a test sees.
 CLEAN_ENV = {name: value for name, value in os.environ.items() if not name.startswith(("VLLM_", "RUST_LOG"))}

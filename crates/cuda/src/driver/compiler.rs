@@ -205,6 +205,14 @@ fn write_entry(folder: &Path, path: &Path, cubin: &[u8]) -> std::io::Result<()> 
 }
 
 #[cfg(test)]
+impl Compiler {
+    /// A digest of all that the kernel's cubin follows from.
+    pub(crate) fn key(&self, kernel: &Kernel) -> String {
+        self.entry_path(Path::new(""), kernel).unwrap().display().to_string()
+    }
+}
+
+#[cfg(test)]
 mod tests {
     use super::*;
 

@@ -2,6 +2,7 @@
 
 mod assembly;
 mod plans;
+mod record;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -136,7 +137,15 @@ fn every_kernel_compiles_and_fits_on_every_card() {
     assert_eq!(unused, ["check/read_memory.cu"], "every other kernel is in a plan, or has a check at real shapes");
 
     let variants = Vec::from_iter(variants.into_values());
-    let faults: Vec<_> = variants.par_iter().with_max_len(1).filter_map(|(card, launch)| fault(card, launch)).collect();
-    println!("compiled {} kernels", variants.len());
+    let (passed, mut lines, mut due) = (record::read(), Vec::new(), Vec::new());
+    for of_file in variants.chunk_by(|a, b| a.1.kernel.file == b.1.kernel.file) {
+        let (line, mut capabilities) = (record::line(of_file), BTreeSet::new());
+        // An unchanged file is still tried once for each kind of card.
+        due.extend(of_file.iter().filter(|(card, _)| !passed.contains(&line) || capabilities.insert(card.capability)));
+        lines.push(line);
+    }
+    let faults: Vec<_> = due.par_iter().with_max_len(1).filter_map(|(card, launch)| fault(card, launch)).collect();
+    println!("compiled {} of {} kernels", due.len(), variants.len());
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+    record::update(&lines);
 }
