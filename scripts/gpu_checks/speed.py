@@ -41,18 +41,13 @@ def measure(rig: Rig, name: str, folder: Path, flags: list[str], cases: list[str
         if flags == DRAFT and passed:
             share = first_drafts_accepted(url)
             results[0] |= {"accepted": round(share, 3), "step_ms": round(results[0]["tpot_ms"] * (1 + share), 2)}
-        held = f"{readiness(rig, name)}; then {host_memory(server.pid)} of host memory"
+        kibibytes = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[0]
+    held = f"{readiness(rig, name)}; then {int(kibibytes) * 1024 / 1e6:.0f} MB of host memory"
     lines = [Line(name, passed, held if passed else last_line(output))]
     for result in results:
         case = result.pop("case")
         lines.append(Line(f"{name} {case}", True, ", ".join(f"{figure} {value}" for figure, value in result.items())))
     return lines
-
-
-def host_memory(pid: int) -> str:
-    """Apart from mapped files. Some sandboxes do not tell."""
-    kibibytes = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return f"{int(kibibytes[1]) * 1024 / 1e6:.0f} MB" if kibibytes else "an unknown amount"
 
 
 def readiness(rig: Rig, name: str) -> str:
