@@ -127,8 +127,5 @@ INLINE void signal_threads(int number) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
 }
 
-// Among all of a cluster's threads that have not ended.
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The same without its costly fence, so it orders nothing but `publish_barriers`.
+// Among all of a cluster's threads that have not ended. It has no fence, so it orders nothing but `publish_barriers`.
 INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }

@@ -95,6 +95,12 @@ INLINE void fill_stages(const Job& job, Stages& stages, Fill fill) {
   }
 }
 
+// The other block's last releases must land before this one ends, or the card faults. `meet_cluster` overtakes them.
+INLINE void wait_for_last_releases(Stages& stages) {
+#pragma unroll 1
+  for (int i = 0; i < STAGES; ++i, stages.advance()) stages.wait_until_empty();
+}
+
 INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const Product& product, const Tokens& tokens,
                  Stages stages) {
   const int warp = warp_id() - MATH_WARPS;
@@ -121,4 +127,5 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
   }
   commit_copies();
   wait_for_copies<0>();
+  if (CLUSTER > 1 && warp == 0) wait_for_last_releases(stages);
 }

@@ -27,8 +27,6 @@ INLINE void compute(const TensorMap& output_map, const Product& product, const T
     if (SPLIT > 1 ? add_parts(sums, warp, writer.count > 0) : writer.count > 0) writer.write(sums, tokens, job);
   });
   wait_for_stores<0>();
-  // The other block may still arrive on this one's barriers.
-  if (CLUSTER > 1) meet_cluster();
 }
 
 // With a SPLIT the ring is overwritten by the parts, so the grid must have a cluster for every tile.

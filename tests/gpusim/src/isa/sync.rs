@@ -163,6 +163,7 @@ fn wait(op: &Op, blocks: bool) -> Option<Run> {
                     mbarrier.settle()?;
                     let is_over = mbarrier.phase & 1 != question.1;
                     if is_over {
+                        mbarrier.phases_seen = mbarrier.phase;
                         warp.clock.acquire(&mbarrier.released);
                     }
                     Ok(is_over)

@@ -31,6 +31,9 @@ impl Barrier {
 #[derive(Default)]
 pub(crate) struct Mbarrier {
     pub phase: u64,
+    /// How many phases its block has seen end, and how many it must, since other blocks sent something to them.
+    pub phases_seen: u64,
+    pub phases_to_see: u64,
     count: u32,
     pending: u32,
     pub expected_bytes: u64,

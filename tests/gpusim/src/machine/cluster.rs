@@ -32,6 +32,22 @@ pub(crate) struct Block {
     pub may_allocate: bool,
 }
 
+impl Block {
+    fn check_end(&self) -> Result {
+        let Self { index, tensor_memory, mbarriers, .. } = self;
+        require!(tensor_memory.is_none(), LAUNCH_FAILED, "a block has ended without freeing its tensor memory");
+        // On a card what was sent may still be on its way, and faults if it finds the block gone.
+        for (offset, mbarrier) in mbarriers {
+            require!(
+                mbarrier.phases_seen >= mbarrier.phases_to_see,
+                LAUNCH_FAILED,
+                "block {index:?} has ended without waiting for what another sent to its mbarrier at offset {offset}"
+            );
+        }
+        Ok(())
+    }
+}
+
 impl Cluster {
     pub(super) fn new(launch: &Launch, number: u32) -> Result<Self> {
         let mut cluster = Self { warps: Vec::new(), blocks: Vec::new(), barrier: Barrier::default() };
@@ -80,9 +96,7 @@ impl Cluster {
                 return Ok(());
             }
         }
-        let has_leaked = self.blocks.iter().any(|block| block.tensor_memory.is_some());
-        require!(!has_leaked, LAUNCH_FAILED, "a block has ended without freeing its tensor memory");
-        Ok(())
+        self.blocks.iter().try_for_each(Block::check_end)
     }
 
     pub(super) fn describe_deadlock(&self, launch: &Launch) -> String {

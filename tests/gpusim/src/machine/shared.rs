@@ -67,6 +67,10 @@ impl Context<'_> {
             fail!(LAUNCH_FAILED, "no mbarrier has been initialised at offset {offset} of the block of rank {rank}")
         };
         require!(is_intact, LAUNCH_FAILED, "the mbarrier at offset {offset} has been overwritten");
+        if rank != self.warp.rank {
+            mbarrier.settle()?;
+            mbarrier.phases_to_see = mbarrier.phase + 1;
+        }
         action(mbarrier, self.warp)
     }
 

@@ -49,6 +49,21 @@ inline void copy_expecting(int* in, int bytes) {
 KERNEL too_few_bytes(int* in) { copy_expecting(in, 16); }
 KERNEL too_many_bytes(int* in) { copy_expecting(in, 48); }
 
+template <bool WAITS>
+inline void arrive_next_door() {
+  __shared__ u64 empty;
+  u32 other;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(other) : "r"(shared(&empty)), "r"(blockIdx.x ^ 1));
+  init(&empty, 1);
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(other) : "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  if (WAITS) wait(&empty);
+}
+
+KERNEL ends_before_arrival() { arrive_next_door<false>(); }
+KERNEL ends_after_arrival() { arrive_next_door<true>(); }
+
 template <bool FENCES>
 inline void product_of_zeros(float (&d)[4]) {
   __shared__ alignas(1024) uint4 tile[64];

@@ -51,6 +51,13 @@ fn a_dependent_launch_must_wait_before_it_touches_its_predecessors_output() {
 }
 
 #[test]
+fn a_block_must_wait_for_another_blocks_arrival_before_it_ends() {
+    let run = |name| KernelCall { cluster: [2, 1, 1], ..call(&KERNELS, name, 2, 1, &[]) }.run(None).map(drop);
+    run("ends_after_arrival").unwrap();
+    assert!(run("ends_before_arrival").unwrap_err().message.contains("without waiting for what another sent"));
+}
+
+#[test]
 fn launches_beyond_the_cards_limits_are_refused() {
     let fine = call(&KERNELS, "traps", 6, 1024, &[0]);
     assert!(fine.check().is_ok());
