@@ -1,6 +1,7 @@
 """The CUDA device, with its real kernels, on the simulator in tests/gpusim."""
 
 import json
+import re
 import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -246,7 +247,10 @@ def test_batch_invariance_holds_in_company_from_the_cache_and_recomputed(launch_
 def test_a_report_holds_the_machine_the_checks_and_the_timings(octavo, simulator, tmp_path):
     names = ["add-norm 7168 wide, 1 terms, 1 tokens", "mla-prefill 1 heads, in rounds"]
     env = broken(simulator, "wait") | {"GPUSIM_MEMORY_MB": "12"}
-    assert octavo("doctor", "--report", tmp_path / "report", "--only", *names, env=env).returncode != 0
+    result = octavo("doctor", "--report", tmp_path / "report", "--only", *names, env=env)
+    assert result.returncode == 1
+    # Each trap costs a process, and yet there is one verdict.
+    assert re.findall(r"[\d of]*checks \w+", result.stdout + result.stderr) == [" 2 of 5 checks failed"]
     report = json.loads((tmp_path / "report").read_text())
     assert (report["version"], report["machine"]["card"]["capability"]) == (1, 90)
     # Attention is checked on Hopper's kernels and the portable ones, with each format of cache.

@@ -40,7 +40,7 @@ fn time_each_kernel(selection: &Selection) -> Result<()> {
     let bandwidth = Machine::measure_bandwidth(selection.device()?)?;
     println!("The floor is the time to move a case's bytes at {:.0} GB/s, measured just now.", bandwidth / 1e9);
     println!("{:>9} {:>9} {:>6} {:>6}", "µs", "floor", "GB/s", "TFLOPS");
-    let (mut timed, mut failed) = (0, 0);
+    let (mut timed, mut failed) = selection.counts_so_far();
     let ended = time_kernels(&selection.options(false), |timing| match timing.time {
         Ok(time) => {
             let (seconds, bytes) = (time.as_secs_f64(), timing.bytes as f64);
@@ -54,11 +54,11 @@ fn time_each_kernel(selection: &Selection) -> Result<()> {
         }
     });
     match ended {
-        Err(_) if failed > 0 => selection.resume_after(timed + failed)?,
+        Err(_) if failed > selection.counts_so_far().1 => selection.resume_after(timed, failed)?,
         ended => ended?,
     }
     match (timed, failed) {
-        (0, 0) if !selection.is_resumed() => bail!("no timed case has such a name"),
+        (0, 0) => bail!("no timed case has such a name"),
         (_, 0) => Ok(()),
         _ => bail!("{failed} cases failed; see `octavo doctor`"),
     }

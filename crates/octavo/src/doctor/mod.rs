@@ -3,6 +3,7 @@
 mod ranks;
 mod report;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -39,6 +40,9 @@ pub(crate) struct Selection {
     /// How many cases an earlier process got through before one took the GPU from it
     #[arg(long, default_value_t = 0, hide = true)]
     skip: usize,
+    /// How many of those failed
+    #[arg(long, default_value_t = 0, hide = true)]
+    failed: usize,
 }
 
 impl Selection {
@@ -53,16 +57,27 @@ impl Selection {
         CheckOptions { device, only: self.only.clone(), except: Vec::new(), small, skip: self.skip }
     }
 
-    pub(crate) fn is_resumed(&self) -> bool {
+    fn is_resumed(&self) -> bool {
         self.skip > 0
     }
 
-    /// A kernel that traps leaves this process no usable GPU, so a new one runs the cases that are left.
-    pub(crate) fn resume_after(&self, cases: usize) -> Result<()> {
-        let arguments = std::env::args_os().skip(1).filter(|word| !word.to_string_lossy().starts_with("--skip="));
+    /// The cases that passed and failed in earlier processes.
+    pub(crate) fn counts_so_far(&self) -> (usize, usize) {
+        (self.skip.saturating_sub(self.failed), self.failed)
+    }
+
+    /// A kernel that traps leaves this process no usable GPU, so a new one runs the cases that are left and gives the
+    /// verdict on all. Returns only if it gave none.
+    pub(crate) fn resume_after(&self, passed: usize, failed: usize) -> Result<()> {
+        let is_count =
+            |word: &OsString| ["--skip=", "--failed="].iter().any(|it| word.to_string_lossy().starts_with(it));
         let mut rest = Command::new(std::env::current_exe()?);
-        rest.args(arguments).arg(format!("--skip={}", self.skip + cases));
-        rest.status().map(drop).context("cannot start a process for the remaining cases")
+        rest.args(std::env::args_os().skip(1).filter(|word| !is_count(word)));
+        rest.args([format!("--skip={}", passed + failed), format!("--failed={failed}")]);
+        if rest.status().context("cannot start a process for the remaining cases")?.code() == Some(1) {
+            crate::exit(1);
+        }
+        Ok(())
     }
 }
 
@@ -85,7 +100,7 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
     if !selection.is_resumed() {
         describe(&machine, device);
     }
-    let (mut passed, mut failed, mut worst) = (0, 0, 0f32);
+    let ((mut passed, mut failed), mut worst) = (selection.counts_so_far(), 0f32);
     let ended = check_kernels(&selection.options(args.small), |outcome| {
         report.iter_mut().for_each(|report| report.add_check(&outcome));
         match outcome.result {
@@ -101,7 +116,7 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
     });
     report.iter().try_for_each(Report::save)?;
     match ended {
-        Err(_) if failed > 0 => selection.resume_after(passed + failed)?,
+        Err(_) if failed > selection.counts_so_far().1 => selection.resume_after(passed, failed)?,
         ended => {
             ended?;
             if let Some(report) = &mut report {
@@ -113,7 +128,7 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
     if failed > 0 {
         bail!("{failed} of {} checks failed; do not serve with the kernels that they name", passed + failed);
     }
-    if passed == 0 && !selection.is_resumed() {
+    if passed == 0 {
         bail!("no check's name holds any of {:?}", selection.only);
     }
     println!("{passed} checks passed; the worst row is {:.2}% from the reference", 100.0 * worst);
