@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu_checks import accuracy, promises, ranks, speed
+from gpu_checks import accuracy, promises, ranks, speed, strain
 from gpu_checks.rig import CUTS, ROOT, YARDSTICK, Line, Rig, side_by_side
 
 Part = Callable[[Rig, argparse.Namespace], list[Line]]
@@ -33,6 +33,7 @@ PARTS: dict[str, Part] = {
     "nccl": lambda rig, _: ranks.nccl(rig),
     "breakages": lambda rig, _: promises.breakages(rig),
     "invariance": lambda rig, _: promises.invariances(rig),
+    "strain": lambda rig, _: strain.strains(rig),
     "overload": alone("three times the peak load", promises.overload),
     "soak": alone("soak", promises.soak),
     "load": lambda rig, args: side_by_side(dict.fromkeys(args.shapes, functools.partial(speed.load, rig)), 1),

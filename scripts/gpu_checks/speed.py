@@ -36,7 +36,7 @@ def measure(rig: Rig, name: str, folder: Path, flags: list[str], cases: list[str
         url = rig.url_when_ready(name, server)
         passed, output = rig.run(name, sys.executable, YARDSTICK / "load.py", "--url", url, *cases)
         if server.poll() is not None:
-            raise RuntimeError(f"the server ended: {last_line(rig.server_log(name))}")
+            raise RuntimeError(f"the server ended with {server.returncode}: {last_line(rig.server_log(name))}")
         results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
         if flags == DRAFT and passed:
             share = first_drafts_accepted(url)
