@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from .accuracy import FP8_CACHE
 from .rig import Line, Rig, complete, last_line, side_by_side
+from .speed import CONTEXT
 
 SECONDS = 12
 CLIENTS = [2, 8, 32, 128, 256]
@@ -43,7 +44,7 @@ def strain(rig: Rig, shape: str, flags: list[str], name: str) -> list[Line]:
     dumps = ["CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1", f"CUDA_COREDUMP_FILE={rig.log(name).with_suffix('.core')}"]
     under = ["env", *dumps, "CUDA_COREDUMP_GENERATION_FLAGS=skip_global_memory,skip_local_memory"]
     rng, requests = random.Random(0), 0
-    with rig.cut(shape) as folder, rig.serve(name, folder, ["--max-model-len", "16384", *flags], under) as url:
+    with rig.cut(shape) as folder, rig.serve(name, folder, CONTEXT + flags, under) as url:
         began = time.monotonic()
         try:
             while time.monotonic() - began < SECONDS:
