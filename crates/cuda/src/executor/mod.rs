@@ -21,7 +21,7 @@ use octavo_resolver::Plan;
 pub use ranks::GpuRanks;
 pub use rehearsal::Footprint;
 #[cfg(test)]
-pub(crate) use rehearsal::planned_launches;
+pub(crate) use rehearsal::{planned_launches, step_launches};
 pub use start::Settings;
 
 use self::lists::{Lists, Seat};

@@ -68,6 +68,19 @@ pub(crate) fn planned_launches(program: &Program, plan: &Plan, settings: &Settin
     Rehearsal::new(program, plan, &settings.capacity(program).unwrap()).unwrap().launches.into_values().collect()
 }
 
+/// All the launches of one step, in order.
+#[cfg(test)]
+pub(crate) fn step_launches(program: &Program, plan: &Plan, settings: &Settings, rows: &[Row]) -> Vec<Launch> {
+    let (capacity, memory) = (settings.capacity(program).unwrap(), &mut Memory::dry());
+    let weights = Weights::allocate(memory, program).unwrap();
+    let mut stage = Stage::new(memory, program, weights, plan, &capacity).unwrap();
+    stage.workspace.group = Group::planned(program);
+    let lists = Lists::new(rows, 0, &vec![Seat::empty(); rows.len()], &capacity);
+    let mut queue = Queue::new(&plan.card, stage.workspace);
+    stage.pipeline.step(&mut queue, &lists, capacity.draft_tokens, Addresses::default());
+    queue.launches
+}
+
 /// Left free for graphs, and for the rounding of each allocation.
 fn reserve_bytes(card: &Card) -> usize {
     card.memory_bytes / 128

@@ -1,6 +1,7 @@
 //! NVRTC needs no GPU, so kernels are compiled for every architecture that octavo claims.
 
 mod assembly;
+mod launch_lists;
 mod plans;
 mod record;
 
@@ -51,16 +52,16 @@ fn yardstick_shapes() -> [(&'static str, Value); 5] {
 }
 
 fn program(shape: (&str, Value)) -> Program {
-    first_rank(shape, 1)
+    first_rank(shape, Layout::default())
 }
 
-fn first_rank((mini, changes): (&str, Value), ranks: usize) -> Program {
+fn first_rank((mini, changes): (&str, Value), layout: Layout) -> Program {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{mini}/config.json"));
     let mut config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     changes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    Model::open(folder.path()).unwrap().program(Layout { ranks, ..Layout::default() }, 0).unwrap()
+    Model::open(folder.path()).unwrap().program(layout, 0).unwrap()
 }
 
 /// What the card's plans launch; and, of each file that they leave out, what the checks at real shapes launch.
@@ -122,7 +123,12 @@ fn fault(card: &Card, launch: &Launch) -> Option<String> {
 #[test]
 fn every_kernel_compiles_and_fits_on_every_card() {
     let [_, whole_deepseek, ..] = yardstick_shapes();
-    let programs = Vec::from_iter(yardstick_shapes().map(program).into_iter().chain([first_rank(whole_deepseek, 8)]));
+    let programs = Vec::from_iter(
+        yardstick_shapes()
+            .map(program)
+            .into_iter()
+            .chain([first_rank(whole_deepseek, Layout { ranks: 8, ..Layout::default() })]),
+    );
     let both_ways = |card: Card| [Card { has_cublaslt: true, ..card.clone() }, card];
     let cards = Vec::from_iter(Card::names().filter_map(Card::named).flat_map(both_ways));
     let mut variants = BTreeMap::new();
