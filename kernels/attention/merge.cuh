@@ -1,6 +1,6 @@
 // Joins the parts of a decode row.
 #pragma once
-#include "attention/shares.cuh"
+#include "attention/split_kv.cuh"
 
 // A row's parts; a padding row has none.
 struct RowParts {

@@ -4,12 +4,12 @@
 // A *band* is consecutive tokens of a chunk, and some pages of its context. A *job* is a band and a KV head: its 128
 // rows are the tokens' query heads of that group. A block stays for a list of jobs.
 #pragma once
-#include "attention/cache.cuh"
-#include "attention/products.cuh"
+#include "attention/kv_cache.cuh"
+#include "attention/gemms.cuh"
 #include "attention/queries.cuh"
 #include "attention/softmax.cuh"
-#include "attention/step.cuh"
-#include "common/launch.cuh"
+#include "attention/batch.cuh"
+#include "common/pdl.cuh"
 
 constexpr int QUERY_DIM = HEAD_DIM + (EXPANDED ? ROTARY : 0);
 // Whether keys and values are read from `expanded`, which holds only some of a context at a time.
@@ -49,7 +49,7 @@ struct Page {
   const u8 *keys, *rotary_keys, *values;
 
   INLINE Page(const Step& step, const Prefill& prefill, const Job& job, int index) {
-    const i64 cached = step.page_tables[job.band.first_entry + index];
+    const i64 cached = step.block_tables[job.band.first_entry + index];
     const i64 page = IN_ROUNDS ? job.band.first_expanded + index : cached;
     keys = (IN_ROUNDS ? prefill.expanded : prefill.cache) + (page * KV_HEADS + job.kv_head) * 2 * plane_bytes(HEAD_DIM);
     rotary_keys = prefill.cache + cached * LATENT_PAGE_BYTES + ROTARY_START;

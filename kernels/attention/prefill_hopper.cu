@@ -139,14 +139,14 @@ INLINE void attend_jobs(const Step& step, const Prefill& prefill, Tiles tiles, i
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) prefill_hopper(Step step, Prefill prefill) {
   extern __shared__ __align__(1024) u8 shared[];
   const Tiles tiles(shared_address(shared));
-  let_next_start();
+  pdl_launch_dependents();
   if (threadIdx.x == 0) {
     tiles.keys.init(TILE_PAGES, 8);
     tiles.values.init(TILE_PAGES, 8);
     publish_barriers();
   }
   __syncthreads();
-  wait_for_inputs();
+  pdl_wait();
   const int group = warp_id() / 4;
   if (group == 2) {
     shrink_registers<24>();

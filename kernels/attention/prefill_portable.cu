@@ -5,8 +5,8 @@ constexpr int THREADS = 256, PLANE_BYTES = plane_bytes(HEAD_DIM), STAGE_BYTES = 
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill_portable(Step step, Prefill prefill) {
   extern __shared__ __align__(128) u8 stages[];  // two, each of keys, values and any rotary keys
-  let_next_start();
-  wait_for_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   for (int number = blockIdx.x; number >= 0;) {
     const Job job(prefill, number);
     const auto stage_of = [&](int index) { return shared_address(stages) + index % 2 * STAGE_BYTES; };

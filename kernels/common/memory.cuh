@@ -4,7 +4,7 @@
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Loads that stay on their side of `wait_for_inputs`. The assembler would sink a `.nc` load to its first use.
+// Loads that stay on their side of `pdl_wait`. The assembler would sink a `.nc` load to its first use.
 INLINE uint4 load_streaming(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"

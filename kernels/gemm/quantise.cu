@@ -1,13 +1,13 @@
 // Rounds bf16 rows to E4M3 [tokens, width], with f32 scales [width / 128, scale_stride]. Sixteen lanes share a scale.
 #include "common/formats.cuh"
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 #include "common/warp.cuh"
 
 extern "C" __global__ void quantise(const bf16* rows, int stride, int width, e4m3* values, float* scales,
                                     int scale_stride) {
-  let_next_start();
+  pdl_launch_dependents();
   const int token = blockIdx.x, column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
-  wait_for_inputs();
+  pdl_wait();
   float v[8] = {};
   if (column < width) unpack(*reinterpret_cast<const uint4*>(rows + i64(token) * stride + column), v);
   float peak = 0.0f;

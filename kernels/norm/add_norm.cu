@@ -7,11 +7,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     add_norm(Rows terms, const int* places, float scale, Rows residual, int starts_residual, const float* weight,
              float epsilon, Rows out, Fp8Rows fp8) {
   __shared__ float warp_squares[THREADS / 32];
-  let_next_start();
+  pdl_launch_dependents();
   const int token = blockIdx.x;
   uint4 weights[CHUNKS][2];
   load_weights(weight, weights);
-  wait_for_inputs();
+  pdl_wait();
 
   int rows[TERMS];
   find_terms(places, token, rows);

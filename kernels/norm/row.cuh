@@ -2,7 +2,7 @@
 // Constants: WIDTH, THREADS, TERMS.
 #pragma once
 #include "common/formats.cuh"
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 #include "common/memory.cuh"
 #include "common/warp.cuh"
 

@@ -1,7 +1,7 @@
 // Reads rows of the head's f32 product, four tokens at a time.
 #pragma once
 #include "common/warp.cuh"
-#include "sampling/draw.cuh"
+#include "sampling/sample.cuh"
 
 struct Logits {
   const float* values;  // [rows, stride]

@@ -1,16 +1,16 @@
 // Reports a token's log-probability and rank, and the likeliest tokens, from the model's own logits. A block takes a
 // row.
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 #include "sampling/logits.cuh"
 
 constexpr int THREADS = 1024, WARPS = THREADS / 32;
 
-struct Query {
+struct LogprobsQuery {
   int token;         // -1 for the row's winner
   int alternatives;  // -1 for no report
 };
 
-struct Report {
+struct LogprobsReport {
   float logprob;
   u32 rank;  // zero if a logit is not finite
   u32 top_tokens[MAX_ALTERNATIVES];
@@ -18,11 +18,11 @@ struct Report {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    report_logprobs(Logits logits, const Query* queries, const u64* winners, Report* reports) {
-  let_next_start();
+    report_logprobs(Logits logits, const LogprobsQuery* queries, const u64* winners, LogprobsReport* reports) {
+  pdl_launch_dependents();
   const int row = blockIdx.x;
-  const Query query = queries[row];
-  wait_for_inputs();
+  const LogprobsQuery query = queries[row];
+  pdl_wait();
   if (query.alternatives < 0) return;
   const float chosen = logits.at(row, query.token >= 0 ? query.token : max(winning_token(winners[row]), 0));
 
@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __shared__ float totals[WARPS], counts[WARPS];
   const float log_total = logf(block_sum(total, totals));
   const u32 rank = 1 + u32(block_sum(likelier, counts));
-  Report& report = reports[row];
+  LogprobsReport& report = reports[row];
   if (threadIdx.x == 0) report.logprob = chosen - largest - log_total, report.rank = best == NOT_FINITE ? 0 : rank;
   if (best == NOT_FINITE) return;
 

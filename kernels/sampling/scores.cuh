@@ -1,10 +1,10 @@
 // A row of logits after biases, penalties and the mask. Nothing is stored: each pass works them out as it reads.
 #pragma once
-#include "sampling/draw.cuh"
+#include "sampling/sample.cuh"
 #include "sampling/logits.cuh"
 #include "step/slot.cuh"
 
-struct Sequences {
+struct SlotTables {
   const Slot* slots;
   const Adjustment* adjustments;  // [slots, adjustment_stride]
   const u32* masks;               // [slots, mask_stride]
@@ -13,14 +13,14 @@ struct Sequences {
 };
 
 struct Scores {
-  Draw draw;
+  SampleParams draw;
   const Adjustment* adjustments;
   const u32* mask;
   int position;            // of the token being drawn
   int drafts[MAX_DRAFTS];  // those before it, which count as output; else -1
 
   // Only once the kernel's inputs are ready.
-  INLINE Scores(const Draw& draw, const Sequences& sequences)
+  INLINE Scores(const SampleParams& draw, const SlotTables& sequences)
       : draw(draw),
         adjustments(sequences.adjustments + i64(draw.slot) * sequences.adjustment_stride),
         mask(sequences.masks + i64(draw.slot) * sequences.mask_stride) {

@@ -1,28 +1,28 @@
 // Moves each sampling sequence on by its new token, and by one more for each draft that equals what was sampled in its
 // place. Every draw has its own position's noise, so drafts never change the output. A thread takes a sequence.
-#include "common/launch.cuh"
-#include "sampling/draw.cuh"
+#include "common/pdl.cuh"
+#include "sampling/sample.cuh"
 #include "step/slot.cuh"
 
 constexpr int REJECTED = -2;
 
 // A sequence's consecutive draws, and the rows of the batch that they come from.
-struct Turn {
+struct SampledSequence {
   int first_row;
   int first_draw;
   int draws;
 };
 
 // `sampled` [draws] is the host's. `next_ids` [tokens] and `last_rows` [turns] lead on to the draft layer.
-extern "C" __global__ void accept_tokens(const Turn* turns, int turn_count, const Draw* draws, const u64* winners,
+extern "C" __global__ void accept_tokens(const SampledSequence* sequences, int sequence_count, const SampleParams* draws, const u64* winners,
                                          Slot* slots, Adjustment* adjustments, int adjustment_stride, int* sampled,
                                          int* next_ids, int* last_rows) {
-  let_next_start();
+  pdl_launch_dependents();
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index >= turn_count) return;
-  const Turn turn = turns[index];
-  const Draw first = draws[turn.first_draw];
-  wait_for_inputs();
+  if (index >= sequence_count) return;
+  const SampledSequence turn = sequences[index];
+  const SampleParams first = draws[turn.first_draw];
+  pdl_wait();
   if (first.slot < 0) {
     last_rows[index] = turn.first_row;
     return;

@@ -1,9 +1,9 @@
 // Fills the batch's arrays (see `Batch`) for one pass of the model or of its draft layer. A warp takes a row.
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 #include "common/warp.cuh"
 #include "step/slot.cuh"
 
-struct Entry {
+struct BatchRow {
   int slot;   // -1 for padding
   int depth;  // the row is this one of the slot's tokens; or -1, and the host knows the rest:
   int position;
@@ -18,17 +18,17 @@ struct Arrays {
   int* slots;
   int* cache_rows;
   float2* rotations;
-  const int* page_tables;
+  const int* block_tables;
   const float* frequencies;
 };
 
-extern "C" __global__ void begin_pass(const Entry* entries, Slot* slots, Arrays batch, int tokens, int table_stride,
+extern "C" __global__ void begin_pass(const BatchRow* entries, Slot* slots, Arrays batch, int tokens, int table_stride,
                                       int pairs, float gain) {
   const int row = blockIdx.x * (blockDim.x / 32) + warp_id();
-  wait_for_inputs();
+  pdl_wait();
   if (row >= tokens) return;
 
-  Entry entry = entries[row];
+  BatchRow entry = entries[row];
   if (entry.depth >= 0) {
     const Slot& slot = slots[entry.slot];
     entry.position = slot.position + entry.depth;
@@ -39,7 +39,7 @@ extern "C" __global__ void begin_pass(const Entry* entries, Slot* slots, Arrays 
   if (lane_id() == 0) {
     int cache_row = -1;
     if (entry.slot >= 0) {
-      const int page = batch.page_tables[i64(entry.slot) * table_stride + entry.position / PAGE_TOKENS];
+      const int page = batch.block_tables[i64(entry.slot) * table_stride + entry.position / PAGE_TOKENS];
       cache_row = page * PAGE_TOKENS + entry.position % PAGE_TOKENS;
     }
     if (entry.next < 0) slots[entry.slot].position = entry.position;

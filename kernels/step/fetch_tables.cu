@@ -1,8 +1,8 @@
 // Copies a step's tables from pinned host memory. A kernel does so sooner than the copy engine would start.
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 
 extern "C" __global__ void fetch_tables(const uint4* from, uint4* to, int count) {
-  let_next_start();
+  pdl_launch_dependents();
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index < count) to[index] = from[index];
 }

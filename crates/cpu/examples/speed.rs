@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use octavo_checkpoint::{Files, locate};
 use octavo_cpu::{CpuExecutor, Settings};
-use octavo_engine::{Admission, DeviceError, Executor, Row, Step, Work};
 use octavo_model::{Layout, Model};
 use octavo_ops::{MatrixId, Op, Program};
+use octavo_protocol::{Admission, DeviceError, Executor, Row, Step, Work};
 use rayon::prelude::*;
 
 const PROMPT_TOKENS: usize = 256;
@@ -29,7 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let step_bytes = decode_bytes(&ranks[0].0) as f64;
     let context_tokens = PROMPT_TOKENS + OUTPUT_TOKENS;
     let (slots, step_tokens, draft_tokens, kv_cache_bytes) = (1, PROMPT_TOKENS, 0, None);
-    let settings = Settings { float32, slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
+    let settings = Settings { float32, max_num_seqs: slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
     let mut executor = CpuExecutor::new(ranks, settings)?;
 
     let probe = vec![1u64; PROBE_BYTES / size_of::<u64>()];
@@ -84,10 +84,10 @@ fn time_reading(words: &[u64]) -> f64 {
 
 /// The weights that one token must read.
 fn decode_bytes(program: &Program) -> usize {
-    let group = |id: MatrixId| program.matrix(id).bytes() / program.matrix(id).groups;
+    let group = |id: MatrixId| program.matrix(id).bytes() / program.matrix(id).experts;
     let ops = program.ops.iter().map(|op| match op {
-        Op::Project(op) => group(op.weight),
-        Op::AttendLatent(op) => group(op.expand),
+        Op::Linear(op) => group(op.weight),
+        Op::Mla(op) => group(op.kv_b_proj),
         Op::Mlp(op) => group(op.gate_up) + group(op.down),
         Op::Experts(op) => group(op.router) + (op.routing.top_k + op.shared) * (group(op.gate_up) + group(op.down)),
         _ => 0,

@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
 use half::bf16;
-use octavo_ops::{CacheId, Op, Rope};
+use octavo_ops::{KvCacheId, Op, Rope};
 use rayon::prelude::*;
 
 use crate::kernels::LANES;
@@ -48,8 +48,8 @@ impl Rotation {
     }
 
     /// Rotates the end of each head of each row, pairing element `2i` with `2i + 1`.
-    pub(crate) fn last_pairs(&self, heads: &Tensor, head_dim: usize, rotary_dim: usize) -> Result<Tensor> {
-        let first = head_dim - rotary_dim;
+    pub(crate) fn last_pairs(&self, heads: &Tensor, head_dim: usize, qk_rope_head_dim: usize) -> Result<Tensor> {
+        let first = head_dim - qk_rope_head_dim;
         self.rotate(heads, head_dim, |pair| (first + 2 * pair, first + 2 * pair + 1))
     }
 
@@ -80,13 +80,13 @@ pub(crate) struct CacheShape {
 
 impl CacheShape {
     /// The cache that an operation uses. A latent is both key and value, so it is kept in both of their layouts.
-    pub(crate) fn of(op: &Op) -> Option<(CacheId, Self)> {
-        let (id, kv_heads, key_dim, value_dim) = match op {
-            Op::Attend(op) => (op.cache, op.kv_heads, op.head_dim, op.head_dim),
-            Op::AttendLatent(op) => (op.cache, 1, op.latent_dim + op.rotary_dim, op.latent_dim),
+    pub(crate) fn of(op: &Op) -> Option<(KvCacheId, Self)> {
+        let (id, kv_heads, key_dim, v_head_dim) = match op {
+            Op::Gqa(op) => (op.cache, op.kv_heads, op.head_dim, op.head_dim),
+            Op::Mla(op) => (op.cache, 1, op.kv_lora_rank + op.qk_rope_head_dim, op.kv_lora_rank),
             _ => return None,
         };
-        Some((id, Self { kv_heads, head: HeadShape { key_dim, value_dim } }))
+        Some((id, Self { kv_heads, head: HeadShape { key_dim, v_head_dim } }))
     }
 
     pub(crate) fn page_bytes(self, float32: bool) -> usize {
@@ -133,7 +133,7 @@ impl Cache {
         let (shape, lines) = (self.shape, cast_slice_mut::<u8, [C; LANES]>(&mut self.bytes));
         let tokens = segments.iter().flat_map(|segment| segment.positions().map(|position| (segment.pages, position)));
         for (row, (pages, position)) in tokens.enumerate() {
-            let heads = keys.row(row).chunks(shape.head.key_dim).zip(values.row(row).chunks(shape.head.value_dim));
+            let heads = keys.row(row).chunks(shape.head.key_dim).zip(values.row(row).chunks(shape.head.v_head_dim));
             for (kv_head, (key, value)) in heads.enumerate() {
                 let page = &mut lines[shape.lines(pages[position / PAGE_TOKENS], kv_head)];
                 shape.head.store(page, position % PAGE_TOKENS, key, value);
@@ -144,15 +144,16 @@ impl Cache {
     fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &Rows<'_>, scale: f32) -> Result<Tensor> {
         let (CacheShape { kv_heads, head }, lines) = (self.shape, cast_slice::<u8, [C; LANES]>(&self.bytes));
         let heads = queries.width / head.key_dim;
-        let mut output = vec![0.0; queries.count * heads * head.value_dim];
+        let mut output = vec![0.0; queries.count * heads * head.v_head_dim];
 
         // The queries that read the same keys go together: those of one segment and one key-value head.
         let mut readers: Vec<Vec<Query<'_>>> = (0..segments.len() * kv_heads).map(|_| Vec::new()).collect();
         let tokens =
             segments.iter().enumerate().flat_map(|(index, segment)| segment.positions().map(move |at| (index, at)));
-        for (row, ((segment, position), outputs)) in tokens.zip(output.chunks_mut(heads * head.value_dim)).enumerate() {
+        for (row, ((segment, position), outputs)) in tokens.zip(output.chunks_mut(heads * head.v_head_dim)).enumerate()
+        {
             let vectors = queries.row(row).chunks(head.key_dim);
-            for (index, (vector, output)) in vectors.zip(outputs.chunks_mut(head.value_dim)).enumerate() {
+            for (index, (vector, output)) in vectors.zip(outputs.chunks_mut(head.v_head_dim)).enumerate() {
                 let kv_head = index / (heads / kv_heads);
                 readers[segment * kv_heads + kv_head].push(Query { vector, visible: position + 1, output });
             }
@@ -163,6 +164,6 @@ impl Cache {
             let tasks = queries.par_chunks_mut(QUERIES_PER_TASK);
             tasks.for_each(|queries| attend(self.arithmetic.isa, &pages, queries, scale));
         });
-        Tensor::from_vec(output, (queries.count, heads * head.value_dim), &Device::Cpu)
+        Tensor::from_vec(output, (queries.count, heads * head.v_head_dim), &Device::Cpu)
     }
 }

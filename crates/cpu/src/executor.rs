@@ -9,8 +9,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
-use octavo_engine::{Capacity, DeviceError, Executor, RowOutput, Step};
-use octavo_ops::{Nodes, Program, Team, WeightSource};
+use octavo_distributed::{HostGroup, NodeGroup};
+use octavo_ops::{Program, WeightSource};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
 use rayon::ThreadPool;
 
 use crate::attention::CacheShape;
@@ -29,7 +30,7 @@ const FALLBACK_KV_BYTES: usize = 4 << 30;
 pub struct Settings {
     /// Keeps the cache and the products' inputs in f32, where they would be bf16.
     pub float32: bool,
-    pub slots: usize,
+    pub max_num_seqs: usize,
     pub step_tokens: usize,
     pub context_tokens: usize,
     /// Above zero, the programs need a draft layer.
@@ -55,7 +56,7 @@ impl CpuExecutor {
 
     /// The same, for this node's ranks of a group that may span other `nodes`.
     pub fn among(
-        nodes: Option<Arc<dyn Nodes>>,
+        nodes: Option<Arc<dyn NodeGroup>>,
         ranks: Vec<(Program, impl WeightSource)>,
         settings: Settings,
     ) -> Result<Self, DeviceError> {
@@ -66,18 +67,18 @@ impl CpuExecutor {
         let threads = (cores() / ranks.len()).max(1);
         tracing::info!("running on {} CPU threads with {}", threads * ranks.len(), arithmetic.isa.name());
 
-        let load = |team, program: Program, source| {
-            let (rank, group) = (program.rank.index, Group((program.rank.count > 1).then_some(team)));
+        let load = |host_group, program: Program, source| {
+            let (rank, group) = (program.rank.index, Group((program.rank.count > 1).then_some(host_group)));
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
             let pool = pool.build().map_err(failure)?;
             let model = pool.install(|| Interpreter::load(program, source, group, arithmetic, capacity.pages));
-            Ok((rank, pool, Worker::new(model.map_err(failure)?, capacity.slots, capacity.draft_tokens)))
+            Ok((rank, pool, Worker::new(model.map_err(failure)?, capacity.max_num_seqs, capacity.draft_tokens)))
         };
         // Side by side, so that the ranks can share what they read.
         let (programs, sources): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
         let loaded = std::thread::scope(|scope| {
-            let ranks = Team::connect(programs.len(), nodes).into_iter().zip(programs).zip(&sources);
-            let start = |((team, program), source)| scope.spawn(move || load(team, program, source));
+            let ranks = HostGroup::connect(programs.len(), nodes).into_iter().zip(programs).zip(&sources);
+            let start = |((host_group, program), source)| scope.spawn(move || load(host_group, program, source));
             let join = |thread: ScopedJoinHandle<_>| thread.join().unwrap_or_else(|panic| resume_unwind(panic));
             Vec::from_iter(ranks.map(start)).into_iter().map(join).collect::<Result<Vec<_>, DeviceError>>()
         })?;
@@ -139,13 +140,13 @@ fn serve(
 }
 
 fn capacity(programs: &[&Program], settings: &Settings, available: Option<usize>) -> Result<Capacity, DeviceError> {
-    let &Settings { slots, step_tokens, context_tokens, draft_tokens, .. } = settings;
+    let &Settings { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = settings;
     let Some(first) = programs.first().filter(|first| draft_tokens == 0 || first.draft.is_some()) else {
         return Err(DeviceError("the CPU needs at least one rank, and a draft layer in order to draft".into()));
     };
     let weight_bytes: usize = programs.iter().map(|program| Interpreter::weight_bytes(program)).sum();
-    let caches = programs.iter().flat_map(|program| program.all_ops().filter_map(CacheShape::of));
-    let page_bytes: usize = caches.map(|(_, shape)| shape.page_bytes(settings.float32)).sum();
+    let kv_caches = programs.iter().flat_map(|program| program.all_ops().filter_map(CacheShape::of));
+    let page_bytes: usize = kv_caches.map(|(_, shape)| shape.page_bytes(settings.float32)).sum();
 
     let spare = available.map(|available| available.saturating_sub(weight_bytes));
     let kv_bytes = settings.kv_cache_bytes.or(spare.map(|spare| spare / 2)).unwrap_or(FALLBACK_KV_BYTES);
@@ -171,7 +172,7 @@ fn capacity(programs: &[&Program], settings: &Settings, available: Option<usize>
     }
     let pages = (kv_bytes / page_bytes).min(u32::MAX as usize);
     let (page_tokens, vocabulary) = (PAGE_TOKENS, first.vocabulary);
-    Ok(Capacity { pages, page_tokens, slots, step_tokens, context_tokens, vocabulary, draft_tokens })
+    Ok(Capacity { pages, page_tokens, max_num_seqs, step_tokens, context_tokens, vocabulary, draft_tokens })
 }
 
 fn cores() -> usize {

@@ -26,13 +26,14 @@ impl FeedForward<'_> {
 
     /// Each token's weighted sum over those of its `choices` that this rank holds, and the shared experts.
     pub(crate) fn mixture(&self, op: &Experts, input: &Tensor, choices: &[Vec<(usize, f32)>]) -> Result<Tensor> {
-        let mut batches: Vec<_> = (0..self.down.shape.groups).map(|group| Batch { group, rows: Vec::new() }).collect();
+        let mut batches: Vec<_> = (0..self.down.shape.experts).map(|group| Batch { group, rows: Vec::new() }).collect();
         // For each token: a group, the token's place in that group's batch, and a weight.
         let mut terms = vec![Vec::new(); choices.len()];
         for (token, choices) in choices.iter().enumerate() {
-            let held = choices.iter().filter(|(expert, _)| op.held.contains(expert));
-            let shared = (0..op.shared).map(|index| (op.held.len() + index, 1.0));
-            for (group, weight) in held.map(|&(expert, weight)| (expert - op.held.start, weight)).chain(shared) {
+            let held = choices.iter().filter(|(expert, _)| op.local_experts.contains(expert));
+            let shared = (0..op.shared).map(|index| (op.local_experts.len() + index, 1.0));
+            for (group, weight) in held.map(|&(expert, weight)| (expert - op.local_experts.start, weight)).chain(shared)
+            {
                 terms[token].push((group, batches[group].rows.len(), weight));
                 batches[group].rows.push(token);
             }

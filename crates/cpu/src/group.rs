@@ -1,18 +1,18 @@
 //! How ranks exchange tensors.
 
 use candle_core::{Device, Error, Result, Tensor};
-use octavo_ops::Team;
+use octavo_distributed::HostGroup;
 
 /// A lone rank has no team.
 #[derive(Default)]
-pub(crate) struct Group(pub(crate) Option<Team>);
+pub(crate) struct Group(pub(crate) Option<HostGroup>);
 
 impl Group {
     /// Every rank's matrix, in the order of the ranks. They have the same number of rows.
     pub(crate) fn gather(&self, own: &Tensor) -> Result<Vec<Tensor>> {
-        let Some(team) = &self.0 else { return Ok(vec![own.clone()]) };
+        let Some(host_group) = &self.0 else { return Ok(vec![own.clone()]) };
         let (rows, values) = (own.dim(0)?, own.flatten_all()?.to_vec1::<f32>()?);
-        let parts = team.gather(bytemuck::cast_slice(&values).to_vec()).map_err(|error| Error::Msg(error.0))?;
+        let parts = host_group.gather(bytemuck::cast_slice(&values).to_vec()).map_err(|error| Error::Msg(error.0))?;
         let matrix = |bytes: &[u8]| {
             let values: Vec<f32> = bytemuck::pod_collect_to_vec(bytes);
             let width = values.len() / rows.max(1);

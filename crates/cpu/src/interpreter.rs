@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
-use octavo_engine::TokenId;
-use octavo_ops::{BufferId, CacheId, Columns, MatrixId, Op, Program, VectorId, WeightError, WeightSource};
+use octavo_ops::{BufferId, Columns, KvCacheId, MatrixId, Op, Program, VectorId, WeightError, WeightSource};
+use octavo_protocol::TokenId;
 
 use crate::attention::{Cache, CacheShape, Heads, Rotation, Segment};
 use crate::feed_forward::{FeedForward, route};
@@ -33,7 +33,7 @@ impl<'a> Pass<'a> {
 pub(crate) struct Interpreter {
     program: Program,
     weights: Weights,
-    caches: HashMap<CacheId, Cache>,
+    kv_caches: HashMap<KvCacheId, Cache>,
     group: Group,
 }
 
@@ -45,16 +45,16 @@ impl Interpreter {
         arithmetic: Arithmetic,
         pages: usize,
     ) -> Result<Self> {
-        let caches = program.all_ops().filter_map(CacheShape::of);
-        let caches =
-            caches.map(|(id, shape)| Ok((id, Cache::new(shape, arithmetic, pages)?))).collect::<Result<_>>()?;
-        Ok(Self { weights: Weights::load(&program, source, arithmetic)?, program, caches, group })
+        let kv_caches = program.all_ops().filter_map(CacheShape::of);
+        let kv_caches =
+            kv_caches.map(|(id, shape)| Ok((id, Cache::new(shape, arithmetic, pages)?))).collect::<Result<_>>()?;
+        Ok(Self { weights: Weights::load(&program, source, arithmetic)?, program, kv_caches, group })
     }
 
     /// What [`Interpreter::load`] takes, apart from the caches.
     pub(crate) fn weight_bytes(program: &Program) -> usize {
         let absorbed = program.all_ops().map(|op| match op {
-            Op::AttendLatent(op) => Absorbed::bytes(&program.matrix(op.expand)),
+            Op::Mla(op) => Absorbed::bytes(&program.matrix(op.kv_b_proj)),
             _ => 0,
         });
         program.matrices.iter().map(Panels::bytes).chain(absorbed).sum()
@@ -78,7 +78,7 @@ impl Interpreter {
     }
 
     fn run(&mut self, pass: &Pass<'_>, hidden: Option<Tensor>, only_rows: Option<&[usize]>) -> Result<Tensor> {
-        let Self { program, weights, caches, group } = self;
+        let Self { program, weights, kv_caches, group } = self;
         let mut buffers = Buffers { widths: &program.buffers, tensors: HashMap::new() };
         let ops = match (hidden, &program.draft) {
             (None, _) => &program.ops,
@@ -86,7 +86,7 @@ impl Interpreter {
             (Some(_), None) => return Err(Error::Msg("the program has no draft layer".into())),
         };
         let rotation = Rotation::new(&program.rope, &pass.segments);
-        let mut run = Run { weights, caches, group, pass, rotation, buffers };
+        let mut run = Run { weights, kv_caches, group, pass, rotation, buffers };
         // From there on no row depends on another.
         let last_attention = ops.iter().rposition(|op| CacheShape::of(op).is_some()).unwrap_or(0);
         for (index, op) in ops.iter().enumerate() {
@@ -103,7 +103,7 @@ impl Interpreter {
 /// One pass on its way through the operations.
 struct Run<'a> {
     weights: &'a Weights,
-    caches: &'a mut HashMap<CacheId, Cache>,
+    kv_caches: &'a mut HashMap<KvCacheId, Cache>,
     group: &'a Group,
     pass: &'a Pass<'a>,
     rotation: Rotation,
@@ -113,7 +113,7 @@ struct Run<'a> {
 impl Run<'_> {
     /// An operation's output, and where it goes.
     fn apply(&mut self, op: &Op) -> Result<(Columns, Tensor)> {
-        let Self { weights, caches, group, pass, rotation, buffers } = self;
+        let Self { weights, kv_caches, group, pass, rotation, buffers } = self;
         let (arithmetic, matrix) = (weights.arithmetic, |id: MatrixId| &weights.matrices[id.0]);
         let feed_forward = |gate_up, down| FeedForward { arithmetic, gate_up: matrix(gate_up), down: matrix(down) };
 
@@ -133,23 +133,26 @@ impl Run<'_> {
                 (op.output, weights.norm(&residual, op.weight, op.epsilon)?)
             }
             Op::Norm(op) => (op.output, weights.norm(&buffers.get(op.input)?, op.weight, op.epsilon)?),
-            Op::Project(op) => (op.output, matrix(op.weight).apply(arithmetic, &buffers.get(op.input)?)?),
-            Op::Attend(op) => {
+            Op::Linear(op) => (op.output, matrix(op.weight).apply(arithmetic, &buffers.get(op.input)?)?),
+            Op::Gqa(op) => {
                 let queries = &rotation.halves(&buffers.get(op.queries)?, op.head_dim)?;
                 let keys = &rotation.halves(&buffers.get(op.keys)?, op.head_dim)?;
                 let heads = Heads { queries, keys, values: &buffers.get(op.values)? };
-                (op.output, cache(caches, op.cache).attend(&pass.segments, heads, op.softmax_scale)?)
+                (op.output, cache(kv_caches, op.cache).attend(&pass.segments, heads, op.softmax_scale)?)
             }
-            Op::AttendLatent(op) => {
-                let queries =
-                    rotation.last_pairs(&buffers.get(op.queries)?, op.plain_dim + op.rotary_dim, op.rotary_dim)?;
-                let keys = rotation.last_pairs(&buffers.get(op.latent)?, op.latent.width, op.rotary_dim)?;
-                let latent = weights.norm(&keys.narrow(1, 0, op.latent_dim)?, op.latent_norm, op.epsilon)?;
+            Op::Mla(op) => {
+                let queries = rotation.last_pairs(
+                    &buffers.get(op.queries)?,
+                    op.qk_nope_head_dim + op.qk_rope_head_dim,
+                    op.qk_rope_head_dim,
+                )?;
+                let keys = rotation.last_pairs(&buffers.get(op.latent)?, op.latent.width, op.qk_rope_head_dim)?;
+                let latent = weights.norm(&keys.narrow(1, 0, op.kv_lora_rank)?, op.latent_norm, op.epsilon)?;
                 keys.slice_set(&latent, 1, 0)?;
-                let absorbed = &weights.absorbed[&op.expand];
+                let absorbed = &weights.absorbed[&op.kv_b_proj];
                 (
                     op.output,
-                    absorbed.attend(arithmetic, op, cache(caches, op.cache), &pass.segments, [&queries, &keys])?,
+                    absorbed.attend(arithmetic, op, cache(kv_caches, op.cache), &pass.segments, [&queries, &keys])?,
                 )
             }
             Op::Mlp(op) => (op.output, feed_forward(op.gate_up, op.down).dense(&buffers.get(op.input)?)?),
@@ -172,8 +175,8 @@ fn add_branch(residual: Option<&Tensor>, partials: &[Tensor], scale: f32) -> Res
     })
 }
 
-fn cache(caches: &mut HashMap<CacheId, Cache>, id: CacheId) -> &mut Cache {
-    caches.get_mut(&id).expect("`load` made every operation's cache")
+fn cache(kv_caches: &mut HashMap<KvCacheId, Cache>, id: KvCacheId) -> &mut Cache {
+    kv_caches.get_mut(&id).expect("`load` made every operation's cache")
 }
 
 struct Buffers<'a> {
@@ -227,8 +230,8 @@ impl Weights {
         }
         let mut absorbed = HashMap::new();
         for op in program.all_ops() {
-            if let Op::AttendLatent(op) = op {
-                absorbed.insert(op.expand, Absorbed::new(op, &matrices[op.expand.0])?);
+            if let Op::Mla(op) = op {
+                absorbed.insert(op.kv_b_proj, Absorbed::new(op, &matrices[op.kv_b_proj.0])?);
             }
         }
         Ok(Self { arithmetic, matrices, absorbed, vectors })

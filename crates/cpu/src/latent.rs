@@ -2,7 +2,7 @@
 //! attend over the one cached latent, and each head's value rows take the result back out.
 
 use candle_core::{D, Result, Tensor};
-use octavo_ops::{AttendLatent, Matrix};
+use octavo_ops::{Matrix, Mla};
 
 use crate::attention::{Cache, Heads, Segment};
 use crate::product::{Arithmetic, Batch, Panels};
@@ -16,12 +16,12 @@ pub(crate) struct Absorbed {
 }
 
 impl Absorbed {
-    pub(crate) fn new(op: &AttendLatent, expand: &Panels) -> Result<Self> {
-        let real = tensor_from_rows(expand.shape.rows, op.latent_dim, |row, values| expand.read_row(row, values))?;
-        let by_head = real.reshape((op.heads, op.plain_dim + op.value_dim, op.latent_dim))?;
+    pub(crate) fn new(op: &Mla, expand: &Panels) -> Result<Self> {
+        let real = tensor_from_rows(expand.shape.rows, op.kv_lora_rank, |row, values| expand.read_row(row, values))?;
+        let by_head = real.reshape((op.heads, op.qk_nope_head_dim + op.v_head_dim, op.kv_lora_rank))?;
         Ok(Self {
-            into_latent: Panels::from_tensor(&by_head.narrow(1, 0, op.plain_dim)?.t()?)?,
-            out_of_latent: Panels::from_tensor(&by_head.narrow(1, op.plain_dim, op.value_dim)?)?,
+            into_latent: Panels::from_tensor(&by_head.narrow(1, 0, op.qk_nope_head_dim)?.t()?)?,
+            out_of_latent: Panels::from_tensor(&by_head.narrow(1, op.qk_nope_head_dim, op.v_head_dim)?)?,
         })
     }
 
@@ -33,7 +33,7 @@ impl Absorbed {
     pub(crate) fn attend(
         &self,
         arithmetic: Arithmetic,
-        op: &AttendLatent,
+        op: &Mla,
         cache: &mut Cache,
         segments: &[Segment<'_>],
         [queries, keys]: [&Tensor; 2],
@@ -47,12 +47,12 @@ impl Absorbed {
             output.reshape((op.heads, tokens, matrix.shape.rows))?.transpose(0, 1)?.contiguous()
         };
 
-        let queries = queries.reshape((tokens, op.heads, op.plain_dim + op.rotary_dim))?;
-        let plain = each_head(&self.into_latent, &queries.flatten_to(1)?.narrow(1, 0, op.plain_dim)?)?;
-        let rotary = queries.narrow(D::Minus1, op.plain_dim, op.rotary_dim)?.contiguous()?;
+        let queries = queries.reshape((tokens, op.heads, op.qk_nope_head_dim + op.qk_rope_head_dim))?;
+        let plain = each_head(&self.into_latent, &queries.flatten_to(1)?.narrow(1, 0, op.qk_nope_head_dim)?)?;
+        let rotary = queries.narrow(D::Minus1, op.qk_nope_head_dim, op.qk_rope_head_dim)?.contiguous()?;
         let queries = &Tensor::cat(&[plain, rotary], D::Minus1)?.flatten_from(1)?;
-        let values = &keys.narrow(1, 0, op.latent_dim)?;
+        let values = &keys.narrow(1, 0, op.kv_lora_rank)?;
         let mixed = cache.attend(segments, Heads { queries, keys, values }, op.softmax_scale)?;
-        each_head(&self.out_of_latent, &mixed.reshape((tokens * op.heads, op.latent_dim))?)?.flatten_from(1)
+        each_head(&self.out_of_latent, &mixed.reshape((tokens * op.heads, op.kv_lora_rank))?)?.flatten_from(1)
     }
 }

@@ -1,4 +1,4 @@
-//! An [`Executor`](octavo_engine::Executor) that interprets a model's operations on the CPU.
+//! An [`Executor`](octavo_protocol::Executor) that interprets a model's operations on the CPU.
 //!
 //! Each rank is a thread (`executor`) that turns steps into passes over the model (`worker`) and runs them
 //! (`interpreter`). Activations are candle tensors in f32. The products and attention are our own `kernels`, which

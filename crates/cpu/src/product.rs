@@ -51,8 +51,8 @@ impl Panels {
         let (panels, lines, spans) = Self::counts(&shape);
         let mut packed = Self {
             shape,
-            lines: Mapped::zeroed(shape.groups * panels * lines)?,
-            scales: vec![[0.0; LANES]; shape.groups * panels * spans],
+            lines: Mapped::zeroed(shape.experts * panels * lines)?,
+            scales: vec![[0.0; LANES]; shape.experts * panels * spans],
         };
         packed.lines.prefer_huge_pages();
         let tasks = packed.lines.par_chunks_mut(lines).zip(packed.scales.par_chunks_mut(spans)).enumerate();
@@ -77,7 +77,7 @@ impl Panels {
     pub(crate) fn from_tensor(tensor: &Tensor) -> Result<Self> {
         let (groups, rows, cols) = tensor.dims3()?;
         let values: Vec<f32> = tensor.flatten_all()?.to_vec1()?;
-        Self::pack(Matrix { groups, rows, cols, format: Format::F32 }, &[], |rows, into| {
+        Self::pack(Matrix { experts: groups, rows, cols, format: Format::F32 }, &[], |rows, into| {
             into.copy_from_slice(bytemuck::cast_slice(&values[rows.start * cols..rows.end * cols]));
             Ok(())
         })
@@ -85,7 +85,7 @@ impl Panels {
 
     pub(crate) fn bytes(shape: &Matrix) -> usize {
         let (panels, lines, spans) = Self::counts(shape);
-        shape.groups * panels * (lines * size_of::<Line>() + spans * size_of::<Lanes>())
+        shape.experts * panels * (lines * size_of::<Line>() + spans * size_of::<Lanes>())
     }
 
     /// A group's panels, and a panel's lines and spans.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use octavo_engine::{Admission, RowOutput, Sampling, Token, TokenId};
 use octavo_ops::reference::{self, History};
+use octavo_protocol::{Admission, RowOutput, Sampling, Token, TokenId};
 
 #[derive(Default)]
 pub(crate) struct Sequence {

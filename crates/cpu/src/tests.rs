@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 use fastrand::Rng;
 use half::{bf16, f16};
 use octavo_ops::{
-    Attend, BufferId, CacheId, Columns, Experts, Format, Matrix, MatrixId, Op, Routing, Scoring, reference,
+    BufferId, Columns, Experts, Format, Gqa, KvCacheId, Matrix, MatrixId, Op, Routing, Scoring, reference,
 };
 
 use crate::attention::{Cache, CacheShape, Heads, Segment};
@@ -57,7 +57,7 @@ fn assert_close(ours: &[f32], expected: &[f32], what: impl std::fmt::Debug) {
 fn products_match_the_reference_in_every_format_and_tile() {
     let mut random = Rng::with_seed(0);
     for (format, (rows, cols)) in FORMATS.into_iter().flat_map(|format| [(format, (163, 259)), (format, (1, 1))]) {
-        let (shape, mut values) = (Matrix { groups: 3, rows, cols, format }, random.fork());
+        let (shape, mut values) = (Matrix { experts: 3, rows, cols, format }, random.fork());
         let (panels, real) = pack(shape, &mut random, std::iter::repeat_with(|| values.f32() * 2.0 - 1.0));
         let (inputs, tensor) = random_rows(&mut random, 47, cols);
         let batches = [(2, (0..47).collect()), (0, Vec::new()), (1, vec![5, 0, 5]), (0, (3..10).collect())]
@@ -81,7 +81,7 @@ fn products_match_the_reference_in_every_format_and_tile() {
 fn a_weight_that_is_not_a_number_reaches_its_output_alone() {
     for (format, arithmetic) in FORMATS.into_iter().flat_map(|format| every_arithmetic().map(move |how| (format, how)))
     {
-        let shape = Matrix { groups: 1, rows: 2, cols: 2, format };
+        let shape = Matrix { experts: 1, rows: 2, cols: 2, format };
         let (panels, _) = pack(shape, &mut Rng::with_seed(0), [1.0, 1.0, 1.0, f32::NAN].into_iter());
         let output = panels.apply(arithmetic, &Tensor::new(&[[1f32, 1.0]], &Device::Cpu).unwrap()).unwrap();
         assert_eq!(
@@ -94,8 +94,8 @@ fn a_weight_that_is_not_a_number_reaches_its_output_alone() {
 #[test]
 fn attention_matches_the_reference_over_pages_that_held_nan() {
     let (tokens, heads, kv_heads, head_dim, softmax_scale) = (75, 6, 2, 40, 0.7);
-    let (queries, keys, values, output, cache) = (UNUSED, UNUSED, UNUSED, UNUSED, CacheId(0));
-    let op = Op::Attend(Attend { queries, keys, values, heads, kv_heads, head_dim, softmax_scale, cache, output });
+    let (queries, keys, values, output, cache) = (UNUSED, UNUSED, UNUSED, UNUSED, KvCacheId(0));
+    let op = Op::Gqa(Gqa { queries, keys, values, heads, kv_heads, head_dim, softmax_scale, cache, output });
     let mut random = Rng::with_seed(0);
     let [queries, keys, values] =
         [heads, kv_heads, kv_heads].map(|heads| random_rows(&mut random, tokens, heads * head_dim));
@@ -134,7 +134,7 @@ fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negati
         [(grouped, Some(40.0), 0.0), (grouped, Some(-2.0), 0.0), (Scoring::Softmax, None, -30.0)]
     {
         let (shape, mut values) =
-            (Matrix { groups: 1, rows: experts, cols: hidden, format: Format::Bf16 }, random.fork());
+            (Matrix { experts: 1, rows: experts, cols: hidden, format: Format::Bf16 }, random.fork());
         let values = (0..).map(|index| if index % hidden == 0 { logit_shift } else { values.f32() - 0.5 });
         let (router, rows) = pack(shape, &mut random, values);
         // These have more bits than bf16, and few enough that the logits' sums lose next to nothing.
@@ -154,7 +154,7 @@ fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negati
             router: matrix,
             bias: None,
             routing,
-            held: 0..0,
+            local_experts: 0..0,
             shared: 0,
             gate_up: matrix,
             down: matrix,

@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use octavo_engine::{Row, RowOutput, Step, TokenId, Work};
 use octavo_ops::reference;
+use octavo_protocol::{Row, RowOutput, Step, TokenId, Work};
 use rayon::prelude::*;
 
 use crate::interpreter::{Interpreter, Pass};

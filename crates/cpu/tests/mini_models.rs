@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use octavo_cpu::{CpuExecutor, Settings};
-use octavo_engine::{Admission, Executor, Row, RowOutput, Sampling, Step, Token, TokenId, Work};
 use octavo_model::{Layout, Model};
+use octavo_protocol::{Admission, Executor, Row, RowOutput, Sampling, Step, Token, TokenId, Work};
 
 const MODELS: [&str; 2] = ["deepseek-v3-mini", "mixtral-mini"];
 const SLOT_PAGES: u32 = 16;
 const SETTINGS: Settings = Settings {
     float32: false,
-    slots: 4,
+    max_num_seqs: 4,
     step_tokens: 512,
     context_tokens: 400,
     draft_tokens: 0,

@@ -1,4 +1,5 @@
-use octavo_ops::{TeamError, WeightError};
+use octavo_distributed::GroupError;
+use octavo_ops::WeightError;
 use octavo_resolver::PlanError;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -21,5 +22,5 @@ pub enum Error {
     #[error(transparent)]
     Plan(#[from] PlanError),
     #[error(transparent)]
-    Team(#[from] TeamError),
+    TpGroup(#[from] GroupError),
 }

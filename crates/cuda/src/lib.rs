@@ -1,34 +1,34 @@
 //! An executor that compiles a model for NVIDIA GPUs.
 //!
-//! Kernels are queued as plain data (`launch`, `queue`), so the same code sizes a workspace, lists what to compile,
-//! fills a graph and runs a check. Only `driver` calls CUDA.
+//! Each folder imports only those above it in this list, which `tests/layering.rs` enforces:
+//!
+//! | Folder | Its job |
+//! | --- | --- |
+//! | `driver` | Calls CUDA. A launch is plain data here |
+//! | `jit` | Compiles `kernels/` with NVRTC, through a cache |
+//! | `ops` | Queues each operation's launches |
+//! | `lower` | Turns a model's list of operations into those, fusing neighbours |
+//! | `runtime` | Runs steps: input batch, CUDA graphs, KV cache, communicator |
+//! | `verify` | Checks kernels against the reference |
+//! | `tune` | Times kernels, and chooses among them |
 
-mod attention;
-mod batch;
-mod checks;
 mod driver;
 mod error;
-mod executor;
-mod group;
-mod launch;
-mod memory;
-mod model;
-mod moe;
-mod norm;
-mod products;
-mod queue;
-mod sampling;
-mod tensor;
+mod jit;
+mod lower;
+mod ops;
+mod runtime;
+#[cfg(test)]
+mod tests;
 mod tune;
+mod verify;
 
-pub use checks::self_check::{SELF_CHECK_COMMAND, run_self_check};
-pub use checks::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub use driver::cublaslt_version;
 pub use error::Error;
-pub use executor::{Footprint, GpuExecutor, GpuRanks, Settings};
-pub use group::{GroupReport, Placement, check_group, export_group_variables};
-pub use model::{Profile, Profiler, StepShape};
-pub use tune::{Tuned, Tuner};
+pub use runtime::{Footprint, GpuExecutor, GpuRanks, GpuSettings, Placement, export_group_variables};
+pub use tune::{Profile, Profiler, StepShape, Tuned, Tuner};
+pub use verify::self_check::{SELF_CHECK_COMMAND, run_self_check};
+pub use verify::{CheckOptions, GroupReport, Machine, Outcome, Timing, check_group, check_kernels, time_kernels};
 
 /// Zero on a machine with no card. A card that is there but unusable is an error.
 pub fn gpu_count() -> Result<usize, Error> {

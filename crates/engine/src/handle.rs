@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::executor::{Capacity, DeviceError, Executor};
 use crate::request::{Event, Finish, Request};
-use crate::sampling::TokenMask;
 use crate::scheduler::Ticket;
 use crate::sequence::Sequence;
 use crate::stats::Stats;
 use crate::step_loop::Shared;
+use octavo_protocol::TokenMask;
+use octavo_protocol::{Capacity, DeviceError, Executor};
 
 #[derive(Clone, Debug)]
 pub struct Settings {

@@ -1,16 +1,14 @@
-//! The scheduler, KV pages, the prefix cache and the step loop. Devices plug in through [`Executor`].
+//! The scheduler, KV pages, the prefix cache and the step loop. Devices plug in through [`Executor`](octavo_protocol::Executor).
 //!
 //! Clients hold an [`Engine`] (`handle`). Its thread (`step_loop`) asks the `scheduler` for a step, gives it to the
 //! device and commits what comes back. The scheduler moves each `sequence` between its queue and a slot (`running`),
 //! and takes KV from the `pages` pool.
 
-mod executor;
 mod guard;
 mod handle;
 mod pages;
 mod request;
 mod running;
-mod sampling;
 mod scheduler;
 mod sequence;
 mod stats;
@@ -18,8 +16,6 @@ mod step_loop;
 #[cfg(test)]
 mod tests;
 
-pub use executor::{Admission, Capacity, DeviceError, Executor, Row, RowOutput, Step, Work};
 pub use handle::{Engine, Generation, Settings};
 pub use request::{Event, Finish, Request};
-pub use sampling::{Logprobs, MAX_TOP_LOGPROBS, Sampling, Token, TokenId, TokenMask};
 pub use stats::{STEP_TOKEN_BUCKETS, Stats};

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use sha2::{Digest, Sha256};
 
-use crate::executor::Capacity;
-use crate::sampling::TokenId;
+use octavo_protocol::Capacity;
+use octavo_protocol::TokenId;
 
 /// Names all that a page's KV depends on. SHA-256, so that no prompt can be crafted to get another's pages.
 pub(crate) type PageHash = [u8; 32];

@@ -1,6 +1,6 @@
 //! What a client asks of the engine, and what it hears back.
 
-use crate::sampling::{Logprobs, Sampling, Token, TokenId, TokenMask};
+use octavo_protocol::{Logprobs, Sampling, Token, TokenId, TokenMask};
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {

@@ -1,9 +1,9 @@
 //! A sequence that holds a slot and pages: which row it needs next, and what a finished row means for it.
 
-use crate::executor::{Admission, Capacity, DeviceError, Row, RowOutput, Work};
 use crate::pages::PagePool;
 use crate::request::Finish;
 use crate::sequence::Sequence;
+use octavo_protocol::{Admission, Capacity, DeviceError, Row, RowOutput, Work};
 
 /// Why a sequence gets no more rows. It keeps its slot and pages until those in flight have committed.
 #[derive(Clone, Copy, PartialEq)]

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use crate::executor::{Capacity, DeviceError, Row, RowOutput, Step};
 use crate::guard::NotFiniteGuard;
 use crate::pages::PagePool;
 use crate::request::{Event, Finish};
 use crate::running::{Exit, Promise, Running};
-use crate::sampling::TokenMask;
 use crate::sequence::Sequence;
 use crate::stats::Stats;
+use octavo_protocol::TokenMask;
+use octavo_protocol::{Capacity, DeviceError, Row, RowOutput, Step};
 
 /// A request waits for another's prefill if that will spare it this many pages.
 const PAGES_WORTH_WAITING_FOR: usize = 4;
@@ -73,7 +73,7 @@ impl Scheduler {
         Self {
             capacity,
             pool: PagePool::new(capacity.pages),
-            free_slots: (0..capacity.slots).rev().collect(),
+            free_slots: (0..capacity.max_num_seqs).rev().collect(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             in_flight: VecDeque::new(),
@@ -320,7 +320,7 @@ impl Scheduler {
         self.pool.audit(self.running.values().map(|running| running.pages.as_slice()));
         let mut slots: Vec<_> = self.running.values().map(|it| it.slot).chain(self.free_slots.clone()).collect();
         slots.sort_unstable();
-        assert!(slots.into_iter().eq(0..self.capacity.slots));
+        assert!(slots.into_iter().eq(0..self.capacity.max_num_seqs));
         assert_eq!(self.stats.waiting_tokens, self.waiting.values().map(|it| it.tokens.len()).sum());
     }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::executor::Capacity;
 use crate::pages::{HashChain, PageHash};
 use crate::request::{Event, Finish, Request};
-use crate::sampling::{Logprobs, Sampling, Token, TokenId, TokenMask};
+use octavo_protocol::Capacity;
+use octavo_protocol::{Logprobs, Sampling, Token, TokenId, TokenMask};
 
 pub(crate) struct Sequence {
     /// The prompt, then the output so far.

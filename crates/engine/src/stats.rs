@@ -21,7 +21,7 @@ pub struct Stats {
     pub step_tokens: u64,
     /// Steps in each of [`STEP_TOKEN_BUCKETS`], then those above the last. Not cumulative.
     pub steps_by_tokens: [u64; STEP_TOKEN_BUCKETS.len() + 1],
-    /// Rows that verified drafts; each verified [`Capacity::draft_tokens`](crate::Capacity::draft_tokens) of them.
+    /// Rows that verified drafts; each verified [`Capacity::draft_tokens`](octavo_protocol::Capacity::draft_tokens) of them.
     pub drafts: u64,
     /// How often the first, second, … draft was accepted.
     pub accepted_by_position: Vec<u64>,

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use crate::executor::{Capacity, DeviceError, Executor};
 use crate::request::Finish;
 use crate::scheduler::Scheduler;
+use octavo_protocol::{Capacity, DeviceError, Executor};
 
 /// One step runs while the next waits on the device, so the device never waits for the host.
 const STEPS_IN_FLIGHT: usize = 2;

@@ -53,7 +53,7 @@ impl Weights {
 impl WeightSource for Weights {
     fn read_rows(&self, matrix: MatrixId, rows: Range<usize>, into: &mut [u8]) -> Result<(), WeightError> {
         let (matrix, pieces) = &self.matrices[matrix.0];
-        assert!(rows.end <= matrix.groups * matrix.rows && into.len() == rows.len() * matrix.row_bytes());
+        assert!(rows.end <= matrix.experts * matrix.rows && into.len() == rows.len() * matrix.row_bytes());
         let offset = |row: usize| (row - rows.start) * matrix.row_bytes();
         let first = pieces.partition_point(|piece| piece.first_row + piece.rows.len() <= rows.start);
         let mut filled = rows.start;

@@ -63,14 +63,14 @@ fn projections_of_one_input_are_fused_where_blocks_allow() {
 #[test]
 fn layers_share_buffers_and_tied_embeddings_are_one_matrix() {
     let deep = plan(MIXTRAL, json!({"num_hidden_layers": 30, "tie_word_embeddings": true}), ranks(1)).unwrap();
-    assert_eq!((deep.buffers.len(), deep.caches.len()), (5, 30));
+    assert_eq!((deep.buffers.len(), deep.kv_caches.len()), (5, 30));
     assert!(matches!(&deep.ops[0], Op::Embed(embed) if embed.table == deep.head.weight));
 }
 
 #[test]
 fn under_expert_parallelism_one_rank_holds_the_shared_expert() {
     let held = |(program, _): &(Program, _)| match program.ops.iter().find(|op| matches!(op, Op::Experts(_))) {
-        Some(Op::Experts(op)) => (op.held.clone(), op.shared, program.matrix(op.down).groups),
+        Some(Op::Experts(op)) => (op.local_experts.clone(), op.shared, program.matrix(op.down).experts),
         _ => unreachable!(),
     };
     let loaded = Model::open(&mini(DEEPSEEK)).unwrap().load(Layout { expert_parallel: true, ..ranks(2) }).unwrap();
@@ -82,7 +82,7 @@ fn rows_read_alike_in_any_pieces() {
     let (program, weights) = Model::open(&mini(MIXTRAL)).unwrap().load(ranks(2)).unwrap().remove(1);
     for (index, matrix) in program.matrices.iter().enumerate() {
         let (id, mut whole, mut pieces) = (MatrixId(index), vec![1; matrix.bytes()], vec![2; matrix.bytes()]);
-        weights.read_rows(id, 0..matrix.groups * matrix.rows, &mut whole).unwrap();
+        weights.read_rows(id, 0..matrix.experts * matrix.rows, &mut whole).unwrap();
         for (first, piece) in (0..).step_by(171).zip(pieces.chunks_mut(171 * matrix.row_bytes())) {
             weights.read_rows(id, first..first + piece.len() / matrix.row_bytes(), piece).unwrap();
         }
@@ -99,7 +99,7 @@ fn stretched_frequencies_have_their_known_values() {
         [(json!({}), [5.5e-3, 7.905694e-4, 0.1352338]), (kimi, [4.472136e-3, 3.614047e-5, 0.1308608])]
     {
         let program = plan(DEEPSEEK, changes, ranks(1)).unwrap();
-        let Op::AttendLatent(attend) = &program.ops[5] else { unreachable!() };
+        let Op::Mla(attend) = &program.ops[5] else { unreachable!() };
         assert_close(program.rope.frequencies[16], pair_16);
         assert_close(program.rope.frequencies[20], pair_20);
         assert_close(attend.softmax_scale, softmax_scale);

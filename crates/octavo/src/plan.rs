@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 use octavo_cuda::Footprint;
-use octavo_resolver::{Card, Facts, LayerPlan, Plan, Preferences, Range, Tile, resolve};
+use octavo_resolver::{BatchRange, Card, GemmPlan, Plan, PlanInputs, PlanOptions, Tile, resolve};
 use serde_json::{Value, json};
 
 use crate::serve::{LimitArgs, Rank, RankArgs};
@@ -40,7 +40,7 @@ struct Report {
 }
 
 pub(crate) fn run(args: &PlanArgs) -> Result<()> {
-    let (rank, preferences) = (args.rank.open()?, &args.limits.preferences()?);
+    let (rank, options) = (args.rank.open()?, &args.limits.options()?);
     let card = &match args.gpu.as_deref() {
         None if octavo_cuda::gpu_count()? > 0 => octavo_cuda::describe_gpu(0)?,
         name => Card {
@@ -48,10 +48,9 @@ pub(crate) fn run(args: &PlanArgs) -> Result<()> {
             ..Card::named(name.unwrap_or(FALLBACK_GPU)).context("--gpu names no known card")?
         },
     };
-    let mut report = Report::new(&rank, card, &args.limits, preferences)?;
+    let mut report = Report::new(&rank, card, &args.limits, options)?;
     if !report.fits {
-        let fits =
-            |rank: &Rank, card: &Card| Report::new(rank, card, &args.limits, preferences).is_ok_and(|it| it.fits);
+        let fits = |rank: &Rank, card: &Card| Report::new(rank, card, &args.limits, options).is_ok_and(|it| it.fits);
         let is_enough = |&ranks: &usize| args.rank.open_among(ranks).is_ok_and(|rank| fits(&rank, card));
         let more_ranks = (rank.program.rank.count + 1..=MAX_SUGGESTED_RANKS).find(is_enough);
         let is_larger = |other: &Card| other.memory_bytes > card.memory_bytes;
@@ -64,9 +63,9 @@ pub(crate) fn run(args: &PlanArgs) -> Result<()> {
 }
 
 impl Report {
-    fn new(rank: &Rank, card: &Card, limits: &LimitArgs, preferences: &Preferences) -> Result<Self> {
+    fn new(rank: &Rank, card: &Card, limits: &LimitArgs, options: &PlanOptions) -> Result<Self> {
         let settings = limits.settings(rank)?;
-        let plan = resolve(Facts { card, program: &rank.program, step_tokens: rank.step_tokens, preferences })?;
+        let plan = resolve(PlanInputs { card, program: &rank.program, step_tokens: rank.step_tokens, options })?;
         let footprint = Footprint::of(&rank.program, &plan, &settings)?;
         let kv_tokens = footprint.kv_tokens(card, &settings);
         let fits = kv_tokens >= limits.context_tokens().unwrap_or(1) + 2 * settings.draft_tokens;
@@ -92,7 +91,7 @@ impl Report {
 
     fn json(&self) -> Value {
         let Self { plan, footprint, kv_tokens, fits, .. } = self;
-        let moe = plan.experts().into_iter().flat_map(LayerPlan::backends);
+        let moe = plan.experts().into_iter().flat_map(GemmPlan::backends);
         json!({
             "moe": Value::from_iter(moe.map(|(tokens, backend)| json!({"max_tokens": tokens, "backend": backend}))),
             "fits": fits,
@@ -103,21 +102,21 @@ impl Report {
                 "kv_bytes_per_token": footprint.kv_bytes_per_token,
                 "kv_tokens": kv_tokens,
             },
-            "layers": Value::from_iter(plan.layers.iter().map(layer_json)),
+            "layers": Value::from_iter(plan.gemms.iter().map(layer_json)),
             "notes": plan.notes,
         })
     }
 }
 
-fn layer_json(planned: &LayerPlan) -> Value {
-    let numbers = |Tile { tokens, rows, split, cluster, stages }| [tokens, rows, split, cluster, stages];
-    let range = |Range { max_tokens, choice, source, .. }: &Range| {
+fn layer_json(planned: &GemmPlan) -> Value {
+    let numbers = |Tile { tokens, rows, split_k, cluster, stages }| [tokens, rows, split_k, cluster, stages];
+    let range = |BatchRange { max_tokens, choice, source, .. }: &BatchRange| {
         let (backend, tile, down_tile) = (choice.backend, numbers(choice.tile), numbers(choice.down_tile));
         json!({"max_tokens": max_tokens, "backend": backend, "tile": tile, "down_tile": down_tile, "source": source})
     };
     let unused = planned.unused.iter().map(|(backend, reason)| json!({"backend": backend, "reason": reason}));
     json!({
-        "layer": planned.layer.to_string(),
+        "layer": planned.problem.to_string(),
         "ranges": Value::from_iter(planned.ranges.iter().map(range)),
         "unused": Value::from_iter(unused),
     })

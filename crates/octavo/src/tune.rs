@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use octavo_cuda::{Tuned, Tuner};
-use octavo_resolver::{Card, Layer, TunedConfig};
+use octavo_resolver::{Card, GemmProblem, TunedConfig};
 
 use crate::serve::RankArgs;
 
@@ -33,16 +33,17 @@ pub(crate) fn run(args: &TuneArgs) -> Result<()> {
     // A path that cannot be written should fail before the timing, not after it.
     save(&args.output, &config)?;
     let (last, mut stdout) = (args.rank.open_last()?, std::io::stdout());
-    let mut layers = Vec::from_iter(Layer::all(&rank.program).into_iter().map(|layer| (layer, &rank.program)));
-    for layer in Layer::all(&last.program) {
-        if layers.iter().all(|known| known.0 != layer) {
-            layers.push((layer, &last.program));
+    let mut layers =
+        Vec::from_iter(GemmProblem::all(&rank.program).into_iter().map(|problem| (problem, &rank.program)));
+    for problem in GemmProblem::all(&last.program) {
+        if layers.iter().all(|known| known.0 != problem) {
+            layers.push((problem, &last.program));
         }
     }
-    for (index, (layer, program)) in layers.iter().enumerate() {
-        writeln!(stdout, "[{}/{}] {layer}", index + 1, layers.len())?;
-        let sizes = Vec::from_iter(layer.sizes(program, rank.step_tokens));
-        for Tuned { tokens, backend, micros, guessed_micros, .. } in tuner.tune(layer, &sizes, &mut config)? {
+    for (index, (problem, program)) in layers.iter().enumerate() {
+        writeln!(stdout, "[{}/{}] {problem}", index + 1, layers.len())?;
+        let sizes = Vec::from_iter(problem.sizes(program, rank.step_tokens));
+        for Tuned { tokens, backend, micros, guessed_micros, .. } in tuner.tune(problem, &sizes, &mut config)? {
             let backend = backend.to_string();
             writeln!(stdout, "{tokens:8} tokens  {backend:8} {micros:9.1} us  (best guess {guessed_micros:.1})")?;
         }

@@ -3,10 +3,8 @@
 mod op;
 mod program;
 pub mod reference;
-mod team;
 mod weights;
 
-pub use op::{AddNorm, Attend, AttendLatent, Embed, Experts, Mlp, Norm, Op, Project, Routing, Scoring};
-pub use program::{BufferId, CacheId, Columns, Draft, Head, Program, Rank, Rope};
-pub use team::{Nodes, Parts, Team, TeamError};
+pub use op::{AddNorm, Embed, Experts, Gqa, Linear, Mla, Mlp, Norm, Op, Routing, Scoring};
+pub use program::{BufferId, Columns, Draft, KvCacheId, LmHead, Program, Rank, Rope};
 pub use weights::{Format, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};

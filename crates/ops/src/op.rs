@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::program::{CacheId, Columns};
+use crate::program::{Columns, KvCacheId};
 use crate::weights::{MatrixId, VectorId};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -13,9 +13,9 @@ pub enum Op {
     Embed(Embed),
     AddNorm(AddNorm),
     Norm(Norm),
-    Project(Project),
-    Attend(Attend),
-    AttendLatent(AttendLatent),
+    Linear(Linear),
+    Gqa(Gqa),
+    Mla(Mla),
     Mlp(Mlp),
     Experts(Experts),
 }
@@ -53,7 +53,7 @@ pub struct Norm {
 
 /// `output = weight · input`; a partial sum when the weight is cut by columns.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Project {
+pub struct Linear {
     pub input: Columns,
     pub weight: MatrixId,
     pub output: Columns,
@@ -62,7 +62,7 @@ pub struct Project {
 /// Causal grouped-query attention: rotates queries and keys (element `i` pairs with `i + head_dim / 2`), stores keys
 /// and values in the cache, and attends.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Attend {
+pub struct Gqa {
     pub queries: Columns,
     pub keys: Columns,
     pub values: Columns,
@@ -70,29 +70,29 @@ pub struct Attend {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub softmax_scale: f32,
-    pub cache: CacheId,
+    pub cache: KvCacheId,
     pub output: Columns,
 }
 
 /// DeepSeek's multi-head latent attention. The cache holds each token's normed latent and rotated key; rotation pairs
 /// element `2i` with `2i + 1`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct AttendLatent {
-    /// For each head, `plain_dim` values and then `rotary_dim`.
+pub struct Mla {
+    /// For each head, `qk_nope_head_dim` values and then `qk_rope_head_dim`.
     pub queries: Columns,
-    /// `latent_dim` values, not yet normed, and then the `rotary_dim` of the key that all heads share.
+    /// `kv_lora_rank` values, not yet normed, and then the `qk_rope_head_dim` of the key that all heads share.
     pub latent: Columns,
     pub latent_norm: VectorId,
     pub epsilon: f32,
-    /// `kv_b_proj`: for each head, `plain_dim` key rows and then `value_dim` value rows, over the latent.
-    pub expand: MatrixId,
+    /// `kv_b_proj`: for each head, `qk_nope_head_dim` key rows and then `v_head_dim` value rows, over the latent.
+    pub kv_b_proj: MatrixId,
     pub heads: usize,
-    pub plain_dim: usize,
-    pub rotary_dim: usize,
-    pub value_dim: usize,
-    pub latent_dim: usize,
+    pub qk_nope_head_dim: usize,
+    pub qk_rope_head_dim: usize,
+    pub v_head_dim: usize,
+    pub kv_lora_rank: usize,
     pub softmax_scale: f32,
-    pub cache: CacheId,
+    pub cache: KvCacheId,
     pub output: Columns,
 }
 
@@ -116,7 +116,7 @@ pub struct Experts {
     pub bias: Option<VectorId>,
     pub routing: Routing,
     /// The routed experts that this rank holds, which are the matrices' first groups. The others add nothing here.
-    pub held: Range<usize>,
+    pub local_experts: Range<usize>,
     /// Further groups, which every token takes with weight one.
     pub shared: usize,
     /// In each group, all gate rows and then all up rows.

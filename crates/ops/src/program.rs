@@ -9,7 +9,7 @@ pub struct BufferId(pub usize);
 
 /// One layer's paged KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CacheId(pub usize);
+pub struct KvCacheId(pub usize);
 
 /// Some adjacent columns of a buffer, often all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,7 +35,7 @@ pub struct Rope {
 
 /// `logits = scale * weight · input`, for this rank's part of the vocabulary and only the tokens that need them.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Head {
+pub struct LmHead {
     pub input: Columns,
     pub weight: MatrixId,
     /// The id of the weight's first row.
@@ -46,7 +46,7 @@ pub struct Head {
 /// DeepSeek's multi-token-prediction layer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draft {
-    /// Runs on each position's *next* token. It reads the position's hidden state from [`Head::input`] and leaves
+    /// Runs on each position's *next* token. It reads the position's hidden state from [`LmHead::input`] and leaves
     /// its own there, ready for the head and for another pass.
     pub ops: Vec<Op>,
 }
@@ -59,14 +59,14 @@ pub struct Program {
     /// Each buffer's width.
     pub buffers: Vec<usize>,
     /// Each cache's values for one token.
-    pub caches: Vec<usize>,
+    pub kv_caches: Vec<usize>,
     pub matrices: Vec<Matrix>,
     /// Each vector's length.
     pub vectors: Vec<usize>,
     pub rope: Rope,
-    /// From token ids to [`Head::input`].
+    /// From token ids to [`LmHead::input`].
     pub ops: Vec<Op>,
-    pub head: Head,
+    pub head: LmHead,
     /// Present only when speculation was asked for.
     pub draft: Option<Draft>,
 }

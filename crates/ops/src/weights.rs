@@ -42,7 +42,7 @@ impl Format {
 /// `[groups, rows, cols]`, row-major. Rows are outputs, columns are inputs, and groups are experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Matrix {
-    pub groups: usize,
+    pub experts: usize,
     pub rows: usize,
     pub cols: usize,
     pub format: Format,
@@ -55,13 +55,13 @@ impl Matrix {
 
     /// The size of the values, without their scales.
     pub fn bytes(&self) -> usize {
-        self.groups * self.rows * self.row_bytes()
+        self.experts * self.rows * self.row_bytes()
     }
 
     pub fn scale_count(&self) -> usize {
         match self.format {
-            Format::Fp8Block => self.groups * self.rows.div_ceil(SCALE_BLOCK) * self.cols.div_ceil(SCALE_BLOCK),
-            Format::Fp8Row => self.groups * self.rows,
+            Format::Fp8Block => self.experts * self.rows.div_ceil(SCALE_BLOCK) * self.cols.div_ceil(SCALE_BLOCK),
+            Format::Fp8Row => self.experts * self.rows,
             Format::Bf16 | Format::F16 | Format::F32 => 0,
         }
     }

@@ -5,19 +5,19 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::card::Card;
-use crate::choice::{Backend, Choice, Layer};
+use crate::gemm::config::{Backend, GemmConfig, GemmProblem};
 
 /// The log prints the same value that the executor runs, so the two cannot disagree.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plan {
     pub card: Card,
-    pub layers: Vec<LayerPlan>,
+    pub gemms: Vec<GemmPlan>,
     pub attention: Attention,
     /// No sum's order depends on the batch.
     pub batch_invariant: bool,
     /// Keys and values are kept as E4M3.
-    pub fp8_cache: bool,
+    pub fp8_kv_cache: bool,
     /// The kernels that it does without, since they failed their checks.
     pub faults: Vec<Fault>,
     /// What else the user should know.
@@ -34,24 +34,24 @@ pub enum Attention {
 
 /// Kernels that others can stand in for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    Products(Backend),
+pub enum KernelFamily {
+    Gemm(Backend),
     HopperAttention,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
-    pub family: Family,
+    pub family: KernelFamily,
     /// The check that failed, and how.
     pub reason: String,
 }
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct LayerPlan {
-    pub layer: Layer,
+pub struct GemmPlan {
+    pub problem: GemmProblem,
     /// In rising order.
-    pub ranges: Vec<Range>,
+    pub ranges: Vec<BatchRange>,
     /// Each back end that never runs this layer, and why.
     pub unused: Vec<(Backend, String)>,
 }
@@ -59,9 +59,9 @@ pub struct LayerPlan {
 /// The batch sizes above the previous range's.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Range {
+pub struct BatchRange {
     pub max_tokens: usize,
-    pub choice: Choice,
+    pub choice: GemmConfig,
     /// Where the choice comes from: a tuned config, or the rule of thumb.
     pub source: String,
 }
@@ -69,18 +69,18 @@ pub struct Range {
 impl Plan {
     /// # Panics
     /// If the layer is not one of the program's, or the batch is larger than a step.
-    pub fn choice(&self, layer: &Layer, tokens: usize) -> Choice {
-        let planned = self.layers.iter().find(|planned| planned.layer == *layer).expect("the layer was planned");
+    pub fn choice(&self, problem: &GemmProblem, tokens: usize) -> GemmConfig {
+        let planned = self.gemms.iter().find(|planned| planned.problem == *problem).expect("the layer was planned");
         planned.ranges.iter().find(|range| tokens <= range.max_tokens).expect("the batch fits a step").choice
     }
 
     /// The model's own expert layers; a draft layer's may differ.
-    pub fn experts(&self) -> Option<&LayerPlan> {
-        self.layers.iter().find(|planned| planned.layer.is_experts())
+    pub fn experts(&self) -> Option<&GemmPlan> {
+        self.gemms.iter().find(|planned| planned.problem.is_experts())
     }
 }
 
-impl LayerPlan {
+impl GemmPlan {
     /// Each back end in turn, with the most tokens that it runs.
     pub fn backends(&self) -> impl Iterator<Item = (usize, Backend)> {
         let runs = self.ranges.chunk_by(|a, b| a.choice.backend == b.choice.backend);
@@ -94,10 +94,10 @@ impl Attention {
     }
 }
 
-impl fmt::Display for Family {
+impl fmt::Display for KernelFamily {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Products(backend) => backend.fmt(f),
+            Self::Gemm(backend) => backend.fmt(f),
             Self::HopperAttention => f.write_str("hopper-attention"),
         }
     }
@@ -106,18 +106,18 @@ impl fmt::Display for Family {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "kernel plan for {}", self.card)?;
-        self.layers.iter().try_for_each(|layer| write!(f, "{layer}"))?;
+        self.gemms.iter().try_for_each(|problem| write!(f, "{problem}"))?;
         self.notes.iter().try_for_each(|note| writeln!(f, "  {note}"))
     }
 }
 
-impl fmt::Display for LayerPlan {
+impl fmt::Display for GemmPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sizes: Vec<_> = self.backends().map(|(tokens, backend)| format!("{backend} up to {tokens}")).collect();
         let mut sources: Vec<_> = self.ranges.iter().map(|range| range.source.as_str()).collect();
         sources.sort_unstable();
         sources.dedup();
-        writeln!(f, "  {}: {} tokens ({})", self.layer, sizes.join(", "), sources.join("; "))?;
+        writeln!(f, "  {}: {} tokens ({})", self.problem, sizes.join(", "), sources.join("; "))?;
         self.unused.iter().try_for_each(|(backend, reason)| writeln!(f, "    {backend} is off: {reason}"))
     }
 }

@@ -3,9 +3,9 @@
 use octavo_ops::Program;
 
 use crate::card::Card;
-use crate::choice::{Backend, Choice, Layer};
-use crate::invariant;
-use crate::plan::{Attention, Family, Fault, LayerPlan, Plan, Range};
+use crate::gemm::config::{Backend, GemmConfig, GemmProblem};
+use crate::gemm::invariant;
+use crate::plan::{Attention, BatchRange, Fault, GemmPlan, KernelFamily, Plan};
 use crate::tuned::TunedConfig;
 
 /// The oldest cards with bf16 tensor cores and asynchronous copies.
@@ -17,23 +17,23 @@ const EXPERT_LATENCY_TOKENS: usize = 8;
 const RULE_OF_THUMB: &str = "rule of thumb";
 
 #[derive(Clone, Copy, Debug)]
-pub struct Facts<'a> {
+pub struct PlanInputs<'a> {
     pub card: &'a Card,
     pub program: &'a Program,
     pub step_tokens: usize,
-    pub preferences: &'a Preferences,
+    pub options: &'a PlanOptions,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Preferences {
+pub struct PlanOptions {
     /// Runs every expert layer at every size.
-    pub forced: Option<Wish>,
-    pub not_for_experts: Vec<Wish>,
-    pub not_at_all: Vec<Wish>,
+    pub forced: Option<Override>,
+    pub not_for_experts: Vec<Override>,
+    pub not_at_all: Vec<Override>,
     /// Outranks the built-in configs.
     pub tuned: Option<TunedConfig>,
     pub batch_invariant: bool,
-    pub fp8_cache: bool,
+    pub fp8_kv_cache: bool,
     /// A kernel that fails its check ends start-up, even where another could stand in.
     pub strict_kernels: bool,
     /// What the checks have found so far.
@@ -41,7 +41,7 @@ pub struct Preferences {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Wish {
+pub struct Override {
     pub backend: Backend,
     /// The flag or variable, as the user wrote it.
     pub by: String,
@@ -52,118 +52,128 @@ pub struct Wish {
 #[error("{0}")]
 pub struct PlanError(pub(crate) String);
 
-pub fn resolve(facts: Facts<'_>) -> Result<Plan, PlanError> {
-    let Facts { card, program, preferences, .. } = facts;
+pub fn resolve(inputs: PlanInputs<'_>) -> Result<Plan, PlanError> {
+    let PlanInputs { card, program, options, .. } = inputs;
     if card.capability < OLDEST_CAPABILITY {
         let fix = "use an A100 or newer, or pass --device cpu";
         return Err(PlanError(format!("{card} is older than sm_{OLDEST_CAPABILITY}, which the kernels need; {fix}")));
     }
-    if preferences.fp8_cache && !card.converts_fp8() {
+    if options.fp8_kv_cache && !card.converts_fp8() {
         return Err(PlanError(format!("--kv-cache-dtype fp8 needs sm_89 or later, not {card}; leave the flag out")));
     }
-    let layers = Layer::all(program);
-    if let Some(config) = &preferences.tuned {
-        layers.iter().try_for_each(|layer| config.check(layer))?;
+    let gemms = GemmProblem::all(program);
+    if let Some(config) = &options.tuned {
+        gemms.iter().try_for_each(|problem| config.check(problem))?;
     }
     let built_in = TunedConfig::built_in(card)?;
-    let configs: Vec<_> = preferences.tuned.iter().chain(&built_in).collect();
-    let layers = layers.into_iter().map(|layer| plan_layer(facts, &configs, layer)).collect::<Result<Vec<_>, _>>()?;
-    let Preferences { batch_invariant, fp8_cache, faults, .. } = preferences.clone();
-    let is_faulty = faults.iter().any(|fault| fault.family == Family::HopperAttention);
+    let configs: Vec<_> = options.tuned.iter().chain(&built_in).collect();
+    let gemms =
+        gemms.into_iter().map(|problem| plan_layer(inputs, &configs, problem)).collect::<Result<Vec<_>, _>>()?;
+    let PlanOptions { batch_invariant, fp8_kv_cache, faults, .. } = options.clone();
+    let is_faulty = faults.iter().any(|fault| fault.family == KernelFamily::HopperAttention);
     let attention = if is_faulty { Attention::Portable } else { Attention::best(card) };
-    Ok(Plan { card: card.clone(), attention, batch_invariant, fp8_cache, faults, notes: notes(facts, &layers), layers })
+    Ok(Plan {
+        card: card.clone(),
+        attention,
+        batch_invariant,
+        fp8_kv_cache,
+        faults,
+        notes: notes(inputs, &gemms),
+        gemms,
+    })
 }
 
-fn plan_layer(facts: Facts<'_>, configs: &[&TunedConfig], layer: Layer) -> Result<LayerPlan, PlanError> {
-    let refused = |backend| refusal(facts, backend, &layer);
-    if let Some(forced) = facts.preferences.forced.as_ref().filter(|_| layer.is_experts())
+fn plan_layer(inputs: PlanInputs<'_>, configs: &[&TunedConfig], problem: GemmProblem) -> Result<GemmPlan, PlanError> {
+    let refused = |backend| refusal(inputs, backend, &problem);
+    if let Some(forced) = inputs.options.forced.as_ref().filter(|_| problem.is_experts())
         && let Some(reason) = refused(forced.backend)
     {
-        let Wish { backend, by } = forced;
+        let Override { backend, by } = forced;
         let fix = "choose another back end, or leave the choice to octavo";
-        return Err(PlanError(format!("{by} asks for {backend}, which cannot run {layer}: {reason}; {fix}")));
+        return Err(PlanError(format!("{by} asks for {backend}, which cannot run {problem}: {reason}; {fix}")));
     }
     let allowed: Vec<_> = Backend::ALL.into_iter().filter(|&backend| refused(backend).is_none()).collect();
 
     let best = |tokens, allowed: &[Backend]| {
         let measured = |config: &&TunedConfig| {
-            Some((config.fastest(facts.card, &layer, tokens, allowed)?, config.describe(facts.card)))
+            Some((config.fastest(inputs.card, &problem, tokens, allowed)?, config.describe(inputs.card)))
         };
-        let guessed = || Some((rule_of_thumb(facts.card, &layer, tokens, allowed)?, RULE_OF_THUMB.into()));
+        let guessed = || Some((rule_of_thumb(inputs.card, &problem, tokens, allowed)?, RULE_OF_THUMB.into()));
         configs.iter().find_map(measured).or_else(guessed)
     };
     let range = |max_tokens| {
-        let (choice, source) = match facts.preferences.batch_invariant {
-            true => invariant::choose(facts.card, &layer, max_tokens, &allowed, best)?,
+        let (choice, source) = match inputs.options.batch_invariant {
+            true => invariant::choose(inputs.card, &problem, max_tokens, &allowed, best)?,
             false => best(max_tokens, &allowed)?,
         };
-        Some(Range { max_tokens, choice, source })
+        Some(BatchRange { max_tokens, choice, source })
     };
-    let Some(ranges) = layer.sizes(facts.program, facts.step_tokens).map(range).collect::<Option<Vec<_>>>() else {
+    let Some(ranges) = problem.sizes(inputs.program, inputs.step_tokens).map(range).collect::<Option<Vec<_>>>() else {
         let reason = |backend| format!("{backend}: {}", refused(backend).unwrap_or("no tile fits".into()));
         let reasons = Backend::ALL.map(reason).join("; ");
-        return Err(PlanError(format!("no back end can run {layer} on {} ({reasons})", facts.card)));
+        return Err(PlanError(format!("no back end can run {problem} on {} ({reasons})", inputs.card)));
     };
 
-    let rivals = Backend::ALL.into_iter().filter(|&backend| backend != Backend::CublasLt || !layer.is_experts());
+    let rivals = Backend::ALL.into_iter().filter(|&backend| backend != Backend::CublasLt || !problem.is_experts());
     let unused = rivals.filter(|&backend| ranges.iter().all(|it| it.choice.backend != backend));
     let unused = unused.map(|it| (it, refused(it).unwrap_or("another is preferred at every size".into()))).collect();
-    Ok(LayerPlan { layer, ranges, unused })
+    Ok(GemmPlan { problem, ranges, unused })
 }
 
-fn refusal(facts: Facts<'_>, backend: Backend, layer: &Layer) -> Option<String> {
-    let Preferences { forced, not_for_experts, not_at_all, faults, .. } = facts.preferences;
-    if let Some(fault) = faults.iter().find(|fault| fault.family == Family::Products(backend)) {
+fn refusal(inputs: PlanInputs<'_>, backend: Backend, problem: &GemmProblem) -> Option<String> {
+    let PlanOptions { forced, not_for_experts, not_at_all, faults, .. } = inputs.options;
+    if let Some(fault) = faults.iter().find(|fault| fault.family == KernelFamily::Gemm(backend)) {
         return Some(format!("it failed the self-check ({})", fault.reason));
     }
     let displacing = forced.iter().filter(|wish| wish.backend != backend);
     let for_experts = displacing.chain(not_for_experts.iter().filter(|wish| wish.backend == backend));
     let mut against =
-        for_experts.filter(|_| layer.is_experts()).chain(not_at_all.iter().filter(|it| it.backend == backend));
+        for_experts.filter(|_| problem.is_experts()).chain(not_at_all.iter().filter(|it| it.backend == backend));
     let refusal = against.next().map(|wish| format!("because of {}", wish.by));
-    let refusal = refusal.or_else(|| backend.refusal(facts.card, layer));
-    refusal.or_else(|| library_refusal(facts).filter(|_| backend == Backend::CublasLt).map(String::from))
+    let refusal = refusal.or_else(|| backend.refusal(inputs.card, problem));
+    refusal.or_else(|| library_refusal(inputs).filter(|_| backend == Backend::CublasLt).map(String::from))
 }
 
-fn library_refusal(facts: Facts<'_>) -> Option<&'static str> {
-    if facts.program.rank.count > 1 {
+fn library_refusal(inputs: PlanInputs<'_>) -> Option<&'static str> {
+    if inputs.program.rank.count > 1 {
         return Some("it loads kernels as it meets new sizes, which can deadlock ranks that wait for each other");
     }
-    facts.preferences.batch_invariant.then_some("its order of sums changes with the batch")
+    inputs.options.batch_invariant.then_some("its order of sums changes with the batch")
 }
 
-fn rule_of_thumb(card: &Card, layer: &Layer, tokens: usize, allowed: &[Backend]) -> Option<Choice> {
-    let is_small = match *layer {
-        Layer::Experts { routed, top_k, .. } => tokens * top_k <= EXPERT_LATENCY_TOKENS * routed,
-        Layer::Project(_) | Layer::Logits(_) | Layer::Mlp { .. } => tokens <= DENSE_LATENCY_TOKENS,
+fn rule_of_thumb(card: &Card, problem: &GemmProblem, tokens: usize, allowed: &[Backend]) -> Option<GemmConfig> {
+    let is_small = match *problem {
+        GemmProblem::Experts { routed, top_k, .. } => tokens * top_k <= EXPERT_LATENCY_TOKENS * routed,
+        GemmProblem::Linear(_) | GemmProblem::Logits(_) | GemmProblem::Mlp { .. } => tokens <= DENSE_LATENCY_TOKENS,
     };
     let order = match is_small {
         true => [Backend::Latency, Backend::CublasLt, Backend::DeepGemm, Backend::Cutlass],
         false => [Backend::CublasLt, Backend::DeepGemm, Backend::Cutlass, Backend::Latency],
     };
-    let best_guess = |backend: Backend| backend.candidates(card, layer, tokens).first().copied();
+    let best_guess = |backend: Backend| backend.candidates(card, problem, tokens).first().copied();
     order.into_iter().filter(|backend| allowed.contains(backend)).find_map(best_guess)
 }
 
-fn notes(facts: Facts<'_>, layers: &[LayerPlan]) -> Vec<String> {
-    let ranges = || layers.iter().flat_map(|layer| &layer.ranges);
+fn notes(inputs: PlanInputs<'_>, gemms: &[GemmPlan]) -> Vec<String> {
+    let ranges = || gemms.iter().flat_map(|problem| &problem.ranges);
     let mut notes = Vec::new();
-    if let Some(Wish { backend, by }) = &facts.preferences.forced {
-        notes.push(match layers.iter().any(|planned| planned.layer.is_experts()) {
+    if let Some(Override { backend, by }) = &inputs.options.forced {
+        notes.push(match gemms.iter().any(|planned| planned.problem.is_experts()) {
             true => format!("{by} selects {backend} for the experts; dense layers are not affected"),
             false => format!("{by} has no effect, since this model has no experts"),
         });
     }
-    for Fault { family, reason } in facts.preferences.faults.iter().filter(|it| it.family == Family::HopperAttention) {
+    for Fault { family, reason } in inputs.options.faults.iter().filter(|it| it.family == KernelFamily::HopperAttention)
+    {
         notes.push(format!("{family} is off: it failed the self-check ({reason})"));
     }
-    if facts.preferences.batch_invariant {
+    if inputs.options.batch_invariant {
         notes.push("--batch-invariant keeps each layer, and attention, to one order of sums at every size".into());
     }
-    if facts.preferences.fp8_cache {
+    if inputs.options.fp8_kv_cache {
         notes.push("the KV cache is E4M3 with a scale of one; a checkpoint's own KV scales are not used".into());
     }
-    if let Some(source) = facts.preferences.tuned.as_ref().map(|config| config.describe(facts.card))
+    if let Some(source) = inputs.options.tuned.as_ref().map(|config| config.describe(inputs.card))
         && ranges().all(|range| range.source != source)
     {
         notes.push(format!("nothing {source} applies to this model, card and back end"));

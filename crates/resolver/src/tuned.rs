@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::card::Card;
-use crate::choice::{Backend, Choice, Layer, Tile};
+use crate::gemm::config::{Backend, GemmConfig, GemmProblem, Tile};
 use crate::resolve::PlanError;
 
 static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../../configs");
@@ -31,7 +31,7 @@ struct Stored {
     layers: BTreeMap<String, Vec<Entry>>,
 }
 
-/// A back end's fastest tiles at one batch size. A tile is `[tokens, rows, split, cluster, stages]`.
+/// A back end's fastest tiles at one batch size. A tile is `[tokens, rows, split_k, cluster, stages]`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
@@ -44,20 +44,25 @@ struct Entry {
 }
 
 impl Entry {
-    fn new(tokens: usize, choice: Choice, micros: f64) -> Self {
-        let numbers = |Tile { tokens, rows, split, cluster, stages }| [tokens, rows, split, cluster, stages];
+    fn new(tokens: usize, choice: GemmConfig, micros: f64) -> Self {
+        let numbers = |Tile { tokens, rows, split_k, cluster, stages }| [tokens, rows, split_k, cluster, stages];
         let down_tile = (choice.down_tile != choice.tile).then(|| numbers(choice.down_tile));
         Self { tokens, backend: choice.backend, tile: numbers(choice.tile), down_tile, micros }
     }
 
-    fn choice(&self) -> Choice {
-        let tile = |[tokens, rows, split, cluster, stages]: [usize; 5]| Tile { tokens, rows, split, cluster, stages };
-        Choice { backend: self.backend, tile: tile(self.tile), down_tile: tile(self.down_tile.unwrap_or(self.tile)) }
+    fn choice(&self) -> GemmConfig {
+        let tile =
+            |[tokens, rows, split_k, cluster, stages]: [usize; 5]| Tile { tokens, rows, split_k, cluster, stages };
+        GemmConfig {
+            backend: self.backend,
+            tile: tile(self.tile),
+            down_tile: tile(self.down_tile.unwrap_or(self.tile)),
+        }
     }
 
     /// Only a back end's own candidates are known to compile and to fit the card.
-    fn runs(&self, card: &Card, layer: &Layer) -> bool {
-        self.backend.accepts(card, layer, self.choice())
+    fn runs(&self, card: &Card, problem: &GemmProblem) -> bool {
+        self.backend.accepts(card, problem, self.choice())
     }
 }
 
@@ -96,8 +101,8 @@ impl TunedConfig {
     }
 
     /// Replaces all that is known of this layer at this size with these choices and their microseconds.
-    pub fn record(&mut self, layer: &Layer, tokens: usize, timings: &[(Choice, f64)]) {
-        let entries = self.layers.entry(layer.to_string()).or_default();
+    pub fn record(&mut self, problem: &GemmProblem, tokens: usize, timings: &[(GemmConfig, f64)]) {
+        let entries = self.layers.entry(problem.to_string()).or_default();
         entries.retain(|entry| entry.tokens != tokens);
         let rounded = |micros: f64| (micros * 100.0).ceil().max(1.0) / 100.0;
         entries.extend(timings.iter().map(|&(choice, micros)| Entry::new(tokens, choice, rounded(micros))));
@@ -106,11 +111,11 @@ impl TunedConfig {
 
     /// With one entry on each line.
     pub fn to_json(&self) -> String {
-        let layer = |(key, entries): (&String, &Vec<Entry>)| {
+        let problem = |(key, entries): (&String, &Vec<Entry>)| {
             let lines: Vec<_> = entries.iter().map(|entry| format!("      {}", json!(entry))).collect();
             format!("    {}: [\n{}\n    ]", json!(key), lines.join(",\n"))
         };
-        let (card, layers) = (json!(self.card), self.layers.iter().map(layer).collect::<Vec<_>>().join(",\n"));
+        let (card, layers) = (json!(self.card), self.layers.iter().map(problem).collect::<Vec<_>>().join(",\n"));
         format!("{{\n  \"version\": {VERSION},\n  \"card\": {card},\n  \"layers\": {{\n{layers}\n  }}\n}}\n")
     }
 
@@ -129,21 +134,27 @@ impl TunedConfig {
     }
 
     /// Refuses an entry for this layer that could not have been measured on the config's own card.
-    pub(crate) fn check(&self, layer: &Layer) -> Result<(), PlanError> {
+    pub(crate) fn check(&self, problem: &GemmProblem) -> Result<(), PlanError> {
         let card = Card { has_cublaslt: true, ..self.card.clone() };
-        match self.entries(layer).iter().enumerate().find(|(_, entry)| !entry.runs(&card, layer)) {
+        match self.entries(problem).iter().enumerate().find(|(_, entry)| !entry.runs(&card, problem)) {
             Some((index, entry)) => {
                 let problem = format!("{} has no such tiles at {} tokens", entry.backend, entry.tokens);
-                Err(self.bad_entry(&layer.to_string(), index, &problem))
+                Err(self.bad_entry(&problem.to_string(), index, &problem))
             }
             None => Ok(()),
         }
     }
 
-    pub(crate) fn fastest(&self, card: &Card, layer: &Layer, tokens: usize, allowed: &[Backend]) -> Option<Choice> {
+    pub(crate) fn fastest(
+        &self,
+        card: &Card,
+        problem: &GemmProblem,
+        tokens: usize,
+        allowed: &[Backend],
+    ) -> Option<GemmConfig> {
         let usable =
-            |entry: &&Entry| entry.tokens == tokens && allowed.contains(&entry.backend) && entry.runs(card, layer);
-        self.entries(layer).iter().filter(usable).min_by(|a, b| a.micros.total_cmp(&b.micros)).map(Entry::choice)
+            |entry: &&Entry| entry.tokens == tokens && allowed.contains(&entry.backend) && entry.runs(card, problem);
+        self.entries(problem).iter().filter(usable).min_by(|a, b| a.micros.total_cmp(&b.micros)).map(Entry::choice)
     }
 
     pub(crate) fn describe(&self, card: &Card) -> String {
@@ -153,8 +164,8 @@ impl TunedConfig {
         }
     }
 
-    fn entries(&self, layer: &Layer) -> &[Entry] {
-        self.layers.get(&layer.to_string()).map_or(&[], Vec::as_slice)
+    fn entries(&self, problem: &GemmProblem) -> &[Entry] {
+        self.layers.get(&problem.to_string()).map_or(&[], Vec::as_slice)
     }
 
     fn bad_entry(&self, key: &str, index: usize, problem: &str) -> PlanError {

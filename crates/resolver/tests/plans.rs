@@ -5,7 +5,9 @@ use std::path::Path;
 
 use octavo_model::{Layout, Model};
 use octavo_ops::{Format, Op, Program};
-use octavo_resolver::{Backend, Card, Facts, Layer, Plan, PlanError, Preferences, TunedConfig, Wish, resolve};
+use octavo_resolver::{
+    Backend, Card, GemmProblem, Override, Plan, PlanError, PlanInputs, PlanOptions, TunedConfig, resolve,
+};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -59,21 +61,21 @@ fn program(family: &str, format: Format) -> Program {
     Model::open(folder.path()).unwrap().program(Layout { ranks, ..Layout::default() }, 0).unwrap()
 }
 
-fn plan(card: &str, preferences: &Preferences) -> Result<Plan, PlanError> {
+fn plan(card: &str, options: &PlanOptions) -> Result<Plan, PlanError> {
     let (card, program) = (&Card::named(card).unwrap(), &program("deepseek-v3", Format::Fp8Block));
-    resolve(Facts { card, program, step_tokens: 8192, preferences })
+    resolve(PlanInputs { card, program, step_tokens: 8192, options })
 }
 
-fn forcing(backend: Backend) -> Preferences {
-    Preferences { forced: Some(Wish { backend, by: "SOME_VARIABLE=1".into() }), ..Preferences::default() }
+fn forcing(backend: Backend) -> PlanOptions {
+    PlanOptions { forced: Some(Override { backend, by: "SOME_VARIABLE=1".into() }), ..PlanOptions::default() }
 }
 
 /// Each kind of layer, with its back ends and the most tokens at which one hands over to the next.
 fn summary(plan: &Plan) -> String {
     let mut kinds = BTreeMap::<_, BTreeSet<_>>::new();
-    for planned in &plan.layers {
+    for planned in &plan.gemms {
         let backends = Vec::from_iter(planned.backends().map(|(tokens, backend)| format!("{backend} {tokens}")));
-        let kind = planned.layer.to_string().split(' ').next().unwrap().to_owned();
+        let kind = planned.problem.to_string().split(' ').next().unwrap().to_owned();
         kinds.entry(backends.join(" ").rsplit_once(' ').unwrap().0.to_owned()).or_default().insert(kind);
     }
     let entries =
@@ -88,9 +90,8 @@ fn each_card_family_and_format_gets_the_recorded_plan() {
         let program = &program(family, format);
         for name in Card::names() {
             for (has_cublaslt, library) in [(false, ""), (true, " with cuBLASLt")] {
-                let (card, preferences) =
-                    (&Card { has_cublaslt, ..Card::named(name).unwrap() }, &Preferences::default());
-                let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
+                let (card, options) = (&Card { has_cublaslt, ..Card::named(name).unwrap() }, &PlanOptions::default());
+                let plan = resolve(PlanInputs { card, program, step_tokens: 8192, options }).unwrap();
                 lines += &format!("{family} {format:?} on {name}{library}: {}\n", summary(&plan));
             }
         }
@@ -106,10 +107,10 @@ fn each_card_family_and_format_gets_the_recorded_plan() {
 #[test]
 fn a_forced_back_end_runs_the_experts_at_every_size_and_no_dense_layer() {
     let (forced, free) =
-        (plan("h100", &forcing(Backend::Latency)).unwrap(), plan("h100", &Preferences::default()).unwrap());
+        (plan("h100", &forcing(Backend::Latency)).unwrap(), plan("h100", &PlanOptions::default()).unwrap());
     assert_eq!(Vec::from_iter(forced.experts().unwrap().backends()), [(8192, Backend::Latency)]);
     assert!(forced.to_string().contains("deepgemm is off: because of SOME_VARIABLE=1"), "{forced}");
-    for (forced, free) in forced.layers.iter().zip(&free.layers).filter(|(it, _)| !it.layer.is_experts()) {
+    for (forced, free) in forced.gemms.iter().zip(&free.gemms).filter(|(it, _)| !it.problem.is_experts()) {
         assert_eq!(forced.ranges, free.ranges);
     }
 }
@@ -122,10 +123,10 @@ fn a_forced_back_end_that_the_card_lacks_is_an_error_that_names_who_asked() {
 
 #[test]
 fn a_b200_or_b300_runs_large_batches_on_deepgemm_and_without_it_on_cutlass() {
-    let ruled_out = vec![Wish { backend: Backend::DeepGemm, by: "a failed check".into() }];
-    let without = Preferences { not_at_all: ruled_out, ..Preferences::default() };
-    for (preferences, large) in [(Preferences::default(), Backend::DeepGemm), (without, Backend::Cutlass)] {
-        for plan in ["b200", "b300"].map(|card| plan(card, &preferences).unwrap()) {
+    let ruled_out = vec![Override { backend: Backend::DeepGemm, by: "a failed check".into() }];
+    let without = PlanOptions { not_at_all: ruled_out, ..PlanOptions::default() };
+    for (options, large) in [(PlanOptions::default(), Backend::DeepGemm), (without, Backend::Cutlass)] {
+        for plan in ["b200", "b300"].map(|card| plan(card, &options).unwrap()) {
             assert_eq!(Vec::from_iter(plan.experts().unwrap().backends()), [(256, Backend::Latency), (8192, large)]);
             assert!(plan.to_string().contains("`octavo tune`"), "{plan}");
         }
@@ -143,10 +144,10 @@ fn a_gpu_plays_only_the_cards_whose_instructions_and_shared_memory_it_has() {
     assert_eq!(roles("b200"), ["a100", "l40s", "b200", "b300", "rtx-pro-6000"]);
     assert_eq!(roles("rtx-pro-6000"), ["l40s", "rtx-pro-6000"]);
 
-    let (program, preferences) = (&program("deepseek-v3", Format::Fp8Block), &Preferences::default());
+    let (program, options) = (&program("deepseek-v3", Format::Fp8Block), &PlanOptions::default());
     for (real, large) in [("h100", Backend::Cutlass), ("b300", Backend::DeepGemm)] {
         let card = &named(real).standing_in_for(&named("b200")).unwrap();
-        let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
+        let plan = resolve(PlanInputs { card, program, step_tokens: 8192, options }).unwrap();
         assert_eq!(plan.experts().unwrap().backends().last(), Some((8192, large)), "{plan}");
     }
 }
@@ -154,13 +155,13 @@ fn a_gpu_plays_only_the_cards_whose_instructions_and_shared_memory_it_has() {
 #[test]
 fn cublaslt_takes_an_untuned_dense_layer_only_where_it_is_safe() {
     let card = &Card { has_cublaslt: true, ..Card::named("l40s").unwrap() };
-    let uses_it = |program: &Program, preferences: &Preferences| {
-        let plan = resolve(Facts { card, program, step_tokens: 8192, preferences }).unwrap();
-        plan.layers.iter().flat_map(|layer| layer.backends()).any(|(_, backend)| backend == Backend::CublasLt)
+    let uses_it = |program: &Program, options: &PlanOptions| {
+        let plan = resolve(PlanInputs { card, program, step_tokens: 8192, options }).unwrap();
+        plan.gemms.iter().flat_map(|problem| problem.backends()).any(|(_, backend)| backend == Backend::CublasLt)
     };
-    let (mut program, free) = (program("llama", Format::Fp8Row), Preferences::default());
+    let (mut program, free) = (program("llama", Format::Fp8Row), PlanOptions::default());
     assert!(uses_it(&program, &free));
-    assert!(!uses_it(&program, &Preferences { batch_invariant: true, ..Preferences::default() }));
+    assert!(!uses_it(&program, &PlanOptions { batch_invariant: true, ..PlanOptions::default() }));
     program.rank.count = 2;
     assert!(!uses_it(&program, &free));
 }
@@ -168,58 +169,58 @@ fn cublaslt_takes_an_untuned_dense_layer_only_where_it_is_safe() {
 #[test]
 fn a_config_that_chose_cublaslt_gives_its_next_choice_where_that_is_absent() {
     let (program, card) = (&program("llama", Format::Fp8Row), Card::named("l40s").unwrap());
-    let (layer, equipped) = (Layer::all(program)[0], Card { has_cublaslt: true, ..card.clone() });
+    let (problem, equipped) = (GemmProblem::all(program)[0], Card { has_cublaslt: true, ..card.clone() });
     let [library, own] =
-        [Backend::CublasLt, Backend::Cutlass].map(|it| *it.candidates(&equipped, &layer, 64).last().unwrap());
+        [Backend::CublasLt, Backend::Cutlass].map(|it| *it.candidates(&equipped, &problem, 64).last().unwrap());
     let mut config = TunedConfig::new("unused", equipped.clone());
-    config.record(&layer, 64, &[(library, 10.0), (own, 11.0)]);
+    config.record(&problem, 64, &[(library, 10.0), (own, 11.0)]);
     let tuned = Some(TunedConfig::parse("mine.json", &config.to_json()).unwrap());
-    let preferences = &Preferences { tuned, ..Preferences::default() };
-    let chosen = |card| resolve(Facts { card, program, step_tokens: 64, preferences }).unwrap().choice(&layer, 64);
+    let options = &PlanOptions { tuned, ..PlanOptions::default() };
+    let chosen = |card| resolve(PlanInputs { card, program, step_tokens: 64, options }).unwrap().choice(&problem, 64);
     assert_eq!([chosen(&equipped), chosen(&card)], [library, own]);
 }
 
 /// Says that `cutlass` runs the experts fastest at one token, which no rule of thumb would.
-fn surprising_config(card: &str) -> (Layer, String) {
-    let (layer, card) =
-        (plan(card, &Preferences::default()).unwrap().experts().unwrap().layer, Card::named(card).unwrap());
-    let last = |backend: Backend| *backend.candidates(&card, &layer, 1).last().unwrap();
+fn surprising_config(card: &str) -> (GemmProblem, String) {
+    let (problem, card) =
+        (plan(card, &PlanOptions::default()).unwrap().experts().unwrap().problem, Card::named(card).unwrap());
+    let last = |backend: Backend| *backend.candidates(&card, &problem, 1).last().unwrap();
     let timings = [(last(Backend::Latency), 30.0), (last(Backend::Cutlass), 20.0)];
     let mut config = TunedConfig::new("unused", card.clone());
-    config.record(&layer, 1, &timings);
-    (layer, config.to_json())
+    config.record(&problem, 1, &timings);
+    (problem, config.to_json())
 }
 
-fn with_config(card: &str, text: &str, preferences: Preferences) -> Result<Plan, PlanError> {
-    plan(card, &Preferences { tuned: Some(TunedConfig::parse("mine.json", text)?), ..preferences })
+fn with_config(card: &str, text: &str, options: PlanOptions) -> Result<Plan, PlanError> {
+    plan(card, &PlanOptions { tuned: Some(TunedConfig::parse("mine.json", text)?), ..options })
 }
 
 #[test]
 fn the_user_s_measurements_come_first_however_the_file_was_saved() {
-    let (layer, text) = surprising_config("h100");
+    let (problem, text) = surprising_config("h100");
     let text = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    let plan = with_config("h100", &text, Preferences::default()).unwrap();
-    assert_eq!([1, 2].map(|tokens| plan.choice(&layer, tokens).backend), [Backend::Cutlass, Backend::Latency]);
+    let plan = with_config("h100", &text, PlanOptions::default()).unwrap();
+    assert_eq!([1, 2].map(|tokens| plan.choice(&problem, tokens).backend), [Backend::Cutlass, Backend::Latency]);
     assert_eq!(plan.experts().unwrap().ranges[0].source, "tuned in mine.json");
 
     let forced = with_config("h100", &text, forcing(Backend::Latency)).unwrap();
-    assert_eq!(Some(&forced.choice(&layer, 1)), Backend::Latency.candidates(&forced.card, &layer, 1).last());
-    let elsewhere = with_config("h200", &text, Preferences::default()).unwrap();
+    assert_eq!(Some(&forced.choice(&problem, 1)), Backend::Latency.candidates(&forced.card, &problem, 1).last());
+    let elsewhere = with_config("h200", &text, PlanOptions::default()).unwrap();
     assert!(elsewhere.to_string().contains("tuned in mine.json for another card, NVIDIA H100"), "{elsewhere}");
 }
 
 #[test]
 fn a_damaged_config_is_an_error_that_names_the_file_and_the_key() {
-    let (layer, text) = surprising_config("h100");
+    let (problem, text) = surprising_config("h100");
     for (damaged, key) in [
         (text[..text.len() / 2].into(), "its JSON".into()),
         (text.replace("\"version\": 1", "\"version\": 2"), "`version`".into()),
         (text.replace("\"sms\":132", "\"sms\":0"), "`card.sms`".into()),
-        (text.replace("cutlass", "triton"), format!("`layers.{layer}[1].backend`")),
-        (text.replace("\"tokens\":1", "\"tokens\":3"), format!("`layers.{layer}[0]`")),
-        (text.replace("\"tile\":[", "\"tile\":[7"), format!("`layers.{layer}[0]`")),
+        (text.replace("cutlass", "triton"), format!("`layers.{problem}[1].backend`")),
+        (text.replace("\"tokens\":1", "\"tokens\":3"), format!("`layers.{problem}[0]`")),
+        (text.replace("\"tile\":[", "\"tile\":[7"), format!("`layers.{problem}[0]`")),
     ] {
-        let error = with_config("h100", &damaged, Preferences::default()).unwrap_err().to_string();
+        let error = with_config("h100", &damaged, PlanOptions::default()).unwrap_err().to_string();
         assert!(error.contains("mine.json") && error.contains(&key), "{key}: {error}");
     }
 }
@@ -230,10 +231,9 @@ fn the_built_in_configs_hold_only_real_candidates() {
     let files = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../configs")).unwrap();
     for path in files.map(|file| file.unwrap().path()).filter(|path| path.extension().is_some_and(|it| it == "json")) {
         let config = TunedConfig::parse(&path.to_string_lossy(), &std::fs::read_to_string(&path).unwrap()).unwrap();
-        let (card, preferences) =
-            (&config.card().clone(), &Preferences { tuned: Some(config), ..Preferences::default() });
+        let (card, options) = (&config.card().clone(), &PlanOptions { tuned: Some(config), ..PlanOptions::default() });
         for (family, format) in FAMILIES.into_iter().flat_map(|family| FORMATS.map(|format| (family, format))) {
-            resolve(Facts { card, program: &program(family, format), step_tokens: 1, preferences }).unwrap();
+            resolve(PlanInputs { card, program: &program(family, format), step_tokens: 1, options }).unwrap();
         }
     }
 }
@@ -247,9 +247,9 @@ fn any_card() -> impl Strategy<Value = Card> {
     })
 }
 
-fn any_wish() -> impl Strategy<Value = Option<Wish>> {
+fn any_wish() -> impl Strategy<Value = Option<Override>> {
     let backend = prop::sample::select(&Backend::ALL[..]);
-    prop::option::weighted(0.3, backend.prop_map(|backend| Wish { backend, by: "a flag".into() }))
+    prop::option::weighted(0.3, backend.prop_map(|backend| Override { backend, by: "a flag".into() }))
 }
 
 proptest! {
@@ -268,10 +268,10 @@ proptest! {
         (forced, ruled_out) in (any_wish(), any_wish()),
     ) {
         let mut program = program(FAMILIES[family], FORMATS[format]);
-        let odd = program.ops.iter().find_map(|op| if let Op::Project(op) = op { Some(op.weight) } else { None }).unwrap();
+        let odd = program.ops.iter().find_map(|op| if let Op::Linear(op) = op { Some(op.weight) } else { None }).unwrap();
         (program.matrices[odd.0].rows, program.matrices[odd.0].cols) = (24 * rows, 64 * cols);
-        let preferences = Preferences { forced, not_at_all: Vec::from_iter(ruled_out), ..Preferences::default() };
-        let plan = match resolve(Facts { card: &card, program: &program, step_tokens, preferences: &preferences }) {
+        let options = PlanOptions { forced, not_at_all: Vec::from_iter(ruled_out), ..PlanOptions::default() };
+        let plan = match resolve(PlanInputs { card: &card, program: &program, step_tokens, options: &options }) {
             Ok(plan) => plan,
             Err(error) => {
                 let reasons = ["is older than", "a flag asks for", "(latency: "];
@@ -279,15 +279,15 @@ proptest! {
                 return Ok(());
             }
         };
-        for layer in Layer::all(&program) {
-            for tokens in layer.sizes(&program, step_tokens) {
-                let choice = plan.choice(&layer, tokens);
-                prop_assert!(choice.backend.accepts(&card, &layer, choice));
+        for problem in GemmProblem::all(&program) {
+            for tokens in problem.sizes(&program, step_tokens) {
+                let choice = plan.choice(&problem, tokens);
+                prop_assert!(choice.backend.accepts(&card, &problem, choice));
                 prop_assert!(choice.backend != Backend::DeepGemm || [90, 100, 103].contains(&card.capability));
                 let is_clustered = choice.tile.cluster > 1 || choice.down_tile.cluster > 1;
                 prop_assert!(!is_clustered || (90..120).contains(&card.capability));
-                prop_assert!(preferences.not_at_all.iter().all(|wish| wish.backend != choice.backend));
-                prop_assert!(!layer.is_experts() || preferences.forced.iter().all(|wish| wish.backend == choice.backend));
+                prop_assert!(options.not_at_all.iter().all(|wish| wish.backend != choice.backend));
+                prop_assert!(!problem.is_experts() || options.forced.iter().all(|wish| wish.backend == choice.backend));
             }
         }
     }

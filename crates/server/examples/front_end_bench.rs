@@ -10,7 +10,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use octavo_engine::{Capacity, DeviceError, Engine, Executor, RowOutput, Step, Token, TokenId, Work};
+use octavo_engine::Engine;
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, Token, TokenId, Work};
 use octavo_server::{Model, Server, Settings};
 use octavo_text::{TextModel, TextOptions};
 use serde_json::{Value, json};
@@ -84,7 +85,7 @@ async fn main() -> Result<()> {
     let capacity = Capacity {
         pages,
         page_tokens: 32,
-        slots: clients,
+        max_num_seqs: clients,
         step_tokens: 8192,
         context_tokens,
         vocabulary: 640,

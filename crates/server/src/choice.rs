@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use octavo_engine::{Event, Finish, Generation, Logprobs, Request, Token, TokenId, TokenMask};
+use octavo_engine::{Event, Finish, Generation, Request};
+use octavo_protocol::{Logprobs, Token, TokenId, TokenMask};
 use octavo_text::{Constraint, Delta, Reader};
 
 use crate::error::{ApiError, Result};

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use octavo_engine::{Request, TokenId};
+use octavo_engine::Request;
+use octavo_protocol::TokenId;
 use octavo_text::{Answer, Chat, Constraint, Grammar, Layout, ReaderOptions, ToolChoice};
 
 use crate::choice::{Choice, Guide, Output};

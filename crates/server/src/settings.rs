@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use octavo_engine::MAX_TOP_LOGPROBS;
+use octavo_protocol::MAX_TOP_LOGPROBS;
 use serde_json::{Map, Value};
 
 #[derive(Clone, Debug)]

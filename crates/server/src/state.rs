@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::http::StatusCode;
-use octavo_engine::{Capacity, Engine};
+use octavo_engine::Engine;
+use octavo_protocol::Capacity;
 use octavo_text::{GrammarError, Grammars, TextModel};
 use tokio::sync::Semaphore;
 

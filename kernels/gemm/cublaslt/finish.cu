@@ -1,6 +1,6 @@
 // Does to a bf16 product what cuBLASLt cannot on every card: the scales of its tokens and weight rows if SCALED, and
 // SwiGLU of its two halves if GATED. `width` is the output's.
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 
 INLINE void read_eight(const bf16* row, int column, const float* token_scale, const float* row_scales, float (&v)[8]) {
   unpack(*reinterpret_cast<const uint4*>(row + column), v);
@@ -15,9 +15,9 @@ INLINE void read_eight(const bf16* row, int column, const float* token_scale, co
 
 extern "C" __global__ void finish(const bf16* product, const float* token_scales, const float* row_scales, bf16* output,
                                   int stride, int width) {
-  let_next_start();
+  pdl_launch_dependents();
   const int token = blockIdx.x, column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
-  wait_for_inputs();
+  pdl_wait();
   if (column >= width) return;
   const bf16* row = product + i64(token) * (GATED ? 2 * width : width);
   float v[8];

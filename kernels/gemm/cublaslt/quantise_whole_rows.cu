@@ -1,14 +1,14 @@
 // Rounds bf16 rows to E4M3 [tokens, width] with one f32 scale for each, which can be applied after the product.
 #include "common/formats.cuh"
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 #include "common/warp.cuh"
 
 extern "C" __global__ void quantise_whole_rows(const bf16* rows, int stride, int width, e4m3* values, float* scales) {
   __shared__ float peaks[THREADS / 32];
-  let_next_start();
+  pdl_launch_dependents();
   const int token = blockIdx.x;
   const uint4* row = reinterpret_cast<const uint4*>(rows + i64(token) * stride);
-  wait_for_inputs();
+  pdl_wait();
   float v[8], peak = 0.0f;
   for (int chunk = threadIdx.x; chunk < width / 8; chunk += THREADS) {
     unpack(row[chunk], v);

@@ -1,10 +1,10 @@
 // How a block's warps share its tile, and how its stages are laid out. Further constants: THREADS, SHARED_BYTES.
 #pragma once
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 #include "common/memory.cuh"
 #include "common/warp.cuh"
 
-static_assert(SPLIT == 1);
+static_assert(SPLIT_K == 1);
 
 // FP8 weights against bf16 activations: the weights become bf16 in registers, exactly.
 constexpr bool WIDENS = FORMAT != BF16 && !FP8_INPUT;

@@ -1,7 +1,7 @@
-// The `cutlass` back end's dense product. `gemm/product.cuh` has its contract.
-#include "gemm/tokens.cuh"
+// The `cutlass` back end's dense product. `gemm/operands.cuh` has its contract.
+#include "gemm/dense_tokens.cuh"
 #include "gemm/cutlass/tile.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) dense(const Product product, const Tokens tokens) {
+extern "C" __global__ void __launch_bounds__(THREADS) dense(const Gemm product, const Tokens tokens) {
   run(product, tokens);
 }

@@ -6,7 +6,7 @@ struct WeightLoader {
   static constexpr int CHUNKS = STEP_BYTES / 16, ROWS_A_PASS = THREADS / CHUNKS;
   static_assert(TILE_ROWS % ROWS_A_PASS == 0);
 
-  const Product& product;
+  const Gemm& product;
   const Job& job;
 
   INLINE void load(Stage& stage, int step) const {
@@ -31,10 +31,10 @@ struct InputLoader {
   static constexpr int PASSES = ceil_div(TILE_TOKENS, ROWS_A_PASS);
   static_assert(TILE_TOKENS <= THREADS);
 
-  const Product& product;
+  const Gemm& product;
   int value_rows[PASSES], scale_row;
 
-  INLINE InputLoader(const Product& product, const Tokens& tokens, TokenTile tile) : product(product) {
+  INLINE InputLoader(const Gemm& product, const Tokens& tokens, TokenTile tile) : product(product) {
     const auto source = [&](int row) { return row < tile.count ? tokens.input_row(tile.first + row) : -1; };
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) value_rows[pass] = source(pass * ROWS_A_PASS + threadIdx.x / CHUNKS);

@@ -13,7 +13,7 @@ struct OutTile {
 static_assert(sizeof(OutTile) <= SHARED_BYTES);
 
 struct Writer {
-  const Product& product;
+  const Gemm& product;
   const Tokens& tokens;
   const Job& job;
   OutTile& out = *reinterpret_cast<OutTile*>(stages);

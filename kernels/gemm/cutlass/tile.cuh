@@ -4,9 +4,9 @@
 #include "gemm/cutlass/multiply.cuh"
 #include "gemm/cutlass/store.cuh"
 
-INLINE void run(const Product& product, const Tokens& tokens) {
-  let_next_start();
-  if (GROUPED) wait_for_inputs();
+INLINE void run(const Gemm& product, const Tokens& tokens) {
+  pdl_launch_dependents();
+  if (GROUPED) pdl_wait();
   const int token_tiles = tokens.tile_count();
   if (blockIdx.x >= token_tiles * product.column_tiles()) return;
   const auto [token_tile, column_tile] = banded_order(blockIdx.x, 16, token_tiles, product.column_tiles());
@@ -14,7 +14,7 @@ INLINE void run(const Product& product, const Tokens& tokens) {
 
   const WeightLoader weights{product, job};
   for (int step = 0; step < min(STAGES - 1, product.steps); ++step) weights.load(stages[step], step);
-  if (!GROUPED) wait_for_inputs();
+  if (!GROUPED) pdl_wait();
   const InputLoader input(product, tokens, job.tokens);
   for (int step = 0; step < STAGES - 1; ++step) {
     if (step < product.steps) input.load(stages[step], step);

@@ -1,6 +1,6 @@
 // How a block is laid out, and which tiles it takes. Further constants: GATHERS, CLUSTER, OUT_BUFFERS, SHARED_BYTES.
 #pragma once
-#include "common/launch.cuh"
+#include "common/pdl.cuh"
 #include "common/tma.cuh"
 #include "common/warp.cuh"
 #include "common/wgmma.cuh"
@@ -15,8 +15,8 @@ constexpr bool TRADES_REGISTERS = (TENSOR_MEMORY || MATH_THREADS > WARPGROUP) &&
 constexpr int ISSUING_WARP = MATH_WARPS + (GATHERS || TRADES_REGISTERS ? 4 : 2);
 constexpr int THREADS = 32 * (ISSUING_WARP + (!TENSOR_MEMORY ? 0 : TRADES_REGISTERS ? 4 : 1));
 
-// A cluster either shares its weights among CLUSTER tiles of tokens, or cuts one tile's steps into SPLIT parts.
-static_assert(CLUSTER == 1 || (CLUSTER == 2 && SPLIT == 1));
+// A cluster either shares its weights among CLUSTER tiles of tokens, or cuts one tile's steps into SPLIT_K parts.
+static_assert(CLUSTER == 1 || (CLUSTER == 2 && SPLIT_K == 1));
 static_assert(TILE_TOKENS % 16 == 0 && TILE_TOKENS <= 128 && TILE_ROWS % 64 == 0 && TILE_ROWS <= 256);
 static_assert(FP8_INPUT == (FORMAT != BF16), "the tensor cores take both operands in one format");
 
@@ -79,18 +79,18 @@ struct Job {
 
 // In tiles of tokens. Each band reads the whole weight, so a heavy one wants tall bands. A light one stays in L2, and
 // low bands then write whole rows of the output at a time, which memory takes faster.
-INLINE int band_height(const Product& product) {
+INLINE int band_height(const Gemm& product) {
   constexpr int WEIGHT_BYTES_A_TILE = 4 << 20;
   return min(max(ceil_div(product.n * product.steps, WEIGHT_BYTES_A_TILE / STEP_BYTES), 2), 16);
 }
 
 // Every warp walks the same jobs on its own, so the loaders can run ahead into the next.
 template <typename Work>
-INLINE void for_each_job(const Product& product, const Tokens& tokens, Work work) {
-  constexpr int BLOCKS = CLUSTER * SPLIT;
+INLINE void for_each_job(const Gemm& product, const Tokens& tokens, Work work) {
+  constexpr int BLOCKS = CLUSTER * SPLIT_K;
   const int band = ceil_div(band_height(product), CLUSTER);
   const int token_tiles = ceil_div(tokens.tile_count(), CLUSTER), column_tiles = product.column_tiles();
-  const int rank = blockIdx.x % CLUSTER, part = blockIdx.x % SPLIT;
+  const int rank = blockIdx.x % CLUSTER, part = blockIdx.x % SPLIT_K;
   for (int index = blockIdx.x / BLOCKS; index < token_tiles * column_tiles; index += gridDim.x / BLOCKS) {
     const auto [token_tile, column_tile] = banded_order(index, band, token_tiles, column_tiles);
     const TokenTile own = tokens.tile(token_tile * CLUSTER + rank);

@@ -1,9 +1,9 @@
-// The `deepgemm` back end's dense product. `gemm/product.cuh` has its contract; the maps are of bytes.
-#include "gemm/tokens.cuh"
+// The `deepgemm` back end's dense product. `gemm/operands.cuh` has its contract; the maps are of bytes.
+#include "gemm/dense_tokens.cuh"
 #include "gemm/deepgemm/roles.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     dense(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map,
-          const __grid_constant__ TensorMap output_map, const Product product, const Tokens tokens) {
+          const __grid_constant__ TensorMap output_map, const Gemm product, const Tokens tokens) {
   run(input_map, weight_map, output_map, product, tokens);
 }

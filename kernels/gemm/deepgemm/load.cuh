@@ -13,7 +13,7 @@ struct WeightLoader {
   const float* scales;
   Keep keep;
 
-  INLINE WeightLoader(const TensorMap& map, const Product& product, const Tokens& tokens, const Job& job)
+  INLINE WeightLoader(const TensorMap& map, const Gemm& product, const Tokens& tokens, const Job& job)
       : map(map), job(job) {
     // Few tokens read a weight once, so it need not push anything else out of L2.
     keep = !GROUPED && tokens.tile_count() * TILE_TOKENS <= 128 ? Keep::BRIEFLY : Keep::NORMALLY;
@@ -44,7 +44,7 @@ struct WeightLoader {
   }
 };
 
-INLINE void load_input(const TensorMap& map, const Product& product, const Job& job, const Stages& stages, int step) {
+INLINE void load_input(const TensorMap& map, const Gemm& product, const Job& job, const Stages& stages, int step) {
   const u32 scale_bytes = FP8_INPUT && job.tokens.count > 0 ? ceil_div(job.tokens.count, 4) * 16 : 0;
   const float* scales = product.input_scales + step * product.input_scale_stride + job.tokens.first;
   if (!elect_one()) return;
@@ -58,12 +58,12 @@ INLINE void load_input(const TensorMap& map, const Product& product, const Job& 
 struct Gatherer {
   static constexpr int PASSES = TILE_TOKENS / 16;
 
-  const Product& product;
+  const Gemm& product;
   const int thread = threadIdx.x % WARPGROUP;
   int first_chunks[PASSES];  // of 16 bytes; negative for padding
   int scale_token;
 
-  INLINE Gatherer(const Product& product, const Tokens& tokens, TokenTile tile) : product(product) {
+  INLINE Gatherer(const Gemm& product, const Tokens& tokens, TokenTile tile) : product(product) {
     const auto token_of = [&](int row) { return row < tile.count ? tokens.input_row(tile.first + row) : -1; };
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
@@ -101,11 +101,11 @@ INLINE void wait_for_last_releases(Stages& stages) {
   for (int i = 0; i < STAGES; ++i, stages.advance()) stages.wait_until_empty();
 }
 
-INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const Product& product, const Tokens& tokens,
+INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const Gemm& product, const Tokens& tokens,
                  Stages stages) {
   const int warp = warp_id() - MATH_WARPS;
   // A dense product's weights fill the ring while the kernel before it still runs.
-  if (GROUPED || warp != 0) wait_for_inputs();
+  if (GROUPED || warp != 0) pdl_wait();
   if (GATHERS) {
     for_each_job(product, tokens, [&](const Job& job) {
       const WeightLoader weights(weight_map, product, tokens, job);

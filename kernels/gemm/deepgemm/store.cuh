@@ -8,7 +8,7 @@ constexpr Keep KEEP_OUTPUT = GROUPED && RESULT == ROWS && TILE_TOKENS == 128 ? K
 // The output leaves in pieces of 16 tokens by 128 bytes, through the warp's own buffers, while the next tile begins.
 struct Writer {
   const TensorMap& map;
-  const Product& product;
+  const Gemm& product;
   int warp;
   int first;  // of the warp's rows
   int count;

@@ -30,8 +30,8 @@ INLINE Partials make_partials() {
   return {ring, settled(shared_at<u32>(TENSOR_START_AT))};
 }
 
-INLINE void issue_products(const Product& product, const Tokens& tokens, Stages stages, Partials partials) {
-  wait_for_inputs();
+INLINE void issue_products(const Gemm& product, const Tokens& tokens, Stages stages, Partials partials) {
+  pdl_wait();
   for_each_job(product, tokens, [&](const Job& job) {
 #pragma unroll 1
     for (int step = job.first_step; step < job.end_step; ++step, stages.advance(), partials.advance()) {

@@ -15,12 +15,12 @@ pub(crate) const PAGE_TOKENS: usize = LANES;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HeadShape {
     pub(crate) key_dim: usize,
-    pub(crate) value_dim: usize,
+    pub(crate) v_head_dim: usize,
 }
 
 impl HeadShape {
     pub(crate) fn lines(self) -> usize {
-        self.key_dim + self.value_dim.div_ceil(LANES) * PAGE_TOKENS
+        self.key_dim + self.v_head_dim.div_ceil(LANES) * PAGE_TOKENS
     }
 
     pub(crate) fn store<C: Cached>(self, page: &mut [[C; LANES]], token: usize, key: &[f32], value: &[f32]) {
@@ -66,7 +66,7 @@ fn tile<V: Vector, C: Cached, const N: usize>(
     scale: f32,
     weights: &mut Vec<f32>,
 ) {
-    let (key_dim, value_dim, tokens) = (queries[0].vector.len(), queries[0].output.len(), queries[N - 1].visible);
+    let (key_dim, v_head_dim, tokens) = (queries[0].vector.len(), queries[0].output.len(), queries[N - 1].visible);
     let pages = &pages[..tokens.div_ceil(PAGE_TOKENS)];
     let stride = pages.len() * PAGE_TOKENS;
     weights.resize(N * stride, 0.0);
@@ -83,7 +83,7 @@ fn tile<V: Vector, C: Cached, const N: usize>(
         softmax(seen, scale);
         unseen.fill(0.0);
     }
-    for first_dim in (0..value_dim).step_by(LANES) {
+    for first_dim in (0..v_head_dim).step_by(LANES) {
         let mut sums = [V::splat(0); N];
         for (index, page) in pages.iter().enumerate() {
             // The rest of the last page may hold anything, even NaN, which a weight of zero would not hide.
@@ -91,7 +91,7 @@ fn tile<V: Vector, C: Cached, const N: usize>(
             let lines = &page[key_dim + first_dim / LANES * PAGE_TOKENS..][..count];
             sums = accumulate(sums, lines, std::array::from_fn(|n| &weights[n * stride + first..]));
         }
-        let count = LANES.min(value_dim - first_dim);
+        let count = LANES.min(v_head_dim - first_dim);
         for (query, sums) in queries.iter_mut().zip(sums) {
             query.output[first_dim..][..count].copy_from_slice(&sums.floats()[..count]);
         }

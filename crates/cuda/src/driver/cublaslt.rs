@@ -8,9 +8,9 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType as Type,
 };
 
+use super::{CublasLtGemm, Operand, Value};
 use super::{Stream, libraries};
 use crate::error::{Error, Result};
-use crate::launch::{LibraryProduct, Operand, Value};
 
 /// `CUBLAS_OP_T`, which cudarc has only among cuBLAS's names.
 const TRANSPOSED: i32 = 1;
@@ -32,17 +32,17 @@ impl CublasLt {
         library::create_handle().map(Self).map_err(|error| failure("starting cuBLASLt".into(), error))
     }
 
-    pub(super) fn queue(&self, product: &LibraryProduct, stream: &Stream) -> Result<()> {
-        let [rows, tokens, cols] = product.shape;
+    pub(super) fn queue(&self, gemm: &CublasLtGemm, stream: &Stream) -> Result<()> {
+        let [rows, tokens, cols] = gemm.shape;
         let action = || format!("asking cuBLASLt for {rows}x{cols} times {tokens} tokens");
-        self.multiply(product, stream).map_err(|error| failure(action(), error))
+        self.multiply(gemm, stream).map_err(|error| failure(action(), error))
     }
 
     /// The library's matrices go by columns, so it sees `weightᵀ · input` with a token in each column.
-    fn multiply(&self, product: &LibraryProduct, stream: &Stream) -> Result<(), CublasError> {
-        let LibraryProduct { shape: [rows, tokens, cols], weight, input, output, workspace, .. } = *product;
+    fn multiply(&self, gemm: &CublasLtGemm, stream: &Stream) -> Result<(), CublasError> {
+        let CublasLtGemm { shape: [rows, tokens, cols], weight, input, output, workspace, .. } = *gemm;
         let (a, b, d) = (layout(weight, cols, rows)?, layout(input, cols, tokens)?, layout(output, rows, tokens)?);
-        let (operation, preferences) = (operation(product)?, preferences()?);
+        let (operation, preferences) = (operation(gemm)?, preferences()?);
         let [one, zero] = [&1f32, &0f32].map(|factor| std::ptr::from_ref(factor).cast());
         let [weight, input, output, workspace] =
             [weight.start, input.start, output.start, workspace].map(|ptr| ptr.0 as *mut c_void);
@@ -64,7 +64,7 @@ impl CublasLt {
                 d.0,
                 &best.algo,
                 workspace,
-                LibraryProduct::WORKSPACE_BYTES,
+                CublasLtGemm::WORKSPACE_BYTES,
                 stream.0.cast(),
             )
         }
@@ -95,7 +95,7 @@ fn layout(operand: Operand, rows: usize, cols: usize) -> Result<Owned<sys::cubla
     Ok(Owned(layout, library::destroy_matrix_layout))
 }
 
-fn operation(product: &LibraryProduct) -> Result<Owned<sys::cublasLtMatmulDescOpaque_t>, CublasError> {
+fn operation(gemm: &CublasLtGemm) -> Result<Owned<sys::cublasLtMatmulDescOpaque_t>, CublasError> {
     let operation = library::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, Type::CUDA_R_32F)?;
     let operation = Owned(operation, library::destroy_matmul_desc);
     // SAFETY: the handle is live, and the call copies the bytes after checking their number.
@@ -103,7 +103,7 @@ fn operation(product: &LibraryProduct) -> Result<Owned<sys::cublasLtMatmulDescOp
         library::set_matmul_desc_attribute(operation.0, attribute, value.as_ptr().cast(), value.len())
     };
     set(Attribute::CUBLASLT_MATMUL_DESC_TRANSA, &TRANSPOSED.to_ne_bytes())?;
-    if let Some([of_weight, of_input]) = product.block_scales {
+    if let Some([of_weight, of_input]) = gemm.block_scales {
         let blocks = Scaling::CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F as i32;
         let runs = Scaling::CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F as i32;
         set(Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_MODE, &blocks.to_ne_bytes())?;
@@ -120,7 +120,7 @@ fn preferences() -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>, CublasE
     let set = |preference, value: &[u8]| unsafe {
         library::set_matmul_pref_attribute(preferences.0, preference, value.as_ptr().cast(), value.len())
     };
-    set(Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &LibraryProduct::WORKSPACE_BYTES.to_ne_bytes())?;
+    set(Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &CublasLtGemm::WORKSPACE_BYTES.to_ne_bytes())?;
     // A sum that is cut into parts is finished in f32, not in the result's bf16.
     let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
     set(Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &in_f32.to_ne_bytes())?;

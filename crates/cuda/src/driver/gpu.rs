@@ -7,10 +7,10 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use octavo_resolver::Card;
 
+use super::Ptr;
 use super::stand_in::card_to_plan_for;
 use super::{Status, Stream, libraries};
 use crate::error::{Error, Result};
-use crate::tensor::Ptr;
 
 pub(crate) struct Gpu {
     pub(crate) ordinal: usize,

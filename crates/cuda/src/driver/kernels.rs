@@ -8,15 +8,16 @@ use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUlau
 use rayon::prelude::*;
 
 use super::cublaslt::CublasLt;
-use super::{Communicator, Compiler, Gpu, Status};
+use super::{Argument, Kernel, Launch, TensorMap};
+use super::{Gpu, NcclComm, Status};
 use crate::error::{Error, Result};
-use crate::launch::{Argument, Kernel, Launch, TensorMap};
+use crate::jit::Compiler;
 
 /// The kernels that have been loaded, which stay for the life of the process.
 pub(crate) struct Kernels {
     pub(crate) compiler: Compiler,
     /// For launches that a collective follows.
-    pub(crate) nccl: Option<Communicator>,
+    pub(crate) nccl: Option<NcclComm>,
     /// Started by the first launch that needs it.
     cublaslt: Option<CublasLt>,
     gpu: Arc<Gpu>,
@@ -87,13 +88,13 @@ impl Kernels {
         // Nothing is known of how the library's work ends, so no kernel overlaps it.
         let mut follows_library = false;
         for launch in launches {
-            if let Some(product) = &launch.first {
+            if let Some(gemm) = &launch.first {
                 let library = self.cublaslt.as_ref().ok_or_else(|| mistake(launch, "it was not prepared"))?;
-                library.queue(product, self.gpu.stream())?;
+                library.queue(gemm, self.gpu.stream())?;
                 follows_library = true;
             }
             if launch.first.is_none() || !launch.grid.contains(&0) {
-                self.launch(launch, launch.starts_early && !follows_library)?;
+                self.launch(launch, launch.pdl && !follows_library)?;
                 follows_library = false;
             }
         }
@@ -121,7 +122,7 @@ impl Kernels {
         Ok(Graph { runnable, gpu: self.gpu.clone() })
     }
 
-    fn launch(&self, launch: &Launch, starts_early: bool) -> Result<()> {
+    fn launch(&self, launch: &Launch, pdl: bool) -> Result<()> {
         let function = self.functions.get(&launch.kernel).ok_or_else(|| mistake(launch, "it was not prepared"))?;
         let maps = launch.arguments.iter().filter_map(|argument| match argument {
             Argument::TensorMap(map) => Some(encode(map)),
@@ -135,7 +136,7 @@ impl Kernels {
             Argument::TensorMap(_) => next_map.next().map_or(std::ptr::null(), std::ptr::from_ref) as *mut c_void,
         };
         let mut arguments: Vec<_> = launch.arguments.iter().map(address).collect();
-        let mut attributes = self.attributes(launch, starts_early);
+        let mut attributes = self.attributes(launch, pdl);
         let config = sys::CUlaunchConfig {
             gridDimX: launch.grid[0] as u32,
             gridDimY: launch.grid[1] as u32,
@@ -155,11 +156,11 @@ impl Kernels {
         self.nccl.ok_or_else(|| mistake(launch, "NCCL has not been joined"))?.queue(collective, self.gpu.stream())
     }
 
-    fn attributes(&self, launch: &Launch, starts_early: bool) -> Vec<sys::CUlaunchAttribute> {
+    fn attributes(&self, launch: &Launch, pdl: bool) -> Vec<sys::CUlaunchAttribute> {
         let attribute =
             |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } };
         let mut attributes = Vec::new();
-        if starts_early && self.gpu.card.capability >= 90 {
+        if pdl && self.gpu.card.capability >= 90 {
             let mut early = attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
             early.value.programmaticStreamSerializationAllowed = 1;
             attributes.push(early);

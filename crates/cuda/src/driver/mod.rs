@@ -1,20 +1,22 @@
 //! The only code that calls CUDA: the driver, NVRTC, cuBLASLt and NCCL, all loaded at run time.
 
-mod compiler;
 mod cublaslt;
 mod gpu;
 mod kernels;
-mod libraries;
+mod launch;
+pub(crate) mod libraries;
+mod memory;
 mod nccl;
 mod stand_in;
 mod stream;
 
-pub(crate) use compiler::Compiler;
 use cudarc::driver::sys::CUresult;
 pub(crate) use gpu::{Allocation, Gpu, Pinned};
 pub(crate) use kernels::{Graph, Kernels};
+pub(crate) use launch::{Argument, Collective, CublasLtGemm, Kernel, Launch, Operand, TensorMap, Value};
 pub use libraries::cublaslt_version;
-pub(crate) use nccl::{Communicator, Ticket, log_variables};
+pub(crate) use memory::{Memory, Ptr};
+pub(crate) use nccl::{NcclComm, NcclUniqueId, log_variables};
 pub(crate) use stream::{Event, Stream};
 
 use crate::error::{Error, Result};

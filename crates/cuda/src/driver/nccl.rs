@@ -10,9 +10,9 @@ use cudarc::driver::sys::CUstream;
 use libloading::Library;
 use octavo_ops::Rank;
 
+use super::Collective;
 use super::{Stream, libraries};
 use crate::error::{Error, Result};
-use crate::launch::Collective;
 
 const FLOAT32: i32 = 7;
 const BFLOAT16: i32 = 9;
@@ -23,13 +23,13 @@ type Handle = *mut c_void;
 /// NCCL's name for a group, which tells its members where the first one listens.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Ticket(pub(crate) [u8; 128]);
+pub(crate) struct NcclUniqueId(pub(crate) [u8; 128]);
 
 /// The signatures are those of `nccl.h`, with device addresses as integers.
 struct Functions {
     version: unsafe extern "C" fn(*mut i32) -> i32,
-    new_ticket: unsafe extern "C" fn(*mut Ticket) -> i32,
-    join: unsafe extern "C" fn(*mut Handle, i32, Ticket, i32) -> i32,
+    get_unique_id: unsafe extern "C" fn(*mut NcclUniqueId) -> i32,
+    join: unsafe extern "C" fn(*mut Handle, i32, NcclUniqueId, i32) -> i32,
     all_reduce: unsafe extern "C" fn(u64, u64, usize, i32, i32, Handle, CUstream) -> i32,
     all_gather: unsafe extern "C" fn(u64, u64, usize, i32, Handle, CUstream) -> i32,
     meaning: unsafe extern "C" fn(i32) -> *const c_char,
@@ -49,7 +49,7 @@ impl Functions {
         unsafe {
             Ok(Self {
                 version: *library.get("ncclGetVersion")?,
-                new_ticket: *library.get("ncclGetUniqueId")?,
+                get_unique_id: *library.get("ncclGetUniqueId")?,
                 join: *library.get("ncclCommInitRank")?,
                 all_reduce: *library.get("ncclAllReduce")?,
                 all_gather: *library.get("ncclAllGather")?,
@@ -72,30 +72,30 @@ impl Functions {
     }
 }
 
-impl Ticket {
+impl NcclUniqueId {
     pub(crate) fn new() -> Result<Self> {
-        let (nccl, mut ticket) = (Functions::get()?, Self([0; 128]));
+        let (nccl, mut unique_id) = (Functions::get()?, Self([0; 128]));
         // SAFETY: the call writes only the ticket.
-        nccl.judge(unsafe { (nccl.new_ticket)(&mut ticket) }, "starting NCCL").map(|()| ticket)
+        nccl.judge(unsafe { (nccl.get_unique_id)(&mut unique_id) }, "starting NCCL").map(|()| unique_id)
     }
 }
 
 /// A rank's membership of a group. It lasts as long as the process, since leaving waits for the other ranks.
 #[derive(Clone, Copy)]
-pub(crate) struct Communicator {
+pub(crate) struct NcclComm {
     handle: Handle,
     nccl: &'static Functions,
 }
 
 // SAFETY: any thread may use a communicator, and each is used by its own rank alone.
-unsafe impl Send for Communicator {}
+unsafe impl Send for NcclComm {}
 
-impl Communicator {
+impl NcclComm {
     /// On the GPU that is bound to this thread. Waits for all the other ranks.
-    pub(crate) fn join(ticket: Ticket, rank: Rank) -> Result<Self> {
+    pub(crate) fn join(unique_id: NcclUniqueId, rank: Rank) -> Result<Self> {
         let (nccl, mut handle) = (Functions::get()?, Handle::default());
         // SAFETY: the call writes only the handle.
-        let status = unsafe { (nccl.join)(&mut handle, rank.count as i32, ticket, rank.index as i32) };
+        let status = unsafe { (nccl.join)(&mut handle, rank.count as i32, unique_id, rank.index as i32) };
         nccl.judge(status, "joining the other ranks through NCCL").map(|()| Self { handle, nccl })
     }
 

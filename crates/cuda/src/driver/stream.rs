@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
 
+use super::Ptr;
 use super::{Pinned, Status};
 use crate::error::{Error, Result};
-use crate::tensor::Ptr;
 
 /// How long [`Stream::finish`] waits. Kernels bound their own waits, so only a dead card takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);

@@ -4,20 +4,20 @@
 use std::collections::{HashMap, HashSet};
 
 use octavo_ops::{Matrix, MatrixId, Op, Program};
-use octavo_resolver::{Backend, Choice, Facts, Layer, Plan, Preferences, Tile, TunedConfig, resolve};
+use octavo_resolver::{Backend, GemmConfig, GemmProblem, Plan, PlanInputs, PlanOptions, Tile, TunedConfig, resolve};
 
+use super::random_step::{RandomStep, StepShape};
 use super::{Entrant, LATENCY_ALONE, Tuner};
+use crate::driver::Launch;
+use crate::driver::Memory;
 use crate::error::{Error, Result};
-use crate::launch::Launch;
-use crate::memory::Memory;
-use crate::model::{RandomStep, StepShape};
-use crate::queue::{Needs, Queue, Workspace};
+use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
 
 /// Enough to pass DeepSeek's three dense layers, and to overflow L2.
 const LAYERS: usize = 7;
 const CONTEXT_TOKENS: usize = 1024;
 /// More than a step of a few decode rows takes under any plan.
-const ROOM: Needs = Needs { scratch_bytes: 256 << 20, table_bytes: 0 };
+const ROOM: WorkspaceSize = WorkspaceSize { scratch_bytes: 256 << 20, table_bytes: 0 };
 /// A step is timed more steadily than a layer, and a layer is a small part of it.
 const NOISE: f64 = 1.002;
 const ROUNDS: usize = 3;
@@ -27,9 +27,9 @@ impl Tuner {
     /// layers took before and after.
     pub fn tune_in_step(&mut self, program: &Program, config: &mut TunedConfig) -> Result<Vec<(usize, f64, f64)>> {
         let (card, program) = (self.card().clone(), first_layers(program));
-        let preferences = Preferences { tuned: Some(config.clone()), ..Preferences::default() };
+        let options = PlanOptions { tuned: Some(config.clone()), ..PlanOptions::default() };
         let plan =
-            resolve(Facts { card: &card, program: &program, step_tokens: LATENCY_ALONE, preferences: &preferences })?;
+            resolve(PlanInputs { card: &card, program: &program, step_tokens: LATENCY_ALONE, options: &options })?;
         let sizes = (0..=LATENCY_ALONE.ilog2()).map(|exponent| 1 << exponent);
         sizes.map(|tokens| self.descend(&program, plan.clone(), tokens, config)).collect()
     }
@@ -43,7 +43,7 @@ impl Tuner {
         config: &mut TunedConfig,
     ) -> Result<(usize, f64, f64)> {
         let (card, shape) = (self.card().clone(), StepShape { sequences: tokens, tokens: 1, context: CONTEXT_TOKENS });
-        let mut staged = self.bench.stage(&|scene| RandomStep::new(scene, program, &plan, shape), 0)?;
+        let mut staged = self.bench.stage(&|fixture| RandomStep::new(fixture, program, &plan, shape), 0)?;
         let mut memory = Memory::on(&self.bench.gpu);
         let workspace = Workspace::new(&mut memory, ROOM)?;
         let mut launches_under = |plan: Plan| {
@@ -54,35 +54,38 @@ impl Tuner {
         };
         let before = self.step_micros(&launches_under(plan.clone())?)?;
         let (mut best, mut tried) = (before, HashSet::new());
-        let mut improving: Vec<_> = Layer::all(program).into_iter().filter(|it| *it != Layer::head(program)).collect();
+        let mut improving: Vec<_> =
+            GemmProblem::all(program).into_iter().filter(|it| *it != GemmProblem::head(program)).collect();
         for round in 0..ROUNDS {
             let mut trials = Vec::new();
-            for layer in improving.drain(..) {
-                let current = plan.choice(&layer, tokens);
-                let mut choices = if round == 0 { Backend::Latency.candidates(&card, &layer, tokens) } else { vec![] };
-                choices.extend(neighbours(&layer, current));
-                choices
-                    .retain(|&it| it != current && it.backend.accepts(&card, &layer, it) && tried.insert((layer, it)));
-                trials.extend(choices.into_iter().map(|choice| (layer, current, choice)));
+            for problem in improving.drain(..) {
+                let current = plan.choice(&problem, tokens);
+                let mut choices =
+                    if round == 0 { Backend::Latency.candidates(&card, &problem, tokens) } else { vec![] };
+                choices.extend(neighbours(&problem, current));
+                choices.retain(|&it| {
+                    it != current && it.backend.accepts(&card, &problem, it) && tried.insert((problem, it))
+                });
+                trials.extend(choices.into_iter().map(|choice| (problem, current, choice)));
             }
-            let ahead = trials.iter().map(|(layer, _, it)| launches_under(with_choice(&plan, layer, tokens, *it)));
+            let ahead = trials.iter().map(|(problem, _, it)| launches_under(with_choice(&plan, problem, tokens, *it)));
             self.bench.kernels.prepare(&ahead.collect::<Result<Vec<_>>>()?.concat())?;
-            for (layer, origin, choice) in trials {
-                let choice = combined(origin, plan.choice(&layer, tokens), choice);
-                let trial = with_choice(&plan, &layer, tokens, choice);
+            for (problem, origin, choice) in trials {
+                let choice = combined(origin, plan.choice(&problem, tokens), choice);
+                let trial = with_choice(&plan, &problem, tokens, choice);
                 let micros = self.step_micros(&launches_under(trial.clone())?)?;
                 if micros * NOISE < best {
                     (best, plan) = (micros, trial);
-                    improving.push(layer);
+                    improving.push(problem);
                 }
             }
             improving.dedup();
         }
-        for layer in Layer::all(program).into_iter().filter(|it| *it != Layer::head(program)) {
-            let entrant = Entrant { tokens, choice: plan.choice(&layer, tokens) };
-            if tried.iter().any(|it| it.0 == layer) && self.passes(&layer, entrant, &mut HashMap::new())? {
-                let alone = self.bench.time(&entrant.case(&layer))?;
-                config.record(&layer, tokens, &[(entrant.choice, alone.as_secs_f64() * 1e6)]);
+        for problem in GemmProblem::all(program).into_iter().filter(|it| *it != GemmProblem::head(program)) {
+            let entrant = Entrant { tokens, choice: plan.choice(&problem, tokens) };
+            if tried.iter().any(|it| it.0 == problem) && self.passes(&problem, entrant, &mut HashMap::new())? {
+                let alone = self.bench.time(&entrant.case(&problem))?;
+                config.record(&problem, tokens, &[(entrant.choice, alone.as_secs_f64() * 1e6)]);
             }
         }
         Ok((tokens, before, best))
@@ -96,51 +99,52 @@ impl Tuner {
 }
 
 /// Choices that differ from this one in one product's tile, by one move. The kernels may not accept them all.
-fn neighbours(layer: &Layer, choice: Choice) -> Vec<Choice> {
+fn neighbours(problem: &GemmProblem, choice: GemmConfig) -> Vec<GemmConfig> {
     let moves = |matrix: Matrix, tile: Tile| {
-        let Tile { rows, split, cluster, stages, .. } = tile;
+        let Tile { rows, split_k, cluster, stages, .. } = tile;
         let moved = [
             Tile { rows: 2 * rows, stages: stages.div_ceil(2), ..tile },
-            Tile { rows: 2 * rows, split: split.div_ceil(2), ..tile },
+            Tile { rows: 2 * rows, split_k: split_k.div_ceil(2), ..tile },
             Tile { rows: rows / 2, stages: 2 * stages, ..tile },
-            Tile { split: 2 * split, stages: stages.div_ceil(2), ..tile },
-            Tile { split: split.div_ceil(2), stages: 2 * stages, ..tile },
-            Tile { split: split.div_ceil(2), ..tile },
+            Tile { split_k: 2 * split_k, stages: stages.div_ceil(2), ..tile },
+            Tile { split_k: split_k.div_ceil(2), stages: 2 * stages, ..tile },
+            Tile { split_k: split_k.div_ceil(2), ..tile },
             Tile { stages: stages + stages.div_ceil(3), ..tile },
             Tile { stages: stages - stages.div_ceil(3), ..tile },
             Tile { cluster: cluster / 2, ..tile },
         ];
         // No warp should be idle, and no stage of its ring.
         let steps = matrix.row_bytes() / 128;
-        let busy = moved.into_iter().filter(move |it| (1..=steps).contains(&(it.split * it.cluster)));
-        busy.map(move |it| Tile { stages: it.stages.min(steps.div_ceil(it.split * it.cluster)), ..it })
+        let busy = moved.into_iter().filter(move |it| (1..=steps).contains(&(it.split_k * it.cluster)));
+        busy.map(move |it| Tile { stages: it.stages.min(steps.div_ceil(it.split_k * it.cluster)), ..it })
     };
-    match *layer {
+    match *problem {
         _ if choice.backend != Backend::Latency => Vec::new(),
-        Layer::Project(matrix) | Layer::Logits(matrix) => {
-            moves(matrix, choice.tile).map(|tile| Choice { tile, down_tile: tile, ..choice }).collect()
+        GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => {
+            moves(matrix, choice.tile).map(|tile| GemmConfig { tile, down_tile: tile, ..choice }).collect()
         }
-        Layer::Mlp { gate_up, down } | Layer::Experts { gate_up, down, .. } => {
-            let second = moves(down, choice.down_tile).map(|down_tile| Choice { down_tile, ..choice });
-            moves(gate_up, choice.tile).map(|tile| Choice { tile, ..choice }).chain(second).collect()
+        GemmProblem::Mlp { gate_up, down } | GemmProblem::Experts { gate_up, down, .. } => {
+            let second = moves(down, choice.down_tile).map(|down_tile| GemmConfig { down_tile, ..choice });
+            moves(gate_up, choice.tile).map(|tile| GemmConfig { tile, ..choice }).chain(second).collect()
         }
     }
 }
 
 /// A candidate that changes one product of `origin`, with the other as it is now.
-fn combined(origin: Choice, current: Choice, candidate: Choice) -> Choice {
+fn combined(origin: GemmConfig, current: GemmConfig, candidate: GemmConfig) -> GemmConfig {
     if (current.backend, current.tile.tokens) != (candidate.backend, candidate.tile.tokens) {
         return candidate;
     }
-    let newer =
-        |tile: fn(&Choice) -> Tile| if tile(&candidate) == tile(&origin) { tile(&current) } else { tile(&candidate) };
-    Choice { tile: newer(|it| it.tile), down_tile: newer(|it| it.down_tile), ..candidate }
+    let newer = |tile: fn(&GemmConfig) -> Tile| {
+        if tile(&candidate) == tile(&origin) { tile(&current) } else { tile(&candidate) }
+    };
+    GemmConfig { tile: newer(|it| it.tile), down_tile: newer(|it| it.down_tile), ..candidate }
 }
 
-fn with_choice(plan: &Plan, layer: &Layer, tokens: usize, choice: Choice) -> Plan {
+fn with_choice(plan: &Plan, problem: &GemmProblem, tokens: usize, choice: GemmConfig) -> Plan {
     let mut plan = plan.clone();
     let ranges =
-        plan.layers.iter_mut().filter(|planned| planned.layer == *layer).flat_map(|planned| &mut planned.ranges);
+        plan.gemms.iter_mut().filter(|planned| planned.problem == *problem).flat_map(|planned| &mut planned.ranges);
     ranges.filter(|range| range.max_tokens == tokens).for_each(|range| range.choice = choice);
     plan
 }
@@ -152,16 +156,16 @@ fn first_layers(program: &Program) -> Program {
     let mut cut = Program { ops: program.ops[..end].to_vec(), draft: None, ..program.clone() };
     let matrices = |op: &Op| match op {
         Op::Embed(op) => vec![op.table],
-        Op::Project(op) => vec![op.weight],
-        Op::AttendLatent(op) => vec![op.expand],
+        Op::Linear(op) => vec![op.weight],
+        Op::Mla(op) => vec![op.kv_b_proj],
         Op::Mlp(op) => vec![op.gate_up, op.down],
         Op::Experts(op) => vec![op.router, op.gate_up, op.down],
-        Op::AddNorm(_) | Op::Norm(_) | Op::Attend(_) => Vec::new(),
+        Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) => Vec::new(),
     };
     let used: Vec<_> = cut.ops.iter().flat_map(matrices).chain([cut.head.weight]).collect();
     for (id, matrix) in cut.matrices.iter_mut().enumerate() {
         if !used.contains(&MatrixId(id)) {
-            *matrix = Matrix { groups: 0, ..*matrix };
+            *matrix = Matrix { experts: 0, ..*matrix };
         }
     }
     cut

@@ -1,15 +1,19 @@
 //! Times a layer's candidates on this card, and keeps the fastest that are right.
 
 mod in_step;
+mod profile;
+mod random_step;
 
 use std::collections::HashMap;
 
-use octavo_resolver::{Backend, Card, Choice, Layer, TunedConfig};
+use octavo_resolver::{Backend, Card, GemmConfig, GemmProblem, TunedConfig};
 
-use crate::checks::{Bench, Case, Size};
+pub use self::profile::{Profile, Profiler};
+pub use self::random_step::StepShape;
 use crate::driver::Gpu;
 use crate::error::{Error, Result};
-use crate::products::checks::case;
+use crate::verify::cases::gemm::case;
+use crate::verify::{Case, Harness, Size};
 
 /// Up to here `latency` has no rival: it is more accurate, and it takes over work from the kernels around it, which the
 /// timing of one layer cannot see.
@@ -22,7 +26,7 @@ const HOPELESS: f64 = 1.6;
 const NOISE: f64 = 1.015;
 
 pub struct Tuner {
-    bench: Bench,
+    bench: Harness,
 }
 
 /// One layer at one batch size, as the tuned choice and the back end's best guess ran it.
@@ -39,7 +43,7 @@ pub struct Tuned {
 #[derive(Clone, Copy)]
 struct Entrant {
     tokens: usize,
-    choice: Choice,
+    choice: GemmConfig,
 }
 
 #[derive(Clone, Copy)]
@@ -50,7 +54,7 @@ struct Timed {
 
 impl Tuner {
     pub fn new(device: usize) -> Result<Self> {
-        Ok(Self { bench: Bench::new(Gpu::open(device)?)? })
+        Ok(Self { bench: Harness::new(Gpu::open(device)?)? })
     }
 
     pub fn card(&self) -> &Card {
@@ -58,18 +62,18 @@ impl Tuner {
     }
 
     /// Records each back end's fastest choice at each of the sizes.
-    pub fn tune(&mut self, layer: &Layer, sizes: &[usize], config: &mut TunedConfig) -> Result<Vec<Tuned>> {
+    pub fn tune(&mut self, problem: &GemmProblem, sizes: &[usize], config: &mut TunedConfig) -> Result<Vec<Tuned>> {
         let card = self.card().clone();
         let entrants = |backend: Backend, tokens| {
-            backend.candidates(&card, layer, tokens).into_iter().map(move |choice| Entrant { tokens, choice })
+            backend.candidates(&card, problem, tokens).into_iter().map(move |choice| Entrant { tokens, choice })
         };
-        let rivals = sizes.iter().flat_map(|&tokens| rivals(&card, layer, tokens).map(move |it| (it, tokens)));
-        let guesses = self.time(layer, rivals.flat_map(|(backend, tokens)| entrants(backend, tokens).take(1)))?;
+        let rivals = sizes.iter().flat_map(|&tokens| rivals(&card, problem, tokens).map(move |it| (it, tokens)));
+        let guesses = self.time(problem, rivals.flat_map(|(backend, tokens)| entrants(backend, tokens).take(1)))?;
         let best_guess = |tokens| at(&guesses, tokens).map(|timed| timed.micros).fold(f64::INFINITY, f64::min);
         let hopeful = guesses.iter().filter(|guess| guess.micros < HOPELESS * best_guess(guess.entrant.tokens));
         let hopeful: Vec<_> = hopeful.copied().collect();
         let others = hopeful.iter().flat_map(|it| entrants(it.entrant.choice.backend, it.entrant.tokens).skip(1));
-        let others = self.time(layer, others)?;
+        let others = self.time(problem, others)?;
 
         let (mut verdicts, mut results) = (HashMap::new(), Vec::new());
         for &tokens in sizes {
@@ -77,53 +81,58 @@ impl Tuner {
             let mut ranking: Vec<_> =
                 at(&guesses, tokens).map(|timed| (timed.micros, timed)).chain(handicapped).collect();
             ranking.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let mut kept: Vec<(Choice, f64)> = Vec::new();
+            let mut kept: Vec<(GemmConfig, f64)> = Vec::new();
             for (_, Timed { entrant, micros }) in ranking {
                 // Experts can be forced on to a back end that lost, and another machine may lack cuBLASLt.
-                let worth_keeping = |&(choice, best): &(Choice, f64)| {
-                    let may_be_off = layer.is_experts() || choice.backend == Backend::CublasLt;
+                let worth_keeping = |&(choice, best): &(GemmConfig, f64)| {
+                    let may_be_off = problem.is_experts() || choice.backend == Backend::CublasLt;
                     may_be_off && choice.backend != entrant.choice.backend && micros < HOPELESS * best
                 };
-                if kept.iter().all(worth_keeping) && self.passes(layer, entrant, &mut verdicts)? {
+                if kept.iter().all(worth_keeping) && self.passes(problem, entrant, &mut verdicts)? {
                     kept.push((entrant.choice, micros));
                 }
             }
-            let &(Choice { backend, .. }, micros) = kept
+            let &(GemmConfig { backend, .. }, micros) = kept
                 .first()
-                .ok_or_else(|| Error::Wrong(format!("nothing runs {layer} correctly at {tokens} tokens")))?;
-            config.record(layer, tokens, &kept);
+                .ok_or_else(|| Error::Wrong(format!("nothing runs {problem} correctly at {tokens} tokens")))?;
+            config.record(problem, tokens, &kept);
             results.push(Tuned { tokens, backend, micros, guessed_micros: best_guess(tokens) });
         }
         Ok(results)
     }
 
-    fn time(&mut self, layer: &Layer, entrants: impl Iterator<Item = Entrant>) -> Result<Vec<Timed>> {
-        let (entrants, cases): (Vec<_>, Vec<_>) = entrants.map(|entrant| (entrant, entrant.case(layer))).unzip();
+    fn time(&mut self, problem: &GemmProblem, entrants: impl Iterator<Item = Entrant>) -> Result<Vec<Timed>> {
+        let (entrants, cases): (Vec<_>, Vec<_>) = entrants.map(|entrant| (entrant, entrant.case(problem))).unzip();
         self.bench.compile_ahead(&cases)?;
         let mut timed = Vec::new();
         for (entrant, case) in entrants.into_iter().zip(&cases) {
             let time = self.bench.time(case);
-            let micros = self.keep_or_drop(layer, entrant, time)?.map(|time| time.as_secs_f64() * 1e6);
+            let micros = self.keep_or_drop(problem, entrant, time)?.map(|time| time.as_secs_f64() * 1e6);
             timed.extend(micros.map(|micros| Timed { entrant, micros }));
         }
         Ok(timed)
     }
 
     /// The reference is slow, so only winners are checked, and each at the first size that it wins.
-    fn passes(&mut self, layer: &Layer, entrant: Entrant, verdicts: &mut HashMap<Choice, bool>) -> Result<bool> {
+    fn passes(
+        &mut self,
+        problem: &GemmProblem,
+        entrant: Entrant,
+        verdicts: &mut HashMap<GemmConfig, bool>,
+    ) -> Result<bool> {
         if let Some(&verdict) = verdicts.get(&entrant.choice) {
             return Ok(verdict);
         }
-        let checked = self.bench.check(&entrant.case(layer));
-        let verdict = self.keep_or_drop(layer, entrant, checked)?.is_some();
+        let checked = self.bench.check(&entrant.case(problem));
+        let verdict = self.keep_or_drop(problem, entrant, checked)?.is_some();
         verdicts.insert(entrant.choice, verdict);
         Ok(verdict)
     }
 
     /// A candidate's failure costs only that candidate, unless it took the GPU with it.
-    fn keep_or_drop<T>(&self, layer: &Layer, entrant: Entrant, result: Result<T>) -> Result<Option<T>> {
+    fn keep_or_drop<T>(&self, problem: &GemmProblem, entrant: Entrant, result: Result<T>) -> Result<Option<T>> {
         if let Err(error) = &result {
-            tracing::warn!("dropped {}: {error}", entrant.name(layer));
+            tracing::warn!("dropped {}: {error}", entrant.name(problem));
             self.bench.gpu.stream().finish()?;
         }
         Ok(result.ok())
@@ -131,12 +140,12 @@ impl Tuner {
 }
 
 impl Entrant {
-    fn name(&self, layer: &Layer) -> String {
-        format!("{:?} for {layer} at {} tokens", self.choice, self.tokens)
+    fn name(&self, problem: &GemmProblem) -> String {
+        format!("{:?} for {problem} at {} tokens", self.choice, self.tokens)
     }
 
-    fn case(&self, layer: &Layer) -> Case {
-        case(self.name(layer), Size::Timed, *layer, self.tokens, self.choice)
+    fn case(&self, problem: &GemmProblem) -> Case {
+        case(self.name(problem), Size::Timed, *problem, self.tokens, self.choice)
     }
 }
 
@@ -145,12 +154,12 @@ fn at(timings: &[Timed], tokens: usize) -> impl Iterator<Item = Timed> {
 }
 
 /// The back ends worth timing at that size.
-fn rivals(card: &Card, layer: &Layer, tokens: usize) -> impl Iterator<Item = Backend> + use<> {
-    let tokens_a_matrix = match *layer {
-        Layer::Experts { routed, top_k, .. } => tokens * top_k / routed,
-        Layer::Project(_) | Layer::Logits(_) | Layer::Mlp { .. } => tokens,
+fn rivals(card: &Card, problem: &GemmProblem, tokens: usize) -> impl Iterator<Item = Backend> + use<> {
+    let tokens_a_matrix = match *problem {
+        GemmProblem::Experts { routed, top_k, .. } => tokens * top_k / routed,
+        GemmProblem::Linear(_) | GemmProblem::Logits(_) | GemmProblem::Mlp { .. } => tokens,
     };
-    let able: Vec<_> = Backend::ALL.into_iter().filter(|backend| backend.refusal(card, layer).is_none()).collect();
+    let able: Vec<_> = Backend::ALL.into_iter().filter(|backend| backend.refusal(card, problem).is_none()).collect();
     let promising = |backend: &Backend| match backend {
         Backend::Latency => tokens_a_matrix <= LATENCY_AT_MOST,
         Backend::DeepGemm | Backend::Cutlass | Backend::CublasLt => tokens > LATENCY_ALONE,

@@ -8,8 +8,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Reply;
-use crate::{
-    Capacity, DeviceError, Executor, Finish, Logprobs, Request, Row, RowOutput, Step, Token, TokenId, TokenMask, Work,
+use crate::{Finish, Request};
+use octavo_protocol::{
+    Capacity, DeviceError, Executor, Logprobs, Row, RowOutput, Step, Token, TokenId, TokenMask, Work,
 };
 
 /// Logits are not finite wherever the context holds this token. It is never sampled.
@@ -84,7 +85,7 @@ impl Fake {
         Self {
             capacity,
             cells: vec![Cell::default(); capacity.pages * capacity.page_tokens],
-            slots: vec![Slot::default(); capacity.slots],
+            slots: vec![Slot::default(); capacity.max_num_seqs],
             in_flight: VecDeque::new(),
             luck: fastrand::Rng::with_seed(0),
         }

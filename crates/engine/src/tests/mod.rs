@@ -9,12 +9,13 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::scheduler::{Scheduler, Ticket};
 use crate::sequence::Sequence;
-use crate::{Capacity, Event, Finish, Logprobs, Request, TokenId};
+use crate::{Event, Finish, Request};
+use octavo_protocol::{Capacity, Logprobs, TokenId};
 
 const ROOMY: Capacity = Capacity {
     pages: 256,
     page_tokens: 4,
-    slots: 16,
+    max_num_seqs: 16,
     step_tokens: 64,
     context_tokens: 512,
     vocabulary: 32,

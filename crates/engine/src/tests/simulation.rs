@@ -7,7 +7,8 @@ use fastrand::Rng;
 use super::Client;
 use super::fake::{Fake, POISON, mask_after, solo};
 use crate::scheduler::Scheduler;
-use crate::{Capacity, DeviceError, Executor, Finish, Request, Sampling, Stats};
+use crate::{Finish, Request, Stats};
+use octavo_protocol::{Capacity, DeviceError, Executor, Sampling};
 
 const REQUESTS: usize = 30;
 
@@ -16,7 +17,7 @@ fn random_capacity(rng: &mut Rng) -> Capacity {
     let capacity = Capacity {
         pages: rng.usize(30..120) / page_tokens,
         page_tokens,
-        slots: rng.usize(1..10),
+        max_num_seqs: rng.usize(1..10),
         step_tokens: draft_tokens + rng.choice([1, 2, 8, 40]).unwrap(),
         context_tokens: rng.usize(10..80),
         vocabulary: 32,

@@ -4,7 +4,8 @@ use super::fake::{Fake, POISON, mask_after, solo};
 use super::{Client, ROOMY, request};
 use crate::guard::MAX_NOT_FINITE_PROMPTS;
 use crate::scheduler::Scheduler;
-use crate::{Capacity, DeviceError, Executor, Finish, Request, RowOutput, Sampling, Token, Work};
+use crate::{Finish, Request};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Sampling, Token, Work};
 
 /// A scheduler and a device, stepped by hand. Clients are numbered in order of arrival.
 struct Rig {
@@ -18,7 +19,7 @@ struct Rig {
 impl Rig {
     fn new(capacity: Capacity) -> Self {
         let (scheduler, device) = (Scheduler::new(capacity), Fake::new(capacity));
-        Self { scheduler, device, clients: Vec::new(), holders: vec![0; capacity.slots] }
+        Self { scheduler, device, clients: Vec::new(), holders: vec![0; capacity.max_num_seqs] }
     }
 
     fn add(&mut self, mut request: Request) -> usize {
@@ -106,7 +107,7 @@ fn short_requests_overtake_a_long_prefill_but_leave_it_half_of_each_step() {
 
 #[test]
 fn a_lower_priority_value_runs_first() {
-    let mut rig = Rig::new(Capacity { slots: 1, ..ROOMY });
+    let mut rig = Rig::new(Capacity { max_num_seqs: 1, ..ROOMY });
     let usual = rig.add(request(0, 5, 1));
     let urgent = rig.add(Request { priority: -1, ..request(1, 5, 1) });
     assert_eq!([rig.step(), rig.step()], [[(urgent, 5)], [(usual, 5)]]);

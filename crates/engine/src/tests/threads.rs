@@ -3,7 +3,8 @@ use std::time::Duration;
 
 use super::fake::{Fake, mask_after, solo};
 use super::{ROOMY, Reply, request};
-use crate::{Capacity, DeviceError, Engine, Event, Executor, Finish, Generation, Request, RowOutput, Settings, Step};
+use crate::{Engine, Event, Finish, Generation, Request, Settings};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
 
 /// Calls a hook before it collects each step.
 struct Hooked<F>(Fake, F);
@@ -28,7 +29,7 @@ fn start(capacity: Capacity) -> Result<Engine, DeviceError> {
 }
 
 fn start_hooked(settings: Settings, hook: impl FnMut() -> Result<(), DeviceError> + Send + 'static) -> Engine {
-    let device = Hooked(Fake::new(Capacity { slots: 1, ..ROOMY }), hook);
+    let device = Hooked(Fake::new(Capacity { max_num_seqs: 1, ..ROOMY }), hook);
     Engine::start::<DeviceError>(settings, move || Ok(Box::new(device))).unwrap()
 }
 

@@ -60,18 +60,18 @@ impl Builder<'_> {
         let Mixture { routing, router, bias, mut routed, shared } = mixture;
         let router = self.matrix(1, &[Slice::plain(router, routing.experts, self.hidden)])?;
         let bias = bias.map(|bias| self.vector(&bias, routing.experts)).transpose()?;
-        let (held, groups): (_, Vec<_>) = if self.layout.expert_parallel {
-            let held = self.share(routing.experts, "experts")?;
+        let (local_experts, groups): (_, Vec<_>) = if self.layout.expert_parallel {
+            let local_experts = self.share(routing.experts, "experts")?;
             // A shared expert goes to one rank, so that it enters the sum once.
             let shared = shared.into_iter().skip(self.rank.index).step_by(self.rank.count);
-            (held.clone(), routed.drain(held).chain(shared).collect())
+            (local_experts.clone(), routed.drain(local_experts).chain(shared).collect())
         } else {
             let units = self.share(routed[0].width(), "inner units of an expert")?;
             (0..routing.experts, routed.into_iter().chain(shared).map(|expert| expert.part(units.clone())).collect())
         };
         let (gate_up, down) = self.mlp_matrices(groups)?;
-        let (shared, output) = (self.shape(down).groups - held.len(), self.buffer("partial", self.hidden));
-        self.push(Op::Experts(Experts { input, router, bias, routing, held, shared, gate_up, down, output }));
+        let (shared, output) = (self.shape(down).experts - local_experts.len(), self.buffer("partial", self.hidden));
+        self.push(Op::Experts(Experts { input, router, bias, routing, local_experts, shared, gate_up, down, output }));
         Ok(Partial::new(output))
     }
 

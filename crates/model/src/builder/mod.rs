@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use octavo_checkpoint::Config;
 use octavo_ops::{
-    AddNorm, BufferId, CacheId, Columns, Draft, Embed, Format, Head, Matrix, MatrixId, Norm, Op, Program, Project,
+    AddNorm, BufferId, Columns, Draft, Embed, Format, KvCacheId, Linear, LmHead, Matrix, MatrixId, Norm, Op, Program,
     Rank, Rope, VectorId,
 };
 
@@ -58,7 +58,7 @@ pub(crate) struct Builder<'a> {
     ties_embeddings: bool,
     /// Each buffer's role and width. Layers that ask for the same share it.
     buffers: Vec<(&'static str, usize)>,
-    caches: Vec<usize>,
+    kv_caches: Vec<usize>,
     vectors: Vec<usize>,
     weights: Weights,
     skipped: Vec<String>,
@@ -87,7 +87,7 @@ impl<'a> Builder<'a> {
             vocabulary: config.size("vocab_size")?,
             ties_embeddings: config.optional("tie_word_embeddings")?.unwrap_or(false),
             buffers: Vec::new(),
-            caches: Vec::new(),
+            kv_caches: Vec::new(),
             vectors: Vec::new(),
             weights: Weights::default(),
             skipped: Vec::new(),
@@ -123,9 +123,9 @@ impl<'a> Builder<'a> {
         Columns { buffer: BufferId(index), first: 0, width }
     }
 
-    pub(crate) fn cache(&mut self, values_per_token: usize) -> CacheId {
-        self.caches.push(values_per_token);
-        CacheId(self.caches.len() - 1)
+    pub(crate) fn cache(&mut self, values_per_token: usize) -> KvCacheId {
+        self.kv_caches.push(values_per_token);
+        KvCacheId(self.kv_caches.len() - 1)
     }
 
     pub(crate) fn vector(&mut self, tensor: &str, length: usize) -> Result<VectorId> {
@@ -196,11 +196,11 @@ impl<'a> Builder<'a> {
         let outputs = std::array::from_fn(|index| part(whole, widths[..index].iter().sum(), widths[index]));
         if slice::can_stack(self.catalog, &slices)? {
             let weight = self.matrix(1, &slices)?;
-            self.push(Op::Project(Project { input, weight, output: whole }));
+            self.push(Op::Linear(Linear { input, weight, output: whole }));
         } else {
             for (slice, output) in slices.into_iter().zip(outputs) {
                 let weight = self.matrix(1, &[slice])?;
-                self.push(Op::Project(Project { input, weight, output }));
+                self.push(Op::Linear(Linear { input, weight, output }));
             }
         }
         Ok(outputs)
@@ -220,13 +220,13 @@ impl<'a> Builder<'a> {
         } else {
             self.vocabulary_matrix("lm_head")?
         };
-        let head = Head { input, weight, first_token: self.tokens()?.start, scale: logit_scale };
+        let head = LmHead { input, weight, first_token: self.tokens()?.start, scale: logit_scale };
         let draft = self.draft_start.map(|start| Draft { ops: self.ops.split_off(start) });
         let program = Program {
             rank: self.rank,
             vocabulary: self.vocabulary,
             buffers: self.buffers.iter().map(|&(_, width)| width).collect(),
-            caches: self.caches,
+            kv_caches: self.kv_caches,
             matrices: self.weights.matrices.iter().map(|&(matrix, _)| matrix).collect(),
             vectors: self.vectors,
             rope,

@@ -99,5 +99,5 @@ pub(super) fn stack(catalog: Catalog<'_>, groups: usize, slices: &[Slice]) -> Re
         }
         rows += slice.rows.len() + slice.padding[0];
     }
-    Ok((Matrix { groups, rows: rows / groups, cols, format }, pieces))
+    Ok((Matrix { experts: groups, rows: rows / groups, cols, format }, pieces))
 }

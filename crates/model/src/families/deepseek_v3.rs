@@ -2,7 +2,7 @@
 //! multi-token prediction.
 
 use octavo_checkpoint::Config;
-use octavo_ops::{AttendLatent, Columns, Op, Routing, Scoring};
+use octavo_ops::{Columns, Mla, Op, Routing, Scoring};
 
 use super::{MAX_EXPERTS, MAX_LAYERS, layer_count};
 use crate::Result;
@@ -32,10 +32,10 @@ struct DeepSeek {
     heads: usize,
     /// The width that queries are compressed to, if they are.
     query_rank: Option<usize>,
-    latent_dim: usize,
-    plain_dim: usize,
-    rotary_dim: usize,
-    value_dim: usize,
+    kv_lora_rank: usize,
+    qk_nope_head_dim: usize,
+    qk_rope_head_dim: usize,
+    v_head_dim: usize,
     rotary: Rotary,
     dense_layers: usize,
     dense_width: usize,
@@ -59,13 +59,13 @@ impl DeepSeek {
 
     /// Every rank compresses the queries and keys alike, and expands them for its own heads.
     fn latent_attention(&self, net: &mut Builder<'_>, x: Columns, module: &str) -> Result<Partial> {
-        let Self { heads, latent_dim, plain_dim, rotary_dim, value_dim, .. } = *self;
+        let Self { heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, .. } = *self;
         let (hidden, own) = (net.hidden, net.share(heads, "attention heads")?);
         let weight = |name, rows, cols| Slice::linear(format!("{module}.{name}"), rows, cols);
         let by_heads = |name, width, cols| weight(name, heads * width, cols).rows(spread(&own, width));
 
-        let query_dim = plain_dim + rotary_dim;
-        let kv_a_proj = weight("kv_a_proj_with_mqa", latent_dim + rotary_dim, hidden);
+        let query_dim = qk_nope_head_dim + qk_rope_head_dim;
+        let kv_a_proj = weight("kv_a_proj_with_mqa", kv_lora_rank + qk_rope_head_dim, hidden);
         let [queries, latent] = match self.query_rank {
             None => net.project("compressed", x, [by_heads("q_proj", query_dim, hidden), kv_a_proj])?,
             Some(rank) => {
@@ -78,24 +78,24 @@ impl DeepSeek {
             }
         };
 
-        let output = net.buffer("attended", own.len() * value_dim);
-        let attend = AttendLatent {
+        let output = net.buffer("attended", own.len() * v_head_dim);
+        let attend = Mla {
             queries,
             latent,
-            latent_norm: net.vector(&format!("{module}.kv_a_layernorm.weight"), latent_dim)?,
+            latent_norm: net.vector(&format!("{module}.kv_a_layernorm.weight"), kv_lora_rank)?,
             epsilon: net.epsilon,
-            expand: net.matrix(1, &[by_heads("kv_b_proj", plain_dim + value_dim, latent_dim)])?,
+            kv_b_proj: net.matrix(1, &[by_heads("kv_b_proj", qk_nope_head_dim + v_head_dim, kv_lora_rank)])?,
             heads: own.len(),
-            plain_dim,
-            rotary_dim,
-            value_dim,
-            latent_dim,
+            qk_nope_head_dim,
+            qk_rope_head_dim,
+            v_head_dim,
+            kv_lora_rank,
             softmax_scale: (self.rotary.head_gain.powi(2) / (query_dim as f64).sqrt()) as f32,
-            cache: net.cache(latent_dim + rotary_dim),
+            cache: net.cache(kv_lora_rank + qk_rope_head_dim),
             output,
         };
-        net.push(Op::AttendLatent(attend));
-        net.project_back(output, weight("o_proj", hidden, heads * value_dim).cols(spread(&own, value_dim)))
+        net.push(Op::Mla(attend));
+        net.project_back(output, weight("o_proj", hidden, heads * v_head_dim).cols(spread(&own, v_head_dim)))
     }
 
     fn mixture(&self, module: &str, hidden: usize) -> Mixture {
@@ -137,15 +137,15 @@ impl DeepSeek {
     fn read(config: &Config) -> Result<Self> {
         config.only("rope_interleave", true)?;
         config.only("moe_layer_freq", 1)?;
-        let rotary_dim = config.size("qk_rope_head_dim")?;
+        let qk_rope_head_dim = config.size("qk_rope_head_dim")?;
         Ok(Self {
             heads: config.size("num_attention_heads")?,
             query_rank: config.optional_size("q_lora_rank")?,
-            latent_dim: config.size("kv_lora_rank")?,
-            plain_dim: config.size("qk_nope_head_dim")?,
-            rotary_dim,
-            value_dim: config.size("v_head_dim")?,
-            rotary: Rotary::read(config, rotary_dim, 1e4)?,
+            kv_lora_rank: config.size("kv_lora_rank")?,
+            qk_nope_head_dim: config.size("qk_nope_head_dim")?,
+            qk_rope_head_dim,
+            v_head_dim: config.size("v_head_dim")?,
+            rotary: Rotary::read(config, qk_rope_head_dim, 1e4)?,
             dense_layers: config.count("first_k_dense_replace", 0..=MAX_LAYERS, None)?,
             dense_width: config.size("intermediate_size")?,
             expert_width: config.size("moe_intermediate_size")?,

@@ -1,7 +1,7 @@
 //! Llama 2 and 3: grouped-query attention and a gated MLP, each after an RMS norm.
 
 use octavo_checkpoint::Config;
-use octavo_ops::{Attend, Columns, Op};
+use octavo_ops::{Columns, Gqa, Op};
 
 use super::layers;
 use crate::Result;
@@ -58,7 +58,7 @@ impl Attention {
 
         let (heads, kv_heads) = (own.len() / head_dim, own_kv.len() / head_dim);
         let (cache, output) = (net.cache(2 * own_kv.len()), net.buffer("attended", own.len()));
-        net.push(Op::Attend(Attend { queries, keys, values, heads, kv_heads, head_dim, softmax_scale, cache, output }));
+        net.push(Op::Gqa(Gqa { queries, keys, values, heads, kv_heads, head_dim, softmax_scale, cache, output }));
         net.project_back(output, Slice::linear(format!("{module}.o_proj"), hidden, self.heads * head_dim).cols(own))
     }
 }

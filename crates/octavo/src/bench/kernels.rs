@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use octavo_checkpoint::{Files, locate};
 use octavo_cuda::{Machine, Profiler, StepShape, time_kernels};
 use octavo_model::{Layout, Model};
-use octavo_resolver::{Facts, Preferences, resolve};
+use octavo_resolver::{PlanInputs, PlanOptions, resolve};
 
 use crate::doctor::Selection;
 
@@ -67,9 +67,9 @@ fn time_each_kernel(selection: &Selection) -> Result<()> {
 fn time_steps(model: &str, args: &KernelsArgs) -> Result<()> {
     let layout = Layout { ranks: 1, expert_parallel: false, draft: false };
     let program = Model::open(&locate(model, None, Files::Config)?)?.program(layout, 0)?;
-    let preferences = Preferences {
+    let options = PlanOptions {
         tuned: args.tuned_config.as_deref().map(crate::tune::read_config).transpose()?,
-        ..Preferences::default()
+        ..PlanOptions::default()
     };
     let decodes = args.decode.iter().map(|&count| StepShape {
         sequences: count as usize,
@@ -81,7 +81,7 @@ fn time_steps(model: &str, args: &KernelsArgs) -> Result<()> {
     for shape in decodes.chain(prefills) {
         let StepShape { sequences, tokens, context } = shape;
         let step_tokens = (sequences * tokens).next_power_of_two();
-        let plan = resolve(Facts { card: profiler.card(), program: &program, step_tokens, preferences: &preferences })?;
+        let plan = resolve(PlanInputs { card: profiler.card(), program: &program, step_tokens, options: &options })?;
         let profile = profiler.profile(&program, &plan, shape)?;
         let total = 1e3 * profile.total.as_secs_f64();
         println!("{sequences} x {tokens} tokens after {context}: {total:.3} ms to the logits. One layer, in µs:");

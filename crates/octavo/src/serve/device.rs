@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 use octavo_cpu::CpuExecutor;
 use octavo_cuda::{GpuExecutor, GpuRanks, Placement};
-use octavo_engine::Executor;
 use octavo_model::Weights;
 use octavo_ops::Program;
-use octavo_resolver::{Fault, LayerPlan, Plan};
+use octavo_protocol::Executor;
+use octavo_resolver::{Fault, GemmPlan, Plan};
 use octavo_server::{Fallback, KernelChoice};
 
 use super::args::{DeviceArgs, Dtype};
@@ -32,14 +32,14 @@ pub(super) enum Device {
 
 /// For the flags that the user leaves out.
 pub(super) struct Defaults {
-    pub(super) slots: usize,
+    pub(super) max_num_seqs: usize,
     pub(super) step_tokens: usize,
     pub(super) step_timeout_s: u32,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
-    pub(super) slots: usize,
+    pub(super) max_num_seqs: usize,
     pub(super) step_tokens: usize,
     pub(super) context_tokens: usize,
     pub(super) draft_tokens: usize,
@@ -66,8 +66,8 @@ impl Device {
 
     pub(super) fn defaults(self) -> Defaults {
         match self {
-            Self::Cpu => Defaults { slots: 16, step_tokens: 512, step_timeout_s: 600 },
-            Self::Gpu => Defaults { slots: 256, step_tokens: 8192, step_timeout_s: 60 },
+            Self::Cpu => Defaults { max_num_seqs: 16, step_tokens: 512, step_timeout_s: 600 },
+            Self::Gpu => Defaults { max_num_seqs: 256, step_tokens: 8192, step_timeout_s: 60 },
         }
     }
 
@@ -79,7 +79,7 @@ impl Device {
                 (!args.devices.is_empty(), "--devices names GPUs, but the device is the CPU"),
                 (setup.args.moe.is_forced(), "--moe-backend names GPU kernels, but the device is the CPU"),
                 (setup.moe.tuned.is_some(), "--tuned-config names GPU kernels, but the device is the CPU"),
-                (setup.moe.fp8_cache, "--kv-cache-dtype fp8 needs a GPU, but the device is the CPU"),
+                (setup.moe.fp8_kv_cache, "--kv-cache-dtype fp8 needs a GPU, but the device is the CPU"),
             ],
             Self::Gpu => vec![(args.dtype == Dtype::Float32, "--dtype float32 needs --device cpu")],
         };
@@ -93,7 +93,7 @@ impl Device {
         sizes: Sizes,
         setup: &Setup,
     ) -> Result<Box<dyn Executor>> {
-        let (Sizes { slots, step_tokens, context_tokens, draft_tokens, step_deadline }, args) =
+        let (Sizes { max_num_seqs, step_tokens, context_tokens, draft_tokens, step_deadline }, args) =
             (sizes, &setup.args.device);
         match self {
             Self::Cpu => {
@@ -104,14 +104,20 @@ impl Device {
                 }
                 let float32 = args.dtype == Dtype::Float32;
                 let kv_cache_bytes = args.kv_cache_memory_bytes.map(|bytes| bytes * ranks.len());
-                let settings =
-                    octavo_cpu::Settings { float32, slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
+                let settings = octavo_cpu::Settings {
+                    float32,
+                    max_num_seqs,
+                    step_tokens,
+                    context_tokens,
+                    draft_tokens,
+                    kv_cache_bytes,
+                };
                 Ok(Box::new(CpuExecutor::among(setup.cluster.nodes(), ranks, settings)?))
             }
             Self::Gpu => {
-                let settings = octavo_cuda::Settings {
+                let settings = octavo_cuda::GpuSettings {
                     device: args.devices.first().copied().unwrap_or(0),
-                    slots,
+                    max_num_seqs,
                     step_tokens,
                     context_tokens,
                     draft_tokens,
@@ -145,12 +151,12 @@ impl Device {
 
 fn for_metrics(plan: &Plan) -> (Vec<KernelChoice>, Vec<Fallback>) {
     let fallback = |fault: &Fault| Fallback { kernel: fault.family.to_string(), reason: fault.reason.clone() };
-    (plan.layers.iter().flat_map(kernel_choices).collect(), plan.faults.iter().map(fallback).collect())
+    (plan.gemms.iter().flat_map(kernel_choices).collect(), plan.faults.iter().map(fallback).collect())
 }
 
-fn kernel_choices(planned: &LayerPlan) -> impl Iterator<Item = KernelChoice> {
+fn kernel_choices(planned: &GemmPlan) -> impl Iterator<Item = KernelChoice> {
     planned.backends().map(|(max_tokens, backend)| KernelChoice {
-        operation: planned.layer.to_string(),
+        operation: planned.problem.to_string(),
         kernel: backend.to_string(),
         max_tokens,
     })

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use octavo_resolver::{Backend, Preferences, Wish};
+use octavo_resolver::{Backend, Override, PlanOptions};
 
 use super::command_line::Findings;
 use super::variables::Variables;
@@ -61,30 +61,32 @@ impl MoeArgs {
     }
 
     /// A forced back end outranks the variables.
-    pub(crate) fn preferences(&self, variables: &mut Variables, findings: &mut Findings) -> Preferences {
+    pub(crate) fn options(&self, variables: &mut Variables, findings: &mut Findings) -> PlanOptions {
         let tuned = self.tuned_config.as_deref().and_then(|path| findings.keep(crate::tune::read_config(path)));
         let library =
-            self.disable_cublaslt.then(|| Wish { backend: Backend::CublasLt, by: "--disable-cublaslt".into() });
-        let (not_at_all, fp8_cache) = (Vec::from_iter(library), self.kv_cache_dtype == CacheDtype::Fp8);
+            self.disable_cublaslt.then(|| Override { backend: Backend::CublasLt, by: "--disable-cublaslt".into() });
+        let (not_at_all, fp8_kv_cache) = (Vec::from_iter(library), self.kv_cache_dtype == CacheDtype::Fp8);
         if let Named(name, Some(backend)) = &self.moe_backend {
-            let forced = Wish { backend: *backend, by: format!("--moe-backend {name}") };
-            return Preferences { forced: Some(forced), not_at_all, tuned, fp8_cache, ..Preferences::default() };
+            let forced = Override { backend: *backend, by: format!("--moe-backend {name}") };
+            return PlanOptions { forced: Some(forced), not_at_all, tuned, fp8_kv_cache, ..PlanOptions::default() };
         }
         let mut rules_out_deepgemm = |name| {
-            Vec::from_iter(variables.is_off(name).then(|| Wish { backend: Backend::DeepGemm, by: format!("{name}=0") }))
+            Vec::from_iter(
+                variables.is_off(name).then(|| Override { backend: Backend::DeepGemm, by: format!("{name}=0") }),
+            )
         };
-        Preferences {
+        PlanOptions {
             not_at_all: [not_at_all, rules_out_deepgemm("VLLM_USE_DEEP_GEMM")].concat(),
             not_for_experts: rules_out_deepgemm("VLLM_MOE_USE_DEEP_GEMM"),
             forced: flashinfer_wish(variables, findings),
             tuned,
-            fp8_cache,
-            ..Preferences::default()
+            fp8_kv_cache,
+            ..PlanOptions::default()
         }
     }
 }
 
-fn flashinfer_wish(variables: &mut Variables, findings: &mut Findings) -> Option<Wish> {
+fn flashinfer_wish(variables: &mut Variables, findings: &mut Findings) -> Option<Override> {
     const SWITCH: &str = "VLLM_USE_FLASHINFER_MOE_FP8";
     const CHOICE: &str = "VLLM_FLASHINFER_MOE_BACKEND";
     if !variables.is_on(SWITCH) {
@@ -102,12 +104,12 @@ fn flashinfer_wish(variables: &mut Variables, findings: &mut Findings) -> Option
             return None;
         }
     };
-    Some(Wish { backend, by: format!("{SWITCH}=1 with {CHOICE}={name}") })
+    Some(Override { backend, by: format!("{SWITCH}=1 with {CHOICE}={name}") })
 }
 
 /// The flags and variables behind some preferences.
-pub(super) fn askers(preferences: &Preferences) -> impl Iterator<Item = &str> {
-    let wishes = preferences.forced.iter().chain(&preferences.not_for_experts).chain(&preferences.not_at_all);
+pub(super) fn askers(options: &PlanOptions) -> impl Iterator<Item = &str> {
+    let wishes = options.forced.iter().chain(&options.not_for_experts).chain(&options.not_at_all);
     wishes.map(|wish| wish.by.as_str())
 }
 
@@ -115,7 +117,7 @@ pub(super) fn askers(preferences: &Preferences) -> impl Iterator<Item = &str> {
 mod tests {
     use super::*;
 
-    fn preferences(flag: &str, variables: &str) -> (Preferences, Findings) {
+    fn options(flag: &str, variables: &str) -> (PlanOptions, Findings) {
         let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
         let mut variables = Variables::of(pairs.map(|(name, value)| (name.into(), value.into())));
         let mut findings = Findings::default();
@@ -126,13 +128,13 @@ mod tests {
                 disable_cublaslt: false,
                 kv_cache_dtype: CacheDtype::Auto,
             }
-            .preferences(&mut variables, &mut findings),
+            .options(&mut variables, &mut findings),
             findings,
         )
     }
 
     fn forced(flag: &str, variables: &str) -> Option<Backend> {
-        preferences(flag, variables).0.forced.map(|wish| wish.backend)
+        options(flag, variables).0.forced.map(|wish| wish.backend)
     }
 
     #[test]
@@ -147,12 +149,12 @@ mod tests {
         let both = "VLLM_USE_FLASHINFER_MOE_FP8=1 VLLM_FLASHINFER_MOE_BACKEND=latency";
         assert_eq!([forced("auto", both), forced("cutlass", both)], [Some(Backend::Latency), Some(Backend::Cutlass)]);
         assert!(both.split(' ').all(|one| forced("auto", one).is_none()));
-        assert_eq!(preferences("auto", &both.replace("latency", "fast")).1.problems.len(), 1);
+        assert_eq!(options("auto", &both.replace("latency", "fast")).1.problems.len(), 1);
     }
 
     #[test]
     fn deepgemm_s_variables_act_only_when_off() {
-        let (wishes, _) = preferences("auto", "VLLM_USE_DEEP_GEMM=1 VLLM_MOE_USE_DEEP_GEMM=0");
+        let (wishes, _) = options("auto", "VLLM_USE_DEEP_GEMM=1 VLLM_MOE_USE_DEEP_GEMM=0");
         assert_eq!(
             (wishes.not_for_experts.len(), askers(&wishes).collect::<Vec<_>>()),
             (1, vec!["VLLM_MOE_USE_DEEP_GEMM=0"])

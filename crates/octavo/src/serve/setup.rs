@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use octavo_checkpoint::{Config, Files, locate};
-use octavo_engine::{Capacity, Engine};
+use octavo_engine::Engine;
 use octavo_model::{Layout, Model, Weights};
 use octavo_ops::{Program, VectorId, WeightSource};
+use octavo_protocol::Capacity;
 use octavo_text::{SamplingDefaults, TextModel, TextOptions};
 use tokio::task::spawn_blocking;
 
@@ -24,7 +25,7 @@ use super::variables::Variables;
 pub(super) struct Setup {
     pub(super) args: ServeArgs,
     pub(super) server: octavo_server::Settings,
-    pub(super) moe: octavo_resolver::Preferences,
+    pub(super) moe: octavo_resolver::PlanOptions,
     /// The GPU's plan, once it has started.
     pub(super) kernels: OnceLock<(Vec<octavo_server::KernelChoice>, Vec<octavo_server::Fallback>)>,
     pub(super) cluster: Arc<Cluster>,
@@ -41,10 +42,10 @@ impl Setup {
             cluster: Cluster::new(args.nodes.clone(), progress.clone()),
             progress,
             server: args.api.settings(args.model(), &args.text, &mut variables),
-            moe: octavo_resolver::Preferences {
+            moe: octavo_resolver::PlanOptions {
                 batch_invariant: variables.is_on("VLLM_BATCH_INVARIANT") || args.device.batch_invariant,
                 strict_kernels: args.device.strict_kernels,
-                ..args.moe.preferences(&mut variables, findings)
+                ..args.moe.options(&mut variables, findings)
             },
             kernels: OnceLock::new(),
             draft_tokens: args.speculation.draft_tokens(findings),
@@ -167,7 +168,7 @@ impl Setup {
     fn sizes(&self, device: Device, model: &Model) -> Sizes {
         let (args, defaults) = (&self.args.engine, device.defaults());
         Sizes {
-            slots: args.max_num_seqs.unwrap_or(defaults.slots),
+            max_num_seqs: args.max_num_seqs.unwrap_or(defaults.max_num_seqs),
             step_tokens: args.max_num_batched_tokens.unwrap_or(defaults.step_tokens),
             context_tokens: match args.max_model_len {
                 ContextLength::Auto => model.context_tokens(),
@@ -192,7 +193,7 @@ impl Setup {
                 ("num_speculative_tokens", sizes.draft_tokens.to_string()),
                 ("model", format!("{} {}", model.architecture(), digest(program.bytes()))),
                 ("--max-model-len", sizes.context_tokens.to_string()),
-                ("--max-num-seqs", sizes.slots.to_string()),
+                ("--max-num-seqs", sizes.max_num_seqs.to_string()),
                 ("--max-num-batched-tokens", sizes.step_tokens.to_string()),
             ])?;
         }
@@ -238,7 +239,7 @@ impl Setup {
     }
 
     fn report_capacity(&self, capacity: Capacity, context_wanted: usize) -> Result<()> {
-        let Capacity { pages, page_tokens, slots, step_tokens, context_tokens, .. } = capacity;
+        let Capacity { pages, page_tokens, max_num_seqs, step_tokens, context_tokens, .. } = capacity;
         if context_tokens < context_wanted {
             let fix = "give it more with --kv-cache-memory-bytes, --gpu-memory-utilization or --tensor-parallel-size";
             ensure!(
@@ -251,7 +252,7 @@ impl Setup {
         }
         let kv_tokens = pages * page_tokens;
         tracing::info!(
-            "KV cache of {kv_tokens} tokens; context {context_tokens}, {slots} requests at once, {step_tokens} tokens a step"
+            "KV cache of {kv_tokens} tokens; context {context_tokens}, {max_num_seqs} requests at once, {step_tokens} tokens a step"
         );
         Ok(())
     }

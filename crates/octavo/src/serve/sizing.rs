@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use octavo_checkpoint::{Files, locate};
 use octavo_model::{Layout, Model};
 use octavo_ops::Program;
-use octavo_resolver::Preferences;
+use octavo_resolver::PlanOptions;
 
 use super::args::{ContextLength, context_length, count_up_to, share, size, step_tokens};
 use super::command_line::Findings;
@@ -74,7 +74,7 @@ pub(crate) struct LimitArgs {
     #[arg(long, value_name = "TOKENS", default_value = "auto", value_parser = context_length)]
     max_model_len: ContextLength,
     /// Requests that run at once
-    #[arg(long, value_name = "COUNT", default_value_t = Device::Gpu.defaults().slots, value_parser = count_up_to(1 << 14))]
+    #[arg(long, value_name = "COUNT", default_value_t = Device::Gpu.defaults().max_num_seqs, value_parser = count_up_to(1 << 14))]
     max_num_seqs: usize,
     /// The share of each GPU's memory to fill
     #[arg(long, value_name = "SHARE", default_value_t = GPU_MEMORY_UTILIZATION, value_parser = share)]
@@ -87,8 +87,8 @@ pub(crate) struct LimitArgs {
 }
 
 impl LimitArgs {
-    pub(crate) fn preferences(&self) -> Result<Preferences> {
-        heeding(|findings| self.moe.preferences(&mut Variables::of_process(), findings))
+    pub(crate) fn options(&self) -> Result<PlanOptions> {
+        heeding(|findings| self.moe.options(&mut Variables::of_process(), findings))
     }
 
     /// The context that the KV cache must hold, if one was asked for.
@@ -99,12 +99,12 @@ impl LimitArgs {
         }
     }
 
-    pub(crate) fn settings(&self, rank: &Rank) -> Result<octavo_cuda::Settings> {
+    pub(crate) fn settings(&self, rank: &Rank) -> Result<octavo_cuda::GpuSettings> {
         let (most, context_tokens) = (rank.context_tokens, self.context_tokens().unwrap_or(rank.context_tokens));
         ensure!(context_tokens <= most, "--max-model-len is {context_tokens}, but the model takes at most {most}");
-        Ok(octavo_cuda::Settings {
+        Ok(octavo_cuda::GpuSettings {
             device: 0,
-            slots: self.max_num_seqs,
+            max_num_seqs: self.max_num_seqs,
             step_tokens: rank.step_tokens,
             context_tokens,
             draft_tokens: rank.draft_tokens,

@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn each_group_has_its_own_partial_edge_blocks() {
-        let matrix = Matrix { groups: 2, rows: 130, cols: 129, format: Format::Fp8Block };
+        let matrix = Matrix { experts: 2, rows: 130, cols: 129, format: Format::Fp8Block };
         let scales = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
         let edge = |row| dequantise_row(&matrix, &[encode_e4m3(1.0); 129], &scales, row)[127..].to_vec();
         assert_eq!([127, 129, 130, 259].map(edge), [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0]]);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use octavo_engine::{Logprobs, Sampling, TokenId};
+use octavo_protocol::{Logprobs, Sampling, TokenId};
 
 use super::layers::{best, largest};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use octavo_engine::TokenId;
+use octavo_protocol::TokenId;
 use octavo_text::{Delta, Grammar};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use octavo_engine::{Logprobs, Token, TokenId};
+use octavo_protocol::{Logprobs, Token, TokenId};
 use octavo_text::Tokenizer;
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use octavo_engine::TokenId;
+use octavo_protocol::TokenId;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

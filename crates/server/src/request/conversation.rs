@@ -1,6 +1,6 @@
 //! A conversation as OpenAI's chat API spells it, and the way from any conversation to its tokens.
 
-use octavo_engine::TokenId;
+use octavo_protocol::TokenId;
 use octavo_text::{Chat, Ending, Layout, Message, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::Value;

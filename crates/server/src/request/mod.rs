@@ -12,7 +12,7 @@ use std::time::Instant;
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use futures_util::StreamExt;
-use octavo_engine::TokenId;
+use octavo_protocol::TokenId;
 use serde::Deserialize;
 use utoipa::ToSchema;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use octavo_engine::{Sampling, TokenId, TokenMask};
+use octavo_protocol::{Sampling, TokenId, TokenMask};
 use octavo_text::{Layout, ReaderOptions};
 use serde::Deserialize;
 use utoipa::ToSchema;

@@ -1,4 +1,4 @@
-use octavo_engine::Sampling;
+use octavo_protocol::Sampling;
 use octavo_server::{Fallback, KernelChoice};
 use octavo_text::{ReasoningFormat, ToolFormat};
 use serde_json::{Value, json};

@@ -5,9 +5,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use octavo_engine::{
-    Admission, Capacity, DeviceError, Engine, Executor, Logprobs, RowOutput, Step, Token, TokenId, Work,
-};
+use octavo_engine::Engine;
+use octavo_protocol::{Admission, Capacity, DeviceError, Executor, Logprobs, RowOutput, Step, Token, TokenId, Work};
 use octavo_server::{Model, Server, Settings};
 use octavo_text::{TextModel, TextOptions, Tokenizer};
 use serde_json::{Value, json};
@@ -48,7 +47,7 @@ impl Executor for Scripted {
         Capacity {
             pages: CONTEXT / 8,
             page_tokens: 16,
-            slots,
+            max_num_seqs: slots,
             step_tokens: 64,
             context_tokens,
             vocabulary,

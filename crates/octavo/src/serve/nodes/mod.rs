@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use octavo_ops::{Nodes, Parts, TeamError};
+use octavo_distributed::{GroupError, NodeGroup, Parts};
 use tokio::sync::{Notify, watch};
 
 pub(super) use self::args::NodeArgs;
@@ -58,7 +58,7 @@ impl Cluster {
     }
 
     /// For the device's ranks.
-    pub(super) fn nodes(self: &Arc<Self>) -> Option<Arc<dyn Nodes>> {
+    pub(super) fn nodes(self: &Arc<Self>) -> Option<Arc<dyn NodeGroup>> {
         (self.args.nnodes > 1).then(|| self.clone() as _)
     }
 
@@ -133,7 +133,7 @@ impl Cluster {
     }
 
     /// Waiting for a live node counts as progress, since that node watches its own.
-    fn receive<T>(&self, peer: &Peer, from: &Mutex<Receiver<T>>) -> Result<T, TeamError> {
+    fn receive<T>(&self, peer: &Peer, from: &Mutex<Receiver<T>>) -> Result<T, GroupError> {
         let from = from.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
             match from.recv_timeout(HEARTBEAT) {
@@ -141,7 +141,7 @@ impl Cluster {
                 Err(RecvTimeoutError::Timeout) => self.progress.tick(),
                 Err(RecvTimeoutError::Disconnected) => {
                     let reason = self.ending.borrow().clone().and_then(Result::err);
-                    return Err(TeamError(reason.unwrap_or_else(|| format!("node {} has stopped", peer.node))));
+                    return Err(GroupError(reason.unwrap_or_else(|| format!("node {} has stopped", peer.node))));
                 }
             }
         }
@@ -188,8 +188,8 @@ impl Cluster {
     }
 }
 
-impl Nodes for Cluster {
-    fn gather(&self, mut parts: Parts) -> Result<Parts, TeamError> {
+impl NodeGroup for Cluster {
+    fn gather(&self, mut parts: Parts) -> Result<Parts, GroupError> {
         if self.args.node_rank > 0 {
             self.tell(&Message::Parts(std::mem::take(&mut parts)));
         }

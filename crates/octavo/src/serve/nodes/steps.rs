@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use octavo_engine::{Capacity, DeviceError, Executor, RowOutput, Step};
-use octavo_ops::Nodes;
+use octavo_distributed::NodeGroup;
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
 
 use super::Cluster;
 use super::wire::Message;

@@ -5,8 +5,8 @@
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 
-use octavo_engine::{Admission, Row, Sampling, Step, Work};
-use octavo_ops::Parts;
+use octavo_distributed::Parts;
+use octavo_protocol::{Admission, Row, Sampling, Step, Work};
 
 /// Above a CPU step's activations. Memory is taken only as the bytes arrive.
 const MAX_BYTES: usize = 1 << 30;

@@ -1,0 +1,29 @@
+//! Kernels broken on purpose, to show that the self-check catches them. Only a development build has this module.
+
+use crate::driver::Kernel;
+
+const VARIABLE: &str = "OCTAVO_BREAK";
+
+/// Each has a name, a part of the broken kernels' paths, and some text of theirs with what replaces it.
+const BREAKAGES: [[&str; 4]; 4] = [
+    // Every row of a weight takes the first row's block scales.
+    ["scale", "deepgemm", "min(row, n - 1) / SCALE_BLOCK", "0"],
+    // The routing bias keeps only the bits that bf16 has.
+    [
+        "bias",
+        "/",
+        "router.bias[min(first + i, EXPERTS - 1)]",
+        "__uint_as_float(__float_as_uint(router.bias[min(first + i, EXPERTS - 1)]) + 0x8000 & 0xffff0000)",
+    ],
+    // A stage's barrier waits for one loader more than there is.
+    ["wait", "prefill_hopper", ".init(loader_arrivals)", ".init(loader_arrivals + 1)"],
+    // The all-reduce leaves out the last rank.
+    ["sum", "all_reduce_add_norm", "sum<RANKS>(", "sum<RANKS - 1>("],
+];
+
+/// One of a kernel's files, with the breakage that `OCTAVO_BREAK` names.
+pub(crate) fn apply(kernel: &Kernel, text: &'static str) -> &'static str {
+    let asked = std::env::var(VARIABLE).unwrap_or_default();
+    let applies = |[name, path, old, _]: &[&str; 4]| *name == asked && kernel.file.contains(path) && text.contains(old);
+    BREAKAGES.into_iter().find(applies).map_or(text, |[.., old, new]| text.replace(old, new).leak())
+}

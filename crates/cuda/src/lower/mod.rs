@@ -1,0 +1,128 @@
+//! A program bound to device memory and to a plan. `pass` turns its operations into launches.
+
+mod pass;
+mod weights;
+
+use std::collections::HashMap;
+
+use octavo_ops::{Columns, KvCacheId, Op, Program, Scoring};
+use octavo_resolver::{GemmProblem, Plan};
+use pass::Pass;
+pub(crate) use weights::DeviceWeights;
+
+use crate::driver::Launch;
+use crate::driver::Memory;
+use crate::error::{Error, Result};
+use crate::ops::attention::{self, Expansion, Method};
+use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
+use crate::ops::gemm;
+use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
+use crate::ops::tensor::{Input, Logits, Rows};
+
+pub(crate) struct LoweredModel {
+    /// To be run, to their end, once the weights have loaded.
+    pub(crate) finishing: Vec<Launch>,
+    program: Program,
+    pub(crate) plan: Plan,
+    weights: DeviceWeights,
+    buffers: Vec<Rows>,
+    pub(crate) kv_caches: Vec<KvCache>,
+    expansions: HashMap<KvCacheId, Expansion>,
+}
+
+impl LoweredModel {
+    /// It has no cache until [`Self::allocate_cache`].
+    pub(crate) fn new(
+        memory: &mut Memory,
+        program: &Program,
+        weights: DeviceWeights,
+        plan: &Plan,
+        step_tokens: usize,
+    ) -> Result<Self> {
+        if let Some(reason) = program.all_ops().find_map(|op| unsupported(program, op)) {
+            return Err(Error::Setup(format!("this model cannot run on a GPU: {reason}; pass --device cpu")));
+        }
+        let buffer = |&width: &usize| Ok(Rows::packed(memory.zeroed(step_tokens * width * size_of::<u16>())?, width));
+        let buffers = program.buffers.iter().map(buffer).collect::<Result<_>>()?;
+        let mut queue = Queue::new(&plan.card, Workspace::new(&mut Memory::dry(), WorkspaceSize::default())?);
+        let mut expansions = HashMap::new();
+        for op in program.all_ops() {
+            if let Op::Mla(op) = op {
+                expansions.insert(op.cache, Expansion::new(&mut queue, memory, op, weights.matrix(op.kv_b_proj))?);
+            }
+        }
+        Ok(Self {
+            finishing: queue.launches,
+            program: program.clone(),
+            plan: plan.clone(),
+            weights,
+            buffers,
+            kv_caches: Vec::new(),
+            expansions,
+        })
+    }
+
+    /// What one token takes in each cache.
+    pub(crate) fn token_bytes(&self) -> Vec<usize> {
+        let mut bytes = vec![0; self.program.kv_caches.len()];
+        for (cache, of_token) in self.program.all_ops().filter_map(|op| Method::of(&self.plan).token_bytes(op)) {
+            bytes[cache.0] = of_token;
+        }
+        bytes
+    }
+
+    /// What one page takes in all layers together.
+    pub(crate) fn page_bytes(&self) -> usize {
+        self.token_bytes().iter().sum::<usize>() * PAGE_TOKENS
+    }
+
+    pub(crate) fn allocate_cache(&mut self, memory: &mut Memory, pages: usize) -> Result<()> {
+        let cache = |token_bytes| Ok(KvCache { start: memory.zeroed(pages * PAGE_TOKENS * token_bytes)?, pages });
+        self.kv_caches = self.token_bytes().into_iter().map(cache).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// From the batch's token ids to [`Self::hidden`].
+    pub(crate) fn forward(&self, queue: &mut Queue, batch: &Batch) {
+        queue.scope(|queue| Pass::new(self, queue, batch).run(&self.program.ops));
+    }
+
+    /// The draft layer, from [`Self::hidden`] and each row's next token back to [`Self::hidden`].
+    pub(crate) fn draft(&self, queue: &mut Queue, batch: &Batch) {
+        let draft = self.program.draft.as_ref().expect("drafts are only asked of a program with a draft layer");
+        queue.scope(|queue| Pass::new(self, queue, batch).run(&draft.ops));
+    }
+
+    pub(crate) fn hidden(&self) -> Rows {
+        self.rows(self.program.head.input)
+    }
+
+    /// Without the head's scale.
+    pub(crate) fn logits(&self, queue: &mut Queue, hidden: Rows, tokens: usize, output: Logits) {
+        let choice = self.plan.choice(&GemmProblem::head(&self.program), tokens);
+        let (input, weight) =
+            (Input { tokens, rows: hidden, fp8: None }, self.weights.matrix(self.program.head.weight));
+        queue.scope(|queue| gemm::logits(queue, choice, input, weight, output));
+    }
+
+    fn rows(&self, columns: Columns) -> Rows {
+        self.buffers[columns.buffer.0].columns(columns.first, columns.width)
+    }
+}
+
+/// What the resolver does not judge, since it only knows products.
+fn unsupported(program: &Program, op: &Op) -> Option<String> {
+    match op {
+        Op::Embed(op) if program.matrix(op.table).format.is_fp8() => Some("its embeddings are FP8".into()),
+        Op::Experts(op) if op.routing.top_k + op.shared > 32 || op.local_experts.len() + op.shared > 1024 => {
+            Some("it has more than 1,024 experts, or takes more than 32 for a token".into())
+        }
+        Op::Experts(op) if matches!(op.routing.scoring, Scoring::GroupedSigmoid { groups: 33.., .. }) => {
+            Some("its experts form more than 32 groups".into())
+        }
+        Op::Linear(op) if op.output.width % 8 != 0 || op.output.first % 8 != 0 => {
+            Some(format!("a projection is {} wide, which is not a multiple of 8", op.output.width))
+        }
+        op => attention::unsupported(op),
+    }
+}

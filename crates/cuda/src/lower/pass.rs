@@ -1,0 +1,247 @@
+//! Turns a list of operations into launches, fusing neighbours where the plan's kernels can.
+
+use octavo_ops::{self as ops, Columns, MatrixId, Op};
+use octavo_resolver::{Backend, GemmConfig, GemmProblem};
+
+use super::LoweredModel;
+use crate::driver::Ptr;
+use crate::ops::attention::{GqaOperands, Method, MlaOperands};
+use crate::ops::batch::Batch;
+use crate::ops::gemm::{self, latency};
+use crate::ops::moe::Router;
+use crate::ops::norm::{self, AddNorm};
+use crate::ops::queue::Queue;
+use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum};
+
+/// A small step's projection starts about this long before a norm gives it its input. Measured on an H100.
+const PDL_WAIT_MICROS: f32 = 2.0;
+
+pub(super) struct Pass<'a, 'card> {
+    model: &'a LoweredModel,
+    queue: &'a mut Queue<'card>,
+    batch: &'a Batch,
+    /// Room for the FP8 copy of a norm's output.
+    fp8_room: Ptr,
+    /// What that room holds.
+    fp8: Option<(Columns, Fp8Rows)>,
+    /// How long the next projection will wait for its input, in a small step.
+    wait_micros: f32,
+}
+
+impl<'a, 'card> Pass<'a, 'card> {
+    pub(super) fn new(model: &'a LoweredModel, queue: &'a mut Queue<'card>, batch: &'a Batch) -> Self {
+        let normed_width = |op: &Op| match op {
+            Op::AddNorm(ops::AddNorm { output, .. }) | Op::Norm(ops::Norm { output, .. }) => output.width,
+            _ => 0,
+        };
+        let widest = model.program.all_ops().map(normed_width).max().unwrap_or(0);
+        let fp8_room = queue.scratch::<u8>(Fp8Rows::bytes(batch.tokens, widest));
+        Self { model, queue, batch, fp8_room, fp8: None, wait_micros: PDL_WAIT_MICROS }
+    }
+
+    pub(super) fn run(&mut self, mut ops: &[Op]) {
+        while !ops.is_empty() {
+            let mark = self.queue.scratch_mark();
+            ops = self.next(ops);
+            self.queue.release_scratch(mark);
+        }
+    }
+
+    /// Queues the first operation, or the first two as one, and gives the rest.
+    fn next<'o>(&mut self, ops: &'o [Op]) -> &'o [Op] {
+        match ops {
+            [branch, Op::AddNorm(op), rest @ ..] => {
+                let partial = self.partial_sum(branch);
+                self.add_norm(partial, op, rest);
+                rest
+            }
+            [Op::Norm(norm), Op::Linear(op), rest @ ..] if self.can_fuse(norm, op, rest) => {
+                let weight = self.model.weights.vector(norm.weight);
+                self.project(norm.input, Some(latency::InputNorm { weight, epsilon: norm.epsilon }), op);
+                rest
+            }
+            [op, rest @ ..] => {
+                match op {
+                    Op::Norm(op) => self.norm(op, rest),
+                    Op::Linear(op) => self.project(op.input, None, op),
+                    Op::Gqa(op) => self.attend(op),
+                    Op::Mla(op) => self.attend_latent(op),
+                    _ => unreachable!("a partial sum is followed by the operation that completes it"),
+                }
+                rest
+            }
+            [] => ops,
+        }
+    }
+
+    fn partial_sum(&mut self, op: &Op) -> PartialSum {
+        let LoweredModel { program, weights, .. } = self.model;
+        match op {
+            Op::Embed(op) => {
+                let (table, output) = (weights.matrix(op.table), self.model.rows(op.output));
+                norm::embed(self.queue, self.batch.tokens, self.batch.token_ids, table, op.first_token, output);
+                PartialSum::whole(output)
+            }
+            Op::Linear(op) => {
+                self.project(op.input, None, op);
+                PartialSum::whole(self.model.rows(op.output))
+            }
+            Op::Mlp(op) => {
+                let (choice, input) = (self.choice(GemmProblem::mlp(program, op)), self.input(op.input));
+                gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down))
+            }
+            Op::Experts(op) => self.experts(op),
+            _ => unreachable!("only a partial sum is added to the residual"),
+        }
+    }
+
+    fn experts(&mut self, op: &ops::Experts) -> PartialSum {
+        let LoweredModel { program, weights, .. } = self.model;
+        let (input, stride) = (self.input(op.input), op.routing.experts.next_multiple_of(4));
+        let logits = Logits { start: self.queue.scratch::<f32>(input.tokens * stride), stride };
+        let choice = self.choice(GemmProblem::router(program, op));
+        gemm::logits(self.queue, choice, input, weights.matrix(op.router), logits);
+        let router = Router {
+            routing: op.routing,
+            local_experts: op.local_experts.clone(),
+            shared: op.shared,
+            logits,
+            bias: op.bias.map_or(Ptr::NULL, |bias| weights.vector(bias)),
+            positions: self.batch.positions,
+        };
+        let choice = self.choice(GemmProblem::experts(program, op));
+        gemm::experts(self.queue, choice, input, &router, [op.gate_up, op.down].map(|id| weights.matrix(id)))
+    }
+
+    fn project(&mut self, input: Columns, norm: Option<latency::InputNorm>, op: &ops::Linear) {
+        let (choice, weight) =
+            (self.choice(GemmProblem::project(&self.model.program, op)), self.model.weights.matrix(op.weight));
+        let (input, output) = (self.input(input), self.model.rows(op.output));
+        let wait_micros = std::mem::replace(&mut self.wait_micros, PDL_WAIT_MICROS);
+        let early_micros = if input.tokens <= 8 { wait_micros } else { 0.0 };
+        if choice.backend != Backend::Latency {
+            return gemm::project(self.queue, choice, input, weight, output);
+        }
+        latency::project(self.queue, choice.tile, input, weight, output, latency::Fusions { norm, early_micros });
+    }
+
+    /// A projection can take the norm of its own input, if nothing else wants that norm and it is no partial sum.
+    fn can_fuse(&self, norm: &ops::Norm, op: &ops::Linear, rest: &[Op]) -> bool {
+        let choice = self.choice(GemmProblem::project(&self.model.program, op));
+        choice.backend == Backend::Latency
+            && op.input == norm.output
+            && !matches!(rest, [Op::AddNorm(_), ..])
+            && !self.is_read_later(norm.output, rest)
+            && latency::can_norm_input(choice.tile, self.model.weights.matrix(op.weight).matrix)
+    }
+
+    fn add_norm(&mut self, partial: PartialSum, op: &ops::AddNorm, rest: &[Op]) {
+        let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
+        let residual = Some(self.model.rows(op.residual));
+        let norm = AddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain };
+        match self.queue.group() {
+            Some(group) => group.add_norm(self.queue, norm),
+            None => norm.queue(self.queue),
+        }
+    }
+
+    fn norm(&mut self, op: &ops::Norm, rest: &[Op]) {
+        self.plain_norm(PartialSum::whole(self.model.rows(op.input)), op.weight, op.epsilon, op.output, rest)
+            .queue(self.queue);
+    }
+
+    /// Writes the output in the forms that its readers want: FP8 for the next product, bf16 for any other.
+    fn plain_norm(
+        &mut self,
+        partial: PartialSum,
+        weight: ops::VectorId,
+        epsilon: f32,
+        output: Columns,
+        rest: &[Op],
+    ) -> AddNorm {
+        let tokens = self.batch.tokens;
+        let wants_fp8 = rest.first().is_some_and(|next| self.wants_fp8(next, output));
+        self.fp8 = wants_fp8.then(|| (output, Fp8Rows::at(self.fp8_room, tokens, output.width)));
+        let only_fp8 = wants_fp8 && !matches!(rest[0], Op::Experts(_)) && !self.is_read_later(output, &rest[1..]);
+        AddNorm {
+            tokens,
+            partial,
+            scale: 1.0,
+            residual: None,
+            starts_residual: false,
+            weight: self.model.weights.vector(weight),
+            epsilon,
+            output: (!only_fp8).then(|| self.model.rows(output)),
+            fp8_output: self.fp8.map(|(_, rows)| rows),
+        }
+    }
+
+    fn wants_fp8(&self, op: &Op, columns: Columns) -> bool {
+        let program = &self.model.program;
+        let (problem, weight): (GemmProblem, MatrixId) = match op {
+            Op::Linear(op) if op.input == columns => (GemmProblem::project(program, op), op.weight),
+            Op::Mlp(op) if op.input == columns => (GemmProblem::mlp(program, op), op.gate_up),
+            Op::Experts(op) if op.input == columns => (GemmProblem::experts(program, op), op.gate_up),
+            _ => return false,
+        };
+        gemm::wants_fp8(self.queue.card, self.choice(problem).backend, self.model.weights.matrix(weight).matrix.format)
+    }
+
+    /// Whether anything reads the columns' buffer before they are written again.
+    fn is_read_later(&self, columns: Columns, rest: &[Op]) -> bool {
+        for (inputs, output) in rest.iter().map(operands) {
+            if inputs.iter().any(|input| input.buffer == columns.buffer) {
+                return true;
+            }
+            if output == columns {
+                return false;
+            }
+        }
+        self.model.program.head.input.buffer == columns.buffer
+    }
+
+    fn attend(&mut self, op: &ops::Gqa) {
+        let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
+        let cache = self.model.kv_caches[op.cache.0];
+        let operands = GqaOperands { queries, keys, values, output, cache };
+        Method::of(&self.model.plan).grouped(self.queue, self.batch, op, operands);
+        self.wait_micros = 2.0 * PDL_WAIT_MICROS;
+    }
+
+    fn attend_latent(&mut self, op: &ops::Mla) {
+        let LoweredModel { weights, kv_caches, expansions, .. } = self.model;
+        let [queries, latent, output] = [op.queries, op.latent, op.output].map(|columns| self.model.rows(columns));
+        let (latent_norm, expansion, cache) =
+            (weights.vector(op.latent_norm), expansions[&op.cache], kv_caches[op.cache.0]);
+        let operands = MlaOperands { queries, latent, output, latent_norm, expansion, cache };
+        Method::of(&self.model.plan).latent(self.queue, self.batch, op, operands);
+        // With more rows its blocks fill the SMs, and the projection starts late.
+        if self.batch.tokens <= 2 {
+            self.wait_micros = 3.0 * PDL_WAIT_MICROS;
+        }
+    }
+
+    fn choice(&self, problem: GemmProblem) -> GemmConfig {
+        self.model.plan.choice(&problem, self.batch.tokens)
+    }
+
+    /// The FP8 copy goes to the first operation that reads it, which is the one that it was made for.
+    fn input(&mut self, columns: Columns) -> Input {
+        let fp8 = self.fp8.take().filter(|&(copied, _)| copied == columns).map(|(_, rows)| rows);
+        Input { tokens: self.batch.tokens, rows: self.model.rows(columns), fp8 }
+    }
+}
+
+/// What an operation reads, and what it writes.
+fn operands(op: &Op) -> (Vec<Columns>, Columns) {
+    match op {
+        Op::Embed(op) => (vec![], op.output),
+        Op::AddNorm(op) => (vec![op.partial, op.residual], op.output),
+        Op::Norm(op) => (vec![op.input], op.output),
+        Op::Linear(op) => (vec![op.input], op.output),
+        Op::Gqa(op) => (vec![op.queries, op.keys, op.values], op.output),
+        Op::Mla(op) => (vec![op.queries, op.latent], op.output),
+        Op::Mlp(op) => (vec![op.input], op.output),
+        Op::Experts(op) => (vec![op.input], op.output),
+    }
+}

@@ -1,0 +1,49 @@
+//! Which tokens a step runs, and where their KV lies.
+
+use crate::driver::Ptr;
+
+pub(crate) const PAGE_TOKENS: usize = 64;
+
+/// The device arrays are complete before the step's first model kernel starts, so kernels may read them, and the KV
+/// of earlier steps, ahead of `pdl_wait`.
+#[derive(Clone, Debug)]
+pub(crate) struct Batch {
+    /// Rows of every activation, padding included.
+    pub(crate) tokens: usize,
+    /// The first rows, which attend one by one. Neighbours may be consecutive tokens of one sequence. Only the device
+    /// knows their positions, so that one graph serves every step of this size.
+    pub(crate) decodes: usize,
+    /// The rows after those, in order. A graph has none.
+    pub(crate) chunks: Vec<Chunk>,
+    /// `int [tokens]`.
+    pub(crate) token_ids: Ptr,
+    /// `int [tokens]`; -1 marks a padding row, which must leave the cache alone and yield finite values.
+    pub(crate) positions: Ptr,
+    /// `int [tokens]`: the row of `block_tables`.
+    pub(crate) slots: Ptr,
+    /// `int [tokens]`: `page * PAGE_TOKENS + position % PAGE_TOKENS`, or -1.
+    pub(crate) cache_rows: Ptr,
+    /// `float2 [tokens, rotary pairs]`: each pair's cosine and sine.
+    pub(crate) rotations: Ptr,
+    /// `int [slots, table_stride]`.
+    pub(crate) block_tables: Ptr,
+    pub(crate) table_stride: usize,
+}
+
+/// Consecutive prompt tokens of one sequence.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Chunk {
+    pub(crate) first_row: usize,
+    pub(crate) tokens: usize,
+    /// The first token's position; the KV before it is in the cache.
+    pub(crate) start: usize,
+    pub(crate) slot: usize,
+}
+
+/// One layer's KV: `pages * PAGE_TOKENS` tokens of bf16, zeroed at start-up. The layout in a page is attention's own.
+/// A page's unused rows may hold anything that an earlier sequence left, NaN included.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KvCache {
+    pub(crate) start: Ptr,
+    pub(crate) pages: usize,
+}

@@ -1,0 +1,100 @@
+//! Dense layers as calls to cuBLASLt, between the kernels of `kernels/gemm/cublaslt`.
+
+use octavo_ops::Format;
+
+use super::tiled;
+use crate::driver::Ptr;
+use crate::driver::{CublasLtGemm, Kernel, Launch, Operand, Value};
+use crate::ops::queue::Queue;
+use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
+
+const THREADS: usize = 256;
+
+pub(super) fn project(queue: &mut Queue, input: Input, weight: Weight, output: Rows) {
+    queue.scope(|queue| product(queue, input, weight, output, false));
+}
+
+pub(super) fn logits(queue: &mut Queue, input: Input, weight: Weight, output: Logits) {
+    let output = Operand { start: output.start, value: Value::F32, stride: output.stride };
+    queue.scope(|queue| {
+        let call = call(queue, input.tokens, (input.rows.into(), None), weight, output);
+        queue.push(alone(call));
+    });
+}
+
+pub(super) fn mlp(queue: &mut Queue, input: Input, [gate_up, down]: [Weight; 2]) -> PartialSum {
+    let [inner, output] = [down.matrix.cols, down.matrix.rows].map(|width| queue.scratch_rows(input.tokens, width));
+    queue.scope(|queue| product(queue, input, gate_up, inner, true));
+    project(queue, Input { tokens: input.tokens, rows: inner, fp8: None }, down, output);
+    PartialSum { bf16_inner: Some(inner), ..PartialSum::whole(output) }
+}
+
+fn product(queue: &mut Queue, input: Input, weight: Weight, output: Rows, gated: bool) {
+    let fp8 = |start| Operand { start, value: Value::E4m3, stride: input.rows.width };
+    let (tokens, operand, token_scales) = match weight.matrix.format {
+        Format::Fp8Block => {
+            let rounded = input.fp8.unwrap_or_else(|| tiled::quantise(queue, input));
+            // The library takes the scales' stride to be the number of tokens.
+            (rounded.scale_stride, (fp8(rounded.values), Some(rounded.scales)), None)
+        }
+        Format::Fp8Row => {
+            let (values, scales) = quantise_whole_rows(queue, input);
+            (input.tokens, (fp8(values), None), Some(scales))
+        }
+        Format::Bf16 | Format::F16 | Format::F32 => (input.tokens, (input.rows.into(), None), None),
+    };
+    let unfinished = queue.scratch_rows(tokens, weight.matrix.rows);
+    let needs_finishing = gated || token_scales.is_some() || tokens != input.tokens;
+    let call = call(queue, tokens, operand, weight, if needs_finishing { unfinished } else { output }.into());
+    if !needs_finishing {
+        return queue.push(alone(call));
+    }
+    let scales = token_scales.map(|of_tokens| [of_tokens, weight.scales]);
+    queue.push(finish(input.tokens, unfinished.start, scales, output, gated).after(call));
+}
+
+/// The input comes with its block scales, if the weight has such scales too.
+fn call(
+    queue: &mut Queue,
+    tokens: usize,
+    (input, input_scales): (Operand, Option<Ptr>),
+    weight: Weight,
+    output: Operand,
+) -> CublasLtGemm {
+    let (rows, cols) = (weight.matrix.rows, weight.matrix.cols);
+    CublasLtGemm {
+        shape: [rows, tokens, cols],
+        weight: Operand { start: weight.values, value: input.value, stride: cols },
+        input,
+        output,
+        block_scales: input_scales.map(|of_input| [weight.scales, of_input]),
+        workspace: queue.scratch::<u8>(CublasLtGemm::WORKSPACE_BYTES),
+    }
+}
+
+fn quantise_whole_rows(queue: &mut Queue, Input { tokens, rows, .. }: Input) -> (Ptr, Ptr) {
+    let (values, scales) = (queue.scratch::<u8>(tokens * rows.width), queue.scratch::<f32>(tokens));
+    let kernel = Kernel::new("gemm/cublaslt/quantise_whole_rows.cu").with("THREADS", THREADS);
+    let launch = kernel.launch([tokens, 1, 1], THREADS).ptr(rows.start).int(rows.stride).int(rows.width);
+    queue.push(launch.ptr(values).ptr(scales));
+    (values, scales)
+}
+
+/// `scales` are the tokens' and the weight rows'.
+fn finish(tokens: usize, product: Ptr, scales: Option<[Ptr; 2]>, output: Rows, gated: bool) -> Launch {
+    let kernel = Kernel::new("gemm/cublaslt/finish.cu").flag("SCALED", scales.is_some()).flag("GATED", gated);
+    let [of_tokens, of_rows] = scales.unwrap_or_default();
+    let launch = kernel.launch([tokens, output.width.div_ceil(8 * THREADS), 1], THREADS).ptr(product);
+    launch.ptr(of_tokens).ptr(of_rows).ptr(output.start).int(output.stride).int(output.width)
+}
+
+/// A call whose result needs no finishing, so no block follows it.
+fn alone(call: CublasLtGemm) -> Launch {
+    finish(0, Ptr::NULL, None, Rows::packed(Ptr::NULL, 0), false).after(call)
+}
+
+impl From<Rows> for Operand {
+    fn from(rows: Rows) -> Self {
+        Self { start: rows.start, value: Value::Bf16, stride: rows.stride }
+    }
+}

@@ -1,0 +1,61 @@
+//! Launches the persistent TMA kernels of `kernels/gemm/deepgemm`.
+
+use octavo_resolver::{Backend, Card, GemmConfig};
+
+use super::tiled::{Gemm, Operand, STEP_BYTES};
+use crate::driver::Ptr;
+use crate::driver::{Launch, TensorMap};
+use crate::ops::tensor::Weight;
+
+const WARPGROUP: usize = 128;
+/// The tokens that a warp stores.
+const WARP_TOKENS: usize = 16;
+
+/// Gathering in its loads slows a product that is bound by arithmetic by about a tenth. A sorted copy costs less once
+/// the experts are wide enough.
+pub(super) fn wants_sorted_input(choice: GemmConfig, gate_up: Weight) -> bool {
+    choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && gate_up.matrix.rows > 3072
+}
+
+pub(super) fn launch(card: &Card, gemm: &Gemm) -> Launch {
+    let Gemm { tile, input, weight, output, .. } = *gemm;
+    let out_buffers = tile.deepgemm_out_buffers(card);
+    let shared_bytes = tile.deepgemm_shared_bytes(card, out_buffers);
+    let kernel = gemm
+        .kernel("gemm/deepgemm/dense.cu", "gemm/deepgemm/grouped.cu")
+        .flag("GATHERS", gemm.gathers)
+        .with("CLUSTER", tile.cluster)
+        .with("OUT_BUFFERS", out_buffers)
+        .with("SHARED_BYTES", shared_bytes);
+
+    let (token_tiles, column_tiles) = gemm.tiles();
+    let jobs = token_tiles.div_ceil(tile.cluster) * column_tiles;
+    let clusters = if tile.split_k > 1 { jobs } else { jobs.min((card.sms / tile.cluster).max(1)) };
+    let cluster = tile.cluster * tile.split_k;
+
+    let rows_map = |operand: Operand, tile_rows| {
+        byte_map(operand.start, [operand.row_bytes, gemm.tokens.rows()], operand.stride_bytes, tile_rows)
+    };
+    let (row_bytes, rows) = (weight.matrix.row_bytes(), weight.matrix.experts * weight.matrix.rows);
+    kernel
+        .launch([clusters * cluster, 1, 1], threads(card, gemm))
+        .cluster(cluster)
+        .shared(shared_bytes)
+        .tensor_map(rows_map(input, tile.tokens))
+        .tensor_map(byte_map(weight.values, [row_bytes, rows], row_bytes, tile.rows / 2))
+        .tensor_map(rows_map(output, WARP_TOKENS))
+}
+
+/// As `block.cuh` deals out its roles. Roles that trade registers take whole warpgroups.
+fn threads(card: &Card, Gemm { tile, gathers, .. }: &Gemm) -> usize {
+    let math = tile.tokens.div_ceil(64) * WARPGROUP;
+    let trades_registers = (card.has_tensor_memory() || math > WARPGROUP) && tile.rows > 128;
+    let loading = if *gathers || trades_registers { WARPGROUP } else { 64 };
+    let issuing = if trades_registers { WARPGROUP } else { 32 };
+    math + loading + if card.has_tensor_memory() { issuing } else { 0 }
+}
+
+fn byte_map(start: Ptr, shape: [usize; 2], stride: usize, tile_rows: usize) -> TensorMap {
+    let (shape, strides, tile) = (shape.to_vec(), vec![stride], vec![STEP_BYTES, tile_rows]);
+    TensorMap { start, value_bytes: 1, shape, strides, tile, swizzle_bytes: STEP_BYTES, fetches_ahead: true }
+}

@@ -1,0 +1,186 @@
+//! Launches the `latency` back end, whose kernels share `kernels/gemm/latency/mainloop.cuh`.
+
+use octavo_ops::Matrix;
+use octavo_resolver::{Card, GemmConfig, Tile};
+
+use crate::driver::Ptr;
+use crate::driver::{Kernel, Launch, TensorMap};
+use crate::ops::moe::Router;
+use crate::ops::queue::Queue;
+use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
+
+const CLOCKS_A_MICROSECOND: f32 = 1800.0;
+
+/// An RMSNorm that the product takes of its own input.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct InputNorm {
+    pub(crate) weight: Ptr,
+    pub(crate) epsilon: f32,
+}
+
+/// What a dense product can take on for its neighbours.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Fusions {
+    pub(crate) norm: Option<InputNorm>,
+    /// About how long it will wait for its input, which is time to load its weights gently.
+    pub(crate) early_micros: f32,
+}
+
+/// The norm's weights are held in registers, which is room for two rounds of steps.
+pub(crate) fn can_norm_input(tile: Tile, matrix: Matrix) -> bool {
+    let warp_steps = (matrix.row_bytes() / 128).div_ceil(tile.split_k);
+    tile.cluster == 1 && tile.tokens <= 8 && warp_steps * tile.tokens <= 16
+}
+
+#[derive(Clone, Copy)]
+enum Output {
+    Bf16(Rows),
+    F32(Logits),
+}
+
+pub(crate) fn project(queue: &mut Queue, tile: Tile, input: Input, weight: Weight, output: Rows, fusions: Fusions) {
+    queue.push(SkinnyGemm::new(queue.card, tile, weight).dense(input, Output::Bf16(output), fusions));
+}
+
+pub(super) fn logits(queue: &mut Queue, tile: Tile, input: Input, weight: Weight, output: Logits) {
+    queue.push(SkinnyGemm::new(queue.card, tile, weight).dense(input, Output::F32(output), Fusions::default()));
+}
+
+pub(super) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: Weight, down: Weight) -> PartialSum {
+    let inner = queue.scratch_rows(input.tokens, down.matrix.cols);
+    let output = queue.scratch_rows(input.tokens, down.matrix.rows);
+    let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, [gate_up, down]);
+    queue.push(gate_up.dense(input, Output::Bf16(inner), Fusions::default()));
+    queue.push(down.dense(Input { rows: inner, fp8: None, ..input }, Output::Bf16(output), Fusions::default()));
+    PartialSum::whole(output)
+}
+
+pub(super) fn experts(
+    queue: &mut Queue,
+    choice: GemmConfig,
+    input: Input,
+    router: &Router,
+    weights: [Weight; 2],
+) -> PartialSum {
+    let inner = queue.scratch_rows(input.tokens * router.experts_per_token(), weights[1].matrix.cols);
+    if choice.tile.tokens == 1 {
+        by_token(queue, choice, input, router, weights, inner)
+    } else {
+        by_expert(queue, choice, input, router, weights, inner)
+    }
+}
+
+fn by_token(
+    queue: &mut Queue,
+    choice: GemmConfig,
+    input: Input,
+    router: &Router,
+    weights: [Weight; 2],
+    inner: Rows,
+) -> PartialSum {
+    let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
+    let (tokens, experts_per_token) = (input.tokens, router.experts_per_token());
+    let (down, output) =
+        (SkinnyGemm { experts_per_token, ..down }, queue.scratch_rows(tokens, down.weight.matrix.rows));
+    let kernel = router.specialise(gate_up.kernel("gemm/latency/per_token_gate_up.cu"));
+    let launch = gate_up.launch(kernel, [tokens * experts_per_token, gate_up.row_blocks(), 1]).value(router.argument());
+    queue.push(launch.ptr(input.rows.start).int(input.rows.stride).ptr(inner.start));
+
+    let kernel = router.specialise(down.kernel("gemm/latency/per_token_down.cu"));
+    let launch = down.launch(kernel, [tokens, down.row_blocks(), 1]);
+    queue.push(launch.value(router.argument()).ptr(inner.start).ptr(output.start));
+    PartialSum::whole(output)
+}
+
+fn by_expert(
+    queue: &mut Queue,
+    choice: GemmConfig,
+    input: Input,
+    router: &Router,
+    weights: [Weight; 2],
+    inner: Rows,
+) -> PartialSum {
+    let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
+    let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
+    let output = queue.scratch_rows(groups.max_tiles * groups.tile_tokens, down.weight.matrix.rows);
+    for (gemm, from, to) in [(gate_up, input.rows, inner), (down, inner, output)] {
+        let kernel = gemm.kernel("gemm/latency/grouped.cu").with("EXPERTS_PER_TOKEN", routes.experts_per_token);
+        let launch = gemm.launch(kernel, [groups.max_tiles * gemm.row_blocks(), 1, 1]);
+        let launch = launch.ptr(groups.tiles).ptr(groups.pairs).ptr(routes.weights);
+        queue.push(launch.ptr(from.start).int(from.stride).ptr(to.start));
+    }
+    PartialSum { terms: routes.experts_per_token, places: Some(groups.places), ..PartialSum::whole(output) }
+}
+
+/// One product, as `mainloop.cuh` sees it.
+#[derive(Clone, Copy)]
+struct SkinnyGemm {
+    tile: Tile,
+    weight: Weight,
+    gated: bool,
+    /// The experts that one block sums.
+    experts_per_token: usize,
+    uses_tma: bool,
+}
+
+impl SkinnyGemm {
+    fn new(card: &Card, tile: Tile, weight: Weight) -> Self {
+        Self { tile, weight, gated: false, experts_per_token: 1, uses_tma: card.has_clusters() }
+    }
+
+    fn pair(card: &Card, choice: GemmConfig, [gate_up, down]: [Weight; 2]) -> [Self; 2] {
+        [Self { gated: true, ..Self::new(card, choice.tile, gate_up) }, Self::new(card, choice.down_tile, down)]
+    }
+
+    fn dense(self, input: Input, output: Output, fusions: Fusions) -> Launch {
+        let (start, stride, is_f32) = match output {
+            Output::Bf16(rows) => (rows.start, rows.stride, false),
+            Output::F32(logits) => (logits.start, logits.stride, true),
+        };
+        let kernel =
+            self.kernel("gemm/latency/dense.cu").flag("F32_OUT", is_f32).flag("NORMED", fusions.norm.is_some());
+        let grid = [self.row_blocks() * self.tile.cluster, input.tokens.div_ceil(self.tile.tokens), 1];
+        let (launch, norm) = (self.launch(kernel, grid), fusions.norm.unwrap_or_default());
+        let launch = launch.ptr(input.rows.start).int(input.rows.stride).ptr(start).int(stride).int(input.tokens);
+        launch.ptr(norm.weight).float(norm.epsilon).int((fusions.early_micros * CLOCKS_A_MICROSECOND) as usize)
+    }
+
+    fn row_blocks(&self) -> usize {
+        self.weight.matrix.rows.div_ceil(self.tile.rows)
+    }
+
+    fn kernel(&self, file: &'static str) -> Kernel {
+        let (row_tiles, row_warps) = self.tile.latency_warps();
+        Kernel::new(file)
+            .with("FORMAT", self.weight.format_code())
+            .with("N", self.weight.matrix.rows)
+            .with("K", self.weight.matrix.cols)
+            .flag("GATED", self.gated)
+            .with("TOKENS", self.tile.tokens)
+            .with("ROW_TILES", row_tiles)
+            .with("ROW_WARPS", row_warps)
+            .with("SPLIT_K", self.tile.split_k)
+            .with("CLUSTER", self.tile.cluster)
+            .with("SUMMED", self.experts_per_token * self.tile.split_k)
+            .with("STAGES", self.tile.stages)
+            .flag("TMA", self.uses_tma)
+    }
+
+    /// With the first arguments, which are always the weight's.
+    fn launch(&self, kernel: Kernel, grid: [usize; 3]) -> Launch {
+        let (Self { tile, weight: Weight { matrix, values, scales }, experts_per_token, .. }, (row_tiles, row_warps)) =
+            (*self, self.tile.latency_warps());
+        let launch = kernel.launch(grid, 32 * experts_per_token * tile.split_k * row_warps);
+        let launch = launch.shared(tile.latency_shared_bytes(experts_per_token)).cluster(tile.cluster);
+        let map = TensorMap {
+            start: values,
+            value_bytes: 1,
+            shape: vec![matrix.row_bytes(), matrix.experts * matrix.rows],
+            strides: vec![matrix.row_bytes()],
+            tile: vec![128, row_tiles * if self.gated { 8 } else { 16 }],
+            swizzle_bytes: 128,
+            fetches_ahead: false,
+        };
+        if self.uses_tma { launch.tensor_map(map) } else { launch.value([0u64; 16]) }.value([values, scales])
+    }
+}

@@ -1,0 +1,245 @@
+//! Layers as the products of `kernels/gemm/operands.cuh`, which `deepgemm` and `cutlass` both compute.
+
+use bytemuck::{Pod, Zeroable};
+use octavo_resolver::{Backend, GemmConfig, Tile};
+
+use super::{cutlass, deepgemm};
+use crate::driver::Ptr;
+use crate::driver::{Kernel, Launch};
+use crate::ops::moe::{ExpertTiles, Router, Routes};
+use crate::ops::queue::Queue;
+use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows, Weight};
+
+pub(crate) const STEP_BYTES: usize = 128;
+
+pub(crate) fn project(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, output: Rows) {
+    dense(queue, choice, input, weight, Kind::Rows, output.into());
+}
+
+pub(crate) fn logits(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, output: Logits) {
+    dense(queue, choice, input, weight, Kind::Logits, output.into());
+}
+
+pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: [Weight; 2]) -> PartialSum {
+    gated(queue, choice, input, Tokens::All(input.tokens), weights)
+}
+
+pub(crate) fn experts(
+    queue: &mut Queue,
+    choice: GemmConfig,
+    input: Input,
+    router: &Router,
+    weights: [Weight; 2],
+) -> PartialSum {
+    assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
+    let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
+    let gemm = gated(queue, choice, input, Tokens::Sorted(routes, groups), weights);
+    PartialSum { terms: routes.experts_per_token, places: Some(groups.places), ..gemm }
+}
+
+pub(crate) fn quantise(queue: &mut Queue, input: Input) -> Fp8Rows {
+    const THREADS: usize = 128;
+    let Input { tokens, rows, .. } = input;
+    let fp8 = queue.scratch_fp8(tokens, rows.width);
+    let launch = Kernel::new("gemm/quantise.cu").launch([tokens, rows.width.div_ceil(8 * THREADS), 1], THREADS);
+    let launch = launch.ptr(rows.start).int(rows.stride).int(rows.width);
+    queue.push(launch.ptr(fp8.values).ptr(fp8.scales).int(fp8.scale_stride));
+    fp8
+}
+
+/// The input's FP8 copy, if the back end wants one for this weight.
+fn fp8_input(queue: &mut Queue, backend: Backend, input: Input, weight: Weight) -> Option<Fp8Rows> {
+    let wanted = backend.rounds_to_fp8(queue.card, weight.matrix.format);
+    wanted.then(|| input.fp8.unwrap_or_else(|| quantise(queue, input)))
+}
+
+/// A copy of the input with a row for each sorted pair. It lies in the layer's output, which is written only after the
+/// first product has ended.
+fn sort(queue: &mut Queue, input: Fp8Rows, routes: Routes, groups: ExpertTiles, output: Rows) -> Fp8Rows {
+    const TOKENS_A_BLOCK: usize = 4;
+    assert_eq!(input.width, output.width, "the copy then takes little over half of the output's bytes");
+    let sorted = Fp8Rows::at(output.start, Tokens::Sorted(routes, groups).rows(), input.width);
+    let blocks = routes.tokens.div_ceil(TOKENS_A_BLOCK);
+    let launch = Kernel::new("moe/permute.cu").launch([blocks, 1, 1], 32 * TOKENS_A_BLOCK);
+    let launch = launch.ptr(groups.tile_count).ptr(groups.pairs).ptr(groups.places);
+    let launch = launch.int(groups.tile_tokens).int(routes.tokens).int(routes.experts_per_token);
+    let launch = launch.int(input.width).ptr(input.values).ptr(input.scales).int(input.scale_stride);
+    queue.push(launch.ptr(sorted.values).ptr(sorted.scales).int(sorted.scale_stride));
+    sorted
+}
+
+fn dense(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, kind: Kind, output: Operand) {
+    let tokens = Tokens::All(input.tokens);
+    let input = fp8_input(queue, choice.backend, input, weight).map_or(input.rows.into(), Operand::from);
+    Gemm { kind, tile: choice.tile, tokens, input, gathers: false, weight, output }.push(queue, choice.backend);
+}
+
+fn gated(
+    queue: &mut Queue,
+    choice: GemmConfig,
+    input: Input,
+    tokens: Tokens,
+    [gate_up, down]: [Weight; 2],
+) -> PartialSum {
+    let GemmConfig { backend, tile, down_tile } = choice;
+    let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
+    let (input, gathers) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
+        (Tokens::Sorted(routes, groups), Some(fp8)) if deepgemm::wants_sorted_input(choice, gate_up) => {
+            (sort(queue, fp8, routes, groups, output).into(), false)
+        }
+        (_, fp8) => (fp8.map_or(input.rows.into(), Operand::from), matches!(tokens, Tokens::Sorted(..))),
+    };
+    let fp8_inner = input.scales.map(|_| queue.scratch_fp8(tokens.rows(), down.matrix.cols));
+    let inner = fp8_inner.map_or_else(|| queue.scratch_rows(tokens.rows(), down.matrix.cols).into(), Operand::from);
+    let first = Gemm { kind: Kind::Swiglu, tile, tokens, input, gathers, weight: gate_up, output: inner };
+    first.push(queue, backend);
+    let (kind, tile) = (Kind::Rows, down_tile);
+    Gemm { kind, tile, tokens, input: inner, gathers: false, weight: down, output: output.into() }.push(queue, backend);
+    PartialSum { fp8_inner, ..PartialSum::whole(output) }
+}
+
+/// The kernels' `RESULT`.
+#[derive(Clone, Copy)]
+enum Kind {
+    Rows,
+    Logits,
+    Swiglu,
+}
+
+/// The rows of a product's output.
+#[derive(Clone, Copy)]
+pub(crate) enum Tokens {
+    All(usize),
+    Sorted(Routes, ExpertTiles),
+}
+
+impl Tokens {
+    pub(crate) fn rows(&self) -> usize {
+        match self {
+            Self::All(tokens) => *tokens,
+            Self::Sorted(_, groups) => groups.max_tiles * groups.tile_tokens,
+        }
+    }
+}
+
+/// An input or an output, whatever its format.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    pub(crate) start: Ptr,
+    pub(crate) row_bytes: usize,
+    pub(crate) stride_bytes: usize,
+    /// With their stride, for FP8.
+    scales: Option<(Ptr, usize)>,
+}
+
+impl From<Rows> for Operand {
+    fn from(rows: Rows) -> Self {
+        Self { start: rows.start, row_bytes: 2 * rows.width, stride_bytes: 2 * rows.stride, scales: None }
+    }
+}
+
+impl From<Fp8Rows> for Operand {
+    fn from(rows: Fp8Rows) -> Self {
+        let scales = Some((rows.scales, rows.scale_stride));
+        Self { start: rows.values, row_bytes: rows.width, stride_bytes: rows.width, scales }
+    }
+}
+
+impl From<Logits> for Operand {
+    fn from(logits: Logits) -> Self {
+        Self { start: logits.start, row_bytes: 4 * logits.stride, stride_bytes: 4 * logits.stride, scales: None }
+    }
+}
+
+pub(crate) struct Gemm {
+    kind: Kind,
+    pub(crate) tile: Tile,
+    pub(crate) tokens: Tokens,
+    pub(crate) input: Operand,
+    /// Whether the input has a row for each token, while the output has one for each sorted pair.
+    pub(crate) gathers: bool,
+    pub(crate) weight: Weight,
+    pub(crate) output: Operand,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct GemmArgument {
+    input: [Ptr; 2],
+    weight: [Ptr; 2],
+    output: [Ptr; 2],
+    strides: [i32; 4],
+    n: i32,
+    steps: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SortedArgument {
+    tiles_in_use: Ptr,
+    tiles: Ptr,
+    pairs: Ptr,
+    weights: Ptr,
+    max_tiles: i64,
+}
+
+impl Gemm {
+    pub(crate) fn widens(&self) -> bool {
+        self.weight.matrix.format.is_fp8() && self.input.scales.is_none()
+    }
+
+    /// The most tiles of tokens, and the tiles of columns.
+    pub(crate) fn tiles(&self) -> (usize, usize) {
+        (self.tokens.rows().div_ceil(self.tile.tokens), self.weight.matrix.rows.div_ceil(self.tile.rows))
+    }
+
+    /// A back end's kernel for this product. No size is among its constants, so layers share kernels.
+    pub(crate) fn kernel(&self, dense: &'static str, grouped: &'static str) -> Kernel {
+        let kernel = match self.tokens {
+            Tokens::All(_) => Kernel::new(dense),
+            Tokens::Sorted(routes, _) => Kernel::new(grouped).with("EXPERTS_PER_TOKEN", routes.experts_per_token),
+        };
+        kernel
+            .with("FORMAT", self.weight.format_code())
+            .flag("FP8_INPUT", self.input.scales.is_some())
+            .with("RESULT", self.kind as usize)
+            .with("TILE_TOKENS", self.tile.tokens)
+            .with("TILE_ROWS", self.tile.rows)
+            .with("SPLIT_K", self.tile.split_k)
+            .with("STAGES", self.tile.stages)
+    }
+
+    fn push(&self, queue: &mut Queue, backend: Backend) {
+        let launch = match backend {
+            Backend::DeepGemm => deepgemm::launch(queue.card, self),
+            _ => cutlass::launch(self),
+        };
+        queue.push(self.add_arguments(launch));
+    }
+
+    /// The kernels' `Gemm` and `Tokens`.
+    fn add_arguments(&self, launch: Launch) -> Launch {
+        let Self { input, weight, output, .. } = self;
+        let [(input_scales, input_scale_stride), (output_scales, output_scale_stride)] =
+            [input, output].map(|operand| operand.scales.unwrap_or_default());
+        let launch = launch.value(GemmArgument {
+            input: [input.start, input_scales],
+            weight: [weight.values, weight.scales],
+            output: [output.start, output_scales],
+            strides: [input.stride_bytes, input_scale_stride, output.stride_bytes, output_scale_stride]
+                .map(|s| s as i32),
+            n: weight.matrix.rows as i32,
+            steps: (weight.matrix.row_bytes() / STEP_BYTES) as i32,
+        });
+        match self.tokens {
+            Tokens::All(tokens) => launch.int(tokens),
+            Tokens::Sorted(routes, groups) => launch.value(SortedArgument {
+                tiles_in_use: groups.tile_count,
+                tiles: groups.tiles,
+                pairs: groups.pairs,
+                weights: routes.weights,
+                max_tiles: groups.max_tiles as i64,
+            }),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The kernels that work along one token's row: the embedding, and add-and-norm.
+
+use crate::driver::Ptr;
+use crate::driver::{Kernel, Launch};
+use crate::ops::queue::Queue;
+use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, Weight};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AddNorm {
+    pub(crate) tokens: usize,
+    pub(crate) partial: PartialSum,
+    pub(crate) scale: f32,
+    /// With none, this is the plain norm of the partial sum.
+    pub(crate) residual: Option<Rows>,
+    pub(crate) starts_residual: bool,
+    pub(crate) weight: Ptr,
+    pub(crate) epsilon: f32,
+    pub(crate) output: Option<Rows>,
+    pub(crate) fp8_output: Option<Fp8Rows>,
+}
+
+impl AddNorm {
+    pub(crate) fn queue(self, queue: &mut Queue) {
+        // The same threads for any number of tokens, since they decide the order in which squares are summed.
+        queue.push(self.launch(Kernel::new("norm/add_norm.cu"), [self.tokens, 1, 1], 1024));
+    }
+
+    /// Of a kernel that is built on `kernels/norm/row.cuh`, and whose first arguments are `add_norm`'s.
+    pub(crate) fn launch(self, kernel: Kernel, grid: [usize; 3], most_threads: usize) -> Launch {
+        let width = self.partial.rows.width;
+        let chunks = width.div_ceil(8);
+        let threads = chunks.div_ceil(chunks.div_ceil(most_threads)).next_multiple_of(32);
+        let rows = |rows: Option<Rows>| rows.map_or([0; 2], |rows| [rows.start.0, rows.stride as u64]);
+        let fp8 = self.fp8_output.map_or([0; 3], |fp8| [fp8.values.0, fp8.scales.0, fp8.scale_stride as u64]);
+        let kernel = kernel.with("WIDTH", width).with("THREADS", threads).with("TERMS", self.partial.terms);
+        let launch = kernel
+            .launch(grid, threads)
+            .value(rows(Some(self.partial.rows)))
+            .ptr(self.partial.places.unwrap_or(Ptr::NULL))
+            .float(self.scale)
+            .value(rows(self.residual))
+            .int((self.starts_residual || self.residual.is_none()).into());
+        launch.ptr(self.weight).float(self.epsilon).value(rows(self.output)).value(fp8)
+    }
+}
+
+pub(crate) fn embed(queue: &mut Queue, tokens: usize, ids: Ptr, table: Weight, first_id: usize, output: Rows) {
+    let launch = Kernel::new("norm/embed.cu").with("WIDTH", output.width).launch([tokens, 1, 1], 512);
+    queue.push(
+        launch.ptr(table.values).int(first_id).int(table.matrix.rows).ptr(ids).ptr(output.start).int(output.stride),
+    );
+}

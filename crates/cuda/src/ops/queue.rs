@@ -1,0 +1,155 @@
+//! Collects a step's launches, and lends them scratch memory.
+
+use bytemuck::Pod;
+use octavo_resolver::Card;
+
+use crate::driver::Memory;
+use crate::driver::Ptr;
+use crate::driver::{Collective, Launch};
+use crate::error::Result;
+use crate::ops::comm::TpGroup;
+use crate::ops::tensor::{Fp8Rows, Rows};
+
+const ALIGNMENT: usize = 256;
+
+/// How much of a [`Workspace`] some launches use.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct WorkspaceSize {
+    pub(crate) scratch_bytes: usize,
+    pub(crate) table_bytes: usize,
+}
+
+impl WorkspaceSize {
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self {
+            scratch_bytes: self.scratch_bytes.max(other.scratch_bytes),
+            table_bytes: self.table_bytes.max(other.table_bytes),
+        }
+    }
+
+    pub(crate) fn covers(self, other: Self) -> bool {
+        self.scratch_bytes >= other.scratch_bytes && self.table_bytes >= other.table_bytes
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Workspace {
+    pub(crate) size: WorkspaceSize,
+    /// With none, partial sums and logits are taken as whole.
+    pub(crate) group: Option<TpGroup>,
+    tables: Ptr,
+    scratch: Ptr,
+}
+
+impl Workspace {
+    pub(crate) fn new(memory: &mut Memory, size: WorkspaceSize) -> Result<Self> {
+        Ok(Self {
+            size,
+            group: None,
+            tables: memory.allocate(size.table_bytes)?,
+            scratch: memory.allocate(size.scratch_bytes)?,
+        })
+    }
+}
+
+pub(crate) struct Queue<'a> {
+    pub(crate) card: &'a Card,
+    pub(crate) launches: Vec<Launch>,
+    /// To be copied to [`Self::tables_start`] before the launches run.
+    pub(crate) tables: Vec<u8>,
+    /// How many of the launches use the ranks' inboxes.
+    pub(crate) exchanges: usize,
+    table_spans: Vec<std::ops::Range<usize>>,
+    workspace: Workspace,
+    scratch_used: usize,
+    scratch_peak: usize,
+}
+
+impl<'a> Queue<'a> {
+    pub(crate) fn new(card: &'a Card, workspace: Workspace) -> Self {
+        Self {
+            card,
+            launches: Vec::new(),
+            tables: Vec::new(),
+            exchanges: 0,
+            table_spans: Vec::new(),
+            workspace,
+            scratch_used: 0,
+            scratch_peak: 0,
+        }
+    }
+
+    pub(crate) fn push(&mut self, launch: Launch) {
+        self.launches.push(launch);
+    }
+
+    /// Queues a call to NCCL on the last launch's result.
+    pub(crate) fn follow_with(&mut self, collective: Collective) {
+        self.launches.last_mut().expect("a collective follows the launch that feeds it").then = Some(collective);
+    }
+
+    pub(crate) fn group(&self) -> Option<TpGroup> {
+        self.workspace.group
+    }
+
+    pub(crate) fn needs(&self) -> WorkspaceSize {
+        WorkspaceSize { scratch_bytes: self.scratch_peak, table_bytes: self.tables.len() }
+    }
+
+    /// Uninitialised memory, which lasts to the end of the enclosing [`Self::scope`].
+    pub(crate) fn scratch<T>(&mut self, count: usize) -> Ptr {
+        let start = self.workspace.scratch.add_bytes(self.scratch_used);
+        self.scratch_used += (count * size_of::<T>()).next_multiple_of(ALIGNMENT);
+        self.scratch_peak = self.scratch_peak.max(self.scratch_used);
+        start
+    }
+
+    pub(crate) fn scratch_rows(&mut self, tokens: usize, width: usize) -> Rows {
+        Rows::packed(self.scratch::<u16>(tokens * width), width)
+    }
+
+    pub(crate) fn scratch_fp8(&mut self, tokens: usize, width: usize) -> Fp8Rows {
+        Fp8Rows::at(self.scratch::<u8>(Fp8Rows::bytes(tokens, width)), tokens, width)
+    }
+
+    /// Later launches reuse the scratch memory that `work` takes.
+    pub(crate) fn scope<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        let mark = self.scratch_mark();
+        let result = work(self);
+        self.release_scratch(mark);
+        result
+    }
+
+    /// The two ends of a scope, for a caller that cannot lend the queue to a closure.
+    pub(crate) fn scratch_mark(&self) -> usize {
+        self.scratch_used
+    }
+
+    pub(crate) fn release_scratch(&mut self, mark: usize) {
+        self.scratch_used = mark;
+    }
+
+    pub(crate) fn tables_start(&self) -> Ptr {
+        self.workspace.tables
+    }
+
+    /// A copy of `values` that is on the device before any launch starts. Not for launches that go into a graph.
+    pub(crate) fn table<T: Pod>(&mut self, values: &[T]) -> Ptr {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        // Every layer asks for the same tables.
+        let equal = self.table_spans.iter().find(|&span| self.tables[span.clone()] == *bytes);
+        match equal {
+            Some(span) => self.workspace.tables.add_bytes(span.start),
+            None => self.new_table(values),
+        }
+    }
+
+    /// Never shared with an earlier table, so that its address does not depend on the values.
+    pub(crate) fn new_table<T: Pod>(&mut self, values: &[T]) -> Ptr {
+        let start = self.tables.len();
+        self.tables.extend_from_slice(bytemuck::cast_slice(values));
+        self.table_spans.push(start..self.tables.len());
+        self.tables.resize(self.tables.len().next_multiple_of(16), 0);
+        self.workspace.tables.add_bytes(start)
+    }
+}

@@ -1,0 +1,170 @@
+//! What the device keeps for each running sequence, and the kernels of `kernels/step/` that read and advance it.
+
+use bytemuck::{Pod, Zeroable};
+use octavo_ops::Rope;
+use octavo_protocol::{Admission, Capacity};
+
+use crate::driver::Kernel;
+use crate::driver::Memory;
+use crate::driver::Ptr;
+use crate::driver::Stream;
+use crate::error::Result;
+use crate::ops::batch::{Batch, Chunk, PAGE_TOKENS};
+use crate::ops::queue::Queue;
+use crate::ops::sampling::{Adjustment, SlotTables};
+use crate::ops::tensor::Rows;
+
+pub(crate) const MAX_DRAFTS: usize = 3;
+const THREADS: usize = 128;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Slot {
+    /// Of the first of `tokens`.
+    pub(crate) position: i32,
+    /// The token sampled last, then its drafts.
+    pub(crate) tokens: [i32; 1 + MAX_DRAFTS],
+}
+
+/// The arrays of a [`Batch`], which every pass fills anew, and what they are worked out from.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Arrays {
+    token_ids: Ptr,
+    next_ids: Ptr,
+    positions: Ptr,
+    slots: Ptr,
+    cache_rows: Ptr,
+    rotations: Ptr,
+    block_tables: Ptr,
+    frequencies: Ptr,
+}
+
+pub(crate) struct Slots {
+    pub(crate) sequences: SlotTables,
+    arrays: Arrays,
+    vocabulary: usize,
+    table_stride: usize,
+    rotary_pairs: usize,
+    rotary_gain: f32,
+}
+
+impl Slots {
+    pub(crate) fn new(memory: &mut Memory, capacity: &Capacity, rope: &Rope) -> Result<Self> {
+        let Capacity { max_num_seqs: slots, step_tokens, vocabulary, .. } = *capacity;
+        let (adjustment_stride, mask_stride) = (vocabulary.next_multiple_of(4), vocabulary.div_ceil(32));
+        let (table_stride, rotary_pairs) = (capacity.pages_for(capacity.context_tokens), rope.frequencies.len());
+        let sequences = SlotTables {
+            slots: memory.zeroed(slots * size_of::<Slot>())?,
+            adjustments: memory.zeroed(slots * adjustment_stride * size_of::<Adjustment>())?,
+            masks: memory.zeroed(slots * mask_stride * size_of::<u32>())?,
+            adjustment_stride: adjustment_stride as i32,
+            mask_stride: mask_stride as i32,
+        };
+        let mut words = |count: usize| memory.zeroed(count * size_of::<i32>());
+        let arrays = Arrays {
+            token_ids: words(step_tokens)?,
+            next_ids: words(step_tokens)?,
+            positions: words(step_tokens)?,
+            slots: words(step_tokens)?,
+            cache_rows: words(step_tokens)?,
+            rotations: words(step_tokens * rotary_pairs * 2)?,
+            block_tables: words(slots * table_stride)?,
+            frequencies: memory.upload(&rope.frequencies)?,
+        };
+        Ok(Self { sequences, arrays, vocabulary, table_stride, rotary_pairs, rotary_gain: rope.gain })
+    }
+
+    pub(crate) fn adjustments(&self, slot: usize) -> Ptr {
+        self.sequences.adjustments.add::<Adjustment>(slot * self.sequences.adjustment_stride as usize)
+    }
+
+    pub(crate) fn write_adjustments(&self, stream: &Stream, admission: &Admission) -> Result<()> {
+        stream.write(self.adjustments(admission.slot), &Adjustment::table(admission, self.vocabulary))
+    }
+
+    pub(crate) fn write_mask(&self, stream: &Stream, slot: usize, mask: &[u32]) -> Result<()> {
+        let words = self.sequences.mask_stride as usize;
+        stream.write(self.sequences.masks.add::<u32>(slot * words), &mask[..words])
+    }
+
+    /// Sets the entries of a slot's page table from `first` on.
+    pub(crate) fn write_pages(&self, stream: &Stream, slot: usize, first: usize, pages: &[u32]) -> Result<()> {
+        assert!(first + pages.len() <= self.table_stride, "a page table holds no more than the context");
+        stream.write(self.arrays.block_tables.add::<u32>(slot * self.table_stride + first), pages)
+    }
+
+    /// Fills the batch from one `BatchRow` for each of its rows.
+    pub(crate) fn begin_pass(&self, queue: &mut Queue, entries: Ptr, decodes: usize, chunks: &[Chunk]) -> Batch {
+        let tokens = decodes + chunks.iter().map(|chunk| chunk.tokens).sum::<usize>();
+        let kernel = Kernel::new("step/begin_pass.cu").with("PAGE_TOKENS", PAGE_TOKENS);
+        let launch = kernel.launch([tokens.div_ceil(THREADS / 32), 1, 1], THREADS);
+        let launch = launch.ptr(entries).ptr(self.sequences.slots).value(self.arrays).int(tokens);
+        queue.push(launch.int(self.table_stride).int(self.rotary_pairs).float(self.rotary_gain));
+        let Arrays { token_ids, positions, slots, cache_rows, rotations, block_tables, .. } = self.arrays;
+        let (chunks, table_stride) = (chunks.to_vec(), self.table_stride);
+        Batch {
+            tokens,
+            decodes,
+            chunks,
+            token_ids,
+            positions,
+            slots,
+            cache_rows,
+            rotations,
+            block_tables,
+            table_stride,
+        }
+    }
+
+    /// The same rows, each with the token that follows its own: what the draft layer runs on.
+    pub(crate) fn shifted(&self, batch: Batch) -> Batch {
+        Batch { token_ids: self.arrays.next_ids, ..batch }
+    }
+
+    /// Moves each `SampledSequence`'s slot on, and writes each draw's outcome to `sampled`. Gives `int [sequences]`: the row of the
+    /// batch that each turn's last token came from.
+    pub(crate) fn accept_tokens(
+        &self,
+        queue: &mut Queue,
+        sequences: Ptr,
+        count: usize,
+        drawn: Samples,
+        sampled: Ptr,
+    ) -> Ptr {
+        let SlotTables { slots, adjustments, adjustment_stride, .. } = self.sequences;
+        let last_rows = queue.scratch::<i32>(count);
+        let launch = Kernel::new("step/accept_tokens.cu").launch([count.div_ceil(THREADS), 1, 1], THREADS);
+        let launch = launch.ptr(sequences).int(count).ptr(drawn.draws).ptr(drawn.winners).ptr(slots).ptr(adjustments);
+        queue.push(launch.value(adjustment_stride).ptr(sampled).ptr(self.arrays.next_ids).ptr(last_rows));
+        last_rows
+    }
+
+    pub(crate) fn keep_drafts(&self, queue: &mut Queue, drawn: Samples, count: usize) {
+        let launch = Kernel::new("step/keep_drafts.cu").launch([count.div_ceil(THREADS), 1, 1], THREADS);
+        queue.push(launch.ptr(drawn.draws).int(count).ptr(drawn.winners).ptr(self.sequences.slots));
+    }
+}
+
+/// A list of `SampleParams`s, and the key of the token that each has drawn.
+#[derive(Clone, Copy)]
+pub(crate) struct Samples {
+    pub(crate) draws: Ptr,
+    pub(crate) winners: Ptr,
+}
+
+/// Copies the listed `rows`, or else the first ones.
+pub(crate) fn gather_rows(queue: &mut Queue, from: Rows, rows: Option<Ptr>, to: Rows, count: usize) {
+    const VALUES_A_LOAD: usize = 8;
+    let launch = Kernel::new("step/gather_rows.cu").launch([count, 1, 1], 512);
+    let launch = launch.ptr(from.start).int(from.stride / VALUES_A_LOAD).ptr(rows.unwrap_or(Ptr::NULL));
+    queue.push(launch.ptr(to.start).int(to.stride / VALUES_A_LOAD).int(from.width.div_ceil(VALUES_A_LOAD)));
+}
+
+/// Puts the copy of the queue's tables, from the pinned `inbox`, ahead of all its launches.
+pub(crate) fn fetch_tables(queue: &mut Queue, inbox: Ptr) {
+    let loads = queue.tables.len() / 16;
+    let launch = Kernel::new("step/fetch_tables.cu").launch([loads.div_ceil(THREADS), 1, 1], THREADS).in_order();
+    let launch = launch.ptr(inbox).ptr(queue.tables_start()).int(loads);
+    queue.launches.insert(0, launch);
+}

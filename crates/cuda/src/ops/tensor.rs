@@ -1,0 +1,108 @@
+//! Views of device memory. They own nothing; `Memory` does.
+
+use octavo_ops::{Format, Matrix, SCALE_BLOCK};
+
+use crate::driver::Ptr;
+
+/// bf16 activations, a row for each token. Rows start on 16-byte boundaries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Rows {
+    pub(crate) start: Ptr,
+    pub(crate) width: usize,
+    /// In values.
+    pub(crate) stride: usize,
+}
+
+impl Rows {
+    pub(crate) fn packed(start: Ptr, width: usize) -> Self {
+        Self { start, width, stride: width }
+    }
+
+    pub(crate) fn columns(self, first: usize, width: usize) -> Self {
+        Self { start: self.start.add::<u16>(first), width, ..self }
+    }
+
+    pub(crate) fn skip(self, rows: usize) -> Self {
+        Self { start: self.start.add::<u16>(rows * self.stride), ..self }
+    }
+}
+
+/// Activations rounded to E4M3, with a scale for each token's 128 columns.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Fp8Rows {
+    /// `[tokens, width]`.
+    pub(crate) values: Ptr,
+    /// f32 `[width / 128, scale_stride]`: token-minor, so that a tile's scales lie together.
+    pub(crate) scales: Ptr,
+    pub(crate) width: usize,
+    /// The tokens, rounded up to a multiple of four.
+    pub(crate) scale_stride: usize,
+}
+
+impl Fp8Rows {
+    pub(crate) fn bytes(tokens: usize, width: usize) -> usize {
+        tokens.next_multiple_of(4) * (width + width / SCALE_BLOCK * size_of::<f32>())
+    }
+
+    /// Lays out [`Self::bytes`] bytes at `start`.
+    pub(crate) fn at(start: Ptr, tokens: usize, width: usize) -> Self {
+        let scale_stride = tokens.next_multiple_of(4);
+        Self { values: start, scales: start.add_bytes(scale_stride * width), width, scale_stride }
+    }
+}
+
+/// A product's input. The producer adds the FP8 copy when it knows that the product wants one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Input {
+    pub(crate) tokens: usize,
+    pub(crate) rows: Rows,
+    pub(crate) fp8: Option<Fp8Rows>,
+}
+
+/// f32 results, a row for each token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Logits {
+    pub(crate) start: Ptr,
+    /// In values; a multiple of four, and at least the weight's rows.
+    pub(crate) stride: usize,
+}
+
+/// A rank's partial sum, left as terms that "add and norm" adds in order.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PartialSum {
+    pub(crate) rows: Rows,
+    /// For each token.
+    pub(crate) terms: usize,
+    /// `int [tokens, terms]`: each term's row, or -1 for none. When absent, the row is `token * terms + term`.
+    pub(crate) places: Option<Ptr>,
+    /// The SwiGLU result that each row was computed from, times its routing weight, if that was rounded to FP8.
+    pub(crate) fp8_inner: Option<Fp8Rows>,
+    /// The same, if it was stored as bf16 before any rounding to FP8.
+    pub(crate) bf16_inner: Option<Rows>,
+}
+
+impl PartialSum {
+    pub(crate) fn whole(rows: Rows) -> Self {
+        Self { rows, terms: 1, places: None, fp8_inner: None, bf16_inner: None }
+    }
+}
+
+/// A matrix on the device: bf16, or FP8 with its scales.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Weight {
+    pub(crate) matrix: Matrix,
+    pub(crate) values: Ptr,
+    pub(crate) scales: Ptr,
+}
+
+impl Weight {
+    /// The value of `FORMAT` in `kernels/common/formats.cuh`.
+    pub(crate) fn format_code(&self) -> usize {
+        match self.matrix.format {
+            Format::Fp8Block => 0,
+            Format::Fp8Row => 1,
+            Format::Bf16 => 2,
+            Format::F16 | Format::F32 => unreachable!("other formats become bf16 as they load"),
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The launches of one step: fill the batch, run the model, score, draw, accept, and draft.
+
+use std::ops::Range;
+
+use octavo_ops::Program;
+use octavo_protocol::Capacity;
+use octavo_resolver::LM_HEAD_TOKENS;
+
+use super::input_batch::{InputBatch, LogitRowTables, Tables};
+use crate::driver::Memory;
+use crate::driver::Ptr;
+use crate::error::Result;
+use crate::lower::LoweredModel;
+use crate::ops::batch::Batch;
+use crate::ops::queue::Queue;
+use crate::ops::sampling::{LogprobsQuery, LogprobsReport, SampleParams, Sampler};
+use crate::ops::step::{Samples, Slots, fetch_tables, gather_rows};
+use crate::ops::tensor::{Logits, Rows};
+
+/// The pinned memory through which one step in flight talks to the host.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Addresses {
+    /// The queue's tables.
+    pub(super) inbox: Ptr,
+    /// `int [draws]`.
+    pub(super) sampled: Ptr,
+    /// `LogprobsReport [draws + scored]`.
+    pub(super) reports: Ptr,
+}
+
+pub(super) struct ModelRunner {
+    pub(super) model: LoweredModel,
+    pub(super) slots: Slots,
+    vocabulary: usize,
+    head_scale: f32,
+}
+
+impl ModelRunner {
+    pub(super) fn new(
+        memory: &mut Memory,
+        program: &Program,
+        model: LoweredModel,
+        capacity: &Capacity,
+    ) -> Result<Self> {
+        let slots = Slots::new(memory, capacity, &program.rope)?;
+        Ok(Self { model, slots, vocabulary: program.vocabulary, head_scale: program.head.scale })
+    }
+
+    /// Fills an empty queue.
+    pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, drafts: usize, host: Addresses) {
+        let tables = inputs.place(queue, drafts);
+        let batch = self.slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
+        once_settled(queue, |queue| self.model.forward(queue, &batch));
+        self.score(queue, inputs.scored.len(), tables.scored, host.reports.add::<LogprobsReport>(inputs.drawing.len()));
+        let last_rows = (!inputs.sequences.is_empty()).then(|| self.sample(queue, inputs, &tables, host));
+        if drafts > 0 {
+            self.run_draft_layer(queue, batch);
+            if let Some(last_rows) = last_rows {
+                self.draft(queue, inputs.sequences.len(), last_rows, &tables);
+            }
+        }
+        fetch_tables(queue, host.inbox);
+    }
+
+    fn score(&self, queue: &mut Queue, count: usize, logit_rows: LogitRowTables, reports: Ptr) {
+        self.with_logits(queue, self.model.hidden(), Some(logit_rows.rows), count, |queue, sampler, first| {
+            sampler.report(
+                queue,
+                logit_rows.queries.add::<LogprobsQuery>(first),
+                Ptr::NULL,
+                reports.add::<LogprobsReport>(first),
+            );
+        });
+    }
+
+    /// Gives the row of the batch that each turn's last token came from.
+    fn sample(&self, queue: &mut Queue, inputs: &InputBatch, tables: &Tables, host: Addresses) -> Ptr {
+        let (count, LogitRowTables { rows, queries }) = (inputs.drawing.len(), tables.drawing);
+        let drawn = Samples { draws: tables.draws, winners: queue.scratch::<u64>(count) };
+        let rows = inputs.has_prefill.then_some(rows);
+        self.with_logits(queue, self.model.hidden(), rows, count, |queue, sampler, first| {
+            let winners = drawn.winners.add::<u64>(first);
+            sampler.draw(queue, drawn.draws.add::<SampleParams>(first), self.slots.sequences, winners);
+            sampler.report(
+                queue,
+                queries.add::<LogprobsQuery>(first),
+                winners,
+                host.reports.add::<LogprobsReport>(first),
+            );
+        });
+        self.slots.accept_tokens(queue, tables.sequences, inputs.sequences.len(), drawn, host.sampled)
+    }
+
+    /// Runs on prefills too, since it fills the layer's own KV.
+    fn run_draft_layer(&self, queue: &mut Queue, batch: Batch) {
+        once_settled(queue, |queue| self.model.draft(queue, &self.slots.shifted(batch)));
+    }
+
+    /// Draws each turn's first draft from the pass that has just run, and every further one from a pass of its own.
+    /// A draft gets the noise that its position's real token will get, so the two agree as often as they can.
+    fn draft(&self, queue: &mut Queue, sequences: usize, last_rows: Ptr, tables: &Tables) {
+        let (hidden, winners) = (self.model.hidden(), queue.scratch::<u64>(sequences));
+        let draw_from = |queue: &mut Queue, hidden: Rows, draws: Ptr| {
+            self.with_logits(queue, hidden, None, sequences, |queue, sampler, first| {
+                sampler.draw(queue, draws.add::<SampleParams>(first), self.slots.sequences, winners.add::<u64>(first));
+            });
+            self.slots.keep_drafts(queue, Samples { draws, winners }, sequences);
+        };
+        let latest = queue.scratch_rows(sequences, hidden.width);
+        gather_rows(queue, hidden, Some(last_rows), latest, sequences);
+        draw_from(queue, latest, tables.draft_draws[0]);
+        if !tables.draft_entries.is_empty() {
+            gather_rows(queue, latest, None, hidden, sequences);
+        }
+        for (&entries, &draws) in tables.draft_entries.iter().zip(&tables.draft_draws[1..]) {
+            let batch = self.slots.begin_pass(queue, entries, sequences, &[]);
+            self.run_draft_layer(queue, batch);
+            draw_from(queue, hidden, draws);
+        }
+    }
+
+    /// Runs the head on the listed `rows` of `hidden`, or else on its first ones, a bounded number at a time.
+    /// `work` gets each group's logits and the index of its first row.
+    fn with_logits(
+        &self,
+        queue: &mut Queue,
+        hidden: Rows,
+        rows: Option<Ptr>,
+        count: usize,
+        work: impl Fn(&mut Queue, Sampler, usize),
+    ) {
+        for group in (0..count).step_by(LM_HEAD_TOKENS).map(|first| first..count.min(first + LM_HEAD_TOKENS)) {
+            queue.scope(|queue| {
+                let (input, stride) = (select(queue, hidden, rows, &group), self.vocabulary.next_multiple_of(4));
+                let logits = Logits { start: queue.scratch::<f32>(group.len() * stride), stride };
+                let ranks = queue.group();
+                let own = ranks.map_or(logits, |ranks| ranks.own_logits(queue, group.len()));
+                self.model.logits(queue, input, group.len(), own);
+                if let Some(ranks) = ranks {
+                    ranks.gather_logits(queue, own, group.len(), logits);
+                }
+                work(queue, Sampler::new(logits, group.len(), self.vocabulary, self.head_scale), group.start);
+            });
+        }
+    }
+}
+
+fn select(queue: &mut Queue, hidden: Rows, rows: Option<Ptr>, group: &Range<usize>) -> Rows {
+    let Some(rows) = rows else { return hidden.skip(group.start) };
+    let gathered = queue.scratch_rows(group.len(), hidden.width);
+    gather_rows(queue, hidden, Some(rows.add::<i32>(group.start)), gathered, group.len());
+    gathered
+}
+
+/// Starts a pass only when all earlier launches have ended, since its kernels read the batch ahead of their inputs.
+fn once_settled(queue: &mut Queue, pass: impl FnOnce(&mut Queue)) {
+    let first = queue.launches.len();
+    queue.scope(pass);
+    queue.launches[first].pdl = false;
+}

@@ -1,0 +1,69 @@
+//! Where a step's time goes, on random weights.
+//!
+//! Kernels overlap, so a launch is charged what it adds to a graph of all the launches before it.
+
+use std::time::Duration;
+
+use octavo_ops::Program;
+use octavo_resolver::{Card, Plan};
+
+use super::random_step::{RandomStep, StepShape};
+use crate::driver::Gpu;
+use crate::driver::{Kernel, Launch};
+use crate::error::Result;
+use crate::verify::Harness;
+
+/// How many of the last layers the breakdown averages.
+const LAYERS: usize = 4;
+
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Profile {
+    /// From token ids to logits.
+    pub total: Duration,
+    /// Each launch of one layer, in microseconds. Noise can make a small one negative.
+    pub layer: Vec<(String, f64)>,
+}
+
+pub struct Profiler(Harness);
+
+impl Profiler {
+    pub fn open(device: usize) -> Result<Self> {
+        Harness::new(Gpu::open(device)?).map(Self)
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.0.gpu.card
+    }
+
+    pub fn profile(&mut self, program: &Program, plan: &Plan, shape: StepShape) -> Result<Profile> {
+        let staged = self.0.stage(&|fixture| RandomStep::new(fixture, program, plan, shape), 0)?;
+        let (bench, launches) = (&self.0, &staged.launches);
+        let names: Vec<_> = launches.iter().map(name).collect();
+
+        // A layer ends with an add-and-norm, and a model's last layers are alike.
+        let end = launches.iter().rposition(|launch| launch.kernel.entry() == "add_norm").map_or(0, |last| last + 1);
+        let repeats = |&length: &usize| names[end - length..end] == names[end - 2 * length..end - length];
+        let length = (2..=end / 2).find(repeats).unwrap_or(end);
+        let layers = LAYERS.min(program.kv_caches.len() / 2).max(1);
+        let first = end - layers * length;
+        // One more layer fills the pipeline before them.
+        let time_to =
+            |end: usize| Ok(1e6 * bench.time_launches(&launches[first.saturating_sub(length)..end])?.as_secs_f64());
+        let times = (first..=end).map(time_to).collect::<Result<Vec<_>>>()?;
+        let added =
+            |index: usize| (index..layers * length).step_by(length).map(|at| times[at + 1] - times[at]).sum::<f64>();
+        let layer = (0..length).map(|index| (names[first + index].clone(), added(index) / layers as f64)).collect();
+        Ok(Profile { total: bench.time_launches(launches)?, layer })
+    }
+}
+
+fn name(launch: &Launch) -> String {
+    let Kernel { file, constants } = &launch.kernel;
+    let constant = |name| constants.iter().find(|constant| constant.0 == name).map(|constant| constant.1);
+    if let Some(product) = &launch.first {
+        return format!("cublaslt {}x{}", product.shape[0], product.shape[2]);
+    }
+    let file = file.trim_end_matches(".cu");
+    constant("N").zip(constant("K")).map_or(file.into(), |(rows, cols)| format!("{file} {rows}x{cols}"))
+}

@@ -1,0 +1,67 @@
+//! One step of a model on random weights and a random cache, for timing.
+
+use octavo_ops::{Op, Program, VectorId};
+use octavo_resolver::{LM_HEAD_TOKENS, Plan};
+
+use crate::error::Result;
+use crate::lower::{DeviceWeights, LoweredModel};
+use crate::ops::batch::Batch;
+use crate::ops::queue::Queue;
+use crate::ops::tensor::Logits;
+use crate::verify::{Fixture, Sequence};
+
+/// Sequences that each add `tokens` to a context; one token each makes a decode step.
+#[derive(Clone, Copy, Debug)]
+pub struct StepShape {
+    pub sequences: usize,
+    pub tokens: usize,
+    pub context: usize,
+}
+
+pub(crate) struct RandomStep {
+    model: LoweredModel,
+    batch: Batch,
+}
+
+impl RandomStep {
+    /// Queues the step, from token ids to logits.
+    pub(crate) fn new(fixture: &mut Fixture, program: &Program, plan: &Plan, shape: StepShape) -> Result<Self> {
+        let sequences = vec![Sequence { start: shape.context, tokens: shape.tokens }; shape.sequences];
+        let (decodes, chunks) = sequences.split_at(if shape.tokens == 1 { shape.sequences } else { 0 });
+        let (mut batch, tables) = fixture.batch(decodes, 0, chunks, &program.rope)?;
+        let vocabulary = program.matrix(program.head.weight).rows;
+        let ids: Vec<_> = (0..batch.tokens).map(|_| fixture.rng.u32(..vocabulary as u32)).collect();
+        batch.token_ids = fixture.upload(&ids)?;
+
+        let weights = random_weights(fixture, program)?;
+        let mut model = LoweredModel::new(&mut fixture.memory, program, weights, plan, batch.tokens)?;
+        let pages = tables.iter().map(Vec::len).sum();
+        let cache = |token_bytes| fixture.random_cache(pages, token_bytes, plan.fp8_kv_cache);
+        model.kv_caches = model.token_bytes().into_iter().map(cache).collect::<Result<_>>()?;
+        fixture.queue.launches.append(&mut model.finishing);
+        fixture.end_setup();
+
+        model.forward(&mut fixture.queue, &batch);
+        let (rows, stride) = (shape.sequences.min(LM_HEAD_TOKENS), vocabulary.next_multiple_of(4));
+        let logits = Logits { start: fixture.queue.scratch::<f32>(rows * stride), stride };
+        model.logits(&mut fixture.queue, model.hidden(), rows, logits);
+        Ok(Self { model, batch })
+    }
+
+    /// Queues the same step's layers under another plan.
+    pub(crate) fn requeue(&mut self, queue: &mut Queue, plan: Plan) {
+        self.model.plan = plan;
+        self.model.forward(queue, &self.batch);
+    }
+}
+
+/// Small routing biases spread the tokens over the experts.
+fn random_weights(fixture: &mut Fixture, program: &Program) -> Result<DeviceWeights> {
+    let matrices = program.matrices.iter().map(|&matrix| fixture.random_weight(DeviceWeights::on_device(matrix)));
+    let matrices = matrices.collect::<Result<_>>()?;
+    let is_bias = |id| program.all_ops().any(|op| matches!(op, Op::Experts(op) if op.bias == Some(VectorId(id))));
+    let vector = |(id, &length): (usize, &usize)| {
+        if is_bias(id) { fixture.random_floats(length, 0.002) } else { fixture.random_norm_weight(length) }
+    };
+    Ok(DeviceWeights::from_parts(matrices, program.vectors.iter().enumerate().map(vector).collect::<Result<_>>()?))
+}

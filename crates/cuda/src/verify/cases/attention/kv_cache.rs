@@ -1,0 +1,152 @@
+//! A step's sequences and their cache: filled with random tokens, and read back.
+
+use half::bf16;
+use octavo_ops::Rope;
+use octavo_ops::reference::{decode_e4m3, encode_e4m3};
+use rayon::prelude::*;
+
+use super::judge::Setting;
+use crate::error::{Error, Result};
+use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
+use crate::ops::tensor::Rows;
+use crate::verify::{Fixture, Readback, Sequence, row_error, sampled_rows};
+
+#[derive(Clone, Copy)]
+pub(super) struct Plane {
+    pub(super) width: usize,
+    pub(super) fp8: bool,
+}
+
+impl Plane {
+    /// Of a stored row. An FP8 value counts as right if it is the nearest to one within bf16's error of the exact.
+    pub(super) fn error(self, stored: &[f32], exact: &[f32]) -> f32 {
+        let excused = |(&stored, &exact): (&f32, &f32)| {
+            let slack = exact.abs() / 64.0 + 1e-4;
+            let [low, high] = [exact - slack, exact + slack].map(|near| decode_e4m3(encode_e4m3(near)));
+            if self.fp8 && (low..=high).contains(&stored) { exact } else { stored }
+        };
+        row_error(&Vec::from_iter(stored.iter().zip(exact).map(excused)), exact)
+    }
+
+    fn token_bytes(self) -> usize {
+        if self.fp8 { self.width } else { 2 * self.width }
+    }
+
+    fn get(self, plane: &[u8], place: usize) -> f32 {
+        if self.fp8 { decode_e4m3(plane[place]) } else { bf16::from_le_bytes(plane.as_chunks().0[place]).to_f32() }
+    }
+
+    fn set(self, plane: &mut [u8], place: usize, value: f32) {
+        match self.fp8 {
+            true => plane[place] = encode_e4m3(value),
+            false => plane.as_chunks_mut().0[place] = bf16::from_f32(value).to_le_bytes(),
+        }
+    }
+}
+
+pub(super) struct Token {
+    pub(super) row: usize,
+    pub(super) position: usize,
+}
+
+/// A step's sequences, by slot, and their cache.
+pub(super) struct Stage {
+    pub(super) sequences: Vec<Sequence>,
+    tables: Vec<Vec<i32>>,
+    padding_rows: std::ops::Range<usize>,
+    pub(super) planes: Vec<Plane>,
+    pub(super) cache: KvCache,
+    pub(super) rope: Rope,
+    thorough: bool,
+}
+
+impl Stage {
+    pub(super) fn new(
+        fixture: &mut Fixture,
+        setting: &Setting,
+        rotated: usize,
+        planes: Vec<Plane>,
+    ) -> Result<(Batch, Self)> {
+        let Setting { step, thorough, .. } = setting;
+        let frequencies = (0..rotated / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotated as f32)).collect();
+        let rope = Rope { frequencies, gain: 1.0 };
+        let (batch, tables) = fixture.batch(&step.decodes, step.padding, &step.chunks, &rope)?;
+        let sequences = [&step.decodes[..], &step.chunks].concat();
+        let (pages, token_bytes) = (tables.iter().map(Vec::len).sum::<usize>().max(1), token_bytes(&planes));
+        let cache = if *thorough {
+            // These bytes are NaN in either format.
+            let mut bytes = vec![0xff; pages * PAGE_TOKENS * token_bytes];
+            for (sequence, table) in sequences.iter().zip(&tables) {
+                for (position, index) in (0..sequence.start).flat_map(|at| (0..planes.len()).map(move |it| (at, it))) {
+                    let plane = &mut bytes[plane_start(&planes, table[position / PAGE_TOKENS], index)..];
+                    for place in places(planes[index].width, position % PAGE_TOKENS) {
+                        planes[index].set(plane, place, 3.4 * (fixture.rng.f32() - 0.5));
+                    }
+                }
+            }
+            KvCache { start: fixture.upload(&bytes)?, pages }
+        } else {
+            fixture.random_cache(pages, token_bytes, planes[0].fp8)?
+        };
+        let padding_rows = batch.decodes - step.padding..batch.decodes;
+        Ok((batch, Self { sequences, tables, padding_rows, planes, cache, rope, thorough: *thorough }))
+    }
+
+    pub(super) fn context_bytes(&self) -> usize {
+        token_bytes(&self.planes) * self.sequences.iter().map(|it| it.start + it.tokens).sum::<usize>()
+    }
+
+    /// The worst that `error` finds in some tokens of some slots.
+    pub(super) fn judge(
+        &self,
+        reader: &Readback,
+        output: Rows,
+        error: impl Fn(usize, &[Token]) -> Result<f32>,
+    ) -> Result<f32> {
+        for row in self.padding_rows.clone() {
+            if !reader.row(output, row)?.iter().all(|value| value.is_finite()) {
+                return Err(Error::Wrong(format!("padding row {row} is not finite")));
+            }
+        }
+        let (slots, tokens) = if self.thorough { (8, 10) } else { (3, 3) };
+        let slots = if self.sequences.is_empty() { Vec::new() } else { sampled_rows(self.sequences.len(), slots) };
+        slots.into_iter().try_fold(0f32, |worst, slot| {
+            let before: usize = self.sequences[..slot].iter().map(|sequence| sequence.tokens).sum();
+            let first_row = before + if before < self.padding_rows.start { 0 } else { self.padding_rows.len() };
+            let token = |index| Token { row: first_row + index, position: self.sequences[slot].start + index };
+            let tokens: Vec<_> = sampled_rows(self.sequences[slot].tokens, tokens).into_iter().map(token).collect();
+            Ok(worst.max(error(slot, &tokens)?))
+        })
+    }
+
+    /// A row for each token of the slot's pages.
+    pub(super) fn read_plane(&self, reader: &Readback, slot: usize, index: usize) -> Result<Vec<Vec<f32>>> {
+        let plane = self.planes[index];
+        let read = |&page: &i32| {
+            let start = self.cache.start.add_bytes(plane_start(&self.planes, page, index));
+            reader.values::<u8>(start, PAGE_TOKENS * plane.token_bytes())
+        };
+        let pages = self.tables[slot].iter().map(read).collect::<Result<Vec<_>>>()?;
+        let row = |at: usize| {
+            places(plane.width, at % PAGE_TOKENS).map(|place| plane.get(&pages[at / PAGE_TOKENS], place)).collect()
+        };
+        Ok((0..pages.len() * PAGE_TOKENS).into_par_iter().map(row).collect())
+    }
+}
+
+fn token_bytes(planes: &[Plane]) -> usize {
+    planes.iter().map(|plane| plane.token_bytes()).sum()
+}
+
+/// In bytes.
+fn plane_start(planes: &[Plane], page: i32, index: usize) -> usize {
+    PAGE_TOKENS * (page as usize * token_bytes(planes) + token_bytes(&planes[..index]))
+}
+
+/// Where a plane holds each of a token's values, by `plane.cuh`.
+fn places(width: usize, token: usize) -> impl Iterator<Item = usize> {
+    (0..width).map(move |column| {
+        let (piece, pair) = (column / 32 * 4 + column / 2 % 4, column / 8 % 4);
+        token / 8 * 8 * width + piece / 8 * 512 + token % 8 * 64 + (piece ^ token) % 8 * 8 + 2 * pair + column % 2
+    })
+}

@@ -1,0 +1,151 @@
+//! Attention's cases: steps of real and of awkward shapes.
+
+mod judge;
+mod kv_cache;
+
+use octavo_ops::Format;
+use octavo_resolver::Card;
+
+pub(crate) use self::judge::Heads;
+use self::judge::Setting;
+use crate::ops::attention::Method;
+use crate::verify::{Case, Sequence, Size};
+
+const LLAMA: Heads = Heads::Grouped { heads: 32, kv_heads: 8, head_dim: 128 };
+const GRANITE: Heads = Heads::Grouped { heads: 16, kv_heads: 8, head_dim: 64 };
+const DEEPSEEK_RANK: Heads = Heads::Latent { heads: 16, format: Format::Fp8Block };
+const DEEPSEEK: Heads = Heads::Latent { heads: 128, format: Format::Fp8Block };
+
+pub(crate) fn cases(card: &Card) -> Vec<Case> {
+    let best = Method::best(card);
+    let mut cases = Vec::new();
+    let mut add = |size, method: Method, heads: Heads, step: &Step| {
+        let portable = if method.hopper == best.hopper { "" } else { ", portable" };
+        let invariant = if method.batch_invariant { ", batch-invariant" } else { "" };
+        let cache = if method.fp8_kv_cache { ", fp8 cache" } else { "" };
+        let name = format!("{}-{} {heads}, {}{portable}{invariant}{cache}", heads.family(), step.kind(), step.name);
+        let setting = Setting { method, heads, step: step.clone(), thorough: size == Size::Small };
+        cases.push(Case::new(name, size, move |fixture| setting.build(fixture)));
+    };
+    let methods = if best.hopper { vec![best, Method { hopper: false, ..best }] } else { vec![best] };
+
+    // Contexts end on and beside the edges of tiles and pages, and drafts cross them.
+    let edges = [(0, 1), (31, 1), (32, 1), (62, 4), (0, 3), (300, 2), (127, 1)];
+    let decodes = Step::new("uneven", &edges, 3, &[]);
+    let mixed = Step::new("uneven", &[(70, 2)], 1, &[(0, 9), (100, 157), (64, 64)]);
+    for heads in [
+        Heads::Grouped { heads: 4, kv_heads: 2, head_dim: 128 },
+        Heads::Grouped { heads: 9, kv_heads: 3, head_dim: 64 },
+        Heads::Grouped { heads: 11, kv_heads: 1, head_dim: 64 },
+        Heads::Latent { heads: 4, format: Format::Fp8Block },
+    ] {
+        methods.iter().for_each(|&method| add(Size::Small, method, heads, &decodes));
+        methods.iter().for_each(|&method| add(Size::Small, method, heads, &mixed));
+    }
+    let (one_head, three_pages) = (Heads::Latent { heads: 1, format: Format::Fp8Row }, 96 << 10);
+    let in_rounds = Step::new("in rounds", &[], 0, &[(0, 70), (330, 140)]);
+    for &method in &methods {
+        add(Size::Small, Method { round_bytes: three_pages, ..method }, one_head, &in_rounds);
+    }
+    add(Size::Small, best, Heads::Latent { heads: 20, format: Format::Bf16 }, &Step::decodes(2, 100));
+    add(Size::Small, best, Heads::Latent { heads: 64, format: Format::Fp8Block }, &decodes);
+    add(Size::Small, best, one_head, &Step::new("only padding", &[], 2, &[]));
+
+    let invariant = Method { batch_invariant: true, ..best };
+    let parted = Step::new("in parts", &[(31, 1), (255, 2), (4200, 1)], 1, &[(0, 9), (250, 14)]);
+    for heads in [Heads::Grouped { heads: 2, kv_heads: 1, head_dim: 64 }, one_head] {
+        let round_bytes = if heads == one_head { 160 << 10 } else { 40 << 10 };
+        methods
+            .iter()
+            .for_each(|it| add(Size::Small, Method { hopper: it.hopper, round_bytes, ..invariant }, heads, &parted));
+    }
+
+    let crowd: Vec<_> = (0..600).map(|index| (index * index % 701, 1 + index % 3 / 2)).chain([(30_000, 1)]).collect();
+    let crowd = Step::new("1024 uneven rows", &crowd, 223, &[]);
+    let long = Step::new("after 128000", &[(128_000, 2)], 0, &[(128_000, 200)]);
+    let busy = Step::new("128 decodes and 3 chunks", &[(1100, 1); 128], 0, &[(0, 1024), (700, 324), (0, 1001)]);
+    for heads in [LLAMA, GRANITE, DEEPSEEK_RANK, DEEPSEEK] {
+        add(Size::Full, best, heads, &crowd);
+        [&crowd, &busy].into_iter().for_each(|step| add(Size::Full, invariant, heads, step));
+        methods.iter().for_each(|&method| add(Size::Full, method, heads, &busy));
+    }
+    for heads in [Heads::Grouped { heads: 8, kv_heads: 1, head_dim: 128 }, DEEPSEEK_RANK] {
+        methods.iter().for_each(|&method| add(Size::Full, method, heads, &long));
+    }
+
+    for heads in [LLAMA, DEEPSEEK_RANK] {
+        for (rows, context) in [(1, 1152), (8, 1152), (32, 1152), (128, 1152), (1, 4096), (128, 4096)] {
+            add(Size::Timed, best, heads, &Step::decodes(rows, context));
+        }
+        for (chunks, cached, tokens) in [(1, 0, 1024), (8, 0, 1024), (1, 0, 8192), (1, 60_000, 500)] {
+            add(Size::Timed, best, heads, &Step::chunks(chunks, cached, tokens));
+        }
+        add(Size::Timed, invariant, heads, &Step::decodes(32, 1152));
+        add(Size::Timed, invariant, heads, &Step::chunks(1, 0, 1024));
+    }
+    add(Size::Timed, best, DEEPSEEK, &Step::decodes(128, 4096));
+
+    if !card.converts_fp8() {
+        return cases;
+    }
+    let narrow = |method| Method { fp8_kv_cache: true, ..method };
+    for heads in [Heads::Grouped { heads: 6, kv_heads: 2, head_dim: 64 }, one_head] {
+        let round_bytes = if heads == one_head { 3 * three_pages } else { three_pages };
+        for &method in &methods {
+            add(Size::Small, narrow(method), heads, &decodes);
+            add(Size::Small, narrow(Method { round_bytes, ..method }), heads, &in_rounds);
+        }
+    }
+    for heads in [LLAMA, DEEPSEEK_RANK] {
+        add(Size::Full, narrow(best), heads, &crowd);
+        add(Size::Full, narrow(best), heads, &Step::new("after 70000", &[(70_000, 2)], 0, &[(70_000, 200)]));
+        methods.iter().chain([&invariant]).for_each(|&method| add(Size::Full, narrow(method), heads, &busy));
+        for step in [Step::decodes(1, 4096), Step::decodes(128, 4096), Step::chunks(1, 0, 8192)] {
+            add(Size::Timed, narrow(best), heads, &step);
+        }
+    }
+    add(Size::Timed, narrow(best), DEEPSEEK, &Step::decodes(128, 4096));
+    cases
+}
+
+/// For the self-check: that many decode rows of uneven lengths, or else a chunk that crosses tiles of both kinds.
+pub(crate) fn step_case(name: String, method: Method, heads: Heads, decodes: usize) -> Case {
+    let lengths: Vec<_> = (0..decodes).map(|row| (if row == 0 { 600 } else { 29 * row % 150 }, 1)).collect();
+    let step = Step::new("", &lengths, 0, if decodes == 0 { &[(150, 131)] } else { &[] });
+    let setting = Setting { method, heads, step, thorough: false };
+    Case::new(name, Size::Full, move |fixture| setting.build(fixture))
+}
+
+#[derive(Clone)]
+struct Step {
+    name: String,
+    decodes: Vec<Sequence>,
+    padding: usize,
+    chunks: Vec<Sequence>,
+}
+
+impl Step {
+    /// Each sequence is its cached tokens and its new ones.
+    fn new(name: &str, decodes: &[(usize, usize)], padding: usize, chunks: &[(usize, usize)]) -> Self {
+        let sequences =
+            |list: &[(usize, usize)]| list.iter().map(|&(start, tokens)| Sequence { start, tokens }).collect();
+        Self { name: name.into(), decodes: sequences(decodes), padding, chunks: sequences(chunks) }
+    }
+
+    fn decodes(rows: usize, context: usize) -> Self {
+        Self::new(&format!("{rows} x {context}"), &vec![(context - 1, 1); rows], 0, &[])
+    }
+
+    fn chunks(count: usize, cached: usize, tokens: usize) -> Self {
+        let after = if cached > 0 { format!(" after {cached}") } else { String::new() };
+        Self::new(&format!("{count} x {tokens}{after}"), &[], 0, &vec![(cached, tokens); count])
+    }
+
+    fn kind(&self) -> &'static str {
+        match (self.decodes.is_empty(), self.chunks.is_empty()) {
+            (_, true) => "decode",
+            (true, false) => "prefill",
+            (false, false) => "mixed",
+        }
+    }
+}

@@ -1,0 +1,313 @@
+//! Any layer, at any number of tokens and on any back end, against the reference with the same rounding.
+
+use std::collections::{BTreeMap, HashSet};
+
+use octavo_ops::{Format, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
+use octavo_resolver::{Backend, Card, GemmConfig, GemmProblem};
+
+use crate::error::{Error, Result};
+use crate::ops::gemm;
+use crate::ops::gemm::latency::{self, Fusions, InputNorm};
+use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
+use crate::verify::cases::moe::{RandomRouter, Scores};
+use crate::verify::{Case, Cost, Expectation, Fixture, ROW_ERROR_LIMIT, Readback, Size, row_error, sampled_rows};
+
+/// Rows compared for a dense layer; an expert layer's reference costs more, and gets half as many.
+const SAMPLED_ROWS: usize = 8;
+
+pub(crate) fn case(name: String, size: Size, problem: GemmProblem, tokens: usize, choice: GemmConfig) -> Case {
+    Case::new(name, size, move |fixture| match problem {
+        GemmProblem::Linear(matrix) => project(fixture, choice, tokens, matrix),
+        GemmProblem::Logits(matrix) => logits(fixture, choice, tokens, matrix),
+        GemmProblem::Mlp { gate_up, down } => mlp(fixture, choice, tokens, [gate_up, down]),
+        GemmProblem::Experts { gate_up, down, routed, top_k, shared } => {
+            experts(fixture, choice, tokens, [gate_up, down], any_routing(routed, top_k), shared)
+        }
+    })
+}
+
+/// The kind of scoring does not reach the products; routing has its own checks.
+fn any_routing(experts: usize, top_k: usize) -> Routing {
+    Routing {
+        experts,
+        top_k,
+        scoring: Scoring::GroupedSigmoid { groups: 1, kept_groups: 1, normalise: true, scale: 2.5 },
+    }
+}
+
+/// Every tile of tokens is full, as in the figures that are published for grouped products. Those are for one product.
+fn equally_loaded(card: &Card, (problem, tokens): (GemmProblem, usize), down_alone: bool) -> Option<Case> {
+    let GemmProblem::Experts { gate_up, down, routed, top_k, shared } = problem else { return None };
+    let choice = *Backend::DeepGemm.candidates(card, &problem, tokens).first()?;
+    let (pairs, part) = (tokens * top_k, if down_alone { ", the down product" } else { "" });
+    let name = format!("deepgemm experts DeepSeek, {routed} with {} tokens each{part}", pairs / routed);
+    Some(Case::new(name, Size::Timed, move |fixture| {
+        let routing = (any_routing(routed, top_k), Scores::DEALT);
+        let trial = scored_experts(fixture, choice, tokens, [gate_up, down], routing, shared)?;
+        if !down_alone {
+            return Ok(trial);
+        }
+        let last = fixture.queue.launches.pop();
+        fixture.end_setup();
+        fixture.queue.launches.extend(last);
+        let bytes = down.bytes() + pairs * (down.cols + 2 * down.rows);
+        Ok(trial.doing(Cost { bytes, fp8_flops: 2 * pairs * down.rows * down.cols, bf16_flops: 0 }))
+    }))
+}
+
+pub(crate) fn cases(card: &Card) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (shape, problem, sizes) in super::gemm_shapes::all() {
+        for (backend, (size, tokens)) in Backend::ALL.into_iter().flat_map(|b| sizes.iter().map(move |&size| (b, size)))
+        {
+            // `latency` is checked at every size, but worth timing only where it might win.
+            let size =
+                if backend == Backend::Latency && tokens > 128 && size == Size::Timed { Size::Full } else { size };
+            if let Some(&choice) = backend.candidates(card, &problem, tokens).first() {
+                cases.push(case(format!("{backend} {shape}, {tokens} tokens"), size, problem, tokens, choice));
+            }
+        }
+    }
+    for (size, rows, cols, tokens) in
+        [(Size::Small, 768, 128, 3), (Size::Full, 3072, 1536, 1), (Size::Full, 3072, 1536, 7)]
+    {
+        let matrix = Matrix { experts: 1, rows, cols, format: Format::Fp8Block };
+        let choice = Backend::Latency.candidates(card, &GemmProblem::Linear(matrix), tokens)[0];
+        if latency::can_norm_input(choice.tile, matrix) {
+            let name = format!("latency {rows}x{cols} with its norm, {tokens} tokens");
+            cases.push(Case::new(name, size, move |fixture| normed(fixture, choice, tokens, matrix)));
+        }
+    }
+    for shape in super::gemm_shapes::equally_loaded() {
+        cases.extend([false, true].into_iter().filter_map(|down_alone| equally_loaded(card, shape, down_alone)));
+    }
+    cases
+}
+
+/// A product's input, and how the back end rounds it.
+#[derive(Clone, Copy)]
+struct Operand {
+    input: Input,
+    rounding: Rounding,
+}
+
+/// To FP8, by what shares a scale.
+#[derive(Clone, Copy, PartialEq)]
+enum Rounding {
+    None,
+    ByBlock,
+    ByToken,
+}
+
+impl Operand {
+    /// The rows are part of wider ones, as a fused projection's are.
+    fn new(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Self> {
+        let rows = fixture.random_rows(tokens, matrix.cols + 64, 1.0)?.columns(64, matrix.cols);
+        let rounding = match (choice.backend, matrix.format) {
+            (Backend::CublasLt, Format::Fp8Row) => Rounding::ByToken,
+            (backend, format) if gemm::wants_fp8(fixture.queue.card, backend, format) => Rounding::ByBlock,
+            _ => Rounding::None,
+        };
+        let mut input = Input { tokens, rows, fp8: None };
+        // In a model the norm before quantises, so it is not timed here; odd sizes check the back end's own call.
+        if rounding == Rounding::ByBlock && tokens.is_power_of_two() {
+            input.fp8 = Some(gemm::tiled::quantise(&mut fixture.queue, input));
+            fixture.end_setup();
+        }
+        Ok(Self { input, rounding })
+    }
+
+    fn round(&self, values: Vec<f32>) -> Vec<f32> {
+        match self.rounding {
+            Rounding::None => values,
+            Rounding::ByBlock => reference::round_to_fp8(&values),
+            Rounding::ByToken => reference::round_to_fp8_in_groups(&values, values.len()),
+        }
+    }
+
+    fn read(&self, read: &Readback, tokens: &[usize]) -> Result<Vec<Vec<f32>>> {
+        tokens.iter().map(|&token| Ok(self.round(read.row(self.input.rows, token)?))).collect()
+    }
+
+    /// One expert's weighted output for each of the terms that take it.
+    fn through_mlp(
+        &self,
+        read: &Readback,
+        [gate_up, down]: [Weight; 2],
+        group: usize,
+        terms: &[Term],
+        output: PartialSum,
+    ) -> Result<Vec<Vec<f32>>> {
+        let activate = |(both, term): (Vec<f32>, &Term)| {
+            let (gate, up) = both.split_at(both.len() / 2);
+            let exact: Vec<_> =
+                gate.iter().zip(up).map(|(&gate, &up)| term.weight * reference::swiglu(gate, up)).collect();
+            // Rounding twice moves too many near-ties, so each of the two products is judged on its own input.
+            if let Some(inner) = output.bf16_inner {
+                let stored = read.row(inner, term.token)?;
+                return match row_error(&stored, &exact) {
+                    error if error <= ROW_ERROR_LIMIT => Ok(self.round(stored)),
+                    error => Err(Error::Wrong(format!("a gated row is {:.2}% from the reference", 100.0 * error))),
+                };
+            }
+            let Some(inner) = output.fp8_inner else { return Ok(exact) };
+            let row = usize::try_from(read.places(output, term.token)?[term.slot]);
+            let row = row.map_err(|_| Error::Wrong(format!("token {} has lost an expert", term.token)))?;
+            Ok(round_like(&exact, &read.fp8_row(inner, row)?))
+        };
+        let inputs = self.read(read, &Vec::from_iter(terms.iter().map(|term| term.token)))?;
+        let inner = read.weight(gate_up, group)?.times(&inputs).into_iter().zip(terms).map(activate);
+        Ok(read.weight(down, group)?.times(&inner.collect::<Result<Vec<_>>>()?))
+    }
+
+    /// For `rows` rows through each of the matrices, of which `groups` are read.
+    fn work(&self, matrices: &[Matrix], groups: usize, rows: usize) -> Cost {
+        let flops = matrices.iter().map(|matrix| 2 * rows * matrix.rows * matrix.cols).sum();
+        let weights: usize = matrices.iter().map(|matrix| groups * matrix.rows * matrix.row_bytes()).sum();
+        let bytes = weights + self.input.tokens * (matrices[0].cols + 2 * matrices[matrices.len() - 1].rows);
+        if self.rounding != Rounding::None {
+            Cost { bytes, fp8_flops: flops, bf16_flops: 0 }
+        } else {
+            Cost { bytes, fp8_flops: 0, bf16_flops: flops }
+        }
+    }
+}
+
+/// One token's way through one expert.
+struct Term {
+    token: usize,
+    slot: usize,
+    weight: f32,
+}
+
+/// The reference's rounding to FP8, but for values that the device rounded no worse. FP8's steps are so wide that one
+/// near-tie, which falls either way with the order of a sum, can move a narrow layer's output by more than the limit.
+fn round_like(exact: &[f32], device: &[f32]) -> Vec<f32> {
+    /// As a share of the largest value under one scale.
+    const NEAR_TIE: f32 = 1e-3;
+    let mut rounded = reference::round_to_fp8(exact);
+    for (index, (rounded, &device)) in rounded.iter_mut().zip(device).enumerate() {
+        let block = &exact[index - index % SCALE_BLOCK..][..SCALE_BLOCK];
+        let slack = NEAR_TIE * block.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+        if (device - exact[index]).abs() <= (*rounded - exact[index]).abs() + slack {
+            *rounded = device;
+        }
+    }
+    rounded
+}
+
+fn worst(tokens: &[usize], expected: Vec<Vec<f32>>, got: impl Fn(usize) -> Result<Vec<f32>>) -> Result<f32> {
+    tokens
+        .iter()
+        .zip(expected)
+        .try_fold(0f32, |worst, (&token, expected)| Ok(worst.max(row_error(&got(token)?, &expected))))
+}
+
+fn project(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
+    let (operand, weight) = (Operand::new(fixture, choice, tokens, matrix)?, fixture.random_weight(matrix)?);
+    let output: Rows = fixture.poisoned_rows(tokens, matrix.rows + 64)?.columns(0, matrix.rows);
+    gemm::project(&mut fixture.queue, choice, operand.input, weight, output);
+    Ok(Expectation::new(operand.work(&[matrix], 1, tokens), move |read| {
+        let sampled = sampled_rows(tokens, SAMPLED_ROWS);
+        worst(&sampled, read.weight(weight, 0)?.times(&operand.read(read, &sampled)?), |token| read.row(output, token))
+    }))
+}
+
+pub(crate) fn normed(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
+    let (rows, weight) = (fixture.random_rows(tokens, matrix.cols, 3.0)?, fixture.random_weight(matrix)?);
+    let (norm, output) = (
+        InputNorm { weight: fixture.random_norm_weight(matrix.cols)?, epsilon: 1e-6 },
+        fixture.poisoned_rows(tokens, matrix.rows)?,
+    );
+    let fusions = Fusions { norm: Some(norm), early_micros: 1.0 };
+    latency::project(&mut fixture.queue, choice.tile, Input { tokens, rows, fp8: None }, weight, output, fusions);
+    Ok(Expectation::new(Cost::default(), move |read| {
+        let (all, norm_weight) = (Vec::from_iter(0..tokens), read.values::<f32>(norm.weight, matrix.cols)?);
+        let normed =
+            all.iter().map(|&token| Ok(reference::rms_norm(&read.row(rows, token)?, &norm_weight, norm.epsilon)));
+        worst(&all, read.weight(weight, 0)?.times(&normed.collect::<Result<Vec<_>>>()?), |token| {
+            read.row(output, token)
+        })
+    }))
+}
+
+fn logits(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
+    let (operand, weight) = (Operand::new(fixture, choice, tokens, matrix)?, fixture.random_weight(matrix)?);
+    let stride = matrix.rows.next_multiple_of(4);
+    let output = Logits { start: fixture.poisoned::<f32>(tokens * stride)?, stride };
+    gemm::logits(&mut fixture.queue, choice, operand.input, weight, output);
+    Ok(Expectation::new(operand.work(&[matrix], 1, tokens), move |read| {
+        let sampled = sampled_rows(tokens, SAMPLED_ROWS / 2);
+        let got = |token: usize| read.values(output.start.add::<f32>(token * stride), matrix.rows);
+        worst(&sampled, read.weight(weight, 0)?.times(&operand.read(read, &sampled)?), got)
+    }))
+}
+
+fn mlp(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrices: [Matrix; 2]) -> Result<Expectation> {
+    let operand = Operand::new(fixture, choice, tokens, matrices[0])?;
+    let weights = [fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?];
+    let output: PartialSum = gemm::mlp(&mut fixture.queue, choice, operand.input, weights[0], weights[1]);
+    Ok(Expectation::new(operand.work(&matrices, 1, tokens), move |read| {
+        let sampled = sampled_rows(tokens, SAMPLED_ROWS);
+        let terms = Vec::from_iter(sampled.iter().map(|&token| Term { token, slot: 0, weight: 1.0 }));
+        let expected = operand.through_mlp(read, weights, 0, &terms, output)?;
+        worst(&sampled, expected, |token| read.partial(output, token))
+    }))
+}
+
+pub(crate) fn experts(
+    fixture: &mut Fixture,
+    choice: GemmConfig,
+    tokens: usize,
+    matrices: [Matrix; 2],
+    routing: Routing,
+    shared: usize,
+) -> Result<Expectation> {
+    let scores = if matrices[0].experts - shared < routing.experts { Scores::UNEVEN } else { Scores::EVEN };
+    scored_experts(fixture, choice, tokens, matrices, (routing, scores), shared)
+}
+
+fn scored_experts(
+    fixture: &mut Fixture,
+    choice: GemmConfig,
+    tokens: usize,
+    matrices: [Matrix; 2],
+    (routing, scores): (Routing, Scores),
+    shared: usize,
+) -> Result<Expectation> {
+    let operand = Operand::new(fixture, choice, tokens, matrices[0])?;
+    let weights = [fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?];
+    let local_experts = matrices[0].experts - shared;
+    let padding = (!tokens.is_power_of_two()).then_some(tokens / 2);
+    let random = RandomRouter::new(
+        fixture,
+        routing,
+        (routing.experts - local_experts..routing.experts, shared),
+        (tokens, padding),
+        scores,
+    )?;
+    let output = gemm::experts(&mut fixture.queue, choice, operand.input, &random.router, weights);
+
+    // The load of the first tokens stands for them all.
+    let counted = tokens.min(512);
+    let groups: Vec<_> = (0..counted).flat_map(|token| random.expected(token)).filter_map(|route| route.0).collect();
+    let work = operand.work(&matrices, groups.iter().collect::<HashSet<_>>().len(), groups.len() * tokens / counted);
+    Ok(Expectation::new(work, move |read| {
+        let mut sampled = sampled_rows(tokens, SAMPLED_ROWS / 2);
+        sampled.extend(padding);
+        let mut by_group = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+        for (index, &token) in sampled.iter().enumerate() {
+            for (slot, (group, weight)) in random.expected(token).into_iter().enumerate() {
+                let Some(group) = group else { continue };
+                by_group.entry(group).or_default().extend([(index, Term { token, slot, weight })]);
+            }
+        }
+        let mut expected = vec![vec![0.0; matrices[1].rows]; sampled.len()];
+        for (group, (indices, terms)) in by_group {
+            for (index, term) in indices.into_iter().zip(operand.through_mlp(read, weights, group, &terms, output)?) {
+                expected[index].iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
+            }
+        }
+        worst(&sampled, expected, |token| read.partial(output, token))
+    }))
+}

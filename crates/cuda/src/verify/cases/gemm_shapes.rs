@@ -1,0 +1,84 @@
+//! The layers that the checks run: the mini models' and the benchmark models'.
+
+use octavo_ops::Format::{self, Bf16, Fp8Block, Fp8Row};
+use octavo_ops::Matrix;
+use octavo_resolver::GemmProblem;
+
+use crate::verify::Size::{self, Full, Small, Timed};
+
+/// A name, the layer, and the numbers of tokens to try.
+pub(super) type Shape = (&'static str, GemmProblem, Vec<(Size, usize)>);
+
+pub(super) fn all() -> Vec<Shape> {
+    let small = || [1, 3, 16, 75, 300].map(|tokens| (Small, tokens)).to_vec();
+    let sizes = |timed: &[usize], awkward: &[usize]| -> Vec<_> {
+        timed.iter().map(|&tokens| (Timed, tokens)).chain(awkward.iter().map(|&tokens| (Full, tokens))).collect()
+    };
+    let dense = || sizes(&[1, 8, 32, 128, 4096], &[3, 17, 1001]);
+    vec![
+        ("dense 704x256 block", project(704, 256, Fp8Block), small()),
+        ("dense 136x512 block", project(136, 512, Fp8Block), vec![(Small, 16), (Small, 75)]),
+        ("dense 264x1152 row", project(264, 1152, Fp8Row), small()),
+        ("dense 192x576 bf16", project(192, 576, Bf16), small()),
+        ("logits 643x256", GemmProblem::Logits(matrix(1, 643, 256, Bf16)), small()),
+        ("logits 8x2048", GemmProblem::Logits(matrix(1, 8, 2048, Bf16)), small()),
+        ("mlp 256x384 block", mlp(256, 384, Fp8Block), small()),
+        ("mlp 128x256 row", mlp(128, 256, Fp8Row), vec![(Small, 75)]),
+        ("mlp 192x320 bf16", mlp(192, 320, Bf16), small()),
+        ("experts mini block", experts([16, 16, 4, 1], 256, 128, Fp8Block), small()),
+        ("experts mini row, half held", experts([4, 8, 2, 0], 256, 256, Fp8Row), small()),
+        ("experts mini, wide", experts([2, 2, 1, 0], 128, 2176, Fp8Row), vec![(Small, 250)]),
+        ("experts mini bf16", experts([8, 8, 3, 0], 192, 128, Bf16), small()),
+        ("dense 2112x7168 block", project(2112, 7168, Fp8Block), dense()),
+        ("dense 3072x1536 block", project(3072, 1536, Fp8Block), dense()),
+        ("dense 7168x2048 block", project(7168, 2048, Fp8Block), dense()),
+        ("dense 7168x16384 block", project(7168, 16384, Fp8Block), sizes(&[1, 32, 128, 4096], &[5])),
+        ("dense 6144x4096 row", project(6144, 4096, Fp8Row), dense()),
+        ("dense 4096x4096 row", project(4096, 4096, Fp8Row), dense()),
+        ("dense 2048x1024 bf16", project(2048, 1024, Bf16), sizes(&[], &[1, 17, 1001])),
+        ("logits 256x7168", GemmProblem::Logits(matrix(1, 256, 7168, Bf16)), sizes(&[1, 8, 32, 128, 8192], &[3, 1001])),
+        ("logits 16160x7168", GemmProblem::Logits(matrix(1, 16160, 7168, Bf16)), sizes(&[1, 32, 128], &[5])),
+        ("logits 49155x1024", GemmProblem::Logits(matrix(1, 49155, 1024, Bf16)), sizes(&[], &[1, 37])),
+        ("logits 128256x4096", GemmProblem::Logits(matrix(1, 128256, 4096, Bf16)), sizes(&[1, 128], &[])),
+        ("mlp DeepSeek rank", mlp(7168, 2304, Fp8Block), sizes(&[1, 8, 128], &[3, 1001])),
+        ("mlp DeepSeek", mlp(7168, 18432, Fp8Block), sizes(&[], &[17])),
+        ("mlp Llama-3-8B", mlp(4096, 14336, Fp8Row), sizes(&[1, 8, 32, 128, 8192], &[17])),
+        (
+            "experts DeepSeek rank",
+            experts([256, 256, 8, 0], 7168, 256, Fp8Block),
+            sizes(&[1, 4, 8, 32, 128, 1024, 8192], &[]),
+        ),
+        (
+            "experts DeepSeek rank and shared",
+            experts([256, 256, 8, 1], 7168, 256, Fp8Block),
+            sizes(&[], &[1, 3, 17, 129, 1001]),
+        ),
+        ("experts DeepSeek, 32 whole", experts([32, 256, 8, 1], 7168, 2048, Fp8Block), sizes(&[8192], &[1, 17, 1001])),
+        ("experts DeepSeek, 32 of 32", experts([32, 32, 8, 0], 7168, 2048, Fp8Block), sizes(&[4096], &[])),
+        ("experts Mixtral", experts([8, 8, 2, 0], 4096, 14336, Fp8Row), sizes(&[1, 8, 32, 128, 1024, 8192], &[3])),
+        ("experts Granite", experts([32, 32, 8, 0], 1024, 512, Bf16), sizes(&[], &[1, 5, 33, 1001])),
+    ]
+}
+
+/// Each with its number of tokens.
+pub(super) fn equally_loaded() -> [(GemmProblem, usize); 2] {
+    [(experts([32, 32, 8, 0], 7168, 2048, Fp8Block), 4096), (experts([256, 256, 8, 0], 7168, 256, Fp8Block), 8192)]
+}
+
+fn matrix(groups: usize, rows: usize, cols: usize, format: Format) -> Matrix {
+    Matrix { experts: groups, rows, cols, format }
+}
+
+fn project(rows: usize, cols: usize, format: Format) -> GemmProblem {
+    GemmProblem::Linear(matrix(1, rows, cols, format))
+}
+
+fn mlp(hidden: usize, inner: usize, format: Format) -> GemmProblem {
+    GemmProblem::Mlp { gate_up: matrix(1, 2 * inner, hidden, format), down: matrix(1, hidden, inner, format) }
+}
+
+fn experts([held, routed, top_k, shared]: [usize; 4], hidden: usize, inner: usize, format: Format) -> GemmProblem {
+    let (gate_up, down) =
+        (matrix(held + shared, 2 * inner, hidden, format), matrix(held + shared, hidden, inner, format));
+    GemmProblem::Experts { gate_up, down, routed, top_k, shared }
+}

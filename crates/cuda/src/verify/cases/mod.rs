@@ -1,0 +1,28 @@
+//! The cases, with a module for each of `ops`.
+
+pub(super) mod attention;
+pub(crate) mod comm;
+pub(crate) mod gemm;
+mod gemm_shapes;
+pub(super) mod moe;
+pub(super) mod norm;
+pub(super) mod sampling;
+pub(super) mod step;
+
+use octavo_resolver::Card;
+
+use super::Case;
+
+/// Every case that this card can run.
+pub(crate) fn all(card: &Card) -> Vec<Case> {
+    let families = [
+        norm::cases(card),
+        attention::cases(card),
+        moe::cases(card),
+        gemm::cases(card),
+        sampling::cases(),
+        step::cases(),
+        comm::cases(),
+    ];
+    families.into_iter().flatten().collect()
+}

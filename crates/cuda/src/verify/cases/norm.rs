@@ -1,0 +1,97 @@
+use octavo_ops::{Format, Matrix, SCALE_BLOCK, reference};
+use octavo_resolver::Card;
+
+use crate::error::Result;
+use crate::ops::norm::{AddNorm, embed};
+use crate::ops::tensor::PartialSum;
+use crate::verify::{Case, Cost, Expectation, Fixture, Size, row_error, sampled_rows};
+
+const EPSILON: f32 = 1e-6;
+
+pub(crate) fn cases(card: &Card) -> Vec<Case> {
+    let shapes = [
+        (Size::Small, 256, 5, 1),
+        (Size::Small, 576, 3, 5),
+        (Size::Full, 1536, 77, 1),
+        (Size::Full, 4096, 1001, 2),
+        (Size::Timed, 7168, 1, 1),
+        (Size::Timed, 7168, 8, 9),
+        (Size::Timed, 7168, 8192, 1),
+        (Size::Timed, 7168, 8192, 9),
+    ];
+    let has_fp8 = card.capability >= 89;
+    let norms = shapes.map(|(size, width, tokens, terms)| {
+        let name = format!("add-norm {width} wide, {terms} terms, {tokens} tokens");
+        Case::new(name, size, move |fixture| {
+            add_norm(fixture, tokens, width, terms, has_fp8 && width % SCALE_BLOCK == 0)
+        })
+    });
+    let embeddings = [(Size::Small, 576), (Size::Full, 7168)]
+        .map(|(size, width)| Case::new(format!("embed {width} wide"), size, move |fixture| embedding(fixture, width)));
+    norms.into_iter().chain(embeddings).collect()
+}
+
+pub(crate) fn add_norm(
+    fixture: &mut Fixture,
+    tokens: usize,
+    width: usize,
+    terms: usize,
+    fp8: bool,
+) -> Result<Expectation> {
+    let mut places: Vec<i32> = (0..(tokens * terms) as i32).collect();
+    fixture.rng.shuffle(&mut places);
+    places[0] = -1;
+    let places = (terms > 1).then(|| fixture.upload(&places)).transpose()?;
+    let partial = PartialSum { terms, places, ..PartialSum::whole(fixture.random_rows(tokens * terms, width, 1.0)?) };
+    let (residual, output) = (fixture.poisoned_rows(tokens, width)?, fixture.poisoned_rows(tokens, width)?);
+    let (start, weight) = (fixture.random_rows(tokens, width, 1.0)?, fixture.random_norm_weight(width)?);
+    let fp8_output = fp8.then(|| fixture.queue.scratch_fp8(tokens, width));
+    let (residual_rows, scale) = (Some(residual), 0.75);
+    let first = AddNorm {
+        tokens,
+        partial: PartialSum::whole(start),
+        scale: 1.0,
+        residual: residual_rows,
+        starts_residual: true,
+        weight,
+        epsilon: EPSILON,
+        output: None,
+        fp8_output: None,
+    };
+    first.queue(&mut fixture.queue);
+    fixture.end_setup();
+    AddNorm { partial, scale, starts_residual: false, output: Some(output), fp8_output, ..first }
+        .queue(&mut fixture.queue);
+
+    let work = Cost { bytes: tokens * width * (2 * terms + 6 + usize::from(fp8)), ..Cost::default() };
+    Ok(Expectation::new(work, move |read| {
+        let (weight, mut worst) = (read.values::<f32>(weight, width)?, 0f32);
+        for token in sampled_rows(tokens, 8) {
+            let added = read.partial(partial, token)?;
+            let sum: Vec<_> = read.row(start, token)?.iter().zip(added).map(|(old, new)| old + scale * new).collect();
+            let normed = reference::rms_norm(&sum, &weight, EPSILON);
+            worst = worst.max(row_error(&read.row(residual, token)?, &sum));
+            worst = worst.max(row_error(&read.row(output, token)?, &normed));
+            if let Some(fp8) = fp8_output {
+                worst = worst.max(row_error(&read.fp8_row(fp8, token)?, &reference::round_to_fp8(&normed)));
+            }
+        }
+        Ok(worst)
+    }))
+}
+
+pub(crate) fn embedding(fixture: &mut Fixture, width: usize) -> Result<Expectation> {
+    let (first_id, rows, ids) = (100, 50, [100, 99, 149, 150, 123]);
+    let table = fixture.random_weight(Matrix { experts: 1, rows, cols: width, format: Format::Bf16 })?;
+    let (on_device, output) = (fixture.upload(&ids)?, fixture.poisoned_rows(ids.len(), width)?);
+    embed(&mut fixture.queue, ids.len(), on_device, table, first_id, output);
+    Ok(Expectation::new(Cost::default(), move |read| {
+        let (table, mut worst) = (read.weight(table, 0)?, 0f32);
+        for (token, id) in ids.into_iter().map(|id: i32| id as usize).enumerate() {
+            let held = (first_id..first_id + rows).contains(&id);
+            let expected = if held { table.row(id - first_id) } else { vec![0.0; width] };
+            worst = worst.max(row_error(&read.row(output, token)?, &expected));
+        }
+        Ok(worst)
+    }))
+}

@@ -1,0 +1,133 @@
+//! The kernels of `kernels/step/`, on one small step that has every kind of row.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use octavo_ops::Rope;
+use octavo_protocol::{Admission, Capacity, Row, Sampling, Work};
+
+use crate::error::{Error, Result};
+use crate::ops::batch::PAGE_TOKENS;
+use crate::ops::step::{Samples, Slot, Slots, fetch_tables, gather_rows};
+use crate::runtime::input_batch::{InputBatch, SlotState};
+use crate::verify::{Case, Cost, Expectation, Fixture, Size, row_error};
+
+pub(crate) fn cases() -> Vec<Case> {
+    let at_size = |(size, pairs, width)| {
+        [
+            Case::new(format!("step of every kind of row, {pairs} rotary pairs"), size, move |it| {
+                mixed_step(it, pairs)
+            }),
+            Case::new(format!("step tables, and gathered rows of {width}"), size, move |it| copies(it, width)),
+        ]
+    };
+    [(Size::Small, 20, 128), (Size::Full, 64, 7168)].into_iter().flat_map(at_size).collect()
+}
+
+fn expect<T: PartialEq + Debug>(what: &str, got: &[T], expected: &[T]) -> Result<()> {
+    match got == expected {
+        true => Ok(()),
+        false => Err(Error::Wrong(format!("{what} are {got:?}, not {expected:?}"))),
+    }
+}
+
+/// With two drafts each, slot 0 accepts both, slot 1 rejects its second, and slot 2 is masked. Slot 3 has more prompt
+/// to come, and slot 4 ends its own with logits that are not finite.
+fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
+    const FAR: i32 = 150_000;
+    let (page_tokens, vocabulary) = (PAGE_TOKENS, 100);
+    let capacity = Capacity {
+        pages: 0,
+        page_tokens,
+        max_num_seqs: 5,
+        step_tokens: 32,
+        context_tokens: 160_000,
+        vocabulary,
+        draft_tokens: 2,
+    };
+    let rope = Rope { frequencies: (0..rotary_pairs).map(|pair| 0.8f32.powi(pair)).collect(), gain: 1.25 };
+    let slots = Slots::new(&mut fixture.memory, &capacity, &rope)?;
+    let page = |slot: i32, index: i32| 5 * index + slot;
+    if let Some(gpu) = fixture.memory.gpu() {
+        let held = [(63, 10), (FAR, 20), (5, 30)].map(|(position, t)| Slot { position, tokens: [t, t + 1, t + 2, 0] });
+        gpu.stream().write(slots.sequences.slots, &held)?;
+        for slot in 0..5 {
+            let pages: Vec<_> = (0..2_400).map(|index| page(slot, index) as u32).collect();
+            slots.write_pages(gpu.stream(), slot as usize, 0, &pages)?;
+        }
+    }
+    let sampling = Arc::new(Sampling { presence_penalty: 1.0, ..Sampling::default() });
+    let slot_state = |slot| {
+        SlotState::of(&Admission { slot, tokens: [0].into(), prompt_len: 1, sampling: sampling.clone() }, vocabulary)
+    };
+    let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: (slot == 2).then(|| [0; 4].into()) };
+    let rows = [
+        row(3, Work::Prefill { start: 60, tokens: (40..49).collect(), next: Some(49), score: None }),
+        row(4, Work::Prefill { start: 0, tokens: vec![50, 51], next: None, score: None }),
+        row(0, Work::Decode { max_position: 63 }),
+        row(1, Work::Decode { max_position: FAR as usize }),
+        row(2, Work::Decode { max_position: 5 }),
+    ];
+    let inputs = InputBatch::new(&rows, 1, &Vec::from_iter((0..5).map(slot_state)), &capacity);
+    let key = |token: i32| if token < 0 { u64::MAX } else { 0x8000_0000 << 32 | u64::from(!token as u32) };
+    let winners = fixture.upload(&[11, 12, 13, 21, 77, 78, 31, 32, 33, -1, -1, -1, -1].map(key))?;
+    let (draft_winners, sampled) = (fixture.upload(&[90, 91, 92, 93, -1].map(key))?, fixture.poisoned::<i32>(13)?);
+
+    let queue = &mut fixture.queue;
+    let tables = inputs.place(queue, 2);
+    let batch = slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
+    let last_rows = slots.accept_tokens(queue, tables.sequences, 5, Samples { draws: tables.draws, winners }, sampled);
+    slots.keep_drafts(queue, Samples { draws: tables.draft_draws[0], winners: draft_winners }, 5);
+
+    Ok(Expectation::new(Cost::default(), move |read| {
+        let ints = |start| read.values::<i32>(start, batch.tokens);
+        // Each sequence's slot, first position, first token and rows.
+        let runs = [(0, 63, 10, 3), (1, FAR, 20, 3), (2, 5, 30, 3), (0, -1, 0, 3), (4, 0, 50, 2), (3, 60, 40, 9)];
+        let column = |value: &dyn Fn(i32, i32, i32) -> i32| {
+            let run = |(slot, start, token, rows): (i32, i32, i32, i32)| {
+                (0..rows).map(move |i| if start < 0 { value(0, -1, 0) } else { value(slot, start + i, token + i) })
+            };
+            runs.into_iter().flat_map(run).collect::<Vec<_>>()
+        };
+        let (positions, size) = (column(&|_, position, _| position), PAGE_TOKENS as i32);
+        let cache_row = |slot, at, _| if at < 0 { -1 } else { page(slot, at / size) * size + at % size };
+        expect("the positions", &ints(batch.positions)?, &positions)?;
+        expect("the tokens", &ints(batch.token_ids)?, &column(&|_, _, token| token))?;
+        expect("the slots", &ints(batch.slots)?, &column(&|slot, _, _| slot))?;
+        expect("the cache rows", &ints(batch.cache_rows)?, &column(&cache_row))?;
+        let next: Vec<_> = [11, 12, 13, 21, 77, 78, 31, 32, 33, 0, 0, 0, 51, 0].into_iter().chain(41..50).collect();
+        expect("the next tokens", &ints(slots.shifted(batch.clone()).token_ids)?, &next)?;
+        expect("the last rows", &read.values(last_rows, 5)?, &[2, 4, 6, 9, 13])?;
+
+        let outputs = inputs.outputs(&read.values(sampled, 13)?, &[bytemuck::Zeroable::zeroed(); 13]);
+        let outputs = outputs.iter().map(|it| (it.sampled.iter().map(|token| token.id).collect(), it.not_finite));
+        let expected =
+            [(vec![], false), (vec![], true), (vec![11, 12, 13], false), (vec![21, 77], false), (vec![31], false)];
+        expect("the outputs", &outputs.collect::<Vec<_>>(), &expected)?;
+        let held = read.values::<Slot>(slots.sequences.slots, 5)?;
+        let held: Vec<_> = held.iter().map(|slot| [slot.position, slot.tokens[0], slot.tokens[1]]).collect();
+        expect("the slots' states", &held, &[[66, 13, 90], [FAR + 2, 77, 91], [6, 31, 92], [0, 0, 0], [2, 0, 0]])?;
+        let counts = read.values::<[u32; 2]>(slots.adjustments(1), vocabulary)?;
+        let counted: Vec<_> = (0..vocabulary).filter(|&token| counts[token] == [0, 1]).collect();
+        expect("the counted tokens", &counted, &[21, 77])?;
+
+        let angles = positions.iter().flat_map(|&at| rope.frequencies.iter().map(move |it| at.max(0) as f32 * it));
+        let rotations: Vec<_> = angles.flat_map(|angle| [rope.gain * angle.cos(), rope.gain * angle.sin()]).collect();
+        Ok(row_error(&read.values(batch.rotations, rotations.len())?, &rotations))
+    }))
+}
+
+fn copies(fixture: &mut Fixture, width: usize) -> Result<Expectation> {
+    const PICKED: [i32; 4] = [5, 0, 5, 2];
+    let from = fixture.random_rows(6, width + 8, 1.0)?.columns(8, width);
+    let (listed, first) = (fixture.poisoned_rows(4, width)?, fixture.poisoned_rows(4, width)?);
+    let (inbox, queue) = (fixture.upload(&PICKED)?, &mut fixture.queue);
+    let rows = queue.table(&[1; 4]);
+    gather_rows(queue, from, Some(rows), listed, 4);
+    gather_rows(queue, listed, None, first, 4);
+    fetch_tables(queue, inbox);
+    Ok(Expectation::new(Cost::default(), move |read| {
+        let error = |index: usize| Ok(row_error(&read.row(first, index)?, &read.row(from, PICKED[index] as usize)?));
+        (0..4).map(error).sum()
+    }))
+}

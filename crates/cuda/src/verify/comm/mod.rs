@@ -1,0 +1,4 @@
+//! Checks of the collectives, which all ranks run together.
+
+pub(super) mod doctor;
+pub(crate) mod stress;

@@ -1,0 +1,112 @@
+//! What `doctor` and `bench kernels` call.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use octavo_resolver::Card;
+
+use super::compiling::Compiling;
+use super::harness::{Harness, rehearse};
+use super::{Case, Cost, Size, cases};
+use crate::driver::Gpu;
+use crate::error::Result;
+use crate::jit::Compiler;
+
+#[derive(Clone, Debug, Default)]
+pub struct CheckOptions {
+    pub device: usize,
+    /// Only the cases whose names hold one of these; all of them when empty.
+    pub only: Vec<String>,
+    /// Not the cases with these names.
+    pub except: Vec<String>,
+    /// Only a mini model's shapes.
+    pub small: bool,
+    /// Cases to pass over. After a trap the GPU is lost to this process, and another can go on from there.
+    pub skip: usize,
+}
+
+/// One GPU and the libraries that drive it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Machine {
+    pub gpu_count: usize,
+    pub card: Card,
+    pub free_bytes: usize,
+    /// The newest CUDA version that the driver supports, as (major, minor).
+    pub driver: (i32, i32),
+    pub nvrtc: (i32, i32),
+    pub kernel_cache: Option<PathBuf>,
+}
+
+impl Machine {
+    /// Nothing on a machine with no GPU; an error on one whose GPU cannot be used.
+    pub fn inspect(device: usize) -> Result<Option<Self>> {
+        let gpu_count = Gpu::count()?;
+        if gpu_count == 0 {
+            return Ok(None);
+        }
+        let gpu = Gpu::open(device)?;
+        let Compiler { version: nvrtc, cache: kernel_cache, .. } = Compiler::new(gpu.card.capability)?;
+        let (free_bytes, driver) = (gpu.free_bytes()?, gpu.driver_version()?);
+        Ok(Some(Self { gpu_count, card: gpu.card.clone(), free_bytes, driver, nvrtc, kernel_cache }))
+    }
+
+    /// The bytes a second at which a kernel that does nothing else reads the GPU's memory.
+    pub fn measure_bandwidth(device: usize) -> Result<f64> {
+        Harness::new(Gpu::open(device)?)?.bandwidth()
+    }
+}
+
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    pub name: String,
+    /// The worst sampled row's error, which is within the limit; or what went wrong.
+    pub result: Result<f32>,
+    pub time: Duration,
+}
+
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Timing {
+    pub name: String,
+    pub time: Result<Duration>,
+    pub bytes: usize,
+    pub fp8_flops: usize,
+    pub bf16_flops: usize,
+}
+
+/// Checks kernels against the reference. Fails, after reporting the case at fault, if the GPU is lost.
+pub fn check_kernels(options: &CheckOptions, mut report: impl FnMut(Outcome)) -> Result<()> {
+    let (mut bench, cases) = select(options, |_| true)?;
+    let (launches, gpu) = (bench.launches_of(&cases)?, bench.gpu.clone());
+    Compiling::during(&gpu.card, launches.iter().flatten(), |compiling| {
+        cases.into_iter().zip(&launches).try_for_each(|(case, launches)| {
+            compiling.wait_for(launches);
+            let started = Instant::now();
+            report(Outcome { result: bench.check(&case), time: started.elapsed(), name: case.name });
+            gpu.stream().finish()
+        })
+    })
+}
+
+/// Times kernels at real models' shapes. Fails, after reporting the case at fault, if the GPU is lost.
+pub fn time_kernels(options: &CheckOptions, mut report: impl FnMut(Timing)) -> Result<()> {
+    let (mut bench, cases) = select(options, |case| case.size == Size::Timed)?;
+    bench.compile_ahead(&cases)?;
+    for case in cases {
+        let Cost { bytes, fp8_flops, bf16_flops } = rehearse(&bench.gpu.card, &case.build)?.result.work;
+        report(Timing { time: bench.time(&case), name: case.name, bytes, fp8_flops, bf16_flops });
+        bench.gpu.stream().finish()?;
+    }
+    Ok(())
+}
+
+fn select(options: &CheckOptions, wanted: impl Fn(&Case) -> bool) -> Result<(Harness, Vec<Case>)> {
+    let bench = Harness::new(Gpu::open(options.device)?)?;
+    let named = |case: &Case| options.only.is_empty() || options.only.iter().any(|part| case.name.contains(part));
+    let allowed = |case: &Case| !options.except.contains(&case.name) && (!options.small || case.size == Size::Small);
+    let cases = cases::all(&bench.gpu.card).into_iter().filter(|case| named(case) && allowed(case) && wanted(case));
+    let cases = cases.skip(options.skip).collect();
+    Ok((bench, cases))
+}

@@ -1,0 +1,158 @@
+//! Seeded inputs for a check.
+
+use bytemuck::Pod;
+use octavo_ops::{Format, Matrix, Rope};
+use octavo_resolver::Card;
+
+use crate::driver::Memory;
+use crate::driver::Ptr;
+use crate::driver::{Kernel, Launch};
+use crate::error::Result;
+use crate::ops::batch::{Batch, Chunk, KvCache, PAGE_TOKENS};
+use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
+use crate::ops::tensor::{Rows, Weight};
+
+/// The root mean square of the E4M3 values that `fill_random.cu` draws.
+const RANDOM_FP8_RMS: f32 = 170.0;
+
+pub(crate) struct Fixture<'a> {
+    /// The launches under test.
+    pub(crate) queue: Queue<'a>,
+    pub(crate) memory: Memory,
+    pub(crate) rng: fastrand::Rng,
+    /// Run once beforehand, and not timed.
+    pub(super) setup: Vec<Launch>,
+}
+
+#[derive(Clone, Copy)]
+enum Fill {
+    Fp8,
+    NormalBf16,
+    NormalF32,
+    /// Between a half and one and a half.
+    AroundOneF32,
+    /// As E4M3, and also as bf16.
+    BelowTwo,
+}
+
+/// Some new tokens of a sequence, after `start` cached ones.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sequence {
+    pub(crate) start: usize,
+    pub(crate) tokens: usize,
+}
+
+impl<'a> Fixture<'a> {
+    pub(crate) fn new(card: &'a Card, mut memory: Memory, needs: WorkspaceSize, seed: u64) -> Result<Self> {
+        let queue = Queue::new(card, Workspace::new(&mut memory, needs)?);
+        Ok(Self { queue, memory, rng: fastrand::Rng::with_seed(seed), setup: Vec::new() })
+    }
+
+    /// Moves what has been queued so far out of the timed launches.
+    pub(crate) fn end_setup(&mut self) {
+        self.setup.extend(self.queue.launches.drain(..).map(Launch::in_order));
+    }
+
+    pub(crate) fn upload<T: Pod>(&mut self, values: &[T]) -> Result<Ptr> {
+        self.memory.upload(values)
+    }
+
+    /// Memory that reads as NaN, or as -1, until it is written.
+    pub(crate) fn poisoned<T>(&mut self, count: usize) -> Result<Ptr> {
+        self.memory.filled(count * size_of::<T>(), 0xff)
+    }
+
+    pub(crate) fn poisoned_rows(&mut self, tokens: usize, width: usize) -> Result<Rows> {
+        Ok(Rows::packed(self.poisoned::<u16>(tokens * width)?, width))
+    }
+
+    pub(crate) fn random_rows(&mut self, tokens: usize, width: usize, deviation: f32) -> Result<Rows> {
+        Ok(Rows::packed(self.random(Fill::NormalBf16, tokens * width * 2, deviation)?, width))
+    }
+
+    /// With `has_fp8`, any part of it may be read as FP8 or as bf16.
+    pub(crate) fn random_cache(&mut self, pages: usize, token_bytes: usize, has_fp8: bool) -> Result<KvCache> {
+        let fill = if has_fp8 { Fill::BelowTwo } else { Fill::NormalBf16 };
+        Ok(KvCache { start: self.random(fill, pages * PAGE_TOKENS * token_bytes, 1.0)?, pages })
+    }
+
+    pub(crate) fn random_floats(&mut self, count: usize, deviation: f32) -> Result<Ptr> {
+        self.random(Fill::NormalF32, count * 4, deviation)
+    }
+
+    /// A norm's weight, which is f32 like every vector on the device.
+    pub(crate) fn random_norm_weight(&mut self, width: usize) -> Result<Ptr> {
+        self.random(Fill::AroundOneF32, width * 4, 1.0)
+    }
+
+    /// A weight that keeps its input's size, with scales that differ enough for a wrong one to show.
+    pub(crate) fn random_weight(&mut self, matrix: Matrix) -> Result<Weight> {
+        let deviation = (matrix.cols as f32).powf(-0.5);
+        if matrix.format == Format::Bf16 {
+            let values = self.random(Fill::NormalBf16, matrix.bytes(), deviation)?;
+            return Ok(Weight { matrix, values, scales: Ptr::NULL });
+        }
+        let values = self.random(Fill::Fp8, matrix.bytes(), 1.0)?;
+        let scales = self.random(Fill::AroundOneF32, matrix.scale_count() * 4, deviation / RANDOM_FP8_RMS)?;
+        Ok(Weight { matrix, values, scales })
+    }
+
+    fn random(&mut self, fill: Fill, bytes: usize, scale: f32) -> Result<Ptr> {
+        let words = bytes.div_ceil(4);
+        let start = self.memory.allocate(words * 4)?;
+        let grid = [words.div_ceil(256).clamp(1, 8 * self.queue.card.sms), 1, 1];
+        let launch = Kernel::new("verify/fill_random.cu").with("FILL", fill as usize).launch(grid, 256).in_order();
+        self.setup.push(launch.ptr(start).value(words as u64).value(self.rng.u32(..)).float(scale));
+        Ok(start)
+    }
+
+    /// A step of `decodes`, then `padding` rows, then `chunks`. Sequence `i` holds slot `i`, on shuffled pages.
+    /// Also gives each sequence's page table; together they use each of the pages from zero up once.
+    pub(crate) fn batch(
+        &mut self,
+        decodes: &[Sequence],
+        padding: usize,
+        chunks: &[Sequence],
+        rope: &Rope,
+    ) -> Result<(Batch, Vec<Vec<i32>>)> {
+        let sequences = [decodes, chunks].concat();
+        let page_count = |sequence: &Sequence| (sequence.start + sequence.tokens).div_ceil(PAGE_TOKENS);
+        let mut pages: Vec<i32> = (0..sequences.iter().map(page_count).sum::<usize>() as i32).collect();
+        self.rng.shuffle(&mut pages);
+        let tables: Vec<_> = sequences.iter().map(|s| pages.split_off(pages.len() - page_count(s))).collect();
+        let table_stride = tables.iter().map(Vec::len).max().unwrap_or(1);
+        let entries =
+            |table: &[i32]| (0..table_stride).map(|i| table.get(i).copied().unwrap_or(-1)).collect::<Vec<_>>();
+        let block_tables: Vec<i32> = tables.iter().flat_map(|table| entries(table)).collect();
+
+        let rows_of = |slot: usize| {
+            let Sequence { start, tokens } = sequences[slot];
+            let table = &tables[slot];
+            let cache_row = move |at: usize| table[at / PAGE_TOKENS] * PAGE_TOKENS as i32 + (at % PAGE_TOKENS) as i32;
+            (start..start + tokens).map(move |position| [position as i32, slot as i32, cache_row(position)])
+        };
+        let mut rows: Vec<_> = (0..decodes.len()).flat_map(rows_of).collect();
+        rows.extend(std::iter::repeat_n([-1, 0, -1], padding));
+        let (decode_rows, mut placed) = (rows.len(), Vec::new());
+        for (slot, &Sequence { start, tokens }) in sequences.iter().enumerate().skip(decodes.len()) {
+            placed.push(Chunk { first_row: rows.len(), tokens, start, slot });
+            rows.extend(rows_of(slot));
+        }
+        let column = |index: usize| rows.iter().map(|row| row[index]).collect::<Vec<_>>();
+        let angles = rows.iter().flat_map(|row| rope.frequencies.iter().map(|f| row[0].max(0) as f32 * f));
+        let rotations: Vec<_> = angles.map(|angle| [rope.gain * angle.cos(), rope.gain * angle.sin()]).collect();
+        let batch = Batch {
+            tokens: rows.len(),
+            decodes: decode_rows,
+            chunks: placed,
+            token_ids: self.memory.zeroed(rows.len() * 4)?,
+            positions: self.upload(&column(0))?,
+            slots: self.upload(&column(1))?,
+            cache_rows: self.upload(&column(2))?,
+            rotations: self.upload(&rotations)?,
+            block_tables: self.upload(&block_tables)?,
+            table_stride,
+        };
+        Ok((batch, tables))
+    }
+}

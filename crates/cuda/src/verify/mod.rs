@@ -1,0 +1,80 @@
+//! Every kernel against the plain reference. One list of cases serves `doctor`, `bench kernels` and the compile test.
+
+pub(crate) mod cases;
+pub(crate) mod comm;
+mod compiling;
+mod doctor;
+mod fixture;
+pub(crate) mod harness;
+mod helper;
+mod readback;
+pub(crate) mod self_check;
+
+pub use comm::doctor::{GroupReport, check_group};
+pub use doctor::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
+pub(crate) use fixture::{Fixture, Sequence};
+pub(crate) use harness::Harness;
+pub(crate) use readback::{Readback, row_error, sampled_rows};
+
+use crate::error::Result;
+
+/// The largest error that a sampled row may have, as a share of the reference row's length.
+pub(crate) const ROW_ERROR_LIMIT: f32 = 0.01;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Size {
+    /// A mini model's shapes: quick even on a simulated GPU.
+    Small,
+    /// A real model's shapes.
+    Full,
+    /// A real model's shapes, and `bench kernels` times it too.
+    Timed,
+}
+
+type Build = dyn Fn(&mut Fixture) -> Result<Expectation> + Send + Sync;
+
+pub(crate) struct Case {
+    /// Starts with the family, so that a prefix selects it.
+    name: String,
+    pub(crate) size: Size,
+    pub(crate) build: Box<Build>,
+}
+
+impl Case {
+    /// `build` sets the inputs up and queues the launches. It runs several times, with and without a GPU, and its
+    /// launches may be replayed.
+    pub(crate) fn new(
+        name: String,
+        size: Size,
+        build: impl Fn(&mut Fixture) -> Result<Expectation> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name, size, build: Box::new(build) }
+    }
+}
+
+/// The least work that a case's launches must do, from which their floor follows.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cost {
+    pub(crate) bytes: usize,
+    pub(crate) fp8_flops: usize,
+    pub(crate) bf16_flops: usize,
+}
+
+type Judge = dyn FnOnce(&Readback) -> Result<f32>;
+
+pub(crate) struct Expectation {
+    work: Cost,
+    judge: Box<Judge>,
+}
+
+impl Expectation {
+    /// After one run of the launches, `judge` gives the worst sampled row's error, or `Error::Wrong` where the result
+    /// must be exact and is not.
+    pub(crate) fn new(work: Cost, judge: impl FnOnce(&Readback) -> Result<f32> + 'static) -> Self {
+        Self { work, judge: Box::new(judge) }
+    }
+
+    pub(crate) fn doing(self, work: Cost) -> Self {
+        Self { work, ..self }
+    }
+}

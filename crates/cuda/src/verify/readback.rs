@@ -1,0 +1,132 @@
+//! Brings a check's inputs and results back to the host, as f32.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use half::bf16;
+use octavo_ops::{Matrix, SCALE_BLOCK, reference};
+use rayon::prelude::*;
+
+use crate::driver::Ptr;
+use crate::driver::Stream;
+use crate::error::Result;
+use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, Weight};
+
+const MOST_KEPT_BYTES: usize = 2 << 30;
+/// Enough of a random weight's first bytes to tell its seed from any other.
+const TELLING_BYTES: usize = 64;
+
+/// The random weights that were read last. A layer's cases draw the same ones, and reading takes longer than judging.
+#[derive(Default)]
+pub(super) struct KeptWeights(RefCell<HashMap<WeightKey, Arc<Vec<u8>>>>);
+
+type WeightKey = (Matrix, Vec<u8>);
+
+pub(crate) struct Readback<'a>(pub(super) &'a Stream, pub(super) &'a KeptWeights);
+
+impl Readback<'_> {
+    pub(crate) fn values<T: Pod>(&self, start: Ptr, count: usize) -> Result<Vec<T>> {
+        self.0.read(start, count)
+    }
+
+    pub(crate) fn bf16(&self, start: Ptr, count: usize) -> Result<Vec<f32>> {
+        Ok(self.values::<bf16>(start, count)?.into_iter().map(f32::from).collect())
+    }
+
+    pub(crate) fn row(&self, rows: Rows, index: usize) -> Result<Vec<f32>> {
+        self.bf16(rows.skip(index).start, rows.width)
+    }
+
+    pub(crate) fn fp8_row(&self, rows: Fp8Rows, index: usize) -> Result<Vec<f32>> {
+        let bytes = self.values::<u8>(rows.values.add_bytes(index * rows.width), rows.width)?;
+        let scales = self.values::<f32>(rows.scales, rows.width / SCALE_BLOCK * rows.scale_stride)?;
+        let scale = |column: usize| scales[column / SCALE_BLOCK * rows.scale_stride + index];
+        Ok(bytes.into_iter().enumerate().map(|(column, byte)| reference::decode_e4m3(byte) * scale(column)).collect())
+    }
+
+    /// The row of each of a token's terms, or -1.
+    pub(crate) fn places(&self, partial: PartialSum, token: usize) -> Result<Vec<i32>> {
+        let first = token * partial.terms;
+        match partial.places {
+            Some(places) => self.values(places.add::<i32>(first), partial.terms),
+            None => Ok((first..first + partial.terms).map(|row| row as i32).collect()),
+        }
+    }
+
+    /// The sum of a token's terms.
+    pub(crate) fn partial(&self, partial: PartialSum, token: usize) -> Result<Vec<f32>> {
+        let mut sum = vec![0.0; partial.rows.width];
+        for place in self.places(partial, token)?.into_iter().filter(|&place| place >= 0) {
+            sum.iter_mut().zip(self.row(partial.rows, place as usize)?).for_each(|(sum, term)| *sum += term);
+        }
+        Ok(sum)
+    }
+
+    /// One group of a weight that a scene drew.
+    pub(crate) fn weight(&self, weight: Weight, group: usize) -> Result<HostWeight> {
+        let matrix = Matrix { experts: 1, ..weight.matrix };
+        let (start, mut kept) = (weight.values.add_bytes(group * matrix.bytes()), self.1.0.borrow_mut());
+        let key = (matrix, self.values(start, matrix.bytes().min(TELLING_BYTES))?);
+        if !kept.contains_key(&key) {
+            if kept.values().map(|values| values.len()).sum::<usize>() + matrix.bytes() > MOST_KEPT_BYTES {
+                kept.clear();
+            }
+            kept.insert(key.clone(), Arc::new(self.values(start, matrix.bytes())?));
+        }
+        let values = kept[&key].clone();
+        let scales = self.values(weight.scales.add::<f32>(group * matrix.scale_count()), matrix.scale_count())?;
+        Ok(HostWeight { matrix, values, scales })
+    }
+}
+
+pub(crate) struct HostWeight {
+    matrix: Matrix,
+    values: Arc<Vec<u8>>,
+    scales: Vec<f32>,
+}
+
+impl HostWeight {
+    pub(crate) fn row(&self, row: usize) -> Vec<f32> {
+        let bytes = &self.values[row * self.matrix.row_bytes()..][..self.matrix.row_bytes()];
+        reference::dequantise_row(&self.matrix, bytes, &self.scales, row)
+    }
+
+    /// The product with each input.
+    pub(crate) fn times(&self, inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
+        let dots = |row: Vec<f32>| inputs.iter().map(|input| reference::dot(&row, input)).collect::<Vec<_>>();
+        let by_row: Vec<_> = (0..self.matrix.rows).into_par_iter().map(|row| dots(self.row(row))).collect();
+        (0..inputs.len()).map(|input| by_row.iter().map(|dots| dots[input]).collect()).collect()
+    }
+}
+
+/// `|got - expected| / |expected|`, and infinite where anything is NaN, so that `f32::max` cannot lose a failure.
+pub(crate) fn row_error(got: &[f32], expected: &[f32]) -> f32 {
+    let length = |values: &mut dyn Iterator<Item = f32>| values.map(|v| f64::from(v).powi(2)).sum::<f64>().sqrt();
+    let difference = length(&mut got.iter().zip(expected).map(|(got, expected)| got - expected));
+    let error = difference / length(&mut expected.iter().copied()).max(f64::MIN_POSITIVE);
+    if error.is_nan() || got.len() != expected.len() { f32::INFINITY } else { error as f32 }
+}
+
+/// Up to `count` rows: the first, the last, and a scattering of the others.
+pub(crate) fn sampled_rows(rows: usize, count: usize) -> Vec<usize> {
+    let mut inner: Vec<_> = (1..rows.saturating_sub(1)).collect();
+    fastrand::Rng::with_seed(rows as u64).shuffle(&mut inner);
+    let mut sampled: Vec<_> = [0, rows - 1].into_iter().chain(inner).take(count).collect();
+    sampled.dedup();
+    sampled
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nan_or_a_short_row_is_an_infinite_error() {
+        assert_eq!(row_error(&[3.0, 4.0], &[3.0, 4.0]), 0.0);
+        assert_eq!(row_error(&[3.0, 3.0], &[3.0, 4.0]), 0.2);
+        assert_eq!(row_error(&[3.0, f32::NAN], &[3.0, 4.0]), f32::INFINITY);
+        assert_eq!(row_error(&[3.0], &[3.0, 4.0]), f32::INFINITY);
+    }
+}

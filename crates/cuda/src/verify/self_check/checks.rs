@@ -1,0 +1,211 @@
+//! What the self-check runs for a model and a plan.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::ops::Range;
+
+use octavo_ops::{Format, Gqa, Matrix, Op, Program, Routing};
+use octavo_resolver::{Backend, GemmConfig, GemmProblem, KernelFamily, Plan};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::driver::{Kernel, Launch};
+use crate::error::Result;
+use crate::ops::attention::Method;
+use crate::ops::gemm::latency;
+use crate::verify::cases::attention::Heads;
+use crate::verify::cases::{attention, gemm, moe, norm, sampling, step};
+use crate::verify::harness::rehearse;
+use crate::verify::{Case, Size};
+
+/// Enough for several blocks of the kernels that take a token at a time, and a last one that is not full.
+const FEW_TOKENS: usize = 37;
+/// Attention's kernels change with the number of decode rows. None stands for a chunk of a prompt.
+const DECODE_ROWS: [usize; 11] = [0, 1, 2, 3, 4, 5, 9, 17, 33, 65, 257];
+
+/// A check as data, which another process can be given.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Check {
+    Routing {
+        routing: Routing,
+        local_experts: Range<usize>,
+        shared: usize,
+        tokens: usize,
+    },
+    Embedding {
+        width: usize,
+    },
+    Norm {
+        width: usize,
+        terms: usize,
+        fp8: bool,
+    },
+    /// Experts come with the model's routing, which some of their kernels do themselves.
+    Gemm {
+        problem: GemmProblem,
+        tokens: usize,
+        choice: GemmConfig,
+        routing: Option<Routing>,
+    },
+    NormedProduct {
+        matrix: Matrix,
+        tokens: usize,
+        choice: GemmConfig,
+    },
+    Attention {
+        method: Method,
+        heads: Heads,
+        decodes: usize,
+    },
+    Sampling {
+        vocabulary: usize,
+    },
+    /// One of the cases for the kernels around a step, which are the same for every model.
+    Step(usize),
+}
+
+impl Check {
+    pub(in crate::verify) fn case(&self) -> Case {
+        let (name, size) = (self.to_string(), Size::Full);
+        match self.clone() {
+            Self::Routing { routing, local_experts, shared, tokens } => Case::new(name, size, move |fixture| {
+                moe::trial(fixture, routing, (local_experts.clone(), shared), tokens, moe::Scores::EVEN)
+            }),
+            Self::Embedding { width } => Case::new(name, size, move |fixture| norm::embedding(fixture, width)),
+            Self::Norm { width, terms, fp8 } => {
+                Case::new(name, size, move |fixture| norm::add_norm(fixture, FEW_TOKENS, width, terms, fp8))
+            }
+            Self::Gemm {
+                problem: GemmProblem::Experts { gate_up, down, shared, .. },
+                tokens,
+                choice,
+                routing: Some(it),
+            } => Case::new(name, size, move |fixture| {
+                gemm::experts(fixture, choice, tokens, [gate_up, down], it, shared)
+            }),
+            Self::Gemm { problem, tokens, choice, .. } => gemm::case(name, size, problem, tokens, choice),
+            Self::NormedProduct { matrix, tokens, choice } => {
+                Case::new(name, size, move |fixture| gemm::normed(fixture, choice, tokens, matrix))
+            }
+            Self::Attention { method, heads, decodes } => attention::step_case(name, method, heads, decodes),
+            Self::Sampling { vocabulary } => sampling::every_setting_case(size, 16, vocabulary),
+            Self::Step(index) => step::cases().swap_remove(index),
+        }
+    }
+
+    /// What a failure puts in doubt, if other kernels can stand in for that.
+    pub(super) fn family(&self) -> Option<KernelFamily> {
+        match self {
+            Self::Gemm { choice, .. } | Self::NormedProduct { choice, .. } => Some(KernelFamily::Gemm(choice.backend)),
+            Self::Attention { method, .. } if method.is_hopper() => Some(KernelFamily::HopperAttention),
+            _ => None,
+        }
+    }
+
+    /// Layers share kernels that take their sizes as arguments, and each layer's sizes are checked. cuBLASLt changes its
+    /// kernels unseen, so there each range of batches is checked too.
+    fn sizes(&self) -> Option<(GemmProblem, Option<usize>)> {
+        let Self::Gemm { problem, tokens, choice, .. } = *self else { return None };
+        Some((problem, (choice.backend == Backend::CublasLt).then_some(tokens)))
+    }
+}
+
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Routing { routing, .. } => write!(f, "routing to {} of {} experts", routing.top_k, routing.experts),
+            Self::Embedding { width } => write!(f, "the embedding, {width} wide"),
+            Self::Norm { width, terms, .. } => write!(f, "the norm of {terms} terms, {width} wide"),
+            Self::Gemm { problem, tokens, choice, .. } => write!(f, "{} {problem}, {tokens} tokens", choice.backend),
+            Self::NormedProduct { matrix, tokens, choice } => {
+                write!(f, "{} {} with its norm, {tokens} tokens", choice.backend, GemmProblem::Linear(*matrix))
+            }
+            Self::Attention { heads, decodes: 0, .. } => write!(f, "attention of a prompt, {heads}"),
+            Self::Attention { heads, decodes, .. } => write!(f, "attention of {decodes} decode rows, {heads}"),
+            Self::Sampling { vocabulary } => write!(f, "sampling from {vocabulary} tokens"),
+            Self::Step(_) => f.write_str("the kernels around a step"),
+        }
+    }
+}
+
+pub(crate) struct Listed {
+    pub(super) subject: Check,
+    pub(super) launches: Vec<Launch>,
+}
+
+/// Of all that might apply, each check that is the first to run one of `kernels`.
+pub(crate) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
+    let rehearsed =
+        |subject: Check| Ok(Listed { launches: rehearse(&plan.card, &subject.case().build)?.launches, subject });
+    let mut listed = candidates(program, plan).into_par_iter().map(rehearsed).collect::<Result<Vec<_>>>()?;
+    let mut seen = HashSet::new();
+    listed.retain(|Listed { subject, launches }| {
+        let served = launches.iter().filter(|launch| kernels.contains(&launch.kernel));
+        served.filter(|launch| seen.insert((subject.sizes(), launch.kernel.clone()))).count() > 0
+    });
+    Ok(listed)
+}
+
+pub(crate) fn uncovered<'a>(listed: &[Listed], kernels: &HashSet<&'a Kernel>) -> Vec<&'a Kernel> {
+    let covered: HashSet<_> = listed.iter().flat_map(|it| &it.launches).map(|launch| &launch.kernel).collect();
+    kernels.iter().copied().filter(|kernel| !covered.contains(kernel)).collect()
+}
+
+/// Routing comes before the experts that rely on it, so that a fault of its own is not laid at a back end's door.
+fn candidates(program: &Program, plan: &Plan) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for subject in program.all_ops().flat_map(|op| besides_products(program, plan, op)) {
+        if !checks.contains(&subject) {
+            checks.push(subject);
+        }
+    }
+    checks.push(Check::Sampling { vocabulary: program.vocabulary });
+    checks.extend((0..step::cases().len()).map(Check::Step));
+    for planned in &plan.gemms {
+        let problem = planned.problem;
+        let routing = program.all_ops().find_map(|op| match op {
+            Op::Experts(op) if GemmProblem::experts(program, op) == problem => Some(op.routing),
+            _ => None,
+        });
+        for range in planned.ranges.iter().rev() {
+            // One short of the range's end leaves a tile that is not full.
+            let (tokens, choice) = (range.max_tokens - usize::from(range.max_tokens > 2), range.choice);
+            checks.push(Check::Gemm { problem, tokens, choice, routing });
+            if let (GemmProblem::Linear(matrix), Backend::Latency) = (problem, choice.backend)
+                && latency::can_norm_input(choice.tile, matrix)
+            {
+                checks.push(Check::NormedProduct { matrix, tokens, choice });
+            }
+        }
+    }
+    checks
+}
+
+fn besides_products(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
+    let norm = |width: usize, terms| {
+        let fp8 = plan.card.converts_fp8() && width.is_multiple_of(octavo_ops::SCALE_BLOCK);
+        vec![Check::Norm { width, terms, fp8 }]
+    };
+    let attention =
+        |heads| DECODE_ROWS.map(|decodes| Check::Attention { method: Method::of(plan), heads, decodes }).to_vec();
+    match op {
+        Op::Embed(op) => vec![Check::Embedding { width: op.output.width }],
+        Op::AddNorm(op) => norm(op.output.width, 1),
+        Op::Norm(op) => norm(op.output.width, 1),
+        Op::Experts(op) => {
+            let routing = |tokens| Check::Routing {
+                routing: op.routing,
+                local_experts: op.local_experts.clone(),
+                shared: op.shared,
+                tokens,
+            };
+            [&[FEW_TOKENS, 31, 15, 7].map(routing)[..], &norm(op.output.width, op.routing.top_k + op.shared)].concat()
+        }
+        &Op::Gqa(Gqa { heads, kv_heads, head_dim, .. }) => attention(Heads::Grouped { heads, kv_heads, head_dim }),
+        Op::Mla(op) => {
+            let format = Some(program.matrix(op.kv_b_proj).format).filter(|it| it.is_fp8()).unwrap_or(Format::Bf16);
+            attention(Heads::Latent { heads: op.heads, format })
+        }
+        Op::Linear(_) | Op::Mlp(_) => Vec::new(),
+    }
+}

@@ -1,0 +1,51 @@
+//! Which checks have passed before. A pass is an empty file in the cache, named by a hash of all that it depends on.
+
+use std::path::PathBuf;
+
+use sha2::{Digest, Sha256};
+
+use super::checks::Listed;
+use crate::driver::{Gpu, cublaslt_version};
+use crate::error::Result;
+use crate::verify::compiling::Compiling;
+
+/// Beside the compiled kernels. Another way of naming passes, or a stricter judge, takes another version.
+const FOLDER: &str = "passed-v1";
+/// The driver's own release; CUDA only tells which versions of itself it supports.
+const DRIVER_RELEASE: &str = "/proc/driver/nvidia/version";
+
+/// Those of one card under one driver and cuBLASLt.
+pub(super) struct Passes(Sha256);
+
+/// Where one pass is noted, if it can be.
+pub(super) struct Mark(Option<PathBuf>);
+
+impl Passes {
+    pub(super) fn of(gpu: &Gpu) -> Result<Self> {
+        let release = std::fs::read_to_string(DRIVER_RELEASE).unwrap_or_default();
+        let machine = (gpu.uuid()?, gpu.driver_version()?, release, cublaslt_version());
+        Ok(Self(Sha256::new_with_prefix(format!("{machine:?}"))))
+    }
+
+    /// Waits for the check's kernels to compile.
+    pub(super) fn mark(&self, Listed { subject, launches }: &Listed, compiling: &Compiling) -> Mark {
+        let known = compiling.compiler.cache.as_ref().zip(compiling.wait_for(launches));
+        Mark(known.map(|(kernels, cubins)| {
+            let hash = self.0.clone().chain_update(format!("{subject:?} {launches:?}")).chain_update(cubins.concat());
+            kernels.with_file_name(FOLDER).join(format!("{:.32x}", hash.finalize()))
+        }))
+    }
+}
+
+impl Mark {
+    pub(super) fn is_set(&self) -> bool {
+        self.0.as_ref().is_some_and(|path| path.is_file())
+    }
+
+    /// A pass that cannot be written only means that the check runs again next time.
+    pub(super) fn set(&self) {
+        if let Some((path, folder)) = self.0.as_ref().and_then(|path| Some((path, path.parent()?))) {
+            let _ = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(path, []));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! How the ranks' threads talk to each other on the host, within a process and across nodes.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+/// What each rank, or each node, has contributed, in their order.
+pub type Parts = Vec<Arc<Vec<u8>>>;
+
+/// Another rank or node is gone, and will have said why.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct GroupError(pub String);
+
+/// The other processes of a model that spans several nodes.
+pub trait NodeGroup: Send + Sync {
+    /// Waits until every node has called it, and gives all their parts, node after node.
+    fn gather(&self, own: Parts) -> Result<Parts, GroupError>;
+}
+
+/// One rank's end. When it is dropped, no other rank waits for it.
+pub struct HostGroup(Role);
+
+enum Role {
+    /// The first rank of this process gathers for the others.
+    First {
+        others: Vec<(Receiver<Vec<u8>>, Sender<Parts>)>,
+        nodes: Option<Arc<dyn NodeGroup>>,
+    },
+    Other(Sender<Vec<u8>>, Receiver<Parts>),
+}
+
+impl HostGroup {
+    /// The ends of this process's ranks.
+    pub fn connect(ranks: usize, nodes: Option<Arc<dyn NodeGroup>>) -> Vec<Self> {
+        let pair = |_| {
+            let ((to_first, from_other), (to_other, from_first)) = (channel(), channel());
+            ((from_other, to_other), Self(Role::Other(to_first, from_first)))
+        };
+        let (others, ends): (_, Vec<_>) = (1..ranks).map(pair).unzip();
+        std::iter::once(Self(Role::First { others, nodes })).chain(ends).collect()
+    }
+
+    /// Waits until every rank has called it.
+    pub fn gather(&self, own: Vec<u8>) -> Result<Parts, GroupError> {
+        let stopped = || GroupError("another rank has stopped".into());
+        match &self.0 {
+            Role::First { others, nodes } => {
+                let parts = others.iter().map(|(from, _)| from.recv().map_err(|_| stopped()));
+                let mut parts =
+                    std::iter::once(Ok(own)).chain(parts).map(|part| part.map(Arc::new)).collect::<Result<_, _>>()?;
+                if let Some(nodes) = nodes {
+                    parts = nodes.gather(parts)?;
+                }
+                others.iter().try_for_each(|(_, to)| to.send(Parts::clone(&parts)).map_err(|_| stopped()))?;
+                Ok(parts)
+            }
+            Role::Other(to, from) => to.send(own).ok().and_then(|()| from.recv().ok()).ok_or_else(stopped),
+        }
+    }
+
+    /// Waits until every rank has called it.
+    pub fn meet(&self) -> Result<(), GroupError> {
+        self.gather(Vec::new()).map(drop)
+    }
+}

@@ -1,0 +1,7 @@
+//! The plain data between the scheduler and a device, and the [`Executor`] trait that carries it.
+
+mod executor;
+mod sampling;
+
+pub use executor::{Admission, Capacity, DeviceError, Executor, Row, RowOutput, Step, Work};
+pub use sampling::{Logprobs, MAX_TOP_LOGPROBS, Sampling, Token, TokenId, TokenMask};

@@ -1,0 +1,242 @@
+//! Tiles for `kernels/gemm/latency/mainloop.cuh`. For experts, a tile of one token means that each pair runs by itself, unsorted.
+
+use octavo_ops::{Matrix, SCALE_BLOCK};
+
+use crate::{Backend, Card, GemmConfig, GemmProblem, Tile};
+
+/// A warp copies 16 rows of this many bytes at a time.
+const STEP_BYTES: usize = 128;
+const STAGE_BYTES: usize = 16 * STEP_BYTES;
+const MAX_STEPS: usize = 32;
+const MAX_SPLIT: usize = 16;
+const MAX_TOKENS: usize = 32;
+const STATIC_SHARED_BYTES: usize = 1 << 10;
+/// Up to this much of a matrix for each SM is loaded whole before the input arrives.
+const RESIDENT_BYTES: usize = 120 << 10;
+
+impl Tile {
+    /// How a `latency` block's rows are dealt out: tiles of 16 to a warp, and warps along the rows.
+    pub fn latency_warps(&self) -> (usize, usize) {
+        let row_tiles = (self.rows / 16).min(if self.tokens > 8 { 4 } else { 2 });
+        (row_tiles, self.rows / 16 / row_tiles)
+    }
+
+    /// The shared memory of a `latency` block that sums over `experts_per_token` experts.
+    pub fn latency_shared_bytes(&self, experts_per_token: usize) -> usize {
+        let inbox = if self.cluster > 1 { self.tokens * self.rows * size_of::<f32>() } else { 0 };
+        let rings = experts_per_token * self.split_k * self.stages;
+        let barriers = (2 + rings * self.latency_warps().1) * size_of::<u64>();
+        rings * self.rows / 16 * STAGE_BYTES + inbox + barriers
+    }
+}
+
+pub(crate) fn refusal(_card: &Card, problem: &GemmProblem) -> Option<String> {
+    let matrices = match *problem {
+        GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => [matrix; 2],
+        GemmProblem::Mlp { gate_up, down } | GemmProblem::Experts { gate_up, down, .. } => [gate_up, down],
+    };
+    matrices.iter().find_map(|matrix| {
+        let multiple = if matrix.format.is_fp8() { SCALE_BLOCK } else { SCALE_BLOCK / 2 };
+        if matrix.cols % multiple != 0 {
+            return Some(format!("it needs a multiple of {multiple} columns, not {}", matrix.cols));
+        }
+        (steps(matrix) > MAX_STEPS * MAX_SPLIT).then(|| format!("{} columns are too many for it", matrix.cols))
+    })
+}
+
+pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> Vec<GemmConfig> {
+    let dense = |matrix: Matrix| {
+        let tile_tokens = tokens.next_power_of_two().min(MAX_TOKENS);
+        let copies = tokens.div_ceil(tile_tokens);
+        Gemm { card, matrix, tokens: tile_tokens, copies, experts_per_token: 1, clusters: card.has_clusters() }.tiles()
+    };
+    match *problem {
+        GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => {
+            dense(matrix).iter().map(|&tile| choice(tile, tile)).collect()
+        }
+        GemmProblem::Mlp { gate_up, down } => vary_each(&dense(gate_up), &dense(down)),
+        GemmProblem::Experts { gate_up, down, routed, top_k, shared } => {
+            let gemm = |matrix, tokens, copies, experts_per_token| Gemm {
+                card,
+                matrix,
+                tokens,
+                copies,
+                experts_per_token,
+                clusters: false,
+            };
+            let (experts_per_token, pairs) = (top_k + shared, tokens * (top_k + shared));
+            let mut by_token =
+                vary_each(&gemm(gate_up, 1, pairs, 1).tiles(), &gemm(down, 1, tokens, experts_per_token).tiles());
+            by_token.retain(|&choice| accepts(card, problem, choice));
+            // Room for an expert that gets twice its share, so that few are read twice.
+            let tile_tokens = (2 * tokens * top_k / routed).next_power_of_two().clamp(8, MAX_TOKENS);
+            let tile_tokens = tile_tokens.min(tokens.next_power_of_two()).max(2);
+            let sorted = |matrix| {
+                let gemm = gemm(matrix, tile_tokens, pairs.min(gate_up.experts), 1);
+                if tokens * top_k >= 2 * MAX_TOKENS * routed { gemm.crowded_tiles() } else { gemm.tiles() }
+            };
+            let by_expert = vary_each(&sorted(gate_up), &sorted(down));
+            match tokens * top_k {
+                _ if tokens == 1 && !by_token.is_empty() => by_token,
+                chosen if 8 * chosen <= routed => [by_token, by_expert].concat(),
+                chosen if chosen <= routed => [by_expert, by_token].concat(),
+                _ => by_expert,
+            }
+        }
+    }
+}
+
+/// Whether the kernels can run a choice, be it a candidate or not.
+pub(crate) fn accepts(card: &Card, problem: &GemmProblem, GemmConfig { tile, down_tile, .. }: GemmConfig) -> bool {
+    let sound = |matrix: Matrix, tile, experts_per_token| is_sound(card, &matrix, tile, experts_per_token);
+    match *problem {
+        GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => sound(matrix, tile, 1),
+        GemmProblem::Mlp { gate_up, down } => sound(gate_up, tile, 1) && sound(down, down_tile, 1),
+        GemmProblem::Experts { gate_up, down, top_k, shared, .. } => {
+            let experts_per_token = if tile.tokens == 1 { top_k + shared } else { 1 };
+            let alike = tile.tokens == down_tile.tokens && tile.cluster == 1 && down_tile.cluster == 1;
+            let sums_whole_rows = || tile.tokens > 1 || down_tile.latency_warps().1 == 1;
+            alike && sound(gate_up, tile, 1) && sound(down, down_tile, experts_per_token) && sums_whole_rows()
+        }
+    }
+}
+
+/// For a block that sums over `experts_per_token` experts.
+fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, experts_per_token: usize) -> bool {
+    let Tile { tokens, rows, split_k, cluster, stages } = tile;
+    let is_size = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
+    is_size(tokens, 1, MAX_TOKENS)
+        && is_size(rows, 16, 256)
+        && is_size(cluster, 1, if card.has_clusters() { 8 } else { 1 })
+        && (1..=32).contains(&split_k)
+        && (1..=MAX_STEPS).contains(&stages)
+        && steps(matrix) <= MAX_STEPS * split_k * cluster
+        && experts_per_token * split_k * tile.latency_warps().1 <= 32
+        && tile.latency_shared_bytes(experts_per_token) + STATIC_SHARED_BYTES <= card.shared_bytes
+}
+
+fn choice(tile: Tile, down_tile: Tile) -> GemmConfig {
+    GemmConfig { backend: Backend::Latency, tile, down_tile }
+}
+
+/// Each product's alternatives beside the other's best guess.
+fn vary_each(gate_up: &[Tile], down: &[Tile]) -> Vec<GemmConfig> {
+    let (Some(&first), Some(&first_down)) = (gate_up.first(), down.first()) else { return Vec::new() };
+    let others = down[1..].iter().map(|&down_tile| choice(first, down_tile));
+    gate_up.iter().map(|&tile| choice(tile, first_down)).chain(others).collect()
+}
+
+fn steps(matrix: &Matrix) -> usize {
+    matrix.row_bytes() / STEP_BYTES
+}
+
+struct Gemm<'a> {
+    card: &'a Card,
+    matrix: Matrix,
+    /// In a tile.
+    tokens: usize,
+    /// About how many blocks take the same rows, for other experts or other tokens.
+    copies: usize,
+    /// The experts that one block sums.
+    experts_per_token: usize,
+    clusters: bool,
+}
+
+impl Gemm<'_> {
+    /// The best guess, then its neighbours.
+    fn tiles(&self) -> Vec<Tile> {
+        let rows = self.guess_rows();
+        let per_sm = (self.blocks(rows) * self.cluster(rows)).div_ceil(self.card.sms);
+        // Blocks that start early pile up on the first free SMs. If there are few, they must be too large for that.
+        let warps =
+            if (per_sm <= 2 || steps(&self.matrix) >= 48) && self.experts_per_token == 1 { 16 } else { 16 / per_sm };
+        let warps = warps.max(if steps(&self.matrix) >= 32 { 8 } else { 4 }).max(self.experts_per_token);
+        let resident = self.copies * self.experts_per_token * self.matrix.rows * self.matrix.row_bytes()
+            <= RESIDENT_BYTES * self.card.sms;
+        let ring = if resident { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };
+        let neighbours = [
+            (rows, warps, ring),
+            (2 * rows, warps, ring),
+            (rows / 2, warps, ring),
+            (rows, 2 * warps, ring),
+            (rows, warps / 2, ring),
+            (rows, warps, ring / 2),
+            (rows, warps, 2 * ring),
+            (2 * rows, warps, 2 * ring),
+            (rows, warps / 2, ring / 2),
+        ];
+        self.distinct(&neighbours)
+    }
+
+    /// Where an expert has several tiles of tokens, its weights come from L2 and what counts is to keep the SMs busy.
+    /// Small blocks share one, and those whose rows are short leave their sums unsplit.
+    fn crowded_tiles(&self) -> Vec<Tile> {
+        let warps = if steps(&self.matrix) <= 4 { 2 } else { 4 };
+        let ring = warps * (16 << 10);
+        self.distinct(&[(128, warps, ring), (128, warps, ring / 2), (256, 2 * warps, 2 * ring), (64, 8, ring)])
+    }
+
+    /// From each one's rows, warps and bytes of ring.
+    fn distinct(&self, wishes: &[(usize, usize, usize)]) -> Vec<Tile> {
+        let mut tiles = Vec::new();
+        for tile in wishes.iter().copied().filter_map(|(rows, warps, ring)| self.tile(rows, warps, ring)) {
+            if !tiles.contains(&tile) {
+                tiles.push(tile);
+            }
+        }
+        tiles
+    }
+
+    /// Wider tiles read the activations less often; narrower ones fill the card.
+    fn guess_rows(&self) -> usize {
+        let (widest, blocks_an_sm) = match self.tokens {
+            _ if self.experts_per_token > 1 => (32, 1),
+            _ if steps(&self.matrix) <= 4 => (128, 2),
+            0..=2 => (32, 4),
+            3..=8 => (32, 1),
+            _ => (64, if self.clusters { 0 } else { 1 }),
+        };
+        let fills = |rows: &usize| *rows <= widest && 10 * self.blocks(*rows) >= 9 * blocks_an_sm * self.card.sms;
+        [128, 64, 32].into_iter().find(fills).unwrap_or(16)
+    }
+
+    fn blocks(&self, rows: usize) -> usize {
+        self.matrix.rows.div_ceil(rows) * self.copies
+    }
+
+    fn cluster(&self, rows: usize) -> usize {
+        let useful = |size: &usize| {
+            self.clusters && steps(&self.matrix) >= 4 * size && 10 * self.blocks(rows) * size / 2 < 7 * self.card.sms
+        };
+        [8, 4, 2].into_iter().find(useful).unwrap_or(1)
+    }
+
+    /// With about that many warps, and a ring of about that many bytes.
+    fn tile(&self, rows: usize, warps: usize, ring_bytes: usize) -> Option<Tile> {
+        if !(16..=256).contains(&rows) {
+            return None;
+        }
+        let mut tile = Tile { tokens: self.tokens, rows, split_k: 1, cluster: self.cluster(rows), stages: 1 };
+        let (row_tiles, row_warps) = tile.latency_warps();
+        // Registers run out sooner with more tokens.
+        let most_warps = if self.tokens > 8 {
+            8
+        } else if self.tokens > 1 || row_tiles > 1 {
+            16
+        } else {
+            24
+        };
+        let block_steps = steps(&self.matrix).div_ceil(tile.cluster);
+        let widest = (warps.min(most_warps) / row_warps / self.experts_per_token).clamp(1, block_steps.min(MAX_SPLIT));
+        tile.split_k = block_steps.div_ceil(block_steps.div_ceil(widest).min(MAX_STEPS));
+        let warp_steps = block_steps.div_ceil(tile.split_k);
+        tile.stages = (ring_bytes / (self.experts_per_token * tile.split_k * rows / 16 * STAGE_BYTES))
+            .clamp(warp_steps.min(2), warp_steps);
+        while tile.stages > 1
+            && tile.latency_shared_bytes(self.experts_per_token) + STATIC_SHARED_BYTES > self.card.shared_bytes
+        {
+            tile.stages -= 1;
+        }
+        is_sound(self.card, &self.matrix, tile, self.experts_per_token).then_some(tile)
+    }
+}

@@ -1,0 +1,59 @@
+//! What each back end can run, and with which tiles.
+
+pub(crate) mod config;
+mod cublaslt;
+mod cutlass;
+mod deepgemm;
+pub(crate) mod invariant;
+mod latency;
+pub(crate) mod problem;
+mod tiled;
+
+use octavo_ops::Format;
+
+use crate::{Backend, Card, GemmConfig, GemmProblem};
+
+impl Backend {
+    /// Why this back end cannot run that layer on that card.
+    pub fn refusal(self, card: &Card, problem: &GemmProblem) -> Option<String> {
+        match self {
+            Self::Latency => latency::refusal(card, problem),
+            Self::DeepGemm => deepgemm::refusal(card, problem),
+            Self::Cutlass => cutlass::refusal(card, problem),
+            Self::CublasLt => cublaslt::refusal(card, problem),
+        }
+    }
+
+    /// Whether its kernels can run that choice. A stored config is held to this, and not to today's candidates.
+    pub fn accepts(self, card: &Card, problem: &GemmProblem, choice: GemmConfig) -> bool {
+        match self {
+            _ if self.refusal(card, problem).is_some() => false,
+            Self::Latency => latency::accepts(card, problem, choice),
+            Self::DeepGemm => deepgemm::accepts(card, problem, choice),
+            Self::Cutlass => cutlass::accepts(card, problem, choice),
+            Self::CublasLt => choice == cublaslt::ONLY_CHOICE,
+        }
+    }
+
+    /// The choices worth timing at that many tokens, best guess first; none if it refuses the layer. Each is correct
+    /// at any number of tokens.
+    pub fn candidates(self, card: &Card, problem: &GemmProblem, tokens: usize) -> Vec<GemmConfig> {
+        match self {
+            _ if self.refusal(card, problem).is_some() => Vec::new(),
+            Self::Latency => latency::candidates(card, problem, tokens),
+            Self::DeepGemm => deepgemm::candidates(card, problem, tokens),
+            Self::Cutlass => cutlass::candidates(card, problem, tokens),
+            Self::CublasLt => vec![cublaslt::ONLY_CHOICE],
+        }
+    }
+
+    /// Whether it rounds activations to FP8 for such a weight, with a scale for every 128 of them.
+    pub fn rounds_to_fp8(self, card: &Card, format: Format) -> bool {
+        match self {
+            Self::Latency => false,
+            Self::DeepGemm => format.is_fp8(),
+            Self::Cutlass => format.is_fp8() && cutlass::multiplies_in_fp8(card),
+            Self::CublasLt => format == Format::Fp8Block,
+        }
+    }
+}

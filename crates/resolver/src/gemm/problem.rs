@@ -1,0 +1,93 @@
+//! The layers of products that a program holds.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use octavo_ops::{Experts, Format, Linear, Matrix, MatrixId, Mlp, Op, Program};
+
+use crate::gemm::config::GemmProblem;
+
+/// The head runs on at most this many rows at once, which bounds the memory that logits take.
+pub const LM_HEAD_TOKENS: usize = 256;
+
+impl GemmProblem {
+    pub fn project(program: &Program, op: &Linear) -> Self {
+        Self::Linear(on_gpu(program, op.weight))
+    }
+
+    pub fn mlp(program: &Program, op: &Mlp) -> Self {
+        Self::Mlp { gate_up: on_gpu(program, op.gate_up), down: on_gpu(program, op.down) }
+    }
+
+    pub fn router(program: &Program, op: &Experts) -> Self {
+        Self::Logits(on_gpu(program, op.router))
+    }
+
+    pub fn experts(program: &Program, op: &Experts) -> Self {
+        let (gate_up, down) = (on_gpu(program, op.gate_up), on_gpu(program, op.down));
+        Self::Experts { gate_up, down, routed: op.routing.experts, top_k: op.routing.top_k, shared: op.shared }
+    }
+
+    pub fn head(program: &Program) -> Self {
+        Self::Logits(on_gpu(program, program.head.weight))
+    }
+
+    /// Each distinct layer, in the order of its first use.
+    pub fn all(program: &Program) -> Vec<Self> {
+        let layers_of = |op: &Op| match op {
+            Op::Linear(op) => vec![Self::project(program, op)],
+            Op::Mlp(op) => vec![Self::mlp(program, op)],
+            Op::Experts(op) => vec![Self::router(program, op), Self::experts(program, op)],
+            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) => Vec::new(),
+        };
+        let mut seen = HashSet::new();
+        program
+            .all_ops()
+            .flat_map(layers_of)
+            .chain([Self::head(program)])
+            .filter(|&problem| seen.insert(problem))
+            .collect()
+    }
+
+    /// The powers of two at which this layer's ranges of batch sizes end, in a program's steps of `step_tokens`.
+    pub fn sizes(&self, program: &Program, step_tokens: usize) -> impl Iterator<Item = usize> + use<> {
+        let is_router = |op: &Op| matches!(op, Op::Experts(op) if Self::router(program, op) == *self);
+        let is_only_head = *self == Self::head(program) && !program.all_ops().any(is_router);
+        let largest = if is_only_head { step_tokens.min(LM_HEAD_TOKENS) } else { step_tokens };
+        (0..=largest.next_power_of_two().ilog2()).map(|exponent| 1 << exponent)
+    }
+
+    pub fn is_experts(&self) -> bool {
+        matches!(self, Self::Experts { .. })
+    }
+}
+
+/// Also the layer's key in a tuned config, so it names all that tells layers apart, and must not change.
+impl fmt::Display for GemmProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Linear(weight) => write!(f, "project {}", shape(weight)),
+            Self::Logits(weight) => write!(f, "logits {}", shape(weight)),
+            Self::Mlp { gate_up, down } => write!(f, "mlp {}, {}", shape(gate_up), shape(down)),
+            Self::Experts { gate_up, down, routed, top_k, shared } => {
+                let (local_experts, gate_up, down) = (gate_up.experts - shared, shape(gate_up), shape(down));
+                write!(f, "experts {gate_up}, {down}, top {top_k} of {routed}, {local_experts} held, {shared} shared")
+            }
+        }
+    }
+}
+
+fn shape(matrix: Matrix) -> String {
+    let format = match matrix.format {
+        Format::Fp8Block => "fp8-block",
+        Format::Fp8Row => "fp8-row",
+        Format::Bf16 | Format::F16 | Format::F32 => "bf16",
+    };
+    format!("{}x{} {format}", matrix.rows, matrix.cols)
+}
+
+/// What is not FP8 becomes bf16 as it loads.
+fn on_gpu(program: &Program, id: MatrixId) -> Matrix {
+    let matrix = program.matrix(id);
+    if matrix.format.is_fp8() { matrix } else { Matrix { format: Format::Bf16, ..matrix } }
+}

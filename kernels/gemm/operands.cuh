@@ -1,0 +1,75 @@
+// What the tiled back ends compute: input [tokens, k] times weight [n, k] transposed, a tile at a time.
+// Constants: FORMAT, FP8_INPUT, RESULT, TILE_TOKENS, TILE_ROWS, SPLIT_K, STAGES.
+#pragma once
+#include "common/formats.cuh"
+
+// The values of RESULT.
+constexpr int ROWS = 0;    // bf16 [tokens, n]
+constexpr int LOGITS = 1;  // f32 [tokens, n]
+constexpr int SWIGLU = 2;  // [tokens, n / 2] in the input's format, from n / 2 gate rows and then as many up rows
+
+// A stage holds this much of each weight row: one scale's worth in FP8.
+constexpr int STEP_BYTES = 128;
+constexpr int HALF_ROWS = TILE_ROWS / 2;
+static_assert(!FP8_INPUT || FORMAT != BF16);
+static_assert(!FP8_INPUT || RESULT != SWIGLU || HALF_ROWS == SCALE_BLOCK, "a tile holds what shares a scale");
+
+// Consecutive rows of the output, which all use one group of the weight.
+struct TokenTile {
+  int first;
+  int count;
+  int group;
+};
+
+struct Gemm {
+  const u8* input;
+  const float* input_scales;  // [k / 128, input_scale_stride]
+  const u8* weight;
+  const float* weight_scales;
+  u8* output;
+  float* output_scales;
+  int input_stride;  // in bytes, as is the output's
+  int input_scale_stride;
+  int output_stride;
+  int output_scale_stride;
+  int n;
+  int steps;  // along k
+
+  INLINE int column_tiles() const { return ceil_div(n, TILE_ROWS); }
+
+  // The group's row that is a tile's `row`. Under SWIGLU a tile's second half is the up rows of its first.
+  INLINE int weight_row(int column_tile, int row) const {
+    if (RESULT != SWIGLU) return column_tile * TILE_ROWS + row;
+    return column_tile * HALF_ROWS + row + (row < HALF_ROWS ? 0 : n / 2 - HALF_ROWS);
+  }
+
+  // One for each step. Rows past the last are never stored, so any scale will do for them.
+  INLINE const float* block_scales(int group, int row) const {
+    return weight_scales + (group * ceil_div(n, SCALE_BLOCK) + min(row, n - 1) / SCALE_BLOCK) * steps;
+  }
+
+  // Those of an even row and the next.
+  INLINE const float2* row_scales(int group, int row) const {
+    return reinterpret_cast<const float2*>(weight_scales + group * n + min(row, n - 2));
+  }
+
+  INLINE int first_step(int part) const { return steps * part / SPLIT_K; }
+
+  template <typename T>
+  INLINE T* output_at(int row, int byte) const {
+    return reinterpret_cast<T*>(output + i64(row) * output_stride + byte);
+  }
+};
+
+// As `copy_async`, for four bytes.
+INLINE void copy_scale(u32 to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// The tile of tokens and the tile of columns that come `index`th. Tiles go down a band of tokens before they go
+// across, so that those in work at one time share most of their operands in L2.
+INLINE int2 banded_order(int index, u32 band, int token_tiles, int column_tiles) {
+  const u32 band_tiles = band * column_tiles, top = index / band_tiles * band, within = index % band_tiles;
+  const u32 height = min(band, token_tiles - top);
+  return {int(top + within % height), int(within / height)};
+}

@@ -1,0 +1,38 @@
+// One token to be drawn from one row of logits, and the keys by which tokens compete.
+#pragma once
+#include "common/types.cuh"
+
+struct SampleParams {
+  int slot;      // -1 for padding
+  int depth;     // how many of the slot's drafts come before this token
+  int masked;    // the slot's mask applies
+  int adjusted;  // the slot's adjustments apply
+  u32 seed_low, seed_high;
+  int held_back_until;  // a position
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  float temperature;
+  float log_min_p;
+  int top_k;  // zero keeps every token
+  float top_p;
+};
+
+// What one sequence has on record about one token.
+struct Adjustment {
+  float bias;
+  u32 marks;
+};
+constexpr u32 HELD_BACK = 1u << 31, IN_PROMPT = 1u << 30, TIMES_IN_OUTPUT = IN_PROMPT - 1;
+
+// Keys order tokens by value, and then by lower id. Adding zero makes -0 equal to 0.
+INLINE u64 token_key(float value, int token) { return u64(ordered_key(value + 0.0f)) << 32 | u32(~token); }
+INLINE float key_value(u64 key) { return from_ordered_key(u32(key >> 32)); }
+INLINE int key_token(u64 key) { return ~int(key); }
+INLINE u64 larger(u64 a, u64 b) { return a > b ? a : b; }
+
+// Beats every other key, and so spoils its row.
+constexpr u64 NOT_FINITE = ~0ull;
+
+INLINE bool is_finite(float value) { return fabsf(value) < infinity(); }
+
+// -1 if a logit was not finite, or nothing was allowed.
+INLINE int winning_token(u64 key) { return is_finite(key_value(key)) ? key_token(key) : -1; }
