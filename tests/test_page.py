@@ -11,7 +11,10 @@ import urllib.request
 import pytest
 from conftest import HTTP, PATIENCE_S
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromedriver"), reason="install chromedriver to test the page")
+pytestmark = pytest.mark.skipif(
+    not shutil.which("chromedriver"),
+    reason="install Chromium and chromedriver (Debian: apt-get install chromium chromium-driver)",
+)
 
 SUM = "Bo has 220 coins and gets 607 more. How many coins does Bo have?"
 MARKUP = '<img src="x" onerror="document.title = 1"><b>&amp;</b>'
