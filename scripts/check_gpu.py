@@ -1,66 +1,114 @@
 #!/usr/bin/env python3
-"""Checks one build on a GPU: its accuracy on one rank and several, its promises and its speed. Prints one table.
+"""Checks one build on a GPU: its accuracy on one rank and several, its promises and its speed.
 
-It needs torch, transformers, aiohttp and psutil, and room on a disk for a 47 GB checkpoint under --work. A checkpoint
-that is there already, as SHAPE or SHAPE-cut, is used and left alone.
+Each line is `ok`, `FAIL`, `skip` (it could not run, or this card has no recorded speed) or `note` (not a check), and is
+printed as its job ends. The exit status is 1 if any line failed.
+
+It needs torch, transformers, aiohttp, psutil and openai, 32 GB on a disk under --work, and 47 GB more there or under
+--memory. A checkpoint that is under --work already, as SHAPE, SHAPE-cut or granite-1b-fp8, is used and left alone.
 """
 
 import argparse
-import functools
+import os
+import subprocess
 import sys
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from gpu_checks import accuracy, promises, ranks, speed, strain
-from gpu_checks.rig import CUTS, ROOT, YARDSTICK, Line, Rig, side_by_side
+from gpu_checks import accuracy, breakages, disk, fp8_cache, promises, published, ranks, speed, strain
+from gpu_checks.checkpoints import SHAPES
+from gpu_checks.report import Status
+from gpu_checks.rig import MINI_GB, ROOT, YARDSTICK, Rig
+from gpu_checks.schedule import ALONE, Job, Schedule
+from gpu_checks.speed_gate import SpeedGate
 
-Part = Callable[[Rig, argparse.Namespace], list[Line]]
-
-
-def alone(name: str, job: Callable[[Rig, str], list[Line]]) -> Part:
-    return lambda rig, _: side_by_side({name: functools.partial(job, rig)}, 1)
-
-
-PARTS: dict[str, Part] = {
-    "doctor": alone("doctor", lambda rig, name: accuracy.doctor(rig, [], name)),
-    "minis": lambda rig, _: accuracy.minis(rig),
-    "sanitizer": lambda rig, _: accuracy.sanitized(rig),
-    "cuts": lambda rig, args: side_by_side(dict.fromkeys(args.cuts, functools.partial(accuracy.cut, rig)), 2),
-    "long": alone("80,000 tokens in chunks of two sizes", accuracy.long_prompt),
-    "cards": lambda rig, _: accuracy.other_cards(rig),
-    "ranks": lambda rig, _: ranks.own_all_reduce(rig),
-    "nccl": lambda rig, _: ranks.nccl(rig),
-    "breakages": lambda rig, _: promises.breakages(rig),
+# Jobs start in this order, but those that run alone wait for the rest. The minis fill the card while the cuts are
+# written, and leave their kernels compiled for the sanitizer. Long jobs come early, and short ones last.
+PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
+    "doctor": lambda rig, _: [accuracy.doctor(rig, "doctor")],
+    "soak": lambda rig, _: [Job("soak", partial(promises.soak, rig), MINI_GB)],
+    "minis": lambda rig, _: accuracy.minis(rig) + fp8_cache.jobs(rig),
+    "sanitizer": lambda rig, _: accuracy.sanitizer(rig),
     "invariance": lambda rig, _: promises.invariances(rig),
-    "strain": lambda rig, _: strain.strains(rig),
-    "overload": alone("three times the peak load", promises.overload),
-    "soak": alone("soak", promises.soak),
-    "load": lambda rig, args: side_by_side(dict.fromkeys(args.shapes, functools.partial(speed.load, rig)), 1),
-    "disk": alone("llama-3-8b from cold files", speed.cold_files),
+    "published": lambda rig, _: published.jobs(rig),
+    "ranks": lambda rig, _: ranks.own_all_reduce(rig),
+    "cuts": lambda rig, args: accuracy.cuts(rig, args.cuts),
+    "long": lambda rig, _: accuracy.long_prompt(rig),
+    "load": lambda rig, args: speed.jobs(rig, args.shapes),
+    "disk": lambda rig, _: disk.jobs(rig),
+    "breakages": lambda rig, _: breakages.jobs(rig),
+    "cards": lambda rig, _: accuracy.other_cards(rig),
+    "overload": lambda rig, _: [Job("three times the peak load", partial(promises.overload, rig), ALONE)],
+    "strain": lambda rig, _: strain.jobs(rig),
+    "nccl": lambda rig, _: ranks.nccl(rig),
 }
+# The jobs' claims on memory are estimates.
+USABLE_SHARE = 0.92
+
+
+def parse_arguments() -> argparse.Namespace:
+    shapes = ["deepseek-v3-rank", "mixtral-8x7b", "llama-3-8b"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--cuts", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=shapes, help="to put under load")
+    parser.add_argument("--octavo", type=Path, default=ROOT / "target/release/octavo")
+    parser.add_argument("--development", type=Path, default=ROOT / "target/debug/octavo", help="for the breakages")
+    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()), help="on a disk, for checkpoints")
+    parser.add_argument("--memory", type=Path, default=Path("/dev/shm"), help="for the largest, if it has room")
+    parser.add_argument("--logs", type=Path, default=ROOT / "target/gpu-logs")
+    parser.add_argument("--references", type=Path, default=YARDSTICK / "cuts", help="recorded here if missing or stale")
+    parser.add_argument("--speed", type=Path, default=YARDSTICK / "speed.json", help="each card's recorded speed")
+    parser.add_argument("--record-speed", action="store_true", help="write this run's figures there, after judging")
+    parser.add_argument("--jobs", type=int, default=12, help="the most that share the card")
+    return parser.parse_args()
+
+
+def find_card() -> tuple[str, float]:
+    """The name and the GB of memory of the GPU that the servers will use."""
+    device = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0] or "0"
+    command = ["nvidia-smi", f"--id={device}", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        name, mebibytes = subprocess.check_output(command, text=True).rsplit(",", 1)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"no GPU was found: {error}")
+    return name.strip(), float(mebibytes) * 2**20 / 1e9
+
+
+def run_and_print(schedule: Schedule, parts: dict[str, list[Job]]) -> Counter[Status]:
+    began = time.monotonic()
+    counts: Counter[Status] = Counter()
+    for outcome in schedule.outcomes():
+        clock = f"{time.monotonic() - began:4.0f} s"
+        for line in outcome.lines:
+            print(f"{clock}  {line.status.value:5}{line.name:52} {line.result} [{outcome.seconds:.0f} s]", flush=True)
+            counts[line.status] += 1
+        for part, jobs in parts.items():
+            if outcome.job in jobs and all(job in schedule.done for job in jobs):
+                seconds = sum(schedule.done[job].seconds for job in jobs)
+                print(f"{clock}  part {part} is done; its jobs took {seconds:.0f} s in all", flush=True)
+    return counts
 
 
 def main() -> None:
-    shapes = ["deepseek-v3-rank", "mixtral-8x7b", "llama-3-8b"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--cuts", nargs="+", choices=CUTS, default=list(CUTS))
-    parser.add_argument("--shapes", nargs="+", choices=CUTS, default=shapes, help="to put under load")
-    parser.add_argument("--octavo", type=Path, default=ROOT / "target/release/octavo")
-    parser.add_argument("--development", type=Path, default=ROOT / "target/debug/octavo", help="for the breakages")
-    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()), help="for checkpoints")
-    parser.add_argument("--logs", type=Path, default=ROOT / "target/gpu-logs")
-    parser.add_argument("--references", type=Path, default=YARDSTICK / "cuts", help="recorded here when missing")
-    args = parser.parse_args()
-    args.logs.mkdir(parents=True, exist_ok=True)
-    rig = Rig(args.octavo, args.development, args.work, args.logs, args.references)
+    args = parse_arguments()
+    card, card_gb = find_card()
+    for folder in (args.logs, args.work):
+        folder.mkdir(parents=True, exist_ok=True)
+    gate = SpeedGate(args.speed, card, args.record_speed)
+    rig = Rig(args.octavo, args.development, args.work, args.memory, args.logs, args.references, gate)
+    parts = {name: part(rig, args) for name, part in PARTS.items() if name in args.only}
+    jobs = [job for part in parts.values() for job in part]
+    schedule = Schedule(jobs, USABLE_SHARE * card_gb, args.jobs, lambda job: rig.lacked_memory(job.name))
 
-    passed = True
-    for line in (line for name, part in PARTS.items() if name in args.only for line in part(rig, args)):
-        print(f"{'ok' if line.passed else 'FAIL':5}{line.name:52}{line.result}", flush=True)
-        passed &= line.passed
-    sys.exit(0 if passed else 1)
+    print(f"{card}: {len(jobs)} jobs, with their logs in {args.logs}", flush=True)
+    counts = run_and_print(schedule, parts)
+    print(f"{counts[Status.OK]} ok, {counts[Status.FAIL]} failed, {counts[Status.SKIP]} skipped")
+    sys.exit(1 if counts[Status.FAIL] else 0)
 
 
 if __name__ == "__main__":

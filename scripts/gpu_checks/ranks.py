@@ -1,36 +1,42 @@
 """Several ranks on one card, joined by our all-reduce and by NCCL."""
 
 import contextlib
-import functools
 import socket
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from .accuracy import cut_path, doctor, mini
-from .rig import DRAFTS, LIMIT_FP8, MINIS, MODEST, Line, Rig, side_by_side
+from . import references
+from .accuracy import cut, doctor, mini
+from .references import Reference
+from .report import Line
+from .rig import DEEPSEEK_MINI, DRAFTS, LIMIT_FP8, MIXTRAL_MINI, MODEST, Rig
+from .schedule import ALONE, Job
 
 WIDE = "deepseek-v3-wide"
 # Each of eight ranks has an eighth of the card for its working memory.
 SHORT_STEPS = ["--max-num-batched-tokens", "256"]
 WIDE_LAYOUTS = {"eight ranks": SHORT_STEPS, "eight ranks, -ep": [*SHORT_STEPS, "-ep"]}
+# The KV caches of seven more ranks.
+MORE_RANKS_GB = 7.5
 
 
 def sharing(count: int) -> list[str]:
     return ["-tp", str(count), "--devices", ",".join("0" * count)]
 
 
-def own_all_reduce(rig: Rig) -> list[Line]:
-    jobs = {
-        "doctor, two ranks": functools.partial(doctor, rig, sharing(2)),
-        f"{MINIS[0].name}, two ranks, -ep, two drafts": functools.partial(
-            mini, rig, MINIS[0], [*sharing(2), "-ep", *DRAFTS], LIMIT_FP8
+def own_all_reduce(rig: Rig) -> list[Job]:
+    expert_parallel = [*sharing(2), "-ep", *DRAFTS]
+    jobs = [
+        doctor(rig, "doctor, two ranks", sharing(2)),
+        mini(
+            rig, f"{DEEPSEEK_MINI.name}, two ranks, -ep, two drafts", DEEPSEEK_MINI, expert_parallel, LIMIT_FP8, ranks=2
         ),
-        f"{MINIS[1].name}, two ranks": functools.partial(mini, rig, MINIS[1], sharing(2), LIMIT_FP8),
-    }
-    for name, flags in WIDE_LAYOUTS.items():
-        jobs[f"{WIDE} cut, {name}"] = functools.partial(cut_path, rig, WIDE, sharing(8) + flags, ["short"])
-    with rig.cut(WIDE):
-        return side_by_side(jobs, 2)
+        mini(rig, f"{MIXTRAL_MINI.name}, two ranks", MIXTRAL_MINI, sharing(2), LIMIT_FP8, ranks=2),
+    ]
+    for layout, flags in WIDE_LAYOUTS.items():
+        jobs.append(cut(rig, f"{WIDE} cut, {layout}", WIDE, sharing(8) + flags, ["short"], more_gb=MORE_RANKS_GB))
+    return jobs
 
 
 @contextlib.contextmanager
@@ -57,16 +63,20 @@ def nccl_mini(rig: Rig, model: Path, flags: list[str], name: str) -> list[Line]:
         return [rig.check_mini(name, url, model, LIMIT_FP8)]
 
 
-def nccl_cut(rig: Rig, flags: list[str], name: str) -> list[Line]:
-    with rig.cut(WIDE) as folder, nodes(rig, name, folder, 8, flags) as url:
-        return [rig.check_cut(name, url, WIDE, "short")]
+def nccl_cut(rig: Rig, reference: Reference, flags: list[str], name: str) -> list[Line]:
+    with nodes(rig, name, reference.folder, 8, flags) as url:
+        return [reference.check(rig, name, url, "short")]
 
 
-def nccl(rig: Rig) -> list[Line]:
-    jobs = {
-        f"{MINIS[0].name}, NCCL, two ranks, -ep": functools.partial(nccl_mini, rig, MINIS[0], ["-ep"]),
-        f"{MINIS[1].name}, NCCL, two ranks": functools.partial(nccl_mini, rig, MINIS[1], []),
-    }
-    jobs |= {f"{WIDE} cut, NCCL, {name}": functools.partial(nccl_cut, rig, it) for name, it in WIDE_LAYOUTS.items()}
-    with rig.cut(WIDE):
-        return side_by_side(jobs, 1)
+def nccl(rig: Rig) -> list[Job]:
+    """Every all-reduce waits for each process to have its turn on the card, so other jobs would slow it many times."""
+    jobs = [
+        Job(f"{DEEPSEEK_MINI.name}, NCCL, two ranks, -ep", partial(nccl_mini, rig, DEEPSEEK_MINI, ["-ep"]), ALONE),
+        Job(f"{MIXTRAL_MINI.name}, NCCL, two ranks", partial(nccl_mini, rig, MIXTRAL_MINI, []), ALONE),
+    ]
+    reference = references.cut(rig, WIDE)
+    for layout, flags in WIDE_LAYOUTS.items():
+        jobs.append(
+            Job(f"{WIDE} cut, NCCL, {layout}", partial(nccl_cut, rig, reference, flags), ALONE, (reference.job,))
+        )
+    return jobs

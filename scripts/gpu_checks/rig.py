@@ -1,46 +1,42 @@
-"""Starts servers, makes checkpoints and runs the yardstick's scripts."""
+"""Starts servers, and runs the yardstick's scripts against them."""
 
 import contextlib
-import importlib.metadata
 import json
 import re
-import shutil
 import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from .report import Line, last_line, verdict
+from .speed_gate import SpeedGate
+
 ROOT = Path(__file__).resolve().parents[2]
 YARDSTICK = ROOT / "tests/yardstick"
-MINIS = [ROOT / "tests/models/deepseek-v3-mini", ROOT / "tests/models/mixtral-mini"]
-PATIENCE_S = 300
+DEEPSEEK_MINI = ROOT / "tests/models/deepseek-v3-mini"
+MIXTRAL_MINI = ROOT / "tests/models/mixtral-mini"
+MINIS = [DEEPSEEK_MINI, MIXTRAL_MINI]
+# Jobs take turns on the card, so each may take several times as long as it would alone.
+PATIENCE_S = 600
+SHUTDOWN_S = 30
 
-LIMIT_16_BIT, LIMIT_FP8, LIMIT_GRANITE, CUT_MARGIN = 0.25, 0.95, 0.05, 1.25
-CUTS = {
-    "deepseek-v3-rank": ["--layers", "5", "--sharp"],
-    "deepseek-v3-wide": ["--layers", "4", "--sharp", "--set", '{"n_routed_experts": 32}'],
-    "mixtral-8x7b": ["--layers", "2", "--sharp"],
-    "llama-3-8b": ["--layers", "2", "--sharp"],
-    "granite-1b": [],
-}
+LIMIT_16_BIT = 0.25
+LIMIT_FP8 = 0.95
 DRAFTS = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}']
+FP8_CACHE = ["--kv-cache-dtype", "fp8"]
+BACKENDS = ("auto", "latency", "deepgemm", "cutlass")
+DECODE_PATHS = {f"decode by {size}": ["--max-num-batched-tokens", str(size)] for size in (1, 8)}
 # Small enough for several servers to share the card.
 MODEST = ["--kv-cache-memory-bytes", str(1 << 30), "--max-model-len", "8448", "--max-num-seqs", "16"]
-
-
-@dataclass(frozen=True)
-class Line:
-    name: str
-    passed: bool
-    result: str
+# The GPU memory of a mini model's server under those flags, with its self-check's process.
+MINI_GB = 3.5
+OUT_OF_MEMORY = re.compile(r"out.of.memory|does not fit on|free some of the GPU's memory|ALLOC_FAILED", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,8 +44,10 @@ class Rig:
     octavo: Path
     development: Path
     work: Path
+    memory: Path
     logs: Path
     references: Path
+    speed: SpeedGate
 
     def run(self, name: str, *command: object) -> tuple[bool, str]:
         """Whether the command succeeds, and what it prints, which is also logged."""
@@ -59,15 +57,22 @@ class Rig:
             log.write(done.stdout)
         return done.returncode == 0, done.stdout.strip()
 
-    def kept(self) -> Path:
-        """The same torch draws the same checkpoint, so its references are kept."""
-        return self.references / f"torch-{importlib.metadata.version('torch').partition('+')[0]}"
+    def run_script(self, name: str, script: Path, *arguments: object) -> str:
+        """What a Python script prints. It must succeed."""
+        passed, output = self.run(name, sys.executable, script, *arguments)
+        if not passed:
+            raise RuntimeError(f"{script.name} failed: {last_line(output)}")
+        return output
 
     def log(self, name: str) -> Path:
         return self.logs / (re.sub(r"\W+", "-", name) + ".log")
 
     def server_log(self, name: str) -> str:
-        return self.log(f"{name} server").read_text()
+        return self.log(f"{name} server").read_text(errors="replace")
+
+    def lacked_memory(self, name: str) -> bool:
+        logs = self.logs.glob(f"{self.log(name).stem}*.log")
+        return any(OUT_OF_MEMORY.search(log.read_text(errors="replace")) for log in logs)
 
     @contextlib.contextmanager
     def start(
@@ -79,11 +84,21 @@ class Rig:
             try:
                 yield server
             finally:
-                # A wrapper reports when the server inside it ends, so that is the one to stop.
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    own = psutil.Process(server.pid)
-                    family = [own, *own.children(recursive=True)]
-                    next((it for it in family if it.name() == self.octavo.name), own).terminate()
+                self.stop(server)
+
+    def stop(self, server: "subprocess.Popen[bytes]") -> None:
+        if server.poll() is not None:
+            return
+        with contextlib.suppress(psutil.NoSuchProcess):
+            # A wrapper reports when the server inside it ends, so that is the one to stop.
+            outermost = psutil.Process(server.pid)
+            family = [outermost, *outermost.children(recursive=True)]
+            inner = next((it for it in family if it.name() == self.octavo.name), outermost)
+            inner.terminate()
+            try:
+                server.wait(SHUTDOWN_S)
+            except subprocess.TimeoutExpired:
+                inner.kill()
 
     def url_when_ready(self, name: str, server: "subprocess.Popen[bytes]") -> str:
         deadline = time.monotonic() + PATIENCE_S
@@ -95,52 +110,22 @@ class Rig:
 
     @contextlib.contextmanager
     def serve(self, name: str, model: Path, flags: Sequence[str], under: Sequence[str] = ()) -> Iterator[str]:
-        """Gives the URL of a server that is ready."""
+        """Gives the URL of a server that is ready, on the kernels that were asked for and no fallback."""
         with self.start(name, model, flags, under) as server:
-            yield self.url_when_ready(name, server)
+            url = self.url_when_ready(name, server)
+            if fallback := re.search(r"\S+ failed the self-check.*", self.server_log(name)):
+                raise RuntimeError(fallback[0])
+            yield url
 
     def check(self, name: str, url: str, file: Path, limit: float = 0.0) -> Line:
-        passed, output = self.run(
-            name, sys.executable, YARDSTICK / "check.py", file, "--url", url, "--max-error", limit
-        )
-        return Line(name, passed, last_line(output))
-
-    def cut_limit(self, shape: str, prompts: str) -> float:
-        rounding_errors = json.loads((self.kept() / f"{shape}.json").read_text())
-        return LIMIT_GRANITE if shape == "granite-1b" else float(round(CUT_MARGIN * rounding_errors[prompts], 4))
-
-    def check_cut(self, name: str, url: str, shape: str, prompts: str) -> Line:
-        file = self.kept() / f"{shape}.{prompts}.jsonl"
-        return self.check(f"{name}, {prompts}", url, file, self.cut_limit(shape, prompts))
+        command = [sys.executable, YARDSTICK / "check.py", file, "--url", url, "--max-error", limit]
+        passed, output = self.run(name, *command)
+        return verdict(name, passed, last_line(output))
 
     def check_mini(self, name: str, url: str, model: Path, limit: float) -> Line:
         error = self.check(name, url, model / "logprobs.jsonl", limit)
         chats = self.check(name, url, model / "chats.jsonl")
-        return Line(name, error.passed and chats.passed, f"{error.result}; {chats.result}")
-
-    def cut(self, shape: str) -> "contextlib.AbstractContextManager[Path]":
-        return self.checkpoint(shape, CUTS[shape], "-cut")
-
-    @contextlib.contextmanager
-    def checkpoint(self, shape: str, flags: Sequence[str], suffix: str = "") -> Iterator[Path]:
-        """Jobs that run side by side share one, if it is made before they start."""
-        if (folder := self.work / (shape + suffix)).exists():
-            yield folder
-            return
-        with tempfile.TemporaryDirectory(dir=self.work) as unfinished:
-            made = Path(unfinished) / shape
-            passed, output = self.run(shape, sys.executable, YARDSTICK / "make_checkpoint.py", shape, made, *flags)
-            if not passed:
-                raise RuntimeError(f"no checkpoint: {last_line(output)}")
-            made.rename(folder)
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder)
-
-
-def last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+        return verdict(name, error.passed and chats.passed, f"{error.result}; {chats.result}")
 
 
 def first_drafts_accepted(url: str) -> float:
@@ -158,16 +143,3 @@ def complete(url: str, prompt: list[int], **fields: object) -> Any:
     request = urllib.request.Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})
     with urllib.request.urlopen(request, timeout=PATIENCE_S) as reply:
         return json.load(reply)
-
-
-def side_by_side(jobs: Mapping[str, Callable[[str], list[Line]]], at_once: int) -> list[Line]:
-    """A job that cannot run is a failed line, and the others go on."""
-
-    def attempt(name: str) -> list[Line]:
-        try:
-            return jobs[name](name)
-        except (RuntimeError, OSError, subprocess.SubprocessError) as error:
-            return [Line(name, False, str(error))]
-
-    with ThreadPoolExecutor(at_once) as pool:
-        return [line for lines in pool.map(attempt, jobs) for line in lines]

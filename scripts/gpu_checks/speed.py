@@ -1,117 +1,107 @@
-"""Figures: the load, start-up, an agent's turn, and loading from a cold disk."""
+"""Speed on full-size checkpoints: the load, start-up and an agent's turn."""
 
 import json
-import mmap
-import os
 import random
 import re
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from .rig import YARDSTICK, Line, Rig, complete, first_drafts_accepted, last_line
+from . import checkpoints
+from .report import Line, Status, last_line
+from .rig import YARDSTICK, Rig, complete, first_drafts_accepted
+from .schedule import ALONE, Job
 
 CONTEXT = ["--max-model-len", "16384"]
-DRAFT = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}']
-DRAFT_LAYER = {"deepseek-v3-rank": ["--set", '{"num_nextn_predict_layers": 1}']}
-LEAST_SHARE_OF_DISK = 0.8
+ONE_DRAFT = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}']
+STANDARD_CASES = ["c1", "c8", "c32", "c128", "prefill"]
+
+Figures = dict[str, float]
 
 
-def agents_turn(rig: Rig, name: str, folder: Path) -> Line:
-    """The time to the first token of 60,500 new ones, and of 500 after 60,000 that are cached."""
-    history, *turns = (random.choices(range(16, 16_000), k=length) for length in (60_000, 500, 500))
-    times = []
-    with rig.serve(name, folder, ["--max-model-len", "65536"]) as url:
-        for turn in turns:
-            began = time.monotonic()
-            complete(url, history + turn)
-            times.append(1e3 * (time.monotonic() - began))
-    return Line(name, True, f"{times[0]:.0f} ms cold, {times[1]:.0f} ms cached")
+def run_load(rig: Rig, name: str, url: str, cases: list[str], *flags: object) -> dict[str, Figures]:
+    passed, output = rig.run(name, sys.executable, YARDSTICK / "load.py", "--url", url, "--cases", *cases, *flags)
+    if not passed:
+        raise RuntimeError(f"{last_line(output)}; the server's last line: {last_line(rig.server_log(name))}")
+    results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return {result.pop("case"): result for result in results}
 
 
-def measure(rig: Rig, name: str, folder: Path, flags: list[str], cases: list[str]) -> list[Line]:
+def hold_cases(rig: Rig, name: str, results: dict[str, Figures]) -> list[Line]:
+    return [
+        rig.speed.hold(
+            f"{name} {case}", figures, ["tpot_ms", "output_tok_s"] if "tpot_ms" in figures else ["input_tok_s"]
+        )
+        for case, figures in results.items()
+    ]
+
+
+def seconds_to_ready(rig: Rig, name: str) -> float:
+    return float(re.findall(r"ready after ([\d.]+) s", rig.server_log(name))[0])
+
+
+def under_load(rig: Rig, folder: Path, flags: list[str], cases: list[str], name: str) -> list[Line]:
     with rig.start(name, folder, CONTEXT + flags) as server:
-        url = rig.url_when_ready(name, server)
-        passed, output = rig.run(name, sys.executable, YARDSTICK / "load.py", "--url", url, *cases)
+        results = run_load(rig, name, rig.url_when_ready(name, server), cases)
         if server.poll() is not None:
             raise RuntimeError(f"the server ended with {server.returncode}: {last_line(rig.server_log(name))}")
-        results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-        if flags == DRAFT and passed:
-            share = first_drafts_accepted(url)
-            results[0] |= {"accepted": round(share, 3), "step_ms": round(results[0]["tpot_ms"] * (1 + share), 2)}
         kibibytes = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[0]
-    held = f"{readiness(rig, name)}; then {int(kibibytes) * 1024 / 1e6:.0f} MB of host memory"
-    lines = [Line(name, passed, held if passed else last_line(output))]
-    for result in results:
-        case = result.pop("case")
-        lines.append(Line(f"{name} {case}", True, ", ".join(f"{figure} {value}" for figure, value in result.items())))
-    return lines
+    # This start-up depends on which kernels earlier jobs compiled, so it is only shown.
+    note = f"ready after {seconds_to_ready(rig, name)} s; then {int(kibibytes) * 1024 / 1e6:.0f} MB of host memory"
+    return [Line(name, Status.NOTE, note), *hold_cases(rig, name, results)]
 
 
-def readiness(rig: Rig, name: str) -> str:
-    return str(re.findall(r"ready after [\d.]+ ?\w+", rig.server_log(name))[0])
+def with_one_draft(rig: Rig, folder: Path, name: str) -> list[Line]:
+    """The time of a step is gated, since the share of a random draft layer's tokens that are accepted is luck."""
+    with rig.serve(name, folder, CONTEXT + ONE_DRAFT) as url:
+        figures = run_load(rig, name, url, ["c1"])["c1"]
+        share = first_drafts_accepted(url)
+    figures |= {"accepted": round(share, 3), "step_ms": round(figures["tpot_ms"] * (1 + share), 2)}
+    return [rig.speed.hold(f"{name} c1", figures, ["step_ms"])]
 
 
-def start_with_empty_caches(rig: Rig, name: str, folder: Path) -> Line:
+def start_up(rig: Rig, folder: Path, name: str) -> list[Line]:
+    """With empty kernel caches, and then with warm ones."""
+    figures = {}
     with tempfile.TemporaryDirectory() as empty:
         under = ["env", f"OCTAVO_CACHE_DIR={empty}/octavo", f"CUDA_CACHE_PATH={empty}/driver"]
-        times = []
-        for _ in range(2):
-            with rig.serve(name, folder, CONTEXT, under):
-                times.append(readiness(rig, name))
-    return Line(name, True, f"{times[0]} with empty caches, and then {times[1]}")
+        for figure in ("cold_start_s", "warm_start_s"):
+            with rig.serve(f"{name} {figure}", folder, CONTEXT, under):
+                figures[figure] = seconds_to_ready(rig, f"{name} {figure}")
+    return [rig.speed.hold(name, figures, list(figures))]
 
 
-def load(rig: Rig, shape: str) -> list[Line]:
-    """A draft layer goes unread without its flag, so one checkpoint serves every run."""
-    with rig.checkpoint(shape, DRAFT_LAYER.get(shape, [])) as folder:
-        lines = measure(rig, shape, folder, [], [])
-        if shape in DRAFT_LAYER:
-            lines.append(start_with_empty_caches(rig, f"{shape}, start-up", folder))
-            lines += measure(rig, f"{shape}, one draft", folder, DRAFT, ["--cases", "c1"])
-            lines += measure(rig, f"{shape}, batch-invariant", folder, ["--batch-invariant"], ["--cases", "c32"])
-            forced = ["--moe-backend", "latency"]
-            lines += measure(rig, f"{shape}, forced latency", folder, forced, ["--cases", "c128", "prefill"])
-            lines.append(agents_turn(rig, f"{shape}, an agent's turn", folder))
-    return lines
+def agents_turn(rig: Rig, folder: Path, name: str) -> list[Line]:
+    """The time to the first token of 60,500 new ones, and of 500 after 60,000 that are cached."""
+    history = random.choices(range(16, 16_000), k=60_000)
+    figures = {}
+    with rig.serve(name, folder, ["--max-model-len", "65536"]) as url:
+        for figure in ("cold_turn_ms", "cached_turn_ms"):
+            prompt = history + random.choices(range(16, 16_000), k=500)
+            began = time.monotonic()
+            complete(url, prompt)
+            figures[figure] = round(1e3 * (time.monotonic() - began))
+    return [rig.speed.hold(name, figures, list(figures))]
 
 
-def forget(files: list[Path]) -> None:
-    """Drops them from the page cache."""
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def shape_jobs(rig: Rig, shape: str, early: bool) -> list[Job]:
+    checkpoint = checkpoints.whole(rig, shape, early)
+    folder = checkpoint.folder
+    runs = {shape: partial(under_load, rig, folder, [], STANDARD_CASES)}
+    if shape in checkpoints.DRAFT_LAYER:
+        runs |= {
+            f"{shape}, start-up": partial(start_up, rig, folder),
+            f"{shape}, one draft": partial(with_one_draft, rig, folder),
+            f"{shape}, batch-invariant": partial(under_load, rig, folder, ["--batch-invariant"], ["c32"]),
+            f"{shape}, forced latency": partial(
+                under_load, rig, folder, ["--moe-backend", "latency"], ["c128", "prefill"]
+            ),
+            f"{shape}, an agent's turn": partial(agents_turn, rig, folder),
+        }
+    return [Job(name, run, ALONE, (checkpoint.job,)) for name, run in runs.items()]
 
 
-def disk_rate(files: list[Path]) -> float:
-    """Bytes a second, in large parallel reads that go past the page cache."""
-    readers, piece_bytes = 16, 4 << 20
-    descriptors = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in files]
-    pieces = [(it, start) for it in descriptors for start in range(0, os.fstat(it).st_size, piece_bytes)]
-
-    def read(first: int) -> int:
-        aligned = mmap.mmap(-1, piece_bytes)
-        return sum(os.preadv(descriptor, [aligned], start) for descriptor, start in pieces[first::readers])
-
-    began = time.monotonic()
-    with ThreadPoolExecutor(readers) as pool:
-        rate = sum(pool.map(read, range(readers))) / (time.monotonic() - began)
-    for descriptor in descriptors:
-        os.close(descriptor)
-    return rate
-
-
-def cold_files(rig: Rig, name: str) -> list[Line]:
-    """The checkpoint must lie on a disk for this, not in memory."""
-    with rig.checkpoint("llama-3-8b", []) as folder:
-        files = sorted(folder.glob("*.safetensors"))
-        forget(files)
-        disk = disk_rate(files)
-        with rig.serve(name, folder, CONTEXT):
-            time_taken, unit = re.findall(r"weights loaded in ([\d.]+)(m?s)", rig.server_log(name))[0]
-        loading = sum(file.stat().st_size for file in files) / float(time_taken) * (1e3 if unit == "ms" else 1)
-    result = f"{loading / 1e9:.2f} GB/s, where the disk gives {disk / 1e9:.2f}"
-    return [Line(name, loading >= LEAST_SHARE_OF_DISK * disk, result)]
+def jobs(rig: Rig, shapes: list[str]) -> list[Job]:
+    return [job for shape in shapes for job in shape_jobs(rig, shape, early=shape == shapes[0])]

@@ -1,13 +1,16 @@
 """Steps of ever different sizes at real models' widths, to bring out faults that depend on timing."""
 
-import functools
 import http.client
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
-from .accuracy import FP8_CACHE
-from .rig import Line, Rig, complete, last_line, side_by_side
+from . import checkpoints
+from .report import Line, last_line, verdict
+from .rig import FP8_CACHE, Rig, complete
+from .schedule import ALONE, Job
 from .speed import CONTEXT
 
 SECONDS = 12
@@ -39,26 +42,28 @@ def send_wave(url: str, rng: random.Random, text: list[int]) -> int:
         return len(list(pool.map(send, prompts, [rng.randint(1, longest_reply) for _ in prompts])))
 
 
-def strain(rig: Rig, shape: str, flags: list[str], name: str) -> list[Line]:
+def strain(rig: Rig, folder: Path, flags: list[str], name: str) -> list[Line]:
     """With core dumps on, a block that ends too early faults within seconds, where it would take minutes of load."""
     dumps = ["CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1", f"CUDA_COREDUMP_FILE={rig.log(name).with_suffix('.core')}"]
     under = ["env", *dumps, "CUDA_COREDUMP_GENERATION_FLAGS=skip_global_memory,skip_local_memory"]
-    rng, requests = random.Random(0), 0
-    with rig.cut(shape) as folder, rig.serve(name, folder, CONTEXT + flags, under) as url:
+    rng = random.Random(0)
+    requests = 0
+    with rig.serve(name, folder, CONTEXT + flags, under) as url:
         began = time.monotonic()
         try:
             while time.monotonic() - began < SECONDS:
                 requests += send_wave(url, rng, rng.choices(range(16, 16_000), k=max(LONGEST_PROMPTS)))
         except (OSError, http.client.HTTPException) as error:
-            return [Line(name, False, f"after {requests} requests, {error}: {last_line(rig.server_log(name))}")]
-    return [Line(name, True, f"{requests} requests answered")]
+            return [verdict(name, False, f"after {requests} requests, {error}: {last_line(rig.server_log(name))}")]
+    return [verdict(name, requests > 0, f"{requests} requests answered")]
 
 
-def strains(rig: Rig) -> list[Line]:
-    """One at a time, since servers that take turns on the card strain it less."""
-    lines = []
+def jobs(rig: Rig) -> list[Job]:
+    """Each runs alone, since servers that take turns on the card strain it less."""
+    jobs = []
     for shape, runs in RUNS.items():
-        jobs = {" ".join([f"strain, {shape} cut", *it]): functools.partial(strain, rig, shape, it) for it in runs}
-        with rig.cut(shape):
-            lines += side_by_side(jobs, 1)
-    return lines
+        cut = checkpoints.cut(rig, shape)
+        for flags in runs:
+            name = " ".join([f"strain, {shape} cut", *flags])
+            jobs.append(Job(name, partial(strain, rig, cut.folder, flags), ALONE, (cut.job,)))
+    return jobs
