@@ -1,18 +1,15 @@
-//! Sizes the KV cache, starts a thread for each rank, and passes steps to them.
+//! Sizes the KV cache, and starts each rank behind a [`FanOut`].
 
 use std::num::NonZero;
-use std::panic::resume_unwind;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
-use octavo_distributed::{HostGroup, NodeGroup};
+use octavo_distributed::{FanOut, HostGroup, NodeGroup, catch_panic};
 use octavo_ops::{Program, WeightSource};
 use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
-use rayon::ThreadPool;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::attention::CacheShape;
 use crate::group::Group;
@@ -41,23 +38,21 @@ pub struct Settings {
 
 type Outcome = Result<Vec<RowOutput>, DeviceError>;
 
-pub struct CpuExecutor {
-    capacity: Capacity,
-    steps: Vec<Sender<Arc<Step>>>,
-    /// The first rank's outputs, and any rank's failure.
-    outcomes: Receiver<Outcome>,
-}
+pub struct CpuExecutor(FanOut);
 
 impl CpuExecutor {
-    /// Loads every rank of a group. The cores, or `RAYON_NUM_THREADS` of them, are divided among the ranks.
-    pub fn new(ranks: Vec<(Program, impl WeightSource)>, settings: Settings) -> Result<Self, DeviceError> {
+    /// Loads every rank of a model. The cores, or `RAYON_NUM_THREADS` of them, are divided among the ranks.
+    pub fn new(
+        ranks: Vec<(Program, impl WeightSource + Send + 'static)>,
+        settings: Settings,
+    ) -> Result<Self, DeviceError> {
         Self::among(None, ranks, settings)
     }
 
-    /// The same, for this node's ranks of a group that may span other `nodes`.
+    /// Loads this node's ranks of a model that may span other `nodes`.
     pub fn among(
         nodes: Option<Arc<dyn NodeGroup>>,
-        ranks: Vec<(Program, impl WeightSource)>,
+        ranks: Vec<(Program, impl WeightSource + Send + 'static)>,
         settings: Settings,
     ) -> Result<Self, DeviceError> {
         let programs: Vec<&Program> = ranks.iter().map(|(program, _)| program).collect();
@@ -67,43 +62,72 @@ impl CpuExecutor {
         let threads = (cores() / ranks.len()).max(1);
         tracing::info!("running on {} CPU threads with {}", threads * ranks.len(), arithmetic.isa.name());
 
-        let load = |host_group, program: Program, source| {
-            let (rank, group) = (program.rank.index, Group((program.rank.count > 1).then_some(host_group)));
-            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
-            let pool = pool.build().map_err(failure)?;
-            let model = pool.install(|| Interpreter::load(program, source, group, arithmetic, capacity.pages));
-            Ok((rank, pool, Worker::new(model.map_err(failure)?, capacity.max_num_seqs, capacity.draft_tokens)))
-        };
-        // Side by side, so that the ranks can share what they read.
-        let (programs, sources): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
-        let loaded = std::thread::scope(|scope| {
-            let ranks = HostGroup::connect(programs.len(), nodes).into_iter().zip(programs).zip(&sources);
-            let start = |((host_group, program), source)| scope.spawn(move || load(host_group, program, source));
-            let join = |thread: ScopedJoinHandle<_>| thread.join().unwrap_or_else(|panic| resume_unwind(panic));
-            Vec::from_iter(ranks.map(start)).into_iter().map(join).collect::<Result<Vec<_>, DeviceError>>()
-        })?;
-
-        let ((report, outcomes), mut steps) = (channel(), Vec::new());
-        for (rank, pool, worker) in loaded {
-            let is_first = steps.is_empty();
-            let ((sender, receiver), report) = (channel(), report.clone());
-            let thread = std::thread::Builder::new().name(format!("cpu-rank-{rank}"));
-            thread.spawn(move || serve(rank, is_first, &pool, worker, &receiver, &report)).map_err(failure)?;
-            steps.push(sender);
-        }
-        Ok(Self { capacity, steps, outcomes })
+        let host_groups = HostGroup::connect(ranks.len(), nodes);
+        let starts = ranks.into_iter().zip(host_groups).map(|((program, source), host_group)| {
+            let rank = program.rank.index;
+            let group = Group((program.rank.count > 1).then_some(host_group));
+            let start = move || {
+                let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
+                let pool = pool.build().map_err(failure)?;
+                let model = pool.install(|| Interpreter::load(program, &source, group, arithmetic, capacity.pages));
+                let worker = Worker::new(model.map_err(failure)?, capacity.max_num_seqs, capacity.draft_tokens);
+                CpuRank::start(rank, capacity, pool, worker)
+            };
+            (rank, start)
+        });
+        FanOut::spawn(starts.collect()).map(Self)
     }
 }
 
 impl Executor for CpuExecutor {
     fn capacity(&self) -> Capacity {
+        self.0.capacity()
+    }
+
+    fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
+        self.0.submit(step)
+    }
+
+    fn collect(&mut self, deadline: Duration) -> Outcome {
+        self.0.collect(deadline)
+    }
+}
+
+/// One rank. Its steps run on a further thread, as a GPU's run on a stream, so that `submit` need not wait for them and
+/// `collect` can give up on them.
+struct CpuRank {
+    capacity: Capacity,
+    steps: Sender<Step>,
+    outcomes: Receiver<Outcome>,
+}
+
+impl CpuRank {
+    fn start(rank: usize, capacity: Capacity, pool: ThreadPool, mut worker: Worker) -> Result<Self, DeviceError> {
+        let (steps, queued) = channel();
+        let (report, outcomes) = channel();
+        let failed = move |error| DeviceError(format!("CPU rank {rank} failed: {error}"));
+        let run = move || {
+            for step in queued {
+                let outcome = catch_panic(rank, || pool.install(|| worker.step(&step)).map_err(failed));
+                let has_failed = outcome.is_err();
+                if report.send(outcome).is_err() || has_failed {
+                    return;
+                }
+            }
+        };
+        std::thread::Builder::new().name(format!("cpu-steps-{rank}")).spawn(run).map_err(failure)?;
+        Ok(Self { capacity, steps, outcomes })
+    }
+}
+
+impl Executor for CpuRank {
+    fn capacity(&self) -> Capacity {
         self.capacity
     }
 
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
-        let step = Arc::new(step.clone());
         // A rank that has stopped has left its reason for `collect`.
-        self.steps.iter().for_each(|rank| drop(rank.send(step.clone())));
+        let _ = self.steps.send(step.clone());
         Ok(())
     }
 
@@ -112,30 +136,6 @@ impl Executor for CpuExecutor {
             RecvTimeoutError::Timeout => DeviceError(format!("a step on the CPU took over {deadline:?}")),
             RecvTimeoutError::Disconnected => DeviceError("the CPU's ranks have stopped".into()),
         })?
-    }
-}
-
-/// Runs steps until the executor is dropped or one fails.
-fn serve(
-    rank: usize,
-    is_first: bool,
-    pool: &ThreadPool,
-    mut worker: Worker,
-    steps: &Receiver<Arc<Step>>,
-    report: &Sender<Outcome>,
-) {
-    for step in steps {
-        let problem = match catch_unwind(AssertUnwindSafe(|| pool.install(|| worker.step(&step)))) {
-            Ok(Ok(outputs)) => {
-                if is_first && report.send(Ok(outputs)).is_err() {
-                    return;
-                }
-                continue;
-            }
-            Ok(Err(error)) => error.to_string(),
-            Err(panic) => panic.downcast::<String>().map_or_else(|_| "it panicked".into(), |message| *message),
-        };
-        return drop(report.send(Err(DeviceError(format!("CPU rank {rank} failed: {problem}")))));
     }
 }
 

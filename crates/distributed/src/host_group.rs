@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
+/// What a rank's error says when its cause is the failure of another rank of this process.
+pub(crate) const PEER_STOPPED: &str = "another rank has stopped";
+
 /// What each rank, or each node, has contributed, in their order.
 pub type Parts = Vec<Arc<Vec<u8>>>;
 
@@ -42,7 +45,7 @@ impl HostGroup {
 
     /// Waits until every rank has called it.
     pub fn gather(&self, own: Vec<u8>) -> Result<Parts, GroupError> {
-        let stopped = || GroupError("another rank has stopped".into());
+        let stopped = || GroupError(PEER_STOPPED.into());
         match &self.0 {
             Role::First { others, nodes } => {
                 let parts = others.iter().map(|(from, _)| from.recv().map_err(|_| stopped()));

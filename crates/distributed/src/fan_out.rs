@@ -1,0 +1,141 @@
+//! Several ranks behind one [`Executor`], each on a thread of its own. All run every step and, having the same logits,
+//! must reach the same tokens.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, TokenId};
+
+use crate::host_group::PEER_STOPPED;
+
+type Answer<T> = Result<T, DeviceError>;
+
+/// Repeats each call on every rank. After one error, every later call returns that error.
+pub struct FanOut {
+    capacity: Capacity,
+    orders: Vec<Sender<Order>>,
+    /// One from each rank for each order.
+    answers: Receiver<Answer<Vec<RowOutput>>>,
+    failure: Option<DeviceError>,
+}
+
+#[derive(Clone)]
+enum Order {
+    Submit(Arc<Step>),
+    Collect(Duration),
+}
+
+impl FanOut {
+    /// Runs each rank's closure on a thread named after its index, and waits until all have started or one has failed.
+    /// The capacity is that of the rank with the fewest pages. Among several ranks, an error at the start names its rank.
+    ///
+    /// Each thread keeps its executor, even after an error or a panic, until the `FanOut` is dropped or `spawn` fails.
+    /// It then drops the executor without waiting for the other ranks, and nothing joins the thread. So an executor
+    /// whose memory its peers write to must leak that memory.
+    pub fn spawn<E: Executor, F: FnOnce() -> Result<E, DeviceError> + Send + 'static>(
+        ranks: Vec<(usize, F)>,
+    ) -> Result<FanOut, DeviceError> {
+        let is_alone = ranks.len() == 1;
+        let (started, capacities) = channel();
+        let (answer, answers) = channel();
+        let mut orders = Vec::new();
+        for (rank, start) in ranks {
+            let (order, received) = channel();
+            orders.push(order);
+            let started = started.clone();
+            let answer = answer.clone();
+            let name_rank = move |error| if is_alone { error } else { DeviceError(format!("rank {rank}: {error}")) };
+            let start = move || start().map(|executor| (executor.capacity(), executor)).map_err(name_rank);
+            let run = move || match catch_panic(rank, start) {
+                Ok((capacity, executor)) => {
+                    let _ = started.send(Ok(capacity));
+                    drop(started);
+                    obey(rank, executor, &received, &answer);
+                }
+                Err(error) => drop(started.send(Err(error))),
+            };
+            let thread = std::thread::Builder::new().name(format!("rank-{rank}")).spawn(run);
+            thread.map_err(|error| DeviceError(format!("cannot start a thread for rank {rank}: {error}")))?;
+        }
+        drop(started);
+        let least = await_answers(&capacities, orders.len())?.into_iter().min_by_key(|capacity| capacity.pages);
+        let capacity = least.ok_or_else(|| DeviceError("there is no rank to start".into()))?;
+        Ok(Self { capacity, orders, answers, failure: None })
+    }
+
+    /// Waits for all ranks, so none queues a step before all have queued the last. On a shared card, one rank's copy
+    /// could otherwise wait in a hardware queue ahead of the very work that it waits for.
+    fn order(&mut self, order: &Order) -> Answer<Vec<RowOutput>> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let sent = self.orders.iter().try_for_each(|rank| rank.send(order.clone())).map_err(|_| stopped());
+        let outputs = sent.and_then(|()| await_answers(&self.answers, self.orders.len())).and_then(agreed_outputs);
+        outputs.inspect_err(|error| self.failure = Some(error.clone()))
+    }
+}
+
+impl Executor for FanOut {
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
+        self.order(&Order::Submit(Arc::new(step.clone()))).map(drop)
+    }
+
+    /// Each rank keeps the deadline itself.
+    fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
+        self.order(&Order::Collect(deadline))
+    }
+}
+
+fn obey(rank: usize, mut executor: impl Executor, orders: &Receiver<Order>, answers: &Sender<Answer<Vec<RowOutput>>>) {
+    for order in orders {
+        let answer = catch_panic(rank, || match order {
+            Order::Submit(step) => executor.submit(&step).map(|()| Vec::new()),
+            Order::Collect(deadline) => executor.collect(deadline),
+        });
+        let _ = answers.send(answer);
+    }
+}
+
+/// Runs some of a rank's work, and turns a panic in it into an error.
+pub fn catch_panic<T>(rank: usize, work: impl FnOnce() -> Result<T, DeviceError>) -> Result<T, DeviceError> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(DeviceError(format!("rank {rank} has panicked: {}", message.unwrap_or("no message"))))
+    })
+}
+
+/// Returns at the first error, since other ranks may wait for ever for the one that failed. An error that only says
+/// that a peer has stopped can overtake that peer's own, so it is held back until the cause has come.
+fn await_answers<T>(answers: &Receiver<Answer<T>>, count: usize) -> Answer<Vec<T>> {
+    let mut values = Vec::with_capacity(count);
+    let mut consequence = None;
+    for _ in 0..count {
+        match answers.recv().map_err(|_| stopped())? {
+            Ok(value) => values.push(value),
+            Err(error) if error.0.contains(PEER_STOPPED) => consequence = Some(error),
+            Err(cause) => return Err(cause),
+        }
+    }
+    consequence.map_or(Ok(values), Err)
+}
+
+fn agreed_outputs(mut by_rank: Vec<Vec<RowOutput>>) -> Answer<Vec<RowOutput>> {
+    if by_rank.windows(2).any(|pair| sampled_ids(&pair[0]).ne(sampled_ids(&pair[1]))) {
+        return Err(DeviceError("the ranks drew different tokens; check them with `octavo doctor -tp N`".into()));
+    }
+    Ok(by_rank.swap_remove(0))
+}
+
+fn sampled_ids(outputs: &[RowOutput]) -> impl Iterator<Item = TokenId> {
+    outputs.iter().flat_map(|row| &row.sampled).map(|token| token.id)
+}
+
+fn stopped() -> DeviceError {
+    DeviceError("a rank has stopped".into())
+}
