@@ -7,7 +7,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use octavo_checkpoint::{Files, locate};
-use octavo_cpu::{CpuExecutor, Settings};
+use octavo_cpu::{CpuExecutor, CpuSettings};
 use octavo_model::{Layout, Model};
 use octavo_ops::{MatrixId, Op, Program};
 use octavo_protocol::{Admission, DeviceError, Executor, Row, Step, Work};
@@ -29,7 +29,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let step_bytes = decode_bytes(&ranks[0].0) as f64;
     let context_tokens = PROMPT_TOKENS + OUTPUT_TOKENS;
     let (slots, step_tokens, draft_tokens, kv_cache_bytes) = (1, PROMPT_TOKENS, 0, None);
-    let settings = Settings { float32, max_num_seqs: slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
+    let settings =
+        CpuSettings { float32, max_num_seqs: slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
     let mut executor = CpuExecutor::new(ranks, settings)?;
 
     let probe = vec![1u64; PROBE_BYTES / size_of::<u64>()];

@@ -24,7 +24,7 @@ use crate::worker::Worker;
 const FALLBACK_KV_BYTES: usize = 4 << 30;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Settings {
+pub struct CpuSettings {
     /// Keeps the cache and the products' inputs in f32, where they would be bf16.
     pub float32: bool,
     pub max_num_seqs: usize,
@@ -44,7 +44,7 @@ impl CpuExecutor {
     /// Loads every rank of a model. The cores, or `RAYON_NUM_THREADS` of them, are divided among the ranks.
     pub fn new(
         ranks: Vec<(Program, impl WeightSource + Send + 'static)>,
-        settings: Settings,
+        settings: CpuSettings,
     ) -> Result<Self, DeviceError> {
         Self::among(None, ranks, settings)
     }
@@ -53,7 +53,7 @@ impl CpuExecutor {
     pub fn among(
         nodes: Option<Arc<dyn NodeGroup>>,
         ranks: Vec<(Program, impl WeightSource + Send + 'static)>,
-        settings: Settings,
+        settings: CpuSettings,
     ) -> Result<Self, DeviceError> {
         let programs: Vec<&Program> = ranks.iter().map(|(program, _)| program).collect();
         let capacity = capacity(&programs, &settings, memory::available(Path::new("/")))?;
@@ -139,8 +139,8 @@ impl Executor for CpuRank {
     }
 }
 
-fn capacity(programs: &[&Program], settings: &Settings, available: Option<usize>) -> Result<Capacity, DeviceError> {
-    let &Settings { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = settings;
+fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usize>) -> Result<Capacity, DeviceError> {
+    let &CpuSettings { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = settings;
     let Some(first) = programs.first().filter(|first| draft_tokens == 0 || first.draft.is_some()) else {
         return Err(DeviceError("the CPU needs at least one rank, and a draft layer in order to draft".into()));
     };

@@ -20,4 +20,4 @@ mod sequence;
 mod tests;
 mod worker;
 
-pub use executor::{CpuExecutor, Settings};
+pub use executor::{CpuExecutor, CpuSettings};

@@ -6,7 +6,7 @@ use octavo_ops::reference::{self, History};
 use octavo_protocol::{Admission, RowOutput, Sampling, Token, TokenId};
 
 #[derive(Default)]
-pub(crate) struct Sequence {
+pub(crate) struct SlotState {
     /// The last has no KV yet once the sequence decodes.
     pub(crate) tokens: Vec<TokenId>,
     /// Guesses at the tokens that follow.
@@ -16,7 +16,7 @@ pub(crate) struct Sequence {
     sampling: Arc<Sampling>,
 }
 
-impl Sequence {
+impl SlotState {
     pub(crate) fn new(admission: &Admission) -> Self {
         let Admission { tokens, prompt_len, sampling, .. } = admission;
         Self { tokens: tokens.to_vec(), prompt_len: *prompt_len, sampling: sampling.clone(), ..Self::default() }

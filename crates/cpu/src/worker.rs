@@ -10,21 +10,21 @@ use rayon::prelude::*;
 
 use crate::interpreter::{Interpreter, Pass};
 use crate::rows::{Rows, select_rows};
-use crate::sequence::Sequence;
+use crate::sequence::SlotState;
 
 /// Logits are made for this many tokens or sequences at a time, which bounds their memory.
 const LOGIT_ROWS: usize = 64;
 
 pub(crate) struct Worker {
     model: Interpreter,
-    slots: Vec<Sequence>,
+    slots: Vec<SlotState>,
     draft_tokens: usize,
 }
 
 /// A row of the step, which holds its sequence meanwhile.
 struct Job<'a> {
     row: &'a Row,
-    sequence: Sequence,
+    sequence: SlotState,
     /// The position of the first of `tokens`.
     start: usize,
     tokens: Vec<TokenId>,
@@ -37,12 +37,12 @@ struct Job<'a> {
 
 impl Worker {
     pub(crate) fn new(model: Interpreter, slots: usize, draft_tokens: usize) -> Self {
-        Self { model, slots: (0..slots).map(|_| Sequence::default()).collect(), draft_tokens }
+        Self { model, slots: (0..slots).map(|_| SlotState::default()).collect(), draft_tokens }
     }
 
     pub(crate) fn step(&mut self, step: &Step) -> Result<Vec<RowOutput>> {
         for admission in &step.admitted {
-            self.slots[admission.slot] = Sequence::new(admission);
+            self.slots[admission.slot] = SlotState::new(admission);
         }
         let mut jobs: Vec<_> =
             step.rows.iter().map(|row| Job::new(row, std::mem::take(&mut self.slots[row.slot]))).collect();
@@ -143,7 +143,7 @@ impl Worker {
 }
 
 impl<'a> Job<'a> {
-    fn new(row: &'a Row, mut sequence: Sequence) -> Self {
+    fn new(row: &'a Row, mut sequence: SlotState) -> Self {
         sequence.pages.extend(&row.new_pages);
         if row.mask.is_some() {
             sequence.drafts.clear();

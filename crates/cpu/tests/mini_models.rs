@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use octavo_cpu::{CpuExecutor, Settings};
+use octavo_cpu::{CpuExecutor, CpuSettings};
 use octavo_model::{Layout, Model};
 use octavo_protocol::{Admission, Executor, Row, RowOutput, Sampling, Step, Token, TokenId, Work};
 
 const MODELS: [&str; 2] = ["deepseek-v3-mini", "mixtral-mini"];
 const SLOT_PAGES: u32 = 16;
-const SETTINGS: Settings = Settings {
+const SETTINGS: CpuSettings = CpuSettings {
     float32: false,
     max_num_seqs: 4,
     step_tokens: 512,
@@ -23,13 +23,13 @@ fn folder(model: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "../../tests/models", model].iter().collect()
 }
 
-fn try_start(model: &str, ranks: usize, settings: Settings) -> Result<CpuExecutor, String> {
+fn try_start(model: &str, ranks: usize, settings: CpuSettings) -> Result<CpuExecutor, String> {
     let layout = Layout { ranks, expert_parallel: ranks > 1, draft: settings.draft_tokens > 0 };
     let ranks = Model::open(&folder(model)).unwrap().load(layout).unwrap();
     CpuExecutor::new(ranks, settings).map_err(|error| error.0)
 }
 
-fn start(model: &str, ranks: usize, settings: Settings) -> CpuExecutor {
+fn start(model: &str, ranks: usize, settings: CpuSettings) -> CpuExecutor {
     try_start(model, ranks, settings).unwrap()
 }
 
@@ -81,7 +81,7 @@ fn generate(executor: &mut CpuExecutor, prompt: &[TokenId], sampling: &Sampling,
 fn prompt_scores_match_transformers_on_one_rank_and_on_two() {
     for (model, ranks) in MODELS.into_iter().flat_map(|model| [(model, 1), (model, 2)]) {
         let (prompt, expected) = recorded(model);
-        let mut executor = start(model, ranks, Settings { float32: true, ..SETTINGS });
+        let mut executor = start(model, ranks, CpuSettings { float32: true, ..SETTINGS });
         let scores = run_alone(&mut executor, &prompt, &Sampling::default()).scores;
         assert_eq!(scores.len(), expected.len());
         let error: f32 = scores.iter().zip(&expected).map(|(ours, theirs)| (ours.logprob - theirs).abs()).sum();
@@ -93,7 +93,7 @@ fn prompt_scores_match_transformers_on_one_rank_and_on_two() {
 fn a_token_gets_the_same_bits_in_any_batch_and_any_chunks() {
     let (sampling, mut random) = (Sampling { logprobs: Some(2), ..Sampling::default() }, fastrand::Rng::with_seed(0));
     for (model, float32) in MODELS.into_iter().flat_map(|model| [(model, false), (model, true)]) {
-        let (prompt, mut executor) = (recorded(model).0, start(model, 1, Settings { float32, ..SETTINGS }));
+        let (prompt, mut executor) = (recorded(model).0, start(model, 1, CpuSettings { float32, ..SETTINGS }));
         let alone = run_alone(&mut executor, &prompt, &sampling);
 
         let (mut mixed, mut start) = (RowOutput::default(), 0);
@@ -130,7 +130,7 @@ fn drafts_save_steps_and_change_no_token() {
     let warm = Sampling { temperature: 1.5, top_k: 50, frequency_penalty: 0.5, seed: 7, ..greedy.clone() };
     for (ranks, draft_tokens) in [(1, 1), (1, 3), (2, 2)] {
         let mut plain = start(MODELS[0], ranks, SETTINGS);
-        let mut drafting = start(MODELS[0], ranks, Settings { draft_tokens, ..SETTINGS });
+        let mut drafting = start(MODELS[0], ranks, CpuSettings { draft_tokens, ..SETTINGS });
         for sampling in [&greedy, &warm] {
             let (tokens, steps) = generate(&mut drafting, prompt, sampling, 60);
             assert_eq!(tokens, generate(&mut plain, prompt, sampling, 60).0);
@@ -142,7 +142,7 @@ fn drafts_save_steps_and_change_no_token() {
 #[test]
 fn a_masked_row_accepts_no_drafts_and_fails_alone_when_nothing_is_allowed() {
     let (prompt, sampling) = (&recorded(MODELS[0]).0[..20], Sampling { temperature: 0.0, ..Sampling::default() });
-    let mut executor = start(MODELS[0], 1, Settings { draft_tokens: 2, ..SETTINGS });
+    let mut executor = start(MODELS[0], 1, CpuSettings { draft_tokens: 2, ..SETTINGS });
     let admitted = (0..3).map(|slot| admit(slot, prompt, &sampling)).collect();
     run(&mut executor, admitted, (0..3).map(|slot| prefill(slot, prompt, 0, prompt.len())).collect());
     for _ in 0..20 {
@@ -155,7 +155,8 @@ fn a_masked_row_accepts_no_drafts_and_fails_alone_when_nothing_is_allowed() {
 
 #[test]
 fn a_cache_that_cannot_be_had_is_refused() {
-    let refusal = |bytes| try_start(MODELS[1], 1, Settings { kv_cache_bytes: Some(bytes), ..SETTINGS }).err().unwrap();
+    let refusal =
+        |bytes| try_start(MODELS[1], 1, CpuSettings { kv_cache_bytes: Some(bytes), ..SETTINGS }).err().unwrap();
     assert!(refusal(1000).contains("one page takes 98304 bytes"));
     if cfg!(target_os = "linux") {
         assert!(refusal(1 << 60).contains("lower --kv-cache-memory-bytes"));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::request::{Event, Finish, Request};
-use crate::scheduler::Ticket;
+use crate::scheduler::SequenceKey;
 use crate::sequence::Sequence;
 use crate::stats::Stats;
 use crate::step_loop::Shared;
@@ -17,13 +17,13 @@ use octavo_protocol::TokenMask;
 use octavo_protocol::{Capacity, DeviceError, Executor};
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct EngineSettings {
     pub prefix_caching: bool,
     /// A step that takes longer ends the engine.
     pub step_deadline: Duration,
 }
 
-impl Default for Settings {
+impl Default for EngineSettings {
     fn default() -> Self {
         Self { prefix_caching: true, step_deadline: Duration::from_secs(60) }
     }
@@ -36,7 +36,7 @@ pub struct Engine(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     capacity: Capacity,
-    settings: Settings,
+    settings: EngineSettings,
 }
 
 impl Drop for Handle {
@@ -48,7 +48,7 @@ impl Drop for Handle {
 impl Engine {
     /// Builds the executor on the engine's own thread, and blocks until that has worked, failed or panicked.
     pub fn start<E: From<DeviceError> + Send + 'static>(
-        settings: Settings,
+        settings: EngineSettings,
         factory: impl FnOnce() -> Result<Box<dyn Executor>, E> + Send + 'static,
     ) -> Result<Self, E> {
         let deadline = settings.step_deadline;
@@ -81,7 +81,7 @@ impl Engine {
         self.0.capacity
     }
 
-    pub fn settings(&self) -> &Settings {
+    pub fn settings(&self) -> &EngineSettings {
         &self.0.settings
     }
 
@@ -91,14 +91,14 @@ impl Engine {
         let (sender, events) = unbounded_channel();
         let (priority, fault) = (request.priority, fault_in(&request, capacity));
         let sequence = Sequence::new(request, sender, capacity, settings.prefix_caching);
-        let ticket = shared.update(|state| {
-            let ticket = state.scheduler.add(sequence, priority);
+        let key = shared.update(|state| {
+            let key = state.scheduler.add(sequence, priority);
             if let Some(finish) = state.refusal.clone().or(fault.map(Finish::Failed)) {
-                state.scheduler.end(ticket, Some(finish));
+                state.scheduler.end(key, Some(finish));
             }
-            ticket
+            key
         });
-        Generation { engine: self.clone(), ticket, events, finished: false }
+        Generation { engine: self.clone(), key, events, finished: false }
     }
 
     /// Exact: it counts every request submitted, and every event sent, before the call.
@@ -143,7 +143,7 @@ impl Engine {
 /// One request's events. Dropping it cancels the request.
 pub struct Generation {
     engine: Engine,
-    ticket: Ticket,
+    key: SequenceKey,
     events: UnboundedReceiver<Event>,
     finished: bool,
 }
@@ -175,8 +175,8 @@ impl Generation {
     pub fn allow(&self, mask: TokenMask) {
         let fault = fault_in_mask(&mask, &self.engine.0.capacity);
         self.engine.0.shared.update(|state| match fault {
-            None => state.scheduler.allow(self.ticket, mask),
-            Some(fault) => state.scheduler.end(self.ticket, Some(Finish::Failed(fault))),
+            None => state.scheduler.allow(self.key, mask),
+            Some(fault) => state.scheduler.end(self.key, Some(Finish::Failed(fault))),
         });
     }
 }
@@ -184,7 +184,7 @@ impl Generation {
 impl Drop for Generation {
     fn drop(&mut self) {
         if !self.finished {
-            self.engine.0.shared.update(|state| state.scheduler.end(self.ticket, None));
+            self.engine.0.shared.update(|state| state.scheduler.end(self.key, None));
         }
     }
 }

@@ -16,6 +16,6 @@ mod step_loop;
 #[cfg(test)]
 mod tests;
 
-pub use handle::{Engine, Generation, Settings};
+pub use handle::{Engine, EngineSettings, Generation};
 pub use request::{Event, Finish, Request};
 pub use stats::{STEP_TOKEN_BUCKETS, Stats};

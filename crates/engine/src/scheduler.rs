@@ -23,7 +23,7 @@ const MAX_PASSED_OVER: usize = 256;
 
 /// Names a request and orders it: the lowest is served first and preempted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket {
+pub(crate) struct SequenceKey {
     priority: i32,
     arrival: u64,
 }
@@ -31,21 +31,21 @@ pub(crate) struct Ticket {
 /// A step in the making.
 struct Plan {
     step: Step,
-    promises: Vec<(Ticket, Promise)>,
+    promises: Vec<(SequenceKey, Promise)>,
     budget: usize,
 }
 
 impl Plan {
-    fn push(&mut self, ticket: Ticket, (row, promise): (Row, Promise), tokens: usize) {
+    fn push(&mut self, key: SequenceKey, (row, promise): (Row, Promise), tokens: usize) {
         self.step.rows.push(row);
-        self.promises.push((ticket, promise));
+        self.promises.push((key, promise));
         self.budget -= tokens;
     }
 
-    fn prefill(&mut self, ticket: Ticket, running: &mut Running) {
+    fn prefill(&mut self, key: SequenceKey, running: &mut Running) {
         let tokens = running.prefill_ready().min(self.budget);
         if tokens > 0 && self.step.rows.iter().all(|row| row.slot != running.slot) {
-            self.push(ticket, running.plan_prefill(tokens), tokens);
+            self.push(key, running.plan_prefill(tokens), tokens);
         }
     }
 }
@@ -54,15 +54,15 @@ pub(crate) struct Scheduler {
     capacity: Capacity,
     pool: PagePool,
     free_slots: Vec<usize>,
-    waiting: BTreeMap<Ticket, Sequence>,
-    running: BTreeMap<Ticket, Running>,
+    waiting: BTreeMap<SequenceKey, Sequence>,
+    running: BTreeMap<SequenceKey, Running>,
     /// The rows of each step in flight, oldest first.
-    in_flight: VecDeque<Vec<(Ticket, Promise)>>,
+    in_flight: VecDeque<Vec<(SequenceKey, Promise)>>,
     /// Admission leaves room for every sequence to grow by this many tokens. It doubles with each preemption and
     /// shrinks as requests finish, so overload lengthens the queue and does not recompute the same work for ever.
     headroom: usize,
     /// Sequences that need a mask because of the latest commit.
-    masks_asked: Vec<Ticket>,
+    masks_asked: Vec<SequenceKey>,
     guard: NotFiniteGuard,
     arrivals: u64,
     stats: Stats,
@@ -85,41 +85,41 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn add(&mut self, sequence: Sequence, priority: i32) -> Ticket {
+    pub(crate) fn add(&mut self, sequence: Sequence, priority: i32) -> SequenceKey {
         self.arrivals += 1;
-        let ticket = Ticket { priority, arrival: self.arrivals };
-        self.enqueue(ticket, sequence);
-        ticket
+        let key = SequenceKey { priority, arrival: self.arrivals };
+        self.enqueue(key, sequence);
+        key
     }
 
-    pub(crate) fn allow(&mut self, ticket: Ticket, mask: TokenMask) {
-        self.masks_asked.retain(|&asked| asked != ticket);
-        let running = self.running.get_mut(&ticket).map(|running| &mut running.sequence);
-        if let Some(sequence) = running.or(self.waiting.get_mut(&ticket)).filter(|sequence| sequence.constrained) {
+    pub(crate) fn allow(&mut self, key: SequenceKey, mask: TokenMask) {
+        self.masks_asked.retain(|&asked| asked != key);
+        let running = self.running.get_mut(&key).map(|running| &mut running.sequence);
+        if let Some(sequence) = running.or(self.waiting.get_mut(&key)).filter(|sequence| sequence.constrained) {
             sequence.mask = Some(mask);
         }
     }
 
     /// Ends a request wherever it is. With no `finish`, its client has gone.
-    pub(crate) fn end(&mut self, ticket: Ticket, finish: Option<Finish>) {
+    pub(crate) fn end(&mut self, key: SequenceKey, finish: Option<Finish>) {
         let tell = |sequence: &Sequence| finish.into_iter().for_each(|finish| sequence.send(Event::Finished(finish)));
-        if let Some(sequence) = self.dequeue(ticket) {
+        if let Some(sequence) = self.dequeue(key) {
             tell(&sequence);
-        } else if let Some(running) = self.running.get_mut(&ticket).filter(|it| it.exit != Some(Exit::Ended)) {
+        } else if let Some(running) = self.running.get_mut(&key).filter(|it| it.exit != Some(Exit::Ended)) {
             tell(&running.sequence);
             running.exit = Some(Exit::Ended);
-            self.release_if_left(ticket);
+            self.release_if_left(key);
         }
     }
 
     pub(crate) fn end_all(&mut self, finish: &Finish) {
         let tickets: Vec<_> = self.waiting.keys().chain(self.running.keys()).copied().collect();
-        tickets.into_iter().for_each(|ticket| self.end(ticket, Some(finish.clone())));
+        tickets.into_iter().for_each(|key| self.end(key, Some(finish.clone())));
     }
 
     pub(crate) fn refuse_unstarted(&mut self) {
-        let unstarted: Vec<_> = self.waiting.iter().filter(|(_, it)| !it.started).map(|(&ticket, _)| ticket).collect();
-        unstarted.into_iter().for_each(|ticket| self.end(ticket, Some(Finish::ShuttingDown)));
+        let unstarted: Vec<_> = self.waiting.iter().filter(|(_, it)| !it.started).map(|(&key, _)| key).collect();
+        unstarted.into_iter().for_each(|key| self.end(key, Some(Finish::ShuttingDown)));
     }
 
     pub(crate) fn reset_prefix_cache(&mut self) {
@@ -174,17 +174,22 @@ impl Scheduler {
             return Err(DeviceError(format!("the device returned {got} rows for a step of {asked}")));
         }
         self.masks_asked.clear();
-        for ((ticket, promise), output) in promises.into_iter().zip(outputs) {
-            match self.commit_row(ticket, promise, output)? {
-                Some(finish) => self.end(ticket, Some(finish)),
-                None => self.release_if_left(ticket),
+        for ((key, promise), output) in promises.into_iter().zip(outputs) {
+            match self.commit_row(key, promise, output)? {
+                Some(finish) => self.end(key, Some(finish)),
+                None => self.release_if_left(key),
             }
         }
         Ok(())
     }
 
-    fn commit_row(&mut self, ticket: Ticket, promise: Promise, out: RowOutput) -> Result<Option<Finish>, DeviceError> {
-        let running = self.running.get_mut(&ticket).expect("a sequence runs until its rows have committed");
+    fn commit_row(
+        &mut self,
+        key: SequenceKey,
+        promise: Promise,
+        out: RowOutput,
+    ) -> Result<Option<Finish>, DeviceError> {
+        let running = self.running.get_mut(&key).expect("a sequence runs until its rows have committed");
         running.land(&promise);
         if running.exit == Some(Exit::Ended) {
             return Ok(None);
@@ -204,7 +209,7 @@ impl Scheduler {
         }
         let finish = running.accept(promise, out, self.capacity.page_tokens, &mut self.pool);
         if finish.is_none() && sampled > 0 && running.sequence.constrained {
-            self.masks_asked.push(ticket);
+            self.masks_asked.push(key);
         }
         Ok(finish)
     }
@@ -214,43 +219,43 @@ impl Scheduler {
         // Pages that are already on their way back may be enough.
         while self.running.values().all(|running| running.exit.is_none()) {
             let short: usize = self.running.values().rev().skip(1).map(|it| it.pages_short(&self.capacity)).sum();
-            let Some((&ticket, last)) = self.running.iter_mut().next_back() else { return };
+            let Some((&key, last)) = self.running.iter_mut().next_back() else { return };
             if short <= self.pool.available() {
                 return;
             }
             last.exit = Some(Exit::Preempted);
             self.stats.preemptions += 1;
             self.headroom = (self.headroom * 2).min(self.capacity.context_tokens);
-            self.release_if_left(ticket);
+            self.release_if_left(key);
         }
     }
 
     fn plan_decodes(&mut self, plan: &mut Plan) {
         let tokens = 1 + self.capacity.draft_tokens;
-        for (&ticket, running) in &mut self.running {
+        for (&key, running) in &mut self.running {
             if plan.budget >= tokens
                 && let Some(row) = running.plan_decode(&self.capacity, &mut self.pool)
             {
-                plan.push(ticket, row, tokens);
+                plan.push(key, row, tokens);
             }
         }
     }
 
     /// Continues, then starts, the prefills that have at most `longest` tokens to go.
     fn plan_prefills(&mut self, plan: &mut Plan, longest: usize) {
-        for (&ticket, running) in self.running.iter_mut().filter(|(_, it)| it.prefill_ready() <= longest) {
-            plan.prefill(ticket, running);
+        for (&key, running) in self.running.iter_mut().filter(|(_, it)| it.prefill_ready() <= longest) {
+            plan.prefill(key, running);
         }
         let (mut after, mut passed_over) = (Unbounded, 0);
         while plan.budget > 0 && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
-            let Some((&ticket, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
-            after = Excluded(ticket);
+            let Some((&key, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
+            after = Excluded(key);
             let cached = self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens));
             let missing = sequence.tokens.len() - cached.len() * self.capacity.page_tokens;
             if missing > longest || sequence.awaits_mask() || self.prefix_is_coming(sequence, cached.len()) {
                 passed_over += 1;
             } else if self.has_room(sequence, &cached) {
-                self.admit(ticket, cached, plan);
+                self.admit(key, cached, plan);
             } else {
                 return;
             }
@@ -274,8 +279,8 @@ impl Scheduler {
         reserved + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
     }
 
-    fn admit(&mut self, ticket: Ticket, cached: Vec<u32>, plan: &mut Plan) {
-        let mut sequence = self.dequeue(ticket).expect("the ticket came from the queue");
+    fn admit(&mut self, key: SequenceKey, cached: Vec<u32>, plan: &mut Plan) {
+        let mut sequence = self.dequeue(key).expect("the ticket came from the queue");
         let slot = self.free_slots.pop().expect("a slot is free");
         if !std::mem::replace(&mut sequence.started, true) {
             let cached_tokens = cached.len() * self.capacity.page_tokens;
@@ -288,30 +293,30 @@ impl Scheduler {
         let mut running = Running::new(sequence, slot, cached, self.capacity.page_tokens);
         assert!(self.pool.grow(&mut running.pages, pages), "there is room for an admitted sequence");
         plan.step.admitted.push(running.admission());
-        plan.prefill(ticket, &mut running);
-        self.running.insert(ticket, running);
+        plan.prefill(key, &mut running);
+        self.running.insert(key, running);
     }
 
     /// The only way in which a slot and pages come back.
-    fn release_if_left(&mut self, ticket: Ticket) {
-        let left = |_: &Ticket, running: &mut Running| running.exit.is_some() && running.rows_in_flight == 0;
-        let Some((_, running)) = self.running.extract_if(ticket..=ticket, left).next() else { return };
+    fn release_if_left(&mut self, key: SequenceKey) {
+        let left = |_: &SequenceKey, running: &mut Running| running.exit.is_some() && running.rows_in_flight == 0;
+        let Some((_, running)) = self.running.extract_if(key..=key, left).next() else { return };
         self.pool.release(&running.pages);
         self.free_slots.push(running.slot);
         if running.exit == Some(Exit::Preempted) {
-            self.enqueue(ticket, running.sequence);
+            self.enqueue(key, running.sequence);
         } else {
             self.headroom = (self.headroom * 15 / 16).max(self.capacity.page_tokens);
         }
     }
 
-    fn enqueue(&mut self, ticket: Ticket, sequence: Sequence) {
+    fn enqueue(&mut self, key: SequenceKey, sequence: Sequence) {
         self.stats.waiting_tokens += sequence.tokens.len();
-        self.waiting.insert(ticket, sequence);
+        self.waiting.insert(key, sequence);
     }
 
-    fn dequeue(&mut self, ticket: Ticket) -> Option<Sequence> {
-        self.waiting.remove(&ticket).inspect(|sequence| self.stats.waiting_tokens -= sequence.tokens.len())
+    fn dequeue(&mut self, key: SequenceKey) -> Option<Sequence> {
+        self.waiting.remove(&key).inspect(|sequence| self.stats.waiting_tokens -= sequence.tokens.len())
     }
 
     /// Panics if a page, a slot or a queued token is lost or counted twice.

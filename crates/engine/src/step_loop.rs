@@ -7,10 +7,7 @@ use tokio::sync::watch;
 
 use crate::request::Finish;
 use crate::scheduler::Scheduler;
-use octavo_protocol::{Capacity, DeviceError, Executor};
-
-/// One step runs while the next waits on the device, so the device never waits for the host.
-const STEPS_IN_FLIGHT: usize = 2;
+use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT};
 
 /// How long planning waits for the masks of tokens just sent. Well under a step, which is running meanwhile.
 const MASK_PATIENCE: Duration = Duration::from_micros(400);

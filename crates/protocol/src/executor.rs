@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use crate::sampling::{Logprobs, Sampling, Token, TokenId, TokenMask};
 
+/// The most steps that are submitted and not yet collected: the scheduler plans one while the device runs another.
+pub const STEPS_IN_FLIGHT: usize = 2;
+
 /// What a device has room for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Capacity {
@@ -50,7 +53,7 @@ impl Capacity {
     }
 }
 
-/// Runs steps in the order submitted. At most two are in flight.
+/// Runs steps in the order submitted. At most [`STEPS_IN_FLIGHT`] are in flight.
 pub trait Executor {
     fn capacity(&self) -> Capacity;
 

@@ -3,5 +3,5 @@
 mod executor;
 mod sampling;
 
-pub use executor::{Admission, Capacity, DeviceError, Executor, Row, RowOutput, Step, Work};
+pub use executor::{Admission, Capacity, DeviceError, Executor, Row, RowOutput, STEPS_IN_FLIGHT, Step, Work};
 pub use sampling::{Logprobs, MAX_TOP_LOGPROBS, Sampling, Token, TokenId, TokenMask};

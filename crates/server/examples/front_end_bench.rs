@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use octavo_engine::Engine;
 use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, Token, TokenId, Work};
-use octavo_server::{Model, Server, Settings};
+use octavo_server::{LoadedModel, Server, ServerSettings};
 use octavo_text::{TextModel, TextOptions};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -97,8 +97,9 @@ async fn main() -> Result<()> {
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?;
-    let server = Server::start(listener, Settings { model_names: vec!["parrot".into()], ..Settings::default() })?;
-    server.serve(Model::new(text, engine));
+    let server =
+        Server::start(listener, ServerSettings { model_names: vec!["parrot".into()], ..ServerSettings::default() })?;
+    server.serve(LoadedModel::new(text, engine));
 
     let chat = json!({"messages": [{"role": "user", "content": "Go on."}], "stream": true, "max_tokens": tokens});
     let completion = json!({"prompt": "Go on.", "stream": true, "max_tokens": tokens});

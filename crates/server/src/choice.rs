@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use octavo_engine::{Event, Finish, Generation, Request};
 use octavo_protocol::{Logprobs, Token, TokenId, TokenMask};
-use octavo_text::{Constraint, Delta, Reader};
+use octavo_text::{Constraint, Delta, ReplyReader};
 
 use crate::error::{ApiError, Result};
 use crate::job::Job;
@@ -61,7 +61,7 @@ pub(crate) struct Choice {
     index: usize,
     generation: Generation,
     max_tokens: usize,
-    reader: Reader,
+    reader: ReplyReader,
     guide: Option<Guide>,
     timeline: Timeline,
 }
@@ -73,7 +73,7 @@ impl Choice {
         let timeline = Timeline::new(served.clone(), job.arrived, prompt.len(), max_tokens);
         let mut request = Request { prompt, max_tokens, ..job.request.clone() };
         request.sampling.seed = request.sampling.seed.wrapping_add((index % job.n) as u64);
-        let reader = Reader::new(served.text.tokenizer.clone(), job.reader.clone());
+        let reader = ReplyReader::new(served.text.tokenizer.clone(), job.reader.clone());
         Self { generation: served.engine.submit(request), guide, job, index, max_tokens, reader, timeline }
     }
 

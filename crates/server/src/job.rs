@@ -6,7 +6,7 @@ use std::time::Instant;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use octavo_engine::Request;
 use octavo_protocol::TokenId;
-use octavo_text::{Answer, Chat, Constraint, Grammar, Layout, ReaderOptions, ToolChoice};
+use octavo_text::{Answer, Chat, Constraint, Grammar, ReaderOptions, ReplyLayout, ToolChoice};
 
 use crate::choice::{Choice, Guide, Output};
 use crate::error::{ApiError, Result};
@@ -26,7 +26,7 @@ pub(crate) struct Order {
     pub echo: bool,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
-    pub layout: Layout,
+    pub layout: ReplyLayout,
     pub grammar: Option<(&'static str, Grammar)>,
 }
 

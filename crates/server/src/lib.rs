@@ -23,18 +23,18 @@ use octavo_text::TextModel;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-pub use settings::{Limits, Settings, SettingsError};
+pub use settings::{Limits, ServerSettings, SettingsError};
 use state::{App, Served};
 
 /// A loaded model.
-pub struct Model {
+pub struct LoadedModel {
     pub text: TextModel,
     pub engine: Engine,
     pub kernels: Vec<KernelChoice>,
     pub fallbacks: Vec<Fallback>,
 }
 
-impl Model {
+impl LoadedModel {
     pub fn new(text: TextModel, engine: Engine) -> Self {
         Self { text, engine, kernels: Vec::new(), fallbacks: Vec::new() }
     }
@@ -68,7 +68,7 @@ pub struct Server {
 
 impl Server {
     /// Answers at once, from the current runtime: alive, but not ready until [`Server::serve`].
-    pub fn start(listener: TcpListener, settings: Settings) -> Result<Self, SettingsError> {
+    pub fn start(listener: TcpListener, settings: ServerSettings) -> Result<Self, SettingsError> {
         settings.check()?;
         let app = Arc::new(App::new(settings));
         let (closing, closed) = watch::channel(false);
@@ -77,7 +77,7 @@ impl Server {
     }
 
     /// Becomes ready. A server serves one model, so a second call is a bug and panics.
-    pub fn serve(&self, model: Model) {
+    pub fn serve(&self, model: LoadedModel) {
         let served = Arc::new(Served::new(self.app.settings.clone(), model));
         if let Some(interval) = self.app.settings.status_interval {
             tokio::spawn(metrics::log_status(Arc::downgrade(&served), interval));

@@ -6,7 +6,7 @@ use octavo_protocol::MAX_TOP_LOGPROBS;
 use serde_json::{Map, Value};
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct ServerSettings {
     /// `--served-model-name`: at least one. Replies carry the first.
     pub model_names: Vec<String>,
     /// The folder or Hugging Face id, from which clients load a tokenizer.
@@ -32,7 +32,7 @@ pub struct Settings {
     pub limits: Limits,
 }
 
-impl Default for Settings {
+impl Default for ServerSettings {
     fn default() -> Self {
         Self {
             model_names: Vec::new(),
@@ -106,7 +106,7 @@ pub struct SettingsError(pub(crate) String);
 /// serde_json's own limit.
 const MAX_JSON_DEPTH: usize = 127;
 
-impl Settings {
+impl ServerSettings {
     /// Finds what [`crate::Server::start`] would refuse.
     pub fn check(&self) -> Result<(), SettingsError> {
         let Limits { json_depth, logprobs, header_timeout, idle_timeout, .. } = self.limits;

@@ -12,17 +12,17 @@ use tokio::sync::Semaphore;
 
 use crate::error::ApiError;
 use crate::metrics::{HttpMetrics, ModelMetrics};
-use crate::{Model, Settings};
+use crate::{LoadedModel, ServerSettings};
 
 pub(crate) struct App {
-    pub settings: Arc<Settings>,
+    pub settings: Arc<ServerSettings>,
     pub served: OnceLock<Arc<Served>>,
     pub draining: AtomicBool,
     pub metrics: HttpMetrics,
 }
 
 impl App {
-    pub(crate) fn new(settings: Settings) -> Self {
+    pub(crate) fn new(settings: ServerSettings) -> Self {
         let metrics = HttpMetrics::default();
         Self { settings: Arc::new(settings), served: OnceLock::new(), draining: AtomicBool::new(false), metrics }
     }
@@ -45,7 +45,7 @@ impl App {
 }
 
 pub(crate) struct Served {
-    pub settings: Arc<Settings>,
+    pub settings: Arc<ServerSettings>,
     pub text: TextModel,
     pub engine: Engine,
     pub capacity: Capacity,
@@ -60,8 +60,8 @@ pub(crate) struct Served {
 }
 
 impl Served {
-    pub(crate) fn new(settings: Arc<Settings>, model: Model) -> Self {
-        let Model { text, engine, kernels, fallbacks } = model;
+    pub(crate) fn new(settings: Arc<ServerSettings>, model: LoadedModel) -> Self {
+        let LoadedModel { text, engine, kernels, fallbacks } = model;
         let capacity = engine.capacity();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {

@@ -7,7 +7,7 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
 use crate::TextOptions;
-use crate::format::{END_THINK, Layout, MAX_NAME_BYTES, ReasoningFormat, THINK, Thinking, ToolFormat, ends_name};
+use crate::format::{END_THINK, MAX_NAME_BYTES, ReasoningFormat, ReplyLayout, THINK, Thinking, ToolFormat, ends_name};
 use crate::template::{Template, dumps};
 
 #[derive(Clone, Debug, Default)]
@@ -81,7 +81,7 @@ pub enum Ending {
 #[derive(Debug)]
 pub struct Prompt {
     pub text: String,
-    pub layout: Layout,
+    pub layout: ReplyLayout,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -166,7 +166,7 @@ impl Prompter {
         let tools = may_call.then(|| self.tool_format.ok_or(ChatError::NoToolFormat)).transpose()?;
         let dialect = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default);
         let text = dialect.render(chat, self.tool_format)?;
-        let layout = Layout { thinking: self.thinking(chat, &text), tools, one_call: chat.one_call };
+        let layout = ReplyLayout { thinking: self.thinking(chat, &text), tools, one_call: chat.one_call };
         Ok(Prompt { text, layout })
     }
 

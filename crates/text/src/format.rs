@@ -21,14 +21,14 @@ const END_TOOL_CALL: &str = "</tool_call>";
 
 /// What to look for in one reply. The default finds plain text only.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Layout {
+pub struct ReplyLayout {
     pub(crate) thinking: Thinking,
     pub(crate) tools: Option<ToolFormat>,
     /// Calls after the first are dropped.
     pub(crate) one_call: bool,
 }
 
-impl Layout {
+impl ReplyLayout {
     /// A reply may hold these as special tokens, which the parser must see.
     pub(crate) fn markers(&self) -> impl Iterator<Item = &'static str> {
         let thinking: &[_] = if self.thinking == Thinking::Never { &[] } else { &[THINK, END_THINK] };

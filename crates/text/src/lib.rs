@@ -1,6 +1,6 @@
 //! Everything between text and tokens.
 //!
-//! On the way in, a [`Chat`] goes through the model's template and the [`Tokenizer`]. On the way out, a [`Reader`]
+//! On the way in, a [`Chat`] goes through the model's template and the [`Tokenizer`]. On the way out, a [`ReplyReader`]
 //! turns tokens into reasoning, content and tool calls, and a [`Constraint`] says which token may come next.
 
 mod chat;
@@ -19,10 +19,10 @@ use std::sync::Arc;
 
 pub use chat::{Chat, ChatError, Ending, Message, Prompt, Tool, ToolCall, ToolChoice};
 pub use files::{LoadError, SamplingDefaults};
-pub use format::{Layout, ReasoningFormat, ToolFormat};
+pub use format::{ReasoningFormat, ReplyLayout, ToolFormat};
 pub use grammar::{Answer, Constraint, Grammar, GrammarError, Grammars};
 pub use parse::Delta;
-pub use reader::{Reader, ReaderOptions};
+pub use reader::{ReaderOptions, ReplyReader};
 pub use tokenizer::{TokenId, Tokenizer, TokenizerError};
 
 use chat::Prompter;

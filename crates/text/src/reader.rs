@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::format::Layout;
+use crate::format::ReplyLayout;
 use crate::parse::{Delta, Parser, partial_suffix};
 use crate::tokenizer::{TokenId, Tokenizer};
 
 #[derive(Clone, Debug, Default)]
 pub struct ReaderOptions {
-    pub layout: Layout,
+    pub layout: ReplyLayout,
     /// None may be empty.
     pub stop_strings: Arc<[String]>,
     /// The stop string that ends the reply is part of it.
@@ -18,7 +18,7 @@ pub struct ReaderOptions {
     pub keep_special_tokens: bool,
 }
 
-pub struct Reader {
+pub struct ReplyReader {
     tokenizer: Arc<Tokenizer>,
     options: ReaderOptions,
     /// Special tokens that the parser must see and the client must not.
@@ -32,7 +32,7 @@ pub struct Reader {
     reasoning_tokens: usize,
 }
 
-impl Reader {
+impl ReplyReader {
     pub fn new(tokenizer: Arc<Tokenizer>, options: ReaderOptions) -> Self {
         let is_hidden = |marker: &&str| {
             !options.keep_special_tokens && tokenizer.id_of(marker).is_some_and(|id| tokenizer.is_special(id))

@@ -50,7 +50,7 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// Decodes a whole text, which for some tokenizers drops a leading space. Replies go through a [`crate::Reader`].
+    /// Decodes a whole text, which for some tokenizers drops a leading space. Replies go through a [`crate::ReplyReader`].
     pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> Result<String, TokenizerError> {
         self.inner.decode(tokens, skip_special_tokens).map_err(TokenizerError::new)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use octavo_ops::{Program, WeightSource};
-use octavo_protocol::{Admission, Capacity, Row, Step, Work};
+use octavo_protocol::{Admission, Capacity, Row, STEPS_IN_FLIGHT, Step, Work};
 use octavo_resolver::{GemmProblem, Plan, PlanInputs, PlanOptions, resolve};
 
 use super::communicator::{Communicator, RankContext};
@@ -24,7 +24,6 @@ use crate::ops::sampling::LogprobsReport;
 use crate::ops::step::MAX_DRAFTS;
 use crate::verify::self_check;
 
-const STEPS_IN_FLIGHT: usize = 2;
 /// Kernels put tokens along grid dimensions that end just past this.
 const MAX_STEP_TOKENS: usize = 1 << 15;
 const WARM_UP_TOKENS: usize = 12;

@@ -8,7 +8,7 @@ use crate::lower::{DeviceWeights, LoweredModel};
 use crate::ops::batch::Batch;
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
-use crate::verify::{Fixture, Sequence};
+use crate::verify::{Fixture, SequenceShape};
 
 /// Sequences that each add `tokens` to a context; one token each makes a decode step.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,7 @@ pub(crate) struct RandomStep {
 impl RandomStep {
     /// Queues the step, from token ids to logits.
     pub(crate) fn new(fixture: &mut Fixture, program: &Program, plan: &Plan, shape: StepShape) -> Result<Self> {
-        let sequences = vec![Sequence { start: shape.context, tokens: shape.tokens }; shape.sequences];
+        let sequences = vec![SequenceShape { start: shape.context, tokens: shape.tokens }; shape.sequences];
         let (decodes, chunks) = sequences.split_at(if shape.tokens == 1 { shape.sequences } else { 0 });
         let (mut batch, tables) = fixture.batch(decodes, 0, chunks, &program.rope)?;
         let vocabulary = program.matrix(program.head.weight).rows;

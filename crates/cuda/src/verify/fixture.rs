@@ -37,7 +37,7 @@ enum Fill {
 
 /// Some new tokens of a sequence, after `start` cached ones.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Sequence {
+pub(crate) struct SequenceShape {
     pub(crate) start: usize,
     pub(crate) tokens: usize,
 }
@@ -110,13 +110,13 @@ impl<'a> Fixture<'a> {
     /// Also gives each sequence's page table; together they use each of the pages from zero up once.
     pub(crate) fn batch(
         &mut self,
-        decodes: &[Sequence],
+        decodes: &[SequenceShape],
         padding: usize,
-        chunks: &[Sequence],
+        chunks: &[SequenceShape],
         rope: &Rope,
     ) -> Result<(Batch, Vec<Vec<i32>>)> {
         let sequences = [decodes, chunks].concat();
-        let page_count = |sequence: &Sequence| (sequence.start + sequence.tokens).div_ceil(PAGE_TOKENS);
+        let page_count = |sequence: &SequenceShape| (sequence.start + sequence.tokens).div_ceil(PAGE_TOKENS);
         let mut pages: Vec<i32> = (0..sequences.iter().map(page_count).sum::<usize>() as i32).collect();
         self.rng.shuffle(&mut pages);
         let tables: Vec<_> = sequences.iter().map(|s| pages.split_off(pages.len() - page_count(s))).collect();
@@ -126,7 +126,7 @@ impl<'a> Fixture<'a> {
         let block_tables: Vec<i32> = tables.iter().flat_map(|table| entries(table)).collect();
 
         let rows_of = |slot: usize| {
-            let Sequence { start, tokens } = sequences[slot];
+            let SequenceShape { start, tokens } = sequences[slot];
             let table = &tables[slot];
             let cache_row = move |at: usize| table[at / PAGE_TOKENS] * PAGE_TOKENS as i32 + (at % PAGE_TOKENS) as i32;
             (start..start + tokens).map(move |position| [position as i32, slot as i32, cache_row(position)])
@@ -134,7 +134,7 @@ impl<'a> Fixture<'a> {
         let mut rows: Vec<_> = (0..decodes.len()).flat_map(rows_of).collect();
         rows.extend(std::iter::repeat_n([-1, 0, -1], padding));
         let (decode_rows, mut placed) = (rows.len(), Vec::new());
-        for (slot, &Sequence { start, tokens }) in sequences.iter().enumerate().skip(decodes.len()) {
+        for (slot, &SequenceShape { start, tokens }) in sequences.iter().enumerate().skip(decodes.len()) {
             placed.push(Chunk { first_row: rows.len(), tokens, start, slot });
             rows.extend(rows_of(slot));
         }

@@ -12,7 +12,7 @@ pub(crate) mod self_check;
 
 pub use comm::doctor::{GroupReport, check_group};
 pub use doctor::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
-pub(crate) use fixture::{Fixture, Sequence};
+pub(crate) use fixture::{Fixture, SequenceShape};
 pub(crate) use harness::Harness;
 pub(crate) use readback::{Readback, row_error, sampled_rows};
 

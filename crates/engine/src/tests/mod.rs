@@ -7,7 +7,7 @@ mod threads;
 
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::scheduler::{Scheduler, Ticket};
+use crate::scheduler::{Scheduler, SequenceKey};
 use crate::sequence::Sequence;
 use crate::{Event, Finish, Request};
 use octavo_protocol::{Capacity, Logprobs, TokenId};
@@ -48,7 +48,7 @@ impl Reply {
 }
 
 struct Client {
-    ticket: Ticket,
+    key: SequenceKey,
     request: Request,
     events: UnboundedReceiver<Event>,
     cached_tokens: Option<usize>,
@@ -58,8 +58,8 @@ struct Client {
 impl Client {
     fn join(scheduler: &mut Scheduler, capacity: &Capacity, request: Request) -> Self {
         let (sender, events) = unbounded_channel();
-        let ticket = scheduler.add(Sequence::new(request.clone(), sender, capacity, true), request.priority);
-        Self { ticket, request, events, cached_tokens: None, reply: Reply::default() }
+        let key = scheduler.add(Sequence::new(request.clone(), sender, capacity, true), request.priority);
+        Self { key, request, events, cached_tokens: None, reply: Reply::default() }
     }
 
     fn listen(&mut self) {

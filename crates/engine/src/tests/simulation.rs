@@ -61,7 +61,7 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
             clients.push(Client::join(&mut scheduler, &capacity, request));
         }
         if let Some(client) = rng.choice(&clients).filter(|_| rng.u8(..60) == 0) {
-            scheduler.end(client.ticket, Some(cancelled.clone()));
+            scheduler.end(client.key, Some(cancelled.clone()));
         }
         if rng.u16(..500) == 0 {
             scheduler.reset_prefix_cache();
@@ -72,7 +72,7 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
         for (client, given) in clients.iter_mut().zip(&mut masks_given) {
             client.listen();
             if client.reply.tokens.len() == *given && rng.bool() {
-                scheduler.allow(client.ticket, mask_after(*given));
+                scheduler.allow(client.key, mask_after(*given));
                 *given += 1;
             }
         }

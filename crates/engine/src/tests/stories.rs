@@ -137,7 +137,7 @@ fn a_cancelled_request_keeps_its_pages_until_its_rows_commit() {
     let mut rig = Rig::new(ROOMY);
     let gone = rig.add(request(0, 7, 10));
     rig.submit();
-    rig.scheduler.end(rig.clients[gone].ticket, None);
+    rig.scheduler.end(rig.clients[gone].key, None);
     assert_eq!((rig.scheduler.stats().running, rig.scheduler.stats().used_pages), (0, 2));
     assert_eq!(rig.run(), 1);
     assert_eq!((rig.scheduler.stats().used_pages, rig.clients[gone].reply.tokens.len()), (0, 0));
@@ -204,7 +204,7 @@ fn a_row_whose_mask_is_late_sits_out_alone() {
     assert!(rig.scheduler.expects_masks());
     assert_eq!(rig.step(), [(free, 1)]);
     assert!(!rig.scheduler.expects_masks());
-    rig.scheduler.allow(rig.clients[slow].ticket, mask_after(1));
+    rig.scheduler.allow(rig.clients[slow].key, mask_after(1));
     assert_eq!(rig.step(), [(slow, 1), (free, 1)]);
     rig.assert_all_match_solo();
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::fake::{Fake, mask_after, solo};
 use super::{ROOMY, Reply, request};
-use crate::{Engine, Event, Finish, Generation, Request, Settings};
+use crate::{Engine, EngineSettings, Event, Finish, Generation, Request};
 use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
 
 /// Calls a hook before it collects each step.
@@ -25,16 +25,16 @@ impl<F: FnMut() -> Result<(), DeviceError>> Executor for Hooked<F> {
 }
 
 fn start(capacity: Capacity) -> Result<Engine, DeviceError> {
-    Engine::start(Settings::default(), move || Ok(Box::new(Fake::new(capacity))))
+    Engine::start(EngineSettings::default(), move || Ok(Box::new(Fake::new(capacity))))
 }
 
-fn start_hooked(settings: Settings, hook: impl FnMut() -> Result<(), DeviceError> + Send + 'static) -> Engine {
+fn start_hooked(settings: EngineSettings, hook: impl FnMut() -> Result<(), DeviceError> + Send + 'static) -> Engine {
     let device = Hooked(Fake::new(Capacity { max_num_seqs: 1, ..ROOMY }), hook);
     Engine::start::<DeviceError>(settings, move || Ok(Box::new(device))).unwrap()
 }
 
 /// An engine of one slot, whose steps do not end until the sender is dropped.
-fn start_held(settings: Settings) -> (Engine, mpsc::Sender<()>) {
+fn start_held(settings: EngineSettings) -> (Engine, mpsc::Sender<()>) {
     let (hold, held) = mpsc::channel();
     (start_hooked(settings, move || held.recv().or(Ok(()))), hold)
 }
@@ -77,7 +77,7 @@ async fn concurrent_clients_get_their_solo_outputs() {
 
 #[test]
 fn a_failure_to_start_comes_back_to_the_caller() {
-    let error = |factory: fn() -> _| Engine::start::<DeviceError>(Settings::default(), factory).err().unwrap().0;
+    let error = |factory: fn() -> _| Engine::start::<DeviceError>(EngineSettings::default(), factory).err().unwrap().0;
     assert_eq!(error(|| Err(DeviceError("no card".into()))), "no card");
     assert_eq!(error(|| panic!("warm-up broke")), "the engine panicked: warm-up broke");
     assert!(start(Capacity { pages: 0, ..ROOMY }).is_err());
@@ -103,7 +103,7 @@ async fn a_request_that_would_harm_the_device_fails_alone() {
 
 #[tokio::test]
 async fn dropping_a_generation_frees_its_place() {
-    let (engine, hold) = start_held(Settings::default());
+    let (engine, hold) = start_held(EngineSettings::default());
     let (running, queued) = (started(&engine, request(0, 3, 400)).await, engine.submit(request(1, 7, 400)));
     let load = || [engine.stats().running, engine.stats().waiting, engine.stats().waiting_tokens];
     assert_eq!(load(), [1, 1, 7]);
@@ -116,7 +116,7 @@ async fn dropping_a_generation_frees_its_place() {
 async fn a_device_error_or_a_panic_fails_every_request() {
     let faults: [fn() -> _; 2] = [|| Err(DeviceError("card 3 fell off".into())), || panic!("card 3 fell off")];
     for fault in faults {
-        let engine = start_hooked(Settings::default(), fault);
+        let engine = start_hooked(EngineSettings::default(), fault);
         let (running, queued) = (engine.submit(request(0, 3, 9)), engine.submit(request(1, 3, 9)));
         assert!(engine.died().await.0.contains("card 3") && engine.failure().is_some());
         for generation in [running, queued, engine.submit(request(2, 3, 9))] {
@@ -127,14 +127,15 @@ async fn a_device_error_or_a_panic_fails_every_request() {
 
 #[tokio::test]
 async fn a_device_that_never_answers_is_caught() {
-    let (engine, _hold) = start_held(Settings { step_deadline: Duration::from_millis(1), ..Settings::default() });
+    let (engine, _hold) =
+        start_held(EngineSettings { step_deadline: Duration::from_millis(1), ..EngineSettings::default() });
     assert!(failure_of(engine.submit(request(0, 3, 9))).await.contains("has not answered"));
     assert!(engine.failure().is_some());
 }
 
 #[tokio::test]
 async fn a_drain_finishes_running_requests_and_refuses_the_rest() {
-    let (engine, hold) = start_held(Settings::default());
+    let (engine, hold) = start_held(EngineSettings::default());
     let (running, queued) = (started(&engine, request(0, 3, 9)).await, engine.submit(request(1, 3, 9)));
     let clients = async {
         assert_eq!(reply_to(queued).await.finish, Some(Finish::ShuttingDown));
@@ -148,7 +149,7 @@ async fn a_drain_finishes_running_requests_and_refuses_the_rest() {
 
 #[tokio::test]
 async fn a_drain_ends_what_outlasts_its_grace() {
-    let (engine, _hold) = start_held(Settings::default());
+    let (engine, _hold) = start_held(EngineSettings::default());
     let running = started(&engine, request(0, 3, 9)).await;
     engine.drain(Duration::from_millis(1)).await;
     assert_eq!(reply_to(running).await.finish, Some(Finish::ShuttingDown));
@@ -157,6 +158,6 @@ async fn a_drain_ends_what_outlasts_its_grace() {
 #[test]
 fn the_device_is_released_with_the_last_handle() {
     let (alive, dropped) = mpsc::channel();
-    drop(start_hooked(Settings::default(), move || alive.send(()).or(Ok(()))));
+    drop(start_hooked(EngineSettings::default(), move || alive.send(()).or(Ok(()))));
     assert_eq!(dropped.recv_timeout(Duration::from_secs(60)), Err(mpsc::RecvTimeoutError::Disconnected));
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use octavo_server::{Limits, Settings};
+use octavo_server::{Limits, ServerSettings};
 
 use super::args::size;
 use super::text::TextArgs;
@@ -104,9 +104,9 @@ fn in_seconds(time: Duration) -> String {
 }
 
 impl ApiArgs {
-    pub(super) fn settings(&self, model: &str, text: &TextArgs, variables: &mut Variables) -> Settings {
+    pub(super) fn settings(&self, model: &str, text: &TextArgs, variables: &mut Variables) -> ServerSettings {
         let limits = &self.limits;
-        Settings {
+        ServerSettings {
             model_names: if self.served_model_name.is_empty() {
                 vec![model.into()]
             } else {
@@ -119,7 +119,7 @@ impl ApiArgs {
             seed: self.seed,
             max_output_tokens: text.override_generation_config.max_new_tokens.map(|tokens| tokens as usize),
             sse_keep_alive: Some(self.sse_keep_alive_interval).filter(|interval| !interval.is_zero()),
-            status_interval: Settings::default().status_interval.filter(|_| !self.disable_log_stats),
+            status_interval: ServerSettings::default().status_interval.filter(|_| !self.disable_log_stats),
             log_prompts: self.enable_log_requests,
             development_routes: variables.is_on("VLLM_SERVER_DEV_MODE"),
             limits: Limits {

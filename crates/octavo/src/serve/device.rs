@@ -104,7 +104,7 @@ impl Device {
                 }
                 let float32 = args.dtype == Dtype::Float32;
                 let kv_cache_bytes = args.kv_cache_memory_bytes.map(|bytes| bytes * ranks.len());
-                let settings = octavo_cpu::Settings {
+                let settings = octavo_cpu::CpuSettings {
                     float32,
                     max_num_seqs,
                     step_tokens,

@@ -163,7 +163,7 @@ fn listen(host: &str, port: u16) -> Result<TcpListener> {
     })
 }
 
-fn curl_line(mut address: SocketAddr, settings: &octavo_server::Settings) -> String {
+fn curl_line(mut address: SocketAddr, settings: &octavo_server::ServerSettings) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }

@@ -24,7 +24,7 @@ use super::variables::Variables;
 
 pub(super) struct Setup {
     pub(super) args: ServeArgs,
-    pub(super) server: octavo_server::Settings,
+    pub(super) server: octavo_server::ServerSettings,
     pub(super) moe: octavo_resolver::PlanOptions,
     /// The GPU's plan, once it has started.
     pub(super) kernels: OnceLock<(Vec<octavo_server::KernelChoice>, Vec<octavo_server::Fallback>)>,
@@ -97,7 +97,7 @@ impl Setup {
         }
     }
 
-    pub(super) async fn load(self: &Arc<Self>) -> Result<octavo_server::Model> {
+    pub(super) async fn load(self: &Arc<Self>) -> Result<octavo_server::LoadedModel> {
         let setup = self.clone();
         let (device, model, text_folder) = spawn_blocking(move || setup.prepare()).await??;
         let (for_text, for_engine) = (self.clone(), self.clone());
@@ -105,7 +105,7 @@ impl Setup {
         let engine = async { spawn_blocking(move || for_engine.start_engine(device, &model)).await? };
         let (text, engine) = tokio::try_join!(text, engine)?;
         let (kernels, fallbacks) = self.kernels.get().cloned().unwrap_or_default();
-        Ok(octavo_server::Model { kernels, fallbacks, ..octavo_server::Model::new(text, engine) })
+        Ok(octavo_server::LoadedModel { kernels, fallbacks, ..octavo_server::LoadedModel::new(text, engine) })
     }
 
     fn locate(&self, files: Files) -> Result<PathBuf> {
@@ -217,7 +217,7 @@ impl Setup {
     fn start_engine(self: Arc<Self>, device: Device, model: &Model) -> Result<Engine> {
         let (ranks, sizes, setup) = (self.open_ranks(device, model)?, self.sizes(device, model), self.clone());
         let prefix_caching = !self.args.engine.no_enable_prefix_caching;
-        let settings = octavo_engine::Settings { prefix_caching, step_deadline: sizes.step_deadline };
+        let settings = octavo_engine::EngineSettings { prefix_caching, step_deadline: sizes.step_deadline };
         let engine = Engine::start(settings, move || setup.cluster.lead(device.start(ranks, sizes, &setup)?))?;
         self.progress.stop_watching();
         self.report_capacity(engine.capacity(), sizes.context_tokens)?;

@@ -1,7 +1,7 @@
 //! A conversation as OpenAI's chat API spells it, and the way from any conversation to its tokens.
 
 use octavo_protocol::TokenId;
-use octavo_text::{Chat, Ending, Layout, Message, Tool, ToolCall, ToolChoice};
+use octavo_text::{Chat, Ending, Message, ReplyLayout, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -198,7 +198,7 @@ impl Context {
         field: &str,
         chat: &mut Chat,
         add_special_tokens: bool,
-    ) -> Result<(Vec<TokenId>, Layout)> {
+    ) -> Result<(Vec<TokenId>, ReplyLayout)> {
         if chat.messages.is_empty() {
             return Err(ApiError::invalid(field, "needs at least one message"));
         }

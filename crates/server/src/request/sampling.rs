@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use octavo_protocol::{Sampling, TokenId, TokenMask};
-use octavo_text::{Layout, ReaderOptions};
+use octavo_text::{ReaderOptions, ReplyLayout};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -159,7 +159,7 @@ impl SamplingFields {
         Ok(Some(mask.into()))
     }
 
-    pub(crate) fn reader(self, context: &Context, layout: Layout, min_tokens: usize) -> Result<ReaderOptions> {
+    pub(crate) fn reader(self, context: &Context, layout: ReplyLayout, min_tokens: usize) -> Result<ReaderOptions> {
         let stops = self.stop.map(Vec::from).unwrap_or_default();
         check_size("stop", stops.len(), "strings", context.limits().stop_strings, "--max-stop-strings")?;
         if stops.iter().any(|stop| !(1..=MAX_STOP_STRING_BYTES).contains(&stop.len())) {

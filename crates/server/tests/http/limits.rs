@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use octavo_server::{Limits, Settings};
+use octavo_server::{Limits, ServerSettings};
 use serde_json::json;
 
 use crate::rig::{CHAT, Reply, Rig, TEXT, chat, endless, eventually, merge, text};
@@ -101,13 +101,13 @@ fn a_client_that_stops_reading_loses_its_request() {
 
 #[test]
 fn settings_that_cannot_work_are_refused_by_flag() {
-    let named = Settings { model_names: vec!["a".into()], ..Settings::default() };
+    let named = ServerSettings { model_names: vec!["a".into()], ..ServerSettings::default() };
     named.check().unwrap();
     for (flag, settings) in [
-        ("--api-key", Settings { api_keys: vec![String::new()], ..named.clone() }),
-        ("--allowed-origins", Settings { allowed_origins: vec!["https://a.example/".into()], ..named.clone() }),
-        ("--sse-keep-alive-interval", Settings { sse_keep_alive: Some(Duration::ZERO), ..named.clone() }),
-        ("--max-logprobs", Settings { limits: Limits { logprobs: 21, ..Limits::default() }, ..named.clone() }),
+        ("--api-key", ServerSettings { api_keys: vec![String::new()], ..named.clone() }),
+        ("--allowed-origins", ServerSettings { allowed_origins: vec!["https://a.example/".into()], ..named.clone() }),
+        ("--sse-keep-alive-interval", ServerSettings { sse_keep_alive: Some(Duration::ZERO), ..named.clone() }),
+        ("--max-logprobs", ServerSettings { limits: Limits { logprobs: 21, ..Limits::default() }, ..named.clone() }),
     ] {
         assert!(settings.check().unwrap_err().to_string().contains(flag));
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use octavo_engine::Engine;
 use octavo_protocol::{Admission, Capacity, DeviceError, Executor, Logprobs, RowOutput, Step, Token, TokenId, Work};
-use octavo_server::{Model, Server, Settings};
+use octavo_server::{LoadedModel, Server, ServerSettings};
 use octavo_text::{TextModel, TextOptions, Tokenizer};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -100,13 +100,13 @@ impl Executor for Scripted {
 pub(crate) struct Setup {
     pub model: &'static str,
     pub text: TextOptions,
-    pub settings: Settings,
+    pub settings: ServerSettings,
     pub slots: usize,
 }
 
 impl Default for Setup {
     fn default() -> Self {
-        let settings = Settings { model_names: vec!["mini".into()], ..Settings::default() };
+        let settings = ServerSettings { model_names: vec!["mini".into()], ..ServerSettings::default() };
         Self { model: DEEPSEEK, text: TextOptions::default(), settings, slots: 8 }
     }
 }
@@ -131,7 +131,7 @@ impl Rig {
         rig
     }
 
-    pub(crate) fn loading(change: impl FnOnce(&mut Setup)) -> (Self, Model) {
+    pub(crate) fn loading(change: impl FnOnce(&mut Setup)) -> (Self, LoadedModel) {
         let mut setup = Setup::default();
         change(&mut setup);
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models").join(setup.model);
@@ -146,10 +146,10 @@ impl Rig {
         let address = listener.local_addr().unwrap();
         let server = runtime.block_on(async { Server::start(listener, setup.settings) }).unwrap();
         let tokenizer = text.tokenizer.clone();
-        (Self { server, runtime, engine: engine.clone(), tokenizer, address, script }, Model::new(text, engine))
+        (Self { server, runtime, engine: engine.clone(), tokenizer, address, script }, LoadedModel::new(text, engine))
     }
 
-    pub(crate) fn serve(&self, model: Model) {
+    pub(crate) fn serve(&self, model: LoadedModel) {
         self.runtime.block_on(async { self.server.serve(model) });
     }
 

@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 
 use crate::TextModel;
 use crate::chat::{Chat, ToolChoice};
-use crate::format::{END_THINK, Layout, THINK, Thinking};
+use crate::format::{END_THINK, ReplyLayout, THINK, Thinking};
 use crate::tokenizer::{TokenId, Tokenizer};
 
 /// One bit a token, set where the token is allowed.
@@ -76,7 +76,7 @@ impl Grammar {
     /// None if the reply may be anything. A forced call outranks `answer`.
     pub fn for_chat(
         chat: &Chat,
-        layout: Layout,
+        layout: ReplyLayout,
         answer: Option<&Answer>,
         tokenizer: &Tokenizer,
     ) -> Result<Option<Self>, GrammarError> {

@@ -6,7 +6,7 @@
 mod calls;
 mod scan;
 
-use crate::format::{END_THINK, Layout, THINK, Thinking};
+use crate::format::{END_THINK, ReplyLayout, THINK, Thinking};
 use calls::CallParser;
 pub(crate) use scan::partial_suffix;
 
@@ -51,7 +51,7 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
-    pub(crate) fn new(layout: Layout) -> Self {
+    pub(crate) fn new(layout: ReplyLayout) -> Self {
         let section = match layout.thinking {
             Thinking::Never => Section::Answer,
             thinking => Section::Start { thinking: thinking == Thinking::Already },

@@ -2,8 +2,8 @@ use serde_json::{Value, json};
 
 use super::{FORMATS, content, deepseek, mini, mixtral, weather_tool};
 use crate::{
-    Answer, Chat, Constraint, Delta, Grammar, GrammarError, Grammars, Layout, Message, Reader, ReaderOptions,
-    ReasoningFormat, TextModel, TextOptions, TokenId, Tool, ToolChoice, ToolFormat,
+    Answer, Chat, Constraint, Delta, Grammar, GrammarError, Grammars, Message, ReaderOptions, ReasoningFormat,
+    ReplyLayout, ReplyReader, TextModel, TextOptions, TokenId, Tool, ToolChoice, ToolFormat,
 };
 
 /// The mini models' logits, of which the DeepSeek tokenizer fills 629.
@@ -12,7 +12,7 @@ const END: TokenId = 1;
 
 struct Rig {
     model: TextModel,
-    layout: Layout,
+    layout: ReplyLayout,
     constraint: Constraint,
 }
 
@@ -39,7 +39,7 @@ impl Rig {
     fn wander(&self, seed: u64) -> Vec<Delta> {
         let (mut random, mut constraint) = (fastrand::Rng::with_seed(seed), self.constraint.clone());
         let options = ReaderOptions { layout: self.layout, ..ReaderOptions::default() };
-        let (mut reader, mut deltas) = (Reader::new(self.model.tokenizer.clone(), options), Vec::new());
+        let (mut reader, mut deltas) = (ReplyReader::new(self.model.tokenizer.clone(), options), Vec::new());
         loop {
             let token = random.choice(allowed(&mut constraint)).unwrap();
             if token == END {

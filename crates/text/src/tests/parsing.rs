@@ -5,9 +5,9 @@ use proptest::test_runner::RngSeed;
 use super::{FORMATS, call, content, reasoning};
 use crate::format::Thinking;
 use crate::parse::Parser;
-use crate::{Delta, Layout, ToolFormat};
+use crate::{Delta, ReplyLayout, ToolFormat};
 
-fn parse_pieces<'a>(layout: Layout, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Delta> {
+fn parse_pieces<'a>(layout: ReplyLayout, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Delta> {
     let (mut parser, mut deltas) = (Parser::new(layout), Vec::new());
     pieces.into_iter().for_each(|piece| parser.push(piece, &mut deltas));
     parser.finish(&mut deltas);
@@ -16,18 +16,18 @@ fn parse_pieces<'a>(layout: Layout, pieces: impl IntoIterator<Item = &'a str>) -
 
 /// Whole, and a character at a time.
 #[track_caller]
-fn parse(layout: Layout, text: &str) -> Vec<Delta> {
+fn parse(layout: ReplyLayout, text: &str) -> Vec<Delta> {
     let whole = parse_pieces(layout, [text]);
     assert_eq!(parse_pieces(layout, text.split_inclusive(|_| true)), whole);
     whole
 }
 
-fn calling(format: ToolFormat) -> Layout {
-    Layout { tools: Some(format), ..Layout::default() }
+fn calling(format: ToolFormat) -> ReplyLayout {
+    ReplyLayout { tools: Some(format), ..ReplyLayout::default() }
 }
 
-fn thinking(thinking: Thinking) -> Layout {
-    Layout { thinking, ..Layout::default() }
+fn thinking(thinking: Thinking) -> ReplyLayout {
+    ReplyLayout { thinking, ..ReplyLayout::default() }
 }
 
 #[test]
@@ -74,7 +74,11 @@ fn each_family_s_calls_are_found() {
     ];
     for (format, text) in samples {
         assert_eq!(parse(calling(format), text), [call("a", r#"{"x": 1}"#), call("b", "{}")].concat(), "{format:?}");
-        assert_eq!(parse(Layout { one_call: true, ..calling(format) }, text), call("a", r#"{"x": 1}"#), "{format:?}");
+        assert_eq!(
+            parse(ReplyLayout { one_call: true, ..calling(format) }, text),
+            call("a", r#"{"x": 1}"#),
+            "{format:?}"
+        );
     }
 }
 
@@ -122,7 +126,7 @@ fn what_is_no_call_stays_content() {
 }
 
 /// Replies made of one format's own words and whole calls, with other text between them.
-fn replies() -> impl Strategy<Value = (Layout, String)> {
+fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
     let thinking = select(&[Thinking::Never, Thinking::Maybe, Thinking::Already]);
     (select(&FORMATS), thinking, any::<bool>()).prop_flat_map(|(format, thinking, one_call)| {
         let syntax = format.syntax();
@@ -132,7 +136,7 @@ fn replies() -> impl Strategy<Value = (Layout, String)> {
         let calls = syntax.write([("f", r#"{"a": {"b": "}"}}"#), ("g", "{}")]);
         let part_of_calls = (0..=calls.chars().count()).prop_map(move |length| calls.chars().take(length).collect());
         let word = prop_oneof![4 => select(words).prop_map(String::from), 1 => part_of_calls];
-        let layout = Layout { thinking, tools: Some(format), one_call };
+        let layout = ReplyLayout { thinking, tools: Some(format), one_call };
         prop::collection::vec(word, 0..16).prop_map(move |words| (layout, words.concat()))
     })
 }

@@ -1,9 +1,9 @@
 use super::{call, content, deepseek, mixtral, reasoning};
 use crate::format::Thinking;
-use crate::{Delta, Layout, Reader, ReaderOptions, TextModel, TokenId, ToolFormat};
+use crate::{Delta, ReaderOptions, ReplyLayout, ReplyReader, TextModel, TokenId, ToolFormat};
 
 fn read_tokens(model: &TextModel, options: ReaderOptions, tokens: &[TokenId]) -> (Vec<Delta>, Option<String>) {
-    let (mut reader, mut deltas) = (Reader::new(model.tokenizer.clone(), options), Vec::new());
+    let (mut reader, mut deltas) = (ReplyReader::new(model.tokenizer.clone(), options), Vec::new());
     let stop = tokens.iter().find_map(|&token| reader.push(token, &mut deltas));
     reader.finish(&mut deltas);
     (deltas, stop)
@@ -51,7 +51,7 @@ fn the_stop_string_that_ends_first_ends_the_reply() {
 
 #[test]
 fn a_stop_string_does_not_upset_the_reasoning() {
-    let layout = Layout { thinking: Thinking::Already, ..Layout::default() };
+    let layout = ReplyLayout { thinking: Thinking::Already, ..ReplyLayout::default() };
     for stop in ["NEVER-SEEN", "f</think>NEVER", "think>x!"] {
         let (deltas, _) = read(&deepseek(), ReaderOptions { layout, ..stopping_at(&[stop]) }, "abc def</think>xyz");
         assert_eq!(deltas, [reasoning("abc def"), content("xyz")]);
@@ -60,7 +60,7 @@ fn a_stop_string_does_not_upset_the_reasoning() {
 
 #[test]
 fn a_special_marker_reaches_the_parser_and_not_the_client() {
-    let layout = Layout { tools: Some(ToolFormat::Mistral), ..Layout::default() };
+    let layout = ReplyLayout { tools: Some(ToolFormat::Mistral), ..ReplyLayout::default() };
     let read = |text| read(&mixtral(), ReaderOptions { layout, ..ReaderOptions::default() }, text).0;
     assert_eq!(read(r#"[TOOL_CALLS] [{"name": "f", "arguments": {}}]"#), call("f", "{}"));
     assert_eq!(read("a[TOOL_CALLS] b<s>"), [content("a b")]);

@@ -12,7 +12,7 @@ use super::kv_cache::{Plane, Stage, Token};
 use crate::error::Result;
 use crate::ops::attention::{Expansion, GqaOperands, LATENT, Method, MlaOperands, PLAIN, ROTARY, VALUE};
 use crate::ops::tensor::Rows;
-use crate::verify::{Cost, Expectation, Fixture, Sequence, row_error, sampled_rows};
+use crate::verify::{Cost, Expectation, Fixture, SequenceShape, row_error, sampled_rows};
 
 const EPSILON: f32 = 1e-6;
 
@@ -190,6 +190,6 @@ fn slices(rows: &[Vec<f32>]) -> Vec<&[f32]> {
 }
 
 /// Of a query and a key that it sees.
-fn pairs(sequences: &[Sequence]) -> usize {
+fn pairs(sequences: &[SequenceShape]) -> usize {
     sequences.iter().map(|sequence| sequence.tokens * (2 * sequence.start + sequence.tokens + 1) / 2).sum()
 }

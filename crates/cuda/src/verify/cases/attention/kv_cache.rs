@@ -9,7 +9,7 @@ use super::judge::Setting;
 use crate::error::{Error, Result};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::tensor::Rows;
-use crate::verify::{Fixture, Readback, Sequence, row_error, sampled_rows};
+use crate::verify::{Fixture, Readback, SequenceShape, row_error, sampled_rows};
 
 #[derive(Clone, Copy)]
 pub(super) struct Plane {
@@ -51,7 +51,7 @@ pub(super) struct Token {
 
 /// A step's sequences, by slot, and their cache.
 pub(super) struct Stage {
-    pub(super) sequences: Vec<Sequence>,
+    pub(super) sequences: Vec<SequenceShape>,
     tables: Vec<Vec<i32>>,
     padding_rows: std::ops::Range<usize>,
     pub(super) planes: Vec<Plane>,

@@ -9,7 +9,7 @@ use octavo_resolver::Card;
 pub(crate) use self::judge::Heads;
 use self::judge::Setting;
 use crate::ops::attention::Method;
-use crate::verify::{Case, Sequence, Size};
+use crate::verify::{Case, SequenceShape, Size};
 
 const LLAMA: Heads = Heads::Grouped { heads: 32, kv_heads: 8, head_dim: 128 };
 const GRANITE: Heads = Heads::Grouped { heads: 16, kv_heads: 8, head_dim: 64 };
@@ -119,16 +119,16 @@ pub(crate) fn step_case(name: String, method: Method, heads: Heads, decodes: usi
 #[derive(Clone)]
 struct Step {
     name: String,
-    decodes: Vec<Sequence>,
+    decodes: Vec<SequenceShape>,
     padding: usize,
-    chunks: Vec<Sequence>,
+    chunks: Vec<SequenceShape>,
 }
 
 impl Step {
     /// Each sequence is its cached tokens and its new ones.
     fn new(name: &str, decodes: &[(usize, usize)], padding: usize, chunks: &[(usize, usize)]) -> Self {
         let sequences =
-            |list: &[(usize, usize)]| list.iter().map(|&(start, tokens)| Sequence { start, tokens }).collect();
+            |list: &[(usize, usize)]| list.iter().map(|&(start, tokens)| SequenceShape { start, tokens }).collect();
         Self { name: name.into(), decodes: sequences(decodes), padding, chunks: sequences(chunks) }
     }
 
