@@ -1,9 +1,9 @@
-// The arguments that attention's kernels share. `arguments.rs` declares them too.
+// The arguments that the attention kernels share. `ops/attention/params.rs` mirrors them.
 #pragma once
 #include "attention/plane.cuh"
 
-// See `Batch` in Rust. No kernel of the step writes these arrays.
-struct Step {
+// The step's attention metadata; `Batch` in Rust describes each array. No attention kernel writes them.
+struct BatchParams {
   const int* positions;
   const int* slots;
   const int* cache_rows;
@@ -12,15 +12,16 @@ struct Step {
   int table_stride, decodes;
 };
 
-struct Rows {
+struct StridedRows {
   bf16* start;
   i64 stride;
 
   INLINE bf16* operator[](int row) const { return start + row * stride; }
 };
 
-// Prefill reads whole pages, and 0 * NaN is NaN. So a chunk's last token clears the rest of its page: up to here.
-INLINE int end_of_clearing(const Step& step, int row, int rows) {
-  const int cache_row = step.cache_rows[row];
-  return row + 1 < rows && step.cache_rows[row + 1] == cache_row + 1 ? 0 : PAGE_TOKENS;
+// Prefill reads whole pages, and 0 * NaN is NaN, so a chunk's last token clears the rest of its page. Gives the token
+// of the page at which `row` stops clearing: zero for any other row.
+INLINE int end_of_clearing(const BatchParams& batch, int row, int rows) {
+  const int cache_row = batch.cache_rows[row];
+  return row + 1 < rows && batch.cache_rows[row + 1] == cache_row + 1 ? 0 : PAGE_TOKENS;
 }

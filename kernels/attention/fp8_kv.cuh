@@ -1,4 +1,4 @@
-// Pieces as E4M3, with no scale. Only cards from sm_89 on may use these. A NaN stays one both ways.
+// Conversions between bf16 and the FP8 KV cache's E4M3, for cards from sm_89 on. Both ways keep a NaN.
 #pragma once
 #include "attention/plane.cuh"
 
@@ -13,7 +13,7 @@ INLINE uint2 narrow(uint4 piece) {
   return {narrow(piece.x) | narrow(piece.y) << 16, narrow(piece.z) | narrow(piece.w) << 16};
 }
 
-// Exact.
+// E4M3 to bf16, which is exact.
 INLINE bf16x2 widen(u16 bytes) {
   u32 halves;
   float first, second;
@@ -27,14 +27,14 @@ INLINE uint4 widen(uint2 bytes) {
   return {widen(u16(bytes.x)), widen(u16(bytes.x >> 16)), widen(u16(bytes.y)), widen(u16(bytes.y >> 16))};
 }
 
-// THREADS threads fill BYTES bytes of bf16.
+// THREADS threads widen E4M3 into BYTES bytes of bf16.
 template <int BYTES, int THREADS>
 INLINE void widen_together(u8* to, const u8* from) {
-  constexpr int TURNS = BYTES / (16 * THREADS);
+  constexpr int PIECES = BYTES / (16 * THREADS);
   const int own = threadIdx.x % THREADS;
-  uint2 pieces[TURNS];
+  uint2 pieces[PIECES];
 #pragma unroll
-  for (int turn = 0; turn < TURNS; ++turn) pieces[turn] = reinterpret_cast<const uint2*>(from)[own + turn * THREADS];
+  for (int i = 0; i < PIECES; ++i) pieces[i] = reinterpret_cast<const uint2*>(from)[own + i * THREADS];
 #pragma unroll
-  for (int turn = 0; turn < TURNS; ++turn) reinterpret_cast<uint4*>(to)[own + turn * THREADS] = widen(pieces[turn]);
+  for (int i = 0; i < PIECES; ++i) reinterpret_cast<uint4*>(to)[own + i * THREADS] = widen(pieces[i]);
 }

@@ -1,5 +1,5 @@
-// What grouped-query attention's kernels share. Constants: KV_HEADS, HEAD_DIM.
-// A page holds, for each KV head, a plane of rotated keys and then one of values.
+// GQA's paged KV cache, and the append of a new token to it. Constants: KV_HEADS, HEAD_DIM.
+// A page holds, for each KV head, a plane of keys (after RoPE) and then a plane of values.
 #pragma once
 #include "attention/kv_cache.cuh"
 #include "attention/rope.cuh"
@@ -15,25 +15,25 @@ INLINE u8* head_planes(u8* cache, i64 page, int kv_head) {
 struct NewPiece {
   int plane, piece;
   uint4 first, second;
-  Turns<8> sequences;
+  CosSin<8> cos_sin;
 
   INLINE explicit NewPiece(int thread) : plane(thread / HEAD_PIECES % 2), piece(thread % HEAD_PIECES) {}
 
-  INLINE void load(const Step& step, Rows keys, Rows values, int row, int kv_head) {
+  INLINE void load(const BatchParams& batch, StridedRows keys, StridedRows values, int row, int kv_head) {
     const bf16* head = (plane == 0 ? keys[row] : values[row]) + kv_head * HEAD_DIM;
     const int in_half = piece % (HEAD_PIECES / 2);
     first = load_piece(head, in_half);
     second = load_piece(head, in_half + HEAD_PIECES / 2);
-    sequences.load(step.rotations + i64(row) * (HEAD_DIM / 2), PIECE * in_half);
+    cos_sin.load(batch.rotations + i64(row) * (HEAD_DIM / 2), PIECE * in_half);
   }
 
-  // The whole warp calls this.
+  // Applies RoPE if the piece is a key's, and gives it in the cache's order. The whole warp calls this.
   INLINE uint4 as_stored() {
-    if (plane == 0) rotate_halves(first, second, sequences);
+    if (plane == 0) rotate_halves(first, second, cos_sin);
     return stored_order(piece < HEAD_PIECES / 2 ? first : second);
   }
 
-  // In a pair of planes of `tokens` tokens.
+  // The piece's byte offset in a bf16 key plane and value plane of `tokens` tokens each.
   INLINE u32 offset(int token, int tokens = PAGE_TOKENS) const {
     return plane * plane_bytes(HEAD_DIM, tokens) + piece_offset<HEAD_DIM>(token, piece);
   }

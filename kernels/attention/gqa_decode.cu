@@ -1,27 +1,33 @@
-// Grouped-query attention of the decode rows, as parts for `merge_grouped`. It also writes their KV to the cache.
-// Constants: KV_HEADS, GROUP, HEAD_DIM, STAGES.
+// GQA decode: paged split-KV attention (flash-decoding), fused with RoPE and the append to the KV cache. It leaves
+// partial results for `gqa_merge.cu`.
+// Constants: KV_HEADS, GROUP, HEAD_DIM, STAGES, HOPPER.
 //
-// A block is one warp, with one share (x) of one KV head (y); the group's query heads are the product's rows. Earlier
-// steps' tokens load ahead of the wait. This step's come straight from the projections, so no block waits for another.
+// A block is one warp, with one split (x) of one KV head (y); the query heads of that KV head are the MMA's rows.
+// Earlier steps' KV loads ahead of the PDL wait. This step's comes straight from the projections, so no block waits for
+// another.
 #include "attention/gqa.cuh"
 #include "attention/gemms.cuh"
 #include "attention/queries.cuh"
 #include "attention/split_kv.cuh"
 #include "common/pdl.cuh"
 
-constexpr int HALVES = ceil_div(GROUP, 8), TILE_BYTES = plane_bytes(HEAD_DIM, TILE_TOKENS);
-constexpr int LOAD_BYTES = in_cache(TILE_BYTES), VALUES_START = in_cache(plane_bytes(HEAD_DIM));
+constexpr int HALVES = ceil_div(GROUP, 8);
+constexpr int TILE_BYTES = plane_bytes(HEAD_DIM, TILE_TOKENS);
+constexpr int LOAD_BYTES = in_cache(TILE_BYTES);
+constexpr int VALUES_START = in_cache(plane_bytes(HEAD_DIM));
 static_assert(HALVES <= 2);
 
 extern "C" __global__ void __launch_bounds__(32, 1)
-    gqa_decode(Step step, Parts parts, Rows queries, Rows keys, Rows values, u8* cache, float scale) {
-  extern __shared__ __align__(128) u8 stages[];  // each a tile of keys and one of values; then any widened pair
-  __shared__ Landings<STAGES> landings;
+    gqa_decode(BatchParams batch, SplitKvParams split_kv, StridedRows queries, StridedRows keys, StridedRows values,
+               u8* cache, float scale) {
+  extern __shared__ __align__(128) u8 stages[];  // each a K tile and a V tile; with FP8, one bf16 pair follows
+  __shared__ TileBarriers<STAGES> tile_barriers;
   pdl_launch_dependents();
-  const int share = blockIdx.x, kv_head = blockIdx.y;
-  Cursor tile(step, parts, share), ahead = tile;
-  // Block zero stays, so that someone waits.
-  if (tile.tiles_left <= 0 && share > 0) return;
+  const int split = blockIdx.x;
+  const int kv_head = blockIdx.y;
+  TileCursor tile(batch, split_kv, split), ahead = tile;
+  // Split zero stays even with no work, since PDL needs some thread to wait.
+  if (tile.tiles_left <= 0 && split > 0) return;
 
   const auto stage_of = [&](u32 index) { return stages + index % STAGES * 2 * LOAD_BYTES; };
   const auto pair_of = [&](u32 index) { return FP8_CACHE ? stages + STAGES * 2 * LOAD_BYTES : stage_of(index); };
@@ -31,31 +37,32 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       from += in_cache(plane_bytes(HEAD_DIM, 1)) * (ahead.first_token % PAGE_TOKENS);
       const u32 to = shared_address(stage_of(index));
       const bool in_bulk = HOPPER && ahead.first_new() >= TILE_TOKENS;
-      if (HOPPER && lane_id() == 0) landings.of(index).arrive_expecting(in_bulk ? 2 * LOAD_BYTES : 0);
+      if (HOPPER && lane_id() == 0) tile_barriers.of(index).arrive_expect_tx(in_bulk ? 2 * LOAD_BYTES : 0);
       if (!in_bulk) {
 #pragma unroll 1
         for (int token = 0; token < TILE_TOKENS; token += 8) {
-          const int at = in_cache(plane_bytes(HEAD_DIM, token)), real = ahead.first_new() - token;
+          const int at = in_cache(plane_bytes(HEAD_DIM, token));
+          const int real = ahead.first_new() - token;
           copy_eight<HEAD_DIM, bool(FP8_CACHE)>(to + at, from + at, real);
           copy_eight<HEAD_DIM, bool(FP8_CACHE)>(to + LOAD_BYTES + at, from + VALUES_START + at, real);
         }
       } else if (lane_id() == 0) {
-        load_bytes(to, from, LOAD_BYTES, landings.of(index), Keep::BRIEFLY);
-        load_bytes(to + LOAD_BYTES, from + VALUES_START, LOAD_BYTES, landings.of(index), Keep::BRIEFLY);
+        tma_load_1d(to, from, LOAD_BYTES, tile_barriers.of(index), CacheHint::EVICT_FIRST);
+        tma_load_1d(to + LOAD_BYTES, from + VALUES_START, LOAD_BYTES, tile_barriers.of(index), CacheHint::EVICT_FIRST);
       }
-      ahead.advance(step);
+      ahead.advance(batch);
     }
-    commit_copies();
+    cp_async_commit();
   };
-  if (HOPPER && lane_id() == 0) landings.init();
+  if (HOPPER && lane_id() == 0) tile_barriers.init();
   __syncwarp();
 #pragma unroll 1
   for (int index = 0; index < STAGES; ++index) load_ahead(index);
 
-  // Until the tile is whole. A row's own token also goes to the cache.
+  // Waits for the tile, and adds this step's tokens to it. A row's own token also goes to the KV cache.
   const auto complete = [&](int index) {
-    if constexpr (HOPPER) landings.wait(index);
-    wait_for_copies<STAGES - 1>();
+    if constexpr (HOPPER) tile_barriers.wait(index);
+    cp_async_wait<STAGES - 1>();
     __syncwarp();
     if constexpr (FP8_CACHE) {
 #pragma unroll 1
@@ -68,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     for (int token = tile.first_new(); token < tile.end_new(); ++token) {
       const int row = tile.row - (tile.position - tile.first_token - token);
       NewPiece fresh(lane_id());
-      fresh.load(step, keys, values, row, kv_head);
+      fresh.load(batch, keys, values, row, kv_head);
       const uint4 piece = fresh.as_stored();
       *reinterpret_cast<uint4*>(pair_of(index) + fresh.offset(token, TILE_TOKENS)) = as_cached(piece);
       u8* page = head_planes(cache, tile.page, kv_head);
@@ -80,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
   for (int index = 0; tile.tiles_left > 0;) {
     Queries<HEAD_DIM, false, HALVES> raw;
 #pragma unroll
-    for (int half = 0; half < HALVES; ++half) raw.load_turns(half, step.rotations, tile.row);
+    for (int half = 0; half < HALVES; ++half) raw.load_cos_sin(half, batch.rotations, tile.row);
     pdl_wait();
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
@@ -90,25 +97,25 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     u32 query[HEAD_DIM / 16][4];
     raw.rotate_into(query);
 
-    Softmax<HALVES> softmax;
+    OnlineSoftmax<HALVES> softmax;
     float sums[HEAD_DIM / 2] = {};
     for (bool ended = false; !ended;) {
       const u32 planes = shared_address(pair_of(index));
       float scores[TILE_TOKENS / 2] = {};
-      add_dots<HEAD_DIM>(scores, query, planes);
-      mask(scores, tile.position - tile.first_token, tile.position - tile.first_token);
-      softmax.weigh(scores, scale);
+      gemm_qk<HEAD_DIM>(scores, query, planes);
+      causal_mask(scores, tile.position - tile.first_token, tile.position - tile.first_token);
+      softmax.update(scores, scale);
       softmax.rescale(sums);
-      u32 weights[TILE_TOKENS / 16][4];
-      pack_weights(weights, scores);
-      add_weighted<HEAD_DIM>(sums, weights, planes + TILE_BYTES);
+      u32 probs[TILE_TOKENS / 16][4];
+      pack_probs(probs, scores);
+      gemm_pv<HEAD_DIM>(sums, probs, planes + TILE_BYTES);
       __syncwarp();
       load_ahead(STAGES + index++);
 
-      ended = tile.ends_part();
+      ended = tile.ends_partial();
       if (ended)
-        store_part<KV_HEADS * GROUP, HEAD_DIM>(parts, share + tile.row, kv_head * GROUP, GROUP, 0, softmax, sums);
-      tile.advance(step);
+        store_partial<KV_HEADS * GROUP, HEAD_DIM>(split_kv, split + tile.row, kv_head * GROUP, GROUP, 0, softmax, sums);
+      tile.advance(batch);
       if (!ended) complete(index);
     }
   }

@@ -1,17 +1,18 @@
-// A page of the cache. Constant: FP8_CACHE.
+// A page of the KV cache, in bf16 or FP8. Constant: FP8_CACHE.
 //
-// With it, a plane keeps its order and each value takes one E4M3 byte, so every offset is halved. Latent attention's
-// rotated keys stay bf16: they are a ninth of a token, and not normed.
+// In FP8 a plane keeps its order and each value takes one E4M3 byte, so every offset is halved. MLA's RoPE keys stay
+// bf16: they are a ninth of a token, and not normed.
 #pragma once
 #include "attention/fp8_kv.cuh"
 
 // What some bytes of a bf16 plane come to in the cache.
 constexpr int in_cache(int bytes) { return FP8_CACHE ? bytes / 2 : bytes; }
 
-// A page of latent attention is a plane of latents and one of rotated keys.
-constexpr int ROTARY_START = in_cache(plane_bytes(LATENT)), LATENT_PAGE_BYTES = ROTARY_START + plane_bytes(ROTARY);
+// An MLA page is a plane of latents and then a plane of RoPE keys.
+constexpr int ROPE_KEYS_START = in_cache(plane_bytes(KV_LORA_RANK));
+constexpr int MLA_PAGE_BYTES = ROPE_KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM);
 
-// `offset` is the piece's in a bf16 plane.
+// `offset` is where a bf16 plane would hold the piece.
 INLINE void store_cached(u8* plane, u32 offset, uint4 piece) {
   if constexpr (FP8_CACHE) {
     *reinterpret_cast<uint2*>(plane + offset / 2) = narrow(piece);

@@ -1,68 +1,73 @@
-// Joins the parts of a decode row.
+// The split-KV combine: merges a decode row's partial results, each weighted by its LSE.
 #pragma once
 #include "attention/split_kv.cuh"
 
-// A row's parts; a padding row has none.
-struct RowParts {
+// Which partial results are a row's. A padding row has none.
+struct RowPartials {
   int first, count;
 
-  INLINE RowParts(const Step& step, const Parts& parts, int share_size, int row) {
+  INLINE RowPartials(const BatchParams& batch, const SplitKvParams& split_kv, int split_size, int row) {
     if constexpr (BY_ROW) {
-      first = row * parts.shares + row;
-      count = ceil_div(tiles_of(step, row), share_tiles(parts, tiles_of(step, row)));
+      first = row * split_kv.splits + row;
+      count = ceil_div(tiles_of(batch, row), split_tiles(split_kv, tiles_of(batch, row)));
       return;
     }
-    const int start = tiles_before(step, min(row, step.decodes)), tiles = tiles_of(step, row);
-    first = start / share_size + row;
-    count = tiles > 0 ? (start + tiles - 1) / share_size + row + 1 - first : 0;
+    const int start = tiles_before(batch, min(row, batch.decodes));
+    const int tiles = tiles_of(batch, row);
+    first = start / split_size + row;
+    count = tiles > 0 ? (start + tiles - 1) / split_size + row + 1 - first : 0;
   }
 };
 
-// One piece of a head's result. `spread` neighbouring lanes, a power of two, divide its parts among them, and all get
-// the piece. The whole warp calls this, for one row.
+// One piece of a head's output. `spread` neighbouring lanes, a power of two, divide the partial results among them, and
+// all get the piece. The whole warp calls this, for one row.
 template <int HEADS, int WIDTH, int IN_FLIGHT>
-INLINE uint4 merge_piece(const Parts& parts, RowParts row, int head, int piece, int spread) {
-  float peak = NO_PEAK, total = 0.0f, sums[PIECE] = {};
-  const auto raise_peak = [&](float to) {
-    const float shrink = fast_exp2(peak - to);
-    peak = to;
-    total *= shrink;
+INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int head, int piece, int spread) {
+  float row_max = NO_MAX;
+  float row_sum = 0.0f;
+  float sums[PIECE] = {};
+  const auto raise_max = [&](float to) {
+    const float correction = fast_exp2(row_max - to);
+    row_max = to;
+    row_sum *= correction;
 #pragma unroll
-    for (float& sum : sums) sum *= shrink;
+    for (float& sum : sums) sum *= correction;
   };
   for (int first = lane_id() & spread - 1; first < row.count; first += IN_FLIGHT * spread) {
     uint4 pieces[IN_FLIGHT];
-    float log_totals[IN_FLIGHT], new_peak = peak;
+    float lse[IN_FLIGHT];
+    float new_max = row_max;
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      const int part = first + i * spread, at = (row.first + part) * HEADS + head;
-      pieces[i] = part < row.count ? load_piece(parts.values + i64(at) * WIDTH, piece) : uint4{};
-      log_totals[i] = part < row.count ? parts.log_totals[at] : -infinity();
-      new_peak = fmaxf(new_peak, log_totals[i]);
+      const int partial = first + i * spread;
+      const int at = (row.first + partial) * HEADS + head;
+      pieces[i] = partial < row.count ? load_piece(split_kv.outputs + i64(at) * WIDTH, piece) : uint4{};
+      lse[i] = partial < row.count ? split_kv.lse[at] : -infinity();
+      new_max = fmaxf(new_max, lse[i]);
     }
-    raise_peak(new_peak);
+    raise_max(new_max);
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      const float weight = fast_exp2(log_totals[i] - peak);
+      const float weight = fast_exp2(lse[i] - row_max);
       float values[PIECE];
       unpack(pieces[i], values);
-      total += weight;
+      row_sum += weight;
 #pragma unroll
       for (int j = 0; j < PIECE; ++j) sums[j] += weight * values[j];
     }
   }
 
-  float common_peak = peak;
+  float common_max = row_max;
   for (int lanes = 1; lanes < spread; lanes *= 2) {
-    common_peak = fmaxf(common_peak, __shfl_xor_sync(ALL_LANES, common_peak, lanes));
+    common_max = fmaxf(common_max, __shfl_xor_sync(ALL_LANES, common_max, lanes));
   }
-  raise_peak(common_peak);
+  raise_max(common_max);
   for (int lanes = 1; lanes < spread; lanes *= 2) {
-    total += __shfl_xor_sync(ALL_LANES, total, lanes);
+    row_sum += __shfl_xor_sync(ALL_LANES, row_sum, lanes);
 #pragma unroll
     for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
   }
-  const float factor = row.count > 0 ? __fdividef(1.0f, total) : 0.0f;
+  const float factor = row.count > 0 ? __fdividef(1.0f, row_sum) : 0.0f;
 #pragma unroll
   for (float& sum : sums) sum *= factor;
   return pack(sums);

@@ -1,39 +1,41 @@
-// Readies the decode rows for `decode_latent`. Constant: HEADS.
+// MLA's weight absorption for the decode rows, fused with RoPE and the append to the KV cache. Constant: HEADS.
 //
-// absorbed [row, head, LATENT + ROTARY] is the plain query times the head's key weights, `absorbers` [head, LATENT,
-// PLAIN], and then the rotated query. A block takes ROWS rows (z) of one head (y): 64 outputs (x), or, the last along
-// x, the rotation. One more head's worth of blocks puts the rows in the cache.
+// `absorbed` [row, head, KV_LORA_RANK + QK_ROPE_HEAD_DIM] is q_nope times the head's W_UK, and then q_rope after RoPE.
+// `w_uk_t` is [head, KV_LORA_RANK, QK_NOPE_HEAD_DIM]. A block takes ROWS rows (z) of one head (y): 64 outputs (x), or
+// RoPE if it is the last along x. One more head's worth of blocks appends the rows to the KV cache.
 #include "attention/mla.cuh"
 #include "common/mma.cuh"
 
-constexpr int WARPS = 4, ROWS = 32, SLICES = LATENT / (16 * WARPS);
+constexpr int WARPS = 4;
+constexpr int ROWS = 32;
+constexpr int SLICES = KV_LORA_RANK / (16 * WARPS);
 static_assert(SLICES * WARPS >= ROWS, "a warp stores one row");
 
 struct HeadRows {
-  Rows queries, absorbed;
+  StridedRows queries, absorbed;
   int first, end;
 };
 
-INLINE void rotate_queries(const Step& step, const HeadRows& rows) {
+INLINE void rotate_queries(const BatchParams& batch, const HeadRows& rows) {
   const int piece = threadIdx.x % 8;
   for (int row = rows.first + threadIdx.x / 8; row < rows.end; row += 4 * WARPS) {
-    Turns<4> sequences;
-    sequences.load(step.rotations + i64(row) * (ROTARY / 2), 4 * piece);
+    CosSin<4> cos_sin;
+    cos_sin.load(batch.rotations + i64(row) * (QK_ROPE_HEAD_DIM / 2), 4 * piece);
     pdl_wait();
-    store_piece(rows.absorbed[row] + LATENT, piece,
-                rotate_neighbours(load_piece(rows.queries[row] + PLAIN, piece), sequences));
+    store_piece(rows.absorbed[row] + KV_LORA_RANK, piece,
+                rotate_interleaved(load_piece(rows.queries[row] + QK_NOPE_HEAD_DIM, piece), cos_sin));
   }
 }
 
-// A warp's 16 outputs. Its two products take them in the order that leaves each lane four in a row.
-INLINE void absorb_queries(const HeadRows& rows, const bf16* absorber, int first_output) {
+// A warp's 16 outputs. Its two MMAs take them in the order that leaves each lane four in a row.
+INLINE void absorb_queries(const HeadRows& rows, const bf16* w_uk_t, int first_output) {
   const int g = lane_id() / 4, t = lane_id() % 4;
-  uint4 weights[2][PLAIN / RUN];
+  uint4 weights[2][QK_NOPE_HEAD_DIM / RUN];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const bf16* row = absorber + (first_output + g / 2 * 4 + 2 * i + g % 2) * PLAIN;
+    const bf16* row = w_uk_t + (first_output + g / 2 * 4 + 2 * i + g % 2) * QK_NOPE_HEAD_DIM;
 #pragma unroll
-    for (int run = 0; run < PLAIN / RUN; ++run) weights[i][run] = load_piece(row, 4 * run + t);
+    for (int run = 0; run < QK_NOPE_HEAD_DIM / RUN; ++run) weights[i][run] = load_piece(row, 4 * run + t);
   }
   pdl_wait();
 
@@ -42,12 +44,13 @@ INLINE void absorb_queries(const HeadRows& rows, const bf16* absorber, int first
     const auto piece = [&](int row, int run) {
       return row < rows.end ? load_piece(rows.queries[row], 4 * run + t) : uint4{};
     };
-    u32 query[PLAIN / 16][4];
+    u32 query[QK_NOPE_HEAD_DIM / 16][4];
 #pragma unroll
-    for (int run = 0; run < PLAIN / RUN; ++run) set_operands(query + 2 * run, piece(upper, run), piece(upper + 8, run));
+    for (int run = 0; run < QK_NOPE_HEAD_DIM / RUN; ++run)
+      set_a_fragments(query + 2 * run, piece(upper, run), piece(upper + 8, run));
     float sums[2][4] = {};
 #pragma unroll
-    for (int run = 0; run < PLAIN / RUN; ++run) {
+    for (int run = 0; run < QK_NOPE_HEAD_DIM / RUN; ++run) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         mma_bf16(sums[i], query[2 * run], weights[i][run].x, weights[i][run].y);
@@ -64,18 +67,21 @@ INLINE void absorb_queries(const HeadRows& rows, const bf16* absorber, int first
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    mla_absorb(Step step, NewLatents latents, u8* cache, Rows queries, const bf16* absorbers, bf16* absorbed) {
+    mla_absorb(BatchParams batch, MlaAppendParams latents, u8* cache, StridedRows queries, const bf16* w_uk_t,
+               bf16* absorbed) {
   pdl_launch_dependents();
-  const int head = blockIdx.y, warp = blockIdx.x * WARPS + warp_id(), first_row = blockIdx.z * ROWS;
-  const HeadRows rows{{queries.start + head * (PLAIN + ROTARY), queries.stride},
-                      {absorbed + head * (LATENT + ROTARY), HEADS * (LATENT + ROTARY)},
+  const int head = blockIdx.y;
+  const int warp = blockIdx.x * WARPS + warp_id();
+  const int first_row = blockIdx.z * ROWS;
+  const HeadRows rows{{queries.start + head * (QK_NOPE_HEAD_DIM + QK_ROPE_HEAD_DIM), queries.stride},
+                      {absorbed + head * (KV_LORA_RANK + QK_ROPE_HEAD_DIM), HEADS * (KV_LORA_RANK + QK_ROPE_HEAD_DIM)},
                       first_row,
-                      min(first_row + ROWS, step.decodes)};
+                      min(first_row + ROWS, batch.decodes)};
   if (head == HEADS) {
-    if (first_row + warp < rows.end) store_latent_row(step, latents, cache, first_row + warp, 0);
+    if (first_row + warp < rows.end) store_latent_row(batch, latents, cache, first_row + warp, 0);
   } else if (blockIdx.x == SLICES) {
-    rotate_queries(step, rows);
+    rotate_queries(batch, rows);
   } else {
-    absorb_queries(rows, absorbers + head * LATENT * PLAIN, 16 * warp);
+    absorb_queries(rows, w_uk_t + head * KV_LORA_RANK * QK_NOPE_HEAD_DIM, 16 * warp);
   }
 }

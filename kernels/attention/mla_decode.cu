@@ -1,56 +1,65 @@
-// Latent attention of the decode rows' absorbed queries, as parts for `merge_latent`. Constants: HEADS, STAGES.
+// MLA decode on `mma.sync`: paged split-KV attention of the absorbed queries over the latents. It leaves partial
+// results for `mla_merge.cu`.
+// Constants: HEADS, STAGES, HOPPER.
 //
-// A block takes one share (x) for 16 heads (y), which are the product's rows. Each warp loads its own columns of the
-// latents, and uses them twice: for its term of the scores, and as its values. It also takes eight of the
-// tile's rotated keys, and a quarter of the work of turning the terms into weights.
+// A block takes one split (x) for 16 heads (y), which are the MMA's rows. Each warp loads its own columns of the
+// latents, and uses them twice: as K for its term of the scores, and as V. It also takes eight of the tile's RoPE keys,
+// and a quarter of the softmax.
 #include "attention/kv_cache.cuh"
 #include "attention/gemms.cuh"
 #include "attention/split_kv.cuh"
 #include "common/pdl.cuh"
 
-constexpr int WARPS = 4, COLUMNS = LATENT / WARPS, EIGHTS = TILE_TOKENS / 8, LOADER = 32 * WARPS - 1;
-constexpr int TOKEN_BYTES = in_cache(plane_bytes(LATENT, 1)), OWN_BYTES = plane_bytes(COLUMNS, 8);
-constexpr int KEYS_START = TOKEN_BYTES * TILE_TOKENS, STAGE_BYTES = KEYS_START + plane_bytes(ROTARY, TILE_TOKENS);
+constexpr int WARPS = 4;
+constexpr int COLUMNS = KV_LORA_RANK / WARPS;
+constexpr int EIGHTS = TILE_TOKENS / 8;
+constexpr int LOADER = 32 * WARPS - 1;
+constexpr int TOKEN_BYTES = in_cache(plane_bytes(KV_LORA_RANK, 1));
+constexpr int OWN_BYTES = plane_bytes(COLUMNS, 8);
+constexpr int KEYS_START = TOKEN_BYTES * TILE_TOKENS;
+constexpr int STAGE_BYTES = KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, TILE_TOKENS);
 static_assert(EIGHTS == WARPS);
-// With more heads, other blocks want the same tiles.
-constexpr Keep KEEP = HEADS <= 16 ? Keep::BRIEFLY : Keep::NORMALLY;
+// With more than 16 heads, other blocks read the same tiles from L2.
+constexpr CacheHint CACHE_HINT = HEADS <= 16 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 
-// A tile in the cache. Its first tokens, in eights, are from earlier steps alone and may load ahead of the wait.
-struct Source {
+// A tile in the KV cache. Its first `early` tokens, a multiple of eight, are earlier steps' and may load ahead of the
+// PDL wait.
+struct TileSource {
   const u8 *latents, *keys;
   int early;
 
-  INLINE Source(const u8* cache, const Cursor& tile) : early(min(tile.first_new(), TILE_TOKENS) & ~7) {
-    const u8* page = cache + i64(tile.page) * LATENT_PAGE_BYTES;
+  INLINE TileSource(const u8* cache, const TileCursor& tile) : early(min(tile.first_new(), TILE_TOKENS) & ~7) {
+    const u8* page = cache + i64(tile.page) * MLA_PAGE_BYTES;
     latents = page + TOKEN_BYTES * (tile.first_token & PAGE_TOKENS - 1);
-    keys = page + ROTARY_START + plane_bytes(ROTARY, tile.first_token & PAGE_TOKENS - 1);
+    keys = page + ROPE_KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, tile.first_token & PAGE_TOKENS - 1);
   }
 
-  // What `warp` uses of the tokens from `first` to before `end`, with zeros from `real` on.
+  // Copies what `warp` uses of the tokens from `first` to before `end`, with zeros from `real` on.
   INLINE void copy(u32 stage, int warp, int first, int end, int real) const {
 #pragma unroll 1
     for (int token = first; token < end; token += 8) {
-      const int own = TOKEN_BYTES * token + warp * in_cache(OWN_BYTES), key = plane_bytes(ROTARY, token);
+      const int own = TOKEN_BYTES * token + warp * in_cache(OWN_BYTES);
+      const int key = plane_bytes(QK_ROPE_HEAD_DIM, token);
       copy_eight<COLUMNS, bool(FP8_CACHE)>(stage + own, latents + own, real - token);
-      if (token == 8 * warp) copy_eight<ROTARY>(stage + KEYS_START + key, keys + key, real - token);
+      if (token == 8 * warp) copy_eight<QK_ROPE_HEAD_DIM>(stage + KEYS_START + key, keys + key, real - token);
     }
   }
 
-  // For one thread.
-  INLINE void load_early(u32 stage, Barrier landed) const {
-    landed.arrive_expecting(STAGE_BYTES / TILE_TOKENS * early);
+  // One thread loads the early tokens with TMA, and prefetches the next eight into L2.
+  INLINE void load_early(u32 stage, Mbarrier landed) const {
+    landed.arrive_expect_tx(STAGE_BYTES / TILE_TOKENS * early);
     if (early > 0) {
-      load_bytes(stage, latents, TOKEN_BYTES * early, landed, KEEP);
-      load_bytes(stage + KEYS_START, keys, plane_bytes(ROTARY, early), landed, KEEP);
+      tma_load_1d(stage, latents, TOKEN_BYTES * early, landed, CACHE_HINT);
+      tma_load_1d(stage + KEYS_START, keys, plane_bytes(QK_ROPE_HEAD_DIM, early), landed, CACHE_HINT);
     }
     if (early < TILE_TOKENS) {
       prefetch_l2(latents + TOKEN_BYTES * early, TOKEN_BYTES * 8);
-      prefetch_l2(keys + plane_bytes(ROTARY, early), plane_bytes(ROTARY, 8));
+      prefetch_l2(keys + plane_bytes(QK_ROPE_HEAD_DIM, early), plane_bytes(QK_ROPE_HEAD_DIM, 8));
     }
   }
 };
 
-// A warp's columns of a tile of latents.
+// Widens a warp's columns of a tile of FP8 latents to bf16.
 INLINE void widen_own(u8* to, const u8* from, int warp) {
 #pragma unroll 2
   for (int eight = 0; eight < EIGHTS; ++eight) {
@@ -62,38 +71,41 @@ INLINE void widen_own(u8* to, const u8* from, int warp) {
 
 // RUNS runs of a warp's 16 queries, from `first_head` on. Spare rows repeat the last head.
 template <int RUNS>
-struct Absorbed {
+struct AbsorbedQueries {
   uint4 pieces[RUNS][2] = {};
 
   INLINE void load(const bf16* absorbed, int row, int first_head, int first_column) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = min(first_head + 8 * half + lane_id() / 4, HEADS - 1);
-      const bf16* query = absorbed + (row * HEADS + head) * (LATENT + ROTARY) + first_column;
+      const bf16* query = absorbed + (row * HEADS + head) * (KV_LORA_RANK + QK_ROPE_HEAD_DIM) + first_column;
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) pieces[run][half] = load_piece(query, 4 * run + lane_id() % 4);
     }
   }
 
-  // Multiplying by one makes the assembler arrange the registers here, and not again before every product.
+  // Multiplying by one makes the assembler arrange the registers here, and not again before every MMA.
   INLINE void into(u32 (&operands)[2 * RUNS][4]) const {
     constexpr bf16x2 ONES = 0x3f803f80;
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) set_operands(operands + 2 * run, pieces[run][0], pieces[run][1]);
+    for (int run = 0; run < RUNS; ++run) set_a_fragments(operands + 2 * run, pieces[run][0], pieces[run][1]);
 #pragma unroll
     for (int i = 0; i < 8 * RUNS; ++i) operands[i / 4][i % 4] = multiply(operands[i / 4][i % 4], ONES);
   }
 };
 
-// What the warps hand each other, by eight tokens and by lane of the product.
+// What the warps hand each other, indexed by group of eight tokens and by lane of the MMA.
 struct Exchange {
-  float4 terms[WARPS + 1][EIGHTS][32 + 4];  // the last is the rotated keys'
-  uint4 weights[EIGHTS / 2][32];
-  float2 shrinks[8], factors[8];  // for an upper and a lower row
+  float4 terms[WARPS + 1][EIGHTS][32 + 4];  // the last is the RoPE keys' term
+  uint4 probs[EIGHTS / 2][32];
+  float2 corrections[8], factors[8];  // for an upper and a lower row
 
-  // Sixteen lanes take a pair of rows. At a part's end they also write its totals, from `log_totals` on.
-  INLINE void weigh(Softmax<2, 16>& softmax, const Cursor& tile, float scale, float* log_totals, int heads) {
-    const int g = threadIdx.x / 16, eight = threadIdx.x / 4 % 4, lane = 4 * g + threadIdx.x % 4;
+  // The online softmax of one tile, with sixteen lanes for each pair of rows. At the end of a partial result they also
+  // write its LSE.
+  INLINE void update(OnlineSoftmax<2, 16>& softmax, const TileCursor& tile, float scale, float* lse, int heads) {
+    const int g = threadIdx.x / 16;
+    const int eight = threadIdx.x / 4 % 4;
+    const int lane = 4 * g + threadIdx.x % 4;
     float scores[4] = {};
 #pragma unroll
     for (int from = 0; from <= WARPS; ++from) {
@@ -101,32 +113,35 @@ struct Exchange {
       scores[0] += term.x, scores[1] += term.y, scores[2] += term.z, scores[3] += term.w;
     }
     const int last = tile.position - tile.first_token - 8 * eight;
-    mask(scores, last, last);
-    softmax.weigh(scores, scale);
-    reinterpret_cast<uint2*>(&weights[eight / 2][lane])[eight % 2] = {pack(scores[0], scores[1]),
-                                                                      pack(scores[2], scores[3])};
-    shrinks[g] = {softmax.shrink[0], softmax.shrink[1]};
-    if (!tile.ends_part()) return;
-    const float totals[] = {warp_sum<16>(softmax.total[0]), warp_sum<16>(softmax.total[1])};
-    factors[g] = {__fdividef(1.0f, totals[0]), __fdividef(1.0f, totals[1])};
+    causal_mask(scores, last, last);
+    softmax.update(scores, scale);
+    reinterpret_cast<uint2*>(&probs[eight / 2][lane])[eight % 2] = {pack(scores[0], scores[1]),
+                                                                    pack(scores[2], scores[3])};
+    corrections[g] = {softmax.correction[0], softmax.correction[1]};
+    if (!tile.ends_partial()) return;
+    const float row_sums[] = {warp_sum<16>(softmax.row_sum[0]), warp_sum<16>(softmax.row_sum[1])};
+    factors[g] = {__fdividef(1.0f, row_sums[0]), __fdividef(1.0f, row_sums[1])};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (g + 8 * half < heads) log_totals[g + 8 * half] = softmax.peak[half] + __log2f(totals[half]);
+      if (g + 8 * half < heads) lse[g + 8 * half] = softmax.row_max[half] + __log2f(row_sums[half]);
     }
   }
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
-    mla_decode(Step step, Parts parts, const bf16* absorbed, const u8* cache, float scale) {
-  extern __shared__ __align__(128) u8 stages[];  // and then any widened tile of latents
+    mla_decode(BatchParams batch, SplitKvParams split_kv, const bf16* absorbed, const u8* cache, float scale) {
+  extern __shared__ __align__(128) u8 stages[];  // with FP8, one bf16 tile of latents follows
   __shared__ Exchange exchange;
-  __shared__ Landings<STAGES> landings;
+  __shared__ TileBarriers<STAGES> tile_barriers;
   pdl_launch_dependents();
-  const int share = blockIdx.x, first_head = 16 * blockIdx.y, heads = min(HEADS - first_head, 16);
-  const int warp = warp_id(), lane = lane_id();
-  Cursor tile(step, parts, share), ahead = tile;
-  // Block zero stays, so that someone waits.
-  if (tile.tiles_left <= 0 && share > 0) return;
+  const int split = blockIdx.x;
+  const int first_head = 16 * blockIdx.y;
+  const int heads = min(HEADS - first_head, 16);
+  const int warp = warp_id();
+  const int lane = lane_id();
+  TileCursor tile(batch, split_kv, split), ahead = tile;
+  // Split zero stays even with no work, since PDL needs some thread to wait.
+  if (tile.tiles_left <= 0 && split > 0) return;
 
   const auto stage_of = [&](u32 index) { return shared_address(stages) + index % STAGES * STAGE_BYTES; };
   const auto latents_of = [&](u32 index) {
@@ -134,58 +149,59 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   };
   const auto load_ahead = [&](int index) {
     if ((!HOPPER || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
-      const Source source(cache, ahead);
+      const TileSource source(cache, ahead);
       if constexpr (HOPPER) {
-        source.load_early(stage_of(index), landings.of(index));
+        source.load_early(stage_of(index), tile_barriers.of(index));
       } else {
         source.copy(stage_of(index), warp, 0, source.early, TILE_TOKENS);
       }
-      ahead.advance(step);
+      ahead.advance(batch);
     }
-    if constexpr (!HOPPER) commit_copies();
+    if constexpr (!HOPPER) cp_async_commit();
   };
-  if (HOPPER && threadIdx.x == LOADER) landings.init();
+  if (HOPPER && threadIdx.x == LOADER) tile_barriers.init();
   __syncthreads();
 #pragma unroll 1
   for (int index = 0; index < STAGES; ++index) load_ahead(index);
   pdl_wait();
 
   for (int index = 0; tile.tiles_left > 0;) {
-    Absorbed<COLUMNS / RUN> raw;
-    Absorbed<ROTARY / RUN> raw_rotary;
+    AbsorbedQueries<COLUMNS / RUN> raw;
+    AbsorbedQueries<QK_ROPE_HEAD_DIM / RUN> raw_rope;
     raw.load(absorbed, tile.row, first_head, warp * COLUMNS);
-    raw_rotary.load(absorbed, tile.row, first_head, LATENT);
+    raw_rope.load(absorbed, tile.row, first_head, KV_LORA_RANK);
 
-    // Until the tile is whole. `absorb` has put this step's tokens in the cache.
+    // Waits for the tile, and adds this step's tokens, which `mla_absorb.cu` has put in the KV cache.
     const auto complete = [&] {
       if (tile.first_new() < TILE_TOKENS) {
-        const Source source(cache, tile);
+        const TileSource source(cache, tile);
         source.copy(stage_of(index), warp, source.early, TILE_TOKENS, tile.end_new());
-        commit_copies();
-        wait_for_copies<0>();
+        cp_async_commit();
+        cp_async_wait<0>();
       }
       if constexpr (HOPPER) {
-        landings.wait(index);
+        tile_barriers.wait(index);
       } else {
-        wait_for_copies<STAGES - 1>();
+        cp_async_wait<STAGES - 1>();
       }
       __syncwarp();
       if constexpr (FP8_CACHE) widen_own(stages + STAGES * STAGE_BYTES, stages + index % STAGES * STAGE_BYTES, warp);
     };
     complete();
-    u32 query[COLUMNS / 16][4], rotary_query[ROTARY / 16][4];
+    u32 query[COLUMNS / 16][4], rope_query[QK_ROPE_HEAD_DIM / 16][4];
     raw.into(query);
-    raw_rotary.into(rotary_query);
+    raw_rope.into(rope_query);
 
-    const int first_result = (share + tile.row) * HEADS + first_head;
-    Softmax<2, 16> softmax;
+    const int first_result = (split + tile.row) * HEADS + first_head;
+    OnlineSoftmax<2, 16> softmax;
     float sums[COLUMNS / 2] = {};
     for (bool ended = false; !ended;) {
       const u32 latents = latents_of(index) + warp * OWN_BYTES;
       float scores[4 * EIGHTS] = {};
-      add_dots<COLUMNS, LATENT>(scores, query, latents);
+      gemm_qk<COLUMNS, KV_LORA_RANK>(scores, query, latents);
       float of_keys[4] = {};
-      add_dots<ROTARY>(of_keys, rotary_query, stage_of(index) + KEYS_START + plane_bytes(ROTARY, 8 * warp));
+      gemm_qk<QK_ROPE_HEAD_DIM>(of_keys, rope_query,
+                                stage_of(index) + KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, 8 * warp));
       exchange.terms[WARPS][warp][lane] = {of_keys[0], of_keys[1], of_keys[2], of_keys[3]};
 #pragma unroll
       for (int i = 0; i < 4 * EIGHTS; i += 4) {
@@ -194,27 +210,27 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       __syncthreads();
       // Every warp has now left the tile before.
       if (HOPPER && index > 0) load_ahead(index - 1 + STAGES);
-      exchange.weigh(softmax, tile, scale, parts.log_totals + first_result, heads);
+      exchange.update(softmax, tile, scale, split_kv.lse + first_result, heads);
       __syncthreads();
 
-      const float2 shrinks = exchange.shrinks[lane / 4];
+      const float2 corrections = exchange.corrections[lane / 4];
 #pragma unroll
-      for (int i = 0; i < COLUMNS / 2; ++i) sums[i] *= half_of(i) ? shrinks.y : shrinks.x;
-      const uint4 early = exchange.weights[0][lane], late = exchange.weights[1][lane];
-      const u32 weights[][4] = {{early.x, early.y, early.z, early.w}, {late.x, late.y, late.z, late.w}};
-      add_weighted<COLUMNS, LATENT>(sums, weights, latents);
+      for (int i = 0; i < COLUMNS / 2; ++i) sums[i] *= half_of(i) ? corrections.y : corrections.x;
+      const uint4 early = exchange.probs[0][lane], late = exchange.probs[1][lane];
+      const u32 probs[][4] = {{early.x, early.y, early.z, early.w}, {late.x, late.y, late.z, late.w}};
+      gemm_pv<COLUMNS, KV_LORA_RANK>(sums, probs, latents);
 
-      ended = tile.ends_part();
+      ended = tile.ends_partial();
       if (ended) {
         const float2 factors = exchange.factors[lane / 4];
-        bf16* upper = parts.values + i64(first_result + lane / 4) * LATENT + warp * COLUMNS;
+        bf16* upper = split_kv.outputs + i64(first_result + lane / 4) * KV_LORA_RANK + warp * COLUMNS;
         if (lane / 4 < heads) store_sums(upper, sums, 0, factors.x);
-        if (lane / 4 + 8 < heads) store_sums(upper + 8 * LATENT, sums, 1, factors.y);
+        if (lane / 4 + 8 < heads) store_sums(upper + 8 * KV_LORA_RANK, sums, 1, factors.y);
       }
       __syncwarp();
       if (!HOPPER) load_ahead(index + STAGES);
       ++index;
-      tile.advance(step);
+      tile.advance(batch);
       if (!ended) complete();
     }
   }

@@ -1,33 +1,44 @@
-// Joins `decode_latent`'s parts, and multiplies by each head's value weights. Constants: HEADS, WARPS.
+// The split-KV combine of MLA decode, fused with the GEMM by each head's W_UV. Constants: HEADS, WARPS.
 //
-// `expanders` is [head, PLAIN + VALUE, LATENT]. A block makes OUTPUTS values (x) of one head (y), for a few rows at a
-// time (z): as many as leave `spread` threads for each piece. A warp then takes eight outputs and a quarter of the sum.
+// `kv_b_proj` is [head, QK_NOPE_HEAD_DIM + V_HEAD_DIM, KV_LORA_RANK]. A block makes OUTPUTS values (x) of one head (y),
+// for a few rows at a time (z): as many as leave `spread` threads for each piece. A warp then takes eight outputs and a
+// quarter of the sum.
 #include "attention/merge.cuh"
 #include "common/pdl.cuh"
 #include "common/mma.cuh"
 
-constexpr int THREADS = 32 * WARPS, PIECES = LATENT / PIECE, MOST_ROWS = THREADS / PIECES;
-constexpr int TERMS = 4, RUNS = LATENT / RUN / TERMS, OUTPUTS = 8 * WARPS / TERMS;
-static_assert(MOST_ROWS <= 16, "the rows of one product");
+constexpr int THREADS = 32 * WARPS;
+constexpr int PIECES = KV_LORA_RANK / PIECE;
+constexpr int MOST_ROWS = THREADS / PIECES;
+constexpr int TERMS = 4;
+constexpr int RUNS = KV_LORA_RANK / RUN / TERMS;
+constexpr int OUTPUTS = 8 * WARPS / TERMS;
+static_assert(MOST_ROWS <= 16, "the rows of one MMA");
 
 extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
-    mla_merge(Step step, Parts parts, const bf16* expanders, Rows output, int spread) {
+    mla_merge(BatchParams batch, SplitKvParams split_kv, const bf16* kv_b_proj, StridedRows output, int spread) {
   __shared__ uint4 merged[MOST_ROWS][PIECES + 4];
   __shared__ float2 terms[TERMS][MOST_ROWS][OUTPUTS / 2 + 4];
   pdl_launch_dependents();
-  const int head = blockIdx.y, g = lane_id() / 4, t = lane_id() % 4;
-  const int term = threadIdx.x / 32 % TERMS, eight = threadIdx.x / 32 / TERMS;
-  const bf16* expander = expanders + (head * (PLAIN + VALUE) + PLAIN + blockIdx.x * OUTPUTS + 8 * eight + g) * LATENT;
+  const int head = blockIdx.y;
+  const int g = lane_id() / 4, t = lane_id() % 4;
+  const int term = threadIdx.x / 32 % TERMS;
+  const int eight = threadIdx.x / 32 / TERMS;
+  const bf16* w_uv =
+      kv_b_proj +
+      (head * (QK_NOPE_HEAD_DIM + V_HEAD_DIM) + QK_NOPE_HEAD_DIM + blockIdx.x * OUTPUTS + 8 * eight + g) * KV_LORA_RANK;
   uint4 weights[RUNS];
 #pragma unroll
-  for (int run = 0; run < RUNS; ++run) weights[run] = load_piece(expander, 4 * (term * RUNS + run) + t);
+  for (int run = 0; run < RUNS; ++run) weights[run] = load_piece(w_uv, 4 * (term * RUNS + run) + t);
 
-  const int rows = MOST_ROWS / spread, own_row = threadIdx.x / spread / PIECES, piece = threadIdx.x / spread % PIECES;
-  const int share_size = share_tiles(parts, tiles_before(step, step.decodes));
-  for (int first_row = blockIdx.z * rows; first_row < step.decodes; first_row += gridDim.z * rows) {
-    const RowParts row_parts(step, parts, share_size, first_row + own_row);
+  const int rows = MOST_ROWS / spread;
+  const int own_row = threadIdx.x / spread / PIECES;
+  const int piece = threadIdx.x / spread % PIECES;
+  const int split_size = split_tiles(split_kv, tiles_before(batch, batch.decodes));
+  for (int first_row = blockIdx.z * rows; first_row < batch.decodes; first_row += gridDim.z * rows) {
+    const RowPartials partials(batch, split_kv, split_size, first_row + own_row);
     pdl_wait();
-    const uint4 own = merge_piece<HEADS, LATENT, 3>(parts, row_parts, head, piece, spread);
+    const uint4 own = merge_piece<HEADS, KV_LORA_RANK, 3>(split_kv, partials, head, piece, spread);
     if ((threadIdx.x & spread - 1) == 0) merged[own_row][piece] = own;
     __syncthreads();
 
@@ -36,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
     for (int run = 0; run < RUNS; ++run) {
       const auto latent = [&](int row) { return merged[min(row, rows - 1)][4 * (term * RUNS + run) + t]; };
       u32 operands[2][4];
-      set_operands(operands, latent(g), MOST_ROWS > 8 ? latent(g + 8) : uint4{});
+      set_a_fragments(operands, latent(g), MOST_ROWS > 8 ? latent(g + 8) : uint4{});
       mma_bf16(sums[0], operands[0], weights[run].x, weights[run].y);
       mma_bf16(sums[1], operands[1], weights[run].z, weights[run].w);
     }
@@ -47,11 +58,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
     }
     __syncthreads();
 
-    const int row = threadIdx.x / (OUTPUTS / 2), pair = threadIdx.x % (OUTPUTS / 2);
-    if (row >= min(rows, step.decodes - first_row)) continue;
+    const int row = threadIdx.x / (OUTPUTS / 2);
+    const int pair = threadIdx.x % (OUTPUTS / 2);
+    if (row >= min(rows, batch.decodes - first_row)) continue;
     float2 sum = {};
 #pragma unroll
     for (int i = 0; i < TERMS; ++i) sum = {sum.x + terms[i][row][pair].x, sum.y + terms[i][row][pair].y};
-    reinterpret_cast<bf16x2*>(output[first_row + row] + head * VALUE + blockIdx.x * OUTPUTS)[pair] = pack(sum.x, sum.y);
+    reinterpret_cast<bf16x2*>(output[first_row + row] + head * V_HEAD_DIM + blockIdx.x * OUTPUTS)[pair] =
+        pack(sum.x, sum.y);
   }
 }

@@ -10,12 +10,18 @@
 #include "common/memory.cuh"
 #include "common/warp.cuh"
 
-constexpr int PAGE_TOKENS = 64, PIECE = 8, RUN = 32, ATOM_BYTES = 1024;
+constexpr int PAGE_TOKENS = 64;
+constexpr int PIECE = 8;
+constexpr int RUN = 32;
+constexpr int ATOM_BYTES = 1024;
 
-// Latent attention's widths.
-constexpr int LATENT = 512, ROTARY = 64, PLAIN = 128, VALUE = 128;
+// MLA's sizes, under their names in DeepSeek's config.json.
+constexpr int KV_LORA_RANK = 512;
+constexpr int QK_ROPE_HEAD_DIM = 64;
+constexpr int QK_NOPE_HEAD_DIM = 128;
+constexpr int V_HEAD_DIM = 128;
 
-// Also where a token starts, if `tokens` is a multiple of eight.
+// The size of a bf16 plane of `tokens` tokens. For a multiple of eight, it is also where that token starts.
 constexpr int plane_bytes(int width, int tokens = PAGE_TOKENS) { return tokens * width * 2; }
 
 template <int WIDTH>
@@ -26,7 +32,7 @@ INLINE u32 piece_offset(u32 token, u32 piece) {
 INLINE uint4 load_piece(const bf16* row, int piece) { return reinterpret_cast<const uint4*>(row)[piece]; }
 INLINE void store_piece(bf16* row, int piece, uint4 values) { reinterpret_cast<uint4*>(row)[piece] = values; }
 
-// Each quad holds a run, and gets it back in the stored order.
+// Transposes a run, of which each lane of a quad holds a piece, into the stored order.
 INLINE uint4 stored_order(uint4 piece) {
   const auto trade = [](u32& low, u32& high, int distance) {
     const bool upper = lane_id() & distance;
@@ -41,17 +47,17 @@ INLINE uint4 stored_order(uint4 piece) {
   return piece;
 }
 
-// The two left operands that meet a stored run, from this lane's piece of its upper and of its lower row.
-INLINE void set_operands(u32 (*operands)[4], uint4 upper, uint4 lower) {
+// The two A fragments that meet a stored run, from this lane's piece of its upper and of its lower row.
+INLINE void set_a_fragments(u32 (*operands)[4], uint4 upper, uint4 lower) {
   operands[0][0] = upper.x, operands[0][1] = lower.x, operands[0][2] = upper.y, operands[0][3] = lower.y;
   operands[1][0] = upper.z, operands[1][1] = lower.z, operands[1][2] = upper.w, operands[1][3] = lower.w;
 }
 
-// Whole threads share a copy of `BYTES` contiguous bytes.
+// THREADS threads copy BYTES contiguous bytes to shared memory.
 template <int BYTES, int THREADS>
 INLINE void copy_together(u32 to, const u8* from) {
   static_assert(BYTES % (16 * THREADS) == 0);
   const int own = threadIdx.x % THREADS * 16;
 #pragma unroll
-  for (int at = 0; at < BYTES; at += 16 * THREADS) copy_async(to + own + at, from + own + at);
+  for (int at = 0; at < BYTES; at += 16 * THREADS) cp_async(to + own + at, from + own + at);
 }

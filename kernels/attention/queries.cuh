@@ -1,26 +1,29 @@
-// A lane's part of two queries, on their way from the projection to being left operands. Loading and rotating are
-// apart, so that other work can hide the wait.
+// A lane's part of two queries, on their way from the projection through RoPE to being A fragments. Loading and
+// rotating are apart, so that other work can hide the loads' latency.
 #pragma once
 #include "attention/rope.cuh"
 
-// Grouped attention rotates a head's halves. NEIGHBOURS is latent attention's way: pairs, in the last ROTARY values.
-template <int WIDTH, bool NEIGHBOURS, int HALVES = 2>
+// GQA's RoPE pairs a head's two halves (NeoX style). MLA's is INTERLEAVED: it pairs neighbours, in the last
+// QK_ROPE_HEAD_DIM values.
+template <int WIDTH, bool INTERLEAVED, int HALVES = 2>
 struct Queries {
-  static constexpr int RUNS = WIDTH / RUN, PAIRS = (NEIGHBOURS ? ROTARY : WIDTH) / 2;
-  static constexpr int PAIRS_A_PIECE = NEIGHBOURS ? 4 : 8, TURNED_RUNS = PAIRS / (4 * PAIRS_A_PIECE);
+  static constexpr int RUNS = WIDTH / RUN;
+  static constexpr int PAIRS = (INTERLEAVED ? QK_ROPE_HEAD_DIM : WIDTH) / 2;
+  static constexpr int PAIRS_A_PIECE = INTERLEAVED ? 4 : 8;
+  static constexpr int ROPE_RUNS = PAIRS / (4 * PAIRS_A_PIECE);
 
   uint4 pieces[2][RUNS] = {};
-  Turns<PAIRS_A_PIECE> sequences[HALVES][TURNED_RUNS];
+  CosSin<PAIRS_A_PIECE> cos_sin[HALVES][ROPE_RUNS];
 
   INLINE void load(int half, const bf16* head) {
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) pieces[half][run] = load_piece(head, 4 * run + lane_id() % 4);
   }
 
-  INLINE void load_turns(int half, const float2* rotations, int row) {
+  INLINE void load_cos_sin(int half, const float2* rotations, int row) {
 #pragma unroll
-    for (int run = 0; run < TURNED_RUNS; ++run) {
-      sequences[half][run].load(rotations + i64(row) * PAIRS, PAIRS_A_PIECE * (4 * run + lane_id() % 4));
+    for (int run = 0; run < ROPE_RUNS; ++run) {
+      cos_sin[half][run].load(rotations + i64(row) * PAIRS, PAIRS_A_PIECE * (4 * run + lane_id() % 4));
     }
   }
 
@@ -28,16 +31,16 @@ struct Queries {
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
 #pragma unroll
-      for (int run = 0; run < TURNED_RUNS; ++run) {
-        uint4& late = pieces[half][RUNS - TURNED_RUNS + run];
-        if constexpr (NEIGHBOURS) {
-          late = rotate_neighbours(late, sequences[half][run]);
+      for (int run = 0; run < ROPE_RUNS; ++run) {
+        uint4& late = pieces[half][RUNS - ROPE_RUNS + run];
+        if constexpr (INTERLEAVED) {
+          late = rotate_interleaved(late, cos_sin[half][run]);
         } else {
-          rotate_halves(pieces[half][run], late, sequences[half][run]);
+          rotate_halves(pieces[half][run], late, cos_sin[half][run]);
         }
       }
     }
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) set_operands(operands + 2 * run, pieces[0][run], pieces[1][run]);
+    for (int run = 0; run < RUNS; ++run) set_a_fragments(operands + 2 * run, pieces[0][run], pieces[1][run]);
   }
 };

@@ -1,17 +1,19 @@
-// Softmax over keys that arrive a tile at a time, for a warp's 16 rows in the tensor cores' layout: a lane holds
-// columns 8i + 2(lane % 4) and the next of its upper row at [4i] and [4i + 1], and of its lower row at the next two.
+// Online softmax over keys that arrive a tile at a time, for a warp's 16 rows in the MMA accumulator's layout: a lane
+// holds columns 8i + 2(lane % 4) and the next of its upper row at [4i] and [4i + 1], and of its lower row at the next
+// two.
 #pragma once
 #include "attention/plane.cuh"
 
-// Finite, so that a row with no key yet meets no infinity minus infinity.
-constexpr float NO_PEAK = -1e30f;
+// The maximum of a row with no key yet. It is finite, so that no infinity is taken from an infinity.
+constexpr float NO_MAX = -1e30f;
 
 constexpr int half_of(int index) { return index / 2 % 2; }
 
-// Hides each row's keys after its `last`, counted from the tile's first.
+// The causal mask: hides each row's keys after its `last`, counted from the tile's first.
 template <int COUNT>
-INLINE void mask(float (&scores)[COUNT], int upper_last, int lower_last) {
-  const int own = lane_id() % 4 * 2, last[] = {upper_last - own, lower_last - own};
+INLINE void causal_mask(float (&scores)[COUNT], int upper_last, int lower_last) {
+  const int own = lane_id() % 4 * 2;
+  const int last[] = {upper_last - own, lower_last - own};
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) scores[i] = i / 4 * 8 + i % 2 > last[half_of(i)] ? -infinity() : scores[i];
 }
@@ -19,29 +21,29 @@ INLINE void mask(float (&scores)[COUNT], int upper_last, int lower_last) {
 // With HALVES = 1 only the upper rows count, and the lower ones are left as they are.
 // LANES lanes hold a row.
 template <int HALVES = 2, int LANES = 4>
-struct Softmax {
-  float peak[2] = {NO_PEAK, NO_PEAK};  // of the scaled scores
-  float total[2] = {};                 // this lane's part
-  float shrink[2];                     // what the latest tile does to earlier sums
+struct OnlineSoftmax {
+  float row_max[2] = {NO_MAX, NO_MAX};  // of the scores times `scale`
+  float row_sum[2] = {};                // this lane's part
+  float correction[2];                  // by which the latest tile rescales earlier sums
 
-  // Turns scores into weights. `scale` is positive and includes log2(e).
+  // Turns scores into probabilities, not yet normalised. `scale` is positive and includes log2(e).
   template <int COUNT>
-  INLINE void weigh(float (&scores)[COUNT], float scale) {
+  INLINE void update(float (&scores)[COUNT], float scale) {
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       float even = scores[2 * half], odd = scores[2 * half + 1];
 #pragma unroll
       for (int i = 4 + 2 * half; i < COUNT; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float new_peak = fmaxf(peak[half], scale * warp_max<LANES>(fmaxf(even, odd)));
-      shrink[half] = fast_exp2(peak[half] - new_peak);
-      peak[half] = new_peak;
-      total[half] *= shrink[half];
+      const float new_max = fmaxf(row_max[half], scale * warp_max<LANES>(fmaxf(even, odd)));
+      correction[half] = fast_exp2(row_max[half] - new_max);
+      row_max[half] = new_max;
+      row_sum[half] *= correction[half];
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       if (half_of(i) >= HALVES) continue;
-      scores[i] = fast_exp2(fmaf(scores[i], scale, -peak[half_of(i)]));
-      total[half_of(i)] += scores[i];
+      scores[i] = fast_exp2(fmaf(scores[i], scale, -row_max[half_of(i)]));
+      row_sum[half_of(i)] += scores[i];
     }
   }
 
@@ -49,19 +51,19 @@ struct Softmax {
   INLINE void rescale(float (&sums)[COUNT]) const {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      if (half_of(i) < HALVES) sums[i] *= shrink[half_of(i)];
+      if (half_of(i) < HALVES) sums[i] *= correction[half_of(i)];
     }
   }
 };
 
-// Weights as the left operands of the product with the values.
+// P as the A fragments of P V.
 template <int STEPS>
-INLINE void pack_weights(u32 (&operands)[STEPS][4], const float (&weights)[8 * STEPS]) {
+INLINE void pack_probs(u32 (&operands)[STEPS][4], const float (&probs)[8 * STEPS]) {
 #pragma unroll
-  for (int i = 0; i < 4 * STEPS; ++i) operands[i / 4][i % 4] = pack(weights[2 * i], weights[2 * i + 1]);
+  for (int i = 0; i < 4 * STEPS; ++i) operands[i / 4][i % 4] = pack(probs[2 * i], probs[2 * i + 1]);
 }
 
-// Writes the upper or the lower row of weighted sums of a plane's values.
+// Writes the upper or the lower row of the P V accumulators, times `factor`, as bf16.
 template <int COUNT>
 INLINE void store_sums(bf16* row, const float (&sums)[COUNT], int half, float factor) {
 #pragma unroll

@@ -1,94 +1,99 @@
-// How decode rows' contexts are dealt out. They are cut into tiles and laid end to end, and each block takes an equal
-// *share* of that line, however uneven the rows are. What a share finds for one row is a *part*, numbered share + row.
+// Decode's split-KV scheduler. The rows' contexts are divided into tiles and laid end to end, and each block takes an
+// equal *split* of that line, however uneven the rows are. What a split finds for one row is a *partial result*,
+// numbered split + row.
 //
-// Every warp works this out for itself from the positions, while earlier kernels still run.
+// Every warp works the schedule out for itself from the positions, while earlier kernels still run.
 //
-// With BY_ROW each row is a line of its own, so that its parts follow from its position alone, and all of its context
-// is read from the cache. Constants: TILE_TOKENS, BY_ROW.
+// With BY_ROW, for batch invariance, each row is a line of its own, so that its splits follow from its position alone,
+// and all of its context is read from the KV cache.
+// Constants: TILE_TOKENS, BY_ROW.
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/batch.cuh"
 #include "common/pdl.cuh"
 #include "common/tma.cuh"
 
-struct Parts {
-  bf16* values;       // [part, head, width], already divided by their total
-  float* log_totals;  // [part, head], base 2
-  int shares;         // of a line
-  int least_tiles;    // in a share
+struct SplitKvParams {
+  bf16* outputs;  // [partial, head, width], already normalised
+  float* lse;     // [partial, head]: the log-sum-exp of the scores, base 2
+  int splits;     // of each line
+  int min_tiles;  // in a split
 };
 
-INLINE int tiles_of(const Step& step, int row) {
-  return row < step.decodes ? (step.positions[row] + TILE_TOKENS) / TILE_TOKENS : 0;
+INLINE int tiles_of(const BatchParams& batch, int row) {
+  return row < batch.decodes ? (batch.positions[row] + TILE_TOKENS) / TILE_TOKENS : 0;
 }
 
-INLINE int tiles_before(const Step& step, int end_row) {
+INLINE int tiles_before(const BatchParams& batch, int end_row) {
   int tiles = 0;
 #pragma unroll 4
-  for (int row = lane_id(); row < end_row; row += 32) tiles += tiles_of(step, row);
+  for (int row = lane_id(); row < end_row; row += 32) tiles += tiles_of(batch, row);
   return __reduce_add_sync(ALL_LANES, tiles);
 }
 
-INLINE int share_tiles(const Parts& parts, int all_tiles) {
-  return max(ceil_div(all_tiles, parts.shares), parts.least_tiles);
+INLINE int split_tiles(const SplitKvParams& split_kv, int all_tiles) {
+  return max(ceil_div(all_tiles, split_kv.splits), split_kv.min_tiles);
 }
 
-// Walks through a share's tiles. The whole warp moves together.
-struct Cursor {
+// Walks through a split's tiles. The whole warp moves together.
+struct TileCursor {
   int tiles_left;
   int row, first_token;
   int position;
   int cached;       // the row's tokens from earlier steps; the others are this step's rows up to its own
-  int table, page;  // the row's first entry in the page tables, and the tile's page
+  int table, page;  // the row's first entry in the block tables, and the tile's page
 
-  INLINE Cursor(const Step& step, const Parts& parts, int share) {
+  INLINE TileCursor(const BatchParams& batch, const SplitKvParams& split_kv, int split) {
     if constexpr (BY_ROW) {
-      start_in_row(step, parts, share);
+      start_in_row(batch, split_kv, split);
     } else {
-      start_in_line(step, parts, share);
+      start_in_line(batch, split_kv, split);
     }
   }
 
-  INLINE int part_tiles() const { return min(tiles_left, (position - first_token) / TILE_TOKENS + 1); }
-  INLINE bool ends_part() const { return tiles_left == 1 || first_token + TILE_TOKENS > position; }
+  INLINE int partial_tiles() const { return min(tiles_left, (position - first_token) / TILE_TOKENS + 1); }
+  INLINE bool ends_partial() const { return tiles_left == 1 || first_token + TILE_TOKENS > position; }
 
   // The tile's tokens from `first_new` to before `end_new` are this step's.
   INLINE int first_new() const { return max(cached - first_token, 0); }
   INLINE int end_new() const { return min(position + 1 - first_token, TILE_TOKENS); }
 
-  INLINE void advance(const Step& step) {
+  INLINE void advance(const BatchParams& batch) {
     first_token += TILE_TOKENS;
     if (--tiles_left <= 0) return;
     if (first_token > position) {
       do ++row;
-      while (step.positions[row] < 0);
-      enter_row(step);
+      while (batch.positions[row] < 0);
+      enter_row(batch);
     }
-    find_page(step);
+    find_page(batch);
   }
 
  private:
-  INLINE void start_in_row(const Step& step, const Parts& parts, int share) {
-    row = share / parts.shares;
-    const int tiles = tiles_of(step, row), size = share_tiles(parts, tiles), skipped = share % parts.shares * size;
+  INLINE void start_in_row(const BatchParams& batch, const SplitKvParams& split_kv, int split) {
+    row = split / split_kv.splits;
+    const int tiles = tiles_of(batch, row);
+    const int size = split_tiles(split_kv, tiles);
+    const int skipped = split % split_kv.splits * size;
     tiles_left = min(size, tiles - skipped);
     if (tiles_left <= 0) return;
-    position = step.positions[row], cached = position + 1;
-    table = step.slots[row] * step.table_stride;
+    position = batch.positions[row], cached = position + 1;
+    table = batch.slots[row] * batch.table_stride;
     first_token = skipped * TILE_TOKENS;
-    find_page(step);
+    find_page(batch);
     pdl_wait();
   }
 
-  INLINE void start_in_line(const Step& step, const Parts& parts, int share) {
+  INLINE void start_in_line(const BatchParams& batch, const SplitKvParams& split_kv, int split) {
     // The slots arrive with the positions, which spares a trip to memory.
-    if (lane_id() < step.decodes) asm volatile("prefetch.global.L1 [%0];" ::"l"(step.slots + lane_id()));
-    const int all_tiles = tiles_before(step, step.decodes), size = share_tiles(parts, all_tiles);
-    int skipped = share * size;
+    if (lane_id() < batch.decodes) asm volatile("prefetch.global.L1 [%0];" ::"l"(batch.slots + lane_id()));
+    const int all_tiles = tiles_before(batch, batch.decodes);
+    const int size = split_tiles(split_kv, all_tiles);
+    int skipped = split * size;
     tiles_left = min(size, all_tiles - skipped);
     if (tiles_left <= 0) return;
     for (row = 0;; row += 32) {
-      const int own = tiles_of(step, row + lane_id());
+      const int own = tiles_of(batch, row + lane_id());
       int through = own;
 #pragma unroll
       for (int offset = 1; offset < 32; offset *= 2) {
@@ -102,20 +107,20 @@ struct Cursor {
         break;
       }
     }
-    enter_row(step);
+    enter_row(batch);
     first_token = skipped * TILE_TOKENS;
-    find_page(step);
+    find_page(batch);
   }
 
-  INLINE void find_page(const Step& step) { page = step.block_tables[table + first_token / PAGE_TOKENS]; }
+  INLINE void find_page(const BatchParams& batch) { page = batch.block_tables[table + first_token / PAGE_TOKENS]; }
 
-  INLINE void enter_row(const Step& step) {
-    const int slot = step.slots[row];
+  INLINE void enter_row(const BatchParams& batch) {
+    const int slot = batch.slots[row];
     first_token = 0;
-    cached = position = step.positions[row];
-    table = slot * step.table_stride;
+    cached = position = batch.positions[row];
+    table = slot * batch.table_stride;
     for (int earlier = row - 1; earlier >= 0 && cached > 0; --earlier, --cached) {
-      if (step.slots[earlier] != slot || step.positions[earlier] != cached - 1) break;
+      if (batch.slots[earlier] != slot || batch.positions[earlier] != cached - 1) break;
     }
   }
 };
@@ -127,35 +132,36 @@ INLINE void copy_eight(u32 to, const u8* from, int real) {
 #pragma unroll
   for (int at = 0; at < plane_bytes(COLUMNS, 8) / (FP8 ? 2 : 1); at += 512) {
     const int token = FP8 ? lane_id() / 4 : at % ATOM_BYTES / 128 + lane_id() / 8;
-    copy_async(to + own + at, from + own + at, token < real);
+    cp_async(to + own + at, from + own + at, token < real);
   }
 }
 
-// On Hopper the copy engine loads a share's tiles, and these tell when each has landed.
+// On Hopper TMA loads a split's tiles, and these mbarriers tell when each has landed.
 template <int STAGES>
-struct Landings {
+struct TileBarriers {
   u64 barriers[STAGES];
 
-  INLINE Barrier of(u32 tile) const { return {shared_address(&barriers[tile % STAGES])}; }
+  INLINE Mbarrier of(u32 tile) const { return {shared_address(&barriers[tile % STAGES])}; }
   INLINE void wait(u32 tile) const { of(tile).wait(tile / STAGES % 2); }
 
   INLINE void init() const {
     for (int stage = 0; stage < STAGES; ++stage) of(stage).init(1);
-    publish_barriers();
+    fence_mbarrier_init();
   }
 };
 
-// Writes a warp's sums, which are some columns from `first_column` on, for `heads` heads from `first_head` on.
+// Writes a warp's partial result and its LSE: some columns from `first_column` on, of `heads` heads from `first_head`
+// on.
 template <int HEADS, int WIDTH, int HALVES, int COUNT>
-INLINE void store_part(const Parts& parts, int part, int first_head, int heads, int first_column,
-                       const Softmax<HALVES>& softmax, const float (&sums)[COUNT]) {
+INLINE void store_partial(const SplitKvParams& split_kv, int partial, int first_head, int heads, int first_column,
+                          const OnlineSoftmax<HALVES>& softmax, const float (&sums)[COUNT]) {
 #pragma unroll
   for (int half = 0; half < HALVES; ++half) {
-    const float total = warp_sum<4>(softmax.total[half]);
+    const float row_sum = warp_sum<4>(softmax.row_sum[half]);
     const int head = 8 * half + lane_id() / 4;
     if (head >= heads) continue;
-    const i64 at = i64(part) * HEADS + first_head + head;
-    store_sums(parts.values + at * WIDTH + first_column, sums, half, __fdividef(1.0f, total));
-    if (first_column == 0 && lane_id() % 4 == 0) parts.log_totals[at] = softmax.peak[half] + __log2f(total);
+    const i64 at = i64(partial) * HEADS + first_head + head;
+    store_sums(split_kv.outputs + at * WIDTH + first_column, sums, half, __fdividef(1.0f, row_sum));
+    if (first_column == 0 && lane_id() % 4 == 0) split_kv.lse[at] = softmax.row_max[half] + __log2f(row_sum);
   }
 }

@@ -1,16 +1,19 @@
-// Gives every rank the logits of the whole vocabulary, from each rank's `share` of it; the last share may be shorter.
-// With SENDS the shares travel through the inboxes, and the whole grid must be resident. Without, NCCL has already
-// put them all in `parts`, rank after rank. Constants: RANKS, SENDS, SHARES_CARD.
+// The all-gather of the logits: every rank gets the whole vocabulary's, from each rank's `share` of it; the last share
+// may be shorter. With SENDS the shares travel through the inboxes, and the whole grid must be resident. Without, NCCL
+// has already put them all in `parts`, rank after rank.
+// Constants: RANKS, SENDS, SHARES_CARD.
 #include "common/pdl.cuh"
 #include "comm/inbox.cuh"
 
 // A part is `rows` rows of `share` logits, each padded to a multiple of four.
 extern "C" __global__ void all_gather_logits(const uint4* parts, int rows, int share, float* out, int out_stride,
-                                         int vocabulary, const __grid_constant__ PeerBuffers peers) {
+                                             int vocabulary, const __grid_constant__ PeerBuffers peers) {
   if (!SHARES_CARD) pdl_launch_dependents();
   pdl_wait();
-  const int row_places = ceil_div(share, 4), part_places = rows * row_places;
-  const int start = blockIdx.x * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;
+  const int row_places = ceil_div(share, 4);
+  const int part_places = rows * row_places;
+  const int start = blockIdx.x * blockDim.x + threadIdx.x;
+  const int step = gridDim.x * blockDim.x;
   if constexpr (SENDS) {
     for (int i = start; i < RANKS * part_places; i += step) {
       peers.send((peers.rank + 1 + i / part_places) % RANKS, peers.rank * part_places + i % part_places,
@@ -24,7 +27,9 @@ extern "C" __global__ void all_gather_logits(const uint4* parts, int rows, int s
     } else {
       quad[0] = parts[i];
     }
-    const int row = i % part_places / row_places, column = i % row_places * 4, token = i / part_places * share + column;
+    const int row = i % part_places / row_places;
+    const int column = i % row_places * 4;
+    const int token = i / part_places * share + column;
     const u32 words[] = {quad[0].x, quad[0].y, quad[0].z, quad[0].w};
 #pragma unroll
     for (int j = 0; j < 4; ++j) {

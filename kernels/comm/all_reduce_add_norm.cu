@@ -1,8 +1,10 @@
-// Add and norm, as in `norm/add_norm.cu`, of the sum over all ranks. Each rank's terms are added up and rounded to
-// bf16, and the ranks' rows are added in rank order and rounded again, so all ranks get the same bits at every size.
+// An all-reduce over peer memory, fused with the residual add and RMSNorm of `norm/add_norm.cu`. Each rank's terms are
+// added up and rounded to bf16, and the ranks' rows are added in rank order and rounded again, so all ranks get the
+// same bits at every size.
 //
-// With few tokens every rank sends its rows to all, which takes one hop. With many (TWO_SHOT), rank `token % RANKS`
-// sums a token and sends the result to all, which takes two hops and the fewest bytes; the whole grid must be resident.
+// One-shot, for few tokens: every rank sends its rows to all, which takes one hop. TWO_SHOT, for many: rank `token %
+// RANKS` sums a token and sends the result to all, which takes two hops and the fewest bytes; the whole grid must be
+// resident.
 // Constants: WIDTH, THREADS, TERMS, RANKS, TWO_SHOT, SHARES_CARD.
 #include "comm/inbox.cuh"
 #include "norm/row.cuh"
@@ -13,7 +15,7 @@ using Row = uint4[CHUNKS];
 
 INLINE int place(int row, int chunk) { return column(chunk) < WIDTH ? row * ROW_PLACES + column(chunk) / 8 : -1; }
 
-// In the order given.
+// Adds chunks in f32, in the order given, and rounds the sum to bf16.
 template <int COUNT>
 INLINE uint4 sum(const uint4* terms) {
   float sums[8] = {};
@@ -22,7 +24,7 @@ INLINE uint4 sum(const uint4* terms) {
   return pack(sums);
 }
 
-INLINE void sum_terms(const Rows& terms, const int* places, int token, Row& sums) {
+INLINE void sum_terms(const StridedRows& terms, const int* places, int token, Row& sums) {
   int rows[TERMS];
   find_terms(places, token, rows);
   uint4 added[CHUNKS][TERMS];
@@ -39,7 +41,7 @@ INLINE void send_row(const PeerBuffers& peers, int to, int row, const Row& value
   }
 }
 
-// Of the inbox's RANKS rows from `first` on.
+// Receives and adds the inbox's RANKS rows from `first` on.
 INLINE void sum_ranks(const PeerBuffers& peers, int first, Row& sums) {
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
@@ -51,9 +53,9 @@ INLINE void sum_ranks(const PeerBuffers& peers, int first, Row& sums) {
 
 // Takes `count` tokens from `first_token` on.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    all_reduce_add_norm(Rows terms, const int* places, float scale, Rows residual, int starts_residual, const float* weight,
-                    float epsilon, Rows out, Fp8Rows fp8, const __grid_constant__ PeerBuffers peers, int first_token,
-                    int count) {
+    all_reduce_add_norm(StridedRows terms, const int* places, float scale, StridedRows residual, int starts_residual,
+                        const float* weight, float epsilon, StridedRows out, Fp8RowsParams fp8,
+                        const __grid_constant__ PeerBuffers peers, int first_token, int count) {
   __shared__ float warp_squares[THREADS / 32];
   // Kernels that started early would hold the SMs that the awaited rank needs.
   if (!SHARES_CARD) pdl_launch_dependents();
@@ -70,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
   };
   const auto finish = [&](int index) {
-    float values[CHUNKS][8], squares = 0.0f;
+    float values[CHUNKS][8];
+    float squares = 0.0f;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       unpack(old[chunk], values[chunk]);

@@ -1,6 +1,7 @@
-// How ranks hand each other data: a sender stores into the receiver's inbox, and the receiver polls its own memory.
+// How ranks hand each other data over peer memory, Lamport-style: a sender stores into the receiver's inbox, and the
+// receiver polls its own memory.
 //
-// A word that holds EMPTY has not arrived, so there is no flag, no fence and no counter for a graph to keep. The
+// A word that holds EMPTY has not arrived, so there is no flag, no fence and no counter for a CUDA graph to keep. The
 // receiver empties what it takes. Consecutive kernels use different inboxes, and each hears from every rank, so an
 // inbox is never written while a slower rank still reads it.
 #pragma once
@@ -13,11 +14,11 @@ constexpr u32 OTHER_NAN = 0x7fff7fff;
 struct PeerBuffers {
   uint4* inboxes[MAX_RANKS];
   u32* gave_up;  // set by the first wait that runs out, after which this rank never waits again
-  u32* report;   // the same, for the host
+  u32* report;   // set with `gave_up`, in memory that the host reads
   i64 patience;  // in clocks
   i64 rank;
 
-  // Places count 16 bytes.
+  // Stores into rank `to`'s inbox. Places count 16 bytes.
   INLINE void send(int to, int place, uint4 v) const {
     const auto sendable = [](u32 word) { return word == EMPTY ? OTHER_NAN : word; };
     store(inboxes[to] + place, {sendable(v.x), sendable(v.y), sendable(v.z), sendable(v.w)});
@@ -42,7 +43,7 @@ struct PeerBuffers {
   }
 
  private:
-  // It does not trap, so that the host can say what happened, and at start-up turn to NCCL.
+  // Whether to stop waiting. It does not trap, so that the host can say what happened, and at start-up turn to NCCL.
   INLINE bool is_hopeless(i64 waited) const {
     constexpr i64 ORDINARY_WAIT = 1 << 16;
     if (waited < ORDINARY_WAIT) return false;

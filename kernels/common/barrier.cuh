@@ -1,4 +1,4 @@
-// Hopper's barriers in shared memory, the ring of stages that they guard, and barriers among warps and blocks.
+// Hopper's mbarriers, the producer-consumer pipeline that they guard, named barriers, and cluster barriers.
 #pragma once
 #include "common/memory.cuh"
 
@@ -6,27 +6,27 @@
 constexpr i64 WAIT_LIMIT_CLOCKS = 1ll << 33;
 
 // Fails the kernel by a store to the null address. With a `trap` in two of its roles, the assembler holds both to the
-// registers that the kernel starts with, whatever `grow_registers` asks for.
+// registers that the kernel starts with, whatever `warpgroup_reg_alloc` asks for.
 INLINE void fault() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(0ull)); }
 
-INLINE int rank_in_cluster() {
+INLINE int block_rank_in_cluster() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 
-// Where a shared address lies in another block of the cluster.
-INLINE u32 address_in_block(u32 address, int rank) {
+// Where a shared address lies in another block of the cluster (distributed shared memory).
+INLINE u32 map_shared_rank(u32 address, int rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
 
 // A phase ends when its arrivals, and the bytes that they announced, are all in. Phases alternate 0, 1, 0.
-struct Barrier {
+struct Mbarrier {
   u32 address;  // of eight bytes of shared memory
 
-  // Follow with `publish_barriers` and a barrier of the block or cluster.
+  // Follow with `fence_mbarrier_init` and a barrier of the block or cluster.
   INLINE void init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
@@ -34,29 +34,29 @@ struct Barrier {
   INLINE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
   INLINE void arrive_in_block(int rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address, rank)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_shared_rank(address, rank)) : "memory");
   }
 
-  INLINE void arrive_expecting(u32 bytes) const {
+  INLINE void arrive_expect_tx(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
-  // Arrives when this thread's `copy_async`s so far have landed.
-  INLINE void arrive_after_copies() const {
+  // Arrives when this thread's `cp_async`s so far have landed.
+  INLINE void cp_async_arrive() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
-  // Until `phase` has ended. A new barrier counts phase 1 as ended.
+  // Waits until `phase` has ended. A new barrier counts phase 1 as ended.
   INLINE void wait(u32 phase) const {
-    if (has_ended(phase)) return;
+    if (try_wait(phase)) return;
     const i64 start = clock64();
-    while (!has_ended(phase)) {
+    while (!try_wait(phase)) {
       if (clock64() - start > WAIT_LIMIT_CLOCKS) fault();
     }
   }
 
-  // Never waits.
-  INLINE bool is_over(u32 phase) const {
+  // Whether `phase` has ended. It never waits.
+  INLINE bool test_wait(u32 phase) const {
     u32 over;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(over)
@@ -66,8 +66,8 @@ struct Barrier {
   }
 
  private:
-  // May wait a little.
-  INLINE bool has_ended(u32 phase) const {
+  // Whether `phase` has ended, after a short wait at most.
+  INLINE bool try_wait(u32 phase) const {
     u32 ended;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(ended)
@@ -78,17 +78,17 @@ struct Barrier {
 };
 
 // Stores in another block of the cluster, where it counts as eight bytes towards that block's barrier.
-INLINE void send_to_block(int rank, u32 address, float2 value, Barrier full) {
+INLINE void st_async_to_block(int rank, u32 address, float2 value, Mbarrier full) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
-                   address_in_block(address, rank)),
-               "f"(value.x), "f"(value.y), "r"(address_in_block(full.address, rank))
+                   map_shared_rank(address, rank)),
+               "f"(value.x), "f"(value.y), "r"(map_shared_rank(full.address, rank))
                : "memory");
 }
 
-INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// One thread's place in a ring of stages. Loaders call `wait_until_empty` and fill `full()`; readers call
-// `wait_until_full` and arrive on `empty()`. Both then `advance`.
+// One thread's place in a pipeline's ring of stages. Producers call `wait_until_empty` and fill `full()`; consumers
+// call `wait_until_full` and arrive on `empty()`. Both then `advance`.
 template <int STAGES>
 struct Ring {
   static constexpr int BYTES = 16 * STAGES;
@@ -99,14 +99,14 @@ struct Ring {
 
   INLINE void init(int loader_arrivals, int reader_arrivals) const {
     for (int i = 0; i < STAGES; ++i) {
-      Barrier{barriers + 16 * i}.init(loader_arrivals);
-      Barrier{barriers + 16 * i + 8}.init(reader_arrivals);
+      Mbarrier{barriers + 16 * i}.init(loader_arrivals);
+      Mbarrier{barriers + 16 * i + 8}.init(reader_arrivals);
     }
   }
 
-  INLINE Barrier full() const { return {barriers + 16 * stage}; }
-  INLINE Barrier empty() const { return {barriers + 16 * stage + 8}; }
-  INLINE bool is_full() const { return full().is_over(phase); }
+  INLINE Mbarrier full() const { return {barriers + 16 * stage}; }
+  INLINE Mbarrier empty() const { return {barriers + 16 * stage + 8}; }
+  INLINE bool is_full() const { return full().test_wait(phase); }
   INLINE void wait_until_full() const { full().wait(phase); }
   INLINE void wait_until_empty() const { empty().wait(phase ^ 1); }
 
@@ -115,17 +115,18 @@ struct Ring {
   }
 };
 
-// Numbered barriers among `THREADS` threads, in whole warps. Number 0 belongs to `__syncthreads`.
+// A named barrier among `THREADS` threads, in whole warps. Number 0 belongs to `__syncthreads`.
 template <int THREADS>
-INLINE void sync_threads(int number) {
+INLINE void named_barrier_sync(int number) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
 }
 
-// Counts towards a `sync_threads` without waiting for it.
+// Counts towards a `named_barrier_sync` without waiting for it.
 template <int THREADS>
-INLINE void signal_threads(int number) {
+INLINE void named_barrier_arrive(int number) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
 }
 
-// Among all of a cluster's threads that have not ended. It has no fence, so it orders nothing but `publish_barriers`.
-INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+// A barrier among all of a cluster's threads that have not ended. It is relaxed, so it orders nothing but
+// `fence_mbarrier_init`.
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }

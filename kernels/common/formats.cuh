@@ -10,8 +10,8 @@ constexpr int BF16 = 2;
 constexpr int SCALE_BLOCK = 128;
 constexpr float FP8_MAX = 448.0f;
 
-// The scale of 128 activations whose largest magnitude is `peak`.
-INLINE float activation_scale(float peak) { return fmaxf(peak, 1e-4f) / FP8_MAX; }
+// The scale of 128 activations whose largest magnitude is `amax`.
+INLINE float activation_scale(float amax) { return fmaxf(amax, 1e-4f) / FP8_MAX; }
 
 // Two E4M3 bytes (`HALF` 0 is the word's lower two) moved into place as bf16, where they read as their values times
 // 2^-120, exactly and on any card.

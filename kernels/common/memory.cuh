@@ -4,7 +4,7 @@
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Loads that stay on their side of `pdl_wait`. The assembler would sink a `.nc` load to its first use.
+// A load that stays on its side of `pdl_wait`. The assembler would sink a `.nc` load to its first use.
 INLINE uint4 load_streaming(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -13,7 +13,7 @@ INLINE uint4 load_streaming(const void* from) {
   return v;
 }
 
-// Without a branch, so that many of these are in flight together.
+// A predicated load: with no branch, many of these are in flight together.
 INLINE uint4 load_or_zero(const void* from, bool real) {
   uint4 v = {0, 0, 0, 0};
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
@@ -30,15 +30,15 @@ INLINE float load_constant(const float* from) {
 
 // Copies 16 bytes to shared memory, or writes zeros there. It takes no cache hint: with one, NVRTC 13.0 can emit an
 // illegal instruction.
-INLINE void copy_async(u32 to, const void* from, bool real = true) {
+INLINE void cp_async(u32 to, const void* from, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
 
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until at most `PENDING` of this thread's committed groups are unfinished.
+// Waits until at most `PENDING` of this thread's committed groups are unfinished.
 template <int PENDING>
-INLINE void wait_for_copies() {
+INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 

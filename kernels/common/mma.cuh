@@ -1,5 +1,5 @@
-// Warp-level tensor-core products. With g = lane / 4 and t = lane % 4, a 16x8 result holds (row g, columns 2t and
-// 2t + 1) in c[0] and c[1], and the same columns of row g + 8 in c[2] and c[3].
+// Warp-level MMA (`mma.sync`) and `ldmatrix`. With g = lane / 4 and t = lane % 4, a 16x8 result holds (row g, columns
+// 2t and 2t + 1) in c[0] and c[1], and the same columns of row g + 8 in c[2] and c[3].
 #pragma once
 #include "common/types.cuh"
 
@@ -12,15 +12,15 @@ INLINE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Four 8x8 matrices of 16-bit values; lanes 8i to 8i + 7 give the shared addresses of matrix i's rows.
-INLINE void load_matrices(u32 (&r)[4], u32 address) {
+// Loads four 8x8 matrices of 16-bit values; lanes 8i to 8i + 7 give the shared addresses of matrix i's rows.
+INLINE void ldmatrix(u32 (&r)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(address)
                : "memory");
 }
 
-INLINE void load_matrices_transposed(u32 (&r)[4], u32 address) {
+INLINE void ldmatrix_trans(u32 (&r)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(address)

@@ -1,8 +1,8 @@
-// Programmatic dependent launch: a kernel starts while earlier ones still run, and loads weights as it waits.
+// PDL (programmatic dependent launch): a kernel starts while earlier ones still run, and loads weights as it waits.
 //
-// Before `pdl_wait`, a thread may read only what no running kernel writes, and may write no global memory.
-// Some thread of every kernel must wait, since the next kernel waits for this one alone. An earlier kernel's output
-// is never read through `const __restrict__` or `__ldg`: the compiler may move such a load above the wait.
+// Before `pdl_wait`, a thread may read only what no running kernel writes, and may write no global memory. Some thread
+// of every kernel must wait, since the next kernel waits for this one alone. An earlier kernel's output is never read
+// through `const __restrict__` or `__ldg`: the compiler may move such a load above the wait.
 #pragma once
 #include "common/types.cuh"
 

@@ -1,4 +1,4 @@
-// Sums and maxima over lanes, in a fixed order.
+// Warp and block reductions, in a fixed order.
 #pragma once
 #include "common/types.cuh"
 
@@ -9,7 +9,7 @@ INLINE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that every lane has the same value.
 INLINE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
-// Over each aligned run of `LANES` lanes.
+// The sum over each aligned run of `LANES` lanes.
 template <int LANES = 32>
 INLINE float warp_sum(float value) {
 #pragma unroll

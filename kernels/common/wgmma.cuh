@@ -1,10 +1,10 @@
-// Hopper's asynchronous tensor-core products: a warpgroup (four aligned warps) computes d (64 x N) += a * b.
+// WGMMA, Hopper's asynchronous MMA: a warpgroup (four aligned warps) computes d (64 x N) += a * b.
 //
-// Operands in shared memory are tiles of 128-byte rows, swizzled as `swizzled` says and aligned to 1024 bytes.
-// Warp w's lane l holds row 16w + l / 4 of d: columns 8i + 2(l % 4) and the next in d[4i] and d[4i + 1], and the same
-// columns of the row eight below in d[4i + 2] and d[4i + 3]. N follows from the size of `d`: 8, or a multiple of 16.
+// Operands in shared memory are tiles of 128-byte rows, swizzled as `swizzled` says and aligned to 1024 bytes. Warp w's
+// lane l holds row 16w + l / 4 of d: columns 8i + 2(l % 4) and the next in d[4i] and d[4i + 1], and the same columns of
+// the row eight below in d[4i + 2] and d[4i + 3]. N follows from the size of `d`: 8, or a multiple of 16.
 //
-// A batch is `begin_products`, some products, `commit_products`; then `wait_for_products` and `pin` before d is read.
+// A group is `wgmma_fence`, some WGMMAs and `wgmma_commit`; `wgmma_wait` and `fence_operands` come before d is read.
 #pragma once
 #include "common/types.cuh"
 
@@ -13,40 +13,44 @@ constexpr int WARPGROUP = 128;
 // Where a tile holds the 16-byte `chunk` of `row`.
 INLINE u32 swizzled(int row, int chunk) { return 128 * row + 16 * (chunk ^ (row % 8)); }
 
-// An operand whose rows run along k. The next product along k starts 32 bytes on.
-INLINE u64 k_major(u32 address) { return u64(0x40000040) << 32 | (address & 0x3ffff) >> 4; }
+// The descriptor of an operand whose rows run along k. The next WGMMA along k starts 32 bytes on.
+INLINE u64 k_major_descriptor(u32 address) { return u64(0x40000040) << 32 | (address & 0x3ffff) >> 4; }
 
-// A bf16 `b` with a row for each k, such as attention's values: tiles of 64 columns, `tile_bytes` apart. The next
-// product along k starts 16 rows on.
-INLINE u64 n_major(u32 address, u32 tile_bytes) { return k_major(address) | tile_bytes >> 4 << 16; }
+// The descriptor of a bf16 `b` with a row for each k, such as attention's V: tiles of 64 columns, `tile_bytes` apart.
+// The next WGMMA along k starts 16 rows on.
+INLINE u64 n_major_descriptor(u32 address, u32 tile_bytes) {
+  return k_major_descriptor(address) | tile_bytes >> 4 << 16;
+}
 
-// The same operand, `bytes` further on.
-INLINE u64 advanced(u64 operand, u32 bytes) { return operand & 0xffffffff00000000 | u32(operand) + bytes / 16; }
+// Moves a descriptor's address on by `bytes`.
+INLINE u64 advance_descriptor(u64 operand, u32 bytes) {
+  return operand & 0xffffffff00000000 | u32(operand) + bytes / 16;
+}
 
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Until at most `PENDING` of the warp's batches are unfinished.
+// Waits until at most `PENDING` of the warp's WGMMA groups are unfinished.
 template <int PENDING>
-INLINE void wait_for_products() {
+INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving any use of these registers across this point.
 template <int COUNT>
-INLINE void pin(float (&d)[COUNT]) {
+INLINE void fence_operands(float (&d)[COUNT]) {
 #pragma unroll
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");
 }
 
 // A whole warpgroup gives registers up, or takes them. Each role must be a branch of one if/else.
 template <int REGISTERS>
-INLINE void shrink_registers() {
+INLINE void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 template <int REGISTERS>
-INLINE void grow_registers() {
+INLINE void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 

@@ -1,4 +1,4 @@
-// The rows of a dense product: every token, in order. `gemm/grouped_tokens.cuh` is its twin for experts.
+// The rows of a dense GEMM: every token, in order. `gemm/grouped_tokens.cuh` is its twin for experts.
 #pragma once
 #include "gemm/operands.cuh"
 

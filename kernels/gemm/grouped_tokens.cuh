@@ -1,7 +1,8 @@
-// The rows of an expert product: pairs, as `moe/sort_by_expert.cu` sorted them. All of it is an earlier kernel's output.
+// The rows of a grouped GEMM: (token, expert) pairs, as `moe/sort.cuh` sorted them. All of it is an earlier kernel's
+// output.
 // Constant: EXPERTS_PER_TOKEN.
 //
-// The gate and up product gathers each row's token, and weighs its result. The down product is linear, so it needs to
+// The gate-up GEMM gathers each row's token, and applies its routing weight. The down GEMM is linear, so it needs to
 // know only each tile's expert.
 #pragma once
 #include "gemm/operands.cuh"

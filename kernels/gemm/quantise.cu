@@ -1,4 +1,5 @@
-// Rounds bf16 rows to E4M3 [tokens, width], with f32 scales [width / 128, scale_stride]. Sixteen lanes share a scale.
+// Per-token-group (1 x 128) FP8 quantisation: bf16 rows to E4M3 [tokens, width], with f32 scales [width / 128,
+// scale_stride]. Sixteen lanes share a scale.
 #include "common/formats.cuh"
 #include "common/pdl.cuh"
 #include "common/warp.cuh"
@@ -6,14 +7,15 @@
 extern "C" __global__ void quantise(const bf16* rows, int stride, int width, e4m3* values, float* scales,
                                     int scale_stride) {
   pdl_launch_dependents();
-  const int token = blockIdx.x, column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
+  const int token = blockIdx.x;
+  const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
   pdl_wait();
   float v[8] = {};
   if (column < width) unpack(*reinterpret_cast<const uint4*>(rows + i64(token) * stride + column), v);
-  float peak = 0.0f;
+  float amax = 0.0f;
 #pragma unroll
-  for (float value : v) peak = fmaxf(peak, fabsf(value));
-  const float scale = activation_scale(warp_max<SCALE_BLOCK / 8>(peak));
+  for (float value : v) amax = fmaxf(amax, fabsf(value));
+  const float scale = activation_scale(warp_max<SCALE_BLOCK / 8>(amax));
   if (column >= width) return;
 #pragma unroll
   for (float& value : v) value /= scale;

@@ -1,13 +1,15 @@
-// Sorts pairs by expert into tiles; `ExpertTiles` in Rust describes the result. Constants: MATRICES, THREADS.
+// Sorts (token, expert) pairs by expert, and pads each expert's to whole tiles, as vLLM's `moe_align_block_size` does.
+// `ExpertTiles` in Rust describes the result.
+// Constants: MATRICES (this rank's experts, shared ones included), THREADS.
 //
-// Each block counts all the pairs, which spares a barrier between blocks, and then places its own share of them.
-// The order within an expert may vary from run to run, but no row's result depends on it.
+// Each block counts all the pairs, which spares a barrier between blocks, and then places its own share of them. The
+// order within an expert may vary from run to run, but no row's result depends on it.
 #pragma once
 #include "common/warp.cuh"
 
 static_assert(MATRICES <= THREADS, "a thread takes an expert");
 
-struct ExpertTiles {
+struct ExpertTilesParams {
   int* tile_count;
   int2* tiles;
   int *pairs, *places;
@@ -15,7 +17,7 @@ struct ExpertTiles {
 };
 
 // The sum of `value` over the threads before this one, and over them all.
-INLINE int2 running_sum(int value) {
+INLINE int2 block_prefix_sum(int value) {
   __shared__ int warp_totals[THREADS / 32];
   int through = value;
 #pragma unroll
@@ -40,10 +42,11 @@ INLINE void count_pairs(const int* experts, int begin, int end, int* counts) {
 
 // `find_experts()` gives each pair's expert, once the whole block can read them.
 template <typename FindExperts>
-INLINE void sort_pairs(const ExpertTiles& groups, int pair_count, FindExperts find_experts) {
+INLINE void sort_pairs(const ExpertTilesParams& sorted, int pair_count, FindExperts find_experts) {
   __shared__ int before[MATRICES], onward[MATRICES], next_row[MATRICES];
-  const auto [tile_count, tiles, pairs, places, tile_tokens, max_tiles] = groups;
-  const int expert = threadIdx.x, share = ceil_div(pair_count, gridDim.x);
+  const auto [tile_count, tiles, pairs, places, tile_tokens, max_tiles] = sorted;
+  const int expert = threadIdx.x;
+  const int share = ceil_div(pair_count, gridDim.x);
   const int begin = min(blockIdx.x * share, pair_count), end = min(begin + share, pair_count);
   if (expert < MATRICES) before[expert] = onward[expert] = 0;
   __syncthreads();
@@ -52,8 +55,9 @@ INLINE void sort_pairs(const ExpertTiles& groups, int pair_count, FindExperts fi
   count_pairs(experts, begin, pair_count, onward);
   __syncthreads();
 
-  const int rows = expert < MATRICES ? before[expert] + onward[expert] : 0, own_tiles = ceil_div(rows, tile_tokens);
-  const auto [first_tile, all_tiles] = running_sum(own_tiles);
+  const int rows = expert < MATRICES ? before[expert] + onward[expert] : 0;
+  const int own_tiles = ceil_div(rows, tile_tokens);
+  const auto [first_tile, all_tiles] = block_prefix_sum(own_tiles);
   if (expert < MATRICES) next_row[expert] = first_tile * tile_tokens + before[expert];
   if (expert % gridDim.x == blockIdx.x) {
     for (int i = 0; i < own_tiles; ++i) tiles[first_tile + i] = {expert, min(rows - i * tile_tokens, tile_tokens)};

@@ -1,4 +1,5 @@
-// One warp chooses one token's experts from its router logits, in f32 throughout. Ties go to the lower id.
+// Top-k routing, by softmax or by DeepSeek's grouped sigmoid with a bias. One warp selects one token's experts from its
+// router logits, in f32 throughout. Ties go to the lower id.
 // Constants: EXPERTS, TOP_K, LOCAL_EXPERTS, SHARED, SIGMOID, GROUPS, KEPT_GROUPS, NORMALISE.
 #pragma once
 #include "common/warp.cuh"
@@ -6,7 +7,7 @@
 constexpr int EXPERTS_PER_TOKEN = TOP_K + SHARED;
 static_assert(EXPERTS_PER_TOKEN <= 32 && GROUPS <= 32 && EXPERTS % GROUPS == 0);
 
-struct Router {
+struct RouterParams {
   const float* logits;
   const float* bias;
   const int* positions;
@@ -22,17 +23,18 @@ constexpr int lanes_a_group(int lanes = 32) { return lanes * GROUPS <= 32 ? lane
 constexpr int GROUP_LANES = lanes_a_group();
 constexpr int GROUP_SIZE = EXPERTS / GROUPS;
 constexpr int LANE_EXPERTS = ceil_div(GROUP_SIZE, GROUP_LANES);
-constexpr u32 OUT_OF_THE_RUNNING = 0;
+constexpr u32 EXCLUDED = 0;
 
-// Split in two so that the constants can be read before the logits are ready.
-struct Chooser {
+// The constructor reads only the bias and the position, so it can run before the logits are ready.
+struct TopK {
   int first, count;  // this lane's experts
   float bias[LANE_EXPERTS];
   float scores[LANE_EXPERTS];
   int position;
 
-  INLINE Chooser(const Router& router, int token) {
-    const int group = lane_id() / GROUP_LANES, offset = lane_id() % GROUP_LANES * LANE_EXPERTS;
+  INLINE TopK(const RouterParams& router, int token) {
+    const int group = lane_id() / GROUP_LANES;
+    const int offset = lane_id() % GROUP_LANES * LANE_EXPERTS;
     first = group * GROUP_SIZE + offset;
     count = group < GROUPS ? GROUP_SIZE - offset : 0;
     position = router.positions[token];
@@ -41,7 +43,7 @@ struct Chooser {
   }
 
   // Lane k gets the model's id of the token's k-th best expert.
-  INLINE int choose(const float* logits) {
+  INLINE int select(const float* logits) {
     u32 keys[LANE_EXPERTS];
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) scores[i] = __ldcg(logits + min(first + i, EXPERTS - 1));
@@ -49,25 +51,26 @@ struct Chooser {
     for (int i = 0; i < LANE_EXPERTS; ++i) {
       scores[i] = score(scores[i]);
       // A NaN stays in the running, so that ids are always in range; it spoils the weights instead.
-      keys[i] = i < count ? max(ordered_key(scores[i] + bias[i]), 1u) : OUT_OF_THE_RUNNING;
+      keys[i] = i < count ? max(ordered_key(scores[i] + bias[i]), 1u) : EXCLUDED;
     }
     if (KEPT_GROUPS < GROUPS && !in_kept_group(keys)) {
 #pragma unroll
-      for (int i = 0; i < LANE_EXPERTS; ++i) keys[i] = OUT_OF_THE_RUNNING;
+      for (int i = 0; i < LANE_EXPERTS; ++i) keys[i] = EXCLUDED;
     }
     return take_best(keys);
   }
 
-  // From what `choose` gave, this lane's slot's group of the rank's matrices, or -1.
-  INLINE int group(const Router& router, int expert) const {
-    const int held = expert - router.first_local_expert;
+  // For the `expert` that `select` gave this lane: its index in this rank's weights, or -1 for another rank's or for
+  // padding. Lanes from TOP_K on get the shared experts.
+  INLINE int local_index(const RouterParams& router, int expert) const {
+    const int local = expert - router.first_local_expert;
     if (position < 0) return -1;
     if (lane_id() >= TOP_K) return LOCAL_EXPERTS + lane_id() - TOP_K;
-    return held >= 0 && held < LOCAL_EXPERTS ? held : -1;
+    return local >= 0 && local < LOCAL_EXPERTS ? local : -1;
   }
 
-  // Likewise its weight.
-  INLINE float weight(const Router& router, int expert) const {
+  // The routing weight of the `expert` that `select` gave this lane. A shared expert's is one.
+  INLINE float weight(const RouterParams& router, int expert) const {
     const bool routed = lane_id() < TOP_K;
     const int owner = expert / GROUP_SIZE * GROUP_LANES + expert % GROUP_SIZE / LANE_EXPERTS;
     float weight = 0.0f;
@@ -86,13 +89,14 @@ struct Chooser {
   // A Newton step rounds as a division would, without the branches that would make a lane's scores wait for each other.
   static INLINE float score(float logit) {
     if (!SIGMOID) return logit;
-    const float divisor = 1.0f + expf(logit < -80.0f ? 80.0f : -logit), guess = __fdividef(1.0f, divisor);
+    const float divisor = 1.0f + expf(logit < -80.0f ? 80.0f : -logit);
+    const float guess = __fdividef(1.0f, divisor);
     return fmaf(guess, fmaf(-divisor, guess, 1.0f), guess);
   }
 
   // A group's score is the sum of its two best.
   static INLINE bool in_kept_group(const u32 (&keys)[LANE_EXPERTS]) {
-    u32 best = OUT_OF_THE_RUNNING, second = OUT_OF_THE_RUNNING;
+    u32 best = EXCLUDED, second = EXCLUDED;
 #pragma unroll
     for (u32 key : keys) {
       second = max(second, min(best, key));
@@ -142,7 +146,7 @@ struct Chooser {
       if ((tied & -tied) == 1u << lane_id()) {
 #pragma unroll
         for (int i = 0; i + 1 < LANE_EXPERTS; ++i) keys[i] = keys[i + 1], ids[i] = ids[i + 1];
-        keys[LANE_EXPERTS - 1] = OUT_OF_THE_RUNNING;
+        keys[LANE_EXPERTS - 1] = EXCLUDED;
       }
     }
     return chosen;

@@ -1,11 +1,12 @@
-// Add and norm, a block for each token: residual += scale x (the sum of the token's terms), and then
-// out = rms_norm(residual) x weight, in bf16 and, where `fp8` is given, in E4M3 too.
-// With no residual it is the plain norm of the terms' sum. Constants: WIDTH, THREADS, TERMS.
+// Fused residual add and RMSNorm, a block for each token: residual += scale x (the sum of the token's terms), and then
+// out = rms_norm(residual) x weight, in bf16 and, where `fp8` is given, quantised to E4M3 too. A token's terms are its
+// experts' outputs, or one row. With no residual it is the plain RMSNorm of their sum.
+// Constants: WIDTH, THREADS, TERMS.
 #include "norm/row.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    add_norm(Rows terms, const int* places, float scale, Rows residual, int starts_residual, const float* weight,
-             float epsilon, Rows out, Fp8Rows fp8) {
+    add_norm(StridedRows terms, const int* places, float scale, StridedRows residual, int starts_residual,
+             const float* weight, float epsilon, StridedRows out, Fp8RowsParams fp8) {
   __shared__ float warp_squares[THREADS / 32];
   pdl_launch_dependents();
   const int token = blockIdx.x;
@@ -22,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int term = 0; term < TERMS; ++term) added[chunk][term] = terms.load(rows[term], chunk);
   }
-  float values[CHUNKS][8], squares = 0.0f;
+  float values[CHUNKS][8];
+  float squares = 0.0f;
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     unpack(old[chunk], values[chunk]);

@@ -1,4 +1,5 @@
-// Copies each token's row of the table, or zeros where another rank holds it. A block takes a token.
+// The vocabulary-parallel embedding: copies each token's row of the table, or zeros where another rank holds it. A
+// block takes a token.
 // Constant: WIDTH.
 #include "common/pdl.cuh"
 

@@ -1,4 +1,4 @@
-// A block's work on one token's row, of which each thread holds CHUNKS chunks of eight values.
+// A block's RMSNorm of one token's row, of which each thread holds CHUNKS chunks of eight values.
 // Constants: WIDTH, THREADS, TERMS.
 #pragma once
 #include "common/formats.cuh"
@@ -11,7 +11,7 @@ static_assert(WIDTH % 8 == 0);
 
 INLINE int column(int chunk) { return 8 * (chunk * THREADS + int(threadIdx.x)); }
 
-struct Rows {
+struct StridedRows {
   bf16* start;
   i64 stride;
 
@@ -23,7 +23,7 @@ struct Rows {
   }
 };
 
-struct Fp8Rows {
+struct Fp8RowsParams {
   e4m3* values;
   float* scales;
   i64 scale_stride;
@@ -54,12 +54,13 @@ INLINE void add_squares(float& squares, const float (&values)[8]) {
 }
 
 // Sixteen neighbouring lanes hold the 128 values that share a scale.
-INLINE void store_fp8(const Fp8Rows& to, int token, int column, const float (&v)[8]) {
+INLINE void store_fp8(const Fp8RowsParams& to, int token, int column, const float (&v)[8]) {
 #if __CUDA_ARCH__ >= 890
-  float peak = 0.0f;
+  float amax = 0.0f;
 #pragma unroll
-  for (float value : v) peak = fmaxf(peak, fabsf(value));
-  const float scale = activation_scale(warp_max<16>(peak)), gain = 1.0f / scale;
+  for (float value : v) amax = fmaxf(amax, fabsf(value));
+  const float scale = activation_scale(warp_max<16>(amax));
+  const float gain = 1.0f / scale;
   if (column >= WIDTH) return;
   *(uint2*)(to.values + i64(token) * WIDTH + column) = {pack_e4m3(gain * v[0], gain * v[1], gain * v[2], gain * v[3]),
                                                         pack_e4m3(gain * v[4], gain * v[5], gain * v[6], gain * v[7])};
@@ -67,9 +68,10 @@ INLINE void store_fp8(const Fp8Rows& to, int token, int column, const float (&v)
 #endif
 }
 
-// Stores the values as the residual and their norm as the outputs, each where it is given. `squares` is this thread's.
+// Stores the values as the residual and their RMSNorm as the outputs, each where it is given. `squares` is the sum of
+// the squares of this thread's values.
 INLINE void norm_and_store(float (&values)[CHUNKS][8], float squares, const uint4 (&weights)[CHUNKS][2], float epsilon,
-                           int token, const Rows& residual, const Rows& out, const Fp8Rows& fp8,
+                           int token, const StridedRows& residual, const StridedRows& out, const Fp8RowsParams& fp8,
                            float (&warp_squares)[THREADS / 32]) {
   const float gain = rsqrtf(block_sum(squares, warp_squares) / WIDTH + epsilon);
 

@@ -1,9 +1,9 @@
-// Reads rows of the head's f32 product, four tokens at a time.
+// Reads rows of the LM head's f32 logits, four tokens at a time.
 #pragma once
 #include "common/warp.cuh"
 #include "sampling/sample.cuh"
 
-struct Logits {
+struct LogitRows {
   const float* values;  // [rows, stride]
   int stride;           // a multiple of four
   int vocabulary;

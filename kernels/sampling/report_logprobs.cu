@@ -1,9 +1,10 @@
-// Reports a token's log-probability and rank, and the likeliest tokens, from the model's own logits. A block takes a
-// row.
+// Logprobs: a token's log-probability and rank, and the top tokens, from the raw logits. A block takes a row.
+// Constant: MAX_ALTERNATIVES.
 #include "common/pdl.cuh"
 #include "sampling/logits.cuh"
 
-constexpr int THREADS = 1024, WARPS = THREADS / 32;
+constexpr int THREADS = 1024;
+constexpr int WARPS = THREADS / 32;
 
 struct LogprobsQuery {
   int token;         // -1 for the row's winner
@@ -18,7 +19,7 @@ struct LogprobsReport {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    report_logprobs(Logits logits, const LogprobsQuery* queries, const u64* winners, LogprobsReport* reports) {
+    report_logprobs(LogitRows logits, const LogprobsQuery* queries, const u64* winners, LogprobsReport* reports) {
   pdl_launch_dependents();
   const int row = blockIdx.x;
   const LogprobsQuery query = queries[row];

@@ -1,4 +1,4 @@
-// One token to be drawn from one row of logits, and the keys by which tokens compete.
+// The sampling parameters of one row of logits, and the keys by which its tokens compete.
 #pragma once
 #include "common/types.cuh"
 
@@ -8,7 +8,7 @@ struct SampleParams {
   int masked;    // the slot's mask applies
   int adjusted;  // the slot's adjustments apply
   u32 seed_low, seed_high;
-  int held_back_until;  // a position
+  int held_back_until;  // the position from which HELD_BACK tokens are allowed (`min_tokens`)
   float repetition_penalty, frequency_penalty, presence_penalty;
   float temperature;
   float log_min_p;
@@ -16,12 +16,14 @@ struct SampleParams {
   float top_p;
 };
 
-// What one sequence has on record about one token.
+// One sequence's logit bias for one token, and the marks that its penalties need.
 struct Adjustment {
   float bias;
   u32 marks;
 };
-constexpr u32 HELD_BACK = 1u << 31, IN_PROMPT = 1u << 30, TIMES_IN_OUTPUT = IN_PROMPT - 1;
+constexpr u32 HELD_BACK = 1u << 31;
+constexpr u32 IN_PROMPT = 1u << 30;
+constexpr u32 TIMES_IN_OUTPUT = IN_PROMPT - 1;
 
 // Keys order tokens by value, and then by lower id. Adding zero makes -0 equal to 0.
 INLINE u64 token_key(float value, int token) { return u64(ordered_key(value + 0.0f)) << 32 | u32(~token); }
@@ -34,5 +36,5 @@ constexpr u64 NOT_FINITE = ~0ull;
 
 INLINE bool is_finite(float value) { return fabsf(value) < infinity(); }
 
-// -1 if a logit was not finite, or nothing was allowed.
+// The token of a row's winning key: -1 if a logit was not finite, or nothing was allowed.
 INLINE int winning_token(u64 key) { return is_finite(key_value(key)) ? key_token(key) : -1; }

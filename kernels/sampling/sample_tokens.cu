@@ -1,5 +1,6 @@
-// Gumbel-max: among the scores that reach the row's floor, the largest `score / temperature + noise` is a fair draw.
-// Blocks along x share row y, and leave its best key in `winners`; a maximum is the same however the row is cut.
+// Gumbel-max sampling: among the scores that reach the row's threshold, the largest `score / temperature + noise` is a
+// fair sample. Blocks along x share row y, and leave its best key in `winners`; a maximum is the same however the row
+// is divided.
 #include "common/pdl.cuh"
 #include "sampling/scores.cuh"
 
@@ -22,9 +23,9 @@ INLINE float fast_log(float x) {
 struct Noise {
   u32 first_key, second_key;
 
-  INLINE Noise(const SampleParams& draw, u32 position)
-      : first_key(mix(mix(mix(position ^ 0x9e3779b9) ^ draw.seed_low) ^ draw.seed_high)),
-        second_key(mix(mix(mix(draw.seed_high ^ 0x7f4a7c15) ^ draw.seed_low) ^ position)) {}
+  INLINE Noise(const SampleParams& params, u32 position)
+      : first_key(mix(mix(mix(position ^ 0x9e3779b9) ^ params.seed_low) ^ params.seed_high)),
+        second_key(mix(mix(mix(params.seed_high ^ 0x7f4a7c15) ^ params.seed_low) ^ position)) {}
 
   INLINE float of(int token) const {
     const float u = fminf((float(mix(mix(token ^ first_key) ^ second_key)) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
@@ -35,17 +36,19 @@ struct Noise {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sample_tokens(Logits logits, const SampleParams* draws, SlotTables sequences, const float* thresholds, u64* winners) {
+    sample_tokens(LogitRows logits, const SampleParams* samples, SlotTables tables, const float* thresholds,
+                  u64* winners) {
   pdl_launch_dependents();
   const int row = blockIdx.y;
-  const SampleParams draw = draws[row];
+  const SampleParams params = samples[row];
   pdl_wait();
-  if (draw.slot < 0) return;
-  const Scores scores(draw, sequences);
-  const Noise noise(draw, scores.position);
-  const float floor = thresholds[row];
+  if (params.slot < 0) return;
+  const Scores scores(params, tables);
+  const Noise noise(params, scores.position);
+  const float threshold = thresholds[row];
   // Below one the temperature scales the noise instead, so that nothing overflows and zero is greedy.
-  const float score_weight = 1.0f / fmaxf(draw.temperature, 1.0f), noise_weight = fminf(draw.temperature, 1.0f);
+  const float score_weight = 1.0f / fmaxf(params.temperature, 1.0f);
+  const float noise_weight = fminf(params.temperature, 1.0f);
 
   float best = -infinity();
   int best_token = 0;
@@ -54,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float value = fmaf(values[i], score_weight, __fmul_rn(noise_weight, noise.of(first + i)));
-      if (values[i] >= floor && value > best) best = value, best_token = first + i;
+      if (values[i] >= threshold && value > best) best = value, best_token = first + i;
     }
   };
   const bool finite = logits.scan(row, 4 * (blockIdx.x * THREADS + threadIdx.x), 4 * gridDim.x * THREADS, compete);

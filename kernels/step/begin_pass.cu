@@ -1,19 +1,21 @@
-// Fills the batch's arrays (see `Batch`) for one pass of the model or of its draft layer. A warp takes a row.
+// Prepares the inputs of one pass of the model or of its MTP layer: token ids, positions, the slot mapping
+// (`cache_rows`) and RoPE's cosines and sines. `Batch` in Rust describes them. A warp takes a row.
+// Constant: PAGE_TOKENS.
 #include "common/pdl.cuh"
 #include "common/warp.cuh"
 #include "step/slot.cuh"
 
 struct BatchRow {
   int slot;   // -1 for padding
-  int depth;  // the row is this one of the slot's tokens; or -1, and the host knows the rest:
+  int depth;  // which of the slot's tokens the row is; -1 if the host gives the fields below
   int position;
   int token;
-  int next;  // -1 if it is about to be sampled
+  int next;  // the token that follows, or -1 if that is about to be sampled
 };
 
-struct Arrays {
+struct BatchArrays {
   int* token_ids;
-  int* next_ids;  // the draft layer's input
+  int* next_ids;  // the MTP layer's input
   int* positions;
   int* slots;
   int* cache_rows;
@@ -22,8 +24,8 @@ struct Arrays {
   const float* frequencies;
 };
 
-extern "C" __global__ void begin_pass(const BatchRow* entries, Slot* slots, Arrays batch, int tokens, int table_stride,
-                                      int pairs, float gain) {
+extern "C" __global__ void begin_pass(const BatchRow* entries, Slot* slots, BatchArrays batch, int tokens,
+                                      int table_stride, int pairs, float gain) {
   const int row = blockIdx.x * (blockDim.x / 32) + warp_id();
   pdl_wait();
   if (row >= tokens) return;

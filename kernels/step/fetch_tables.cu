@@ -1,4 +1,4 @@
-// Copies a step's tables from pinned host memory. A kernel does so sooner than the copy engine would start.
+// Copies a step's input tables from pinned host memory. A kernel does so sooner than a DMA copy would start.
 #include "common/pdl.cuh"
 
 extern "C" __global__ void fetch_tables(const uint4* from, uint4* to, int count) {

@@ -1,4 +1,4 @@
-// to[i] = from[rows[i]], or from[i] when there is no list. Sizes count 16 bytes. A block takes a row.
+// A row gather: to[i] = from[rows[i]], or from[i] when there is no list. Sizes count 16 bytes. A block takes a row.
 #include "common/pdl.cuh"
 
 extern "C" __global__ void gather_rows(const uint4* from, int from_stride, const int* rows, uint4* to, int to_stride,

@@ -19,7 +19,8 @@ INLINE u32 e4m3_byte(u32 bits) { return (bits & 0x80) | (126 - (bits & 127) * (b
 
 extern "C" __global__ void fill_random(u32* out, u64 words, u32 seed, float scale) {
   for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < words; i += u64(gridDim.x) * blockDim.x) {
-    const u32 a = mix(u32(i) * 0x9e3779b9 + u32(i >> 32) + seed), b = mix(a + seed);
+    const u32 a = mix(u32(i) * 0x9e3779b9 + u32(i >> 32) + seed);
+    const u32 b = mix(a + seed);
     if (FILL == 0) out[i] = e4m3_byte(a) | e4m3_byte(a >> 16) << 8 | e4m3_byte(b) << 16 | e4m3_byte(b >> 16) << 24;
     if (FILL == 1) out[i] = pack(scale * normal(a), scale * normal(b));
     if (FILL == 2) out[i] = __float_as_uint(scale * normal(a));

@@ -1,5 +1,5 @@
-// Does to a bf16 product what cuBLASLt cannot on every card: the scales of its tokens and weight rows if SCALED, and
-// SwiGLU of its two halves if GATED. `width` is the output's.
+// The epilogue of a cuBLASLt GEMM, for what it cannot fuse on every card: per-token and per-channel scales if SCALED,
+// and SwiGLU of the result's two halves if GATED. `width` is the output's.
 #include "common/pdl.cuh"
 
 INLINE void read_eight(const bf16* row, int column, const float* token_scale, const float* row_scales, float (&v)[8]) {
@@ -7,19 +7,21 @@ INLINE void read_eight(const bf16* row, int column, const float* token_scale, co
   if constexpr (SCALED) {
     const float4* scales = reinterpret_cast<const float4*>(row_scales + column);
     const float4 low = scales[0], high = scales[1];
-    const float of_rows[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, of_token = *token_scale;
+    const float of_rows[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    const float of_token = *token_scale;
 #pragma unroll
     for (int i = 0; i < 8; ++i) v[i] *= of_token * of_rows[i];
   }
 }
 
-extern "C" __global__ void finish(const bf16* product, const float* token_scales, const float* row_scales, bf16* output,
+extern "C" __global__ void finish(const bf16* result, const float* token_scales, const float* row_scales, bf16* output,
                                   int stride, int width) {
   pdl_launch_dependents();
-  const int token = blockIdx.x, column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
+  const int token = blockIdx.x;
+  const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
   pdl_wait();
   if (column >= width) return;
-  const bf16* row = product + i64(token) * (GATED ? 2 * width : width);
+  const bf16* row = result + i64(token) * (GATED ? 2 * width : width);
   float v[8];
   read_eight(row, column, token_scales + token, row_scales, v);
   if constexpr (GATED) {

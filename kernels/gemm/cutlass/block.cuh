@@ -1,4 +1,5 @@
-// How a block's warps share its tile, and how its stages are laid out. Further constants: THREADS, SHARED_BYTES.
+// How a block's warps share its tile, and how its stages are laid out.
+// Constants: THREADS, SHARED_BYTES, and those of `gemm/operands.cuh`.
 #pragma once
 #include "common/pdl.cuh"
 #include "common/memory.cuh"
@@ -6,14 +7,14 @@
 
 static_assert(SPLIT_K == 1);
 
-// FP8 weights against bf16 activations: the weights become bf16 in registers, exactly.
+// W8A16, FP8 weights against bf16 activations: the weights become bf16 in registers, exactly.
 constexpr bool WIDENS = FORMAT != BF16 && !FP8_INPUT;
 
 // A warp takes the same rows of each half of the tile, so a thread has both the gate and the up of its columns.
 constexpr int WARPS_ACROSS = lesser(TILE_ROWS / 16, TILE_TOKENS > 64 ? 4 : 8);
 constexpr int WARPS_DOWN = THREADS / 32 / WARPS_ACROSS;
-constexpr int TOKEN_GROUPS = TILE_TOKENS / WARPS_DOWN / 16;  // a warp's
-constexpr int ROW_GROUPS = HALF_ROWS / WARPS_ACROSS / 8;     // a warp's, in each half
+constexpr int TOKEN_GROUPS = TILE_TOKENS / WARPS_DOWN / 16;  // of 16 tokens, for a warp
+constexpr int ROW_GROUPS = HALF_ROWS / WARPS_ACROSS / 8;     // of 8 rows, for a warp in each half
 static_assert(16 * TOKEN_GROUPS * WARPS_DOWN == TILE_TOKENS && 16 * ROW_GROUPS * WARPS_ACROSS == TILE_ROWS);
 static_assert(SCALE_BLOCK % HALF_ROWS == 0, "each half has one block scale");
 
@@ -23,14 +24,14 @@ INLINE int first_row(int half, int group) {
   return half * HALF_ROWS + 8 * (threadIdx.x / 32 % WARPS_ACROSS * ROW_GROUPS + group);
 }
 
-using Sums = float[TOKEN_GROUPS][2][ROW_GROUPS][4];
+using Accumulators = float[TOKEN_GROUPS][2][ROW_GROUPS][4];
 
-constexpr int INPUT_STEP_BYTES = WIDENS ? 2 * STEP_BYTES : STEP_BYTES;
+constexpr int INPUT_BLOCK_K_BYTES = WIDENS ? 2 * BLOCK_K_BYTES : BLOCK_K_BYTES;
 
-// Rows are stored with their 16-byte chunks permuted, so that the rows that a warp reads at once use different banks.
+// Rows are swizzled in 16-byte chunks, so that the rows that a warp reads at once use different banks.
 struct Stage {
-  uint4 weights[TILE_ROWS][STEP_BYTES / 16];
-  uint4 input[TILE_TOKENS][INPUT_STEP_BYTES / 16];
+  uint4 weights[TILE_ROWS][BLOCK_K_BYTES / 16];
+  uint4 input[TILE_TOKENS][INPUT_BLOCK_K_BYTES / 16];
   float input_scales[TILE_TOKENS];
   float weight_scales[2];
   u8 padding[120];
@@ -42,7 +43,7 @@ static_assert(STAGES >= 2 && STAGES * sizeof(Stage) == SHARED_BYTES);
 
 extern __shared__ __align__(128) Stage stages[];
 
-struct Job {
+struct WorkTile {
   TokenTile tokens;
   int column_tile;
 };

@@ -1,7 +1,6 @@
-// The `cutlass` back end's dense product. `gemm/operands.cuh` has its contract.
+// The `cutlass` back end's dense GEMM, in FP8 or bf16, on `cp.async` and `mma.sync`.
+// `gemm/operands.cuh` has its contract.
 #include "gemm/dense_tokens.cuh"
-#include "gemm/cutlass/tile.cuh"
+#include "gemm/cutlass/kernel.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) dense(const Gemm product, const Tokens tokens) {
-  run(product, tokens);
-}
+extern "C" __global__ void __launch_bounds__(THREADS) dense(const Gemm gemm, const Tokens tokens) { run(gemm, tokens); }

@@ -1,7 +1,8 @@
-// The `cutlass` back end's product for experts, over sorted pairs. `gemm/operands.cuh` has its contract.
+// The `cutlass` back end's grouped GEMM for MoE experts, over rows sorted by expert, on `cp.async` and `mma.sync`.
+// `gemm/operands.cuh` has its contract.
 #include "gemm/grouped_tokens.cuh"
-#include "gemm/cutlass/tile.cuh"
+#include "gemm/cutlass/kernel.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) grouped(const Gemm product, const Tokens tokens) {
-  run(product, tokens);
+extern "C" __global__ void __launch_bounds__(THREADS) grouped(const Gemm gemm, const Tokens tokens) {
+  run(gemm, tokens);
 }

@@ -1,4 +1,5 @@
-// How a block is laid out, and which tiles it takes. Further constants: GATHERS, CLUSTER, OUT_BUFFERS, SHARED_BYTES.
+// A block's warp roles, its shared memory, and the persistent tile scheduler.
+// Constants: GATHERS, CLUSTER, OUT_BUFFERS, SHARED_BYTES, and those of `gemm/operands.cuh`.
 #pragma once
 #include "common/pdl.cuh"
 #include "common/tma.cuh"
@@ -6,16 +7,16 @@
 #include "common/wgmma.cuh"
 
 // The sm_100 family has tcgen05 in place of WGMMA.
-#define TENSOR_MEMORY (__CUDA_ARCH__ >= 1000)
+#define HAS_TCGEN05 (__CUDA_ARCH__ >= 1000)
 
-// Each math warp takes 16 tokens. The loaders come after them, and then the warp that issues tcgen05's products.
+// Each math warp takes 16 tokens. The loaders come after them, and then the warp that issues tcgen05's MMAs.
 constexpr int MATH_THREADS = ceil_div(TILE_TOKENS, 64) * WARPGROUP;
 constexpr int MATH_WARPS = MATH_THREADS / 32;
-constexpr bool TRADES_REGISTERS = (TENSOR_MEMORY || MATH_THREADS > WARPGROUP) && TILE_ROWS > 128;
-constexpr int ISSUING_WARP = MATH_WARPS + (GATHERS || TRADES_REGISTERS ? 4 : 2);
-constexpr int THREADS = 32 * (ISSUING_WARP + (!TENSOR_MEMORY ? 0 : TRADES_REGISTERS ? 4 : 1));
+constexpr bool REALLOCATES_REGISTERS = (HAS_TCGEN05 || MATH_THREADS > WARPGROUP) && TILE_ROWS > 128;
+constexpr int ISSUING_WARP = MATH_WARPS + (GATHERS || REALLOCATES_REGISTERS ? 4 : 2);
+constexpr int THREADS = 32 * (ISSUING_WARP + (!HAS_TCGEN05 ? 0 : REALLOCATES_REGISTERS ? 4 : 1));
 
-// A cluster either shares its weights among CLUSTER tiles of tokens, or cuts one tile's steps into SPLIT_K parts.
+// A cluster either multicasts its weights to CLUSTER tiles of tokens, or divides one tile's K among SPLIT_K blocks.
 static_assert(CLUSTER == 1 || (CLUSTER == 2 && SPLIT_K == 1));
 static_assert(TILE_TOKENS % 16 == 0 && TILE_TOKENS <= 128 && TILE_ROWS % 64 == 0 && TILE_ROWS <= 256);
 static_assert(FP8_INPUT == (FORMAT != BF16), "the tensor cores take both operands in one format");
@@ -24,10 +25,10 @@ static_assert(FP8_INPUT == (FORMAT != BF16), "the tensor cores take both operand
 constexpr int SCALE_RUN = TILE_ROWS % SCALE_BLOCK == 0 ? SCALE_BLOCK : 64;
 constexpr int SCALE_RUNS = FORMAT == FP8_BLOCK ? TILE_ROWS / SCALE_RUN : 0;
 
-// Offsets in shared memory. A product reads at least 64 tokens: past a shorter tile it finds weights, and the rows
-// that come of them are never stored.
-constexpr int INPUT_BYTES = TILE_TOKENS * STEP_BYTES;
-constexpr int STAGE_BYTES = INPUT_BYTES + TILE_ROWS * STEP_BYTES;
+// Offsets in shared memory. An MMA reads at least 64 tokens: past a shorter tile it finds weights, and the rows that
+// come of them are never stored.
+constexpr int INPUT_BYTES = TILE_TOKENS * BLOCK_K_BYTES;
+constexpr int STAGE_BYTES = INPUT_BYTES + TILE_ROWS * BLOCK_K_BYTES;
 constexpr int OUT_BUFFER_BYTES = 16 * 128;
 constexpr int STAGE_SCALE_BYTES = (16 * MATH_WARPS + 4) * sizeof(float);
 constexpr int OUT_BUFFERS_AT = STAGES * STAGE_BYTES;
@@ -35,7 +36,7 @@ constexpr int SCALES_AT = OUT_BUFFERS_AT + TILE_TOKENS / 16 * OUT_BUFFERS * OUT_
 constexpr int BARRIERS_AT = SCALES_AT + STAGES * STAGE_SCALE_BYTES;
 constexpr int INBOX_BARRIERS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
 constexpr int PARTIALS_AT = INBOX_BARRIERS_AT + 8 * MATH_WARPS;
-constexpr int PARTIALS_BYTES = TENSOR_MEMORY ? 80 : 0;
+constexpr int PARTIALS_BYTES = HAS_TCGEN05 ? 80 : 0;
 static_assert(PARTIALS_AT + PARTIALS_BYTES == SHARED_BYTES);
 
 extern __shared__ __align__(1024) u8 shared[];
@@ -58,10 +59,10 @@ struct Stages : Ring<STAGES> {
   INLINE int input_scales() const { return weight_scales() + 4 * sizeof(float); }
 };
 
-// A math thread's, laid out as `common/wgmma.cuh` says.
-using Sums = float[TILE_ROWS / 2];
+// A math thread's accumulators, laid out as `common/wgmma.cuh` says.
+using Accumulators = float[TILE_ROWS / 2];
 
-// On a stage's `empty` barrier: every warp that reads what this block loads.
+// The arrivals on a stage's `empty` barrier: every warp that reads what this block loads.
 constexpr int READER_ARRIVALS = MATH_WARPS * CLUSTER;
 
 INLINE void release(const Stages& stages) {
@@ -69,32 +70,35 @@ INLINE void release(const Stages& stages) {
   if (CLUSTER > 1 && lane_id() < CLUSTER) stages.empty().arrive_in_block(lane_id());
 }
 
-// One tile of the output, or one part of its sum.
-struct Job {
+// One tile of the output, or under split-K one part of its sum.
+struct WorkTile {
   TokenTile tokens;
   int column_tile;
-  int first_step, end_step;
-  bool shares_weights;  // with the cluster's other block
+  int first_k_block, end_k_block;
+  bool multicasts;  // with the cluster's other block
 };
 
-// In tiles of tokens. Each band reads the whole weight, so a heavy one wants tall bands. A light one stays in L2, and
-// low bands then write whole rows of the output at a time, which memory takes faster.
-INLINE int band_height(const Gemm& product) {
+// The height of `swizzled_tile_order`'s bands, in tiles of tokens. Each band reads the whole weight, so a heavy weight
+// wants tall bands. A light one stays in L2, and low bands then write whole rows of the output at a time, which memory
+// takes faster.
+INLINE int band_height(const Gemm& gemm) {
   constexpr int WEIGHT_BYTES_A_TILE = 4 << 20;
-  return min(max(ceil_div(product.n * product.steps, WEIGHT_BYTES_A_TILE / STEP_BYTES), 2), 16);
+  return min(max(ceil_div(gemm.n * gemm.k_blocks, WEIGHT_BYTES_A_TILE / BLOCK_K_BYTES), 2), 16);
 }
 
-// Every warp walks the same jobs on its own, so the loaders can run ahead into the next.
-template <typename Work>
-INLINE void for_each_job(const Gemm& product, const Tokens& tokens, Work work) {
+// The tile scheduler. Every warp walks the same tiles on its own, so the loaders can run ahead into the next.
+template <typename Visit>
+INLINE void for_each_work_tile(const Gemm& gemm, const Tokens& tokens, Visit visit) {
   constexpr int BLOCKS = CLUSTER * SPLIT_K;
-  const int band = ceil_div(band_height(product), CLUSTER);
-  const int token_tiles = ceil_div(tokens.tile_count(), CLUSTER), column_tiles = product.column_tiles();
-  const int rank = blockIdx.x % CLUSTER, part = blockIdx.x % SPLIT_K;
+  const int band = ceil_div(band_height(gemm), CLUSTER);
+  const int token_tiles = ceil_div(tokens.tile_count(), CLUSTER);
+  const int column_tiles = gemm.column_tiles();
+  const int rank = blockIdx.x % CLUSTER;
+  const int part = blockIdx.x % SPLIT_K;
   for (int index = blockIdx.x / BLOCKS; index < token_tiles * column_tiles; index += gridDim.x / BLOCKS) {
-    const auto [token_tile, column_tile] = banded_order(index, band, token_tiles, column_tiles);
+    const auto [token_tile, column_tile] = swizzled_tile_order(index, band, token_tiles, column_tiles);
     const TokenTile own = tokens.tile(token_tile * CLUSTER + rank);
-    const bool shares_weights = CLUSTER > 1 && tokens.tile(token_tile * CLUSTER + 1 - rank).group == own.group;
-    work(Job{own, column_tile, product.first_step(part), product.first_step(part + 1), shares_weights});
+    const bool multicasts = CLUSTER > 1 && tokens.tile(token_tile * CLUSTER + 1 - rank).expert == own.expert;
+    visit(WorkTile{own, column_tile, gemm.first_k_block(part), gemm.first_k_block(part + 1), multicasts});
   }
 }

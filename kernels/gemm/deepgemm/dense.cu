@@ -1,9 +1,10 @@
-// The `deepgemm` back end's dense product. `gemm/operands.cuh` has its contract; the maps are of bytes.
+// The `deepgemm` back end's dense GEMM, in FP8 or bf16: persistent and warp-specialised, on TMA with WGMMA or tcgen05.
+// `gemm/operands.cuh` has its contract. The tensor maps count in bytes.
 #include "gemm/dense_tokens.cuh"
-#include "gemm/deepgemm/roles.cuh"
+#include "gemm/deepgemm/kernel.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     dense(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map,
-          const __grid_constant__ TensorMap output_map, const Gemm product, const Tokens tokens) {
-  run(input_map, weight_map, output_map, product, tokens);
+          const __grid_constant__ TensorMap output_map, const Gemm gemm, const Tokens tokens) {
+  run(input_map, weight_map, output_map, gemm, tokens);
 }

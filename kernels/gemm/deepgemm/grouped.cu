@@ -1,10 +1,11 @@
-// The `deepgemm` back end's product for experts, over sorted pairs. `gemm/operands.cuh` has its contract; the maps are
-// of bytes.
+// The `deepgemm` back end's grouped GEMM for MoE experts, over rows sorted by expert (the contiguous layout), on TMA
+// with WGMMA or tcgen05.
+// `gemm/operands.cuh` has its contract. The tensor maps count in bytes.
 #include "gemm/grouped_tokens.cuh"
-#include "gemm/deepgemm/roles.cuh"
+#include "gemm/deepgemm/kernel.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     grouped(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map,
-            const __grid_constant__ TensorMap output_map, const Gemm product, const Tokens tokens) {
-  run(input_map, weight_map, output_map, product, tokens);
+            const __grid_constant__ TensorMap output_map, const Gemm gemm, const Tokens tokens) {
+  run(input_map, weight_map, output_map, gemm, tokens);
 }

@@ -1,9 +1,9 @@
-// Adds up the parts of a tile's sum, which the blocks of a cluster hold.
+// The split-K reduction, through the distributed shared memory of a cluster whose blocks each hold a part of the sum.
 #pragma once
 #include "gemm/deepgemm/block.cuh"
 
 // Counts the bytes that have come for a warp.
-INLINE Barrier inbox_barrier(int warp) { return {shared_address(INBOX_BARRIERS_AT) + 8 * warp}; }
+INLINE Mbarrier inbox_barrier(int warp) { return {shared_address(INBOX_BARRIERS_AT) + 8 * warp}; }
 
 // `to` and `arrived` are addresses in another block.
 INLINE void send_four(u32 to, const float* values, u32 arrived) {
@@ -15,19 +15,23 @@ INLINE void send_four(u32 to, const float* values, u32 arrived) {
 
 // The blocks take turns to own a warp's tokens. Each sends its part to where the owner's ring was, and the owner adds
 // the parts in order. Returns whether this warp now has whole sums.
-INLINE bool add_parts(Sums& sums, int warp, bool has_tokens) {
-  constexpr int QUADS = TILE_ROWS / 8, QUAD_BYTES = 32 * sizeof(float4), PART_BYTES = QUADS * QUAD_BYTES;
+INLINE bool reduce_split_k(Accumulators& sums, int warp, bool has_tokens) {
+  constexpr int QUADS = TILE_ROWS / 8;
+  constexpr int QUAD_BYTES = 32 * sizeof(float4);
+  constexpr int PART_BYTES = QUADS * QUAD_BYTES;
   static_assert(SPLIT_K == 1 || ceil_div(TILE_TOKENS / 16, SPLIT_K) * SPLIT_K * PART_BYTES <= STAGES * STAGE_BYTES);
-  const int part = blockIdx.x % SPLIT_K, owner = warp % SPLIT_K;
+  const int part = blockIdx.x % SPLIT_K;
+  const int owner = warp % SPLIT_K;
   const int inbox = (warp - owner) * PART_BYTES + lane_id() * sizeof(float4);
-  const Barrier arrived = inbox_barrier(warp);
-  if (has_tokens && owner == part && lane_id() == 0) arrived.arrive_expecting((SPLIT_K - 1) * PART_BYTES);
-  meet_cluster();
+  const Mbarrier arrived = inbox_barrier(warp);
+  if (has_tokens && owner == part && lane_id() == 0) arrived.arrive_expect_tx((SPLIT_K - 1) * PART_BYTES);
+  cluster_sync();
   if (!has_tokens) return false;
 
   const int own = inbox + part * PART_BYTES;
   if (owner != part) {
-    const u32 to = address_in_block(shared_address(own), owner), counter = address_in_block(arrived.address, owner);
+    const u32 to = map_shared_rank(shared_address(own), owner);
+    const u32 counter = map_shared_rank(arrived.address, owner);
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) send_four(to + i * QUAD_BYTES, sums + 4 * i, counter);
     return false;

@@ -1,6 +1,7 @@
-// A dense product for a few tokens: out[tokens, N] = in[tokens, K] x weight[N, K]^T, or SwiGLU of it when GATED.
-// Constants: those of stream.cuh; F32_OUT; NORMED, to take the input's RMSNorm on the way.
-// Grid: (blocks of pairs x CLUSTER, blocks of tokens).
+// The `latency` back end's dense GEMM, a GEMV for a few tokens: out[tokens, N] = in[tokens, K] x weight[N, K]^T, or
+// SwiGLU of it when GATED.
+// Constants: those of `mainloop.cuh`; F32_OUT; NORMED, to fuse the input's RMSNorm.
+// Grid: (blocks of row pairs x CLUSTER, blocks of tokens).
 #include "gemm/latency/mainloop.cuh"
 
 static_assert(!NORMED || (ROUNDS <= 2 && TOKENS <= 8 && CLUSTER == 1));
@@ -10,13 +11,13 @@ struct InputNorm {
   Activations weights[ROUNDS];
   float squares[2] = {};
 
-  INLINE InputNorm(const Stream& stream, const float* weight) {
+  INLINE InputNorm(const Mainloop& mainloop, const float* weight) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
-      const float* step = weight + max(stream.round_column(round), 0);
+      const float* k_block = weight + max(mainloop.round_column(round), 0);
 #pragma unroll
       for (int word = 0; word < Activations::WORDS; word += 2) {
-        const float4 v = *(const float4*)(step + Activations::column(word));
+        const float4 v = *(const float4*)(k_block + Activations::column(word));
         weights[round].words[word] = pack(v.x, v.y), weights[round].words[word + 1] = pack(v.z, v.w);
       }
     }
@@ -43,28 +44,30 @@ struct InputNorm {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     dense(const __grid_constant__ TensorMap map, Weight weight, const bf16* in, int in_stride, void* out,
-           int out_stride, int tokens, const float* norm_weight, float epsilon, int preload_clocks) {
+          int out_stride, int tokens, const float* norm_weight, float epsilon, int preload_clocks) {
   __shared__ float squares[NORMED ? SPLIT_K : 1][TOKENS];
   pdl_launch_dependents();
-  const int warp = warp_id(), first_pair = blockIdx.x / CLUSTER * BLOCK_PAIRS, first_token = blockIdx.y * TOKENS;
-  Stream stream(map, blockIdx.x % CLUSTER * SPLIT_K + warp % SPLIT_K, [&](int token) {
+  const int warp = warp_id();
+  const int first_pair = blockIdx.x / CLUSTER * BLOCK_PAIRS;
+  const int first_token = blockIdx.y * TOKENS;
+  Mainloop mainloop(map, blockIdx.x % CLUSTER * SPLIT_K + warp % SPLIT_K, [&](int token) {
     return first_token + token < tokens ? in + i64(first_token + token) * in_stride : nullptr;
   });
-  stream.request_weights(weight, 0, first_pair + warp / SPLIT_K * WARP_PAIRS, preload_clocks);
+  mainloop.request_weights(weight, 0, first_pair + warp / SPLIT_K * WARP_PAIRS, preload_clocks);
 
   if constexpr (NORMED) {
-    InputNorm norm(stream, norm_weight);
+    InputNorm norm(mainloop, norm_weight);
     pdl_wait();
-    stream.request_inputs();
-    stream.multiply([&](int round, Activations& activations) { norm.apply(round, activations); });
+    mainloop.request_inputs();
+    mainloop.multiply([&](int round, Activations& activations) { norm.apply(round, activations); });
     if (warp < SPLIT_K) norm.leave_squares(squares[warp]);
   } else {
     pdl_wait();
-    stream.request_inputs();
-    stream.multiply();
+    mainloop.request_inputs();
+    mainloop.multiply();
   }
 
-  Stream::finish([&](int token, int pair, float2 sums) {
+  Mainloop::finish([&](int token, int pair, float2 sums) {
     if (first_token + token >= tokens) return;
     float gain = 1.0f;
     if constexpr (NORMED) {

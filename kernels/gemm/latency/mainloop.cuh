@@ -1,14 +1,14 @@
-// The `latency` back end's product: a few tokens against weights that are streamed once.
+// The `latency` back end's mainloop: a W8A16 or bf16 GEMM of a few tokens against weights that are streamed once.
 //
-// Weights take the 16-row side of the MMA and tokens its 8 columns. A warp owns some weight rows and every PARTS-th
-// 128-byte *step* along them, which it copies through a ring of its own in shared memory. So it needs no barrier until
-// the end, and the ring fills while the kernel is still waiting for its inputs. Activations stay bf16.
+// A and B are swapped: weights take the 16-row side of the MMA and tokens its 8 columns. A warp owns some weight rows
+// and every K_SPLITS-th 128-byte *k-block* along them, which it copies through a ring of its own in shared memory. So
+// it needs no barrier until the end, and the ring fills during the PDL wait. Activations stay bf16.
 //
-// Rows go in *pairs* that end in one thread: a gate row and its up row when GATED, and otherwise one from each half of
-// the warp's rows.
+// Weight rows go in *row pairs* that end in one thread: a gate row and its up row when GATED, and otherwise one from
+// each half of the warp's rows.
 //
-// Constants: FORMAT, N, K, GATED; TOKENS a block; ROW_TILES of 8 pairs a warp; ROW_WARPS along the rows; SPLIT_K warps
-// and CLUSTER blocks along K; SUMMED, the warps whose sums are added (SPLIT_K, or a multiple); STAGES; TMA.
+// Constants: FORMAT, N, K, GATED; TOKENS a block; ROW_TILES of 8 row pairs a warp; ROW_WARPS along the rows; SPLIT_K
+// warps and CLUSTER blocks along K; SUMMED, the warps whose sums are added (SPLIT_K, or a multiple); STAGES; TMA.
 #pragma once
 #include "common/formats.cuh"
 #include "common/pdl.cuh"
@@ -17,10 +17,10 @@
 
 constexpr bool FP8 = FORMAT != BF16;
 constexpr int ROW_BYTES = FP8 ? K : 2 * K;
-constexpr int STEP_COLUMNS = FP8 ? 128 : 64;
-constexpr int ALL_STEPS = K / STEP_COLUMNS;
-constexpr int PARTS = SPLIT_K * CLUSTER;
-constexpr int STEPS = ceil_div(ALL_STEPS, PARTS);
+constexpr int BLOCK_K = FP8 ? 128 : 64;
+constexpr int K_BLOCKS = K / BLOCK_K;
+constexpr int K_SPLITS = SPLIT_K * CLUSTER;
+constexpr int WARP_K_BLOCKS = ceil_div(K_BLOCKS, K_SPLITS);
 constexpr int WARP_PAIRS = 8 * ROW_TILES;
 constexpr int BLOCK_PAIRS = WARP_PAIRS * ROW_WARPS;
 constexpr int SIDE_ROWS = GATED ? N / 2 : WARP_PAIRS;  // from a pair's first row to its second
@@ -28,27 +28,27 @@ constexpr int WARPS = SUMMED * ROW_WARPS;
 constexpr int RING_BYTES = STAGES * 2 * WARP_PAIRS * 128;
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 
-// With fewer than 8 tokens, the MMA's spare columns hold the activations of later steps. One load then serves a
-// *round* of steps, and each step keeps only its own columns of the result.
-constexpr int ROUND_STEPS = greater(8 / TOKENS, 1);
-constexpr int ROUNDS = ceil_div(STEPS, ROUND_STEPS);
+// With fewer than 8 tokens, the MMA's spare columns hold the activations of later k-blocks. One load then serves a
+// *round* of k-blocks, and each keeps only its own columns of the result.
+constexpr int ROUND_K_BLOCKS = greater(8 / TOKENS, 1);
+constexpr int ROUNDS = ceil_div(WARP_K_BLOCKS, ROUND_K_BLOCKS);
 
-static_assert(K % STEP_COLUMNS == 0 && STEPS <= 32, "a lane holds one step's block scale");
+static_assert(K % BLOCK_K == 0 && WARP_K_BLOCKS <= 32, "a lane holds one k-block's scale");
 static_assert(TOKENS <= 32 * STAGES, "a warp's sums reuse its ring");
 
 // FP8 weights are widened to bf16 times 2^-120. Activations make up most of that, and the scales the rest.
 constexpr bf16x2 ACTIVATION_GAIN = 0x6f806f80;  // 2^96
 constexpr float SCALE_GAIN = 0x1p24f;
 
-struct StreamShared {
+struct SharedStorage {
   u8 rings[WARPS][RING_BYTES];
   float2 inbox[CLUSTER > 1 ? TOKENS * BLOCK_PAIRS : 1];
   u64 inbox_barrier, ring_barriers[WARPS][STAGES];
 };
 
-extern __shared__ __align__(1024) StreamShared shared[];
+extern __shared__ __align__(1024) SharedStorage shared[];
 
-// All the groups' rows, which the map sees as one matrix of bytes.
+// All the experts' rows, which the tensor map sees as one matrix of bytes.
 struct Weight {
   const u8* values;
   const float* scales;
@@ -60,52 +60,53 @@ constexpr bool has_row(int pair, int side) {
   return N % (2 * BLOCK_PAIRS) == 0 || (GATED ? pair < N / 2 : row_of(pair, side) < N);
 }
 
-// A lane's share of one token's activations for one step, in the order of the weight bytes that the lane reads.
+// A lane's share of one token's activations for one k-block, in the order of the weight bytes that the lane reads.
 struct Activations {
-  static constexpr int WORDS = STEP_COLUMNS / 8;
+  static constexpr int WORDS = BLOCK_K / 8;
   bf16x2 words[WORDS];
 
   static INLINE int column(int word) { return 2 * (lane_id() % 4 * WORDS + word); }
 };
 
-class Stream {
+class Mainloop {
  public:
-  // For this warp's `part` of the columns. `row_of_token(token)` is that token's input, or null.
+  // `k_split` is this warp's share of K. `row_of_token(token)` is that token's input, or null.
   template <typename RowOfToken>
-  INLINE Stream(const TensorMap& map, int part, RowOfToken row_of_token)
-      : part(part), ring{shared->rings[warp_id()], shared_address(shared->ring_barriers[warp_id()]), map} {
+  INLINE Mainloop(const TensorMap& map, int k_split, RowOfToken row_of_token)
+      : k_split(k_split), ring{shared->rings[warp_id()], shared_address(shared->ring_barriers[warp_id()]), map} {
 #pragma unroll
     for (int tile = 0; tile < TOKEN_TILES; ++tile) inputs[tile] = row_of_token(8 * tile + lane_id() / 4 % TOKENS);
     ring.init();
     if constexpr (CLUSTER > 1) {
       if (threadIdx.x == 0)
-        inbox_barrier().init(1), inbox_barrier().arrive_expecting(sizeof(shared->inbox)), publish_barriers();
-      meet_cluster();
+        inbox_barrier().init(1), inbox_barrier().arrive_expect_tx(sizeof(shared->inbox)), fence_mbarrier_init();
+      cluster_sync();
     }
   }
 
-  // Starts the copies of this warp's rows, which begin at `first_pair` of `group`. A kernel that is early spreads them
+  // Starts the copies of this warp's rows, which begin at `first_pair` of `expert`. A kernel that is early spreads them
   // over `clocks`, since a flood of them would triple the latency of the loads that earlier kernels are waiting for.
-  INLINE void request_weights(Weight weight, int group, int first_pair, int clocks = 0) {
-    ring.aim(weight.values, group * N + row_of(first_pair, 0), (group + 1) * N);
-    constexpr int GROUP_SCALES = FORMAT == FP8_BLOCK ? ceil_div(N, SCALE_BLOCK) * ALL_STEPS : N;
-    load_scales(weight.scales + group * GROUP_SCALES, first_pair);
-    const u32 start = clock(), gap = clocks / (STAGES * WARPS);
+  INLINE void request_weights(Weight weight, int expert, int first_pair, int clocks = 0) {
+    ring.aim(weight.values, expert * N + row_of(first_pair, 0), (expert + 1) * N);
+    constexpr int EXPERT_SCALES = FORMAT == FP8_BLOCK ? ceil_div(N, SCALE_BLOCK) * K_BLOCKS : N;
+    load_scales(weight.scales + expert * EXPERT_SCALES, first_pair);
+    const u32 start = clock();
+    const u32 gap = clocks / (STAGES * WARPS);
 #pragma unroll 1
-    for (int step = 0; step < STAGES; ++step) {
-      while (gap > 0 && u32(clock()) - start < gap * (step * WARPS + threadIdx.x / 32)) __nanosleep(100);
+    for (int k_block = 0; k_block < STAGES; ++k_block) {
+      while (gap > 0 && u32(clock()) - start < gap * (k_block * WARPS + threadIdx.x / 32)) __nanosleep(100);
       __syncwarp();
-      fetch(step);
+      fetch(k_block);
     }
   }
 
   // Starts the loads of the first activations. When they are ready as soon as the weights, ask for them first.
   INLINE void request_inputs() { load_activations(0); }
 
-  // The first column of the step whose activations this lane holds in `round`, or -1 past the end.
+  // The first column of the k-block whose activations this lane holds in `round`, or -1 past the end.
   INLINE int round_column(int round) const {
-    const int step = round * ROUND_STEPS + (TOKENS < 8 ? lane_id() / 4 / TOKENS : 0);
-    return has_step(step) ? (step * PARTS + part) * STEP_COLUMNS : -1;
+    const int k_block = round * ROUND_K_BLOCKS + (TOKENS < 8 ? lane_id() / 4 / TOKENS : 0);
+    return has_k_block(k_block) ? (k_block * K_SPLITS + k_split) * BLOCK_K : -1;
   }
 
   // `adjust(round, activations)` may change what was loaded. The loops stay rolled: a launch runs this code once, so
@@ -125,10 +126,10 @@ class Stream {
       }
       if (ROUNDS > 1 && LOAD_AHEAD) load_activations(round + 1);
 #pragma unroll 1
-      for (int i = 0, step = round * ROUND_STEPS; i < ROUND_STEPS && has_step(step); ++i, ++step) {
-        multiply_step(step, i, current);
+      for (int i = 0, k_block = round * ROUND_K_BLOCKS; i < ROUND_K_BLOCKS && has_k_block(k_block); ++i, ++k_block) {
+        multiply_k_block(k_block, i, current);
         __syncwarp();
-        if (STEPS > STAGES) fetch(step + STAGES);
+        if (WARP_K_BLOCKS > STAGES) fetch(k_block + STAGES);
       }
       if (ROUNDS > 1 && !LOAD_AHEAD) load_activations(round + 1);
     }
@@ -139,32 +140,35 @@ class Stream {
     multiply([](int, Activations&) {});
   }
 
-  // For a warp that has nothing to add.
+  // In place of `multiply`, for a warp that has nothing to add.
   static INLINE void leave_zeros() {
     for (int i = lane_id(); i < TOKENS * WARP_PAIRS; i += 32) warp_sums(threadIdx.x / 32)[i] = {0.0f, 0.0f};
   }
 
-  // Adds the sums of each run of `SUMMED` warps, and of the cluster's blocks, in a fixed order. Calls
-  // `store(token, pair, sums)` with indices that count from the block's first.
+  // The split-K reduction: adds the sums of each run of `SUMMED` warps, and of the cluster's blocks, in a fixed order.
+  // Calls `store(token, pair, sums)` with indices that count from the block's first.
   template <typename Store>
   static INLINE void finish(Store store) {
-    constexpr int THREADS = 32 * WARPS, RESULTS = TOKENS * BLOCK_PAIRS, SHARE = RESULTS / CLUSTER;
+    constexpr int THREADS = 32 * WARPS;
+    constexpr int RESULTS = TOKENS * BLOCK_PAIRS;
+    constexpr int SHARE = RESULTS / CLUSTER;
     __syncthreads();
     for (int i = threadIdx.x; i < RESULTS; i += THREADS) {
-      const int token = i / BLOCK_PAIRS, pair = i % BLOCK_PAIRS;
+      const int token = i / BLOCK_PAIRS;
+      const int pair = i % BLOCK_PAIRS;
       const float2* first = warp_sums(pair / WARP_PAIRS * SUMMED) + place_of(token, pair % WARP_PAIRS);
       const float2 sums = add_up<SUMMED, RING_BYTES / sizeof(float2)>(first);
       if constexpr (CLUSTER == 1) {
         store(token, pair, sums);
       } else {
-        send_to_block(i / SHARE, shared_address(shared->inbox + rank_in_cluster() * SHARE + i % SHARE), sums,
-                      inbox_barrier());
+        st_async_to_block(i / SHARE, shared_address(shared->inbox + block_rank_in_cluster() * SHARE + i % SHARE), sums,
+                          inbox_barrier());
       }
     }
     if constexpr (CLUSTER > 1) {
       inbox_barrier().wait(0);
       for (int i = threadIdx.x; i < SHARE; i += THREADS) {
-        const int result = rank_in_cluster() * SHARE + i;
+        const int result = block_rank_in_cluster() * SHARE + i;
         store(result / BLOCK_PAIRS, result % BLOCK_PAIRS, add_up<CLUSTER, SHARE>(shared->inbox + i));
       }
     }
@@ -175,7 +179,8 @@ class Stream {
     __syncwarp();
 #pragma unroll 2
     for (int i = 4 * lane_id(); i < tokens * WARP_PAIRS; i += 4 * 32) {
-      const int token = i / WARP_PAIRS, pair = i % WARP_PAIRS;
+      const int token = i / WARP_PAIRS;
+      const int pair = i % WARP_PAIRS;
       const float4* sums = (const float4*)(warp_sums(threadIdx.x / 32) + place_of(token, pair));
       const float4 low = sums[0], high = sums[1];
       bf16* to = rows + token * N + row_of(first_pair, 0) + pair;
@@ -185,28 +190,31 @@ class Stream {
   }
 
  private:
-  const int part;
+  const int k_split;
   WeightRing<TMA, WARP_PAIRS, SIDE_ROWS, ROW_BYTES, STAGES> ring;
   const bf16* inputs[TOKEN_TILES];
   Activations next[TOKEN_TILES];
-  // Block scales: of each side of the pairs, for the step that has this lane's number. Row scales: of this lane's rows.
+  // Block scales: of each side of the row pairs, for the k-block with this lane's number. Row scales: of this lane's
+  // rows.
   float scales[FORMAT == FP8_ROW ? ROW_TILES : 1][2];
   float sums[ROW_TILES][TOKEN_TILES][4] = {};
 
-  static INLINE Barrier inbox_barrier() { return {shared_address(&shared->inbox_barrier)}; }
+  static INLINE Mbarrier inbox_barrier() { return {shared_address(&shared->inbox_barrier)}; }
 
-  INLINE bool has_step(int step) const {
-    return step < STEPS && (ALL_STEPS % PARTS == 0 || step * PARTS + part < ALL_STEPS);
+  INLINE bool has_k_block(int k_block) const {
+    return k_block < WARP_K_BLOCKS && (K_BLOCKS % K_SPLITS == 0 || k_block * K_SPLITS + k_split < K_BLOCKS);
   }
 
-  INLINE void fetch(int step) const { ring.fetch(step, (step * PARTS + part) * 128, has_step(step)); }
+  INLINE void fetch(int k_block) const {
+    ring.fetch(k_block, (k_block * K_SPLITS + k_split) * 128, has_k_block(k_block));
+  }
 
   INLINE void load_scales(const float* from, int first_pair) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       if constexpr (FORMAT == FP8_BLOCK) {
-        const int at = row_of(first_pair, side) / SCALE_BLOCK * ALL_STEPS + lane_id() * PARTS + part;
-        scales[0][side] = has_step(lane_id()) && has_row(first_pair, side) ? load_constant(from + at) : 0.0f;
+        const int at = row_of(first_pair, side) / SCALE_BLOCK * K_BLOCKS + lane_id() * K_SPLITS + k_split;
+        scales[0][side] = has_k_block(lane_id()) && has_row(first_pair, side) ? load_constant(from + at) : 0.0f;
       } else if constexpr (FORMAT == FP8_ROW) {
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; ++tile) {
@@ -230,12 +238,12 @@ class Stream {
     }
   }
 
-  INLINE void multiply_step(int step, int step_in_round, const Activations (&activations)[TOKEN_TILES]) {
-    const u8* stage = ring.wait<(STEPS > STAGES)>(step);
+  INLINE void multiply_k_block(int k_block, int index_in_round, const Activations (&activations)[TOKEN_TILES]) {
+    const u8* stage = ring.wait<(WARP_K_BLOCKS > STAGES)>(k_block);
     float scale[2] = {1.0f, 1.0f};
     if constexpr (FORMAT == FP8_BLOCK) {
-      scale[0] = __shfl_sync(ALL_LANES, scales[0][0], step);
-      scale[1] = GATED ? __shfl_sync(ALL_LANES, scales[0][1], step) : scale[0];
+      scale[0] = __shfl_sync(ALL_LANES, scales[0][0], k_block);
+      scale[1] = GATED ? __shfl_sync(ALL_LANES, scales[0][1], k_block) : scale[0];
     }
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; ++tile) {
@@ -249,7 +257,7 @@ class Stream {
       for (int n = 0; n < TOKEN_TILES; ++n) {
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
-          const bool ours = TOKENS >= 8 || (lane_id() % 4 * 2 + c % 2) / TOKENS == step_in_round;
+          const bool ours = TOKENS >= 8 || (lane_id() % 4 * 2 + c % 2) / TOKENS == index_in_round;
           if (ours) sums[tile][n][c] += scale[c / 2] * partial[n][c];
         }
       }
@@ -276,10 +284,10 @@ class Stream {
     }
   }
 
-  // float2 [TOKENS, WARP_PAIRS], over the warp's ring.
+  // A warp's sums, float2 [TOKENS, WARP_PAIRS], which take its ring's place.
   static INLINE float2* warp_sums(int warp) { return (float2*)shared->rings[warp]; }
 
-  // Runs of four pairs trade places, or a quad's stores would all meet in one bank.
+  // Runs of four pairs are swizzled, or a quad's stores would all meet in one bank.
   static INLINE int place_of(int token, int pair) { return token * WARP_PAIRS + (pair ^ token / 2 * 4 % WARP_PAIRS); }
 
   INLINE void leave_sums() {
@@ -292,7 +300,7 @@ class Stream {
         if (TOKENS == 1) c[0] += c[1], c[2] += c[3];
 #pragma unroll
         for (int i = 0; i < 4; i += TOKENS == 1 ? 2 : 1) {
-          // Gathers a token's columns from the round's steps.
+          // Gathers a token's columns from the round's k-blocks.
           if (TOKENS <= 4) c[i] += __shfl_xor_sync(ALL_LANES, c[i], 2);
           if (TOKENS <= 2) c[i] += __shfl_xor_sync(ALL_LANES, c[i], 1);
           if (FP8) c[i] *= SCALE_GAIN;

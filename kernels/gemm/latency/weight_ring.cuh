@@ -1,6 +1,7 @@
-// One warp's ring of weights in shared memory. A stage is 128 bytes of each of 2 x PAIRS rows, with the usual swizzle.
+// One warp's ring of weights in shared memory. A stage is 128 bytes of each of 2 x PAIRS rows, with the 128-byte
+// swizzle.
 //
-// With TMA the copy engine fills it, which streams a few percent faster than `cp.async` and leaves L2 to other data.
+// TMA fills it where the card has that, which streams a few percent faster than `cp.async` and leaves L2 to other data.
 #pragma once
 #include "common/memory.cuh"
 #include "common/tma.cuh"
@@ -22,45 +23,46 @@ struct WeightRing {
   INLINE void init() const {
     if constexpr (TMA) {
       if (lane_id() < STAGES) barrier(lane_id()).init(1);
-      publish_barriers();
+      fence_mbarrier_init();
       __syncwarp();
     }
   }
 
   INLINE void aim(const u8* matrix, int first, int end) { values = matrix, first_row = first, end_row = end; }
 
-  // Every step calls this, in order, whether or not it is `real`. Rows past the end hold something finite.
-  INLINE void fetch(int step, int first_byte, bool real) const {
-    const u32 to = shared_address(stages) + step % STAGES * STAGE_BYTES;
+  // Called for every k-block, in order, whether or not it is `real`. Rows past the end hold something finite.
+  INLINE void fetch(int k_block, int first_byte, bool real) const {
+    const u32 to = shared_address(stages) + k_block % STAGES * STAGE_BYTES;
     if constexpr (TMA) {
       if (!real || !elect_one()) return;
-      barrier(step).arrive_expecting(STAGE_BYTES);
-      load_tile(to, map, barrier(step), first_byte, first_row, Keep::BRIEFLY);
+      barrier(k_block).arrive_expect_tx(STAGE_BYTES);
+      tma_load(to, map, barrier(k_block), first_byte, first_row, CacheHint::EVICT_FIRST);
       if (SIDE_ROWS != PAIRS)
-        load_tile(to + PAIRS * 128, map, barrier(step), first_byte, first_row + SIDE_ROWS, Keep::BRIEFLY);
+        tma_load(to + PAIRS * 128, map, barrier(k_block), first_byte, first_row + SIDE_ROWS, CacheHint::EVICT_FIRST);
     } else {
 #pragma unroll 2
       for (int i = 0; real && i < 2 * PAIRS; i += 4) {
-        const int row = first_row + i / PAIRS * SIDE_ROWS + i % PAIRS + lane_id() / 8, chunk = lane_id() % 8;
-        copy_async(to + offset(i + lane_id() / 8, chunk), values + i64(row) * ROW_BYTES + first_byte + 16 * chunk,
-                   row < end_row);
+        const int row = first_row + i / PAIRS * SIDE_ROWS + i % PAIRS + lane_id() / 8;
+        const int chunk = lane_id() % 8;
+        cp_async(to + offset(i + lane_id() / 8, chunk), values + i64(row) * ROW_BYTES + first_byte + 16 * chunk,
+                 row < end_row);
       }
-      commit_copies();
+      cp_async_commit();
     }
   }
 
-  // A ring that holds all the steps is never refilled.
+  // Waits for a k-block, and gives its stage. A ring that holds all the k-blocks is never REFILLED.
   template <bool REFILLED>
-  INLINE const u8* wait(int step) const {
+  INLINE const u8* wait(int k_block) const {
     if constexpr (TMA) {
-      barrier(step).wait(step / STAGES % 2);
+      barrier(k_block).wait(k_block / STAGES % 2);
     } else {
-      wait_for_copies<REFILLED ? STAGES - 1 : 0>();
+      cp_async_wait<REFILLED ? STAGES - 1 : 0>();
       __syncwarp();
     }
-    return stages + step % STAGES * STAGE_BYTES;
+    return stages + k_block % STAGES * STAGE_BYTES;
   }
 
  private:
-  INLINE Barrier barrier(int step) const { return {barriers + 8 * (step % STAGES)}; }
+  INLINE Mbarrier barrier(int k_block) const { return {barriers + 8 * (k_block % STAGES)}; }
 };

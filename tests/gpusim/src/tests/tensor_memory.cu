@@ -3,10 +3,10 @@
 #include "common/tma.cuh"
 
 KERNEL descriptors(u64* words) {
-  words[0] = operand_descriptor(0x1002'a400);
-  words[1] = product_descriptor(128, 256, true);
-  words[2] = product_descriptor(64, 192, false);
-  words[3] = tensor_address(112, 448);
+  words[0] = smem_descriptor(0x1002'a400);
+  words[1] = instruction_descriptor(128, 256, true);
+  words[2] = instruction_descriptor(64, 192, false);
+  words[3] = tmem_address(112, 448);
 }
 
 // The values of `mistake`.
@@ -18,33 +18,33 @@ KERNEL multiply(float* out, const int* mistake) {
   __shared__ u64 barriers[1];
   __shared__ u32 start;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = threadIdx.x;
-  const Barrier done{shared(barriers)};
+  const Mbarrier done{shared(barriers)};
   for (int k = 0; k < 16; ++k) {
     const int column = (k / 8 ^ row % 8) * 8 + k % 8;
     a[row][column] = to_bf16(k == row % 16 ? 1 << row / 16 : 0);
     if (row < 32) b[row][column] = to_bf16(8 * k + row % 8);
   }
-  if (warp == 0) take_tensor_memory(shared(&start));
+  if (warp == 0) tmem_alloc(shared(&start));
   if (row == 0) done.init(1);
-  publish_shared();
+  fence_proxy_async();
   __syncthreads();
-  follow_tensor_work();
+  tcgen05_fence_after_sync();
   if (row == 0) {
-    start_product<128, 32, false>(start, operand_descriptor(shared(a)), operand_descriptor(shared(b)), false);
-    *mistake == NO_COMMIT ? done.arrive() : arrive_after_products(done);
+    tcgen05_mma<128, 32, false>(start, smem_descriptor(shared(a)), smem_descriptor(shared(b)), false);
+    *mistake == NO_COMMIT ? done.arrive() : tcgen05_commit(done);
   }
   if (*mistake == EARLY_REFILL) __syncthreads(), a[row][row % 8 * 8] = 1;
   done.wait(0);
-  if (*mistake != NO_FENCE_AFTER) follow_tensor_work();
+  if (*mistake != NO_FENCE_AFTER) tcgen05_fence_after_sync();
   for (int half = 0; half < 2; ++half) {
     float d[16];
-    read_tensor_memory(start + tensor_address((*mistake == WRONG_LANES ? 0 : 32 * warp) + 16 * half, 0), d);
+    tmem_load(start + tmem_address((*mistake == WRONG_LANES ? 0 : 32 * warp) + 16 * half, 0), d);
     for (int i = 0; i < 16; ++i) {
       out[(32 * warp + 16 * half + lane / 4 + i / 2 % 2 * 8) * 32 + i / 4 * 8 + lane % 4 * 2 + i % 2] = d[i];
     }
   }
-  if (*mistake != NO_FENCE_BEFORE) publish_tensor_work();
+  if (*mistake != NO_FENCE_BEFORE) tcgen05_fence_before_sync();
   __syncthreads();
-  follow_tensor_work();
-  if (warp == 0 && *mistake != NO_FREE) free_tensor_memory(start);
+  tcgen05_fence_after_sync();
+  if (warp == 0 && *mistake != NO_FREE) tmem_dealloc(start);
 }

@@ -1,24 +1,26 @@
-// From a warp's sums to the output. Each warp stores its 16 tokens alone, so no warp waits for another.
+// The epilogue: per-channel scales, SwiGLU, FP8 quantisation and the TMA store. Each warp stores its 16 tokens alone,
+// so no warp waits for another.
 #pragma once
 #include "gemm/deepgemm/block.cuh"
 
 // Well-filled experts write more rows than L2 holds, which would only push the weights out.
-constexpr Keep KEEP_OUTPUT = GROUPED && RESULT == ROWS && TILE_TOKENS == 128 ? Keep::BRIEFLY : Keep::NORMALLY;
+constexpr CacheHint OUTPUT_HINT =
+    GROUPED && RESULT == ROWS && TILE_TOKENS == 128 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 
 // The output leaves in pieces of 16 tokens by 128 bytes, through the warp's own buffers, while the next tile begins.
-struct Writer {
+struct Epilogue {
   const TensorMap& map;
-  const Gemm& product;
+  const Gemm& gemm;
   int warp;
-  int first;  // of the warp's rows
+  int first;  // the warp's first row of the output
   int count;
 
-  INLINE void write(Sums& sums, const Tokens& tokens, const Job& job) const {
-    if (FORMAT == FP8_ROW) scale_columns(sums, job);
+  INLINE void write(Accumulators& sums, const Tokens& tokens, const WorkTile& work) const {
+    if (FORMAT == FP8_ROW) scale_columns(sums, work);
     if constexpr (RESULT == ROWS) {
-      write_bf16(sums, job.column_tile);
+      write_bf16(sums, work.column_tile);
     } else if constexpr (RESULT == LOGITS) {
-      write_f32(sums, job.column_tile);
+      write_f32(sums, work.column_tile);
     } else {
       float weights[2], values[HALF_ROWS / 2];
       for (int r = 0; r < 2; ++r) weights[r] = row(r) < count ? tokens.routing_weight(first + row(r)) : 0.0f;
@@ -27,9 +29,9 @@ struct Writer {
         values[i] = swiglu(sums[i], sums[HALF_ROWS / 2 + i]) * (FP8_INPUT ? 1.0f : weights[i / 2 % 2]);
       }
       if constexpr (FP8_INPUT) {
-        write_fp8(values, weights, job.column_tile);
+        write_fp8(values, weights, work.column_tile);
       } else {
-        write_bf16(values, job.column_tile);
+        write_bf16(values, work.column_tile);
       }
     }
   }
@@ -39,21 +41,20 @@ struct Writer {
   static INLINE int row(int r) { return lane_id() / 4 + 8 * r; }
   static INLINE int column(int eight) { return 8 * eight + 2 * (lane_id() % 4); }
 
-  INLINE void scale_columns(Sums& sums, const Job& job) const {
+  INLINE void scale_columns(Accumulators& sums, const WorkTile& work) const {
 #pragma unroll
     for (int i = 0; i < TILE_ROWS / 8; ++i) {
-      const float2 scales =
-          *product.row_scales(job.tokens.group, product.weight_row(job.column_tile, 8 * i) + column(0));
+      const float2 scales = *gemm.row_scales(work.tokens.expert, gemm.weight_row(work.column_tile, 8 * i) + column(0));
       sums[4 * i] *= scales.x, sums[4 * i + 1] *= scales.y, sums[4 * i + 2] *= scales.x, sums[4 * i + 3] *= scales.y;
     }
   }
 
-  INLINE void write_f32(const Sums& sums, int column_tile) const {
+  INLINE void write_f32(const Accumulators& sums, int column_tile) const {
 #pragma unroll
     for (int i = 0; i < TILE_ROWS / 4; ++i) {
       const int at = column_tile * TILE_ROWS + column(i / 2);
-      if (row(i % 2) >= count || at >= product.n) continue;
-      *product.output_at<float2>(first + row(i % 2), at * sizeof(float)) = {sums[2 * i], sums[2 * i + 1]};
+      if (row(i % 2) >= count || at >= gemm.n) continue;
+      *gemm.output_at<float2>(first + row(i % 2), at * sizeof(float)) = {sums[2 * i], sums[2 * i + 1]};
     }
   }
 
@@ -66,38 +67,39 @@ struct Writer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* v = values + 32 * piece + 8 * i;
-        store_matrices(shared_address(buffer) + swizzled(lane_id() % 16, 2 * i + lane_id() / 16),
-                       {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])});
+        stmatrix(shared_address(buffer) + swizzled(lane_id() % 16, 2 * i + lane_id() / 16),
+                 {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])});
       }
       send(buffer, 128 * (column_tile * PIECES + piece));
     }
   }
 
-  // A row's weight goes into its scale, which leaves the rounding as it would be without.
+  // A row's routing weight goes into its scale, which leaves the rounding as it would be without.
   template <int COUNT>
   INLINE void write_fp8(const float (&values)[COUNT], const float (&weights)[2], int column_tile) const {
     const int buffer = take_buffer(0);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float peak = 0.0f;
+      float amax = 0.0f;
 #pragma unroll
-      for (int i = 2 * r; i < COUNT; i += 4) peak = fmaxf(peak, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
-      const float scale = activation_scale(warp_max<4>(peak)), inverse = __fdividef(1.0f, scale);
+      for (int i = 2 * r; i < COUNT; i += 4) amax = fmaxf(amax, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
+      const float scale = activation_scale(warp_max<4>(amax));
+      const float inverse = __fdividef(1.0f, scale);
 #pragma unroll
       for (int i = 0; i < COUNT / 4; ++i) {
         const float* v = values + 4 * i + 2 * r;
         shared_at<u16>(buffer + swizzled(row(r), i / 2) + column(i % 2)) = pack_e4m3(v[0] * inverse, v[1] * inverse);
       }
       if (lane_id() % 4 == 0 && row(r) < count) {
-        product.output_scales[column_tile * product.output_scale_stride + first + row(r)] = scale * weights[r];
+        gemm.output_scales[column_tile * gemm.output_scale_stride + first + row(r)] = scale * weights[r];
       }
     }
     send(buffer, 128 * column_tile);
   }
 
   INLINE int take_buffer(int piece) const {
-    if (piece == 0) wait_for_stores<0>();
-    if (piece >= OUT_BUFFERS) wait_for_stores<OUT_BUFFERS - 1>();
+    if (piece == 0) tma_store_wait<0>();
+    if (piece >= OUT_BUFFERS) tma_store_wait<OUT_BUFFERS - 1>();
     __syncwarp();
     return OUT_BUFFERS_AT + (warp * OUT_BUFFERS + piece % OUT_BUFFERS) * OUT_BUFFER_BYTES;
   }
@@ -105,17 +107,18 @@ struct Writer {
   // Padding is not worth its bandwidth, so a short piece is stored by hand.
   INLINE void send(int buffer, int first_byte) const {
     if (count >= 16) {
-      publish_shared();
+      fence_proxy_async();
       __syncwarp();
-      if (lane_id() == 0) store_tile(map, shared_address(buffer), first_byte, first, KEEP_OUTPUT), commit_stores();
+      if (lane_id() == 0) tma_store(map, shared_address(buffer), first_byte, first, OUTPUT_HINT), tma_store_commit();
       return;
     }
     __syncwarp();
-    const int chunk = lane_id() % 8, byte = first_byte + 16 * chunk;
-    if (RESULT == ROWS && byte >= 2 * product.n) return;
+    const int chunk = lane_id() % 8;
+    const int byte = first_byte + 16 * chunk;
+    if (RESULT == ROWS && byte >= 2 * gemm.n) return;
 #pragma unroll 1
     for (int r = lane_id() / 8; r < count; r += 4) {
-      *product.output_at<uint4>(first + r, byte) = shared_at<uint4>(buffer + swizzled(r, chunk));
+      *gemm.output_at<uint4>(first + r, byte) = shared_at<uint4>(buffer + swizzled(r, chunk));
     }
   }
 };

@@ -1,4 +1,4 @@
-// From the block's sums to the output.
+// The epilogue: per-channel scales, SwiGLU, FP8 quantisation, and the store through shared memory.
 #pragma once
 #include "gemm/cutlass/block.cuh"
 
@@ -8,17 +8,17 @@ constexpr int OUT_ROW_BYTES = (RESULT == SWIGLU ? HALF_ROWS : TILE_ROWS) * (FP8_
 // Takes the stages' place once they are done with, so that the output leaves in whole lines.
 struct OutTile {
   uint4 rows[TILE_TOKENS][OUT_ROW_BYTES / 16 + 1];  // the spare chunk spreads rows over the banks
-  float peaks[TILE_TOKENS][WARPS_ACROSS];
+  float amaxes[TILE_TOKENS][WARPS_ACROSS];
 };
 static_assert(sizeof(OutTile) <= SHARED_BYTES);
 
-struct Writer {
-  const Gemm& product;
+struct Epilogue {
+  const Gemm& gemm;
   const Tokens& tokens;
-  const Job& job;
+  const WorkTile& work;
   OutTile& out = *reinterpret_cast<OutTile*>(stages);
 
-  INLINE void write(Sums& sums) const {
+  INLINE void write(Accumulators& sums) const {
     if (FORMAT == FP8_ROW) scale_columns(sums);
     if (RESULT == LOGITS) return write_f32(sums);
     __syncthreads();
@@ -35,7 +35,7 @@ struct Writer {
  private:
   // Calls `visit(r, column, first, second)` for each two neighbours among the thread's sums of some halves.
   template <int HALVES, typename Visit>
-  static INLINE void for_each_pair(Sums& sums, Visit visit) {
+  static INLINE void for_each_pair(Accumulators& sums, Visit visit) {
 #pragma unroll
     for (int r = 0; r < 2 * TOKEN_GROUPS; ++r) {
 #pragma unroll
@@ -50,26 +50,27 @@ struct Writer {
   static INLINE int token(int r) { return first_token(r / 2) + 8 * (r % 2) + lane_id() / 4; }
 
   INLINE float routing_weight(int r) const {
-    return RESULT == SWIGLU && token(r) < job.tokens.count ? tokens.routing_weight(job.tokens.first + token(r)) : 1.0f;
+    return RESULT == SWIGLU && token(r) < work.tokens.count ? tokens.routing_weight(work.tokens.first + token(r))
+                                                            : 1.0f;
   }
 
-  INLINE void scale_columns(Sums& sums) const {
+  INLINE void scale_columns(Accumulators& sums) const {
     for_each_pair<2>(sums, [&](int, int column, float& first, float& second) {
-      const float2 scales = *product.row_scales(job.tokens.group, product.weight_row(job.column_tile, column));
+      const float2 scales = *gemm.row_scales(work.tokens.expert, gemm.weight_row(work.column_tile, column));
       first *= scales.x, second *= scales.y;
     });
   }
 
-  INLINE void write_f32(Sums& sums) const {
+  INLINE void write_f32(Accumulators& sums) const {
     for_each_pair<2>(sums, [&](int r, int column, float first, float second) {
-      const int at = job.column_tile * TILE_ROWS + column;
-      if (token(r) >= job.tokens.count || at >= product.n) return;
-      *product.output_at<float2>(job.tokens.first + token(r), at * sizeof(float)) = {first, second};
+      const int at = work.column_tile * TILE_ROWS + column;
+      if (token(r) >= work.tokens.count || at >= gemm.n) return;
+      *gemm.output_at<float2>(work.tokens.first + token(r), at * sizeof(float)) = {first, second};
     });
   }
 
-  // Leaves the result in the first half.
-  static INLINE void activate(Sums& sums) {
+  // SwiGLU, whose result replaces the gate half.
+  static INLINE void activate(Accumulators& sums) {
 #pragma unroll
     for (auto& [gate, up] : sums) {
 #pragma unroll
@@ -77,7 +78,7 @@ struct Writer {
     }
   }
 
-  INLINE void stage_bf16(Sums& sums) const {
+  INLINE void stage_bf16(Accumulators& sums) const {
     float weights[2 * TOKEN_GROUPS];
 #pragma unroll
     for (int r = 0; r < 2 * TOKEN_GROUPS; ++r) weights[r] = routing_weight(r);
@@ -86,17 +87,18 @@ struct Writer {
     });
   }
 
-  // A row's weight goes into its scale, which leaves the rounding as it would be without.
-  INLINE void stage_fp8(Sums& sums) const {
+  // A row's routing weight goes into its scale, which leaves the rounding as it would be without.
+  INLINE void stage_fp8(Accumulators& sums) const {
 #if __CUDA_ARCH__ >= 890
-    float peaks[2 * TOKEN_GROUPS] = {}, inverses[2 * TOKEN_GROUPS];
+    float amaxes[2 * TOKEN_GROUPS] = {};
+    float inverses[2 * TOKEN_GROUPS];
     for_each_pair<1>(sums, [&](int r, int, float first, float second) {
-      peaks[r] = fmaxf(peaks[r], fmaxf(fabsf(first), fabsf(second)));
+      amaxes[r] = fmaxf(amaxes[r], fmaxf(fabsf(first), fabsf(second)));
     });
 #pragma unroll
     for (int r = 0; r < 2 * TOKEN_GROUPS; ++r) {
-      const float peak = warp_max<4>(peaks[r]);
-      if (lane_id() % 4 == 0) out.peaks[token(r)][threadIdx.x / 32 % WARPS_ACROSS] = peak;
+      const float amax = warp_max<4>(amaxes[r]);
+      if (lane_id() % 4 == 0) out.amaxes[token(r)][threadIdx.x / 32 % WARPS_ACROSS] = amax;
     }
     __syncthreads();
 #pragma unroll
@@ -104,26 +106,27 @@ struct Writer {
     for_each_pair<1>(sums, [&](int r, int column, float first, float second) {
       reinterpret_cast<u16*>(out.rows[token(r)])[column / 2] = pack_e4m3(first * inverses[r], second * inverses[r]);
     });
-    if (threadIdx.x >= job.tokens.count) return;
-    const int row = job.tokens.first + threadIdx.x;
-    product.output_scales[job.column_tile * product.output_scale_stride + row] =
+    if (threadIdx.x >= work.tokens.count) return;
+    const int row = work.tokens.first + threadIdx.x;
+    gemm.output_scales[work.column_tile * gemm.output_scale_stride + row] =
         scale_of(threadIdx.x) * tokens.routing_weight(row);
 #endif
   }
 
   INLINE float scale_of(int token) const {
-    float peak = 0.0f;
+    float amax = 0.0f;
 #pragma unroll
-    for (float warps : out.peaks[token]) peak = fmaxf(peak, warps);
-    return activation_scale(peak);
+    for (float warps : out.amaxes[token]) amax = fmaxf(amax, warps);
+    return activation_scale(amax);
   }
 
   INLINE void send() const {
     constexpr int CHUNKS = OUT_ROW_BYTES / 16;
-    const int chunk = threadIdx.x % CHUNKS, byte = job.column_tile * OUT_ROW_BYTES + 16 * chunk;
-    if (RESULT == ROWS && byte >= 2 * product.n) return;
-    for (int row = threadIdx.x / CHUNKS; row < job.tokens.count; row += THREADS / CHUNKS) {
-      *product.output_at<uint4>(job.tokens.first + row, byte) = out.rows[row][chunk];
+    const int chunk = threadIdx.x % CHUNKS;
+    const int byte = work.column_tile * OUT_ROW_BYTES + 16 * chunk;
+    if (RESULT == ROWS && byte >= 2 * gemm.n) return;
+    for (int row = threadIdx.x / CHUNKS; row < work.tokens.count; row += THREADS / CHUNKS) {
+      *gemm.output_at<uint4>(work.tokens.first + row, byte) = out.rows[row][chunk];
     }
   }
 };

@@ -1,4 +1,4 @@
-// One stage's products. A thread's sums are laid out as `common/mma.cuh` says.
+// One stage's MMAs. A thread's accumulators are laid out as `common/mma.cuh` says.
 #pragma once
 #include "common/mma.cuh"
 #include "gemm/cutlass/block.cuh"
@@ -14,11 +14,11 @@ INLINE void mma_e4m3(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 // Two chunks of each of the warp's weight rows: [group][2 * half + chunk].
 using WeightFragments = u32[ROW_GROUPS][4];
 
-INLINE void multiply_alike(Sums& sums, Stage& stage, const WeightFragments& weights, int chunk) {
+INLINE void multiply_alike(Accumulators& sums, Stage& stage, const WeightFragments& weights, int chunk) {
 #pragma unroll
   for (int t = 0; t < TOKEN_GROUPS; ++t) {
     u32 input[4];
-    load_matrices(input, shared_address(&stage.input_chunk(first_token(t) + lane_id() % 16, chunk + lane_id() / 16)));
+    ldmatrix(input, shared_address(&stage.input_chunk(first_token(t) + lane_id() % 16, chunk + lane_id() / 16)));
 #pragma unroll
     for (int i = 0; i < 2 * ROW_GROUPS; ++i) {
       const u32* b = &weights[i / 2][2 * (i % 2)];
@@ -33,7 +33,7 @@ INLINE void multiply_alike(Sums& sums, Stage& stage, const WeightFragments& weig
 
 // A thread has four consecutive weights where `mma_bf16` expects two and two. Any order of k gives the same sum, so it
 // reads the same four activations.
-INLINE void multiply_widened(Sums& sums, Stage& stage, const WeightFragments& weights, int chunk, int which) {
+INLINE void multiply_widened(Accumulators& sums, Stage& stage, const WeightFragments& weights, int chunk, int which) {
   const auto four_values = [&](int row) {
     const uint4& both = stage.input_chunk(row + lane_id() / 4, 2 * (chunk + which) + lane_id() % 4 / 2);
     return reinterpret_cast<const uint2*>(&both)[lane_id() % 2];
@@ -49,17 +49,17 @@ INLINE void multiply_widened(Sums& sums, Stage& stage, const WeightFragments& we
   }
 }
 
-// Hopper runs `mma_e4m3` as conversions and 16-bit products, and a whole stage's would not fit its registers.
+// Hopper runs `mma_e4m3` as conversions and 16-bit MMAs, and a whole stage of those would not fit its registers.
 constexpr int CHUNKS_UNROLLED = __CUDA_ARCH__ == 900 && FP8_INPUT ? 1 : 4;
 
-INLINE void add_unscaled(Sums& sums, Stage& stage) {
+INLINE void add_unscaled(Accumulators& sums, Stage& stage) {
 #pragma unroll CHUNKS_UNROLLED
-  for (int chunk = 0; chunk < STEP_BYTES / 16; chunk += 2) {
+  for (int chunk = 0; chunk < BLOCK_K_BYTES / 16; chunk += 2) {
     WeightFragments weights;
 #pragma unroll
     for (int g = 0; g < ROW_GROUPS; ++g) {
       const int row = first_row(lane_id() / 16, g) + lane_id() % 8;
-      load_matrices(weights[g], shared_address(&stage.weight_chunk(row, chunk + lane_id() / 8 % 2)));
+      ldmatrix(weights[g], shared_address(&stage.weight_chunk(row, chunk + lane_id() / 8 % 2)));
     }
     if constexpr (WIDENS) {
       multiply_widened(sums, stage, weights, chunk, 0);
@@ -70,16 +70,18 @@ INLINE void add_unscaled(Sums& sums, Stage& stage) {
   }
 }
 
-// A step that has scales of its own gets fresh partial sums.
-INLINE void add_stage(Sums& sums, Stage& stage) {
+// A k-block that has scales of its own gets fresh partial sums, which are scaled into the accumulators.
+INLINE void add_stage(Accumulators& sums, Stage& stage) {
   if (!FP8_INPUT && FORMAT != FP8_BLOCK) return add_unscaled(sums, stage);
-  Sums partial = {};
+  Accumulators partial = {};
   add_unscaled(partial, stage);
 #pragma unroll
   for (int t = 0; t < TOKEN_GROUPS; ++t) {
 #pragma unroll
     for (int i = 0; i < 8 * ROW_GROUPS; ++i) {
-      const int c = i % 4, half = i / 4 % 2, g = i / 8;
+      const int c = i % 4;
+      const int half = i / 4 % 2;
+      const int g = i / 8;
       const float input_scale = FP8_INPUT ? stage.input_scales[first_token(t) + lane_id() / 4 + c / 2 * 8] : 1.0f;
       const float weight_scale = FORMAT == FP8_BLOCK ? stage.weight_scales[half] : 1.0f;
       sums[t][half][g][c] += partial[t][half][g][c] * (input_scale * weight_scale);
