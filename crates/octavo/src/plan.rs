@@ -110,7 +110,7 @@ impl Report {
 
 fn layer_json(planned: &GemmPlan) -> Value {
     let numbers = |Tile { tokens, rows, split_k, cluster, stages }| [tokens, rows, split_k, cluster, stages];
-    let range = |BatchRange { max_tokens, choice, source, .. }: &BatchRange| {
+    let range = |BatchRange { max_tokens, choice, source, .. }: &BatchRange<octavo_resolver::GemmConfig>| {
         let (backend, tile, down_tile) = (choice.backend, numbers(choice.tile), numbers(choice.down_tile));
         json!({"max_tokens": max_tokens, "backend": backend, "tile": tile, "down_tile": down_tile, "source": source})
     };

@@ -1,40 +1,46 @@
 //! Measured choices, as `octavo tune` writes them and `configs/` holds them.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use include_dir::{Dir, include_dir};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::card::Card;
-use crate::gemm::config::{Backend, GemmConfig, GemmProblem, Tile};
-use crate::resolve::PlanError;
+use crate::{
+    AllReduceProblem, AttentionProblem, Backend, Card, Constant, DecodeConfig, GemmConfig, GemmProblem, PlanError, Tile,
+};
 
 static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../../configs");
-const VERSION: u32 = 1;
+/// Version 1 had only `card` and `layers`, so it reads as a version 2 with nothing under the other keys.
+const VERSION: u64 = 2;
 
 /// One card's measurements, for any number of models.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TunedConfig {
-    /// For messages.
+    /// The file's name, for messages.
     file: String,
-    card: Card,
-    layers: BTreeMap<String, Vec<Entry>>,
+    stored: Stored,
 }
 
-#[derive(Deserialize)]
+/// Each map's keys are its problems, as they print.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Stored {
-    #[serde(rename = "version")]
-    _version: u32,
     card: Card,
-    layers: BTreeMap<String, Vec<Entry>>,
+    layers: BTreeMap<String, Vec<GemmEntry>>,
+    #[serde(default)]
+    attention: BTreeMap<String, Vec<AttentionEntry>>,
+    #[serde(default)]
+    all_reduce: BTreeMap<String, AllReduceEntry>,
+    #[serde(default)]
+    constants: BTreeMap<Constant, usize>,
 }
 
 /// A back end's fastest tiles at one batch size. A tile is `[tokens, rows, split_k, cluster, stages]`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct GemmEntry {
     tokens: usize,
     backend: Backend,
     tile: [usize; 5],
@@ -43,80 +49,111 @@ struct Entry {
     micros: f64,
 }
 
-impl Entry {
+/// The fastest decode kernel at one number of rows.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AttentionEntry {
+    tokens: usize,
+    decode: DecodeConfig,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AllReduceEntry {
+    one_shot_max_tokens: usize,
+}
+
+impl GemmEntry {
     fn new(tokens: usize, choice: GemmConfig, micros: f64) -> Self {
-        let numbers = |Tile { tokens, rows, split_k, cluster, stages }| [tokens, rows, split_k, cluster, stages];
-        let down_tile = (choice.down_tile != choice.tile).then(|| numbers(choice.down_tile));
-        Self { tokens, backend: choice.backend, tile: numbers(choice.tile), down_tile, micros }
+        let down_tile = (choice.down_tile != choice.tile).then(|| choice.down_tile.into());
+        let micros = (micros * 100.0).ceil().max(1.0) / 100.0;
+        Self { tokens, backend: choice.backend, tile: choice.tile.into(), down_tile, micros }
     }
 
     fn choice(&self) -> GemmConfig {
-        let tile =
-            |[tokens, rows, split_k, cluster, stages]: [usize; 5]| Tile { tokens, rows, split_k, cluster, stages };
-        GemmConfig {
-            backend: self.backend,
-            tile: tile(self.tile),
-            down_tile: tile(self.down_tile.unwrap_or(self.tile)),
-        }
+        let down_tile = Tile::from(self.down_tile.unwrap_or(self.tile));
+        GemmConfig { backend: self.backend, tile: self.tile.into(), down_tile }
     }
 
-    /// Only a back end's own candidates are known to compile and to fit the card.
     fn runs(&self, card: &Card, problem: &GemmProblem) -> bool {
         self.backend.accepts(card, problem, self.choice())
     }
 }
 
+/// Reading and writing.
 impl TunedConfig {
     pub fn new(file: &str, card: Card) -> Self {
-        Self { file: file.into(), card, layers: BTreeMap::new() }
+        let stored = Stored {
+            card,
+            layers: BTreeMap::new(),
+            attention: BTreeMap::new(),
+            all_reduce: BTreeMap::new(),
+            constants: BTreeMap::new(),
+        };
+        Self { file: file.into(), stored }
     }
 
     /// `file` names the text in errors.
     pub fn parse(file: &str, text: &str) -> Result<Self, PlanError> {
         let text = text.trim_start_matches('\u{feff}');
-        let value: Value = serde_json::from_str(text).map_err(|error| damaged(file, "its JSON", error))?;
-        if value["version"] != VERSION {
-            let problem = format!("it is {}, and this octavo reads version {VERSION}", value["version"]);
+        let mut value: Value = serde_json::from_str(text).map_err(|error| damaged(file, "its JSON", error))?;
+        let version = value.as_object_mut().and_then(|keys| keys.remove("version")).unwrap_or_default();
+        if !version.as_u64().is_some_and(|version| (1..=VERSION).contains(&version)) {
+            let problem = format!("it is {version}, and this octavo reads versions 1 to {VERSION}");
             return Err(damaged(file, "the key `version`", problem));
         }
-        let Stored { card, layers, .. } = serde_path_to_error::deserialize(value)
+        let stored = serde_path_to_error::deserialize(value)
             .map_err(|error| damaged(file, format_args!("the key `{}`", error.path()), error.inner()))?;
+        let config = Self { file: file.into(), stored };
+        config.check_numbers().map(|()| config)
+    }
+
+    fn check_numbers(&self) -> Result<(), PlanError> {
+        let Stored { card, layers, attention, constants, .. } = &self.stored;
         if card.sms == 0 {
-            return Err(damaged(file, "the key `card.sms`", "it is zero"));
+            return Err(self.bad_key("card.sms", "it is zero"));
         }
-        let config = Self { file: file.into(), card, layers };
-        for (key, entries) in &config.layers {
-            let is_sound =
-                |entry: &Entry| entry.tokens.is_power_of_two() && entry.tokens < 1 << 31 && entry.micros > 0.0;
-            if let Some(index) = entries.iter().position(|entry| !is_sound(entry)) {
-                return Err(config.bad_entry(key, index, "`tokens` must be a power of two, and `micros` positive"));
+        let is_size = |tokens: usize| tokens.is_power_of_two() && tokens < 1 << 31;
+        for (key, entries) in layers {
+            if let Some(index) = entries.iter().position(|entry| !is_size(entry.tokens) || entry.micros <= 0.0) {
+                let problem = "`tokens` must be a power of two, and `micros` positive";
+                return Err(self.bad_key(format_args!("layers.{key}[{index}]"), problem));
             }
         }
-        Ok(config)
+        for (key, entries) in attention {
+            if let Some(index) = entries.iter().position(|entry| !is_size(entry.tokens)) {
+                return Err(self.bad_key(format_args!("attention.{key}[{index}]"), "`tokens` must be a power of two"));
+            }
+        }
+        for (constant, value) in constants {
+            let allowed = constant.allowed();
+            if !allowed.contains(value) {
+                let problem = format!("it is {value}, and must be from {} to {}", allowed.start(), allowed.end());
+                return Err(self.bad_key(format_args!("constants.{}", constant.name()), problem));
+            }
+        }
+        Ok(())
     }
 
-    /// The card that was measured.
-    pub fn card(&self) -> &Card {
-        &self.card
-    }
-
-    /// Replaces all that is known of this layer at this size with these choices and their microseconds.
-    pub fn record(&mut self, problem: &GemmProblem, tokens: usize, timings: &[(GemmConfig, f64)]) {
-        let entries = self.layers.entry(problem.to_string()).or_default();
-        entries.retain(|entry| entry.tokens != tokens);
-        let rounded = |micros: f64| (micros * 100.0).ceil().max(1.0) / 100.0;
-        entries.extend(timings.iter().map(|&(choice, micros)| Entry::new(tokens, choice, rounded(micros))));
-        entries.sort_by_key(|entry| entry.tokens);
-    }
-
-    /// With one entry on each line.
+    /// The file's text, with one entry on each line.
     pub fn to_json(&self) -> String {
-        let problem = |(key, entries): (&String, &Vec<Entry>)| {
-            let lines: Vec<_> = entries.iter().map(|entry| format!("      {}", json!(entry))).collect();
-            format!("    {}: [\n{}\n    ]", json!(key), lines.join(",\n"))
-        };
-        let (card, layers) = (json!(self.card), self.layers.iter().map(problem).collect::<Vec<_>>().join(",\n"));
-        format!("{{\n  \"version\": {VERSION},\n  \"card\": {card},\n  \"layers\": {{\n{layers}\n  }}\n}}\n")
+        fn lists<Entry: Serialize>(lists: &BTreeMap<String, Vec<Entry>>) -> String {
+            let list = |(key, entries): (&String, &Vec<Entry>)| {
+                let lines = Vec::from_iter(entries.iter().map(|entry| format!("      {}", json!(entry))));
+                format!("\n    {}: [\n{}\n    ]", json!(key), lines.join(",\n"))
+            };
+            format!("{{{}\n  }}", Vec::from_iter(lists.iter().map(list)).join(","))
+        }
+        let Stored { card, layers, attention, all_reduce, constants } = &self.stored;
+        let keys = [
+            format!("\"version\": {VERSION}"),
+            format!("\"card\": {}", json!(card)),
+            format!("\"layers\": {}", lists(layers)),
+            format!("\"attention\": {}", lists(attention)),
+            format!("\"all_reduce\": {}", json!(all_reduce)),
+            format!("\"constants\": {}", json!(constants)),
+        ];
+        format!("{{\n  {}\n}}\n", keys.join(",\n  "))
     }
 
     /// This card's config, then those of the nearest cards. Timings say nothing about another architecture.
@@ -126,53 +163,108 @@ impl TunedConfig {
         };
         let files = BUILT_IN.files().filter(|file| file.path().extension().is_some_and(|it| it == "json"));
         let mut configs = files.map(parse).collect::<Result<Vec<_>, _>>()?;
-        configs.retain(|config| config.card.capability == card.capability);
-        configs.sort_by_key(|Self { card: other, .. }| {
+        configs.retain(|config| config.card().capability == card.capability);
+        configs.sort_by_key(|config| {
+            let other = config.card();
             (other.name != card.name, other.sms.abs_diff(card.sms), other.memory_bytes.abs_diff(card.memory_bytes))
         });
         Ok(configs)
     }
 
-    /// Refuses an entry for this layer that could not have been measured on the config's own card.
-    pub(crate) fn check(&self, problem: &GemmProblem) -> Result<(), PlanError> {
-        let card = Card { has_cublaslt: true, ..self.card.clone() };
-        match self.entries(problem).iter().enumerate().find(|(_, entry)| !entry.runs(&card, problem)) {
-            Some((index, entry)) => {
-                let problem = format!("{} has no such tiles at {} tokens", entry.backend, entry.tokens);
-                Err(self.bad_entry(&problem.to_string(), index, &problem))
-            }
-            None => Ok(()),
+    /// The card that was measured.
+    pub fn card(&self) -> &Card {
+        &self.stored.card
+    }
+
+    /// The source that a plan for `card` gives for a choice from this config.
+    pub(crate) fn describe(&self, card: &Card) -> String {
+        match self.card().name == card.name {
+            true => format!("tuned in {}", self.file),
+            false => format!("tuned in {} for another card, {}", self.file, self.card().name),
         }
     }
 
-    pub(crate) fn fastest(
+    fn bad_key(&self, key: impl Display, problem: impl Display) -> PlanError {
+        damaged(&self.file, format_args!("the key `{key}`"), problem)
+    }
+}
+
+/// Recording. Each call replaces what was known of its problem at its size.
+impl TunedConfig {
+    /// `timings` has each back end's best choice, with its microseconds.
+    pub fn record_gemm(&mut self, problem: &GemmProblem, tokens: usize, timings: &[(GemmConfig, f64)]) {
+        let entries = self.stored.layers.entry(problem.to_string()).or_default();
+        entries.retain(|entry| entry.tokens != tokens);
+        entries.extend(timings.iter().map(|&(choice, micros)| GemmEntry::new(tokens, choice, micros)));
+        entries.sort_by_key(|entry| entry.tokens);
+    }
+
+    pub fn record_decode(&mut self, problem: &AttentionProblem, tokens: usize, decode: DecodeConfig) {
+        let entries = self.stored.attention.entry(problem.to_string()).or_default();
+        entries.retain(|entry| entry.tokens != tokens);
+        entries.push(AttentionEntry { tokens, decode });
+        entries.sort_by_key(|entry| entry.tokens);
+    }
+
+    pub fn record_all_reduce(&mut self, problem: &AllReduceProblem, one_shot_max_tokens: usize) {
+        self.stored.all_reduce.insert(problem.to_string(), AllReduceEntry { one_shot_max_tokens });
+    }
+
+    pub fn record_constant(&mut self, constant: Constant, value: usize) {
+        self.stored.constants.insert(constant, value);
+    }
+}
+
+/// Looking up. An entry that `card` cannot run is passed over, since the config may be another card's.
+impl TunedConfig {
+    pub(crate) fn gemm(
         &self,
         card: &Card,
         problem: &GemmProblem,
         tokens: usize,
         allowed: &[Backend],
     ) -> Option<GemmConfig> {
-        let usable =
-            |entry: &&Entry| entry.tokens == tokens && allowed.contains(&entry.backend) && entry.runs(card, problem);
-        self.entries(problem).iter().filter(usable).min_by(|a, b| a.micros.total_cmp(&b.micros)).map(Entry::choice)
+        let at_size = entries(&self.stored.layers, problem).iter().filter(|entry| entry.tokens == tokens);
+        let usable = at_size.filter(|entry| allowed.contains(&entry.backend) && entry.runs(card, problem));
+        usable.min_by(|a, b| a.micros.total_cmp(&b.micros)).map(GemmEntry::choice)
     }
 
-    pub(crate) fn describe(&self, card: &Card) -> String {
-        match self.card.name == card.name {
-            true => format!("tuned in {}", self.file),
-            false => format!("tuned in {} for another card, {}", self.file, self.card.name),
+    pub(crate) fn decode(&self, card: &Card, problem: &AttentionProblem, tokens: usize) -> Option<DecodeConfig> {
+        let at_size = entries(&self.stored.attention, problem).iter().filter(|entry| entry.tokens == tokens);
+        at_size.map(|entry| entry.decode).find(|&config| problem.accepts(card, config))
+    }
+
+    pub(crate) fn one_shot_max_tokens(&self, problem: &AllReduceProblem) -> Option<usize> {
+        self.stored.all_reduce.get(&problem.to_string()).map(|entry| entry.one_shot_max_tokens)
+    }
+
+    pub(crate) fn constant(&self, constant: Constant) -> Option<usize> {
+        self.stored.constants.get(&constant).copied()
+    }
+
+    /// Refuses a GEMM's entry that could not have been measured on the config's own card.
+    pub(crate) fn check_gemm(&self, problem: &GemmProblem) -> Result<(), PlanError> {
+        let card = Card { has_cublaslt: true, ..self.card().clone() };
+        let mut entries = entries(&self.stored.layers, problem).iter().enumerate();
+        let Some((index, entry)) = entries.find(|(_, entry)| !entry.runs(&card, problem)) else { return Ok(()) };
+        let fault = format!("{} has no such tiles at {} tokens", entry.backend, entry.tokens);
+        Err(self.bad_key(format_args!("layers.{problem}[{index}]"), fault))
+    }
+
+    /// Refuses an attention's entry that could not have been measured on the config's own card.
+    pub(crate) fn check_attention(&self, problem: &AttentionProblem) -> Result<(), PlanError> {
+        let entries = entries(&self.stored.attention, problem);
+        match entries.iter().position(|entry| !problem.accepts(self.card(), entry.decode)) {
+            Some(index) => Err(self.bad_key(format_args!("attention.{problem}[{index}]"), "there is no such kernel")),
+            None => Ok(()),
         }
-    }
-
-    fn entries(&self, problem: &GemmProblem) -> &[Entry] {
-        self.layers.get(&problem.to_string()).map_or(&[], Vec::as_slice)
-    }
-
-    fn bad_entry(&self, key: &str, index: usize, problem: &str) -> PlanError {
-        damaged(&self.file, format_args!("the key `layers.{key}[{index}]`"), problem)
     }
 }
 
-fn damaged(file: &str, place: impl std::fmt::Display, problem: impl std::fmt::Display) -> PlanError {
+fn entries<'a, Entry>(lists: &'a BTreeMap<String, Vec<Entry>>, problem: &impl Display) -> &'a [Entry] {
+    lists.get(&problem.to_string()).map_or(&[], Vec::as_slice)
+}
+
+fn damaged(file: &str, place: impl Display, problem: impl Display) -> PlanError {
     PlanError(format!("the tuned config {file} is damaged at {place}: {problem}; write it again with `octavo tune`"))
 }

@@ -173,7 +173,7 @@ fn a_config_that_chose_cublaslt_gives_its_next_choice_where_that_is_absent() {
     let [library, own] =
         [Backend::CublasLt, Backend::Cutlass].map(|it| *it.candidates(&equipped, &problem, 64).last().unwrap());
     let mut config = TunedConfig::new("unused", equipped.clone());
-    config.record(&problem, 64, &[(library, 10.0), (own, 11.0)]);
+    config.record_gemm(&problem, 64, &[(library, 10.0), (own, 11.0)]);
     let tuned = Some(TunedConfig::parse("mine.json", &config.to_json()).unwrap());
     let options = &PlanOptions { tuned, ..PlanOptions::default() };
     let chosen = |card| resolve(PlanInputs { card, program, step_tokens: 64, options }).unwrap().choice(&problem, 64);
@@ -187,7 +187,7 @@ fn surprising_config(card: &str) -> (GemmProblem, String) {
     let last = |backend: Backend| *backend.candidates(&card, &problem, 1).last().unwrap();
     let timings = [(last(Backend::Latency), 30.0), (last(Backend::Cutlass), 20.0)];
     let mut config = TunedConfig::new("unused", card.clone());
-    config.record(&problem, 1, &timings);
+    config.record_gemm(&problem, 1, &timings);
     (problem, config.to_json())
 }
 
@@ -214,7 +214,7 @@ fn a_damaged_config_is_an_error_that_names_the_file_and_the_key() {
     let (problem, text) = surprising_config("h100");
     for (damaged, key) in [
         (text[..text.len() / 2].into(), "its JSON".into()),
-        (text.replace("\"version\": 1", "\"version\": 2"), "`version`".into()),
+        (text.replace("\"version\": 2", "\"version\": 3"), "`version`".into()),
         (text.replace("\"sms\":132", "\"sms\":0"), "`card.sms`".into()),
         (text.replace("cutlass", "triton"), format!("`layers.{problem}[1].backend`")),
         (text.replace("\"tokens\":1", "\"tokens\":3"), format!("`layers.{problem}[0]`")),
@@ -274,7 +274,7 @@ proptest! {
         let plan = match resolve(PlanInputs { card: &card, program: &program, step_tokens, options: &options }) {
             Ok(plan) => plan,
             Err(error) => {
-                let reasons = ["is older than", "a flag asks for", "(latency: "];
+                let reasons = ["is older than", "a flag asks for", "(latency: ", "too little shared memory"];
                 prop_assert!(reasons.iter().any(|reason| error.to_string().contains(reason)), "{error}");
                 return Ok(());
             }

@@ -5,15 +5,15 @@ mod weights;
 
 use std::collections::HashMap;
 
-use octavo_ops::{Columns, KvCacheId, Op, Program, Scoring};
+use octavo_ops::{Columns, KvCacheId, Op, Program};
 use octavo_resolver::{GemmProblem, Plan};
 use pass::Pass;
 pub(crate) use weights::DeviceWeights;
 
 use crate::driver::Launch;
 use crate::driver::Memory;
-use crate::error::{Error, Result};
-use crate::ops::attention::{self, Expansion, Method};
+use crate::error::Result;
+use crate::ops::attention::{Expansion, Method};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::gemm;
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
@@ -39,12 +39,10 @@ impl LoweredModel {
         plan: &Plan,
         step_tokens: usize,
     ) -> Result<Self> {
-        if let Some(reason) = program.all_ops().find_map(|op| unsupported(program, op)) {
-            return Err(Error::Setup(format!("this model cannot run on a GPU: {reason}; pass --device cpu")));
-        }
         let buffer = |&width: &usize| Ok(Rows::packed(memory.zeroed(step_tokens * width * size_of::<u16>())?, width));
         let buffers = program.buffers.iter().map(buffer).collect::<Result<_>>()?;
-        let mut queue = Queue::new(&plan.card, Workspace::new(&mut Memory::dry(), WorkspaceSize::default())?);
+        let mut queue =
+            Queue::new(&plan.card, plan.constants, Workspace::new(&mut Memory::dry(), WorkspaceSize::default())?);
         let mut expansions = HashMap::new();
         for op in program.all_ops() {
             if let Op::Mla(op) = op {
@@ -65,7 +63,7 @@ impl LoweredModel {
     /// What one token takes in each cache.
     pub(crate) fn token_bytes(&self) -> Vec<usize> {
         let mut bytes = vec![0; self.program.kv_caches.len()];
-        for (cache, of_token) in self.program.all_ops().filter_map(|op| Method::of(&self.plan).token_bytes(op)) {
+        for (cache, of_token) in self.program.all_ops().filter_map(|op| Method::token_bytes(&self.plan, op)) {
             bytes[cache.0] = of_token;
         }
         bytes
@@ -107,22 +105,5 @@ impl LoweredModel {
 
     fn rows(&self, columns: Columns) -> Rows {
         self.buffers[columns.buffer.0].columns(columns.first, columns.width)
-    }
-}
-
-/// What the resolver does not judge, since it only knows products.
-fn unsupported(program: &Program, op: &Op) -> Option<String> {
-    match op {
-        Op::Embed(op) if program.matrix(op.table).format.is_fp8() => Some("its embeddings are FP8".into()),
-        Op::Experts(op) if op.routing.top_k + op.shared > 32 || op.local_experts.len() + op.shared > 1024 => {
-            Some("it has more than 1,024 experts, or takes more than 32 for a token".into())
-        }
-        Op::Experts(op) if matches!(op.routing.scoring, Scoring::GroupedSigmoid { groups: 33.., .. }) => {
-            Some("its experts form more than 32 groups".into())
-        }
-        Op::Linear(op) if op.output.width % 8 != 0 || op.output.first % 8 != 0 => {
-            Some(format!("a projection is {} wide, which is not a multiple of 8", op.output.width))
-        }
-        op => attention::unsupported(op),
     }
 }

@@ -1,7 +1,7 @@
 //! Turns a list of operations into launches, fusing neighbours where the plan's kernels can.
 
 use octavo_ops::{self as ops, Columns, MatrixId, Op};
-use octavo_resolver::{Backend, GemmConfig, GemmProblem};
+use octavo_resolver::{AttentionShape, Backend, GemmConfig, GemmProblem};
 
 use super::LoweredModel;
 use crate::driver::Ptr;
@@ -88,7 +88,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             }
             Op::Mlp(op) => {
                 let (choice, input) = (self.choice(GemmProblem::mlp(program, op)), self.input(op.input));
-                gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down))
+                gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down)).partial
             }
             Op::Experts(op) => self.experts(op),
             _ => unreachable!("only a partial sum is added to the residual"),
@@ -110,7 +110,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             positions: self.batch.positions,
         };
         let choice = self.choice(GemmProblem::experts(program, op));
-        gemm::experts(self.queue, choice, input, &router, [op.gate_up, op.down].map(|id| weights.matrix(id)))
+        gemm::experts(self.queue, choice, input, &router, [op.gate_up, op.down].map(|id| weights.matrix(id))).partial
     }
 
     fn project(&mut self, input: Columns, norm: Option<latency::InputNorm>, op: &ops::Linear) {
@@ -204,7 +204,8 @@ impl<'a, 'card> Pass<'a, 'card> {
         let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
         let cache = self.model.kv_caches[op.cache.0];
         let operands = GqaOperands { queries, keys, values, output, cache };
-        Method::of(&self.model.plan).grouped(self.queue, self.batch, op, operands);
+        Method::of(&self.model.plan, AttentionShape::gqa(op), self.batch.decodes)
+            .grouped(self.queue, self.batch, op, operands);
         self.wait_micros = 2.0 * PDL_WAIT_MICROS;
     }
 
@@ -214,7 +215,8 @@ impl<'a, 'card> Pass<'a, 'card> {
         let (latent_norm, expansion, cache) =
             (weights.vector(op.latent_norm), expansions[&op.cache], kv_caches[op.cache.0]);
         let operands = MlaOperands { queries, latent, output, latent_norm, expansion, cache };
-        Method::of(&self.model.plan).latent(self.queue, self.batch, op, operands);
+        Method::of(&self.model.plan, AttentionShape::mla(op), self.batch.decodes)
+            .latent(self.queue, self.batch, op, operands);
         // With more rows its blocks fill the SMs, and the projection starts late.
         if self.batch.tokens <= 2 {
             self.wait_micros = 3.0 * PDL_WAIT_MICROS;

@@ -1,7 +1,7 @@
 //! Collects a step's launches, and lends them scratch memory.
 
 use bytemuck::Pod;
-use octavo_resolver::Card;
+use octavo_resolver::{Card, Constants};
 
 use crate::driver::Memory;
 use crate::driver::Ptr;
@@ -54,6 +54,7 @@ impl Workspace {
 
 pub(crate) struct Queue<'a> {
     pub(crate) card: &'a Card,
+    pub(crate) constants: Constants,
     pub(crate) launches: Vec<Launch>,
     /// To be copied to [`Self::tables_start`] before the launches run.
     pub(crate) tables: Vec<u8>,
@@ -66,9 +67,10 @@ pub(crate) struct Queue<'a> {
 }
 
 impl<'a> Queue<'a> {
-    pub(crate) fn new(card: &'a Card, workspace: Workspace) -> Self {
+    pub(crate) fn new(card: &'a Card, constants: Constants, workspace: Workspace) -> Self {
         Self {
             card,
+            constants,
             launches: Vec::new(),
             tables: Vec::new(),
             exchanges: 0,

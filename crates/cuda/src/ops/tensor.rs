@@ -75,15 +75,11 @@ pub(crate) struct PartialSum {
     pub(crate) terms: usize,
     /// `int [tokens, terms]`: each term's row, or -1 for none. When absent, the row is `token * terms + term`.
     pub(crate) places: Option<Ptr>,
-    /// The SwiGLU result that each row was computed from, times its routing weight, if that was rounded to FP8.
-    pub(crate) fp8_inner: Option<Fp8Rows>,
-    /// The same, if it was stored as bf16 before any rounding to FP8.
-    pub(crate) bf16_inner: Option<Rows>,
 }
 
 impl PartialSum {
     pub(crate) fn whole(rows: Rows) -> Self {
-        Self { rows, terms: 1, places: None, fp8_inner: None, bf16_inner: None }
+        Self { rows, terms: 1, places: None }
     }
 }
 

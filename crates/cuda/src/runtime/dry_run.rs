@@ -76,7 +76,7 @@ pub(crate) fn step_launches(program: &Program, plan: &Plan, settings: &GpuSettin
     let mut stage = Stage::new(memory, program, weights, plan, &capacity).unwrap();
     stage.workspace.group = TpGroup::planned(program);
     let inputs = InputBatch::new(rows, 0, &vec![SlotState::empty(); rows.len()], &capacity);
-    let mut queue = Queue::new(&plan.card, stage.workspace);
+    let mut queue = Queue::new(&plan.card, plan.constants, stage.workspace);
     stage.runner.step(&mut queue, &inputs, capacity.draft_tokens, Addresses::default());
     queue.launches
 }
@@ -155,7 +155,7 @@ impl<'a> Stage<'a> {
 
     fn play(&self, rows: &[Row]) -> (HashMap<Kernel, Launch>, WorkspaceSize) {
         let inputs = InputBatch::new(rows, 0, &vec![SlotState::empty(); rows.len()], self.capacity);
-        let mut queue = Queue::new(self.card, self.workspace);
+        let mut queue = Queue::new(self.card, self.runner.model.plan.constants, self.workspace);
         self.runner.step(&mut queue, &inputs, self.capacity.draft_tokens, Addresses::default());
         let needs = queue.needs();
         (queue.launches.into_iter().map(|launch| (launch.kernel.clone(), launch)).collect(), needs)

@@ -105,7 +105,7 @@ impl GpuExecutor {
         let padding = graph.map_or(0, |(size, _)| size - step.rows.len());
         let inputs = InputBatch::new(&step.rows, padding, &self.slot_states, &self.capacity);
 
-        let mut queue = Queue::new(&self.gpu.card, self.workspace);
+        let mut queue = Queue::new(&self.gpu.card, self.plan.constants, self.workspace);
         match graph {
             Some(_) => drop(inputs.place(&mut queue, self.capacity.draft_tokens)),
             None => self.runner.step(&mut queue, &inputs, self.capacity.draft_tokens, buffers.addresses()),

@@ -186,7 +186,7 @@ impl GpuExecutor {
         };
         for size in graph_sizes(&self.capacity) {
             let inputs = InputBatch::new(&[], size, &[], &self.capacity);
-            let mut queue = Queue::new(&self.gpu.card, self.workspace);
+            let mut queue = Queue::new(&self.gpu.card, self.plan.constants, self.workspace);
             self.runner.step(&mut queue, &inputs, self.capacity.draft_tokens, buffers.addresses());
             let graph = self.kernels.capture(&queue.launches)?;
             buffers.graphs.push((size, if self.communicator.is_some() { graph.uploaded()? } else { graph }));

@@ -47,7 +47,7 @@ impl Tuner {
         let mut memory = Memory::on(&self.bench.gpu);
         let workspace = Workspace::new(&mut memory, ROOM)?;
         let mut launches_under = |plan: Plan| {
-            let mut queue = Queue::new(&card, workspace);
+            let mut queue = Queue::new(&card, plan.constants, workspace);
             staged.result.requeue(&mut queue, plan);
             let fits = ROOM.covers(queue.needs());
             fits.then_some(queue.launches).ok_or_else(|| Error::Setup("the model is too wide to tune in a step".into()))
@@ -85,7 +85,7 @@ impl Tuner {
             let entrant = Entrant { tokens, choice: plan.choice(&problem, tokens) };
             if tried.iter().any(|it| it.0 == problem) && self.passes(&problem, entrant, &mut HashMap::new())? {
                 let alone = self.bench.time(&entrant.case(&problem))?;
-                config.record(&problem, tokens, &[(entrant.choice, alone.as_secs_f64() * 1e6)]);
+                config.record_gemm(&problem, tokens, &[(entrant.choice, alone.as_secs_f64() * 1e6)]);
             }
         }
         Ok((tokens, before, best))

@@ -95,7 +95,7 @@ impl Tuner {
             let &(GemmConfig { backend, .. }, micros) = kept
                 .first()
                 .ok_or_else(|| Error::Wrong(format!("nothing runs {problem} correctly at {tokens} tokens")))?;
-            config.record(problem, tokens, &kept);
+            config.record_gemm(problem, tokens, &kept);
             results.push(Tuned { tokens, backend, micros, guessed_micros: best_guess(tokens) });
         }
         Ok(results)

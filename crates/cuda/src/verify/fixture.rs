@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use octavo_ops::{Format, Matrix, Rope};
-use octavo_resolver::Card;
+use octavo_resolver::{Card, Constants};
 
 use crate::driver::Memory;
 use crate::driver::Ptr;
@@ -44,7 +44,7 @@ pub(crate) struct SequenceShape {
 
 impl<'a> Fixture<'a> {
     pub(crate) fn new(card: &'a Card, mut memory: Memory, needs: WorkspaceSize, seed: u64) -> Result<Self> {
-        let queue = Queue::new(card, Workspace::new(&mut memory, needs)?);
+        let queue = Queue::new(card, Constants::fitted(card), Workspace::new(&mut memory, needs)?);
         Ok(Self { queue, memory, rng: fastrand::Rng::with_seed(seed), setup: Vec::new() })
     }
 

@@ -73,6 +73,19 @@ pub struct Tile {
     pub stages: usize,
 }
 
+/// The order in which tuned configs and `octavo plan --json` list a tile's numbers.
+impl From<Tile> for [usize; 5] {
+    fn from(Tile { tokens, rows, split_k, cluster, stages }: Tile) -> Self {
+        [tokens, rows, split_k, cluster, stages]
+    }
+}
+
+impl From<[usize; 5]> for Tile {
+    fn from([tokens, rows, split_k, cluster, stages]: [usize; 5]) -> Self {
+        Self { tokens, rows, split_k, cluster, stages }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct GemmConfig {
     pub backend: Backend,

@@ -4,8 +4,9 @@ pub(crate) mod config;
 mod cublaslt;
 mod cutlass;
 mod deepgemm;
-pub(crate) mod invariant;
+mod invariant;
 mod latency;
+pub(crate) mod plan;
 pub(crate) mod problem;
 mod tiled;
 

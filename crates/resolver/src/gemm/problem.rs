@@ -54,7 +54,7 @@ impl GemmProblem {
         let is_router = |op: &Op| matches!(op, Op::Experts(op) if Self::router(program, op) == *self);
         let is_only_head = *self == Self::head(program) && !program.all_ops().any(is_router);
         let largest = if is_only_head { step_tokens.min(LM_HEAD_TOKENS) } else { step_tokens };
-        (0..=largest.next_power_of_two().ilog2()).map(|exponent| 1 << exponent)
+        crate::plan::range_ends(largest)
     }
 
     pub fn is_experts(&self) -> bool {

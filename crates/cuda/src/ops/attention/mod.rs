@@ -7,7 +7,7 @@ mod invariant;
 mod prefill;
 
 use octavo_ops::{Gqa, KvCacheId, Mla, Op};
-use octavo_resolver::{Attention, Card, Plan};
+use octavo_resolver::{AttentionBackend, AttentionShape, Card, DecodeConfig, Plan};
 use serde::{Deserialize, Serialize};
 
 use self::decode::Cut;
@@ -20,35 +20,10 @@ use crate::ops::queue::Queue;
 use crate::ops::tensor::{Rows, Weight};
 
 // The sizes that latent attention is written for.
-pub(crate) const LATENT: usize = 512;
-pub(crate) const ROTARY: usize = 64;
-pub(crate) const PLAIN: usize = 128;
-pub(crate) const VALUE: usize = 128;
-
-/// The most query heads that may share a KV head: the rows of one product.
-const MAX_GROUP: usize = 16;
-
-/// Why an operation cannot run, if it is attention in a shape that has no kernels.
-pub(crate) fn unsupported(op: &Op) -> Option<String> {
-    match *op {
-        Op::Gqa(Gqa { softmax_scale, .. }) | Op::Mla(Mla { softmax_scale, .. }) if softmax_scale <= 0.0 => {
-            Some(format!("attention on a GPU needs a positive softmax scale, not {softmax_scale}"))
-        }
-        Op::Gqa(Gqa { head_dim, .. }) if ![64, 128].contains(&head_dim) => {
-            Some(format!("attention on a GPU needs a head size of 64 or 128, not {head_dim}"))
-        }
-        Op::Gqa(Gqa { heads, kv_heads, .. }) if heads > MAX_GROUP * kv_heads => {
-            Some(format!("attention on a GPU takes up to {MAX_GROUP} heads for each KV head, not {}", heads / kv_heads))
-        }
-        Op::Mla(Mla { kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, .. }) => {
-            let (sizes, needed) =
-                ([kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim], [LATENT, PLAIN, ROTARY, VALUE]);
-            let names = "kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim and v_head_dim";
-            (sizes != needed).then(|| format!("latent attention on a GPU needs {names} of {needed:?}, not {sizes:?}"))
-        }
-        _ => None,
-    }
-}
+pub(crate) const LATENT: usize = AttentionShape::MLA_DIMS[0];
+pub(crate) const ROTARY: usize = AttentionShape::MLA_DIMS[2];
+pub(crate) const PLAIN: usize = AttentionShape::MLA_DIMS[1];
+pub(crate) const VALUE: usize = AttentionShape::MLA_DIMS[3];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GqaOperands {
@@ -92,38 +67,48 @@ impl Expansion {
     }
 }
 
-/// The choices that follow from the plan. The checks make others too.
+/// The plan's choices for one attention in one step. The checks make others too.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Method {
-    /// WGMMA and the copy engine, in place of the portable kernels.
+    /// TMA and WGMMA, in place of the portable kernels.
     pub(crate) hopper: bool,
     pub(crate) batch_invariant: bool,
     pub(crate) fp8_kv_cache: bool,
+    pub(crate) decode: DecodeConfig,
     /// The most scratch memory for one round's expanded keys and values, or for its rows' parts.
     pub(crate) round_bytes: usize,
 }
 
 impl Method {
+    /// A card's best kernels, with `decode` still to be chosen.
     pub(crate) fn best(card: &Card) -> Self {
-        let hopper = Attention::best(card) == Attention::Hopper;
-        Self { hopper, batch_invariant: false, fp8_kv_cache: false, round_bytes: 256 << 20 }
+        Self {
+            hopper: AttentionBackend::best(card) == AttentionBackend::Hopper,
+            batch_invariant: false,
+            fp8_kv_cache: false,
+            decode: DecodeConfig::default(),
+            round_bytes: 256 << 20,
+        }
     }
 
-    pub(crate) fn of(plan: &Plan) -> Self {
-        let (hopper, batch_invariant) = (plan.attention == Attention::Hopper, plan.batch_invariant);
-        Self { hopper, batch_invariant, fp8_kv_cache: plan.fp8_kv_cache, ..Self::best(&plan.card) }
+    pub(crate) fn of(plan: &Plan, shape: AttentionShape, decode_rows: usize) -> Self {
+        let planned = plan.attention(shape);
+        Self {
+            hopper: planned.problem.backend == AttentionBackend::Hopper,
+            batch_invariant: plan.batch_invariant,
+            fp8_kv_cache: plan.fp8_kv_cache,
+            decode: planned.decode_config(decode_rows),
+            ..Self::best(&plan.card)
+        }
     }
 
-    pub(crate) fn is_hopper(self) -> bool {
-        self.hopper
-    }
-
-    /// An attention's cache, and what a token takes there.
-    pub(crate) fn token_bytes(self, op: &Op) -> Option<(KvCacheId, usize)> {
+    /// An attention's KV cache, and the bytes that a token takes there.
+    pub(crate) fn token_bytes(plan: &Plan, op: &Op) -> Option<(KvCacheId, usize)> {
+        let method = Self::of(plan, AttentionShape::of(op)?, 0);
         match op {
-            Op::Gqa(op) => Some((op.cache, self.cached_bytes(2 * op.kv_heads * op.head_dim, 1))),
-            Op::Mla(op) => Some((op.cache, self.latent_bytes(1))),
-            _ => None,
+            Op::Gqa(op) => Some((op.cache, method.cached_bytes(2 * op.kv_heads * op.head_dim, 1))),
+            Op::Mla(op) => Some((op.cache, method.latent_bytes(1))),
+            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
         }
     }
 

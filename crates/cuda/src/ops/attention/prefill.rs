@@ -6,6 +6,7 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use octavo_ops::{Gqa, Mla};
+use octavo_resolver::Constant;
 
 use super::arguments::{Band, Prefill, base_two, new_latents, step, strided};
 use super::{GqaOperands, LATENT, Method, MlaOperands, PLAIN, ROTARY, VALUE, plane_bytes};
@@ -17,8 +18,6 @@ use crate::ops::tensor::Rows;
 
 const JOB_ROWS: usize = 128;
 const TILE_KEYS: usize = 2 * PAGE_TOKENS;
-/// Jobs that run together should read no more KV than stays in L2.
-const SECTION_BYTES: usize = 24 << 20;
 
 /// Puts the rows after the batch's decodes in the cache.
 pub(super) fn store_grouped(queue: &mut Queue, method: Method, batch: &Batch, op: &Gqa, operands: GqaOperands) {
@@ -176,7 +175,7 @@ fn argument(queries: Rows, output: Rows, cache: Ptr, softmax_scale: f32) -> Pref
 }
 
 fn attend(queue: &mut Queue, method: Method, batch: &Batch, shape: Shape, spans: &[Span], prefill: Prefill) {
-    let bands = ordered_bands(batch, shape, spans);
+    let bands = ordered_bands(batch, shape, spans, queue.constants[Constant::L2SectionMib] << 20);
     let blocks = queue.card.sms.min(bands.len() * shape.kv_heads);
     let next_jobs = deal(&bands, shape.kv_heads, blocks);
     let prefill = Prefill { bands: queue.table(&bands), next_jobs: queue.table(&next_jobs), ..prefill };
@@ -200,9 +199,9 @@ fn attend(queue: &mut Queue, method: Method, batch: &Batch, shape: Shape, spans:
 }
 
 /// The longest go first, so that the shortest even out the end; but only within sections of spans whose KV fits L2.
-fn ordered_bands(batch: &Batch, shape: Shape, spans: &[Span]) -> Vec<Band> {
+fn ordered_bands(batch: &Batch, shape: Shape, spans: &[Span], section_bytes: usize) -> Vec<Band> {
     let all_pages: usize = spans.iter().map(|span| span.pages.len()).sum();
-    let sections = (all_pages * shape.kv_heads * plane_bytes(2 * shape.head_dim, PAGE_TOKENS)).div_ceil(SECTION_BYTES);
+    let sections = (all_pages * shape.kv_heads * plane_bytes(2 * shape.head_dim, PAGE_TOKENS)).div_ceil(section_bytes);
     let (mut bands, mut pages_before) = (Vec::new(), 0);
     for span in spans {
         bands.extend(span.bands(JOB_ROWS / shape.group, span.entries(batch).start, pages_before));

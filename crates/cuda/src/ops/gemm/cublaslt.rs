@@ -2,7 +2,7 @@
 
 use octavo_ops::Format;
 
-use super::tiled;
+use super::{Activation, MlpOutput, tiled};
 use crate::driver::Ptr;
 use crate::driver::{CublasLtGemm, Kernel, Launch, Operand, Value};
 use crate::ops::queue::Queue;
@@ -22,11 +22,11 @@ pub(super) fn logits(queue: &mut Queue, input: Input, weight: Weight, output: Lo
     });
 }
 
-pub(super) fn mlp(queue: &mut Queue, input: Input, [gate_up, down]: [Weight; 2]) -> PartialSum {
+pub(super) fn mlp(queue: &mut Queue, input: Input, [gate_up, down]: [Weight; 2]) -> MlpOutput {
     let [inner, output] = [down.matrix.cols, down.matrix.rows].map(|width| queue.scratch_rows(input.tokens, width));
     queue.scope(|queue| product(queue, input, gate_up, inner, true));
     project(queue, Input { tokens: input.tokens, rows: inner, fp8: None }, down, output);
-    PartialSum { bf16_inner: Some(inner), ..PartialSum::whole(output) }
+    MlpOutput { partial: PartialSum::whole(output), activation: Activation::Bf16(inner) }
 }
 
 fn product(queue: &mut Queue, input: Input, weight: Weight, output: Rows, gated: bool) {

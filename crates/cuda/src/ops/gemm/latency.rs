@@ -3,6 +3,7 @@
 use octavo_ops::Matrix;
 use octavo_resolver::{Card, GemmConfig, Tile};
 
+use super::{Activation, MlpOutput};
 use crate::driver::Ptr;
 use crate::driver::{Kernel, Launch, TensorMap};
 use crate::ops::moe::Router;
@@ -46,13 +47,13 @@ pub(super) fn logits(queue: &mut Queue, tile: Tile, input: Input, weight: Weight
     queue.push(SkinnyGemm::new(queue.card, tile, weight).dense(input, Output::F32(output), Fusions::default()));
 }
 
-pub(super) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: Weight, down: Weight) -> PartialSum {
+pub(super) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: Weight, down: Weight) -> MlpOutput {
     let inner = queue.scratch_rows(input.tokens, down.matrix.cols);
     let output = queue.scratch_rows(input.tokens, down.matrix.rows);
     let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, [gate_up, down]);
     queue.push(gate_up.dense(input, Output::Bf16(inner), Fusions::default()));
     queue.push(down.dense(Input { rows: inner, fp8: None, ..input }, Output::Bf16(output), Fusions::default()));
-    PartialSum::whole(output)
+    MlpOutput { partial: PartialSum::whole(output), activation: Activation::Unquantised }
 }
 
 pub(super) fn experts(
@@ -61,7 +62,7 @@ pub(super) fn experts(
     input: Input,
     router: &Router,
     weights: [Weight; 2],
-) -> PartialSum {
+) -> MlpOutput {
     let inner = queue.scratch_rows(input.tokens * router.experts_per_token(), weights[1].matrix.cols);
     if choice.tile.tokens == 1 {
         by_token(queue, choice, input, router, weights, inner)
@@ -77,7 +78,7 @@ fn by_token(
     router: &Router,
     weights: [Weight; 2],
     inner: Rows,
-) -> PartialSum {
+) -> MlpOutput {
     let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
     let (tokens, experts_per_token) = (input.tokens, router.experts_per_token());
     let (down, output) =
@@ -89,7 +90,7 @@ fn by_token(
     let kernel = router.specialise(down.kernel("gemm/latency/per_token_down.cu"));
     let launch = down.launch(kernel, [tokens, down.row_blocks(), 1]);
     queue.push(launch.value(router.argument()).ptr(inner.start).ptr(output.start));
-    PartialSum::whole(output)
+    MlpOutput { partial: PartialSum::whole(output), activation: Activation::Unquantised }
 }
 
 fn by_expert(
@@ -99,7 +100,7 @@ fn by_expert(
     router: &Router,
     weights: [Weight; 2],
     inner: Rows,
-) -> PartialSum {
+) -> MlpOutput {
     let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
     let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
     let output = queue.scratch_rows(groups.max_tiles * groups.tile_tokens, down.weight.matrix.rows);
@@ -109,7 +110,9 @@ fn by_expert(
         let launch = launch.ptr(groups.tiles).ptr(groups.pairs).ptr(routes.weights);
         queue.push(launch.ptr(from.start).int(from.stride).ptr(to.start));
     }
-    PartialSum { terms: routes.experts_per_token, places: Some(groups.places), ..PartialSum::whole(output) }
+    let partial =
+        PartialSum { terms: routes.experts_per_token, places: Some(groups.places), ..PartialSum::whole(output) };
+    MlpOutput { partial, activation: Activation::Unquantised }
 }
 
 /// One product, as `mainloop.cuh` sees it.

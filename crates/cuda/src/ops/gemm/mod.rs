@@ -11,7 +11,25 @@ use octavo_resolver::{Backend, Card, GemmConfig};
 
 use crate::ops::moe::Router;
 use crate::ops::queue::Queue;
-use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
+use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows, Weight};
+
+/// What an MLP or a MoE layer leaves on the device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MlpOutput {
+    pub(crate) partial: PartialSum,
+    pub(crate) activation: Activation,
+}
+
+/// The SwiGLU result, times its routing weight, from which the down GEMM has computed each row of the partial sum.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Activation {
+    /// The down GEMM reads it as bf16.
+    Unquantised,
+    /// The gate and up GEMM rounds it to FP8, and stores it here.
+    Fp8(Fp8Rows),
+    /// It is stored here as bf16, and the down GEMM rounds that as it would any input.
+    Bf16(Rows),
+}
 
 /// Whether the back end takes [`Input::fp8`] for such a weight.
 pub(crate) fn wants_fp8(card: &Card, backend: Backend, format: Format) -> bool {
@@ -34,7 +52,7 @@ pub(crate) fn logits(queue: &mut Queue, choice: GemmConfig, input: Input, weight
     }
 }
 
-pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: Weight, down: Weight) -> PartialSum {
+pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: Weight, down: Weight) -> MlpOutput {
     match choice.backend {
         Backend::Latency => latency::mlp(queue, choice, input, gate_up, down),
         Backend::DeepGemm | Backend::Cutlass => tiled::mlp(queue, choice, input, [gate_up, down]),
@@ -49,7 +67,7 @@ pub(crate) fn experts(
     input: Input,
     router: &Router,
     [gate_up, down]: [Weight; 2],
-) -> PartialSum {
+) -> MlpOutput {
     match choice.backend {
         Backend::Latency => latency::experts(queue, choice, input, router, [gate_up, down]),
         Backend::DeepGemm | Backend::Cutlass => tiled::experts(queue, choice, input, router, [gate_up, down]),

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use octavo_resolver::{Backend, GemmConfig, Tile};
 
-use super::{cutlass, deepgemm};
+use super::{Activation, MlpOutput, cutlass, deepgemm};
 use crate::driver::Ptr;
 use crate::driver::{Kernel, Launch};
 use crate::ops::moe::{ExpertTiles, Router, Routes};
@@ -20,7 +20,7 @@ pub(crate) fn logits(queue: &mut Queue, choice: GemmConfig, input: Input, weight
     dense(queue, choice, input, weight, Kind::Logits, output.into());
 }
 
-pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: [Weight; 2]) -> PartialSum {
+pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: [Weight; 2]) -> MlpOutput {
     gated(queue, choice, input, Tokens::All(input.tokens), weights)
 }
 
@@ -30,11 +30,12 @@ pub(crate) fn experts(
     input: Input,
     router: &Router,
     weights: [Weight; 2],
-) -> PartialSum {
+) -> MlpOutput {
     assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
     let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
     let gemm = gated(queue, choice, input, Tokens::Sorted(routes, groups), weights);
-    PartialSum { terms: routes.experts_per_token, places: Some(groups.places), ..gemm }
+    let partial = PartialSum { terms: routes.experts_per_token, places: Some(groups.places), ..gemm.partial };
+    MlpOutput { partial, ..gemm }
 }
 
 pub(crate) fn quantise(queue: &mut Queue, input: Input) -> Fp8Rows {
@@ -80,7 +81,7 @@ fn gated(
     input: Input,
     tokens: Tokens,
     [gate_up, down]: [Weight; 2],
-) -> PartialSum {
+) -> MlpOutput {
     let GemmConfig { backend, tile, down_tile } = choice;
     let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
     let (input, gathers) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
@@ -95,7 +96,8 @@ fn gated(
     first.push(queue, backend);
     let (kind, tile) = (Kind::Rows, down_tile);
     Gemm { kind, tile, tokens, input: inner, gathers: false, weight: down, output: output.into() }.push(queue, backend);
-    PartialSum { fp8_inner, ..PartialSum::whole(output) }
+    let activation = fp8_inner.map_or(Activation::Unquantised, Activation::Fp8);
+    MlpOutput { partial: PartialSum::whole(output), activation }
 }
 
 /// The kernels' `RESULT`.

@@ -6,9 +6,9 @@ use octavo_ops::{Format, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
 use octavo_resolver::{Backend, Card, GemmConfig, GemmProblem};
 
 use crate::error::{Error, Result};
-use crate::ops::gemm;
 use crate::ops::gemm::latency::{self, Fusions, InputNorm};
-use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
+use crate::ops::gemm::{self, Activation, MlpOutput};
+use crate::ops::tensor::{Input, Logits, Rows, Weight};
 use crate::verify::cases::moe::{RandomRouter, Scores};
 use crate::verify::{Case, Cost, Expectation, Fixture, ROW_ERROR_LIMIT, Readback, Size, row_error, sampled_rows};
 
@@ -136,22 +136,22 @@ impl Operand {
         [gate_up, down]: [Weight; 2],
         group: usize,
         terms: &[Term],
-        output: PartialSum,
+        output: MlpOutput,
     ) -> Result<Vec<Vec<f32>>> {
         let activate = |(both, term): (Vec<f32>, &Term)| {
             let (gate, up) = both.split_at(both.len() / 2);
             let exact: Vec<_> =
                 gate.iter().zip(up).map(|(&gate, &up)| term.weight * reference::swiglu(gate, up)).collect();
             // Rounding twice moves too many near-ties, so each of the two products is judged on its own input.
-            if let Some(inner) = output.bf16_inner {
+            if let Activation::Bf16(inner) = output.activation {
                 let stored = read.row(inner, term.token)?;
                 return match row_error(&stored, &exact) {
                     error if error <= ROW_ERROR_LIMIT => Ok(self.round(stored)),
                     error => Err(Error::Wrong(format!("a gated row is {:.2}% from the reference", 100.0 * error))),
                 };
             }
-            let Some(inner) = output.fp8_inner else { return Ok(exact) };
-            let row = usize::try_from(read.places(output, term.token)?[term.slot]);
+            let Activation::Fp8(inner) = output.activation else { return Ok(exact) };
+            let row = usize::try_from(read.places(output.partial, term.token)?[term.slot]);
             let row = row.map_err(|_| Error::Wrong(format!("token {} has lost an expert", term.token)))?;
             Ok(round_like(&exact, &read.fp8_row(inner, row)?))
         };
@@ -246,12 +246,12 @@ fn logits(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matr
 fn mlp(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrices: [Matrix; 2]) -> Result<Expectation> {
     let operand = Operand::new(fixture, choice, tokens, matrices[0])?;
     let weights = [fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?];
-    let output: PartialSum = gemm::mlp(&mut fixture.queue, choice, operand.input, weights[0], weights[1]);
+    let output: MlpOutput = gemm::mlp(&mut fixture.queue, choice, operand.input, weights[0], weights[1]);
     Ok(Expectation::new(operand.work(&matrices, 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS);
         let terms = Vec::from_iter(sampled.iter().map(|&token| Term { token, slot: 0, weight: 1.0 }));
         let expected = operand.through_mlp(read, weights, 0, &terms, output)?;
-        worst(&sampled, expected, |token| read.partial(output, token))
+        worst(&sampled, expected, |token| read.partial(output.partial, token))
     }))
 }
 
@@ -308,6 +308,6 @@ fn scored_experts(
                 expected[index].iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
             }
         }
-        worst(&sampled, expected, |token| read.partial(output, token))
+        worst(&sampled, expected, |token| read.partial(output.partial, token))
     }))
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::ops::Range;
 
-use octavo_ops::{Format, Gqa, Matrix, Op, Program, Routing};
+use octavo_ops::{Matrix, Op, Program, Routing};
 use octavo_resolver::{Backend, GemmConfig, GemmProblem, KernelFamily, Plan};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -20,8 +20,6 @@ use crate::verify::{Case, Size};
 
 /// Enough for several blocks of the kernels that take a token at a time, and a last one that is not full.
 const FEW_TOKENS: usize = 37;
-/// Attention's kernels change with the number of decode rows. None stands for a chunk of a prompt.
-const DECODE_ROWS: [usize; 11] = [0, 1, 2, 3, 4, 5, 9, 17, 33, 65, 257];
 
 /// A check as data, which another process can be given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,7 +95,7 @@ impl Check {
     pub(super) fn family(&self) -> Option<KernelFamily> {
         match self {
             Self::Gemm { choice, .. } | Self::NormedProduct { choice, .. } => Some(KernelFamily::Gemm(choice.backend)),
-            Self::Attention { method, .. } if method.is_hopper() => Some(KernelFamily::HopperAttention),
+            Self::Attention { method, .. } if method.hopper => Some(KernelFamily::HopperAttention),
             _ => None,
         }
     }
@@ -186,8 +184,6 @@ fn besides_products(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
         let fp8 = plan.card.converts_fp8() && width.is_multiple_of(octavo_ops::SCALE_BLOCK);
         vec![Check::Norm { width, terms, fp8 }]
     };
-    let attention =
-        |heads| DECODE_ROWS.map(|decodes| Check::Attention { method: Method::of(plan), heads, decodes }).to_vec();
     match op {
         Op::Embed(op) => vec![Check::Embedding { width: op.output.width }],
         Op::AddNorm(op) => norm(op.output.width, 1),
@@ -201,11 +197,15 @@ fn besides_products(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
             };
             [&[FEW_TOKENS, 31, 15, 7].map(routing)[..], &norm(op.output.width, op.routing.top_k + op.shared)].concat()
         }
-        &Op::Gqa(Gqa { heads, kv_heads, head_dim, .. }) => attention(Heads::Grouped { heads, kv_heads, head_dim }),
-        Op::Mla(op) => {
-            let format = Some(program.matrix(op.kv_b_proj).format).filter(|it| it.is_fp8()).unwrap_or(Format::Bf16);
-            attention(Heads::Latent { heads: op.heads, format })
-        }
+        Op::Gqa(_) | Op::Mla(_) => Heads::of(program, op).map_or(Vec::new(), |heads| attention_checks(plan, heads)),
         Op::Linear(_) | Op::Mlp(_) => Vec::new(),
     }
+}
+
+/// A chunk of a prompt, and the fewest decode rows of each of the plan's ranges whose choice is new.
+fn attention_checks(plan: &Plan, heads: Heads) -> Vec<Check> {
+    let runs = plan.attention(heads.shape()).decode.chunk_by(|a, b| a.choice == b.choice);
+    let decode_rows = std::iter::once(0).chain(runs.map(|run| run[0].max_tokens / 2 + 1));
+    let check = |decodes| Check::Attention { method: Method::of(plan, heads.shape(), decodes), heads, decodes };
+    decode_rows.map(check).collect()
 }

@@ -3,11 +3,12 @@
 mod judge;
 mod kv_cache;
 
-use octavo_ops::Format;
-use octavo_resolver::Card;
+use octavo_ops::{Format, Op, Program};
+use octavo_resolver::{AttentionBackend, AttentionProblem, AttentionShape, Card};
 
 pub(crate) use self::judge::Heads;
 use self::judge::Setting;
+use crate::lower::DeviceWeights;
 use crate::ops::attention::Method;
 use crate::verify::{Case, SequenceShape, Size};
 
@@ -15,6 +16,27 @@ const LLAMA: Heads = Heads::Grouped { heads: 32, kv_heads: 8, head_dim: 128 };
 const GRANITE: Heads = Heads::Grouped { heads: 16, kv_heads: 8, head_dim: 64 };
 const DEEPSEEK_RANK: Heads = Heads::Latent { heads: 16, format: Format::Fp8Block };
 const DEEPSEEK: Heads = Heads::Latent { heads: 128, format: Format::Fp8Block };
+
+impl Heads {
+    pub(crate) fn shape(self) -> AttentionShape {
+        match self {
+            Self::Grouped { heads, kv_heads, head_dim } => AttentionShape::Gqa { heads, kv_heads, head_dim },
+            Self::Latent { heads, .. } => AttentionShape::Mla { heads },
+        }
+    }
+
+    /// The heads of an attention. `kv_b_proj` has the format that it will have on the device.
+    pub(crate) fn of(program: &Program, op: &Op) -> Option<Self> {
+        match op {
+            Op::Gqa(op) => Some(Self::Grouped { heads: op.heads, kv_heads: op.kv_heads, head_dim: op.head_dim }),
+            Op::Mla(op) => {
+                let format = DeviceWeights::on_device(program.matrix(op.kv_b_proj)).format;
+                Some(Self::Latent { heads: op.heads, format })
+            }
+            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
+        }
+    }
+}
 
 pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let best = Method::best(card);
@@ -24,6 +46,12 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         let invariant = if method.batch_invariant { ", batch-invariant" } else { "" };
         let cache = if method.fp8_kv_cache { ", fp8 cache" } else { "" };
         let name = format!("{}-{} {heads}, {}{portable}{invariant}{cache}", heads.family(), step.kind(), step.name);
+        let backend = if method.hopper { AttentionBackend::Hopper } else { AttentionBackend::Portable };
+        let problem = AttentionProblem { shape: heads.shape(), backend, fp8_kv_cache: method.fp8_kv_cache };
+        let decode_rows = step.padding + step.decodes.iter().map(|sequence| sequence.tokens).sum::<usize>();
+        // A card on which no kernel fits is refused a plan, so there is nothing to check.
+        let Some(decode) = problem.guess(card, decode_rows, method.batch_invariant) else { return };
+        let method = Method { decode, ..method };
         let setting = Setting { method, heads, step: step.clone(), thorough: size == Size::Small };
         cases.push(Case::new(name, size, move |fixture| setting.build(fixture)));
     };

@@ -1,0 +1,169 @@
+//! The split-KV decode kernels of `kernels/attention`: what they can run, and a rule of thumb fitted on an H100.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{AttentionBackend, AttentionProblem, AttentionShape, Card};
+
+/// The query heads that one `mma.sync` takes as its rows.
+pub(super) const MMA_HEADS: usize = 16;
+/// The query heads that one WGMMA takes as its rows.
+const WGMMA_HEADS: usize = 64;
+const STAGES: RangeInclusive<usize> = 2..=3;
+const MAX_BLOCKS_PER_SM: usize = 32;
+/// More than the static shared memory of `mla_decode.cu`, through which its warps exchange scores.
+const MLA_STATIC_BYTES: usize = 16 << 10;
+const GQA_MERGE_WARPS: usize = 4;
+const MLA_MERGE_WARPS: [usize; 2] = [16, 32];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DecodeKernel {
+    /// `gqa_decode.cu` or `mla_decode.cu`.
+    #[default]
+    Mma,
+    /// `mla_decode_wgmma.cu`, which reads the cache once for 64 heads.
+    Wgmma,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DecodeConfig {
+    pub kernel: DecodeKernel,
+    /// The tiles of KV in a block's ring.
+    pub stages: usize,
+    /// Decides the number of KV splits; see [`AttentionShape::kv_splits`].
+    pub blocks_per_sm: usize,
+    /// The warps in a block of the kernel that merges the splits.
+    pub merge_warps: usize,
+}
+
+impl DecodeKernel {
+    /// The cached tokens in one stage of the ring.
+    pub fn tile_tokens(self) -> usize {
+        match self {
+            Self::Mma => 32,
+            Self::Wgmma => 64,
+        }
+    }
+}
+
+impl AttentionShape {
+    /// The blocks that read the same split of the KV, each for its own heads.
+    pub fn head_groups(self, kernel: DecodeKernel) -> usize {
+        match (self, kernel) {
+            (Self::Gqa { kv_heads, .. }, _) => kv_heads,
+            (Self::Mla { heads }, DecodeKernel::Mma) => heads.div_ceil(MMA_HEADS),
+            (Self::Mla { heads }, DecodeKernel::Wgmma) => heads / WGMMA_HEADS,
+        }
+    }
+
+    /// The equal parts into which the contexts of all decode rows together are split.
+    pub fn kv_splits(self, card: &Card, config: DecodeConfig) -> usize {
+        (config.blocks_per_sm * card.sms / self.head_groups(config.kernel)).max(1)
+    }
+
+    /// A decode block's dynamic shared memory.
+    pub fn decode_shared_bytes(self, config: DecodeConfig, fp8_kv_cache: bool) -> usize {
+        let [kv_lora_rank, _, qk_rope_head_dim, _] = Self::MLA_DIMS;
+        let (quantised, always_bf16) = match self {
+            Self::Gqa { head_dim, .. } => (2 * head_dim, 0),
+            Self::Mla { .. } => (kv_lora_rank, qk_rope_head_dim),
+        };
+        let token_bytes = if fp8_kv_cache { quantised } else { 2 * quantised } + 2 * always_bf16;
+        let tile_tokens = config.kernel.tile_tokens();
+        let widened_tile = if fp8_kv_cache { 2 * quantised * tile_tokens } else { 0 };
+        // One warpgroup hands the other its probabilities and their scales.
+        let handed_over = if config.kernel == DecodeKernel::Wgmma { 2 * WGMMA_HEADS * tile_tokens + 1024 } else { 0 };
+        config.stages * tile_tokens * token_bytes + widened_tile + handed_over
+    }
+}
+
+impl AttentionProblem {
+    /// Whether the kernels can run a config, be it a candidate or not.
+    pub(crate) fn accepts(&self, card: &Card, config: DecodeConfig) -> bool {
+        let DecodeConfig { kernel, stages, blocks_per_sm, merge_warps } = config;
+        if !STAGES.contains(&stages) || !(1..=MAX_BLOCKS_PER_SM).contains(&blocks_per_sm) {
+            return false;
+        }
+        let fits = self.shared_bytes(config) <= card.shared_bytes;
+        fits && match (self.shape, kernel) {
+            (AttentionShape::Gqa { .. }, _) => kernel == DecodeKernel::Mma && merge_warps == GQA_MERGE_WARPS,
+            (AttentionShape::Mla { .. }, DecodeKernel::Mma) => MLA_MERGE_WARPS.contains(&merge_warps),
+            (AttentionShape::Mla { .. }, DecodeKernel::Wgmma) => {
+                self.has_wgmma() && stages == 3 && MLA_MERGE_WARPS.contains(&merge_warps)
+            }
+        }
+    }
+
+    /// The configs worth timing at that many rows: the best guess, then its neighbours.
+    pub fn candidates(&self, card: &Card, rows: usize) -> Vec<DecodeConfig> {
+        let rows = rows.next_power_of_two();
+        let guess = match self.shape {
+            AttentionShape::Gqa { .. } => self.guess_gqa(card, rows),
+            AttentionShape::Mla { heads } => self.guess_mla(card, heads, rows),
+        };
+        let DecodeConfig { stages, blocks_per_sm, .. } = guess;
+        let other_stages = if stages == 2 { 3 } else { 2 };
+        let mut neighbours = vec![
+            guess,
+            DecodeConfig { stages: other_stages, ..guess },
+            DecodeConfig { blocks_per_sm: 2 * blocks_per_sm, ..guess },
+            DecodeConfig { blocks_per_sm: 2 * blocks_per_sm, stages: 2, ..guess },
+            DecodeConfig { blocks_per_sm: blocks_per_sm / 2, ..guess },
+            DecodeConfig { kernel: DecodeKernel::Mma, ..guess },
+            DecodeConfig { kernel: DecodeKernel::Wgmma, stages: 3, blocks_per_sm: 1, ..guess },
+        ];
+        neighbours.extend(MLA_MERGE_WARPS.map(|merge_warps| DecodeConfig { merge_warps, ..guess }));
+        let mut seen = std::collections::HashSet::new();
+        neighbours.retain(|&config| self.accepts(card, config) && seen.insert(config));
+        neighbours
+    }
+
+    fn guess_gqa(&self, card: &Card, rows: usize) -> DecodeConfig {
+        // Two tiles keep memory busy, and leave room on the SM for the next kernel's weights. Widening FP8 is
+        // arithmetic, so there more blocks pay better than deeper rings.
+        let is_deep = rows > 16 && card.shared_bytes > 200 << 10 && !self.fp8_kv_cache;
+        let stages = if is_deep { 3 } else { 2 };
+        let config = DecodeConfig { kernel: DecodeKernel::Mma, stages, blocks_per_sm: 1, merge_warps: GQA_MERGE_WARPS };
+        let bytes_in_flight = if rows <= 4 { 96 << 10 } else { 192 << 10 };
+        let room = card.shared_bytes.saturating_sub(8 << 10).min(bytes_in_flight);
+        DecodeConfig { blocks_per_sm: room / self.shared_bytes(config), ..config }
+    }
+
+    fn guess_mla(&self, card: &Card, heads: usize, rows: usize) -> DecodeConfig {
+        // Few warps take narrow slices of the outputs, which reach every SM; many repeat less of the merging.
+        let merge_warps = MLA_MERGE_WARPS[usize::from(rows * heads > 256)];
+        if self.has_wgmma() && rows > 4 {
+            return DecodeConfig { kernel: DecodeKernel::Wgmma, stages: 3, blocks_per_sm: 1, merge_warps };
+        }
+        let config =
+            |blocks_per_sm, stages| DecodeConfig { kernel: DecodeKernel::Mma, stages, blocks_per_sm, merge_warps };
+        let deepest = |blocks: usize| {
+            STAGES.map(|stages| config(blocks, stages)).rfind(|&it| self.shared_bytes(it) <= card.shared_bytes / blocks)
+        };
+        // A second block hides the first's arithmetic, which pays once there is enough to read.
+        let is_busy = rows * self.shape.head_groups(DecodeKernel::Mma) > 64;
+        deepest(2).filter(|_| is_busy).or(deepest(1)).unwrap_or(config(1, 2))
+    }
+
+    fn has_wgmma(&self) -> bool {
+        let fills_wgmma = matches!(self.shape, AttentionShape::Mla { heads } if heads.is_multiple_of(WGMMA_HEADS));
+        fills_wgmma && self.backend == AttentionBackend::Hopper && !self.fp8_kv_cache
+    }
+
+    /// A block's static and dynamic shared memory together.
+    fn shared_bytes(&self, config: DecodeConfig) -> usize {
+        let exchanges_scores = matches!(self.shape, AttentionShape::Mla { .. }) && config.kernel == DecodeKernel::Mma;
+        let static_bytes = if exchanges_scores { MLA_STATIC_BYTES } else { 0 };
+        static_bytes + self.shape.decode_shared_bytes(config, self.fp8_kv_cache)
+    }
+}
+
+impl fmt::Display for DecodeKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

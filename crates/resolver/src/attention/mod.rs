@@ -1,0 +1,221 @@
+//! Which kernels run GQA and MLA, and how each number of decode rows is split over the SMs.
+
+pub(crate) mod decode;
+
+use std::fmt;
+
+use octavo_ops::{Gqa, Mla, Op, Program};
+use serde::{Deserialize, Serialize};
+
+use self::decode::{DecodeConfig, MMA_HEADS};
+use crate::plan::{self, RULE_OF_THUMB};
+use crate::{BatchRange, Card, KernelFamily, PlanError, PlanInputs, PlannedKernel, PlannedSetting, TunedConfig};
+
+/// Under `--batch-invariant`, every step gets the decode kernels that suit this many rows.
+const INVARIANT_ROWS: usize = 1024;
+
+/// A family of attention kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AttentionBackend {
+    /// TMA and WGMMA.
+    Hopper,
+    /// `cp.async` and `mma.sync`.
+    Portable,
+}
+
+/// One rank's heads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum AttentionShape {
+    Gqa { heads: usize, kv_heads: usize, head_dim: usize },
+    Mla { heads: usize },
+}
+
+/// Everything but the card and the batch that decides how attention is best run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionProblem {
+    pub shape: AttentionShape,
+    pub backend: AttentionBackend,
+    pub fp8_kv_cache: bool,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AttentionPlan {
+    pub problem: AttentionProblem,
+    /// By the number of decode rows, in rising order.
+    pub decode: Vec<BatchRange<DecodeConfig>>,
+}
+
+impl AttentionBackend {
+    pub fn best(card: &Card) -> Self {
+        if card.capability == 90 { Self::Hopper } else { Self::Portable }
+    }
+}
+
+impl AttentionShape {
+    /// The only `kv_lora_rank`, `qk_nope_head_dim`, `qk_rope_head_dim` and `v_head_dim` that MLA's kernels take.
+    pub const MLA_DIMS: [usize; 4] = [512, 128, 64, 128];
+
+    pub fn gqa(op: &Gqa) -> Self {
+        Self::Gqa { heads: op.heads, kv_heads: op.kv_heads, head_dim: op.head_dim }
+    }
+
+    pub fn mla(op: &Mla) -> Self {
+        Self::Mla { heads: op.heads }
+    }
+
+    pub fn of(op: &Op) -> Option<Self> {
+        match op {
+            Op::Gqa(op) => Some(Self::gqa(op)),
+            Op::Mla(op) => Some(Self::mla(op)),
+            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
+        }
+    }
+
+    /// Each distinct shape, in the order of its first use.
+    fn all(program: &Program) -> Vec<Self> {
+        let mut seen = std::collections::HashSet::new();
+        program.all_ops().filter_map(Self::of).filter(|&shape| seen.insert(shape)).collect()
+    }
+}
+
+impl AttentionProblem {
+    /// The rule of thumb's choice for that many decode rows; none if no kernel fits the card.
+    pub fn guess(&self, card: &Card, rows: usize, batch_invariant: bool) -> Option<DecodeConfig> {
+        self.candidates(card, if batch_invariant { INVARIANT_ROWS } else { rows }).first().copied()
+    }
+}
+
+pub(crate) fn gqa_refusal(op: &Gqa) -> Option<String> {
+    if ![64, 128].contains(&op.head_dim) {
+        return Some(format!("attention on a GPU needs a head size of 64 or 128, not {}", op.head_dim));
+    }
+    if op.heads > MMA_HEADS * op.kv_heads {
+        let group = op.heads / op.kv_heads;
+        return Some(format!("attention on a GPU takes up to {MMA_HEADS} heads for each KV head, not {group}"));
+    }
+    scale_refusal(op.softmax_scale)
+}
+
+pub(crate) fn mla_refusal(op: &Mla) -> Option<String> {
+    let dims = [op.kv_lora_rank, op.qk_nope_head_dim, op.qk_rope_head_dim, op.v_head_dim];
+    if dims != AttentionShape::MLA_DIMS {
+        let names = "kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim and v_head_dim";
+        return Some(format!("MLA on a GPU needs {names} of {:?}, not {dims:?}", AttentionShape::MLA_DIMS));
+    }
+    scale_refusal(op.softmax_scale)
+}
+
+fn scale_refusal(scale: f32) -> Option<String> {
+    (scale <= 0.0).then(|| format!("attention on a GPU needs a positive softmax scale, not {scale}"))
+}
+
+pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Result<Vec<AttentionPlan>, PlanError> {
+    let PlanInputs { card, program, options, .. } = inputs;
+    let backend = match options.fault(KernelFamily::HopperAttention) {
+        Some(_) => AttentionBackend::Portable,
+        None => AttentionBackend::best(card),
+    };
+    let problem = |shape| AttentionProblem { shape, backend, fp8_kv_cache: options.fp8_kv_cache };
+    AttentionShape::all(program).into_iter().map(|shape| resolve_problem(inputs, configs, problem(shape))).collect()
+}
+
+fn resolve_problem(
+    inputs: PlanInputs<'_>,
+    configs: &[&TunedConfig],
+    problem: AttentionProblem,
+) -> Result<AttentionPlan, PlanError> {
+    let PlanInputs { card, options, .. } = inputs;
+    options.tuned.iter().try_for_each(|config| config.check_attention(&problem))?;
+    // A config's choices change with the batch, and with them the order of sums.
+    let configs = if options.batch_invariant { &[] } else { configs };
+    let range = |max_tokens| {
+        let tuned = |config: &&TunedConfig| Some((config.decode(card, &problem, max_tokens)?, config.describe(card)));
+        let guess = || Some((problem.guess(card, max_tokens, options.batch_invariant)?, RULE_OF_THUMB.into()));
+        let (choice, source) = configs.iter().find_map(tuned).or_else(guess)?;
+        Some(BatchRange { max_tokens, choice, source })
+    };
+    match plan::range_ends(inputs.step_tokens).map(range).collect() {
+        Some(decode) => Ok(AttentionPlan { problem, decode }),
+        None => Err(PlanError(format!("{card} has too little shared memory for {problem}; pass --device cpu"))),
+    }
+}
+
+impl AttentionPlan {
+    /// # Panics
+    /// If there are more rows than a step has tokens.
+    pub fn decode_config(&self, rows: usize) -> DecodeConfig {
+        plan::choice_at(&self.decode, rows)
+    }
+
+    pub(crate) fn kernels(&self) -> Vec<PlannedKernel> {
+        let AttentionProblem { shape, backend, .. } = self.problem;
+        let decode = plan::runs(&self.decode, |config| config.kernel).map(|range| PlannedKernel {
+            operation: format!("decode {shape}"),
+            kernel: format!("{backend} {}", range.choice.kernel),
+            max_tokens: range.max_tokens,
+        });
+        let prefill = self.decode.last().map(|range| PlannedKernel {
+            operation: format!("prefill {shape}"),
+            kernel: backend.to_string(),
+            max_tokens: range.max_tokens,
+        });
+        decode.chain(prefill).collect()
+    }
+
+    pub(crate) fn settings(&self, card: &Card) -> Vec<PlannedSetting> {
+        let of_range = |range: &BatchRange<DecodeConfig>| {
+            let DecodeConfig { stages, merge_warps, .. } = range.choice;
+            let kv_splits = self.problem.shape.kv_splits(card, range.choice);
+            [("kv_splits", kv_splits), ("stages", stages), ("merge_warps", merge_warps)].map(|(name, value)| {
+                let operation = format!("decode {}", self.problem.shape);
+                PlannedSetting { operation, name, value, max_tokens: range.max_tokens }
+            })
+        };
+        plan::runs(&self.decode, |&config| config).flat_map(of_range).collect()
+    }
+
+    pub(crate) fn print(&self, f: &mut fmt::Formatter<'_>, card: &Card, batch_invariant: bool) -> fmt::Result {
+        writeln!(f, "  attention, {} ({})", self.problem, plan::sources(&self.decode))?;
+        let prefill = match self.problem.shape {
+            _ if batch_invariant => "on the decode kernels",
+            AttentionShape::Gqa { .. } => "over the paged KV cache",
+            AttentionShape::Mla { .. } => "over keys and values expanded from the latents; decode is absorbed",
+        };
+        writeln!(f, "    prefill: {prefill}")?;
+        for BatchRange { max_tokens, choice, .. } in plan::runs(&self.decode, |&config| config) {
+            let DecodeConfig { kernel, stages, merge_warps, .. } = choice;
+            let splits = match batch_invariant {
+                true => "KV split by each context's length".into(),
+                false => format!("{} KV splits", self.problem.shape.kv_splits(card, *choice)),
+            };
+            let config = format!("{kernel}, {splits}, {stages} stages, merged by {merge_warps} warps");
+            writeln!(f, "    decode up to {max_tokens} rows: {config}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for AttentionBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for AttentionShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Gqa { heads, kv_heads, head_dim } => write!(f, "gqa {heads}/{kv_heads} heads of {head_dim}"),
+            Self::Mla { heads } => write!(f, "mla {heads} heads"),
+        }
+    }
+}
+
+/// Also the problem's key in a tuned config, so it must not change.
+impl fmt::Display for AttentionProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cache = if self.fp8_kv_cache { "fp8" } else { "bf16" };
+        write!(f, "{}, {cache} cache, {} kernels", self.shape, self.backend)
+    }
+}
