@@ -1,6 +1,6 @@
 //! The kernels against the plain reference, on every instruction set that this CPU has and at awkward sizes.
 
-use candle_core::{Device, Tensor};
+use candle_core::{Device, IndexOp, Tensor};
 use fastrand::Rng;
 use half::{bf16, f16};
 use octavo_ops::{
@@ -8,9 +8,10 @@ use octavo_ops::{
 };
 
 use crate::attention::{Cache, CacheShape, Heads, Segment};
-use crate::feed_forward::route;
+use crate::feed_forward::{FeedForward, route};
 use crate::kernels::Isa;
 use crate::product::{Arithmetic, Batch, Panels};
+use crate::rows::select_rows;
 
 const FORMATS: [Format; 5] = [Format::Fp8Block, Format::Fp8Row, Format::Bf16, Format::F16, Format::F32];
 const UNUSED: Columns = Columns { buffer: BufferId(0), first: 0, width: 0 };
@@ -20,10 +21,9 @@ fn every_arithmetic() -> impl Iterator<Item = Arithmetic> {
 }
 
 /// Values that bf16 holds exactly, so that one reference serves whether or not a kernel rounds them.
-fn random_rows(random: &mut Rng, count: usize, width: usize) -> (Vec<Vec<f32>>, Tensor) {
-    let mut row = || (0..width).map(|_| reference::round_bf16(random.f32() * 2.0 - 1.0)).collect();
-    let rows: Vec<Vec<f32>> = (0..count).map(|_| row()).collect();
-    (rows.clone(), Tensor::new(rows, &Device::Cpu).unwrap())
+fn random_rows(random: &mut Rng, count: usize, width: usize) -> Tensor {
+    let values = (0..count * width).map(|_| reference::round_bf16(random.f32() * 2.0 - 1.0));
+    Tensor::from_vec(values.collect(), (count, width), &Device::Cpu).unwrap()
 }
 
 fn encode(format: Format, value: f32) -> Vec<u8> {
@@ -35,45 +35,60 @@ fn encode(format: Format, value: f32) -> Vec<u8> {
     }
 }
 
-/// A matrix, and the real values of its rows.
-fn pack(shape: Matrix, random: &mut Rng, values: impl Iterator<Item = f32>) -> (Panels, Vec<Vec<f32>>) {
+/// A packed matrix, and its real values as `[experts, rows, cols]`.
+fn pack(shape: Matrix, random: &mut Rng, values: impl Iterator<Item = f32>) -> (Panels, Tensor) {
     let bytes: Vec<u8> = values.flat_map(|value| encode(shape.format, value)).take(shape.bytes()).collect();
     let scales: Vec<f32> = (0..shape.scale_count()).map(|_| 0.5 + random.f32()).collect();
     let panels = Panels::pack(shape, &scales, |rows, into| {
         into.copy_from_slice(&bytes[rows.start * shape.row_bytes()..rows.end * shape.row_bytes()]);
         Ok(())
     });
-    let rows = bytes.chunks(shape.row_bytes()).enumerate();
-    (panels.unwrap(), rows.map(|(row, bytes)| reference::dequantise_row(&shape, bytes, &scales, row)).collect())
+    let real = reference::dequantise(&shape, &bytes, &scales, 0).unwrap();
+    (panels.unwrap(), real.reshape((shape.experts, shape.rows, shape.cols)).unwrap())
 }
 
-fn assert_close(ours: &[f32], expected: &[f32], what: impl std::fmt::Debug) {
-    assert_eq!(ours.len(), expected.len());
-    let close = ours.iter().zip(expected).all(|(ours, expected)| (ours - expected).abs() < 1e-4);
-    assert!(close, "{what:?}: {ours:?} is not {expected:?}");
+fn assert_close(ours: &Tensor, expected: &Tensor, what: impl std::fmt::Debug) {
+    let errors: Vec<f32> = (ours - expected).unwrap().flatten_all().unwrap().to_vec1().unwrap();
+    assert!(errors.iter().all(|error| error.abs() < 1e-4), "{what:?}: {ours} is not {expected}");
 }
 
 #[test]
 fn products_match_the_reference_in_every_format_and_tile() {
     let mut random = Rng::with_seed(0);
     for (format, (rows, cols)) in FORMATS.into_iter().flat_map(|format| [(format, (163, 259)), (format, (1, 1))]) {
-        let (shape, mut values) = (Matrix { experts: 3, rows, cols, format }, random.fork());
+        let shape = Matrix { experts: 3, rows, cols, format };
+        let mut values = random.fork();
         let (panels, real) = pack(shape, &mut random, std::iter::repeat_with(|| values.f32() * 2.0 - 1.0));
-        let (inputs, tensor) = random_rows(&mut random, 47, cols);
+        let input = random_rows(&mut random, 47, cols);
         let batches = [(2, (0..47).collect()), (0, Vec::new()), (1, vec![5, 0, 5]), (0, (3..10).collect())]
             .map(|(group, rows)| Batch { group, rows });
-        let product = |group: usize, input: usize| -> Vec<f32> {
-            real[group * rows..][..rows].iter().map(|row| reference::dot(row, &inputs[input])).collect()
-        };
-        let expected = batches.iter().flat_map(|batch| batch.rows.iter().flat_map(|&row| product(batch.group, row)));
-        let expected: Vec<f32> = expected.collect();
+        let expected = batches.iter().filter(|batch| !batch.rows.is_empty()).map(|batch| {
+            let input = select_rows(&input, batch.rows.iter().copied()).unwrap();
+            reference::linear(&input, &real.get(batch.group).unwrap()).unwrap()
+        });
+        let expected = Tensor::cat(&expected.collect::<Vec<_>>(), 0).unwrap();
         for arithmetic in every_arithmetic() {
-            let output = panels.apply_batches(arithmetic, &tensor, &batches).unwrap().flatten_all().unwrap();
-            assert_close(&output.to_vec1().unwrap(), &expected, (shape, arithmetic));
+            assert_close(&panels.apply_batches(arithmetic, &input, &batches).unwrap(), &expected, (shape, arithmetic));
         }
         let mut last_row = vec![0.0; cols];
         panels.read_row(rows - 1, &mut last_row);
-        assert_eq!(last_row, real[rows - 1]);
+        assert_eq!(last_row, real.i((0, rows - 1)).unwrap().to_vec1::<f32>().unwrap());
+    }
+}
+
+#[test]
+fn an_mlp_matches_the_reference() {
+    let mut random = Rng::with_seed(0);
+    let [(gate_up, real_gate_up), (down, real_down)] = [(2 * 45, 70), (70, 45)].map(|(rows, cols)| {
+        let mut values = random.fork();
+        let shape = Matrix { experts: 1, rows, cols, format: Format::Fp8Row };
+        pack(shape, &mut random, std::iter::repeat_with(|| values.f32() - 0.5))
+    });
+    let input = random_rows(&mut random, 5, 70);
+    let expected = reference::mlp(&input, &real_gate_up.get(0).unwrap(), &real_down.get(0).unwrap()).unwrap();
+    for isa in Isa::available() {
+        let mlp = FeedForward { arithmetic: Arithmetic { isa, float32: true }, gate_up: &gate_up, down: &down };
+        assert_close(&mlp.dense(&input).unwrap(), &expected, isa);
     }
 }
 
@@ -93,19 +108,17 @@ fn a_weight_that_is_not_a_number_reaches_its_output_alone() {
 
 #[test]
 fn attention_matches_the_reference_over_pages_that_held_nan() {
-    let (tokens, heads, kv_heads, head_dim, softmax_scale) = (75, 6, 2, 40, 0.7);
-    let (queries, keys, values, output, cache) = (UNUSED, UNUSED, UNUSED, UNUSED, KvCacheId(0));
+    let tokens = 75;
+    let (heads, kv_heads, head_dim) = (6, 2, 40);
+    let softmax_scale = 0.7;
+    let [queries, keys, values, output] = [UNUSED; 4];
+    let cache = KvCacheId(0);
     let op = Op::Gqa(Gqa { queries, keys, values, heads, kv_heads, head_dim, softmax_scale, cache, output });
     let mut random = Rng::with_seed(0);
-    let [queries, keys, values] =
-        [heads, kv_heads, kv_heads].map(|heads| random_rows(&mut random, tokens, heads * head_dim));
-    let head = |row: &[f32], index: usize| row[index * head_dim..][..head_dim].to_vec();
-    let expected = |token: usize, index: usize| {
-        let [keys, values] = [&keys.0, &values.0]
-            .map(|rows| rows[..=token].iter().map(|row| head(row, index / (heads / kv_heads))).collect::<Vec<_>>());
-        let [keys, values] = [&keys, &values].map(|rows| rows.iter().map(Vec::as_slice).collect::<Vec<_>>());
-        reference::attend(&head(&queries.0[token], index), &keys, &values, softmax_scale)
-    };
+    let qkv = [heads, kv_heads, kv_heads].map(|heads| random_rows(&mut random, tokens, heads * head_dim));
+    let [queries, keys, values] = qkv.each_ref().map(|rows| rows.reshape((tokens, (), head_dim)).unwrap());
+    let expected = reference::gqa(&queries, &keys, &values, &Vec::from_iter(0..tokens), softmax_scale).unwrap();
+    let expected = expected.flatten_from(1).unwrap();
 
     for arithmetic in every_arithmetic() {
         let mut cache = Cache::new(CacheShape::of(&op).unwrap().1, arithmetic, 3).unwrap();
@@ -116,41 +129,40 @@ fn attention_matches_the_reference_over_pages_that_held_nan() {
         let not_numbers = |heads| Tensor::full(f32::NAN, (96, heads * head_dim), &Device::Cpu).unwrap();
         attend(0, 96, &[heads, kv_heads, kv_heads].map(not_numbers));
         for (start, length) in [(0, 37), (37, 1), (38, 37)] {
-            let chunk = [&queries.1, &keys.1, &values.1].map(|all| all.narrow(0, start, length).unwrap());
-            for (token, output) in (start..).zip(attend(start, length, &chunk).to_vec2().unwrap()) {
-                let expected: Vec<f32> = (0..heads).flat_map(|index| expected(token, index)).collect();
-                assert_close(&output, &expected, (token, arithmetic));
-            }
+            let chunk = |all: &Tensor| all.narrow(0, start, length).unwrap();
+            assert_close(&attend(start, length, &qkv.each_ref().map(chunk)), &chunk(&expected), (start, arithmetic));
         }
     }
 }
 
 #[test]
 fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negative() {
-    let (mut random, experts, hidden) = (Rng::with_seed(0), 256, 64);
+    let mut random = Rng::with_seed(0);
+    let (experts, hidden) = (256, 64);
     let grouped = Scoring::GroupedSigmoid { groups: 8, kept_groups: 4, normalise: true, scale: 2.5 };
     // The first input is one, so the first column shifts every logit.
     for (scoring, bias, logit_shift) in
         [(grouped, Some(40.0), 0.0), (grouped, Some(-2.0), 0.0), (Scoring::Softmax, None, -30.0)]
     {
-        let (shape, mut values) =
-            (Matrix { experts: 1, rows: experts, cols: hidden, format: Format::Bf16 }, random.fork());
+        let shape = Matrix { experts: 1, rows: experts, cols: hidden, format: Format::Bf16 };
+        let mut values = random.fork();
         let values = (0..).map(|index| if index % hidden == 0 { logit_shift } else { values.f32() - 0.5 });
-        let (router, rows) = pack(shape, &mut random, values);
+        let (router, real) = pack(shape, &mut random, values);
         // These have more bits than bf16, and few enough that the logits' sums lose next to nothing.
         let mut input = |column| if column == 0 { 1.0 } else { random.i16(-2048..2048) as f32 / 2048.0 };
         let inputs: Vec<Vec<f32>> = (0..200).map(|_| (0..hidden).map(&mut input).collect()).collect();
         let bias = bias.map(|centre| (0..experts).map(|_| centre + 0.2 * random.f32()).collect::<Vec<_>>());
         let routing = Routing { experts, top_k: 8, scoring };
         let ids = |choices: Vec<(usize, f32)>| choices.into_iter().map(|(expert, _)| expert).collect::<Vec<_>>();
+        let input = Tensor::new(inputs, &Device::Cpu).unwrap();
+        let logits: Vec<Vec<f32>> = reference::linear(&input, &real.get(0).unwrap()).unwrap().to_vec2().unwrap();
         let expected = |bias: Option<&[f32]>| {
-            let logits = |input| rows.iter().map(|row| reference::dot(row, input)).collect::<Vec<_>>();
-            inputs.iter().map(|input| ids(reference::route(&routing, &logits(input), bias))).collect::<Vec<_>>()
+            logits.iter().map(|logits| ids(reference::route(&routing, logits, bias))).collect::<Vec<_>>()
         };
 
-        let (input, output, matrix) = (UNUSED, UNUSED, MatrixId(0));
+        let matrix = MatrixId(0);
         let op = Experts {
-            input,
+            input: UNUSED,
             router: matrix,
             bias: None,
             routing,
@@ -158,9 +170,9 @@ fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negati
             shared: 0,
             gate_up: matrix,
             down: matrix,
-            output,
+            output: UNUSED,
         };
-        let (input, exact) = (Tensor::new(inputs.clone(), &Device::Cpu).unwrap(), expected(bias.as_deref()));
+        let exact = expected(bias.as_deref());
         for arithmetic in every_arithmetic() {
             let choices = route(arithmetic, &op, &router, bias.as_deref(), &input).unwrap();
             assert_eq!(choices.into_iter().map(ids).collect::<Vec<_>>(), exact, "{arithmetic:?}");

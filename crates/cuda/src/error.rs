@@ -17,6 +17,8 @@ pub enum Error {
     /// A kernel's result differs from the reference's.
     #[error("{0}")]
     Wrong(String),
+    #[error("the reference could not be computed: {0}")]
+    Reference(#[from] candle_core::Error),
     #[error(transparent)]
     Weight(#[from] WeightError),
     #[error(transparent)]

@@ -54,6 +54,7 @@ enum Command {
 
 fn main() {
     raise_open_file_limit();
+    state_thread_count();
     match run() {
         Ok(()) => exit(0),
         Err(error) => {
@@ -117,6 +118,17 @@ fn read_text(path: &Path) -> Result<String> {
         text.remove(0);
     }
     Ok(text)
+}
+
+/// Unless this variable is set, candle reads `/proc/cpuinfo` for every matrix multiplication, and starts a thread for
+/// each of the host's cores however few a container may use. The value is the one that rayon would choose anyway.
+fn state_thread_count() {
+    const NAME: &str = "RAYON_NUM_THREADS";
+    if std::env::var_os(NAME).is_none() {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        // SAFETY: `main` calls this before it starts any other thread.
+        unsafe { std::env::set_var(NAME, threads.to_string()) };
+    }
 }
 
 /// The usual soft limit of 1,024 is fewer connections than a server or a benchmark needs.

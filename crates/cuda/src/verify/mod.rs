@@ -14,7 +14,7 @@ pub use comm::doctor::{GroupReport, check_group};
 pub use doctor::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub(crate) use fixture::{Fixture, SequenceShape};
 pub(crate) use harness::Harness;
-pub(crate) use readback::{Readback, row_error, sampled_rows};
+pub(crate) use readback::{Readback, normed_row, row_error, sampled_rows, worst_row_error};
 
 use crate::error::Result;
 

@@ -2,9 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use candle_core::{D, Device, Tensor};
 use half::bf16;
 use octavo_ops::{Matrix, SCALE_BLOCK, reference};
 use rayon::prelude::*;
@@ -14,6 +16,8 @@ use crate::driver::Stream;
 use crate::error::Result;
 use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, Weight};
 
+/// A weight is dequantised this many rows at a time, so that each band is multiplied while it is still in cache.
+const BAND_ROWS: usize = 16;
 const MOST_KEPT_BYTES: usize = 2 << 30;
 /// Enough of a random weight's first bytes to tell its seed from any other.
 const TELLING_BYTES: usize = 64;
@@ -37,6 +41,17 @@ impl Readback<'_> {
 
     pub(crate) fn row(&self, rows: Rows, index: usize) -> Result<Vec<f32>> {
         self.bf16(rows.skip(index).start, rows.width)
+    }
+
+    /// Some of the rows, as `[indices, width]`.
+    pub(crate) fn tensor(&self, rows: Rows, indices: &[usize]) -> Result<Tensor> {
+        let rows = indices.iter().map(|&index| self.row(rows, index)).collect::<Result<Vec<_>>>()?;
+        Ok(Tensor::new(rows, &Device::Cpu)?)
+    }
+
+    /// An f32 vector, such as a norm's weight.
+    pub(crate) fn vector(&self, start: Ptr, length: usize) -> Result<Tensor> {
+        Ok(Tensor::new(self.values::<f32>(start, length)?, &Device::Cpu)?)
     }
 
     pub(crate) fn fp8_row(&self, rows: Fp8Rows, index: usize) -> Result<Vec<f32>> {
@@ -88,17 +103,27 @@ pub(crate) struct HostWeight {
 }
 
 impl HostWeight {
-    pub(crate) fn row(&self, row: usize) -> Vec<f32> {
-        let bytes = &self.values[row * self.matrix.row_bytes()..][..self.matrix.row_bytes()];
-        reference::dequantise_row(&self.matrix, bytes, &self.scales, row)
+    /// The real values of some rows.
+    pub(crate) fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let bytes = &self.values[rows.start * self.matrix.row_bytes()..rows.end * self.matrix.row_bytes()];
+        Ok(reference::dequantise(&self.matrix, bytes, &self.scales, rows.start)?)
     }
 
-    /// The product with each input.
-    pub(crate) fn times(&self, inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
-        let dots = |row: Vec<f32>| inputs.iter().map(|input| reference::dot(&row, input)).collect::<Vec<_>>();
-        let by_row: Vec<_> = (0..self.matrix.rows).into_par_iter().map(|row| dots(self.row(row))).collect();
-        (0..inputs.len()).map(|input| by_row.iter().map(|dots| dots[input]).collect()).collect()
+    /// The reference's linear layer, on all cores and without ever holding the whole weight in f32.
+    pub(crate) fn linear(&self, input: &Tensor) -> Result<Tensor> {
+        let band = |first: usize| {
+            let weight = self.rows(first..self.matrix.rows.min(first + BAND_ROWS))?;
+            Ok(reference::linear(input, &weight)?)
+        };
+        let bands = (0..self.matrix.rows).into_par_iter().step_by(BAND_ROWS).map(band);
+        Ok(Tensor::cat(&bands.collect::<Result<Vec<_>>>()?, 1)?)
     }
+}
+
+/// The reference's RMSNorm of one row.
+pub(crate) fn normed_row(row: &[f32], weight: &[f32], epsilon: f32) -> Result<Vec<f32>> {
+    let normed = reference::rms_norm(&Tensor::new(row, &Device::Cpu)?, &Tensor::new(weight, &Device::Cpu)?, epsilon)?;
+    Ok(normed.to_vec1()?)
 }
 
 /// `|got - expected| / |expected|`, and infinite where anything is NaN, so that `f32::max` cannot lose a failure.
@@ -107,6 +132,15 @@ pub(crate) fn row_error(got: &[f32], expected: &[f32]) -> f32 {
     let difference = length(&mut got.iter().zip(expected).map(|(got, expected)| got - expected));
     let error = difference / length(&mut expected.iter().copied()).max(f64::MIN_POSITIVE);
     if error.is_nan() || got.len() != expected.len() { f32::INFINITY } else { error as f32 }
+}
+
+/// The worst `error` between two tensors' rows, which lie along the last dimension.
+pub(crate) fn worst_row_error(got: &Tensor, expected: &Tensor, error: impl Fn(&[f32], &[f32]) -> f32) -> Result<f32> {
+    if got.shape() != expected.shape() {
+        return Ok(f32::INFINITY);
+    }
+    let rows = |tensor: &Tensor| tensor.reshape(((), tensor.dim(D::Minus1)?))?.to_vec2::<f32>();
+    Ok(rows(got)?.iter().zip(rows(expected)?).map(|(got, expected)| error(got, &expected)).fold(0.0, f32::max))
 }
 
 /// Up to `count` rows: the first, the last, and a scattering of the others.
@@ -128,5 +162,13 @@ mod tests {
         assert_eq!(row_error(&[3.0, 3.0], &[3.0, 4.0]), 0.2);
         assert_eq!(row_error(&[3.0, f32::NAN], &[3.0, 4.0]), f32::INFINITY);
         assert_eq!(row_error(&[3.0], &[3.0, 4.0]), f32::INFINITY);
+    }
+
+    #[test]
+    fn one_wrong_row_is_a_tensors_error() {
+        let expected = Tensor::new(&[[[30f32, 40.0], [3.0, 4.0]]], &Device::Cpu).unwrap();
+        let got = Tensor::new(&[[[30f32, 40.0], [3.0, 3.0]]], &Device::Cpu).unwrap();
+        assert_eq!(worst_row_error(&got, &expected, row_error).unwrap(), 0.2);
+        assert_eq!(worst_row_error(&got.narrow(1, 0, 1).unwrap(), &expected, row_error).unwrap(), f32::INFINITY);
     }
 }

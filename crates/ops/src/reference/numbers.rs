@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use candle_core::{Device, Result, Tensor};
 use half::{bf16, f16};
 
 use crate::weights::{Format, Matrix, SCALE_BLOCK};
@@ -14,7 +15,8 @@ const E4M3_SIGN: u8 = 0x80;
 
 /// A sign, four exponent bits with a bias of 7, and three mantissa bits. There is no infinity.
 pub fn decode_e4m3(byte: u8) -> f32 {
-    let (exponent, mantissa) = (byte >> 3 & 0xF, byte & 7);
+    let exponent = byte >> 3 & 0xF;
+    let mantissa = byte & 7;
     let significand = if exponent == 0 { 2 * mantissa } else { 8 + mantissa };
     let magnitude = f32::from(significand) * f32::from(1u16 << exponent) / 1024.0;
     let value = f32::from_bits(magnitude.to_bits() | u32::from(byte & E4M3_SIGN) << 24);
@@ -38,12 +40,12 @@ pub fn round_bf16(value: f32) -> f32 {
     bf16::from_f32(value).to_f32()
 }
 
-/// What an FP8 product sees of an activation: each group of 128 is scaled to fill E4M3, rounded and scaled back.
+/// What an FP8 GEMM sees of an activation: each group of 128 is scaled to fill E4M3, rounded and scaled back.
 pub fn round_to_fp8(values: &[f32]) -> Vec<f32> {
     round_to_fp8_in_groups(values, SCALE_BLOCK)
 }
 
-/// The same, with another number of values under each scale.
+/// Rounds to FP8 and back, with one scale for each `length` values.
 pub fn round_to_fp8_in_groups(values: &[f32], length: usize) -> Vec<f32> {
     let mut rounded = Vec::with_capacity(values.len());
     for group in values.chunks(length) {
@@ -53,31 +55,33 @@ pub fn round_to_fp8_in_groups(values: &[f32], length: usize) -> Vec<f32> {
     rounded
 }
 
-/// The real values of one row, counted through all groups, from that row's bytes and the whole matrix's scales.
-pub fn dequantise_row(matrix: &Matrix, values: &[u8], scales: &[f32], row: usize) -> Vec<f32> {
-    assert_eq!(values.len(), matrix.row_bytes());
-    match matrix.format {
-        Format::Fp8Block => {
-            let block_row = row / matrix.rows * matrix.rows.div_ceil(SCALE_BLOCK) + row % matrix.rows / SCALE_BLOCK;
-            let scales = &scales[block_row * matrix.cols.div_ceil(SCALE_BLOCK)..];
-            scale_runs(values, SCALE_BLOCK, scales)
+/// The real values of some whole rows of a matrix, as `[rows, cols]`. `values` holds those rows as stored, from
+/// `first_row` on, counted through all experts; `scales` are the whole matrix's.
+pub fn dequantise(matrix: &Matrix, values: &[u8], scales: &[f32], first_row: usize) -> Result<Tensor> {
+    let rows = values.len() / matrix.row_bytes();
+    let mut real = Vec::with_capacity(rows * matrix.cols);
+    for (row, bytes) in (first_row..).zip(values.chunks(matrix.row_bytes())) {
+        match matrix.format {
+            Format::Fp8Block => {
+                let block_row = row / matrix.rows * matrix.rows.div_ceil(SCALE_BLOCK) + row % matrix.rows / SCALE_BLOCK;
+                let first_scale = block_row * matrix.cols.div_ceil(SCALE_BLOCK);
+                for (block, bytes) in bytes.chunks(SCALE_BLOCK).enumerate() {
+                    real.extend(scaled_e4m3(bytes, scales[first_scale + block]));
+                }
+            }
+            Format::Fp8Row => real.extend(scaled_e4m3(bytes, scales[row])),
+            Format::Bf16 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| widen_bf16(bytes))),
+            Format::F16 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32())),
+            Format::F32 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes))),
         }
-        Format::Fp8Row => scale_runs(values, values.len(), &scales[row..]),
-        Format::Bf16 => values.as_chunks().0.iter().map(|&bytes| widen_bf16(bytes)).collect(),
-        Format::F16 => values.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
-        Format::F32 => values.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
     }
+    Tensor::from_vec(real, (rows, matrix.cols), &Device::Cpu)
 }
 
-/// Each run of E4M3 bytes times its own scale.
-fn scale_runs(bytes: &[u8], run: usize, scales: &[f32]) -> Vec<f32> {
+fn scaled_e4m3(bytes: &[u8], scale: f32) -> impl Iterator<Item = f32> {
     static DECODED: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|byte| decode_e4m3(byte as u8)));
-    let (decoded, mut values) = (&*DECODED, Vec::with_capacity(bytes.len()));
-    for (index, bytes) in bytes.chunks(run).enumerate() {
-        let scale = scales[index];
-        values.extend(bytes.iter().map(|&byte| decoded[usize::from(byte)] * scale));
-    }
-    values
+    let decoded = &*DECODED;
+    bytes.iter().map(move |&byte| decoded[usize::from(byte)] * scale)
 }
 
 fn widen_bf16(bytes: [u8; 2]) -> f32 {
@@ -107,10 +111,11 @@ mod tests {
     }
 
     #[test]
-    fn each_group_has_its_own_partial_edge_blocks() {
+    fn each_expert_has_its_own_partial_edge_blocks() {
         let matrix = Matrix { experts: 2, rows: 130, cols: 129, format: Format::Fp8Block };
         let scales = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
-        let edge = |row| dequantise_row(&matrix, &[encode_e4m3(1.0); 129], &scales, row)[127..].to_vec();
+        let real = dequantise(&matrix, &[encode_e4m3(1.0); 133 * 129], &scales, 127).unwrap().to_vec2::<f32>().unwrap();
+        let edge = |row: usize| real[row - 127][127..].to_vec();
         assert_eq!([127, 129, 130, 259].map(edge), [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0]]);
     }
 }

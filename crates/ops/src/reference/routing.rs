@@ -1,6 +1,6 @@
 //! From router logits to experts.
 
-use super::layers::{best, softmax};
+use super::ranking::{largest, top_k};
 use crate::op::{Routing, Scoring};
 
 /// One token's experts and their weights, best first.
@@ -12,24 +12,32 @@ pub fn route(routing: &Routing, logits: &[f32], bias: Option<&[f32]>) -> Vec<(us
     };
     match routing.scoring {
         Scoring::Softmax => {
-            let winners = best(&biased(logits), routing.top_k);
+            let winners = top_k(&biased(logits), routing.top_k);
             let weights = softmax(&winners.iter().map(|&expert| logits[expert]).collect::<Vec<_>>());
             winners.into_iter().zip(weights).collect()
         }
         Scoring::GroupedSigmoid { groups, kept_groups, normalise, scale } => {
             let scores: Vec<f32> = logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect();
-            let winners = best(&keep_best_groups(biased(&scores), groups, kept_groups), routing.top_k);
+            let winners = top_k(&keep_best_groups(biased(&scores), groups, kept_groups), routing.top_k);
             let total = if normalise { winners.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20 } else { 1.0 };
             winners.into_iter().map(|expert| (expert, scores[expert] / total * scale)).collect()
         }
     }
 }
 
-/// Masks the other groups with -∞. Zero would not do: biased scores can be negative.
+/// The sum is taken in f64, so that its order does not matter.
+fn softmax(logits: &[f32]) -> Vec<f32> {
+    let largest = largest(logits);
+    let weights: Vec<f32> = logits.iter().map(|logit| (logit - largest).exp()).collect();
+    let total = weights.iter().copied().map(f64::from).sum::<f64>() as f32;
+    weights.into_iter().map(|weight| weight / total).collect()
+}
+
+/// Masks all but the best groups with -∞. Zero would not do: biased scores can be negative.
 fn keep_best_groups(mut scores: Vec<f32>, groups: usize, kept_groups: usize) -> Vec<f32> {
     let size = scores.len() / groups;
-    let two_best = |group: &[f32]| best(group, 2).into_iter().map(|expert| group[expert]).sum();
-    let kept = best(&scores.chunks(size).map(two_best).collect::<Vec<f32>>(), kept_groups);
+    let two_best = |group: &[f32]| top_k(group, 2).into_iter().map(|expert| group[expert]).sum();
+    let kept = top_k(&scores.chunks(size).map(two_best).collect::<Vec<f32>>(), kept_groups);
     for (index, group) in scores.chunks_mut(size).enumerate() {
         if !kept.contains(&index) {
             group.fill(f32::NEG_INFINITY);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use octavo_protocol::{Logprobs, Sampling, TokenId};
 
-use super::layers::{best, largest};
+use super::ranking::{largest, top_k};
 
 /// The prompt, then the output so far.
 #[derive(Clone, Copy, Debug)]
@@ -14,12 +14,13 @@ pub struct History<'a> {
 }
 
 pub fn logprobs(logits: &[f32], token: TokenId, top: usize) -> Logprobs {
-    let (largest, chosen) = (largest(logits), logits[token as usize]);
+    let largest = largest(logits);
+    let chosen = logits[token as usize];
     let log_total = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
     Logprobs {
         logprob: chosen - largest - log_total,
         rank: 1 + logits.iter().filter(|&&logit| logit > chosen).count() as u32,
-        top: best(logits, top).into_iter().map(|id| (id as TokenId, logits[id] - largest - log_total)).collect(),
+        top: top_k(logits, top).into_iter().map(|id| (id as TokenId, logits[id] - largest - log_total)).collect(),
     }
 }
 
@@ -44,14 +45,16 @@ pub fn sample(
         return scores.iter().position(|&score| score == largest).map(|token| token as TokenId);
     }
     scores.iter_mut().for_each(|score| *score = (*score - largest) / sampling.temperature);
-    let floor = cut_off(&scores, sampling);
-    let (mut winner, mut to_beat) = (None, f32::NEG_INFINITY);
-    for (token, score) in (0..).zip(scores).filter(|&(_, score)| score >= floor) {
+    let threshold = threshold(&scores, sampling);
+    let mut winner = None;
+    let mut to_beat = f32::NEG_INFINITY;
+    for (token, score) in (0..).zip(scores).filter(|&(_, score)| score >= threshold) {
         let bits = noise_bits(sampling.seed, position, token);
         // This bound rules most tokens out without their two logarithms.
         let most_noise = (bits.leading_zeros() + 1) as f32;
         if score + most_noise > to_beat && score + gumbel(bits) > to_beat {
-            (winner, to_beat) = (Some(token), score + gumbel(bits));
+            winner = Some(token);
+            to_beat = score + gumbel(bits);
         }
     }
     winner
@@ -86,10 +89,10 @@ fn adjusted(logits: &[f32], sampling: &Sampling, history: History<'_>, mask: Opt
 }
 
 /// The lowest score that min-p, then top-k, then top-p of what is left will keep. The best score is zero.
-fn cut_off(scores: &[f32], sampling: &Sampling) -> f32 {
+fn threshold(scores: &[f32], sampling: &Sampling) -> f32 {
     let mut floor = sampling.min_p.ln();
     if sampling.top_k > 0 {
-        floor = best(scores, sampling.top_k).last().map_or(floor, |&last| floor.max(scores[last]));
+        floor = top_k(scores, sampling.top_k).last().map_or(floor, |&last| floor.max(scores[last]));
     }
     if sampling.top_p < 1.0 {
         let mut left: Vec<f32> = scores.iter().copied().filter(|&score| score >= floor).collect();
@@ -109,7 +112,8 @@ fn cut_off(scores: &[f32], sampling: &Sampling) -> f32 {
 /// A counter hash in wrapping 32-bit arithmetic. The two keys are the same for a whole row of logits, which leaves
 /// two rounds for each token.
 pub fn noise_bits(seed: u64, position: usize, token: TokenId) -> u32 {
-    let (low, high, position) = (seed as u32, (seed >> 32) as u32, position as u32);
+    let (low, high) = (seed as u32, (seed >> 32) as u32);
+    let position = position as u32;
     let first_key = mix(mix(mix(position ^ 0x9E37_79B9) ^ low) ^ high);
     let second_key = mix(mix(mix(high ^ 0x7F4A_7C15) ^ low) ^ position);
     mix(mix(token ^ first_key) ^ second_key)
@@ -153,7 +157,8 @@ mod tests {
 
     #[test]
     fn draws_follow_the_tempered_and_truncated_distribution() {
-        let (probabilities, plain) = ([0.4, 0.3, 0.2, 0.1], Sampling::default);
+        let probabilities = [0.4, 0.3, 0.2, 0.1];
+        let plain = Sampling::default;
         assert_shares(probabilities, plain(), [4.0, 3.0, 2.0, 1.0]);
         assert_shares(probabilities, Sampling { temperature: 0.5, ..plain() }, [16.0, 9.0, 4.0, 1.0]);
         assert_shares(probabilities, Sampling { min_p: 0.3, ..plain() }, [4.0, 3.0, 2.0, 0.0]);
@@ -166,13 +171,13 @@ mod tests {
         let logits: Vec<f32> = (0..1000u16).map(|token| 3.0 * f32::from(token).sin()).collect();
         for position in 0..200 {
             let noisy = (0..).zip(&logits).map(|(token, logit)| logit + gumbel(noise_bits(0, position, token)));
-            let expected = best(&noisy.collect::<Vec<_>>(), 1)[0] as TokenId;
+            let expected = top_k(&noisy.collect::<Vec<_>>(), 1)[0] as TokenId;
             assert_eq!(sample(&logits, &Sampling::default(), NO_HISTORY, position, None), Some(expected));
         }
     }
 
     #[test]
-    fn tokens_tied_with_the_cut_off_are_kept() {
+    fn tokens_tied_with_the_threshold_are_kept() {
         for sampling in [Sampling { top_k: 2, ..Sampling::default() }, Sampling { top_p: 0.6, ..Sampling::default() }] {
             assert_shares([0.5, 0.2, 0.2, 0.1], sampling, [5.0, 2.0, 2.0, 0.0]);
         }

@@ -1,6 +1,6 @@
 //! Exchanges whose results each rank can judge, since all ranks draw all ranks' inputs from the same seed.
 
-use octavo_ops::{Rank, reference};
+use octavo_ops::Rank;
 
 use crate::driver::Memory;
 use crate::driver::Ptr;
@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::ops::comm::{CommShape, INBOXES, PeerBuffers, TpGroup};
 use crate::ops::norm::AddNorm;
 use crate::ops::tensor::{Logits, PartialSum};
-use crate::verify::{Case, Cost, Expectation, Fixture, Readback, Size, row_error, sampled_rows};
+use crate::verify::{Case, Cost, Expectation, Fixture, Readback, Size, normed_row, row_error, sampled_rows};
 
 const EPSILON: f32 = 1e-6;
 const SCALE: f32 = 0.75;
@@ -90,7 +90,7 @@ fn sums(fixture: &mut Fixture, group: TpGroup, tokens: usize, terms: usize, repe
                 sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += 2.0 * SCALE * term);
             }
             worst = worst.max(row_error(&read.row(residual, token)?, &sum));
-            worst = worst.max(row_error(&read.row(output, token)?, &reference::rms_norm(&sum, &weight, EPSILON)));
+            worst = worst.max(row_error(&read.row(output, token)?, &normed_row(&sum, &weight, EPSILON)?));
         }
         Ok(worst)
     };

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use candle_core::{Device, Tensor};
 use octavo_ops::{Format, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
 use octavo_resolver::{Backend, Card, GemmConfig, GemmProblem};
 
@@ -10,7 +11,9 @@ use crate::ops::gemm::latency::{self, Fusions, InputNorm};
 use crate::ops::gemm::{self, Activation, MlpOutput};
 use crate::ops::tensor::{Input, Logits, Rows, Weight};
 use crate::verify::cases::moe::{RandomRouter, Scores};
-use crate::verify::{Case, Cost, Expectation, Fixture, ROW_ERROR_LIMIT, Readback, Size, row_error, sampled_rows};
+use crate::verify::{
+    Case, Cost, Expectation, Fixture, ROW_ERROR_LIMIT, Readback, Size, row_error, sampled_rows, worst_row_error,
+};
 
 /// Rows compared for a dense layer; an expert layer's reference costs more, and gets half as many.
 const SAMPLED_ROWS: usize = 8;
@@ -125,8 +128,9 @@ impl Operand {
         }
     }
 
-    fn read(&self, read: &Readback, tokens: &[usize]) -> Result<Vec<Vec<f32>>> {
-        tokens.iter().map(|&token| Ok(self.round(read.row(self.input.rows, token)?))).collect()
+    fn read(&self, read: &Readback, tokens: &[usize]) -> Result<Tensor> {
+        let rounded = tokens.iter().map(|&token| Ok(self.round(read.row(self.input.rows, token)?)));
+        Ok(Tensor::new(rounded.collect::<Result<Vec<_>>>()?, &Device::Cpu)?)
     }
 
     /// One expert's weighted output for each of the terms that take it.
@@ -138,10 +142,8 @@ impl Operand {
         terms: &[Term],
         output: MlpOutput,
     ) -> Result<Vec<Vec<f32>>> {
-        let activate = |(both, term): (Vec<f32>, &Term)| {
-            let (gate, up) = both.split_at(both.len() / 2);
-            let exact: Vec<_> =
-                gate.iter().zip(up).map(|(&gate, &up)| term.weight * reference::swiglu(gate, up)).collect();
+        let activate = |gate_up: &Tensor, term: &Term| {
+            let exact: Vec<f32> = (reference::swiglu(gate_up)? * f64::from(term.weight))?.to_vec1()?;
             // Rounding twice moves too many near-ties, so each of the two products is judged on its own input.
             if let Activation::Bf16(inner) = output.activation {
                 let stored = read.row(inner, term.token)?;
@@ -156,8 +158,10 @@ impl Operand {
             Ok(round_like(&exact, &read.fp8_row(inner, row)?))
         };
         let inputs = self.read(read, &Vec::from_iter(terms.iter().map(|term| term.token)))?;
-        let inner = read.weight(gate_up, group)?.times(&inputs).into_iter().zip(terms).map(activate);
-        Ok(read.weight(down, group)?.times(&inner.collect::<Result<Vec<_>>>()?))
+        let projected = read.weight(gate_up, group)?.linear(&inputs)?;
+        let activated = terms.iter().enumerate().map(|(row, term)| activate(&projected.get(row)?, term));
+        let activated = Tensor::new(activated.collect::<Result<Vec<_>>>()?, &Device::Cpu)?;
+        Ok(read.weight(down, group)?.linear(&activated)?.to_vec2()?)
     }
 
     /// For `rows` rows through each of the matrices, of which `groups` are read.
@@ -209,7 +213,8 @@ fn project(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Mat
     gemm::project(&mut fixture.queue, choice, operand.input, weight, output);
     Ok(Expectation::new(operand.work(&[matrix], 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS);
-        worst(&sampled, read.weight(weight, 0)?.times(&operand.read(read, &sampled)?), |token| read.row(output, token))
+        let expected = read.weight(weight, 0)?.linear(&operand.read(read, &sampled)?)?;
+        worst_row_error(&read.tensor(output, &sampled)?, &expected, row_error)
     }))
 }
 
@@ -222,12 +227,10 @@ pub(crate) fn normed(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, m
     let fusions = Fusions { norm: Some(norm), early_micros: 1.0 };
     latency::project(&mut fixture.queue, choice.tile, Input { tokens, rows, fp8: None }, weight, output, fusions);
     Ok(Expectation::new(Cost::default(), move |read| {
-        let (all, norm_weight) = (Vec::from_iter(0..tokens), read.values::<f32>(norm.weight, matrix.cols)?);
-        let normed =
-            all.iter().map(|&token| Ok(reference::rms_norm(&read.row(rows, token)?, &norm_weight, norm.epsilon)));
-        worst(&all, read.weight(weight, 0)?.times(&normed.collect::<Result<Vec<_>>>()?), |token| {
-            read.row(output, token)
-        })
+        let all = Vec::from_iter(0..tokens);
+        let norm_weight = read.vector(norm.weight, matrix.cols)?;
+        let normed = reference::rms_norm(&read.tensor(rows, &all)?, &norm_weight, norm.epsilon)?;
+        worst_row_error(&read.tensor(output, &all)?, &read.weight(weight, 0)?.linear(&normed)?, row_error)
     }))
 }
 
@@ -239,7 +242,8 @@ fn logits(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matr
     Ok(Expectation::new(operand.work(&[matrix], 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS / 2);
         let got = |token: usize| read.values(output.start.add::<f32>(token * stride), matrix.rows);
-        worst(&sampled, read.weight(weight, 0)?.times(&operand.read(read, &sampled)?), got)
+        let expected = read.weight(weight, 0)?.linear(&operand.read(read, &sampled)?)?;
+        worst(&sampled, expected.to_vec2()?, got)
     }))
 }
 

@@ -4,7 +4,7 @@ use octavo_resolver::Card;
 use crate::error::Result;
 use crate::ops::norm::{AddNorm, embed};
 use crate::ops::tensor::PartialSum;
-use crate::verify::{Case, Cost, Expectation, Fixture, Size, row_error, sampled_rows};
+use crate::verify::{Case, Cost, Expectation, Fixture, Size, normed_row, row_error, sampled_rows};
 
 const EPSILON: f32 = 1e-6;
 
@@ -69,7 +69,7 @@ pub(crate) fn add_norm(
         for token in sampled_rows(tokens, 8) {
             let added = read.partial(partial, token)?;
             let sum: Vec<_> = read.row(start, token)?.iter().zip(added).map(|(old, new)| old + scale * new).collect();
-            let normed = reference::rms_norm(&sum, &weight, EPSILON);
+            let normed = normed_row(&sum, &weight, EPSILON)?;
             worst = worst.max(row_error(&read.row(residual, token)?, &sum));
             worst = worst.max(row_error(&read.row(output, token)?, &normed));
             if let Some(fp8) = fp8_output {
@@ -86,10 +86,11 @@ pub(crate) fn embedding(fixture: &mut Fixture, width: usize) -> Result<Expectati
     let (on_device, output) = (fixture.upload(&ids)?, fixture.poisoned_rows(ids.len(), width)?);
     embed(&mut fixture.queue, ids.len(), on_device, table, first_id, output);
     Ok(Expectation::new(Cost::default(), move |read| {
-        let (table, mut worst) = (read.weight(table, 0)?, 0f32);
+        let table = read.weight(table, 0)?.rows(0..rows)?.to_vec2::<f32>()?;
+        let mut worst = 0f32;
         for (token, id) in ids.into_iter().map(|id: i32| id as usize).enumerate() {
             let held = (first_id..first_id + rows).contains(&id);
-            let expected = if held { table.row(id - first_id) } else { vec![0.0; width] };
+            let expected = if held { table[id - first_id].clone() } else { vec![0.0; width] };
             worst = worst.max(row_error(&read.row(output, token)?, &expected));
         }
         Ok(worst)

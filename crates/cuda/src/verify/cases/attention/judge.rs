@@ -2,17 +2,17 @@
 
 use std::fmt;
 
-use octavo_ops::reference::{attend, dot, rms_norm, rotate_halves, rotate_pairs, round_bf16};
+use candle_core::{DType, Device, IndexOp, Tensor};
+use octavo_ops::reference::{self, Rotation};
 use octavo_ops::{Columns, Format, Gqa, KvCacheId, Matrix, MatrixId, Mla, VectorId};
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::Step;
-use super::kv_cache::{Plane, Stage, Token};
+use super::kv_cache::{Plane, Stage};
 use crate::error::Result;
 use crate::ops::attention::{Expansion, GqaOperands, LATENT, Method, MlaOperands, PLAIN, ROTARY, VALUE};
 use crate::ops::tensor::Rows;
-use crate::verify::{Cost, Expectation, Fixture, SequenceShape, row_error, sampled_rows};
+use crate::verify::{Cost, Expectation, Fixture, SequenceShape, row_error, sampled_rows, worst_row_error};
 
 const EPSILON: f32 = 1e-6;
 
@@ -78,26 +78,31 @@ impl Setting {
         let work = Cost { bytes, bf16_flops: 4 * width * pairs(&stage.sequences), ..Cost::default() };
         Ok(Expectation::new(work, move |reader| {
             stage.judge(reader, operands.output, |slot, tokens| {
+                let by_head = |rows: Rows| -> Result<Tensor> {
+                    Ok(reader.tensor(rows, &tokens.rows)?.reshape((tokens.rows.len(), (), head_dim))?)
+                };
+                let rotation = Rotation::new(&stage.rope, &tokens.positions)?;
+                let queries = round_to_bf16(&rotation.rotate_halves(&by_head(operands.queries)?)?)?;
+                let new_keys = round_to_bf16(&rotation.rotate_halves(&by_head(operands.keys)?)?)?;
+                let new_values = by_head(operands.values)?;
+                let output = by_head(operands.output)?;
+
+                let group_size = heads / kv_heads;
+                let stored_error = |stored: &[f32], exact: &[f32]| stage.planes[0].error(stored, exact);
                 let mut worst = 0f32;
                 for kv_head in sampled_rows(kv_heads, 3) {
                     let keys = stage.read_plane(reader, slot, 2 * kv_head)?;
                     let values = stage.read_plane(reader, slot, 2 * kv_head + 1)?;
-                    for &Token { row, position } in tokens {
-                        let head_of = |rows: Rows, head| reader.row(rows.columns(head * head_dim, head_dim), row);
-                        let rotated = |rows, head| -> Result<Vec<f32>> {
-                            let mut values = head_of(rows, head)?;
-                            rotate_halves(&mut values, &stage.rope, position);
-                            Ok(values.into_iter().map(round_bf16).collect())
-                        };
-                        worst = worst.max(stage.planes[0].error(&keys[position], &rotated(operands.keys, kv_head)?));
-                        worst =
-                            worst.max(stage.planes[1].error(&values[position], &head_of(operands.values, kv_head)?));
-                        let (keys, values) = (slices(&keys[..=position]), slices(&values[..=position]));
-                        for head in sampled_rows(heads / kv_heads, 3).iter().map(|at| kv_head * heads / kv_heads + at) {
-                            let expected = attend(&rotated(operands.queries, head)?, &keys, &values, scale);
-                            worst = worst.max(row_error(&head_of(operands.output, head)?, &expected));
-                        }
+                    for (cached, new) in [(&keys, &new_keys), (&values, &new_values)] {
+                        let error = worst_row_error(&tokens.select(cached)?, &new.i((.., kv_head))?, stored_error)?;
+                        worst = worst.max(error);
                     }
+                    let sampled =
+                        Vec::from_iter(sampled_rows(group_size, 3).iter().map(|at| kv_head * group_size + at));
+                    let queries = select_heads(&queries, &sampled)?;
+                    let expected =
+                        reference::gqa(&queries, &keys.unsqueeze(1)?, &values.unsqueeze(1)?, &tokens.positions, scale)?;
+                    worst = worst.max(worst_row_error(&select_heads(&output, &sampled)?, &expected, row_error)?);
                 }
                 Ok(worst)
             })
@@ -142,31 +147,32 @@ impl Setting {
             + batch.tokens * (PLAIN + VALUE) * LATENT;
         let work = Cost { bytes, bf16_flops: 2 * heads * gemm, fp8_flops: 0 };
         Ok(Expectation::new(work, move |reader| {
-            let (weight, norm) = (reader.weight(weight, 0)?, reader.values(operands.latent_norm, LATENT)?);
-            let rounded_row = |row| Vec::from_iter(weight.row(row).into_iter().map(round_bf16));
-            let rows_of = |head: usize| Vec::from_iter((head * (PLAIN + VALUE)..).take(PLAIN + VALUE).map(rounded_row));
-            let heads: Vec<_> = sampled_rows(heads, 4).into_par_iter().map(|head| (head, rows_of(head))).collect();
+            let sampled = sampled_rows(heads, 4);
+            let weight = reader.weight(weight, 0)?;
+            let rows_of = |head: &usize| weight.rows(head * (PLAIN + VALUE)..(head + 1) * (PLAIN + VALUE));
+            let kv_b_proj = round_to_bf16(&Tensor::cat(&sampled.iter().map(rows_of).collect::<Result<Vec<_>>>()?, 0)?)?;
+            let latent_norm = reader.vector(operands.latent_norm, LATENT)?;
             stage.judge(reader, operands.output, |slot, tokens| {
-                let mut cached = stage.read_plane(reader, slot, 0)?;
-                cached.iter_mut().zip(stage.read_plane(reader, slot, 1)?).for_each(|(latent, key)| latent.extend(key));
-                let mut worst = 0f32;
-                for &Token { row, position } in tokens {
-                    let mut new = reader.row(operands.latent, row)?;
-                    rotate_pairs(&mut new[LATENT..], &stage.rope, position);
-                    let (latent, key) = cached[position].split_at(LATENT);
-                    worst = worst.max(planes[0].error(latent, &rms_norm(&new[..LATENT], &norm, EPSILON)));
-                    worst = worst.max(row_error(key, &new[LATENT..]));
-                    let (queries, output) = (reader.row(operands.queries, row)?, reader.row(operands.output, row)?);
-                    let errors = heads.par_iter().map(|(head, weights)| {
-                        let mut query = queries[head * QUERY..][..QUERY].to_vec();
-                        rotate_pairs(&mut query[PLAIN..], &stage.rope, position);
-                        query.iter_mut().for_each(|value| *value = round_bf16(*value));
-                        let expected = attend_absorbed(&query, weights, &cached[..=position], op.softmax_scale);
-                        row_error(&output[head * VALUE..][..VALUE], &expected)
-                    });
-                    worst = worst.max(errors.reduce(|| 0.0, f32::max));
-                }
-                Ok(worst)
+                let sampled_heads = |rows: Rows| {
+                    select_heads(&reader.tensor(rows, &tokens.rows)?.reshape((tokens.rows.len(), heads, ()))?, &sampled)
+                };
+                let rotation = Rotation::new(&stage.rope, &tokens.positions)?;
+                let latents = stage.read_plane(reader, slot, 0)?;
+                let rope_keys = stage.read_plane(reader, slot, 1)?;
+
+                let new = reader.tensor(operands.latent, &tokens.rows)?;
+                let new_latents = reference::rms_norm(&new.i((.., ..LATENT))?, &latent_norm, EPSILON)?;
+                let new_rope_keys = rotation.rotate_pairs(&new.i((.., LATENT..))?.unsqueeze(1)?)?.squeeze(1)?;
+                let stored_error = |stored: &[f32], exact: &[f32]| planes[0].error(stored, exact);
+                let latent_error = worst_row_error(&tokens.select(&latents)?, &new_latents, stored_error)?;
+                let key_error = worst_row_error(&tokens.select(&rope_keys)?, &new_rope_keys, row_error)?;
+
+                let queries = sampled_heads(operands.queries)?;
+                let q_rope = rotation.rotate_pairs(&queries.i((.., .., PLAIN..))?)?;
+                let queries = round_to_bf16(&Tensor::cat(&[queries.i((.., .., ..PLAIN))?, q_rope], 2)?)?;
+                let expected = reference::mla(&op, &queries, &latents, &rope_keys, &kv_b_proj, &tokens.positions)?;
+                let output_error = worst_row_error(&sampled_heads(operands.output)?, &expected, row_error)?;
+                Ok(latent_error.max(key_error).max(output_error))
             })
         }))
     }
@@ -175,18 +181,15 @@ impl Setting {
 /// The kernels take their operands apart from the operation.
 const UNUSED: Columns = Columns { buffer: octavo_ops::BufferId(0), first: 0, width: 0 };
 
-/// One head of latent attention, from its rotated query and its rows of `kv_b_proj`.
-fn attend_absorbed(query: &[f32], weights: &[Vec<f32>], cached: &[Vec<f32>], scale: f32) -> Vec<f32> {
-    let (key_rows, value_rows) = weights.split_at(PLAIN);
-    let absorb = |column: usize| key_rows.iter().zip(query).map(|(row, value)| row[column] * value).sum();
-    let absorbed: Vec<f32> = (0..LATENT).map(absorb).chain(query[PLAIN..].iter().copied()).collect();
-    let latents: Vec<_> = cached.iter().map(|token| &token[..LATENT]).collect();
-    let mixed = attend(&absorbed, &slices(cached), &latents, scale);
-    value_rows.iter().map(|row| dot(row, &mixed)).collect()
+/// The kernels hold rotated heads and `kv_b_proj` in bf16.
+fn round_to_bf16(values: &Tensor) -> Result<Tensor> {
+    Ok(values.to_dtype(DType::BF16)?.to_dtype(DType::F32)?)
 }
 
-fn slices(rows: &[Vec<f32>]) -> Vec<&[f32]> {
-    rows.iter().map(Vec::as_slice).collect()
+/// Some heads of `[tokens, heads, head_dim]`.
+fn select_heads(by_head: &Tensor, heads: &[usize]) -> Result<Tensor> {
+    let indices = Tensor::from_iter(heads.iter().map(|&head| head as u32), &Device::Cpu)?;
+    Ok(by_head.contiguous()?.index_select(&indices, 1)?)
 }
 
 /// Of a query and a key that it sees.

@@ -1,5 +1,6 @@
 //! A step's sequences and their cache: filled with random tokens, and read back.
 
+use candle_core::{Device, Tensor};
 use half::bf16;
 use octavo_ops::Rope;
 use octavo_ops::reference::{decode_e4m3, encode_e4m3};
@@ -44,9 +45,19 @@ impl Plane {
     }
 }
 
-pub(super) struct Token {
-    pub(super) row: usize,
-    pub(super) position: usize,
+/// The tokens of one sequence that are judged.
+pub(super) struct SampledTokens {
+    /// Each token's row of the batch.
+    pub(super) rows: Vec<usize>,
+    pub(super) positions: Vec<usize>,
+}
+
+impl SampledTokens {
+    /// These tokens' entries in a tensor of the whole context.
+    pub(super) fn select(&self, context: &Tensor) -> Result<Tensor> {
+        let entries = self.positions.iter().map(|&position| context.get(position));
+        Ok(Tensor::stack(&entries.collect::<Result<Vec<_>, _>>()?, 0)?)
+    }
 }
 
 /// A step's sequences, by slot, and their cache.
@@ -101,7 +112,7 @@ impl Stage {
         &self,
         reader: &Readback,
         output: Rows,
-        error: impl Fn(usize, &[Token]) -> Result<f32>,
+        error: impl Fn(usize, &SampledTokens) -> Result<f32>,
     ) -> Result<f32> {
         for row in self.padding_rows.clone() {
             if !reader.row(output, row)?.iter().all(|value| value.is_finite()) {
@@ -113,24 +124,30 @@ impl Stage {
         slots.into_iter().try_fold(0f32, |worst, slot| {
             let before: usize = self.sequences[..slot].iter().map(|sequence| sequence.tokens).sum();
             let first_row = before + if before < self.padding_rows.start { 0 } else { self.padding_rows.len() };
-            let token = |index| Token { row: first_row + index, position: self.sequences[slot].start + index };
-            let tokens: Vec<_> = sampled_rows(self.sequences[slot].tokens, tokens).into_iter().map(token).collect();
+            let sampled = sampled_rows(self.sequences[slot].tokens, tokens);
+            let counted_from = |first: usize| sampled.iter().map(|index| first + index).collect();
+            let tokens =
+                SampledTokens { rows: counted_from(first_row), positions: counted_from(self.sequences[slot].start) };
             Ok(worst.max(error(slot, &tokens)?))
         })
     }
 
-    /// A row for each token of the slot's pages.
-    pub(super) fn read_plane(&self, reader: &Readback, slot: usize, index: usize) -> Result<Vec<Vec<f32>>> {
+    /// `[context, width]`: what a plane holds for each of the slot's tokens, the step's new ones included.
+    pub(super) fn read_plane(&self, reader: &Readback, slot: usize, index: usize) -> Result<Tensor> {
         let plane = self.planes[index];
         let read = |&page: &i32| {
             let start = self.cache.start.add_bytes(plane_start(&self.planes, page, index));
             reader.values::<u8>(start, PAGE_TOKENS * plane.token_bytes())
         };
         let pages = self.tables[slot].iter().map(read).collect::<Result<Vec<_>>>()?;
-        let row = |at: usize| {
-            places(plane.width, at % PAGE_TOKENS).map(|place| plane.get(&pages[at / PAGE_TOKENS], place)).collect()
-        };
-        Ok((0..pages.len() * PAGE_TOKENS).into_par_iter().map(row).collect())
+        let context = self.sequences[slot].start + self.sequences[slot].tokens;
+        let mut values = vec![0.0; context * plane.width];
+        values.par_chunks_mut(plane.width).enumerate().for_each(|(position, row)| {
+            for (value, place) in row.iter_mut().zip(places(plane.width, position % PAGE_TOKENS)) {
+                *value = plane.get(&pages[position / PAGE_TOKENS], place);
+            }
+        });
+        Ok(Tensor::from_vec(values, (context, plane.width), &Device::Cpu)?)
     }
 }
 

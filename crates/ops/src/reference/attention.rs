@@ -1,0 +1,54 @@
+//! Causal attention of some tokens of one sequence over its context. RoPE has been applied to queries and keys.
+
+use candle_core::{D, Device, Result, Tensor};
+
+use super::layers::{softmax, split};
+use crate::op::Mla;
+
+/// Grouped-query attention (GQA): `softmax(scale * Q Kᵀ + mask) V`, where consecutive query heads share a KV head.
+///
+/// `queries` is `[tokens, heads, head_dim]`, with each token's position in `positions`. `keys` and `values` are
+/// `[context, kv_heads, _]`, from position zero on. The result is `[tokens, heads, v_head_dim]`.
+pub fn gqa(queries: &Tensor, keys: &Tensor, values: &Tensor, positions: &[usize], scale: f32) -> Result<Tensor> {
+    let (tokens, heads, head_dim) = queries.dims3()?;
+    let (context, kv_heads, v_head_dim) = values.dims3()?;
+    // The queries that share a KV head are the rows of one GEMM, so keys and values need no copy for each head.
+    let queries = queries.transpose(0, 1)?.reshape((kv_heads, (), head_dim))?;
+    let scores = (queries.matmul(&keys.permute((1, 2, 0))?)? * f64::from(scale))?;
+    let masked = scores.reshape((heads, tokens, context))?.broadcast_add(&causal_mask(positions, context)?)?;
+    let weights = softmax(&masked)?.reshape((kv_heads, (), context))?;
+    weights.matmul(&values.transpose(0, 1)?)?.reshape((heads, tokens, v_head_dim))?.transpose(0, 1)
+}
+
+/// Multi-head latent attention (MLA) with `kv_b_proj` absorbed, as in section 2.1.2 of the DeepSeek-V2 paper: `W_UK`
+/// takes each query into the latent's space, all heads attend over the one latent, and `W_UV` takes the results out.
+/// Expanding the context into keys and values gives the same, at a cost too high for a long one.
+///
+/// `queries` is `[tokens, heads, qk_nope_head_dim + qk_rope_head_dim]`, and `kv_b_proj` holds those heads' rows.
+/// `latents` is `[context, kv_lora_rank]` and already normed, and `rope_keys` is `[context, qk_rope_head_dim]`.
+/// The result is `[tokens, heads, v_head_dim]`.
+pub fn mla(
+    op: &Mla,
+    queries: &Tensor,
+    latents: &Tensor,
+    rope_keys: &Tensor,
+    kv_b_proj: &Tensor,
+    positions: &[usize],
+) -> Result<Tensor> {
+    let by_head = kv_b_proj.reshape(((), op.qk_nope_head_dim + op.v_head_dim, op.kv_lora_rank))?;
+    let w_uk = by_head.narrow(1, 0, op.qk_nope_head_dim)?;
+    let w_uv = by_head.narrow(1, op.qk_nope_head_dim, op.v_head_dim)?;
+    let each_head = |input: &Tensor, weights: &Tensor| input.transpose(0, 1)?.matmul(weights)?.transpose(0, 1);
+
+    let (q_nope, q_rope) = split(queries, op.qk_nope_head_dim)?;
+    let queries = Tensor::cat(&[each_head(&q_nope, &w_uk)?, q_rope], D::Minus1)?;
+    let keys = Tensor::cat(&[latents, rope_keys], D::Minus1)?;
+    let attended = gqa(&queries, &keys.unsqueeze(1)?, &latents.unsqueeze(1)?, positions, op.softmax_scale)?;
+    each_head(&attended, &w_uv.t()?)
+}
+
+/// `[tokens, context]`: zero up to each token's own position, and -∞ after it.
+fn causal_mask(positions: &[usize], context: usize) -> Result<Tensor> {
+    let row = |&position: &usize| (0..context).map(move |key| if key <= position { 0.0 } else { f32::NEG_INFINITY });
+    Tensor::from_iter(positions.iter().flat_map(row), &Device::Cpu)?.reshape((positions.len(), context))
+}

@@ -1,0 +1,49 @@
+//! Rotary position embedding (RoPE), in both of the ways that models pair a head's elements.
+
+use std::ops::Range;
+
+use candle_core::{D, Device, Result, Tensor};
+
+use super::layers::split;
+use crate::program::Rope;
+
+/// The cosines and sines of some tokens' angles, each `[tokens, 1, pairs]`. All heads and layers share them.
+pub struct Rotation {
+    cos: Tensor,
+    sin: Tensor,
+}
+
+impl Rotation {
+    pub fn new(rope: &Rope, positions: &[usize]) -> Result<Self> {
+        let positions = Tensor::from_iter(positions.iter().map(|&position| position as f32), &Device::Cpu)?;
+        let frequencies = Tensor::new(rope.frequencies.as_slice(), &Device::Cpu)?;
+        let angles = positions.unsqueeze(1)?.unsqueeze(2)?.broadcast_mul(&frequencies)?;
+        let gain = f64::from(rope.gain);
+        Ok(Self { cos: (angles.cos()? * gain)?, sin: (angles.sin()? * gain)? })
+    }
+
+    /// The rotation of only some of the tokens.
+    pub fn narrow(&self, tokens: Range<usize>) -> Result<Self> {
+        let narrow = |table: &Tensor| table.narrow(0, tokens.start, tokens.len());
+        Ok(Self { cos: narrow(&self.cos)?, sin: narrow(&self.sin)? })
+    }
+
+    /// Llama's (NeoX) RoPE on `[tokens, heads, head_dim]`: element `i` pairs with `i + head_dim / 2`.
+    pub fn rotate_halves(&self, heads: &Tensor) -> Result<Tensor> {
+        let (x, y) = split(heads, heads.dim(D::Minus1)? / 2)?;
+        Tensor::cat(&self.rotate(&x, &y)?, D::Minus1)
+    }
+
+    /// DeepSeek's (interleaved) RoPE on `[tokens, heads, head_dim]`: element `2i` pairs with `2i + 1`.
+    pub fn rotate_pairs(&self, heads: &Tensor) -> Result<Tensor> {
+        let (tokens, head_count, head_dim) = heads.dims3()?;
+        let pairs = heads.reshape((tokens, head_count, head_dim / 2, 2))?;
+        let rotated = self.rotate(&pairs.get_on_dim(3, 0)?, &pairs.get_on_dim(3, 1)?)?;
+        Tensor::stack(&rotated, 3)?.reshape(heads.shape())
+    }
+
+    fn rotate(&self, x: &Tensor, y: &Tensor) -> Result<[Tensor; 2]> {
+        let Self { cos, sin } = self;
+        Ok([(x.broadcast_mul(cos)? - y.broadcast_mul(sin)?)?, (y.broadcast_mul(cos)? + x.broadcast_mul(sin)?)?])
+    }
+}
