@@ -16,7 +16,7 @@ use crate::{CheckpointError, Config, Result, stays_inside};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
-/// The format's own limit.
+/// The safetensors format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 #[derive(Debug)]
@@ -49,7 +49,7 @@ impl Tensor {
         self.floats_from(&bytes)
     }
 
-    /// The same, from bytes that have been read already.
+    /// As [`Self::floats`], from the tensor's bytes where they have been read already.
     pub fn floats_from(&self, bytes: &[u8]) -> Result<Vec<f32>> {
         let floats: Vec<f32> = match self.dtype {
             Dtype::F32 => bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
@@ -109,7 +109,7 @@ impl Tensors {
     }
 }
 
-/// Each tensor's file.
+/// The index's map from each tensor's name to its file.
 pub(crate) fn read_index(folder: &Path) -> Result<HashMap<String, String>> {
     let index = Config::read(&folder.join(INDEX))?;
     let files: HashMap<String, String> = index.required("weight_map")?;
@@ -150,7 +150,8 @@ fn read_header(path: &Path) -> Result<Vec<Tensor>> {
     let mut entries = parse_header(&header).map_err(damaged)?;
     entries.sort_unstable_by_key(|(_, info)| info.data_offsets);
 
-    let (data_start, mut filled) = (8 + header_bytes, 0);
+    let data_start = 8 + header_bytes;
+    let mut filled = 0;
     let mut tensors = Vec::with_capacity(entries.len());
     for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in entries {
         let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &side| bits.checked_mul(side));

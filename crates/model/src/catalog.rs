@@ -7,10 +7,10 @@ use octavo_checkpoint::{Dtype, Tensor, Tensors};
 use octavo_ops::{Format, SCALE_BLOCK};
 
 use crate::Result;
-use crate::quantization::Formats;
+use crate::quantization::DeclaredFormats;
 
-/// Tensors that do not change the result: static scales for activations, which are scaled as they come, and for an
-/// FP8 cache, and frequencies that follow from the config.
+/// Tensors that may go unread: static activation scales, since activations are scaled as they come; KV scales, which
+/// only an FP8 KV cache reads; and RoPE's frequencies, which follow from the config.
 const UNUSED_ENDINGS: [&str; 9] = [
     ".input_scale",
     ".act_scale",
@@ -25,27 +25,27 @@ const UNUSED_ENDINGS: [&str; 9] = [
 
 /// Whether published checkpoints quantise a matrix, which only matters to a plan.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Kind {
+pub(crate) enum WeightKind {
     Linear,
     Plain,
 }
 
 /// A matrix's tensors.
 #[derive(Clone, Debug)]
-pub(crate) struct Stored {
+pub(crate) struct StoredMatrix {
     pub(crate) values: Arc<Tensor>,
     pub(crate) scales: Option<Arc<Tensor>>,
 }
 
-/// With no tensors, as in a plan, it finds none and gives the declared formats.
+/// A checkpoint's tensors. `octavo plan` has none, and then gets the formats that `config.json` declares.
 #[derive(Clone, Copy)]
 pub(crate) struct Catalog<'a> {
-    declared: Formats,
+    declared: DeclaredFormats,
     tensors: Option<&'a Tensors>,
 }
 
 impl<'a> Catalog<'a> {
-    pub(crate) fn new(declared: Formats, tensors: Option<&'a Tensors>) -> Self {
+    pub(crate) fn new(declared: DeclaredFormats, tensors: Option<&'a Tensors>) -> Self {
         Self { declared, tensors }
     }
 
@@ -57,9 +57,17 @@ impl<'a> Catalog<'a> {
         Ok(Some(tensor.clone()))
     }
 
-    pub(crate) fn matrix(&self, module: &str, shape: &[usize], kind: Kind) -> Result<(Format, Option<Stored>)> {
+    pub(crate) fn matrix(
+        &self,
+        module: &str,
+        shape: &[usize],
+        kind: WeightKind,
+    ) -> Result<(Format, Option<StoredMatrix>)> {
         let Some(tensors) = self.tensors else {
-            return Ok((if matches!(kind, Kind::Linear) { self.declared.linear } else { self.declared.plain }, None));
+            return Ok((
+                if matches!(kind, WeightKind::Linear) { self.declared.linear } else { self.declared.plain },
+                None,
+            ));
         };
         let values = tensors.require(&format!("{module}.weight"))?.clone();
         check_shape(&values, shape)?;
@@ -75,7 +83,7 @@ impl<'a> Catalog<'a> {
             }
             other => return Err(values.error(format!("is {other}, but must be F8_E4M3, BF16, F16 or F32")).into()),
         };
-        Ok((format, Some(Stored { values, scales })))
+        Ok((format, Some(StoredMatrix { values, scales })))
     }
 
     fn fp8_format(&self, values: &Tensor, scales: &Tensor) -> Result<Format> {
@@ -95,7 +103,7 @@ impl<'a> Catalog<'a> {
     }
 }
 
-/// Rows and columns: stacked experts lie one below another, and a vector is a column.
+/// A shape as rows and columns: stacked experts lie one below another, and a vector is a column.
 pub(crate) fn as_matrix(shape: &[usize]) -> [usize; 2] {
     match *shape {
         [] => [1, 1],

@@ -18,22 +18,22 @@ use octavo_checkpoint::{CheckpointError, Config, Tensors};
 use octavo_ops::Program;
 use rayon::prelude::*;
 
-use crate::builder::{Builder, Built};
+use crate::builder::{Builder, BuiltRank};
 use crate::catalog::Catalog;
-use crate::families::Family;
-use crate::quantization::Formats;
+use crate::families::ModelFamily;
+use crate::quantization::DeclaredFormats;
 pub use crate::weights::Weights;
 
-/// The largest group that an error suggests.
+/// The largest tensor-parallel size that an error suggests.
 const MAX_SUGGESTED_RANKS: usize = 64;
 
 /// How a model is spread over a group of devices, and whether it drafts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub ranks: usize,
-    /// Each rank holds some experts whole, in place of a slice of every expert.
+    /// Expert parallelism: each rank holds some experts whole, in place of a shard of every expert.
     pub expert_parallel: bool,
-    /// Include the multi-token-prediction layer.
+    /// Include the MTP (multi-token prediction) layer.
     pub draft: bool,
 }
 
@@ -59,8 +59,8 @@ type Result<T> = std::result::Result<T, ModelError>;
 pub struct Model {
     folder: PathBuf,
     config: Config,
-    family: &'static Family,
-    formats: Formats,
+    family: &'static ModelFamily,
+    formats: DeclaredFormats,
     context_tokens: usize,
 }
 
@@ -69,14 +69,14 @@ impl Model {
         let config = Config::read(&folder.join("config.json"))?;
         Ok(Self {
             folder: folder.into(),
-            family: Family::of(&config)?,
-            formats: Formats::declared(folder, &config)?,
+            family: ModelFamily::of(&config)?,
+            formats: DeclaredFormats::declared(folder, &config)?,
             context_tokens: config.size("max_position_embeddings")?,
             config,
         })
     }
 
-    /// As in `config.json`, such as `DeepseekV3ForCausalLM`.
+    /// The architecture's name in `config.json`, such as `DeepseekV3ForCausalLM`.
     pub fn architecture(&self) -> &'static str {
         self.family.architecture
     }
@@ -98,14 +98,14 @@ impl Model {
         let catalog = Catalog::new(self.formats, Some(&tensors));
         let first = self.build(catalog, layout, 0).map_err(|error| self.with_advice(error, catalog, layout))?;
         let others: Vec<_> = (1..layout.ranks).into_par_iter().map(|rank| self.build(catalog, layout, rank)).collect();
-        let ranks: Vec<Built> = std::iter::once(Ok(first)).chain(others).collect::<Result<_>>()?;
+        let ranks: Vec<BuiltRank> = std::iter::once(Ok(first)).chain(others).collect::<Result<_>>()?;
 
         let used: HashSet<&str> = ranks.iter().flat_map(|rank| rank.weights.tensor_names()).collect();
         catalog::refuse_unexplained(&tensors, &used, &ranks[0].skipped, self.architecture())?;
         Ok(ranks.into_iter().map(|rank| (rank.program, rank.weights)).collect())
     }
 
-    fn build(&self, catalog: Catalog<'_>, layout: Layout, rank: usize) -> Result<Built> {
+    fn build(&self, catalog: Catalog<'_>, layout: Layout, rank: usize) -> Result<BuiltRank> {
         if rank >= layout.ranks {
             return Err(ModelError::Indivisible(format!("a group of {} has no rank {rank}", layout.ranks)));
         }

@@ -9,14 +9,14 @@ use octavo_ops::{Format, SCALE_BLOCK};
 use crate::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Formats {
-    /// Of attention's and the MLPs' projections.
+pub(crate) struct DeclaredFormats {
+    /// The format of attention's and the MLPs' projections.
     pub(crate) linear: Format,
-    /// Of embeddings, routers and the head.
+    /// The format of embeddings, routers and the LM head.
     pub(crate) plain: Format,
 }
 
-impl Formats {
+impl DeclaredFormats {
     pub(crate) fn declared(folder: &Path, config: &Config) -> Result<Self> {
         let dtype: Option<String> = config.optional("dtype")?.or(config.optional("torch_dtype")?);
         let plain = match dtype.as_deref() {

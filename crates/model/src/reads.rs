@@ -1,6 +1,6 @@
 //! Reads each byte once for all of a node's ranks.
 //!
-//! A tensor that several ranks hold whole, or cut by columns, is read in blocks. The first rank to want a block reads
+//! A tensor that several ranks hold whole, or shard by columns, is read in blocks. The first rank to want a block reads
 //! it, and it is kept until the last has had it. A rank that runs too far ahead waits, which bounds the memory.
 
 use std::collections::{HashMap, HashSet};
@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Whole rows of a tensor, all of which a rank reads.
 #[derive(Clone, Debug)]
-pub(crate) struct Span<'a> {
+pub(crate) struct RowSpan<'a> {
     pub(crate) tensor: &'a Tensor,
     pub(crate) rows: Range<usize>,
     pub(crate) row_bytes: usize,
@@ -27,7 +27,7 @@ pub(crate) struct Span<'a> {
 /// A tensor's address, and the rows.
 type SpanKey = (usize, Range<usize>);
 
-impl<'a> Span<'a> {
+impl<'a> RowSpan<'a> {
     pub(crate) fn whole(tensor: &'a Tensor) -> Self {
         Self { tensor, rows: 0..tensor.shape.iter().product(), row_bytes: tensor.dtype.bitsize() / 8 }
     }
@@ -44,7 +44,7 @@ impl<'a> Span<'a> {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Reads {
+pub(crate) struct SharedReads {
     /// For each span that several ranks read, how many.
     readers: HashMap<SpanKey, usize>,
     kept: Mutex<Kept>,
@@ -53,7 +53,7 @@ pub(crate) struct Reads {
 
 #[derive(Debug, Default)]
 struct Kept {
-    /// By span and first row.
+    /// The blocks that some rank has yet to read, by span and first row.
     blocks: HashMap<(SpanKey, usize), Block>,
     bytes: usize,
     last_change: Option<Instant>,
@@ -63,13 +63,13 @@ type Contents = Arc<OnceLock<Result<Vec<u8>, WeightError>>>;
 
 #[derive(Debug)]
 struct Block {
-    /// Summed over the ranks.
+    /// The rows that have yet to be read from this block, summed over the ranks.
     rows_to_give: usize,
     contents: Option<Contents>,
 }
 
-impl Reads {
-    pub(crate) fn among<'a>(ranks: impl Iterator<Item = impl Iterator<Item = Span<'a>>>) -> Self {
+impl SharedReads {
+    pub(crate) fn among<'a>(ranks: impl Iterator<Item = impl Iterator<Item = RowSpan<'a>>>) -> Self {
         let mut readers = HashMap::new();
         for key in ranks.flat_map(|spans| spans.map(|span| span.key()).collect::<HashSet<_>>()) {
             *readers.entry(key).or_default() += 1;
@@ -79,18 +79,19 @@ impl Reads {
         Self { readers, ..Self::default() }
     }
 
-    pub(crate) fn is_shared(&self, span: &Span) -> bool {
+    pub(crate) fn is_shared(&self, span: &RowSpan) -> bool {
         self.readers.contains_key(&span.key())
     }
 
     /// Gives `take` the bytes of some of the span's rows, a few whole rows at a time.
     pub(crate) fn visit(
         &self,
-        span: &Span,
+        span: &RowSpan,
         rows: Range<usize>,
         mut take: impl FnMut(&[u8]),
     ) -> Result<(), WeightError> {
-        let (block_rows, readers) = (BLOCK_BYTES.div_ceil(span.row_bytes), self.readers.get(&span.key()));
+        let block_rows = BLOCK_BYTES.div_ceil(span.row_bytes);
+        let readers = self.readers.get(&span.key());
         for first in (rows.start - (rows.start - span.rows.start) % block_rows..rows.end).step_by(block_rows) {
             let block = first..span.rows.end.min(first + block_rows);
             let wanted = rows.start.max(first)..rows.end.min(block.end);
@@ -106,13 +107,15 @@ impl Reads {
     }
 
     /// Counts `taken` of a block's rows as given, and finds the place for its bytes.
-    fn claim(&self, span: &Span, rows: &Range<usize>, taken: usize, readers: usize) -> Contents {
-        let (key, size) = ((span.key(), rows.start), rows.len() * span.row_bytes);
+    fn claim(&self, span: &RowSpan, rows: &Range<usize>, taken: usize, readers: usize) -> Contents {
+        let key = (span.key(), rows.start);
+        let size = rows.len() * span.row_bytes;
         let mut guard = self.when_room(|kept| kept.blocks.contains_key(&key));
         let Kept { blocks, bytes, last_change } = &mut *guard;
         let block = blocks.entry(key.clone()).or_insert_with(|| {
             let contents = (*bytes < MAX_KEPT_BYTES).then(|| {
-                (*bytes, *last_change) = (*bytes + size, Some(Instant::now()));
+                *bytes += size;
+                *last_change = Some(Instant::now());
                 Contents::default()
             });
             Block { rows_to_give: readers * rows.len(), contents }
@@ -120,7 +123,8 @@ impl Reads {
         block.rows_to_give = block.rows_to_give.saturating_sub(taken);
         let contents = block.contents.clone().unwrap_or_default();
         if block.rows_to_give == 0 && blocks.remove(&key).is_some_and(|block| block.contents.is_some()) {
-            (*bytes, *last_change) = (*bytes - size, Some(Instant::now()));
+            *bytes -= size;
+            *last_change = Some(Instant::now());
             self.let_go.notify_all();
         }
         contents
@@ -158,7 +162,8 @@ mod tests {
 
     impl Numbered {
         fn new(rows: usize) -> Self {
-            let (folder, bytes) = (tempfile::tempdir().unwrap(), rows * ROW_BYTES);
+            let folder = tempfile::tempdir().unwrap();
+            let bytes = rows * ROW_BYTES;
             let header = format!(r#"{{"t":{{"dtype":"U8","shape":[{rows},{ROW_BYTES}],"data_offsets":[0,{bytes}]}}}}"#);
             let header = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
             let file = File::create(folder.path().join("model.safetensors")).unwrap();
@@ -170,8 +175,8 @@ mod tests {
             Self { file, header_bytes: header.len(), tensors: Tensors::open(folder.path()).unwrap() }
         }
 
-        fn span(&self, rows: Range<usize>) -> Span<'_> {
-            Span { tensor: self.tensors.get("t").unwrap(), rows, row_bytes: ROW_BYTES }
+        fn span(&self, rows: Range<usize>) -> RowSpan<'_> {
+            RowSpan { tensor: self.tensors.get("t").unwrap(), rows, row_bytes: ROW_BYTES }
         }
 
         fn lose_values(&self) {
@@ -180,7 +185,7 @@ mod tests {
     }
 
     /// Reads a span `step` rows at a time, as one rank.
-    fn read_all(reads: &Reads, span: &Span, step: usize) -> Result<(), WeightError> {
+    fn read_all(reads: &SharedReads, span: &RowSpan, step: usize) -> Result<(), WeightError> {
         let mut numbers = Vec::new();
         for first in span.rows.clone().step_by(step) {
             reads.visit(span, first..span.rows.end.min(first + step), |bytes| {
@@ -195,9 +200,10 @@ mod tests {
     #[test]
     fn only_the_first_rank_reads_the_file_and_the_last_frees_the_blocks() {
         let numbered = Numbered::new(100);
-        let (shared, own) = (numbered.span(7..90), numbered.span(90..100));
+        let shared = numbered.span(7..90);
+        let own = numbered.span(90..100);
         let ranks = [vec![shared.clone()], vec![shared.clone()], vec![shared.clone(), own.clone()]];
-        let reads = Reads::among(ranks.into_iter().map(Vec::into_iter));
+        let reads = SharedReads::among(ranks.into_iter().map(Vec::into_iter));
         read_all(&reads, &shared, 13).unwrap();
         numbered.lose_values();
         read_all(&reads, &shared, 1).unwrap();
@@ -212,7 +218,7 @@ mod tests {
         let rows = (MAX_KEPT_BYTES + 8 * BLOCK_BYTES) / ROW_BYTES;
         let numbered = Numbered::new(rows);
         let span = numbered.span(0..rows);
-        let reads = Reads::among([[span.clone()], [span.clone()]].into_iter().map(IntoIterator::into_iter));
+        let reads = SharedReads::among([[span.clone()], [span.clone()]].into_iter().map(IntoIterator::into_iter));
         for others_have_stalled in [false, true] {
             std::thread::scope(|scope| {
                 let ahead = scope.spawn(|| read_all(&reads, &span, 40).unwrap());

@@ -1,4 +1,4 @@
-//! Rotary frequencies, with the two ways of stretching them that published models use.
+//! RoPE's frequencies, with the two ways of scaling them that published models use: Llama 3's and YaRN.
 
 use std::f64::consts::TAU;
 
@@ -7,20 +7,21 @@ use octavo_ops::Rope;
 
 use crate::Result;
 
-pub(crate) struct Rotary {
+pub(crate) struct RopeConfig {
     pub(crate) rope: Rope,
     /// YaRN's factor for all of a head's dimensions, whose square DeepSeek puts in its softmax scale.
     pub(crate) head_gain: f64,
 }
 
-impl Rotary {
-    /// For `width` rotated values a head.
+impl RopeConfig {
+    /// Reads the RoPE of heads in which `width` values rotate.
     pub(crate) fn read(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
         if !width.is_multiple_of(2) {
             return Err(config.error("head_dim", format!("comes to {width}, but rotation needs pairs")).into());
         }
         config.only("partial_rotary_factor", 1)?;
-        let (scaling, parameters) = (config.section("rope_scaling")?, config.section("rope_parameters")?);
+        let scaling = config.section("rope_scaling")?;
+        let parameters = config.section("rope_parameters")?;
         let mut theta = config.positive("rope_theta", Some(default_theta))?;
         for section in parameters.iter().chain(&scaling) {
             section.only("partial_rotary_factor", 1)?;
@@ -56,8 +57,8 @@ fn slowed(frequency: f64, factor: f64, share: f64) -> f64 {
     (1.0 - share) * frequency + share * frequency / factor
 }
 
-/// Pairs that turn often within the original context keep their speed, and those that turn seldom are slowed.
-fn llama3(section: &Config, plain: &[f64]) -> Result<Rotary> {
+/// Llama 3's scaling: pairs that turn often within the original context keep their speed, and the others are slowed.
+fn llama3(section: &Config, plain: &[f64]) -> Result<RopeConfig> {
     let factor = section.positive("factor", None)?;
     let (low, high) = (section.positive("low_freq_factor", None)?, section.positive("high_freq_factor", None)?);
     if high <= low {
@@ -65,11 +66,11 @@ fn llama3(section: &Config, plain: &[f64]) -> Result<Rotary> {
     }
     let context = section.size("original_max_position_embeddings")? as f64;
     let share = |frequency: f64| (high - context * frequency / TAU) / (high - low);
-    Ok(Rotary::new(plain.iter().map(|&frequency| slowed(frequency, factor, share(frequency))), 1.0, 1.0))
+    Ok(RopeConfig::new(plain.iter().map(|&frequency| slowed(frequency, factor, share(frequency))), 1.0, 1.0))
 }
 
-/// The same idea on a ramp over the pairs' indices, with a gain that keeps attention as sharp as it was.
-fn yarn(section: &Config, plain: &[f64], theta: f64, context: usize) -> Result<Rotary> {
+/// YaRN: pairs are slowed along a ramp over their indices, and a gain keeps attention as sharp as it was.
+fn yarn(section: &Config, plain: &[f64], theta: f64, context: usize) -> Result<RopeConfig> {
     let factor = section.positive("factor", None)?;
     let context = section.optional_size("original_max_position_embeddings")?.unwrap_or(context) as f64;
     let pair_that_turns = |turns: f64| plain.len() as f64 * (context / (TAU * turns)).ln() / theta.ln();
@@ -86,5 +87,5 @@ fn yarn(section: &Config, plain: &[f64], theta: f64, context: usize) -> Result<R
     let (mscale, all_dim) =
         (section.optional("mscale")?.unwrap_or(0.0), section.optional("mscale_all_dim")?.unwrap_or(0.0));
     let gain = if mscale != 0.0 && all_dim != 0.0 { magnitude(mscale) / magnitude(all_dim) } else { magnitude(1.0) };
-    Ok(Rotary::new(frequencies, section.positive("attention_factor", Some(gain))?, magnitude(all_dim)))
+    Ok(RopeConfig::new(frequencies, section.positive("attention_factor", Some(gain))?, magnitude(all_dim)))
 }

@@ -6,30 +6,30 @@ use std::sync::Arc;
 use octavo_checkpoint::{CheckpointError, Tensor};
 use octavo_ops::{Format, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};
 
-use crate::catalog::{Stored, as_matrix};
-use crate::reads::{Reads, Span};
+use crate::catalog::{StoredMatrix, as_matrix};
+use crate::reads::{RowSpan, SharedReads};
 
 /// A rectangle of a tensor. Rows and columns of the matrix that no piece covers are zero.
 #[derive(Debug)]
-pub(crate) struct Piece {
-    pub(crate) stored: Stored,
+pub(crate) struct TensorPiece {
+    pub(crate) stored: StoredMatrix,
     pub(crate) rows: Range<usize>,
     pub(crate) cols: Range<usize>,
-    /// Where it lies in the matrix, counted through all groups.
+    /// The matrix's row at which the piece starts, counted through all experts.
     pub(crate) first_row: usize,
 }
 
 #[derive(Debug, Default)]
 pub struct Weights {
-    pub(crate) matrices: Vec<(Matrix, Vec<Piece>)>,
+    pub(crate) matrices: Vec<(Matrix, Vec<TensorPiece>)>,
     pub(crate) vectors: Vec<Arc<Tensor>>,
-    reads: Arc<Reads>,
+    reads: Arc<SharedReads>,
 }
 
 impl Weights {
     /// Lets one read of a byte serve all of these ranks, which should then load side by side.
     pub fn share_reads(mut ranks: Vec<&mut Self>) {
-        let reads = Arc::new(Reads::among(ranks.iter().map(|rank| rank.spans())));
+        let reads = Arc::new(SharedReads::among(ranks.iter().map(|rank| rank.spans())));
         ranks.iter_mut().for_each(|rank| rank.reads = reads.clone());
     }
 
@@ -37,14 +37,15 @@ impl Weights {
         self.spans().map(|span| span.tensor.name.as_str())
     }
 
-    fn spans(&self) -> impl Iterator<Item = Span<'_>> {
+    fn spans(&self) -> impl Iterator<Item = RowSpan<'_>> {
         let pieces = || self.matrices.iter().flat_map(|(_, pieces)| pieces);
         let small = pieces().flat_map(|piece| &piece.stored.scales).chain(&self.vectors);
-        pieces().map(Piece::span).chain(small.map(|tensor| Span::whole(tensor)))
+        pieces().map(TensorPiece::span).chain(small.map(|tensor| RowSpan::whole(tensor)))
     }
 
     fn floats(&self, tensor: &Tensor) -> Result<Vec<f32>, WeightError> {
-        let (span, mut bytes) = (Span::whole(tensor), Vec::new());
+        let span = RowSpan::whole(tensor);
+        let mut bytes = Vec::new();
         self.reads.visit(&span, span.rows.clone(), |some| bytes.extend_from_slice(some))?;
         tensor.floats_from(&bytes).map_err(failed)
     }
@@ -82,16 +83,18 @@ impl WeightSource for Weights {
     }
 }
 
-impl Piece {
-    /// A cut by columns takes whole rows too, since a call for each row is far slower.
-    fn span(&self) -> Span<'_> {
+impl TensorPiece {
+    /// A shard of columns reads whole rows too, since a call for each row is far slower.
+    fn span(&self) -> RowSpan<'_> {
         let tensor = &self.stored.values;
-        Span { tensor, rows: self.rows.clone(), row_bytes: as_matrix(&tensor.shape)[1] * tensor.dtype.bitsize() / 8 }
+        RowSpan { tensor, rows: self.rows.clone(), row_bytes: as_matrix(&tensor.shape)[1] * tensor.dtype.bitsize() / 8 }
     }
 
     /// Fills whole rows of the matrix, from the piece's row `first` on.
-    fn read(&self, reads: &Reads, matrix: &Matrix, first: usize, into: &mut [u8]) -> Result<(), WeightError> {
-        let (span, first, value_bytes) = (self.span(), self.rows.start + first, matrix.format.value_bytes());
+    fn read(&self, reads: &SharedReads, matrix: &Matrix, first: usize, into: &mut [u8]) -> Result<(), WeightError> {
+        let span = self.span();
+        let first = self.rows.start + first;
+        let value_bytes = matrix.format.value_bytes();
         let wanted = self.cols.start * value_bytes..self.cols.end * value_bytes;
         if wanted.len() == span.row_bytes && wanted.len() == matrix.row_bytes() && !reads.is_shared(&span) {
             return span.tensor.read(first * span.row_bytes, into).map_err(failed);

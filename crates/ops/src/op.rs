@@ -20,6 +20,48 @@ pub enum Op {
     Experts(Experts),
 }
 
+impl Op {
+    /// The activations that the operation reads.
+    pub fn inputs(&self) -> Vec<Columns> {
+        match self {
+            Self::Embed(_) => Vec::new(),
+            Self::AddNorm(op) => vec![op.partial, op.residual],
+            Self::Gqa(op) => vec![op.queries, op.keys, op.values],
+            Self::Mla(op) => vec![op.queries, op.latent],
+            Self::Norm(Norm { input, .. })
+            | Self::Linear(Linear { input, .. })
+            | Self::Mlp(Mlp { input, .. })
+            | Self::Experts(Experts { input, .. }) => vec![*input],
+        }
+    }
+
+    /// The activation that the operation overwrites. [`AddNorm`] also updates its residual, which is an input.
+    pub fn output(&self) -> Columns {
+        match self {
+            Self::Embed(op) => op.output,
+            Self::AddNorm(op) => op.output,
+            Self::Norm(op) => op.output,
+            Self::Linear(op) => op.output,
+            Self::Gqa(op) => op.output,
+            Self::Mla(op) => op.output,
+            Self::Mlp(op) => op.output,
+            Self::Experts(op) => op.output,
+        }
+    }
+
+    /// The weight matrices that the operation uses.
+    pub fn matrices(&self) -> Vec<MatrixId> {
+        match self {
+            Self::Embed(op) => vec![op.table],
+            Self::Linear(op) => vec![op.weight],
+            Self::Mla(op) => vec![op.kv_b_proj],
+            Self::Mlp(op) => vec![op.gate_up, op.down],
+            Self::Experts(op) => vec![op.router, op.gate_up, op.down],
+            Self::AddNorm(_) | Self::Norm(_) | Self::Gqa(_) => Vec::new(),
+        }
+    }
+}
+
 /// Each token's row of `table`, or zeros where another rank holds it: a partial sum.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Embed {
@@ -29,7 +71,8 @@ pub struct Embed {
     pub output: Columns,
 }
 
-/// Reduce, add and norm: `residual += scale * Σ_ranks partial`, then `output = rms_norm(residual) * weight`.
+/// All-reduce, residual add and RMSNorm: `residual += scale * Σ_ranks partial`, then `output = rms_norm(residual) *
+/// weight`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AddNorm {
     pub partial: Columns,
@@ -51,7 +94,7 @@ pub struct Norm {
     pub output: Columns,
 }
 
-/// `output = weight · input`; a partial sum when the weight is cut by columns.
+/// A GEMM, `output = weight · input`; a partial sum when the weight is sharded by columns (row-parallel).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Linear {
     pub input: Columns,
@@ -59,8 +102,8 @@ pub struct Linear {
     pub output: Columns,
 }
 
-/// Causal grouped-query attention: rotates queries and keys (element `i` pairs with `i + head_dim / 2`), stores keys
-/// and values in the cache, and attends.
+/// Causal GQA (grouped-query attention): applies RoPE to queries and keys (element `i` pairs with `i + head_dim / 2`),
+/// appends keys and values to the KV cache, and attends.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gqa {
     pub queries: Columns,
@@ -74,8 +117,8 @@ pub struct Gqa {
     pub output: Columns,
 }
 
-/// DeepSeek's multi-head latent attention. The cache holds each token's normed latent and rotated key; rotation pairs
-/// element `2i` with `2i + 1`.
+/// DeepSeek's MLA (multi-head latent attention). The KV cache holds each token's normed latent and its key after RoPE,
+/// which pairs element `2i` with `2i + 1`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mla {
     /// For each head, `qk_nope_head_dim` values and then `qk_rope_head_dim`.
@@ -84,7 +127,7 @@ pub struct Mla {
     pub latent: Columns,
     pub latent_norm: VectorId,
     pub epsilon: f32,
-    /// `kv_b_proj`: for each head, `qk_nope_head_dim` key rows and then `v_head_dim` value rows, over the latent.
+    /// For each head, `qk_nope_head_dim` key rows (W_UK) and then `v_head_dim` value rows (W_UV), over the latent.
     pub kv_b_proj: MatrixId,
     pub heads: usize,
     pub qk_nope_head_dim: usize,
@@ -106,20 +149,21 @@ pub struct Mlp {
     pub output: Columns,
 }
 
-/// The weighted sum of each token's chosen experts, each an [`Mlp`], and of the shared ones: a partial sum.
+/// An MoE layer: the weighted sum of each token's top-k experts, each an [`Mlp`], and of the shared ones. It is a
+/// partial sum.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Experts {
     pub input: Columns,
     /// One row for each routed expert of the whole model.
     pub router: MatrixId,
-    /// Added to the scores for the choice alone.
+    /// Added to the scores when experts are selected, but not to their routing weights.
     pub bias: Option<VectorId>,
     pub routing: Routing,
-    /// The routed experts that this rank holds, which are the matrices' first groups. The others add nothing here.
+    /// The routed experts that this rank holds, which come first in the matrices. The others add nothing here.
     pub local_experts: Range<usize>,
-    /// Further groups, which every token takes with weight one.
+    /// How many shared experts follow the routed ones in the matrices. Every token takes them with weight one.
     pub shared: usize,
-    /// In each group, all gate rows and then all up rows.
+    /// For each expert, all gate rows and then all up rows.
     pub gate_up: MatrixId,
     pub down: MatrixId,
     pub output: Columns,

@@ -25,7 +25,7 @@ pub struct Rank {
     pub count: usize,
 }
 
-/// Pair `i` turns by `position * frequencies[i]`, a product taken in f32.
+/// RoPE: pair `i` turns by `position * frequencies[i]`, a product taken in f32.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub frequencies: Vec<f32>,
@@ -43,7 +43,7 @@ pub struct LmHead {
     pub scale: f32,
 }
 
-/// DeepSeek's multi-token-prediction layer.
+/// DeepSeek's MTP (multi-token prediction) layer, which drafts for speculative decoding.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draft {
     /// Runs on each position's *next* token. It reads the position's hidden state from [`LmHead::input`] and leaves
@@ -58,7 +58,7 @@ pub struct Program {
     pub vocabulary: usize,
     /// Each buffer's width.
     pub buffers: Vec<usize>,
-    /// Each cache's values for one token.
+    /// Each KV cache's values for one token.
     pub kv_caches: Vec<usize>,
     pub matrices: Vec<Matrix>,
     /// Each vector's length.
@@ -76,7 +76,7 @@ impl Program {
         self.matrices[id.0]
     }
 
-    /// The step's operations, then the draft layer's.
+    /// The model's operations, then the MTP layer's.
     pub fn all_ops(&self) -> impl Iterator<Item = &Op> {
         self.ops.iter().chain(self.draft.iter().flat_map(|draft| &draft.ops))
     }

@@ -1,4 +1,4 @@
-//! Weights as one rank holds them: already cut, stacked and fused.
+//! Weights as one rank holds them: already sharded, stacked and fused.
 
 use std::ops::Range;
 
@@ -16,9 +16,9 @@ pub struct VectorId(pub usize);
 /// How a matrix is stored. An FP8 value is its E4M3 byte times its f32 scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Format {
-    /// Scales are `[groups, ceil(rows / 128), ceil(cols / 128)]`.
+    /// Scales are `[experts, ceil(rows / 128), ceil(cols / 128)]`.
     Fp8Block,
-    /// Scales are `[groups, rows]`; a per-tensor scale is spread over its rows.
+    /// Per-channel scales, `[experts, rows]`; a per-tensor scale is spread over its rows.
     Fp8Row,
     Bf16,
     F16,
@@ -39,7 +39,7 @@ impl Format {
     }
 }
 
-/// `[groups, rows, cols]`, row-major. Rows are outputs, columns are inputs, and groups are experts.
+/// `[experts, rows, cols]`, row-major. Rows are outputs and columns are inputs. A dense weight is one expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Matrix {
     pub experts: usize,
@@ -74,7 +74,7 @@ pub struct WeightError(pub String);
 
 /// Where a program's weights come from. Devices call it from many threads at once.
 pub trait WeightSource: Sync {
-    /// Fills `into` with whole rows as stored. Rows are counted through all of the matrix's groups.
+    /// Fills `into` with whole rows as stored. Rows are counted through all of the matrix's experts.
     fn read_rows(&self, matrix: MatrixId, rows: Range<usize>, into: &mut [u8]) -> Result<(), WeightError>;
 
     /// The matrix's [`Matrix::scale_count`] scales.

@@ -4,16 +4,16 @@ use crate::driver::Ptr;
 
 pub(crate) const PAGE_TOKENS: usize = 64;
 
-/// The device arrays are complete before the step's first model kernel starts, so kernels may read them, and the KV
-/// of earlier steps, ahead of `pdl_wait`.
+/// A step's attention metadata. The device arrays are complete before the step's first model kernel starts, so kernels
+/// may read them, and the KV of earlier steps, ahead of `pdl_wait`.
 #[derive(Clone, Debug)]
 pub(crate) struct Batch {
     /// Rows of every activation, padding included.
     pub(crate) tokens: usize,
-    /// The first rows, which attend one by one. Neighbours may be consecutive tokens of one sequence. Only the device
-    /// knows their positions, so that one graph serves every step of this size.
+    /// How many rows, at the front, take the decode kernels. Neighbours may be consecutive tokens of one sequence. Only
+    /// the device knows their positions, so that one CUDA graph serves every step of this size.
     pub(crate) decodes: usize,
-    /// The rows after those, in order. A graph has none.
+    /// The prefill chunks, whose rows follow the decode rows in order. A CUDA graph has none.
     pub(crate) chunks: Vec<Chunk>,
     /// `int [tokens]`.
     pub(crate) token_ids: Ptr,
@@ -21,16 +21,16 @@ pub(crate) struct Batch {
     pub(crate) positions: Ptr,
     /// `int [tokens]`: the row of `block_tables`.
     pub(crate) slots: Ptr,
-    /// `int [tokens]`: `page * PAGE_TOKENS + position % PAGE_TOKENS`, or -1.
+    /// `int [tokens]`: vLLM's slot mapping, `page * PAGE_TOKENS + position % PAGE_TOKENS`, or -1.
     pub(crate) cache_rows: Ptr,
-    /// `float2 [tokens, rotary pairs]`: each pair's cosine and sine.
+    /// `float2 [tokens, RoPE pairs]`: each pair's cosine and sine.
     pub(crate) rotations: Ptr,
     /// `int [slots, table_stride]`.
     pub(crate) block_tables: Ptr,
     pub(crate) table_stride: usize,
 }
 
-/// Consecutive prompt tokens of one sequence.
+/// A chunk of chunked prefill: consecutive prompt tokens of one sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Chunk {
     pub(crate) first_row: usize,

@@ -1,4 +1,4 @@
-//! From router logits to the tiles of tokens that each expert runs.
+//! MoE routing: from router logits through top-k to the tiles of tokens that each expert runs.
 
 use octavo_ops::{Routing, Scoring};
 
@@ -9,13 +9,14 @@ use crate::ops::tensor::Logits;
 
 const MAX_THREADS: usize = 1024;
 
-/// Each token's experts: its routed ones, best first, and then the shared ones. A token and a slot make a *pair*,
-/// numbered `token * experts_per_token + slot`.
+/// Each token's experts: its routed ones, best first, and then the shared ones. A token and one of them make a *pair*,
+/// numbered `token * experts_per_token + k`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Routes {
     pub(crate) tokens: usize,
     pub(crate) experts_per_token: usize,
-    /// `int [tokens, experts_per_token]`: a group of this rank's matrices, or -1 for another rank's expert or a padding row.
+    /// `int [tokens, experts_per_token]`: an index into this rank's experts, or -1 for another rank's expert or for a
+    /// padding row.
     pub(crate) experts: Ptr,
     /// `float [tokens, experts_per_token]`.
     pub(crate) weights: Ptr,
@@ -46,13 +47,13 @@ pub(crate) struct Router {
     pub(crate) logits: Logits,
     /// `float [experts]`, or null.
     pub(crate) bias: Ptr,
-    /// The batch's, which mark padding rows.
+    /// The batch's positions, which mark padding rows.
     pub(crate) positions: Ptr,
 }
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(crate) struct RouterArgument {
+pub(crate) struct RouterParams {
     logits: Ptr,
     bias: Ptr,
     positions: Ptr,
@@ -83,19 +84,26 @@ impl Router {
             .flag("NORMALISE", normalise)
     }
 
-    pub(crate) fn argument(&self) -> RouterArgument {
+    pub(crate) fn argument(&self) -> RouterParams {
         let scale = match self.routing.scoring {
             Scoring::Softmax => 1.0,
             Scoring::GroupedSigmoid { scale, .. } => scale,
         };
-        let (logit_stride, first_local_expert) = (self.logits.stride as i32, self.local_experts.start as i32);
-        let (logits, bias, positions) = (self.logits.start, self.bias, self.positions);
-        RouterArgument { logits, bias, positions, logit_stride, first_local_expert, scale, unused: 0 }
+        RouterParams {
+            logits: self.logits.start,
+            bias: self.bias,
+            positions: self.positions,
+            logit_stride: self.logits.stride as i32,
+            first_local_expert: self.local_experts.start as i32,
+            scale,
+            unused: 0,
+        }
     }
 
-    /// Chooses each token's experts, and sorts the pairs among the rank's matrices.
+    /// Selects each token's experts, and sorts the pairs by this rank's experts.
     pub(crate) fn sort(&self, queue: &mut Queue, tokens: usize, tile_tokens: usize) -> (Routes, ExpertTiles) {
-        let (experts_per_token, matrices) = (self.experts_per_token(), self.local_experts.len() + self.shared);
+        let experts_per_token = self.experts_per_token();
+        let matrices = self.local_experts.len() + self.shared;
         let pairs = tokens * experts_per_token;
         let routes = Routes {
             tokens,
@@ -103,7 +111,7 @@ impl Router {
             experts: queue.scratch::<i32>(pairs),
             weights: queue.scratch::<f32>(pairs),
         };
-        let groups = ExpertTiles::reserve(queue, routes, matrices, tile_tokens);
+        let sorted = ExpertTiles::reserve(queue, routes, matrices, tile_tokens);
         let sorting = |kernel: Kernel, blocks, threads| {
             kernel.with("MATRICES", matrices).with("THREADS", threads).launch([blocks, 1, 1], threads)
         };
@@ -112,21 +120,28 @@ impl Router {
         if tokens <= MAX_THREADS / 32 {
             let threads = (32 * tokens.next_power_of_two().max(8)).max(matrices.next_multiple_of(32));
             let launch = sorting(self.specialise(Kernel::new("moe/route_and_sort.cu")), 1, threads);
-            queue.push(routing(launch).value(groups.argument()));
+            queue.push(routing(launch).value(sorted.argument()));
         } else {
             let kernel = self.specialise(Kernel::new("moe/route.cu"));
             queue.push(routing(kernel.launch([tokens.div_ceil(4), 1, 1], 4 * 32)));
             let launch =
                 sorting(Kernel::new("moe/sort_by_expert.cu"), pairs.div_ceil(4096).min(queue.card.sms), MAX_THREADS);
-            queue.push(launch.value(groups.argument()).ptr(routes.experts).int(pairs));
+            queue.push(launch.value(sorted.argument()).ptr(routes.experts).int(pairs));
         }
-        (routes, groups)
+        (routes, sorted)
     }
 }
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-struct ExpertTilesArgument([Ptr; 4], [i32; 2]);
+struct ExpertTilesParams {
+    tile_count: Ptr,
+    tiles: Ptr,
+    pairs: Ptr,
+    places: Ptr,
+    tile_tokens: i32,
+    max_tiles: i32,
+}
 
 impl ExpertTiles {
     fn reserve(queue: &mut Queue, routes: Routes, matrices: usize, tile_tokens: usize) -> Self {
@@ -143,10 +158,15 @@ impl ExpertTiles {
         }
     }
 
-    fn argument(&self) -> ExpertTilesArgument {
-        ExpertTilesArgument(
-            [self.tile_count, self.tiles, self.pairs, self.places],
-            [self.tile_tokens as i32, self.max_tiles as i32],
-        )
+    fn argument(&self) -> ExpertTilesParams {
+        let Self { tile_count, tiles, pairs, places, tile_tokens, max_tiles } = *self;
+        ExpertTilesParams {
+            tile_count,
+            tiles,
+            pairs,
+            places,
+            tile_tokens: tile_tokens as i32,
+            max_tiles: max_tiles as i32,
+        }
     }
 }

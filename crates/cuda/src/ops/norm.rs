@@ -1,16 +1,18 @@
-//! The kernels that work along one token's row: the embedding, and add-and-norm.
+//! The kernels that work along one token's row: the embedding, and the fused residual add and RMSNorm.
+
+use bytemuck::{Pod, Zeroable};
 
 use crate::driver::Ptr;
 use crate::driver::{Kernel, Launch};
 use crate::ops::queue::Queue;
-use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, Weight};
+use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, StridedRows, Weight};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AddNorm {
     pub(crate) tokens: usize,
     pub(crate) partial: PartialSum,
     pub(crate) scale: f32,
-    /// With none, this is the plain norm of the partial sum.
+    /// With no residual, this is the plain RMSNorm of the partial sum.
     pub(crate) residual: Option<Rows>,
     pub(crate) starts_residual: bool,
     pub(crate) weight: Ptr,
@@ -19,19 +21,31 @@ pub(crate) struct AddNorm {
     pub(crate) fp8_output: Option<Fp8Rows>,
 }
 
+/// [`Fp8Rows`] as a kernel takes them; null for none.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Fp8RowsParams {
+    values: Ptr,
+    scales: Ptr,
+    scale_stride: u64,
+}
+
 impl AddNorm {
     pub(crate) fn queue(self, queue: &mut Queue) {
         // The same threads for any number of tokens, since they decide the order in which squares are summed.
         queue.push(self.launch(Kernel::new("norm/add_norm.cu"), [self.tokens, 1, 1], 1024));
     }
 
-    /// Of a kernel that is built on `kernels/norm/row.cuh`, and whose first arguments are `add_norm`'s.
+    /// The launch of a kernel that is built on `kernels/norm/row.cuh`, and whose first arguments are `add_norm`'s.
     pub(crate) fn launch(self, kernel: Kernel, grid: [usize; 3], most_threads: usize) -> Launch {
         let width = self.partial.rows.width;
         let chunks = width.div_ceil(8);
         let threads = chunks.div_ceil(chunks.div_ceil(most_threads)).next_multiple_of(32);
-        let rows = |rows: Option<Rows>| rows.map_or([0; 2], |rows| [rows.start.0, rows.stride as u64]);
-        let fp8 = self.fp8_output.map_or([0; 3], |fp8| [fp8.values.0, fp8.scales.0, fp8.scale_stride as u64]);
+        let rows = |rows: Option<Rows>| rows.map_or(StridedRows::zeroed(), Rows::strided);
+        let fp8 =
+            self.fp8_output.map_or(Fp8RowsParams::zeroed(), |Fp8Rows { values, scales, scale_stride, .. }| {
+                Fp8RowsParams { values, scales, scale_stride: scale_stride as u64 }
+            });
         let kernel = kernel.with("WIDTH", width).with("THREADS", threads).with("TERMS", self.partial.terms);
         let launch = kernel
             .launch(grid, threads)

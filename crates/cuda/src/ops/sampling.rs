@@ -8,7 +8,7 @@ use crate::driver::Ptr;
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
 
-/// One token to be drawn from one row of logits.
+/// The sampling parameters of one row of logits.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct SampleParams {
@@ -33,7 +33,7 @@ impl SampleParams {
         Self { slot: -1, ..Self::default() }
     }
 
-    /// The sequence's draw with no drafts before it and no mask.
+    /// The sequence's parameters with no drafts before the token and no mask.
     pub(crate) fn of(admission: &Admission, vocabulary: usize) -> Self {
         let sampling = &admission.sampling;
         let penalties = [sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty];
@@ -55,7 +55,7 @@ impl SampleParams {
         }
     }
 
-    /// The draw that follows this many drafts.
+    /// The parameters of the token that follows this many drafts.
     pub(crate) fn after(self, drafts: usize, masked: bool) -> Self {
         Self { depth: drafts as i32, masked: masked.into(), ..self }
     }
@@ -65,7 +65,7 @@ impl SampleParams {
     }
 }
 
-/// What one sequence has on record about one token.
+/// One sequence's logit bias for one token, and the marks that its penalties need.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Adjustment {
@@ -78,7 +78,7 @@ impl Adjustment {
     const HELD_BACK: u32 = 1 << 31;
     const IN_PROMPT: u32 = 1 << 30;
 
-    /// One for each token of the vocabulary.
+    /// A sequence's adjustments, one for each token of the vocabulary.
     pub(crate) fn table(admission: &Admission, vocabulary: usize) -> Vec<Self> {
         let mut table = vec![Self::default(); vocabulary];
         let (prompt, output) = admission.tokens.split_at(admission.prompt_len);
@@ -90,7 +90,7 @@ impl Adjustment {
     }
 }
 
-/// Where each slot's part in sampling lies.
+/// The per-slot tables that sampling reads.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct SlotTables {
@@ -113,7 +113,7 @@ pub(crate) struct LogprobsQuery {
 }
 
 impl LogprobsQuery {
-    /// About the token that the row draws; with no `alternatives`, it asks for nothing.
+    /// A query about the token that the row samples; with no `alternatives`, it asks for nothing.
     pub(crate) fn drawn(alternatives: Option<usize>, vocabulary: usize) -> Self {
         Self { token: -1, alternatives: alternatives.map_or(-1, |count| count.min(vocabulary) as i32) }
     }
@@ -122,7 +122,7 @@ impl LogprobsQuery {
         Self { token: token as i32, ..Self::drawn(Some(alternatives), vocabulary) }
     }
 
-    /// None if nothing was asked, or if a logit was not finite.
+    /// The report as logprobs: none if nothing was asked, or if a logit was not finite.
     pub(crate) fn answer(&self, report: &LogprobsReport) -> Option<Logprobs> {
         let alternatives = usize::try_from(self.alternatives).ok()?;
         let top = report.top_tokens.into_iter().zip(report.top_logprobs).take(alternatives).collect();
@@ -139,10 +139,10 @@ pub(crate) struct LogprobsReport {
     top_logprobs: [f32; MAX_TOP_LOGPROBS],
 }
 
-/// Some rows of the head's product, which the kernels scale as they read.
+/// Some rows of the LM head's output, which the kernels scale as they read.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Sampler {
+struct LogitRows {
     values: Ptr,
     stride: i32,
     vocabulary: i32,
@@ -150,30 +150,50 @@ pub(crate) struct Sampler {
     rows: i32,
 }
 
+/// Queues the sampling kernels on some rows of logits.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sampler {
+    logits: LogitRows,
+}
+
 impl Sampler {
     pub(crate) fn new(logits: Logits, rows: usize, vocabulary: usize, scale: f32) -> Self {
-        let (stride, vocabulary, rows) = (logits.stride as i32, vocabulary as i32, rows as i32);
-        Self { values: logits.start, stride, vocabulary, scale, rows }
+        let logits = LogitRows {
+            values: logits.start,
+            stride: logits.stride as i32,
+            vocabulary: vocabulary as i32,
+            scale,
+            rows: rows as i32,
+        };
+        Self { logits }
     }
 
-    /// Runs each row's [`SampleParams`], and leaves its token's key in `winners`, `u64 [rows]`.
-    pub(crate) fn draw(self, queue: &mut Queue, draws: Ptr, sequences: SlotTables, winners: Ptr) {
+    /// Samples each row by its [`SampleParams`], and leaves its token's key in `winners`, `u64 [rows]`.
+    pub(crate) fn draw(self, queue: &mut Queue, samples: Ptr, tables: SlotTables, winners: Ptr) {
         const THREADS: usize = 256;
         const BLOCKS_AN_SM: usize = 4;
-        let rows = self.rows as usize;
+        let rows = self.logits.rows as usize;
         let thresholds = queue.scratch::<f32>(rows);
-        let parts = (BLOCKS_AN_SM * queue.card.sms / rows).clamp(1, (self.vocabulary as usize).div_ceil(4 * THREADS));
+        let row_blocks =
+            (BLOCKS_AN_SM * queue.card.sms / rows).clamp(1, (self.logits.vocabulary as usize).div_ceil(4 * THREADS));
         for launch in [
             Kernel::new("sampling/find_thresholds.cu").launch([rows, 1, 1], 1024),
-            Kernel::new("sampling/sample_tokens.cu").launch([parts, rows, 1], THREADS),
+            Kernel::new("sampling/sample_tokens.cu").launch([row_blocks, rows, 1], THREADS),
         ] {
-            queue.push(launch.value(self).ptr(draws).value(sequences).ptr(thresholds).ptr(winners));
+            queue.push(launch.value(self.logits).ptr(samples).value(tables).ptr(thresholds).ptr(winners));
         }
     }
 
     /// Answers each row's [`LogprobsQuery`] with a [`LogprobsReport`].
     pub(crate) fn report(self, queue: &mut Queue, queries: Ptr, winners: Ptr, reports: Ptr) {
         let kernel = Kernel::new("sampling/report_logprobs.cu").with("MAX_ALTERNATIVES", MAX_TOP_LOGPROBS);
-        queue.push(kernel.launch([self.rows as usize, 1, 1], 1024).value(self).ptr(queries).ptr(winners).ptr(reports));
+        queue.push(
+            kernel
+                .launch([self.logits.rows as usize, 1, 1], 1024)
+                .value(self.logits)
+                .ptr(queries)
+                .ptr(winners)
+                .ptr(reports),
+        );
     }
 }

@@ -20,7 +20,7 @@ const THREADS: usize = 128;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Slot {
-    /// Of the first of `tokens`.
+    /// The position of the first of `tokens`.
     pub(crate) position: i32,
     /// The token sampled last, then its drafts.
     pub(crate) tokens: [i32; 1 + MAX_DRAFTS],
@@ -29,7 +29,7 @@ pub(crate) struct Slot {
 /// The arrays of a [`Batch`], which every pass fills anew, and what they are worked out from.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Arrays {
+struct BatchArrays {
     token_ids: Ptr,
     next_ids: Ptr,
     positions: Ptr,
@@ -42,18 +42,20 @@ struct Arrays {
 
 pub(crate) struct Slots {
     pub(crate) sequences: SlotTables,
-    arrays: Arrays,
+    arrays: BatchArrays,
     vocabulary: usize,
     table_stride: usize,
-    rotary_pairs: usize,
-    rotary_gain: f32,
+    rope_pairs: usize,
+    rope_gain: f32,
 }
 
 impl Slots {
     pub(crate) fn new(memory: &mut Memory, capacity: &Capacity, rope: &Rope) -> Result<Self> {
         let Capacity { max_num_seqs: slots, step_tokens, vocabulary, .. } = *capacity;
-        let (adjustment_stride, mask_stride) = (vocabulary.next_multiple_of(4), vocabulary.div_ceil(32));
-        let (table_stride, rotary_pairs) = (capacity.pages_for(capacity.context_tokens), rope.frequencies.len());
+        let adjustment_stride = vocabulary.next_multiple_of(4);
+        let mask_stride = vocabulary.div_ceil(32);
+        let table_stride = capacity.pages_for(capacity.context_tokens);
+        let rope_pairs = rope.frequencies.len();
         let sequences = SlotTables {
             slots: memory.zeroed(slots * size_of::<Slot>())?,
             adjustments: memory.zeroed(slots * adjustment_stride * size_of::<Adjustment>())?,
@@ -62,17 +64,17 @@ impl Slots {
             mask_stride: mask_stride as i32,
         };
         let mut words = |count: usize| memory.zeroed(count * size_of::<i32>());
-        let arrays = Arrays {
+        let arrays = BatchArrays {
             token_ids: words(step_tokens)?,
             next_ids: words(step_tokens)?,
             positions: words(step_tokens)?,
             slots: words(step_tokens)?,
             cache_rows: words(step_tokens)?,
-            rotations: words(step_tokens * rotary_pairs * 2)?,
+            rotations: words(step_tokens * rope_pairs * 2)?,
             block_tables: words(slots * table_stride)?,
             frequencies: memory.upload(&rope.frequencies)?,
         };
-        Ok(Self { sequences, arrays, vocabulary, table_stride, rotary_pairs, rotary_gain: rope.gain })
+        Ok(Self { sequences, arrays, vocabulary, table_stride, rope_pairs, rope_gain: rope.gain })
     }
 
     pub(crate) fn adjustments(&self, slot: usize) -> Ptr {
@@ -88,9 +90,9 @@ impl Slots {
         stream.write(self.sequences.masks.add::<u32>(slot * words), &mask[..words])
     }
 
-    /// Sets the entries of a slot's page table from `first` on.
+    /// Sets the entries of a slot's block table from `first` on.
     pub(crate) fn write_pages(&self, stream: &Stream, slot: usize, first: usize, pages: &[u32]) -> Result<()> {
-        assert!(first + pages.len() <= self.table_stride, "a page table holds no more than the context");
+        assert!(first + pages.len() <= self.table_stride, "a block table holds no more than the context");
         stream.write(self.arrays.block_tables.add::<u32>(slot * self.table_stride + first), pages)
     }
 
@@ -100,9 +102,10 @@ impl Slots {
         let kernel = Kernel::new("step/begin_pass.cu").with("PAGE_TOKENS", PAGE_TOKENS);
         let launch = kernel.launch([tokens.div_ceil(THREADS / 32), 1, 1], THREADS);
         let launch = launch.ptr(entries).ptr(self.sequences.slots).value(self.arrays).int(tokens);
-        queue.push(launch.int(self.table_stride).int(self.rotary_pairs).float(self.rotary_gain));
-        let Arrays { token_ids, positions, slots, cache_rows, rotations, block_tables, .. } = self.arrays;
-        let (chunks, table_stride) = (chunks.to_vec(), self.table_stride);
+        queue.push(launch.int(self.table_stride).int(self.rope_pairs).float(self.rope_gain));
+        let BatchArrays { token_ids, positions, slots, cache_rows, rotations, block_tables, .. } = self.arrays;
+        let chunks = chunks.to_vec();
+        let table_stride = self.table_stride;
         Batch {
             tokens,
             decodes,
@@ -117,13 +120,13 @@ impl Slots {
         }
     }
 
-    /// The same rows, each with the token that follows its own: what the draft layer runs on.
+    /// The MTP layer's input: the batch's rows, each with the token that follows its own.
     pub(crate) fn shifted(&self, batch: Batch) -> Batch {
         Batch { token_ids: self.arrays.next_ids, ..batch }
     }
 
-    /// Moves each `SampledSequence`'s slot on, and writes each draw's outcome to `sampled`. Gives `int [sequences]`: the row of the
-    /// batch that each turn's last token came from.
+    /// Moves each `SampledSequence`'s slot on, and writes each sample's outcome to `sampled`. Gives `int [sequences]`:
+    /// the row of the batch that each sequence's last token came from.
     pub(crate) fn accept_tokens(
         &self,
         queue: &mut Queue,
@@ -146,7 +149,7 @@ impl Slots {
     }
 }
 
-/// A list of `SampleParams`s, and the key of the token that each has drawn.
+/// A list of `SampleParams`, and the key of the token that each has sampled.
 #[derive(Clone, Copy)]
 pub(crate) struct Samples {
     pub(crate) draws: Ptr,

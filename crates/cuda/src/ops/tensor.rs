@@ -9,7 +9,7 @@ use crate::driver::Ptr;
 pub(crate) struct Rows {
     pub(crate) start: Ptr,
     pub(crate) width: usize,
-    /// In values.
+    /// Between rows, in values.
     pub(crate) stride: usize,
 }
 
@@ -25,6 +25,18 @@ impl Rows {
     pub(crate) fn skip(self, rows: usize) -> Self {
         Self { start: self.start.add::<u16>(rows * self.stride), ..self }
     }
+
+    pub(crate) fn strided(self) -> StridedRows {
+        StridedRows { start: self.start, stride: self.stride as u64 }
+    }
+}
+
+/// [`Rows`] as a kernel takes them.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct StridedRows {
+    start: Ptr,
+    stride: u64,
 }
 
 /// Activations rounded to E4M3, with a scale for each token's 128 columns.
@@ -51,7 +63,7 @@ impl Fp8Rows {
     }
 }
 
-/// A product's input. The producer adds the FP8 copy when it knows that the product wants one.
+/// A GEMM's input. The producer adds the FP8 copy when it knows that the GEMM wants one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Input {
     pub(crate) tokens: usize,
@@ -63,7 +75,7 @@ pub(crate) struct Input {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Logits {
     pub(crate) start: Ptr,
-    /// In values; a multiple of four, and at least the weight's rows.
+    /// Between rows, in values: a multiple of four, and at least the weight's rows.
     pub(crate) stride: usize,
 }
 
@@ -71,7 +83,7 @@ pub(crate) struct Logits {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PartialSum {
     pub(crate) rows: Rows,
-    /// For each token.
+    /// How many terms each token has.
     pub(crate) terms: usize,
     /// `int [tokens, terms]`: each term's row, or -1 for none. When absent, the row is `token * terms + term`.
     pub(crate) places: Option<Ptr>,

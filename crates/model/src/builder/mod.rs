@@ -12,21 +12,21 @@ use octavo_ops::{
     Rank, Rope, VectorId,
 };
 
-pub(crate) use self::feed_forward::{Mixture, MlpWeights};
+pub(crate) use self::feed_forward::{MlpWeights, MoeWeights};
 pub(crate) use self::slice::Slice;
 use crate::catalog::Catalog;
 use crate::weights::Weights;
 use crate::{Layout, ModelError, Result};
 
-/// This rank's part of a sum over all ranks, on its way into the residual.
+/// A sublayer's output on its way into the residual: this rank's part of a sum over all ranks.
 #[must_use]
-pub(crate) struct Partial {
+pub(crate) struct ResidualBranch {
     columns: Columns,
     scale: f32,
     starts_residual: bool,
 }
 
-impl Partial {
+impl ResidualBranch {
     fn new(columns: Columns) -> Self {
         Self { columns, scale: 1.0, starts_residual: false }
     }
@@ -40,9 +40,9 @@ impl Partial {
     }
 }
 
-pub(crate) struct Built {
+pub(crate) struct BuiltRank {
     pub(crate) program: Program,
-    /// Empty in a plan.
+    /// Names no tensors if the program was built from `config.json` alone.
     pub(crate) weights: Weights,
     /// Modules that the checkpoint may hold and that are rightly left unread.
     pub(crate) skipped: Vec<String>,
@@ -64,7 +64,7 @@ pub(crate) struct Builder<'a> {
     skipped: Vec<String>,
     embedding: Option<MatrixId>,
     ops: Vec<Op>,
-    /// The index of the draft layer's first operation.
+    /// The index of the MTP layer's first operation.
     draft_start: Option<usize>,
 }
 
@@ -106,7 +106,7 @@ impl<'a> Builder<'a> {
         Ok(index * (count / ranks)..(index + 1) * (count / ranks))
     }
 
-    /// With fewer things than ranks, several ranks hold the same one.
+    /// This rank's equal share of `count` things; with fewer things than ranks, several ranks hold the same one.
     pub(crate) fn share_or_repeat(&self, count: usize, things: &str) -> Result<Range<usize>> {
         if !self.rank.count.is_multiple_of(count) {
             return self.share(count, things);
@@ -123,7 +123,7 @@ impl<'a> Builder<'a> {
         Columns { buffer: BufferId(index), first: 0, width }
     }
 
-    pub(crate) fn cache(&mut self, values_per_token: usize) -> KvCacheId {
+    pub(crate) fn kv_cache(&mut self, values_per_token: usize) -> KvCacheId {
         self.kv_caches.push(values_per_token);
         KvCacheId(self.kv_caches.len() - 1)
     }
@@ -134,9 +134,9 @@ impl<'a> Builder<'a> {
         Ok(VectorId(self.vectors.len() - 1))
     }
 
-    /// One below another, as the rows of `groups` equal groups.
-    pub(crate) fn matrix(&mut self, groups: usize, slices: &[Slice]) -> Result<MatrixId> {
-        self.weights.matrices.push(slice::stack(self.catalog, groups, slices)?);
+    /// Stacks the slices one below another, as the rows of `experts` equal matrices.
+    pub(crate) fn matrix(&mut self, experts: usize, slices: &[Slice]) -> Result<MatrixId> {
+        self.weights.matrices.push(slice::stack(self.catalog, experts, slices)?);
         Ok(MatrixId(self.weights.matrices.len() - 1))
     }
 
@@ -152,27 +152,29 @@ impl<'a> Builder<'a> {
         self.ops.push(op);
     }
 
-    /// The operations from here on are the draft layer's.
+    /// The operations from here on are the MTP layer's.
     pub(crate) fn start_draft(&mut self) {
         self.draft_start = Some(self.ops.len());
     }
 
-    pub(crate) fn embed(&mut self) -> Result<Partial> {
-        let (table, output) = (self.embedding()?, self.buffer("partial", self.hidden));
+    pub(crate) fn embed(&mut self) -> Result<ResidualBranch> {
+        let table = self.embedding()?;
+        let output = self.buffer("partial", self.hidden);
         self.push(Op::Embed(Embed { table, first_token: self.tokens()?.start, output }));
-        Ok(Partial::new(output).starting_residual())
+        Ok(ResidualBranch::new(output).starting_residual())
     }
 
-    /// Completes the sum, adds it to the residual, and gives the normed residual.
-    pub(crate) fn add_norm(&mut self, partial: Partial, module: &str) -> Result<Columns> {
+    /// All-reduces the branch, adds it to the residual, and gives the residual's RMSNorm.
+    pub(crate) fn add_norm(&mut self, branch: ResidualBranch, module: &str) -> Result<Columns> {
         let output = self.buffer("normed", self.hidden);
-        self.add_norm_into(partial, module, output)?;
+        self.add_norm_into(branch, module, output)?;
         Ok(output)
     }
 
-    pub(crate) fn add_norm_into(&mut self, partial: Partial, module: &str, output: Columns) -> Result<()> {
-        let Partial { columns: partial, scale, starts_residual } = partial;
-        let (residual, epsilon) = (self.buffer("residual", self.hidden), self.epsilon);
+    pub(crate) fn add_norm_into(&mut self, branch: ResidualBranch, module: &str, output: Columns) -> Result<()> {
+        let ResidualBranch { columns: partial, scale, starts_residual } = branch;
+        let residual = self.buffer("residual", self.hidden);
+        let epsilon = self.epsilon;
         let weight = self.vector(&format!("{module}.weight"), self.hidden)?;
         self.push(Op::AddNorm(AddNorm { partial, scale, residual, starts_residual, weight, epsilon, output }));
         Ok(())
@@ -184,7 +186,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Several projections of one input: a single product, where their formats and block scales allow.
+    /// Several column-parallel projections of one input: a single GEMM, where their formats and block scales allow.
     pub(crate) fn project<const N: usize>(
         &mut self,
         role: &'static str,
@@ -206,14 +208,14 @@ impl<'a> Builder<'a> {
         Ok(outputs)
     }
 
-    /// A projection back to the hidden size, whose weight is cut by columns.
-    pub(crate) fn project_back(&mut self, input: Columns, slice: Slice) -> Result<Partial> {
+    /// A row-parallel projection back to the hidden size: each rank holds some of the weight's columns.
+    pub(crate) fn row_parallel(&mut self, input: Columns, slice: Slice) -> Result<ResidualBranch> {
         let [output] = self.project("partial", input, [slice])?;
-        Ok(Partial::new(output))
+        Ok(ResidualBranch::new(output))
     }
 
-    /// Ends the model with its head.
-    pub(crate) fn finish(mut self, input: Columns, logit_scale: f32, rope: Rope) -> Result<Built> {
+    /// Ends the model with its LM head.
+    pub(crate) fn finish(mut self, input: Columns, logit_scale: f32, rope: Rope) -> Result<BuiltRank> {
         let weight = if self.ties_embeddings {
             self.skip("lm_head".into());
             self.embedding()?
@@ -234,7 +236,7 @@ impl<'a> Builder<'a> {
             head,
             draft,
         };
-        Ok(Built { program, weights: self.weights, skipped: self.skipped })
+        Ok(BuiltRank { program, weights: self.weights, skipped: self.skipped })
     }
 
     fn embedding(&mut self) -> Result<MatrixId> {
@@ -248,7 +250,8 @@ impl<'a> Builder<'a> {
 
     /// This rank's part of the vocabulary. The last rank's may be shorter.
     fn tokens(&self) -> Result<Range<usize>> {
-        let (Rank { index, count }, vocabulary) = (self.rank, self.vocabulary);
+        let Rank { index, count } = self.rank;
+        let vocabulary = self.vocabulary;
         let share = vocabulary.div_ceil(count);
         if (count - 1) * share >= vocabulary {
             return Err(ModelError::Indivisible(format!("{vocabulary} tokens do not divide among {count} ranks")));
@@ -266,6 +269,6 @@ pub(crate) fn part(whole: Columns, first: usize, width: usize) -> Columns {
 }
 
 /// The rows or columns of some heads.
-pub(crate) fn spread(heads: &Range<usize>, head_width: usize) -> Range<usize> {
+pub(crate) fn head_range(heads: &Range<usize>, head_width: usize) -> Range<usize> {
     heads.start * head_width..heads.end * head_width
 }

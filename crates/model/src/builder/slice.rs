@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use octavo_ops::{Format, Matrix, SCALE_BLOCK};
 
-use crate::catalog::{Catalog, Kind, as_matrix};
-use crate::weights::Piece;
+use crate::catalog::{Catalog, WeightKind, as_matrix};
+use crate::weights::TensorPiece;
 use crate::{ModelError, Result};
 
 /// Some rows and columns of a module's weight.
@@ -13,7 +13,7 @@ use crate::{ModelError, Result};
 pub(crate) struct Slice {
     module: String,
     shape: Vec<usize>,
-    kind: Kind,
+    kind: WeightKind,
     pub(super) rows: Range<usize>,
     cols: Range<usize>,
     /// Rows and columns of zeros that follow its own.
@@ -23,12 +23,19 @@ pub(crate) struct Slice {
 impl Slice {
     /// The whole of a weight that published checkpoints quantise.
     pub(crate) fn linear(module: String, rows: usize, cols: usize) -> Self {
-        Self { module, shape: vec![rows, cols], kind: Kind::Linear, rows: 0..rows, cols: 0..cols, padding: [0, 0] }
+        Self {
+            module,
+            shape: vec![rows, cols],
+            kind: WeightKind::Linear,
+            rows: 0..rows,
+            cols: 0..cols,
+            padding: [0, 0],
+        }
     }
 
-    /// The whole of a weight that they do not.
+    /// The whole of a weight that published checkpoints leave unquantised.
     pub(crate) fn plain(module: String, rows: usize, cols: usize) -> Self {
-        Self { kind: Kind::Plain, ..Self::linear(module, rows, cols) }
+        Self { kind: WeightKind::Plain, ..Self::linear(module, rows, cols) }
     }
 
     /// One expert of a weight that holds them all.
@@ -36,7 +43,7 @@ impl Slice {
         Self { shape: shape.into(), rows: expert * rows..(expert + 1) * rows, ..Self::linear(module, rows, cols) }
     }
 
-    /// Narrows it to these of its rows.
+    /// Narrows the slice to some of its own rows.
     pub(crate) fn rows(self, rows: Range<usize>) -> Self {
         Self { rows: self.rows.start + rows.start..self.rows.start + rows.end, ..self }
     }
@@ -55,12 +62,12 @@ impl Slice {
 
     fn check_whole_blocks(&self) -> Result<()> {
         let [rows, cols] = as_matrix(&self.shape);
-        for (cut, whole, side) in [(&self.rows, rows, "rows"), (&self.cols, cols, "columns")] {
-            if [cut.start, cut.end].iter().any(|&edge| edge != whole && !edge.is_multiple_of(SCALE_BLOCK)) {
+        for (shard, whole, side) in [(&self.rows, rows, "rows"), (&self.cols, cols, "columns")] {
+            if [shard.start, shard.end].iter().any(|&edge| edge != whole && !edge.is_multiple_of(SCALE_BLOCK)) {
                 return Err(ModelError::Indivisible(format!(
                     "cutting the {whole} {side} of `{}` into parts of {} would split its FP8 blocks of {SCALE_BLOCK}",
                     self.module,
-                    cut.len(),
+                    shard.len(),
                 )));
             }
         }
@@ -68,7 +75,7 @@ impl Slice {
     }
 }
 
-/// Whether they share a format and, stacked, each would start on a block of its own.
+/// Whether the slices share a format and, stacked, each would start on an FP8 block of its own.
 pub(super) fn can_stack(catalog: Catalog<'_>, slices: &[Slice]) -> Result<bool> {
     for pair in slices.windows(2) {
         let format = pair[0].format(catalog)?;
@@ -80,10 +87,12 @@ pub(super) fn can_stack(catalog: Catalog<'_>, slices: &[Slice]) -> Result<bool> 
     Ok(true)
 }
 
-pub(super) fn stack(catalog: Catalog<'_>, groups: usize, slices: &[Slice]) -> Result<(Matrix, Vec<Piece>)> {
+pub(super) fn stack(catalog: Catalog<'_>, experts: usize, slices: &[Slice]) -> Result<(Matrix, Vec<TensorPiece>)> {
     let first = &slices[0];
-    let (format, cols) = (first.format(catalog)?, first.cols.len() + first.padding[1]);
-    let (mut pieces, mut rows) = (Vec::new(), 0);
+    let format = first.format(catalog)?;
+    let cols = first.cols.len() + first.padding[1];
+    let mut pieces = Vec::new();
+    let mut rows = 0;
     for slice in slices {
         let (own_format, stored) = catalog.matrix(&slice.module, &slice.shape, slice.kind)?;
         if let Some(stored) = stored {
@@ -92,12 +101,12 @@ pub(super) fn stack(catalog: Catalog<'_>, groups: usize, slices: &[Slice]) -> Re
                     format!("is {own_format:?}, but runs as one with `{}`, which is {format:?}", first.module);
                 return Err(stored.values.error(problem).into());
             }
-            pieces.push(Piece { stored, rows: slice.rows.clone(), cols: slice.cols.clone(), first_row: rows });
+            pieces.push(TensorPiece { stored, rows: slice.rows.clone(), cols: slice.cols.clone(), first_row: rows });
         }
         if format == Format::Fp8Block {
             slice.check_whole_blocks()?;
         }
         rows += slice.rows.len() + slice.padding[0];
     }
-    Ok((Matrix { experts: groups, rows: rows / groups, cols, format }, pieces))
+    Ok((Matrix { experts, rows: rows / experts, cols, format }, pieces))
 }

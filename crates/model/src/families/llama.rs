@@ -1,16 +1,16 @@
-//! Llama 2 and 3: grouped-query attention and a gated MLP, each after an RMS norm.
+//! Llama 2 and 3: GQA (grouped-query attention) and a SwiGLU MLP, each after an RMSNorm.
 
 use octavo_checkpoint::Config;
 use octavo_ops::{Columns, Gqa, Op};
 
 use super::layers;
 use crate::Result;
-use crate::builder::{Builder, Built, MlpWeights, Partial, Slice, spread};
-use crate::rope::Rotary;
+use crate::builder::{Builder, BuiltRank, MlpWeights, ResidualBranch, Slice, head_range};
+use crate::rope::RopeConfig;
 
-pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<Built> {
-    let attention = Attention::read(config)?;
-    let rotary = Rotary::read(config, attention.head_dim, 1e4)?;
+pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> {
+    let attention = GqaConfig::read(config)?;
+    let rope_config = RopeConfig::read(config, attention.head_dim, 1e4)?;
     let width = config.size("intermediate_size")?;
 
     let mut branch = net.embed()?;
@@ -21,18 +21,18 @@ pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<Built> {
         branch = net.mlp(x, MlpWeights::new(&format!("{layer}.mlp"), net.hidden, width))?;
     }
     let x = net.add_norm(branch, "model.norm")?;
-    net.finish(x, 1.0, rotary.rope)
+    net.finish(x, 1.0, rope_config.rope)
 }
 
-/// Grouped-query attention, which Mixtral and Granite use too.
-pub(super) struct Attention {
+/// The sizes of GQA, which Mixtral and Granite use too.
+pub(super) struct GqaConfig {
     pub(super) heads: usize,
     pub(super) kv_heads: usize,
     pub(super) head_dim: usize,
     pub(super) softmax_scale: f32,
 }
 
-impl Attention {
+impl GqaConfig {
     pub(super) fn read(config: &Config) -> Result<Self> {
         config.only("rope_interleaved", false)?;
         let hidden = config.size("hidden_size")?;
@@ -46,10 +46,12 @@ impl Attention {
         Ok(Self { heads, kv_heads, head_dim, softmax_scale: (head_dim as f32).sqrt().recip() })
     }
 
-    pub(super) fn apply(&self, net: &mut Builder<'_>, x: Columns, module: &str) -> Result<Partial> {
-        let (hidden, head_dim, softmax_scale) = (net.hidden, self.head_dim, self.softmax_scale);
-        let own = spread(&net.share(self.heads, "attention heads")?, head_dim);
-        let own_kv = spread(&net.share_or_repeat(self.kv_heads, "key-value heads")?, head_dim);
+    pub(super) fn apply(&self, net: &mut Builder<'_>, x: Columns, module: &str) -> Result<ResidualBranch> {
+        let hidden = net.hidden;
+        let head_dim = self.head_dim;
+        let softmax_scale = self.softmax_scale;
+        let own = head_range(&net.share(self.heads, "attention heads")?, head_dim);
+        let own_kv = head_range(&net.share_or_repeat(self.kv_heads, "key-value heads")?, head_dim);
         let weight = |name, heads| Slice::linear(format!("{module}.{name}"), heads * head_dim, hidden);
 
         let q_proj = weight("q_proj", self.heads).rows(own.clone());
@@ -57,8 +59,9 @@ impl Attention {
         let [queries, keys, values] = net.project("qkv", x, [q_proj, k_proj, v_proj])?;
 
         let (heads, kv_heads) = (own.len() / head_dim, own_kv.len() / head_dim);
-        let (cache, output) = (net.cache(2 * own_kv.len()), net.buffer("attended", own.len()));
+        let cache = net.kv_cache(2 * own_kv.len());
+        let output = net.buffer("attended", own.len());
         net.push(Op::Gqa(Gqa { queries, keys, values, heads, kv_heads, head_dim, softmax_scale, cache, output }));
-        net.project_back(output, Slice::linear(format!("{module}.o_proj"), hidden, self.heads * head_dim).cols(own))
+        net.row_parallel(output, Slice::linear(format!("{module}.o_proj"), hidden, self.heads * head_dim).cols(own))
     }
 }

@@ -9,25 +9,25 @@ use octavo_checkpoint::Config;
 use octavo_ops::{Routing, Scoring};
 
 use crate::Result;
-use crate::builder::{Builder, Built};
+use crate::builder::{Builder, BuiltRank};
 
 const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 4096;
 
-static FAMILIES: [Family; 4] = [
-    Family { architecture: "DeepseekV3ForCausalLM", build: deepseek_v3::build },
-    Family { architecture: "MixtralForCausalLM", build: mixtral::build },
-    Family { architecture: "LlamaForCausalLM", build: llama::build },
-    Family { architecture: "GraniteMoeForCausalLM", build: granite_moe::build },
+static FAMILIES: [ModelFamily; 4] = [
+    ModelFamily { architecture: "DeepseekV3ForCausalLM", build: deepseek_v3::build },
+    ModelFamily { architecture: "MixtralForCausalLM", build: mixtral::build },
+    ModelFamily { architecture: "LlamaForCausalLM", build: llama::build },
+    ModelFamily { architecture: "GraniteMoeForCausalLM", build: granite_moe::build },
 ];
 
 #[derive(Debug)]
-pub(crate) struct Family {
+pub(crate) struct ModelFamily {
     pub(crate) architecture: &'static str,
-    pub(crate) build: fn(&Config, Builder<'_>) -> Result<Built>,
+    pub(crate) build: fn(&Config, Builder<'_>) -> Result<BuiltRank>,
 }
 
-impl Family {
+impl ModelFamily {
     pub(crate) fn of(config: &Config) -> Result<&'static Self> {
         let named: Vec<String> = config.required("architectures")?;
         let family = FAMILIES.iter().find(|family| named.first().is_some_and(|name| name == family.architecture));
