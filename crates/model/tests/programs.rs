@@ -181,11 +181,12 @@ fn a_size_that_does_not_divide_is_refused_with_those_that_do() {
     assert_eq!(error, "4 attention heads do not divide among 3 ranks; the tensor-parallel sizes that work are 1, 2, 4");
 }
 
-/// The published configs are other people's files, so they lie beside the repository, where they are kept at all.
+/// The published configs are other people's files, so they lie beside the repository and not in it.
 #[test]
+#[ignore = "needs ../shared/published"]
 fn published_configs_build_or_name_their_architecture() {
     let published = repository("../shared/published");
-    let Ok(folders) = std::fs::read_dir(&published) else { return eprintln!("skipped: no {}", published.display()) };
+    let folders = std::fs::read_dir(&published).expect("this test needs the published configs in ../shared/published");
     for folder in folders.map(|entry| entry.unwrap().path()).filter(|folder| folder.join("config.json").exists()) {
         let is_served = !["V2", "Qwen3", "gpt-oss"].iter().any(|name| folder.to_string_lossy().contains(name));
         match Model::open(&folder) {

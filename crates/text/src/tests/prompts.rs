@@ -9,13 +9,11 @@ use crate::format::Thinking;
 use crate::template::Template;
 use crate::{Chat, ChatError, Ending, Message, ReasoningFormat, TextOptions, ToolCall, ToolFormat};
 
-/// Other people's templates, which are checked where a copy lies beside the repository.
-fn published() -> Option<PathBuf> {
+/// The published templates are other people's files, so they lie beside the repository and not in it.
+fn published() -> PathBuf {
     let folder = repository().join("../shared/published");
-    folder.exists().then_some(folder).or_else(|| {
-        eprintln!("skipped: there is no ../shared/published");
-        None
-    })
+    assert!(folder.is_dir(), "this test needs the published templates in {}", folder.display());
+    folder
 }
 
 fn prompter(source: &str) -> Prompter {
@@ -23,8 +21,8 @@ fn prompter(source: &str) -> Prompter {
     Prompter::new(source, None, tokens, |_| false, &TextOptions::default()).unwrap()
 }
 
-fn published_prompter(name: &str) -> Option<Prompter> {
-    Some(prompter(&std::fs::read_to_string(published()?.join(name).join("chat_template.jinja")).unwrap()))
+fn published_prompter(name: &str) -> Prompter {
+    prompter(&std::fs::read_to_string(published().join(name).join("chat_template.jinja")).unwrap())
 }
 
 fn render(source: &str, variables: Value) -> String {
@@ -36,10 +34,10 @@ fn chat(messages: &[(&str, &str)]) -> Chat {
 }
 
 #[test]
+#[ignore = "needs ../shared/published"]
 fn published_templates_render_as_in_transformers() {
-    let Some(published) = published() else { return };
     let mut checked = 0;
-    for folder in published.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    for folder in published().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         let Ok(cases) = std::fs::read_to_string(folder.join("renders.jsonl")) else { continue };
         let source = std::fs::read_to_string(folder.join("chat_template.jinja")).unwrap();
         let template = Template::new(&source, TextOptions::default().max_template_work).unwrap();
@@ -86,6 +84,7 @@ fn tool_rounds(texts: [&str; 2], calls: usize) -> Chat {
 }
 
 #[test]
+#[ignore = "needs ../shared/published"]
 fn schemas_earlier_calls_and_earlier_text_reach_the_prompt() {
     for (name, format) in [
         ("DeepSeek-V3", ToolFormat::DeepSeekV3),
@@ -98,7 +97,7 @@ fn schemas_earlier_calls_and_earlier_text_reach_the_prompt() {
         ("granite-3.1-1b-a400m-instruct", ToolFormat::Granite),
         ("Qwen3-30B-A3B", ToolFormat::Hermes),
     ] {
-        let Some(prompter) = published_prompter(name) else { return };
+        let prompter = published_prompter(name);
         assert_eq!(prompter.tool_format, Some(format), "{name}");
         for (texts, calls) in [(["", ""], 1), (["", ""], 2), (["Let me look.", "And again."], 2)] {
             let chat = tool_rounds(texts, calls);
@@ -116,14 +115,16 @@ fn schemas_earlier_calls_and_earlier_text_reach_the_prompt() {
 }
 
 #[test]
+#[ignore = "needs ../shared/published"]
 fn tools_are_refused_where_no_format_is_known() {
     for name in ["Mixtral-8x7B-Instruct-v0.1", "SmolLM2-135M-Instruct", "Meta-Llama-3-8B-Instruct", "gpt-oss-120b"] {
-        let Some(prompter) = published_prompter(name) else { return };
+        let prompter = published_prompter(name);
         assert!(matches!(prompter.prompt(&tool_rounds(["", ""], 1)), Err(ChatError::NoToolFormat)), "{name}");
     }
 }
 
 #[test]
+#[ignore = "needs ../shared/published"]
 fn the_prompt_s_last_words_say_whether_the_reply_reasons() {
     for (name, switch, thinking) in [
         ("DeepSeek-V3", json!({}), Thinking::Never),
@@ -133,7 +134,7 @@ fn the_prompt_s_last_words_say_whether_the_reply_reasons() {
         ("DeepSeek-V3.1", json!({"thinking": true}), Thinking::Already),
         ("Qwen3-30B-A3B", json!({"enable_thinking": false}), Thinking::Never),
     ] {
-        let Some(prompter) = published_prompter(name) else { return };
+        let prompter = published_prompter(name);
         let chat = Chat { variables: switch.as_object().cloned().unwrap(), ..chat(&[("user", "a <think> tag")]) };
         assert_eq!(prompter.prompt(&chat).unwrap().layout.thinking, thinking, "{name} {switch}");
     }
