@@ -6,15 +6,13 @@ use std::task::{Context, Poll};
 use std::thread;
 use std::time::Duration;
 
+use octavo_protocol::{Capacity, DeviceError, Executor, TokenMask};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::request::{Event, Finish, Request};
-use crate::scheduler::SequenceKey;
-use crate::sequence::Sequence;
+use crate::scheduler::{Sequence, SequenceKey};
 use crate::stats::Stats;
 use crate::step_loop::Shared;
-use octavo_protocol::TokenMask;
-use octavo_protocol::{Capacity, DeviceError, Executor};
 
 #[derive(Clone, Debug)]
 pub struct EngineSettings {
@@ -76,7 +74,7 @@ impl Engine {
         Ok(engine)
     }
 
-    /// The device's capacity, with the context cut down to what its KV cache can hold.
+    /// The device's capacity, with the context limited to what its KV cache can hold.
     pub fn capacity(&self) -> Capacity {
         self.0.capacity
     }
@@ -89,7 +87,8 @@ impl Engine {
     pub fn submit(&self, request: Request) -> Generation {
         let Handle { shared, capacity, settings } = &*self.0;
         let (sender, events) = unbounded_channel();
-        let (priority, fault) = (request.priority, fault_in(&request, capacity));
+        let priority = request.priority;
+        let fault = fault_in_request(&request, capacity);
         let sequence = Sequence::new(request, sender, capacity, settings.prefix_caching);
         let key = shared.update(|state| {
             let key = state.scheduler.add(sequence, priority);
@@ -101,7 +100,7 @@ impl Engine {
         Generation { engine: self.clone(), key, events, finished: false }
     }
 
-    /// Exact: it counts every request submitted, and every event sent, before the call.
+    /// Counts every request that was submitted, and every event that was sent, before the call.
     pub fn stats(&self) -> Stats {
         self.0.shared.lock().scheduler.stats()
     }
@@ -167,7 +166,8 @@ impl Generation {
     }
 
     /// Events that have been sent and not yet received.
-    pub fn backlog(&self) -> usize {
+    #[cfg(test)]
+    pub(crate) fn backlog(&self) -> usize {
         self.events.len()
     }
 
@@ -189,10 +189,11 @@ impl Drop for Generation {
     }
 }
 
-/// The caller has checked these already, but on the device they would harm every other request.
-fn fault_in(request: &Request, capacity: &Capacity) -> Option<String> {
+/// A second check of what the server has checked already, since on the device it would harm every other request.
+fn fault_in_request(request: &Request, capacity: &Capacity) -> Option<String> {
     let Capacity { context_tokens, vocabulary, .. } = *capacity;
-    let (length, sampling) = (request.prompt.len(), &request.sampling);
+    let length = request.prompt.len();
+    let sampling = &request.sampling;
     let mut ids = request.prompt.iter().chain(&sampling.held_back).chain(sampling.logit_bias.iter().map(|(id, _)| id));
     if !(1..=context_tokens).contains(&length) {
         Some(format!("the prompt has {length} tokens, but must have from 1 to {context_tokens}"))

@@ -1,16 +1,12 @@
-//! The scheduler, KV pages, the prefix cache and the step loop. Devices plug in through [`Executor`](octavo_protocol::Executor).
+//! Continuous batching over a paged KV cache, on any [`Executor`](octavo_protocol::Executor).
 //!
-//! Clients hold an [`Engine`] (`handle`). Its thread (`step_loop`) asks the `scheduler` for a step, gives it to the
-//! device and commits what comes back. The scheduler moves each `sequence` between its queue and a slot (`running`),
-//! and takes KV from the `pages` pool.
+//! Clients hold an [`Engine`] (`handle`). The engine's thread (`step_loop`) asks the `scheduler` for a step, gives it
+//! to the device and commits what comes back. The scheduler takes its pages and cached prefixes from `kv`.
 
-mod guard;
 mod handle;
-mod pages;
+mod kv;
 mod request;
-mod running;
 mod scheduler;
-mod sequence;
 mod stats;
 mod step_loop;
 #[cfg(test)]

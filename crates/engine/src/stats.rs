@@ -14,7 +14,7 @@ pub struct Stats {
     pub used_pages: usize,
     /// Prompt tokens looked up in the prefix cache.
     pub prefix_queries: u64,
-    /// Prompt tokens found there.
+    /// Prompt tokens found in the prefix cache.
     pub prefix_hits: u64,
     pub preemptions: u64,
     /// Tokens in all steps together.

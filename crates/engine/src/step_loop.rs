@@ -3,11 +3,11 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT};
 use tokio::sync::watch;
 
 use crate::request::Finish;
 use crate::scheduler::Scheduler;
-use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT};
 
 /// How long planning waits for the masks of tokens just sent. Well under a step, which is running meanwhile.
 const MASK_PATIENCE: Duration = Duration::from_micros(400);

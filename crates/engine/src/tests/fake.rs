@@ -1,17 +1,18 @@
 //! A device whose model is a hash, and whose KV really lives in pages.
 //!
 //! The KV at a position is the hash of the tokens up to it; the draft layer's also covers the next token. Each row
-//! reads its whole context through its page table and panics at a wrong cell, so a page that was lost, freed early or
+//! reads its whole context through its block table and panics at a wrong cell, so a page that was lost, freed early or
 //! shared wrongly cannot go unseen.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use octavo_protocol::{
+    Capacity, DeviceError, Executor, Logprobs, Row, RowOutput, STEPS_IN_FLIGHT, Step, Token, TokenId, TokenMask, Work,
+};
+
 use super::Reply;
 use crate::{Finish, Request};
-use octavo_protocol::{
-    Capacity, DeviceError, Executor, Logprobs, Row, RowOutput, Step, Token, TokenId, TokenMask, Work,
-};
 
 /// Logits are not finite wherever the context holds this token. It is never sampled.
 pub(super) const POISON: TokenId = 31;
@@ -45,7 +46,8 @@ pub(super) fn mask_after(output_len: usize) -> TokenMask {
 
 /// What a request must get, worked out with no engine.
 pub(super) fn solo(request: &Request, capacity: &Capacity) -> Reply {
-    let (mut tokens, prompt_len) = (request.prompt.clone(), request.prompt.len());
+    let mut tokens = request.prompt.clone();
+    let prompt_len = request.prompt.len();
     let scores = request.prompt_logprobs.map(|_| (2..=prompt_len).map(|end| score(&tokens[..end])).collect());
     let mut finish = Finish::Length;
     while finish == Finish::Length && tokens.len() < capacity.context_tokens.min(prompt_len + request.max_tokens) {
@@ -156,15 +158,15 @@ impl Executor for Fake {
             assert!(rows_of(step) && !self.in_flight.iter().any(rows_of), "a slot is reused only once it is idle");
         }
         self.in_flight.push_back(step.clone());
-        assert!(self.in_flight.len() <= 2);
+        assert!(self.in_flight.len() <= STEPS_IN_FLIGHT);
         Ok(())
     }
 
     fn collect(&mut self, _deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
         let step = self.in_flight.pop_front().expect("a step is in flight");
         for admission in step.admitted {
-            let (tokens, seed) = (admission.tokens.to_vec(), admission.sampling.seed);
-            self.slots[admission.slot] = Slot { tokens, seed, pages: Vec::new() };
+            let tokens = admission.tokens.to_vec();
+            self.slots[admission.slot] = Slot { tokens, seed: admission.sampling.seed, pages: Vec::new() };
         }
         Ok(step.rows.into_iter().map(|row| self.run(row)).collect())
     }

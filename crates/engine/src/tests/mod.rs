@@ -5,12 +5,11 @@ mod simulation;
 mod stories;
 mod threads;
 
+use octavo_protocol::{Capacity, Logprobs, TokenId};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::scheduler::{Scheduler, SequenceKey};
-use crate::sequence::Sequence;
+use crate::scheduler::{Scheduler, Sequence, SequenceKey};
 use crate::{Event, Finish, Request};
-use octavo_protocol::{Capacity, Logprobs, TokenId};
 
 const ROOMY: Capacity = Capacity {
     pages: 256,

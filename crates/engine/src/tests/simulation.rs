@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT, Sampling};
 
 use super::Client;
 use super::fake::{Fake, POISON, mask_after, solo};
 use crate::scheduler::Scheduler;
 use crate::{Finish, Request, Stats};
-use octavo_protocol::{Capacity, DeviceError, Executor, Sampling};
 
 const REQUESTS: usize = 30;
 
 fn random_capacity(rng: &mut Rng) -> Capacity {
-    let (page_tokens, draft_tokens) = (rng.usize(1..=5), rng.usize(0..=5).saturating_sub(2));
+    let page_tokens = rng.usize(1..=5);
+    let draft_tokens = rng.usize(0..=5).saturating_sub(2);
     let capacity = Capacity {
         pages: rng.usize(30..120) / page_tokens,
         page_tokens,
@@ -48,10 +49,12 @@ fn random_request(rng: &mut Rng, capacity: &Capacity, earlier: &[Client]) -> Req
 fn simulate(seed: u64) -> Result<Stats, DeviceError> {
     let mut rng = Rng::with_seed(seed);
     let capacity = random_capacity(&mut rng);
-    let (mut scheduler, mut device) = (Scheduler::new(capacity), Fake::new(capacity));
+    let mut scheduler = Scheduler::new(capacity);
+    let mut device = Fake::new(capacity);
     let mut clients: Vec<Client> = Vec::new();
     let mut masks_given = [1; REQUESTS];
-    let (cancelled, died) = (Finish::ShuttingDown, Finish::Failed("the device died".into()));
+    let cancelled = Finish::ShuttingDown;
+    let died = Finish::Failed("the device died".into());
     let death = (seed.is_multiple_of(10)).then(|| rng.usize(..300));
 
     for turn in 0.. {
@@ -76,7 +79,7 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
                 *given += 1;
             }
         }
-        if scheduler.steps_in_flight() < 2
+        if scheduler.steps_in_flight() < STEPS_IN_FLIGHT
             && let Some(step) = scheduler.plan()
         {
             device.submit(&step)?;
@@ -89,7 +92,8 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
     }
 
     for Client { request, reply, .. } in &clients {
-        let (alone, finish) = (solo(request, &capacity), reply.finish.as_ref().unwrap());
+        let alone = solo(request, &capacity);
+        let finish = reply.finish.as_ref().unwrap();
         if request.prompt.contains(&POISON) {
             assert!(reply.tokens.is_empty() && matches!(finish, Finish::Failed(_) | Finish::ShuttingDown));
         } else if [&cancelled, &died].contains(&finish) {

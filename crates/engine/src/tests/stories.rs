@@ -1,11 +1,12 @@
 use std::time::Duration;
 
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Sampling, Token, Work};
+
 use super::fake::{Fake, POISON, mask_after, solo};
 use super::{Client, ROOMY, request};
-use crate::guard::MAX_NOT_FINITE_PROMPTS;
 use crate::scheduler::Scheduler;
+use crate::scheduler::guard::MAX_NOT_FINITE_PROMPTS;
 use crate::{Finish, Request};
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Sampling, Token, Work};
 
 /// A scheduler and a device, stepped by hand. Clients are numbered in order of arrival.
 struct Rig {
@@ -18,7 +19,8 @@ struct Rig {
 
 impl Rig {
     fn new(capacity: Capacity) -> Self {
-        let (scheduler, device) = (Scheduler::new(capacity), Fake::new(capacity));
+        let scheduler = Scheduler::new(capacity);
+        let device = Fake::new(capacity);
         Self { scheduler, device, clients: Vec::new(), holders: vec![0; capacity.max_num_seqs] }
     }
 
@@ -98,7 +100,8 @@ fn prompts_of_like_length_are_prefilled_in_order_of_arrival() {
 #[test]
 fn short_requests_overtake_a_long_prefill_but_leave_it_half_of_each_step() {
     let mut rig = Rig::new(ROOMY);
-    let (long, _also_long) = (rig.add(request(0, 400, 1)), rig.add(request(1, 400, 1)));
+    let long = rig.add(request(0, 400, 1));
+    let _also_long = rig.add(request(1, 400, 1));
     rig.step();
     let [a, b] = [2, 3].map(|tag| rig.add(request(tag, 20, 1)));
     assert_eq!(rig.step(), [(a, 20), (b, 12), (long, 32)]);
@@ -225,7 +228,8 @@ fn logits_that_are_not_finite_fail_one_request_and_uncache_its_pages() {
     let mut rig = Rig::new(Capacity { step_tokens: 8, ..ROOMY });
     let mut poisoned = request(0, 20, 5);
     poisoned.prompt[19] = POISON;
-    let (bad, good) = (rig.add(poisoned), rig.add(request(1, 3, 5)));
+    let bad = rig.add(poisoned);
+    let good = rig.add(request(1, 3, 5));
     rig.run();
     assert!(matches!(&rig.clients[bad].reply.finish, Some(Finish::Failed(why)) if why.contains("not finite")));
     assert_eq!([bad, good].map(|client| rig.clients[client].reply.tokens.len()), [0, 5]);

@@ -1,10 +1,11 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
+
 use super::fake::{Fake, mask_after, solo};
 use super::{ROOMY, Reply, request};
 use crate::{Engine, EngineSettings, Event, Finish, Generation, Request};
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
 
 /// Calls a hook before it collects each step.
 struct Hooked<F>(Fake, F);
@@ -85,7 +86,7 @@ fn a_failure_to_start_comes_back_to_the_caller() {
 }
 
 #[tokio::test]
-async fn the_context_is_cut_to_what_the_pages_hold() {
+async fn the_context_is_limited_to_what_the_pages_hold() {
     let engine = start(Capacity { pages: 5, draft_tokens: 1, ..ROOMY }).unwrap();
     assert_eq!(engine.capacity().context_tokens, 18);
     assert_eq!(reply_to(engine.submit(request(0, 10, usize::MAX))).await.tokens.len(), 8);
@@ -104,7 +105,8 @@ async fn a_request_that_would_harm_the_device_fails_alone() {
 #[tokio::test]
 async fn dropping_a_generation_frees_its_place() {
     let (engine, hold) = start_held(EngineSettings::default());
-    let (running, queued) = (started(&engine, request(0, 3, 400)).await, engine.submit(request(1, 7, 400)));
+    let running = started(&engine, request(0, 3, 400)).await;
+    let queued = engine.submit(request(1, 7, 400));
     let load = || [engine.stats().running, engine.stats().waiting, engine.stats().waiting_tokens];
     assert_eq!(load(), [1, 1, 7]);
     drop((running, queued, hold));
@@ -117,7 +119,8 @@ async fn a_device_error_or_a_panic_fails_every_request() {
     let faults: [fn() -> _; 2] = [|| Err(DeviceError("card 3 fell off".into())), || panic!("card 3 fell off")];
     for fault in faults {
         let engine = start_hooked(EngineSettings::default(), fault);
-        let (running, queued) = (engine.submit(request(0, 3, 9)), engine.submit(request(1, 3, 9)));
+        let running = engine.submit(request(0, 3, 9));
+        let queued = engine.submit(request(1, 3, 9));
         assert!(engine.died().await.0.contains("card 3") && engine.failure().is_some());
         for generation in [running, queued, engine.submit(request(2, 3, 9))] {
             assert!(failure_of(generation).await.contains("card 3"));
@@ -136,7 +139,8 @@ async fn a_device_that_never_answers_is_caught() {
 #[tokio::test]
 async fn a_drain_finishes_running_requests_and_refuses_the_rest() {
     let (engine, hold) = start_held(EngineSettings::default());
-    let (running, queued) = (started(&engine, request(0, 3, 9)).await, engine.submit(request(1, 3, 9)));
+    let running = started(&engine, request(0, 3, 9)).await;
+    let queued = engine.submit(request(1, 3, 9));
     let clients = async {
         assert_eq!(reply_to(queued).await.finish, Some(Finish::ShuttingDown));
         assert_eq!(reply_to(engine.submit(request(2, 3, 9))).await.finish, Some(Finish::ShuttingDown));

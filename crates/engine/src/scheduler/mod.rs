@@ -1,19 +1,26 @@
-//! Decides what each step runs. Policy only: no device, no threads and no clock.
+//! Continuous batching: decides what each step runs. Policy only: no device, no threads and no clock.
 //!
-//! A step spends one token budget on sequences whose KV is missing: decodes first, then prefills in the order of
-//! their tickets. Step n+1 is planned before step n is committed.
+//! A step spends one token budget on sequences whose KV is missing: decodes first, then prefills by priority and
+//! arrival. A prompt that does not fit what is left goes on in later steps (chunked prefill). Step n+1 is planned
+//! before step n is committed.
+//!
+//! A `sequence` waits in the queue until it is admitted to a slot, and is then `running` until it ends or is preempted.
+
+pub(crate) mod guard;
+mod running;
+mod sequence;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use crate::guard::NotFiniteGuard;
-use crate::pages::PagePool;
+use octavo_protocol::{Capacity, DeviceError, Row, RowOutput, Step, TokenMask};
+
+use self::guard::NotFiniteGuard;
+use self::running::{Exit, RowInFlight, RunningSequence};
+pub(crate) use self::sequence::Sequence;
+use crate::kv::PagePool;
 use crate::request::{Event, Finish};
-use crate::running::{Exit, Promise, Running};
-use crate::sequence::Sequence;
 use crate::stats::Stats;
-use octavo_protocol::TokenMask;
-use octavo_protocol::{Capacity, DeviceError, Row, RowOutput, Step};
 
 /// A request waits for another's prefill if that will spare it this many pages.
 const PAGES_WORTH_WAITING_FOR: usize = 4;
@@ -29,20 +36,21 @@ pub(crate) struct SequenceKey {
 }
 
 /// A step in the making.
-struct Plan {
+struct StepBuilder {
     step: Step,
-    promises: Vec<(SequenceKey, Promise)>,
+    pending_rows: Vec<(SequenceKey, RowInFlight)>,
     budget: usize,
 }
 
-impl Plan {
-    fn push(&mut self, key: SequenceKey, (row, promise): (Row, Promise), tokens: usize) {
+impl StepBuilder {
+    fn push(&mut self, key: SequenceKey, (row, pending): (Row, RowInFlight), tokens: usize) {
         self.step.rows.push(row);
-        self.promises.push((key, promise));
+        self.pending_rows.push((key, pending));
         self.budget -= tokens;
     }
 
-    fn prefill(&mut self, key: SequenceKey, running: &mut Running) {
+    /// Chunked prefill: takes as many of the sequence's missing tokens as the budget still allows.
+    fn prefill_chunk(&mut self, key: SequenceKey, running: &mut RunningSequence) {
         let tokens = running.prefill_ready().min(self.budget);
         if tokens > 0 && self.step.rows.iter().all(|row| row.slot != running.slot) {
             self.push(key, running.plan_prefill(tokens), tokens);
@@ -55,9 +63,9 @@ pub(crate) struct Scheduler {
     pool: PagePool,
     free_slots: Vec<usize>,
     waiting: BTreeMap<SequenceKey, Sequence>,
-    running: BTreeMap<SequenceKey, Running>,
+    running: BTreeMap<SequenceKey, RunningSequence>,
     /// The rows of each step in flight, oldest first.
-    in_flight: VecDeque<Vec<(SequenceKey, Promise)>>,
+    in_flight: VecDeque<Vec<(SequenceKey, RowInFlight)>>,
     /// Admission leaves room for every sequence to grow by this many tokens. It doubles with each preemption and
     /// shrinks as requests finish, so overload lengthens the queue and does not recompute the same work for ever.
     headroom: usize,
@@ -100,7 +108,7 @@ impl Scheduler {
         }
     }
 
-    /// Ends a request wherever it is. With no `finish`, its client has gone.
+    /// Ends a request, queued or running. `finish` is none when its client has gone.
     pub(crate) fn end(&mut self, key: SequenceKey, finish: Option<Finish>) {
         let tell = |sequence: &Sequence| finish.into_iter().for_each(|finish| sequence.send(Event::Finished(finish)));
         if let Some(sequence) = self.dequeue(key) {
@@ -113,8 +121,8 @@ impl Scheduler {
     }
 
     pub(crate) fn end_all(&mut self, finish: &Finish) {
-        let tickets: Vec<_> = self.waiting.keys().chain(self.running.keys()).copied().collect();
-        tickets.into_iter().for_each(|key| self.end(key, Some(finish.clone())));
+        let keys: Vec<_> = self.waiting.keys().chain(self.running.keys()).copied().collect();
+        keys.into_iter().for_each(|key| self.end(key, Some(finish.clone())));
     }
 
     pub(crate) fn refuse_unstarted(&mut self) {
@@ -146,36 +154,37 @@ impl Scheduler {
 
     /// The next step, if anything can run.
     pub(crate) fn plan(&mut self) -> Option<Step> {
-        let mut plan = Plan { step: Step::default(), promises: Vec::new(), budget: self.capacity.step_tokens };
+        let mut builder =
+            StepBuilder { step: Step::default(), pending_rows: Vec::new(), budget: self.capacity.step_tokens };
         self.preempt_for_pages();
-        self.plan_decodes(&mut plan);
+        self.plan_decodes(&mut builder);
         // A prefill that needs several more steps lends up to half of each to much shorter ones.
-        let first_prefill = self.running.values().map(Running::prefill_ready).find(|&tokens| tokens > 0);
-        if let Some(long) = first_prefill.filter(|&tokens| tokens > plan.budget) {
-            let kept = plan.budget.div_ceil(2);
-            plan.budget -= kept;
-            self.plan_prefills(&mut plan, long / 2);
-            plan.budget += kept;
+        let first_prefill = self.running.values().map(RunningSequence::prefill_ready).find(|&tokens| tokens > 0);
+        if let Some(long) = first_prefill.filter(|&tokens| tokens > builder.budget) {
+            let kept = builder.budget.div_ceil(2);
+            builder.budget -= kept;
+            self.plan_prefills(&mut builder, long / 2);
+            builder.budget += kept;
         }
-        self.plan_prefills(&mut plan, usize::MAX);
-        if plan.promises.is_empty() {
+        self.plan_prefills(&mut builder, usize::MAX);
+        if builder.pending_rows.is_empty() {
             return None;
         }
-        self.stats.count_step(self.capacity.step_tokens - plan.budget);
-        self.in_flight.push_back(plan.promises);
-        Some(plan.step)
+        self.stats.count_step(self.capacity.step_tokens - builder.budget);
+        self.in_flight.push_back(builder.pending_rows);
+        Some(builder.step)
     }
 
     /// Applies the outputs of the oldest step in flight.
     pub(crate) fn commit(&mut self, outputs: Vec<RowOutput>) -> Result<(), DeviceError> {
-        let promises = self.in_flight.pop_front().expect("a step is in flight");
-        if outputs.len() != promises.len() {
-            let (got, asked) = (outputs.len(), promises.len());
-            return Err(DeviceError(format!("the device returned {got} rows for a step of {asked}")));
+        let pending_rows = self.in_flight.pop_front().expect("a step is in flight");
+        if outputs.len() != pending_rows.len() {
+            let message = format!("the device returned {} rows for a step of {}", outputs.len(), pending_rows.len());
+            return Err(DeviceError(message));
         }
         self.masks_asked.clear();
-        for ((key, promise), output) in promises.into_iter().zip(outputs) {
-            match self.commit_row(key, promise, output)? {
+        for ((key, pending), output) in pending_rows.into_iter().zip(outputs) {
+            match self.commit_row(key, pending, output)? {
                 Some(finish) => self.end(key, Some(finish)),
                 None => self.release_if_left(key),
             }
@@ -186,28 +195,28 @@ impl Scheduler {
     fn commit_row(
         &mut self,
         key: SequenceKey,
-        promise: Promise,
-        out: RowOutput,
+        pending: RowInFlight,
+        output: RowOutput,
     ) -> Result<Option<Finish>, DeviceError> {
         let running = self.running.get_mut(&key).expect("a sequence runs until its rows have committed");
-        running.land(&promise);
+        running.note_row_returned(&pending);
         if running.exit == Some(Exit::Ended) {
             return Ok(None);
         }
-        promise.check(&out, self.capacity.vocabulary)?;
-        if out.not_finite {
+        pending.check(&output, self.capacity.vocabulary)?;
+        if output.not_finite {
             self.stats.not_finite += 1;
-            running.pages.iter().for_each(|&page| self.pool.forget(page));
+            running.block_table.iter().for_each(|&page| self.pool.forget(page));
             return Ok(Some(Finish::Failed(self.guard.note_failure(&running.sequence)?.into())));
         }
-        let sampled = out.sampled.len();
+        let sampled = output.sampled.len();
         if sampled > 0 {
             self.guard.note_good_token();
         }
-        if promise.most_tokens > 1 {
+        if pending.max_sampled > 1 {
             self.stats.count_draft(sampled - 1);
         }
-        let finish = running.accept(promise, out, self.capacity.page_tokens, &mut self.pool);
+        let finish = running.accept(pending, output, self.capacity.page_tokens, &mut self.pool);
         if finish.is_none() && sampled > 0 && running.sequence.constrained {
             self.masks_asked.push(key);
         }
@@ -218,7 +227,7 @@ impl Scheduler {
     fn preempt_for_pages(&mut self) {
         // Pages that are already on their way back may be enough.
         while self.running.values().all(|running| running.exit.is_none()) {
-            let short: usize = self.running.values().rev().skip(1).map(|it| it.pages_short(&self.capacity)).sum();
+            let short: usize = self.running.values().rev().skip(1).map(|it| it.pages_lacking(&self.capacity)).sum();
             let Some((&key, last)) = self.running.iter_mut().next_back() else { return };
             if short <= self.pool.available() {
                 return;
@@ -230,24 +239,25 @@ impl Scheduler {
         }
     }
 
-    fn plan_decodes(&mut self, plan: &mut Plan) {
+    fn plan_decodes(&mut self, builder: &mut StepBuilder) {
         let tokens = 1 + self.capacity.draft_tokens;
         for (&key, running) in &mut self.running {
-            if plan.budget >= tokens
+            if builder.budget >= tokens
                 && let Some(row) = running.plan_decode(&self.capacity, &mut self.pool)
             {
-                plan.push(key, row, tokens);
+                builder.push(key, row, tokens);
             }
         }
     }
 
     /// Continues, then starts, the prefills that have at most `longest` tokens to go.
-    fn plan_prefills(&mut self, plan: &mut Plan, longest: usize) {
+    fn plan_prefills(&mut self, builder: &mut StepBuilder, longest: usize) {
         for (&key, running) in self.running.iter_mut().filter(|(_, it)| it.prefill_ready() <= longest) {
-            plan.prefill(key, running);
+            builder.prefill_chunk(key, running);
         }
-        let (mut after, mut passed_over) = (Unbounded, 0);
-        while plan.budget > 0 && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
+        let mut after = Unbounded;
+        let mut passed_over = 0;
+        while builder.budget > 0 && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
             let Some((&key, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
             after = Excluded(key);
             let cached = self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens));
@@ -255,15 +265,17 @@ impl Scheduler {
             if missing > longest || sequence.awaits_mask() || self.prefix_is_coming(sequence, cached.len()) {
                 passed_over += 1;
             } else if self.has_room(sequence, &cached) {
-                self.admit(key, cached, plan);
+                self.admit(key, cached, builder);
             } else {
                 return;
             }
         }
     }
 
+    /// Whether a running prefill is about to cache enough of this sequence's prefix to be worth waiting for.
     fn prefix_is_coming(&self, sequence: &Sequence, cached_pages: usize) -> bool {
-        let (index, page_tokens) = (cached_pages + PAGES_WORTH_WAITING_FOR - 1, self.capacity.page_tokens);
+        let index = cached_pages + PAGES_WORTH_WAITING_FOR - 1;
+        let page_tokens = self.capacity.page_tokens;
         index < sequence.reusable_hashes(page_tokens).len()
             && self.running.values().any(|running| running.will_offer(sequence, index, page_tokens))
     }
@@ -275,12 +287,12 @@ impl Scheduler {
             self.capacity.pages_for(tokens).saturating_sub(held)
         };
         let staying = self.running.values().filter(|running| running.exit != Some(Exit::Ended));
-        let reserved: usize = staying.map(|running| growth(&running.sequence, running.pages.len())).sum();
+        let reserved: usize = staying.map(|running| growth(&running.sequence, running.block_table.len())).sum();
         reserved + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
     }
 
-    fn admit(&mut self, key: SequenceKey, cached: Vec<u32>, plan: &mut Plan) {
-        let mut sequence = self.dequeue(key).expect("the ticket came from the queue");
+    fn admit(&mut self, key: SequenceKey, cached: Vec<u32>, builder: &mut StepBuilder) {
+        let mut sequence = self.dequeue(key).expect("the key came from the queue");
         let slot = self.free_slots.pop().expect("a slot is free");
         if !std::mem::replace(&mut sequence.started, true) {
             let cached_tokens = cached.len() * self.capacity.page_tokens;
@@ -290,18 +302,19 @@ impl Scheduler {
         }
         let pages = self.capacity.pages_for(sequence.tokens.len());
         self.pool.share(&cached);
-        let mut running = Running::new(sequence, slot, cached, self.capacity.page_tokens);
-        assert!(self.pool.grow(&mut running.pages, pages), "there is room for an admitted sequence");
-        plan.step.admitted.push(running.admission());
-        plan.prefill(key, &mut running);
+        let mut running = RunningSequence::new(sequence, slot, cached, self.capacity.page_tokens);
+        assert!(self.pool.grow(&mut running.block_table, pages), "there is room for an admitted sequence");
+        builder.step.admitted.push(running.admission());
+        builder.prefill_chunk(key, &mut running);
         self.running.insert(key, running);
     }
 
-    /// The only way in which a slot and pages come back.
+    /// Frees the slot and pages of a sequence that has left and has no row in flight. Nothing else frees them.
     fn release_if_left(&mut self, key: SequenceKey) {
-        let left = |_: &SequenceKey, running: &mut Running| running.exit.is_some() && running.rows_in_flight == 0;
+        let left =
+            |_: &SequenceKey, running: &mut RunningSequence| running.exit.is_some() && running.rows_in_flight == 0;
         let Some((_, running)) = self.running.extract_if(key..=key, left).next() else { return };
-        self.pool.release(&running.pages);
+        self.pool.release(&running.block_table);
         self.free_slots.push(running.slot);
         if running.exit == Some(Exit::Preempted) {
             self.enqueue(key, running.sequence);
@@ -322,7 +335,7 @@ impl Scheduler {
     /// Panics if a page, a slot or a queued token is lost or counted twice.
     #[cfg(test)]
     pub(crate) fn audit(&self) {
-        self.pool.audit(self.running.values().map(|running| running.pages.as_slice()));
+        self.pool.audit(self.running.values().map(|running| running.block_table.as_slice()));
         let mut slots: Vec<_> = self.running.values().map(|it| it.slot).chain(self.free_slots.clone()).collect();
         slots.sort_unstable();
         assert!(slots.into_iter().eq(0..self.capacity.max_num_seqs));

@@ -1,30 +1,32 @@
-//! A sequence that holds a slot and pages: which row it needs next, and what a finished row means for it.
+//! A sequence that holds a slot and a block table: which row it needs next, and what a finished row means for it.
 
-use crate::pages::PagePool;
-use crate::request::Finish;
-use crate::sequence::Sequence;
 use octavo_protocol::{Admission, Capacity, DeviceError, Row, RowOutput, Work};
 
-/// Why a sequence gets no more rows. It keeps its slot and pages until those in flight have committed.
+use super::sequence::Sequence;
+use crate::kv::PagePool;
+use crate::request::Finish;
+
+/// Why a sequence gets no more rows. It keeps its slot and pages until its rows in flight have committed.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Exit {
     Preempted,
     Ended,
 }
 
-/// What is remembered of a row while it is in flight.
-pub(crate) struct Promise {
+/// What the scheduler expects of a row that it has given to the device.
+pub(crate) struct RowInFlight {
     /// The positions of a prefill row.
     chunk: Option<std::ops::Range<usize>>,
     /// The most tokens that the row can sample.
-    pub(crate) most_tokens: usize,
+    pub(crate) max_sampled: usize,
+    /// How many prompt tokens the row scores.
     scores: usize,
 }
 
-impl Promise {
+impl RowInFlight {
     /// Holds the device to its contract, so that a faulty one is stopped before its output reaches a client.
     pub(crate) fn check(&self, output: &RowOutput, vocabulary: usize) -> Result<(), DeviceError> {
-        let kept = (self.most_tokens.min(1)..=self.most_tokens).contains(&output.sampled.len())
+        let kept = (self.max_sampled.min(1)..=self.max_sampled).contains(&output.sampled.len())
             && output.sampled.iter().all(|token| (token.id as usize) < vocabulary)
             && output.scores.len() == self.scores;
         if kept || output.not_finite {
@@ -35,31 +37,32 @@ impl Promise {
             output.scores.len(),
             output.sampled.iter().map(|token| token.id).collect::<Vec<_>>(),
             self.scores,
-            self.most_tokens,
+            self.max_sampled,
         )))
     }
 }
 
-pub(crate) struct Running {
+pub(crate) struct RunningSequence {
     pub(crate) sequence: Sequence,
     pub(crate) slot: usize,
-    pub(crate) pages: Vec<u32>,
+    /// The KV cache pages of its tokens, in order.
+    pub(crate) block_table: Vec<u32>,
     pub(crate) exit: Option<Exit>,
     pub(crate) rows_in_flight: usize,
-    /// How many of `pages` the device knows.
+    /// How much of the block table the device knows.
     pages_sent: usize,
-    /// How many of `pages` came from the prefix cache or have been offered to it.
+    /// How much of the block table came from the prefix cache or have been offered to it.
     pages_offered: usize,
     /// The tokens known on admission, which are prefilled.
     prefill_len: usize,
-    /// How many of those are cached or have a row.
+    /// How many of the tokens to prefill are cached or have a row.
     prefill_planned: usize,
     /// The fewest and the most tokens that the rows in flight will add.
-    least_coming: usize,
-    most_coming: usize,
+    min_tokens_coming: usize,
+    max_tokens_coming: usize,
 }
 
-impl Running {
+impl RunningSequence {
     /// Starts from the `cached` pages, which the caller has shared.
     pub(crate) fn new(sequence: Sequence, slot: usize, cached: Vec<u32>, page_tokens: usize) -> Self {
         Self {
@@ -70,9 +73,9 @@ impl Running {
             pages_offered: cached.len(),
             prefill_len: sequence.tokens.len(),
             prefill_planned: cached.len() * page_tokens,
-            least_coming: 0,
-            most_coming: 0,
-            pages: cached,
+            min_tokens_coming: 0,
+            max_tokens_coming: 0,
+            block_table: cached,
             sequence,
         }
     }
@@ -105,69 +108,70 @@ impl Running {
         let ready = self.exit.is_none()
             && self.prefill_planned == self.prefill_len
             && !self.sequence.awaits_mask()
-            && known + self.least_coming < self.sequence.max_len
-            && known + self.most_coming < capacity.context_tokens;
-        ready.then(|| known + self.most_coming - 1)
+            && known + self.min_tokens_coming < self.sequence.max_len
+            && known + self.max_tokens_coming < capacity.context_tokens;
+        ready.then(|| known + self.max_tokens_coming - 1)
     }
 
-    /// The pages that its next decode row lacks.
-    pub(crate) fn pages_short(&self, capacity: &Capacity) -> usize {
+    /// How many more pages the next decode row needs.
+    pub(crate) fn pages_lacking(&self, capacity: &Capacity) -> usize {
         let wanted = self.decode_position(capacity).map_or(0, |position| capacity.pages_for(position + 1));
-        wanted.saturating_sub(self.pages.len())
+        wanted.saturating_sub(self.block_table.len())
     }
 
-    pub(crate) fn plan_decode(&mut self, capacity: &Capacity, pool: &mut PagePool) -> Option<(Row, Promise)> {
+    pub(crate) fn plan_decode(&mut self, capacity: &Capacity, pool: &mut PagePool) -> Option<(Row, RowInFlight)> {
         let max_position = self.decode_position(capacity)?;
-        if !pool.grow(&mut self.pages, capacity.pages_for(max_position + 1)) {
+        if !pool.grow(&mut self.block_table, capacity.pages_for(max_position + 1)) {
             return None;
         }
-        let most_tokens = if self.sequence.constrained { 1 } else { 1 + capacity.draft_tokens };
-        Some(self.launch(Work::Decode { max_position }, Promise { chunk: None, most_tokens, scores: 0 }))
+        let max_sampled = if self.sequence.constrained { 1 } else { 1 + capacity.draft_tokens };
+        Some(self.issue_row(Work::Decode { max_position }, RowInFlight { chunk: None, max_sampled, scores: 0 }))
     }
 
-    pub(crate) fn plan_prefill(&mut self, tokens: usize) -> (Row, Promise) {
+    pub(crate) fn plan_prefill(&mut self, tokens: usize) -> (Row, RowInFlight) {
         let chunk = self.prefill_planned..self.prefill_planned + tokens;
         self.prefill_planned = chunk.end;
-        let (next, score) = (self.sequence.tokens.get(chunk.end).copied(), self.sequence.scoring());
+        let next = self.sequence.tokens.get(chunk.end).copied();
+        let score = self.sequence.scoring();
         let work =
             Work::Prefill { start: chunk.start, tokens: self.sequence.tokens[chunk.clone()].into(), next, score };
-        let most_tokens = usize::from(next.is_none());
-        let scores = score.map_or(0, |_| tokens - most_tokens);
-        self.launch(work, Promise { chunk: Some(chunk), most_tokens, scores })
+        let max_sampled = usize::from(next.is_none());
+        let scores = score.map_or(0, |_| tokens - max_sampled);
+        self.issue_row(work, RowInFlight { chunk: Some(chunk), max_sampled, scores })
     }
 
-    fn launch(&mut self, work: Work, promise: Promise) -> (Row, Promise) {
+    fn issue_row(&mut self, work: Work, pending: RowInFlight) -> (Row, RowInFlight) {
         self.rows_in_flight += 1;
-        self.least_coming += promise.most_tokens.min(1);
-        self.most_coming += promise.most_tokens;
-        let new_pages = self.pages[self.pages_sent..].to_vec();
-        self.pages_sent = self.pages.len();
-        let mask = self.sequence.mask.take_if(|_| promise.most_tokens > 0);
-        (Row { slot: self.slot, new_pages, work, mask }, promise)
+        self.min_tokens_coming += pending.max_sampled.min(1);
+        self.max_tokens_coming += pending.max_sampled;
+        let new_pages = self.block_table[self.pages_sent..].to_vec();
+        self.pages_sent = self.block_table.len();
+        let mask = self.sequence.mask.take_if(|_| pending.max_sampled > 0);
+        (Row { slot: self.slot, new_pages, work, mask }, pending)
     }
 
     /// Notes that the oldest row in flight is back, whatever becomes of its output.
-    pub(crate) fn land(&mut self, promise: &Promise) {
+    pub(crate) fn note_row_returned(&mut self, pending: &RowInFlight) {
         self.rows_in_flight -= 1;
-        self.least_coming -= promise.most_tokens.min(1);
-        self.most_coming -= promise.most_tokens;
+        self.min_tokens_coming -= pending.max_sampled.min(1);
+        self.max_tokens_coming -= pending.max_sampled;
     }
 
     /// Reports a row's output to the client, and offers the pages that the row completed to the prefix cache.
     pub(crate) fn accept(
         &mut self,
-        promise: Promise,
+        pending: RowInFlight,
         output: RowOutput,
         page_tokens: usize,
         pool: &mut PagePool,
     ) -> Option<Finish> {
-        if let Some(chunk) = &promise.chunk {
+        if let Some(chunk) = &pending.chunk {
             self.sequence.accept_scores(chunk.start, output.scores);
         }
         let finish = self.sequence.accept_tokens(output.sampled);
-        let computed = promise.chunk.map_or(self.sequence.tokens.len() - 1, |chunk| chunk.end);
+        let computed = pending.chunk.map_or(self.sequence.tokens.len() - 1, |chunk| chunk.end);
         for &hash in self.sequence.hashes().iter().take(computed / page_tokens).skip(self.pages_offered) {
-            pool.offer(self.pages[self.pages_offered], hash);
+            pool.offer(self.block_table[self.pages_offered], hash);
             self.pages_offered += 1;
         }
         finish

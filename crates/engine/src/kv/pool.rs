@@ -1,56 +1,16 @@
-//! The pool of KV pages, which is also the prefix cache.
+//! The pool of KV cache pages. It is also the prefix cache, which evicts the least recently used page.
 //!
 //! A page is *held* by sequences, *idle* (unheld, but worth keeping for the prefix that it stores) or *blank*.
 
 use std::collections::{BTreeMap, HashMap};
 
-use sha2::{Digest, Sha256};
-
-use octavo_protocol::Capacity;
-use octavo_protocol::TokenId;
-
-/// Names all that a page's KV depends on. SHA-256, so that no prompt can be crafted to get another's pages.
-pub(crate) type PageHash = [u8; 32];
-
-/// The hashes of one sequence's full pages. Each covers the one before, and the first covers the salt.
-pub(crate) struct HashChain {
-    root: PageHash,
-    hashes: Vec<PageHash>,
-    page_tokens: usize,
-    /// The draft layer's KV at a position depends on the next token, so with drafts a hash covers that one too.
-    lookahead: usize,
-}
-
-impl HashChain {
-    pub(crate) fn new(salt: Option<&str>, capacity: &Capacity) -> Self {
-        Self {
-            root: salt.map_or([0; 32], |salt| Sha256::new_with_prefix("salt").chain_update(salt).finalize().into()),
-            hashes: Vec::new(),
-            page_tokens: capacity.page_tokens,
-            lookahead: capacity.draft_tokens.min(1),
-        }
-    }
-
-    /// Hashes the pages of `tokens` that have filled since the last call.
-    pub(crate) fn catch_up(&mut self, tokens: &[TokenId]) {
-        let covered = self.page_tokens + self.lookahead;
-        while let Some(page) = tokens[self.hashes.len() * self.page_tokens..].get(..covered) {
-            let mut hasher = Sha256::new_with_prefix("page").chain_update(self.hashes.last().unwrap_or(&self.root));
-            page.iter().for_each(|token| hasher.update(token.to_le_bytes()));
-            self.hashes.push(hasher.finalize().into());
-        }
-    }
-
-    pub(crate) fn hashes(&self) -> &[PageHash] {
-        &self.hashes
-    }
-}
+use super::PageHash;
 
 #[derive(Clone, Default)]
 struct Page {
     holders: usize,
     hash: Option<PageHash>,
-    /// Its key in [`PagePool::idle`], while it is there.
+    /// The key of an idle page in [`PagePool::idle`].
     idle_since: u64,
 }
 
@@ -99,9 +59,9 @@ impl PagePool {
         }
     }
 
-    /// Lengthens a page table to `pages`, or leaves it alone and returns false.
-    pub(crate) fn grow(&mut self, table: &mut Vec<u32>, pages: usize) -> bool {
-        let wanted = pages.saturating_sub(table.len());
+    /// Lengthens a block table to `pages`, or leaves it alone and returns false.
+    pub(crate) fn grow(&mut self, block_table: &mut Vec<u32>, pages: usize) -> bool {
+        let wanted = pages.saturating_sub(block_table.len());
         if wanted > self.available() {
             return false;
         }
@@ -112,7 +72,7 @@ impl PagePool {
         }
         for id in self.blank.drain(self.blank.len() - wanted..).rev() {
             self.pages[id as usize].holders = 1;
-            table.push(id);
+            block_table.push(id);
         }
         true
     }
@@ -124,9 +84,9 @@ impl PagePool {
         }
     }
 
-    /// Last page first, so that a prefix is evicted from its end.
-    pub(crate) fn release(&mut self, table: &[u32]) {
-        for &id in table.iter().rev() {
+    /// Gives up a sequence's pages, last first, so that a prefix is evicted from its end.
+    pub(crate) fn release(&mut self, block_table: &[u32]) {
+        for &id in block_table.iter().rev() {
             let page = &mut self.pages[id as usize];
             page.holders -= 1;
             match (page.holders, page.hash) {
@@ -156,11 +116,11 @@ impl PagePool {
         (0..self.pages.len() as u32).for_each(|id| self.forget(id));
     }
 
-    /// Panics unless the books agree with the page tables of all running sequences.
+    /// Panics unless the books agree with the block tables of all running sequences.
     #[cfg(test)]
-    pub(crate) fn audit<'a>(&self, tables: impl Iterator<Item = &'a [u32]>) {
+    pub(crate) fn audit<'a>(&self, block_tables: impl Iterator<Item = &'a [u32]>) {
         let mut holders = vec![0; self.pages.len()];
-        tables.flatten().for_each(|&id| holders[id as usize] += 1);
+        block_tables.flatten().for_each(|&id| holders[id as usize] += 1);
         for (id, page) in (0..).zip(&self.pages) {
             assert_eq!(page.holders, holders[id as usize], "holders of page {id}");
             assert_eq!(self.blank.contains(&id), page.holders == 0 && page.hash.is_none(), "page {id} is blank");

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
+use octavo_protocol::{Capacity, Logprobs, Sampling, Token, TokenId, TokenMask};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::pages::{HashChain, PageHash};
+use crate::kv::{HashChain, PageHash};
 use crate::request::{Event, Finish, Request};
-use octavo_protocol::Capacity;
-use octavo_protocol::{Logprobs, Sampling, Token, TokenId, TokenMask};
 
 pub(crate) struct Sequence {
     /// The prompt, then the output so far.
@@ -23,7 +22,7 @@ pub(crate) struct Sequence {
     pub(crate) started: bool,
     stop_tokens: Vec<TokenId>,
     prompt_logprobs: Option<usize>,
-    /// Prompt scores already reported.
+    /// How many prompt tokens' scores have been reported.
     scored: usize,
     /// None without a prefix cache.
     chain: Option<HashChain>,
@@ -32,8 +31,13 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     /// Hashes the prompt, so it is called on the client's thread and not the engine's.
-    pub(crate) fn new(request: Request, events: UnboundedSender<Event>, capacity: &Capacity, cached: bool) -> Self {
-        let mut chain = cached.then(|| HashChain::new(request.cache_salt.as_deref(), capacity));
+    pub(crate) fn new(
+        request: Request,
+        events: UnboundedSender<Event>,
+        capacity: &Capacity,
+        prefix_caching: bool,
+    ) -> Self {
+        let mut chain = prefix_caching.then(|| HashChain::new(request.cache_salt.as_deref(), capacity));
         if let Some(chain) = &mut chain {
             chain.catch_up(&request.prompt);
         }

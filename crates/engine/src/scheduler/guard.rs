@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
-use crate::sequence::Sequence;
-use octavo_protocol::DeviceError;
-use octavo_protocol::Sampling;
+use octavo_protocol::{DeviceError, Sampling};
+
+use super::sequence::Sequence;
 
 /// This many different prompts failing, with no good token between them, condemn the device.
 pub(crate) const MAX_NOT_FINITE_PROMPTS: usize = 8;

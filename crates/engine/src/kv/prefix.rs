@@ -1,0 +1,41 @@
+//! The keys of the prefix cache: a page is named by a hash of the tokens up to its end.
+
+use octavo_protocol::{Capacity, TokenId};
+use sha2::{Digest, Sha256};
+
+/// Names all that a page's KV depends on. SHA-256, so that no prompt can be crafted to get another's pages.
+pub(crate) type PageHash = [u8; 32];
+
+/// The hashes of one sequence's full pages. Each covers the one before, and the first covers the salt.
+pub(crate) struct HashChain {
+    root: PageHash,
+    hashes: Vec<PageHash>,
+    page_tokens: usize,
+    /// The draft layer's KV at a position depends on the next token, so with drafts a hash covers that one too.
+    lookahead: usize,
+}
+
+impl HashChain {
+    pub(crate) fn new(salt: Option<&str>, capacity: &Capacity) -> Self {
+        Self {
+            root: salt.map_or([0; 32], |salt| Sha256::new_with_prefix("salt").chain_update(salt).finalize().into()),
+            hashes: Vec::new(),
+            page_tokens: capacity.page_tokens,
+            lookahead: capacity.draft_tokens.min(1),
+        }
+    }
+
+    /// Hashes the pages of `tokens` that have filled since the last call.
+    pub(crate) fn catch_up(&mut self, tokens: &[TokenId]) {
+        let covered = self.page_tokens + self.lookahead;
+        while let Some(page) = tokens[self.hashes.len() * self.page_tokens..].get(..covered) {
+            let mut hasher = Sha256::new_with_prefix("page").chain_update(self.hashes.last().unwrap_or(&self.root));
+            page.iter().for_each(|token| hasher.update(token.to_le_bytes()));
+            self.hashes.push(hasher.finalize().into());
+        }
+    }
+
+    pub(crate) fn hashes(&self) -> &[PageHash] {
+        &self.hashes
+    }
+}
