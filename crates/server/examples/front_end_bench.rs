@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 
 type Result<T, E = Box<dyn Error + Send + Sync>> = std::result::Result<T, E>;
 
-/// Writes the same words over and over, at once.
+/// An executor that writes the same words over and over, and takes no time.
 struct Parrot {
     capacity: Capacity,
     words: Vec<TokenId>,
@@ -50,14 +50,17 @@ impl Executor for Parrot {
     }
 }
 
-/// Gives the number of chunks.
+/// Streams one reply, and gives its number of chunks.
 async fn stream(address: SocketAddr, path: &str, body: Value) -> Result<usize> {
-    let (mut socket, body) = (TcpStream::connect(address).await?, body.to_string());
+    let mut socket = TcpStream::connect(address).await?;
+    let body = body.to_string();
     let headers = format!("Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
     socket
         .write_all(format!("POST {path} HTTP/1.1\r\n{headers}\r\nConnection: close\r\n\r\n{body}").as_bytes())
         .await?;
-    let (mut reply, mut line, mut chunks) = (BufReader::new(socket), Vec::new(), 0);
+    let mut reply = BufReader::new(socket);
+    let mut line = Vec::new();
+    let mut chunks = 0;
     while reply.read_until(b'\n', &mut line).await? > 0 {
         chunks += usize::from(line.starts_with(b"data: {\"id\""));
         line.clear();
@@ -76,7 +79,8 @@ fn cpu_time() -> Option<Duration> {
 #[tokio::main]
 async fn main() -> Result<()> {
     let argument = |position, default| std::env::args().nth(position).map_or(Ok(default), |text| text.parse::<usize>());
-    let (clients, tokens) = (argument(1, 256)?, argument(2, 2000)?);
+    let clients = argument(1, 256)?;
+    let tokens = argument(2, 2000)?;
 
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/deepseek-v3-mini");
     let text = TextModel::load(&folder, TextOptions::default())?;
@@ -104,7 +108,8 @@ async fn main() -> Result<()> {
     let chat = json!({"messages": [{"role": "user", "content": "Go on."}], "stream": true, "max_tokens": tokens});
     let completion = json!({"prompt": "Go on.", "stream": true, "max_tokens": tokens});
     for (path, body, role_chunks) in [("/v1/completions", completion, 0), ("/v1/chat/completions", chat, 1)] {
-        let (began, spent) = (Instant::now(), cpu_time());
+        let began = Instant::now();
+        let spent = cpu_time();
         let streams: JoinSet<_> = (0..clients).map(|_| stream(address, path, body.clone())).collect();
         for chunks in streams.join_all().await {
             assert_eq!(chunks?, role_chunks + tokens, "a stream lost tokens");

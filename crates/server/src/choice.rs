@@ -23,7 +23,7 @@ pub(crate) struct Output {
     pub tokens: Vec<Token>,
     pub reasoning_tokens: usize,
     pub deltas: Vec<Delta>,
-    /// Only the last piece has one.
+    /// Why the choice ended; set only in its last piece.
     pub end: Option<End>,
 }
 
@@ -51,7 +51,7 @@ pub(crate) enum End {
 
 /// The source of each next token's mask.
 #[derive(Clone)]
-pub(crate) enum Guide {
+pub(crate) enum MaskSource {
     Fixed(TokenMask),
     Grammar(Box<Constraint>),
 }
@@ -62,19 +62,20 @@ pub(crate) struct Choice {
     generation: Generation,
     max_tokens: usize,
     reader: ReplyReader,
-    guide: Option<Guide>,
+    mask_source: Option<MaskSource>,
     timeline: Timeline,
 }
 
 impl Choice {
-    pub(crate) fn submit(job: Arc<Job>, index: usize, guide: Option<Guide>) -> Self {
-        let (served, prompt) = (&job.served, job.prompt_of(index).to_vec());
+    pub(crate) fn submit(job: Arc<Job>, index: usize, mask_source: Option<MaskSource>) -> Self {
+        let served = &job.served;
+        let prompt = job.prompt_of(index).to_vec();
         let max_tokens = job.request.max_tokens.min(served.capacity.context_tokens - prompt.len());
         let timeline = Timeline::new(served.clone(), job.arrived, prompt.len(), max_tokens);
         let mut request = Request { prompt, max_tokens, ..job.request.clone() };
         request.sampling.seed = request.sampling.seed.wrapping_add((index % job.n) as u64);
         let reader = ReplyReader::new(served.text.tokenizer.clone(), job.reader.clone());
-        Self { generation: served.engine.submit(request), guide, job, index, max_tokens, reader, timeline }
+        Self { generation: served.engine.submit(request), mask_source, job, index, max_tokens, reader, timeline }
     }
 
     /// Ends after an error or the last output, and frees the sequence as it hands that over.
@@ -114,7 +115,7 @@ impl Choice {
                     output.tokens.push(token);
                     break;
                 }
-                // Ends are seen at their last token, so this is a request for no tokens.
+                // `read` sees every other end at its last token, so this request asked for no tokens.
                 Some(Event::Finished(Finish::Length | Finish::Stop)) => {
                     output.end = Some(End::Length);
                     break;
@@ -149,19 +150,19 @@ impl Choice {
     }
 
     async fn allow_after(&mut self, token: TokenId) -> Result<()> {
-        let (mask, guide) = match self.guide.take() {
+        let (mask, mask_source) = match self.mask_source.take() {
             None => return Ok(()),
-            Some(Guide::Fixed(mask)) => (mask.clone(), Guide::Fixed(mask)),
-            Some(Guide::Grammar(mut constraint)) => {
+            Some(MaskSource::Fixed(mask)) => (mask.clone(), MaskSource::Fixed(mask)),
+            Some(MaskSource::Grammar(mut constraint)) => {
                 let advance = move || match constraint.accept(token).and_then(|()| constraint.mask()) {
-                    Ok(mask) => Ok((mask, Guide::Grammar(constraint))),
+                    Ok(mask) => Ok((mask, MaskSource::Grammar(constraint))),
                     Err(error) => Err(ApiError::bad_request(format!("the grammar cannot go on: {error}"))),
                 };
                 compute(advance).await?
             }
         };
         self.generation.allow(mask);
-        self.guide = Some(guide);
+        self.mask_source = Some(mask_source);
         Ok(())
     }
 }

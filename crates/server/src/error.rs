@@ -89,7 +89,8 @@ impl ApiError {
     }
 
     pub(crate) fn for_openai(&self) -> ErrorReply<'_> {
-        let (message, param) = (&self.message, self.param.as_deref());
+        let message = &self.message;
+        let param = self.param.as_deref();
         ErrorReply { error: ErrorDetail { message, r#type: self.kinds().0, param, code: self.status.as_u16() } }
     }
 
@@ -134,7 +135,8 @@ fn shorten(text: impl Display) -> String {
     if text.len() <= MAX_MESSAGE_BYTES {
         return text;
     }
-    // The end of a message says what was expected.
-    let (head, tail) = (MAX_MESSAGE_BYTES / 2, text.len() - MAX_MESSAGE_BYTES / 2);
+    // The middle is dropped, since the end of a message says what was expected.
+    let head = MAX_MESSAGE_BYTES / 2;
+    let tail = text.len() - MAX_MESSAGE_BYTES / 2;
     format!("{}…{}", &text[..text.floor_char_boundary(head)], &text[text.ceil_char_boundary(tail)..])
 }

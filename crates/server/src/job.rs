@@ -8,21 +8,21 @@ use octavo_engine::Request;
 use octavo_protocol::TokenId;
 use octavo_text::{Answer, Chat, Constraint, Grammar, ReaderOptions, ReplyLayout, ToolChoice};
 
-use crate::choice::{Choice, Guide, Output};
+use crate::choice::{Choice, MaskSource, Output};
 use crate::error::{ApiError, Result};
 use crate::request::{Context, Int, SamplingFields, check_size};
 use crate::state::Served;
 
 /// What a route asks for. Names are those of the request's fields, for errors.
 #[derive(Default)]
-pub(crate) struct Order {
+pub(crate) struct JobSpec {
     pub prompts: Vec<Vec<TokenId>>,
     pub prompt_field: &'static str,
-    /// One unless given.
+    /// Samples for each prompt; one unless given.
     pub n: Option<Int>,
-    /// With none, the model's default or else the rest of the context.
+    /// The limit and its field's name. With none, the model's default applies, or else the rest of the context.
     pub max_tokens: Option<(&'static str, Int)>,
-    /// The reply is of use even with no new token.
+    /// The reply repeats the prompt, so `max_tokens` may be zero.
     pub echo: bool,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
@@ -30,7 +30,7 @@ pub(crate) struct Order {
     pub grammar: Option<(&'static str, Grammar)>,
 }
 
-impl Order {
+impl JobSpec {
     pub(crate) fn for_chat(
         context: &Context,
         field: &'static str,
@@ -56,22 +56,22 @@ pub(crate) struct Job {
     pub prompts: Vec<Vec<TokenId>>,
     pub n: usize,
     pub stream: bool,
-    /// Each choice's is a copy, with its own prompt and seed.
+    /// Each choice runs a copy of this request, with its own prompt and seed.
     pub request: Request,
     pub reader: ReaderOptions,
-    guide: Option<Guide>,
+    mask_source: Option<MaskSource>,
 }
 
 impl Job {
-    pub(crate) fn new(context: &Context, fields: SamplingFields, order: Order) -> Result<Self> {
-        let Order { mut prompts, prompt_field, .. } = order;
-        let (served, limit) = (&context.served, context.limits().choices);
-        let n = order.n.unwrap_or(Int(1)).within("n", 1..=limit)?;
+    pub(crate) fn new(context: &Context, fields: SamplingFields, spec: JobSpec) -> Result<Self> {
+        let JobSpec { mut prompts, prompt_field, .. } = spec;
+        let served = &context.served;
+        let limit = context.limits().choices;
+        let n = spec.n.unwrap_or(Int(1)).within("n", 1..=limit)?;
         check_size(prompt_field, prompts.len().saturating_mul(n), "choices in all", limit, "--max-choices")?;
 
         let context_tokens = served.capacity.context_tokens;
-        let asked =
-            order.max_tokens.map(|(field, count)| count.within(field, usize::from(!order.echo)..=context_tokens));
+        let asked = spec.max_tokens.map(|(field, count)| count.within(field, usize::from(!spec.echo)..=context_tokens));
         let asked = asked.transpose()?;
         let default = served.text.sampling_defaults.max_new_tokens.map(|count| (count as usize).max(1));
         let max_tokens = asked.or(default).unwrap_or(context_tokens);
@@ -82,21 +82,33 @@ impl Job {
         }
 
         let mut request = fields.request(context, max_tokens)?;
-        request.sampling.logprobs = order.logprobs;
-        request.prompt_logprobs = order.prompt_logprobs;
-        let guide = match order.grammar {
-            Some((field, grammar)) => Some(Guide::Grammar(Box::new(compile(served, field, grammar, &mut request)?))),
-            None => request.first_mask.clone().map(Guide::Fixed),
+        request.sampling.logprobs = spec.logprobs;
+        request.prompt_logprobs = spec.prompt_logprobs;
+        let mask_source = match spec.grammar {
+            Some((field, grammar)) => {
+                Some(MaskSource::Grammar(Box::new(compile(served, field, grammar, &mut request)?)))
+            }
+            None => request.first_mask.clone().map(MaskSource::Fixed),
         };
         let stream = fields.stream;
-        let reader = fields.reader(context, order.layout, request.sampling.min_tokens)?;
+        let reader = fields.reader(context, spec.layout, request.sampling.min_tokens)?;
 
         let id = context.id.text.clone();
         for prompt in prompts.iter().filter(|_| served.settings.log_prompts) {
             let prompt = served.text.tokenizer.decode(prompt, false).unwrap_or_default();
             tracing::info!(id, ?prompt, max_tokens, "request");
         }
-        Ok(Self { served: served.clone(), id, arrived: context.arrived, prompts, n, stream, request, reader, guide })
+        Ok(Self {
+            served: served.clone(),
+            id,
+            arrived: context.arrived,
+            prompts,
+            n,
+            stream,
+            request,
+            reader,
+            mask_source,
+        })
     }
 
     pub(crate) fn choices(&self) -> usize {
@@ -114,24 +126,25 @@ impl Job {
     /// Queues every choice or none. Dropping the stream cancels them.
     pub(crate) fn submit(self: &Arc<Self>) -> Result<BoxStream<'static, Result<Output>>> {
         // Copying a large grammar is slow, so it comes before the lock.
-        let guides = vec![self.guide.clone(); self.choices()];
+        let mask_sources = vec![self.mask_source.clone(); self.choices()];
         let _admission = self.served.admission.lock().map_err(ApiError::internal)?;
         self.served.check_queue(self.choices(), self.prompt_tokens() * self.n)?;
         self.served.metrics.n.observe(self.n as f64);
-        let start = |(index, guide)| Choice::submit(self.clone(), index, guide).outputs();
-        let mut choices: Vec<_> = guides.into_iter().enumerate().map(start).collect();
+        let start = |(index, mask_source)| Choice::submit(self.clone(), index, mask_source).outputs();
+        let mut choices: Vec<_> = mask_sources.into_iter().enumerate().map(start).collect();
         // Merging costs an allocation a token, which the usual single choice is spared.
         Ok(if choices.len() == 1 { choices.remove(0) } else { stream::select_all(choices).boxed() })
     }
 }
 
 fn check_prompt(context: &Context, field: &str, prompt: &[TokenId], max_tokens: usize) -> Result<()> {
-    let (length, limit) = (prompt.len(), context.served.capacity.context_tokens);
+    let length = prompt.len();
+    let limit = context.served.capacity.context_tokens;
     if length == 0 {
         return Err(ApiError::invalid(field, "comes to no tokens"));
     }
     if length + max_tokens.min(1) > limit {
-        // Clients look for these words.
+        // Clients recognise this error by the words "maximum context length".
         let problem = format!(
             "this model's maximum context length is {limit} tokens, and a prompt of {length} leaves no room for a \
              reply; shorten it, or raise --max-model-len"
@@ -143,7 +156,7 @@ fn check_prompt(context: &Context, field: &str, prompt: &[TokenId], max_tokens: 
 }
 
 fn compile(served: &Served, field: &str, grammar: Grammar, request: &mut Request) -> Result<Constraint> {
-    // Either could leave a step with no token to choose.
+    // Together with a grammar, either of these fields could leave a step with no token to choose.
     let rivals = [("allowed_token_ids", request.first_mask.is_some()), ("min_tokens", request.sampling.min_tokens > 0)];
     if let Some((rival, _)) = rivals.into_iter().find(|&(_, is_set)| is_set) {
         return Err(ApiError::invalid(rival, format!("cannot be combined with the grammar of {field}")));

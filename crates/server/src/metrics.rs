@@ -143,7 +143,7 @@ impl Timeline {
     pub(crate) fn new(served: Arc<Served>, arrived: Instant, prompt_tokens: usize, max_tokens: usize) -> Self {
         served.metrics.max_tokens.observe(max_tokens as f64);
         let now = Instant::now();
-        let (queued, started, first_token, last_token) = (now, now, now, now);
+        let [queued, started, first_token, last_token] = [now; 4];
         Self { served, arrived, queued, started, first_token, last_token, prompt_tokens, tokens: 0, reason: "abort" }
     }
 
@@ -160,7 +160,8 @@ impl Timeline {
     }
 
     pub(crate) fn token(&mut self) {
-        let (now, metrics) = (Instant::now(), &self.served.metrics);
+        let now = Instant::now();
+        let metrics = &self.served.metrics;
         if self.tokens == 0 {
             self.first_token = now;
             metrics.first_token.observe((now - self.arrived).as_secs_f64());
@@ -306,7 +307,8 @@ pub(crate) async fn log_status(served: Weak<Served>, interval: Duration) {
         let began = Instant::now();
         tokio::time::sleep(interval).await;
         let Some(served) = served.upgrade() else { return };
-        let (stats, metrics) = (served.engine.stats(), &served.metrics);
+        let stats = served.engine.stats();
+        let metrics = &served.metrics;
         let totals = [&metrics.prompt_tokens, &metrics.cached_tokens, &metrics.generated_tokens].map(Counter::get);
         if totals != before || stats.running + stats.waiting > 0 {
             let [prompt, cached, output] = [0, 1, 2].map(|index| (totals[index] - before[index]) as f64);

@@ -18,8 +18,8 @@ use crate::request::{Body, Call, Context};
 use crate::state::compute;
 
 /// One API's way to write a reply.
-pub(crate) trait Reply: Send + Sized + 'static {
-    /// Checks a request. Runs where it may compute.
+pub(crate) trait ReplyWriter: Send + Sized + 'static {
+    /// Checks a request. Runs on a blocking thread, so it may compute.
     fn prepare(context: &Context, body: &mut Body) -> Result<Self>;
 
     fn job(&self) -> &Arc<Job>;
@@ -74,7 +74,7 @@ impl Events {
     }
 }
 
-pub(crate) async fn respond<R: Reply>(call: Call) -> Result<Response> {
+pub(crate) async fn respond<R: ReplyWriter>(call: Call) -> Result<Response> {
     // Under overload, refuse before the cost of tokenising.
     call.context.served.check_queue(1, 1)?;
     let mut run = call.prepare(Run::<R>::start).await?;
@@ -117,10 +117,10 @@ enum Next {
     Failed(ApiError),
 }
 
-impl<R: Reply> Run<R> {
+impl<R: ReplyWriter> Run<R> {
     fn start(context: &Context, body: &mut Body) -> Result<Self> {
         let reply = R::prepare(context, body)?;
-        // Before anything is queued.
+        // Unsupported fields are refused before anything is queued.
         body.finish()?;
         let usage = Usage { prompt: reply.job().prompt_tokens(), ..Usage::default() };
         Ok(Self { outputs: reply.job().submit()?, reply, usage, is_over: false })

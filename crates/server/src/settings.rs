@@ -19,7 +19,7 @@ pub struct ServerSettings {
     pub template_variables: Map<String, Value>,
     /// `--seed`: makes the seeds of requests that bring none repeatable.
     pub seed: Option<u64>,
-    /// `max_new_tokens` in `--override-generation-config`: cuts every reply at this length.
+    /// `max_new_tokens` in `--override-generation-config`: ends every reply at this length.
     pub max_output_tokens: Option<usize>,
     /// `--sse-keep-alive-interval`: a stream that has been silent for this long gets a comment.
     pub sse_keep_alive: Option<Duration>,
@@ -71,7 +71,7 @@ pub struct Limits {
     pub logprobs: usize,
     /// `--max-num-queued-reqs`: sequences that wait to start.
     pub queued_requests: usize,
-    /// `--max-num-queued-tokens`: their prompt tokens.
+    /// `--max-num-queued-tokens`: the prompt tokens of the sequences that wait to start.
     pub queued_tokens: usize,
     /// `--header-timeout`: the time for a connection to bring the head of its next request.
     pub header_timeout: Duration,

@@ -27,7 +27,7 @@ impl App {
         Self { settings: Arc::new(settings), served: OnceLock::new(), draining: AtomicBool::new(false), metrics }
     }
 
-    /// Never waits for the engine.
+    /// Fails if the engine has died. Never waits for the engine.
     pub(crate) fn alive(&self) -> Result<(), ApiError> {
         match self.served.get().and_then(|served| served.engine.failure()) {
             Some(error) => Err(ApiError::unavailable(format!("the engine has died: {error}"))),
@@ -82,7 +82,7 @@ impl Served {
         &self.settings.model_names[0]
     }
 
-    /// Made by the first request that needs it, so that it costs start-up nothing.
+    /// The grammar compiler is made by the first request that needs it, so that it costs start-up nothing.
     pub(crate) fn grammars(&self) -> Result<&Grammars, GrammarError> {
         let grammars = self.grammars.get_or_init(|| Grammars::new(&self.text, self.capacity.vocabulary));
         grammars.as_ref().map_err(GrammarError::clone)
@@ -90,7 +90,8 @@ impl Served {
 
     /// An empty queue takes a request of any size, so that trying again can always succeed.
     pub(crate) fn check_queue(&self, requests: usize, tokens: usize) -> Result<(), ApiError> {
-        let (stats, limits) = (self.engine.stats(), &self.settings.limits);
+        let stats = self.engine.stats();
+        let limits = &self.settings.limits;
         let flag = match () {
             () if stats.waiting == 0 => return Ok(()),
             () if stats.waiting + requests > limits.queued_requests => "--max-num-queued-reqs",

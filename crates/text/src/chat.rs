@@ -113,29 +113,29 @@ impl From<minijinja::Error> for ChatError {
 
 /// Who writes the calls of earlier turns.
 #[derive(Clone, Copy, PartialEq)]
-enum History {
+enum CallWriter {
     Template,
-    /// We do, as part of each message's text.
+    /// octavo writes the calls, as part of each message's text.
     Inline,
-    /// The template does, and we put back the text that it drops before them.
+    /// The template writes the calls, and octavo puts back the text that it drops before them.
     RestoreText,
 }
 
-/// A template, with what trying it has shown.
-struct Dialect {
+/// A template, with what rendering a sample conversation has shown about it.
+struct ProbedTemplate {
     template: Template,
     special_tokens: Map<String, Value>,
     knows_developer: bool,
     lists_tools: bool,
     reads_calls: bool,
-    /// It takes a call's arguments as JSON text, where others take an object.
+    /// The template takes a call's arguments as JSON text, where others take an object.
     text_arguments: bool,
-    history: History,
+    call_writer: CallWriter,
 }
 
 pub(crate) struct Prompter {
-    default: Dialect,
-    for_tools: Option<Dialect>,
+    default: ProbedTemplate,
+    for_tools: Option<ProbedTemplate>,
     reasoning: ReasoningFormat,
     pub tool_format: Option<ToolFormat>,
 }
@@ -151,10 +151,11 @@ impl Prompter {
         let tool_format = options.tool_format.or_else(|| ToolFormat::detect(for_tools.unwrap_or(default), &has_token));
         let tool_format = tool_format.map(|format| format.for_vocabulary(&has_token));
         let thinks = default.contains(THINK) || default.contains(END_THINK);
-        let dialect = |source| Dialect::new(source, special_tokens.clone(), tool_format, options.max_template_work);
+        let probed =
+            |source| ProbedTemplate::new(source, special_tokens.clone(), tool_format, options.max_template_work);
         Ok(Self {
-            default: dialect(default)?,
-            for_tools: for_tools.map(dialect).transpose()?,
+            default: probed(default)?,
+            for_tools: for_tools.map(probed).transpose()?,
             reasoning: options.reasoning.unwrap_or(if thinks { ReasoningFormat::Tagged } else { ReasoningFormat::Off }),
             tool_format,
         })
@@ -164,8 +165,8 @@ impl Prompter {
         chat.check_tools()?;
         let may_call = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
         let tools = may_call.then(|| self.tool_format.ok_or(ChatError::NoToolFormat)).transpose()?;
-        let dialect = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default);
-        let text = dialect.render(chat, self.tool_format)?;
+        let probed = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default);
+        let text = probed.render(chat, self.tool_format)?;
         let layout = ReplyLayout { thinking: self.thinking(chat, &text), tools, one_call: chat.one_call };
         Ok(Prompt { text, layout })
     }
@@ -201,40 +202,40 @@ impl Chat {
 /// Marks the end of a message to be continued. Whether its space survives shows whether the template trims.
 const OPEN_END: &str = "OCTAVO_OPEN_END ";
 
-impl Dialect {
+impl ProbedTemplate {
     fn new(
         source: &str,
         special_tokens: Map<String, Value>,
         format: Option<ToolFormat>,
         max_work: u64,
     ) -> Result<Self, minijinja::Error> {
-        let mut dialect = Self {
+        let mut probed = Self {
             template: Template::new(source, max_work)?,
             special_tokens,
             knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
             lists_tools: true,
             reads_calls: source.contains("tool_calls"),
             text_arguments: false,
-            history: History::Template,
+            call_writer: CallWriter::Template,
         };
-        let shows = |dialect: &Self, rounds, calls, wanted: &[&str]| {
-            let prompt = dialect.render(&sample_chat(rounds, calls), format);
+        let shows = |probed: &Self, rounds, calls, wanted: &[&str]| {
+            let prompt = probed.render(&sample_chat(rounds, calls), format);
             prompt.is_ok_and(|prompt| wanted.iter().all(|text| prompt.contains(text)))
         };
-        dialect.lists_tools = shows(&dialect, 0, 0, &["sample_tool"]);
-        dialect.text_arguments = !shows(&dialect, 1, 1, &[r#""sample_key": 0"#]);
-        if !shows(&dialect, 2, 2, &["sample text 0", "sample text 1", r#""sample_key": 3"#]) {
-            dialect.history = match format {
-                Some(format) if format.is_mistral() && dialect.reads_calls => History::RestoreText,
+        probed.lists_tools = shows(&probed, 0, 0, &["sample_tool"]);
+        probed.text_arguments = !shows(&probed, 1, 1, &[r#""sample_key": 0"#]);
+        if !shows(&probed, 2, 2, &["sample text 0", "sample text 1", r#""sample_key": 3"#]) {
+            probed.call_writer = match format {
+                Some(format) if format.is_mistral() && probed.reads_calls => CallWriter::RestoreText,
                 // Granite keeps calls in a message's text. Any other template that lists tools and has no word for
                 // calls was trained without them.
-                Some(format) if dialect.reads_calls || !dialect.lists_tools || format == ToolFormat::Granite => {
-                    History::Inline
+                Some(format) if probed.reads_calls || !probed.lists_tools || format == ToolFormat::Granite => {
+                    CallWriter::Inline
                 }
-                _ => History::Template,
+                _ => CallWriter::Template,
             };
         }
-        Ok(dialect)
+        Ok(probed)
     }
 
     fn render(&self, chat: &Chat, format: Option<ToolFormat>) -> Result<String, ChatError> {
@@ -258,7 +259,7 @@ impl Dialect {
         variables.insert("add_generation_prompt".into(), (chat.ending == Ending::NewTurn).into());
         let mut prompt = self.template.render(Serde(&variables))?;
 
-        if let Some(format) = format.filter(|_| self.history == History::RestoreText) {
+        if let Some(format) = format.filter(|_| self.call_writer == CallWriter::RestoreText) {
             prompt = restore_text(&prompt, &messages, format.syntax().opener);
         }
         if chat.ending == Ending::Continue {
@@ -281,7 +282,7 @@ impl Dialect {
         }
         match format {
             _ if message.tool_calls.is_empty() => {}
-            Some(format) if self.history == History::Inline => {
+            Some(format) if self.call_writer == CallWriter::Inline => {
                 let calls = std::mem::take(&mut message.tool_calls);
                 message.content += &format.syntax().write(calls.iter().map(|call| (&*call.name, &*call.arguments)));
             }

@@ -40,7 +40,7 @@ const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 /// An absent file reads as null, so every key in it is absent too.
-pub(crate) struct Files {
+pub(crate) struct TextFiles {
     folder: PathBuf,
     config: Value,
     generation_config: Value,
@@ -48,7 +48,7 @@ pub(crate) struct Files {
     special_tokens_map: Value,
 }
 
-impl Files {
+impl TextFiles {
     pub(crate) fn read(folder: &Path) -> Result<Self, LoadError> {
         let json = |name: &str| {
             let path = folder.join(name);
@@ -92,7 +92,7 @@ impl Files {
         })
     }
 
-    /// As the variables that templates read.
+    /// The special tokens, under the names by which templates read them.
     pub(crate) fn special_tokens(&self) -> Map<String, Value> {
         ["bos_token", "eos_token", "unk_token", "pad_token"]
             .into_iter()
@@ -100,7 +100,7 @@ impl Files {
             .collect()
     }
 
-    /// Each of the three sources may name a token that the others leave out.
+    /// Gathers the end tokens of three sources, since each may name one that the others leave out.
     pub(crate) fn end_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<TokenId>, LoadError> {
         let mut tokens = Vec::from_iter(self.special_token("eos_token").and_then(|text| tokenizer.id_of(text)));
         for (name, file) in [(CONFIG, &self.config), (GENERATION_CONFIG, &self.generation_config)] {

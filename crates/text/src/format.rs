@@ -40,9 +40,9 @@ impl ReplyLayout {
 pub(crate) enum Thinking {
     #[default]
     Never,
-    /// If the reply opens with `<think>`.
+    /// The reply reasons if it opens with `<think>`.
     Maybe,
-    /// From the reply's first token.
+    /// The reply reasons from its first token.
     Already,
 }
 
@@ -71,11 +71,11 @@ impl FromStr for ReasoningFormat {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ToolFormat {
-    /// Also R1.
+    /// DeepSeek-V3 and R1.
     DeepSeekV3,
     DeepSeekV31,
     Mistral,
-    /// From tokenizer version 11, which has an `[ARGS]` token.
+    /// Mistral from tokenizer version 11 on, which has an `[ARGS]` token.
     MistralV11,
     Llama,
     Granite,
@@ -111,13 +111,13 @@ pub(crate) struct Syntax {
     pub after_arguments: &'static str,
     pub separator: &'static str,
     pub close: &'static str,
-    /// The strings above that a vocabulary may hold as single tokens.
+    /// The parts of this syntax that a vocabulary may hold as single tokens.
     pub markers: &'static [&'static str],
-    /// Models are looser than their templates. The parser takes any of these as the start of calls…
+    /// The parser takes any of these as the start of calls, since models are looser than their templates.
     pub openers: &'static [&'static str],
-    /// …skips whitespace and these, in any order, between calls…
+    /// The parser skips these and whitespace between calls, in any order.
     pub filler: &'static [&'static str],
-    /// …and finds a call's name like this.
+    /// How the parser finds a call's name.
     pub head: Head,
 }
 
@@ -157,7 +157,7 @@ const DEEPSEEK: Syntax = Syntax {
 };
 
 impl ToolFormat {
-    /// The template knows best; the vocabulary speaks for templates that never write a call.
+    /// Finds the format from the template, or from the vocabulary where the template never writes a call.
     pub(crate) fn detect(template: &str, has_token: impl Fn(&str) -> bool) -> Option<Self> {
         let by_marker = |has: &dyn Fn(&str) -> bool| match () {
             () if has(CALLS_BEGIN) && template.contains("```json") => Some(Self::DeepSeekV3),
@@ -171,7 +171,7 @@ impl ToolFormat {
         by_marker(&|marker| template.contains(marker)).or_else(|| by_marker(&has_token))
     }
 
-    /// Mistral's two formats go by one name.
+    /// Chooses between Mistral's two formats, which share one parser name.
     pub(crate) fn for_vocabulary(self, has_token: impl Fn(&str) -> bool) -> Self {
         if self == Self::Mistral && has_token(ARGS) { Self::MistralV11 } else { self }
     }

@@ -26,7 +26,7 @@ pub use reader::{ReaderOptions, ReplyReader};
 pub use tokenizer::{TokenId, Tokenizer, TokenizerError};
 
 use chat::Prompter;
-use files::Files;
+use files::TextFiles;
 
 /// What a user may set in place of what the checkpoint says.
 #[derive(Clone, Debug)]
@@ -51,14 +51,14 @@ pub struct TextModel {
     /// Every token that ends a reply.
     pub end_tokens: Vec<TokenId>,
     pub sampling_defaults: SamplingDefaults,
-    /// A base model has none.
+    /// None for a base model, which has no chat template.
     prompter: Option<Prompter>,
 }
 
 impl TextModel {
     /// Reads the tokenizer, the chat template and the generation settings in a checkpoint's folder.
     pub fn load(folder: &Path, options: TextOptions) -> Result<Self, LoadError> {
-        let files = Files::read(folder)?;
+        let files = TextFiles::read(folder)?;
         let tokenizer = Arc::new(files.tokenizer()?);
         let templates = match &options.chat_template {
             Some(source) => Some((source.clone(), None)),

@@ -9,7 +9,7 @@ use crate::tokenizer::{TokenId, Tokenizer};
 #[derive(Clone, Debug, Default)]
 pub struct ReaderOptions {
     pub layout: ReplyLayout,
-    /// None may be empty.
+    /// No stop string may be empty.
     pub stop_strings: Arc<[String]>,
     /// The stop string that ends the reply is part of it.
     pub keep_stop_string: bool,
@@ -66,7 +66,7 @@ impl ReplyReader {
         stop
     }
 
-    /// Adds all that was held back. A character that was cut short becomes U+FFFD.
+    /// Adds to `deltas` all that was held back. An incomplete character becomes U+FFFD.
     pub fn finish(&mut self, deltas: &mut Vec<Delta>) {
         let text = std::mem::take(&mut self.text) + &String::from_utf8_lossy(&std::mem::take(&mut self.bytes));
         self.parser.push(&text, deltas);
@@ -103,7 +103,7 @@ impl ReplyReader {
         Some(stop)
     }
 
-    /// A marker that led to no call is left in the text.
+    /// Removes the special tokens that the parser left in the text because they led to no call.
     fn hide_markers(&self, deltas: &mut Vec<Delta>) {
         for marker in &self.hidden_markers {
             deltas.retain_mut(|delta| match delta {

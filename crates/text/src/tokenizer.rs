@@ -55,7 +55,7 @@ impl Tokenizer {
         self.inner.decode(tokens, skip_special_tokens).map_err(TokenizerError::new)
     }
 
-    /// Empty for the ids that only pad a model's vocabulary.
+    /// A token's bytes. An id that only pads the model's vocabulary has none.
     pub fn bytes(&self, token: TokenId) -> &[u8] {
         let bytes = self.table.get(token as usize).map_or(&[][..], Vec::as_slice);
         &bytes[usize::from(self.is_special(token))..]

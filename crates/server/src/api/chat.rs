@@ -11,8 +11,8 @@ use super::logprobs::ChatLogprobs;
 use super::openai::{ChoiceStatus, CompletionFields, Envelope, PromptDetails};
 use crate::choice::Output;
 use crate::error::{ApiError, Result};
-use crate::job::{Job, Order};
-use crate::reply::{Events, Reply, Usage, respond};
+use crate::job::{Job, JobSpec};
+use crate::reply::{Events, ReplyWriter, Usage, respond};
 use crate::request::{Body, Call, Context, ConversationFields, Int, StructuredFields};
 
 pub(crate) async fn create(call: Call) -> Result<Response> {
@@ -34,7 +34,7 @@ pub(super) struct ChatFields {
 pub(super) struct ChatChoice<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     message: Option<AssistantMessage>,
-    /// In a stream, in place of `message`.
+    /// A stream's chunks have this in place of `message`.
     #[serde(skip_serializing_if = "Option::is_none")]
     delta: Option<AssistantMessage>,
     logprobs: Option<ChatLogprobs<'a>>,
@@ -87,7 +87,7 @@ struct ChatReply {
     calls: Vec<usize>,
 }
 
-impl Reply for ChatReply {
+impl ReplyWriter for ChatReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         context.check_tool_sizes(body)?;
         let chat = body.take::<ConversationFields>()?.into_chat()?;
@@ -103,16 +103,16 @@ impl Reply for ChatReply {
         let named_call = matches!(chat.tool_choice, ToolChoice::Named(_));
 
         let newer_limit = own.max_completion_tokens.map(|count| ("max_completion_tokens", count));
-        let order = Order {
+        let spec = JobSpec {
             n: fields.n,
             max_tokens: newer_limit.or(fields.max_tokens.map(|count| ("max_tokens", count))),
             logprobs: (own.logprobs == Some(true)).then_some(alternatives),
             prompt_logprobs: context.alternatives("prompt_logprobs", fields.prompt_logprobs)?,
-            ..Order::for_chat(context, "messages", chat, answer, fields.add_special_tokens == Some(true))?
+            ..JobSpec::for_chat(context, "messages", chat, answer, fields.add_special_tokens == Some(true))?
         };
-        let job = Job::new(context, body.take()?, order)?;
-        let (calls, object) =
-            (vec![0; job.choices()], if job.stream { "chat.completion.chunk" } else { "chat.completion" });
+        let job = Job::new(context, body.take()?, spec)?;
+        let calls = vec![0; job.choices()];
+        let object = if job.stream { "chat.completion.chunk" } else { "chat.completion" };
         let envelope = Envelope::new(job, &fields, "chatcmpl", object)?;
         Ok(Self { envelope, echo, shows_reasoning: own.include_reasoning != Some(false), named_call, calls })
     }
@@ -152,11 +152,12 @@ impl Reply for ChatReply {
 }
 
 impl ChatReply {
-    /// Takes the output's deltas.
+    /// Moves the output's deltas into a message.
     fn message(&mut self, output: &mut Output) -> AssistantMessage {
         let mut message =
             AssistantMessage { content: self.echo.clone().filter(|_| output.is_first), ..Default::default() };
-        let (job, calls) = (&self.envelope.job, &mut self.calls[output.index]);
+        let job = &self.envelope.job;
+        let calls = &mut self.calls[output.index];
         for delta in output.deltas.drain(..) {
             match delta {
                 Delta::Content(text) => *message.content.get_or_insert_default() += &text,
@@ -164,7 +165,8 @@ impl ChatReply {
                 Delta::Reasoning(_) => {}
                 Delta::Call(name) => {
                     let function = CalledFunction { name: Some(name), arguments: String::new() };
-                    let (index, id) = (job.stream.then_some(*calls), Some(job.new_call_id()));
+                    let index = job.stream.then_some(*calls);
+                    let id = Some(job.new_call_id());
                     message.tool_calls.push(NewCall { index, id, r#type: Some("function"), function });
                     *calls += 1;
                 }

@@ -12,8 +12,8 @@ use super::logprobs::TextLogprobs;
 use super::openai::{ChoiceStatus, CompletionFields, Envelope, PromptDetails};
 use crate::choice::Output;
 use crate::error::{ApiError, Result};
-use crate::job::{Job, Order};
-use crate::reply::{Events, Reply, Usage, respond};
+use crate::job::{Job, JobSpec};
+use crate::reply::{Events, ReplyWriter, Usage, respond};
 use crate::request::{Body, Call, Context, Int, SamplingFields, StructuredFields, check_size};
 
 /// OpenAI's default, for this route only.
@@ -73,7 +73,7 @@ struct TextReply {
     offsets: Vec<usize>,
 }
 
-impl Reply for TextReply {
+impl ReplyWriter for TextReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         let TextFields { prompt, logprobs } = body.take()?;
         let (mut fields, sampling): (CompletionFields, SamplingFields) = (body.take()?, body.take()?);
@@ -86,7 +86,7 @@ impl Reply for TextReply {
             Ok(grammar) => Ok((field, grammar)),
             Err(error) => Err(ApiError::invalid(field, error)),
         });
-        let order = Order {
+        let spec = JobSpec {
             prompts,
             prompt_field: "prompt",
             n: fields.n,
@@ -95,10 +95,10 @@ impl Reply for TextReply {
             logprobs,
             prompt_logprobs: prompt_logprobs.max(logprobs.filter(|_| fields.echo)),
             grammar: grammar.transpose()?,
-            ..Order::default()
+            ..JobSpec::default()
         };
         let is_verbatim = !texts.is_empty() && sampling.truncate_prompt_tokens.is_none();
-        let job = Job::new(context, sampling, order)?;
+        let job = Job::new(context, sampling, spec)?;
 
         let decode = |prompt: &Vec<_>| context.served.text.tokenizer.decode(prompt, false).map_err(ApiError::internal);
         let echoes =

@@ -11,8 +11,8 @@ use utoipa::ToSchema;
 
 use crate::choice::{End, Output};
 use crate::error::{ApiError, Result};
-use crate::job::{Job, Order};
-use crate::reply::{Events, Reply, Usage, respond};
+use crate::job::{Job, JobSpec};
+use crate::reply::{Events, ReplyWriter, Usage, respond};
 use crate::request::{
     Body, Call, Content, Context, Int, JsonObject, OutputFormat, SamplingFields, Strings, StructuredFields,
     set_thinking,
@@ -161,7 +161,8 @@ impl Turn {
             Blocks::List(blocks) => blocks,
         };
         let mut message = Message::new(["system", "user", "assistant"][self.role as usize], "");
-        let (mut texts, earlier) = (Vec::new(), messages.len());
+        let mut texts = Vec::new();
+        let earlier = messages.len();
         for block in blocks {
             match block {
                 PastBlock::Text { text } => texts.push(text),
@@ -210,7 +211,7 @@ enum Block {
 
 #[derive(Serialize, ToSchema)]
 struct MessageUsage {
-    /// Without those read from the cache.
+    /// Prompt tokens, less those read from the prefix cache.
     input_tokens: usize,
     cache_read_input_tokens: usize,
     output_tokens: usize,
@@ -237,7 +238,7 @@ struct MessageReply {
     end: Option<End>,
 }
 
-impl Reply for MessageReply {
+impl ReplyWriter for MessageReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         context.check_tool_sizes(body)?;
         let chat = body.take::<DialogueFields>()?.into_chat();
@@ -245,8 +246,8 @@ impl Reply for MessageReply {
         sampling.stop = fields.stop_sequences.map(Strings::Many).or(sampling.stop);
         let format = fields.output_config.and_then(|config| config.format).or(fields.output_format);
         let answer = body.take::<StructuredFields>()?.answer(context, "output_config.format", format)?;
-        let order = Order::for_chat(context, "messages", chat, answer, false)?;
-        let job = Job::new(context, sampling, Order { max_tokens: Some(("max_tokens", fields.max_tokens)), ..order })?;
+        let spec = JobSpec::for_chat(context, "messages", chat, answer, false)?;
+        let job = Job::new(context, sampling, JobSpec { max_tokens: Some(("max_tokens", fields.max_tokens)), ..spec })?;
         Ok(Self { job: Arc::new(job), open: None, has_calls: false, end: None })
     }
 
@@ -327,7 +328,9 @@ impl MessageReply {
             Some(End::StopString(stop)) => (Some("stop_sequence"), Some(stop.as_str())),
             Some(_) => (Some(if self.has_calls { "tool_use" } else { "end_turn" }), None),
         };
-        let (id, model, usage) = (format!("msg_{}", self.job.id), self.job.served.name(), usage.into());
+        let id = format!("msg_{}", self.job.id);
+        let model = self.job.served.name();
+        let usage = usage.into();
         AnthropicMessage { id, r#type: "message", role: "assistant", model, content, stop_reason, stop_sequence, usage }
     }
 
@@ -336,7 +339,7 @@ impl MessageReply {
         Block::ToolUse { id: self.job.new_call_id(), name, input: json!({}) }
     }
 
-    /// Clients want one, and nothing checks it.
+    /// Clients expect a signature on a thinking block, though nothing checks it.
     fn signature(&self) -> String {
         self.job.id.clone()
     }

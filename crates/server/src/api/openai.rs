@@ -58,7 +58,7 @@ pub(super) struct Completion<'a, Choice> {
     prompt: PromptDetails<'a>,
 }
 
-/// On request. A chat has these beside its choices, and a text completion in each.
+/// Details of the prompt that a request may ask for. A chat has them beside its choices, a text completion in each.
 #[derive(Default, Serialize, ToSchema)]
 pub(super) struct PromptDetails<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -18,8 +18,10 @@ use crate::request::{CommonFields, ConversationFields, JsonObject, SamplingField
 pub(crate) async fn document() -> Json<Value> {
     let mut types = Types::default();
     let common = types.named::<CommonFields>();
-    let (sampling, structured) = (types.named::<SamplingFields>(), types.named::<StructuredFields>());
-    let (completion, conversation) = (types.named::<CompletionFields>(), types.named::<ConversationFields>());
+    let sampling = types.named::<SamplingFields>();
+    let structured = types.named::<StructuredFields>();
+    let completion = types.named::<CompletionFields>();
+    let conversation = types.named::<ConversationFields>();
     let dialogue = types.named::<DialogueFields>();
     let error = json!({"anyOf": [types.named::<ErrorReply>(), types.named::<AnthropicErrorReply>()]});
 

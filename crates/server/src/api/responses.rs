@@ -13,8 +13,8 @@ use utoipa::ToSchema;
 use super::openai::{CachedTokens, ReasoningTokens};
 use crate::choice::{End, Output};
 use crate::error::{ApiError, Result};
-use crate::job::{Job, Order};
-use crate::reply::{Events, Reply, Usage, respond};
+use crate::job::{Job, JobSpec};
+use crate::reply::{Events, ReplyWriter, Usage, respond};
 use crate::request::{
     Body, Call, Content, Context, Function, Int, JsonObject, OutputFormat, SamplingFields, StructuredFields, ToolMode,
     set_thinking,
@@ -167,7 +167,7 @@ impl InputItem {
     }
 }
 
-/// Also repeats the request's settings.
+/// The reply, which also repeats the request's settings.
 #[derive(Serialize, ToSchema)]
 pub(super) struct ModelResponse<'a> {
     id: String,
@@ -205,13 +205,13 @@ enum Kind {
 struct Item {
     id: String,
     kind: Kind,
-    /// For a call, its arguments.
+    /// The item's text, or a call's arguments.
     text: String,
     status: &'static str,
 }
 
 impl Item {
-    /// The name that its text's events start with.
+    /// The prefix of the names of the events that carry this item's text.
     fn channel(&self) -> &'static str {
         match self.kind {
             Kind::Reasoning => "reasoning_text",
@@ -255,7 +255,7 @@ struct ResponseReply {
     events_sent: usize,
 }
 
-impl Reply for ResponseReply {
+impl ReplyWriter for ResponseReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         context.check_tool_sizes(body)?;
         let repeat = |(name, default): (&str, &str)| {
@@ -278,9 +278,10 @@ impl Reply for ResponseReply {
         let job = Job::new(
             context,
             sampling,
-            Order { max_tokens, ..Order::for_chat(context, "input", chat, answer, false)? },
+            JobSpec { max_tokens, ..JobSpec::for_chat(context, "input", chat, answer, false)? },
         )?;
-        let (job, created_at) = (Arc::new(job), unix_time());
+        let job = Arc::new(job);
+        let created_at = unix_time();
         Ok(Self { job, created_at, settings, items: Vec::new(), status: "in_progress", events_sent: 0 })
     }
 
@@ -361,7 +362,8 @@ impl ResponseReply {
     fn start_item(&mut self, kind: Kind, events: &mut Events) {
         let id = format!("item_{:032x}", fastrand::u128(..));
         let item = self.items.push_mut(Item { id, kind, text: String::new(), status: "in_progress" });
-        let (json, part) = (item.to_json(), item.part());
+        let json = item.to_json();
+        let part = item.part();
         self.send("output_item.added", json!({"output_index": self.items.len() - 1, "item": json}), events);
         if let Some(part) = part {
             self.send_in_item("content_part.added", json!({"part": part}), events);
@@ -371,7 +373,9 @@ impl ResponseReply {
     fn finish_item(&mut self, status: &'static str, events: &mut Events) {
         let Some(item) = self.items.last_mut() else { return };
         item.status = status;
-        let (name, json, part) = (format!("{}.done", item.channel()), item.to_json(), item.part());
+        let name = format!("{}.done", item.channel());
+        let json = item.to_json();
+        let part = item.part();
         let text = match &item.kind {
             Kind::Call { name, .. } => json!({"name": name, "arguments": item.text}),
             _ => json!({"text": item.text, "logprobs": []}),

@@ -50,7 +50,8 @@ pub(crate) async fn tokenize(call: Call) -> Result<Response> {
         let served = &context.served;
         let spell = || tokens.iter().map(|&token| served.text.tokenizer.spelling(token)).collect();
         let token_strs = (return_token_strs == Some(true)).then(spell);
-        let (count, max_model_len) = (tokens.len(), served.capacity.context_tokens);
+        let count = tokens.len();
+        let max_model_len = served.capacity.context_tokens;
         Ok(Json(Tokenized { count, max_model_len, tokens, token_strs }).into_response())
     })
     .await

@@ -23,7 +23,7 @@ pub(crate) async fn listen(listener: TcpListener, router: Router, limits: Limits
             _ = closing.changed() => return,
         };
         match accepted {
-            Ok((stream, _)) => drop(tokio::spawn(converse(stream, router.clone(), limits, closing.clone()))),
+            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, router.clone(), limits, closing.clone()))),
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 tracing::warn!("cannot accept a connection (is `ulimit -n` too low?): {error}");
@@ -33,13 +33,13 @@ pub(crate) async fn listen(listener: TcpListener, router: Router, limits: Limits
     }
 }
 
-/// When this ends, the reply in progress is dropped, which cancels its request.
-async fn converse(stream: TcpStream, router: Router, limits: Limits, mut closing: watch::Receiver<bool>) {
+/// When the connection ends, the reply in progress is dropped, which cancels its request.
+async fn serve_connection(stream: TcpStream, router: Router, limits: Limits, mut closing: watch::Receiver<bool>) {
     // Each token is a small write that must not wait for the last one's acknowledgement.
     if stream.set_nodelay(true).is_err() {
         return;
     }
-    let socket = TokioIo::new(Impatient { stream, patience: limits.idle_timeout, stalled: None });
+    let socket = TokioIo::new(WriteTimeout { stream, patience: limits.idle_timeout, stalled: None });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout);
     let mut connection = pin!(http.serve_connection(socket, TowerToHyperService::new(router)));
@@ -56,19 +56,19 @@ async fn converse(stream: TcpStream, router: Router, limits: Limits, mut closing
 }
 
 /// A socket whose writes fail once its client has read nothing for a while.
-struct Impatient {
+struct WriteTimeout {
     stream: TcpStream,
     patience: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeout {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeout {
     fn poll_write_vectored(self: Pin<&mut Self>, context: &mut Context, data: &[IoSlice]) -> Poll<io::Result<usize>> {
         let Self { stream, patience, stalled } = self.get_mut();
         if let Poll::Ready(written) = Pin::new(stream).poll_write_vectored(context, data) {

@@ -37,7 +37,7 @@ pub(crate) fn router(app: Arc<App>) -> Result<Router, SettingsError> {
         .route("/openapi.json", get(openapi::document));
     if app.settings.development_routes {
         guarded = guarded.route("/reset_prefix_cache", post(status::reset_prefix_cache));
-        // Sweeps reset vLLM's caches of images too. Ours are always empty.
+        // vLLM's benchmark sweeps also reset its multimodal caches. octavo has none, so these routes do nothing.
         guarded = guarded.route("/reset_mm_cache", post(())).route("/reset_encoder_cache", post(()));
     }
     let router = guarded
@@ -77,7 +77,7 @@ pub(crate) struct RequestId {
 }
 
 impl RequestId {
-    /// Safe in a header and in a line of the log.
+    /// Whether an id is safe in a header and in a line of the log.
     pub(crate) fn is_valid(text: &str) -> bool {
         (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic())
     }
@@ -108,7 +108,8 @@ async fn identify(State(app): State<Arc<App>>, mut request: Request, next: Next)
 }
 
 async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
-    let (keys, headers) = (&app.settings.api_keys, request.headers());
+    let keys = &app.settings.api_keys;
+    let headers = request.headers();
     let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, key) = value.as_bytes().split_at_checked("bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"bearer ").then(|| key.trim_ascii())

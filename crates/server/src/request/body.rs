@@ -36,7 +36,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
 ];
 
 pub(crate) struct Body<'a> {
-    /// Without the nulls, which mean "not given".
+    /// The fields not yet taken. Nulls mean "not given", and are left out.
     fields: BTreeMap<String, &'a RawValue>,
 }
 
@@ -112,7 +112,7 @@ impl<'a> Deserializer<'a> for &mut Body<'a> {
     }
 }
 
-/// Once for each name, and for only so many, so that clients cannot fill the log.
+/// Logs an unknown field once for each name, and for only so many names, so that clients cannot fill the log.
 fn log_unknown(name: &str) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let name = &name[..name.floor_char_boundary(64)];
@@ -123,7 +123,10 @@ fn log_unknown(name: &str) {
 
 /// How deep the arrays and objects of valid JSON go.
 fn depth(json: &str) -> usize {
-    let (mut depth, mut deepest, mut in_string, mut escaped) = (0, 0, false, false);
+    let mut depth = 0;
+    let mut deepest = 0;
+    let mut in_string = false;
+    let mut escaped = false;
     for byte in json.bytes() {
         match byte {
             _ if escaped => escaped = false,

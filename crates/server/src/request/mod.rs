@@ -129,13 +129,13 @@ impl Context {
         ids.iter().map(|&id| self.token(field, id)).collect()
     }
 
-    /// A number of alternatives for log-probabilities.
+    /// Checks a number of alternatives for log-probabilities.
     pub(crate) fn alternatives(&self, field: &str, count: Option<Int>) -> Result<Option<usize>> {
         count.map(|count| count.within(field, 0..=self.limits().logprobs)).transpose()
     }
 }
 
-/// This also keeps web pages from posting to a local server: a browser asks before it sends JSON to another origin.
+/// Demanding JSON keeps web pages from posting to a local server: a browser asks before it sends JSON to another origin.
 fn check_content_type(headers: &HeaderMap) -> Result<()> {
     let given = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
     if given.is_some_and(|given| given.trim().eq_ignore_ascii_case("application/json")) {
@@ -146,7 +146,8 @@ fn check_content_type(headers: &HeaderMap) -> Result<()> {
 
 async fn read_body(body: axum::body::Body, limits: &Limits) -> Result<Vec<u8>> {
     let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body stopped coming (--idle-timeout)");
-    let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
+    let mut pieces = body.into_data_stream();
+    let mut bytes = Vec::new();
     while let Some(piece) = tokio::time::timeout(limits.idle_timeout, pieces.next()).await.map_err(stalled)? {
         let piece = piece.map_err(|error| ApiError::bad_request(format!("cannot read the body: {error}")))?;
         if bytes.len() + piece.len() > limits.body_bytes {

@@ -174,7 +174,7 @@ impl SamplingFields {
         })
     }
 
-    /// `room` is the most that could be kept.
+    /// Applies `truncate_prompt_tokens`. `room` is the most tokens that could be kept.
     pub(crate) fn truncate(&self, prompt: &mut Vec<TokenId>, room: usize) -> Result<()> {
         let keep = match self.truncate_prompt_tokens {
             None => return Ok(()),

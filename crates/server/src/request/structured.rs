@@ -50,9 +50,11 @@ struct StructuredOutputs {
     choice: Option<Vec<String>>,
     /// In Lark's notation.
     grammar: Option<String>,
-    /// Not supported, like the next two.
+    /// Not supported.
     whitespace_pattern: Option<String>,
+    /// Not supported.
     disable_any_whitespace: Option<bool>,
+    /// Not supported.
     disable_additional_properties: Option<bool>,
 }
 

@@ -62,7 +62,8 @@ fn spoil(value: &mut Value, rng: &mut Rng) {
 
 #[test]
 fn a_spoiled_request_is_answered_or_refused_and_leaves_nothing_behind() {
-    let (rig, requests) = (Rig::new(), good_requests());
+    let rig = Rig::new();
+    let requests = good_requests();
     rig.say("12");
     for (path, body) in &requests {
         rig.post(path, body).json();

@@ -140,7 +140,8 @@ fn a_key_is_needed_everywhere_but_for_probes_and_metrics() {
     {
         rig.send_raw(line, &[], b"").reply().error(401);
     }
-    let (locked, open) = (rig.get("/"), rig.send_raw("GET /", &["X-Api-Key: first"], b"").reply());
+    let locked = rig.get("/");
+    let open = rig.send_raw("GET /", &["X-Api-Key: first"], b"").reply();
     assert_eq!((locked.status, open.status, locked.body), (401, 200, open.body));
     for (header, status) in [
         ("Authorization: Bearer second", 200),

@@ -157,7 +157,8 @@ fn echo_scores_every_prompt_token_across_chunks_and_the_cache() {
         assert_eq!(list("tokens").len(), prompt.len() + max_tokens);
         assert!(list("token_logprobs")[0].is_null() && list("top_logprobs")[0].is_null());
         for position in 1..list("tokens").len() {
-            let (token, logprob) = (list("tokens")[position].as_str().unwrap(), &list("token_logprobs")[position]);
+            let token = list("tokens")[position].as_str().unwrap();
+            let logprob = &list("token_logprobs")[position];
             assert_eq!(list("top_logprobs")[position], json!({"token_id:50": -0.5, token: logprob}));
         }
     }
@@ -168,7 +169,8 @@ fn echo_scores_every_prompt_token_across_chunks_and_the_cache() {
 fn logprobs_have_the_shapes_that_clients_read() {
     let rig = Rig::new();
     rig.say("12");
-    let (one, likeliest) = (rig.tokenizer.id_of("1").unwrap(), rig.tokenizer.text(50));
+    let one = rig.tokenizer.id_of("1").unwrap();
+    let likeliest = rig.tokenizer.text(50);
     assert_eq!(rig.choice(TEXT, text(json!({"logprobs": 0})))["logprobs"]["text_offset"], json!([0, 1, 2]));
 
     let first = rig.choice(CHAT, chat(json!({"logprobs": true, "top_logprobs": 3})))["logprobs"]["content"][0].take();

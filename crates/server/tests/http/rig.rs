@@ -43,7 +43,9 @@ struct Scripted {
 
 impl Executor for Scripted {
     fn capacity(&self) -> Capacity {
-        let (slots, context_tokens, vocabulary) = (self.slots, CONTEXT, VOCABULARY);
+        let slots = self.slots;
+        let context_tokens = CONTEXT;
+        let vocabulary = VOCABULARY;
         Capacity {
             pages: CONTEXT / 8,
             page_tokens: 16,

@@ -43,7 +43,7 @@ impl GrammarError {
     /// llguidance points into the grammar and quotes it, which is of no help where we wrote it.
     fn new(cause: impl ToString) -> Self {
         let cause = cause.to_string();
-        // Two of its messages speak of its insides, and of an option that requests cannot set.
+        // Two of llguidance's messages speak of its insides, and of an option that requests cannot set.
         if cause.contains("u16::MAX") {
             return Self("is too large to compile".into());
         }
@@ -67,13 +67,13 @@ pub struct Grammar {
 }
 
 impl Grammar {
-    /// For a text completion.
+    /// The grammar of a text completion, which has no reasoning and no calls.
     pub fn for_answer(answer: &Answer) -> Result<Self, GrammarError> {
         let lark = lark::answer(answer);
         Ok(Self { parts: size::count_parts(&lark, Some(answer), &[])?, lark, thinking: Thinking::Never, triggers: &[] })
     }
 
-    /// None if the reply may be anything. A forced call outranks `answer`.
+    /// The grammar of a chat's reply, or none if the reply may be anything. A forced call outranks `answer`.
     pub fn for_chat(
         chat: &Chat,
         layout: ReplyLayout,
@@ -121,7 +121,7 @@ impl TokenizerEnv for Vocabulary {
         self.trie.greedy_tokenize(bytes)
     }
 
-    /// So the model chooses how forced text is cut into tokens.
+    /// False, so that the model chooses how forced text is split into tokens.
     fn tokenize_is_canonical(&self) -> bool {
         false
     }
@@ -185,7 +185,7 @@ enum Phase {
         think: TokenId,
     },
     Reasoning,
-    /// Before a trigger.
+    /// The answer is free text until a trigger comes.
     Prose,
     Bound,
     /// An end token has come, and the request asked to go on.

@@ -8,7 +8,7 @@ use crate::chat::Tool;
 const MAX_PARTS: usize = 20_000;
 /// llguidance's time grows with the square of an object's properties.
 pub(super) const MAX_PROPERTIES: usize = 1000;
-/// With `minProperties` or `maxProperties`, it grows with their cube.
+/// With `minProperties` or `maxProperties`, llguidance's time grows with the cube of an object's properties.
 const MAX_COUNTED_PROPERTIES: usize = 100;
 
 /// The most that llguidance can recurse on `lark`, which was written from this answer and these tools.

@@ -80,7 +80,8 @@ impl CallParser {
                 length.map(|_| State::Between)
             }
             State::Object { start, end } => {
-                let (start, length) = (*start, end.find(unread));
+                let start = *start;
+                let length = end.find(unread);
                 self.read += length.unwrap_or(unread.len());
                 length.map(|_| self.whole_object(start, deltas))
             }
@@ -88,7 +89,8 @@ impl CallParser {
     }
 
     fn prose(&mut self, deltas: &mut Vec<Delta>) -> Option<State> {
-        let (unread, openers) = (&self.held[self.read..], self.syntax.openers.iter());
+        let unread = &self.held[self.read..];
+        let openers = self.syntax.openers.iter();
         let found = openers.clone().filter_map(|opener| Some((unread.find(opener)?, opener.len()))).min();
         let undecided = openers.map(|opener| partial_suffix(unread, opener)).max().unwrap_or(0);
         let prose = found.map_or(unread.len() - undecided, |(start, _)| start);
@@ -114,7 +116,8 @@ impl CallParser {
         let is_object = matches!(self.syntax.head, Head::Object) && cursor.0.starts_with('{');
         match head(&self.syntax.head, &mut cursor) {
             Ok(name) => {
-                let (name, has_arguments) = (name.to_owned(), cursor.0.starts_with('{'));
+                let name = name.to_owned();
+                let has_arguments = cursor.0.starts_with('{');
                 self.begin_call(name, self.held.len() - cursor.0.len(), deltas);
                 if has_arguments {
                     return Some(State::Arguments(ObjectEnd::default()));

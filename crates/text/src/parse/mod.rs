@@ -1,7 +1,7 @@
 //! Splits a reply's text into reasoning, content and tool calls as it arrives.
 //!
 //! Text is held back only while it could still be part of a marker or of a call's head, and nothing is taken back,
-//! so the result does not depend on how the text was cut.
+//! so the result does not depend on how the text was split into tokens.
 
 mod calls;
 mod scan;
@@ -21,7 +21,7 @@ pub enum Delta {
 }
 
 impl Delta {
-    /// Adds this to a list, as part of the last delta if it continues that.
+    /// Appends this delta to a list, or merges it into the list's last delta if it continues that one.
     pub fn append_to(self, deltas: &mut Vec<Delta>) {
         use Delta::{Arguments, Content, Reasoning};
         match (deltas.last_mut(), self) {

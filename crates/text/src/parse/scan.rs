@@ -58,7 +58,7 @@ pub(super) struct ObjectEnd {
 }
 
 impl ObjectEnd {
-    /// For an object whose opening brace has been read.
+    /// Starts inside an object whose opening brace has been read.
     pub(super) fn inside() -> Self {
         Self { depth: 1, ..Self::default() }
     }

@@ -37,9 +37,11 @@ impl Rig {
 
     /// A reply whose every token is drawn evenly from those allowed.
     fn wander(&self, seed: u64) -> Vec<Delta> {
-        let (mut random, mut constraint) = (fastrand::Rng::with_seed(seed), self.constraint.clone());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut constraint = self.constraint.clone();
         let options = ReaderOptions { layout: self.layout, ..ReaderOptions::default() };
-        let (mut reader, mut deltas) = (ReplyReader::new(self.model.tokenizer.clone(), options), Vec::new());
+        let mut reader = ReplyReader::new(self.model.tokenizer.clone(), options);
+        let mut deltas = Vec::new();
         loop {
             let token = random.choice(allowed(&mut constraint)).unwrap();
             if token == END {
@@ -136,7 +138,8 @@ fn a_model_may_open_its_own_reasoning_under_a_grammar() {
 #[test]
 fn regexes_choices_and_lark_are_matched_exactly() {
     let rig = |answer| Rig::new(mixtral(), Chat::default(), Some(answer)).unwrap();
-    let (choices, regex) = (["a \"b\"", "a", "é/\n"], rig(Answer::Regex(r"\d/\d".into())));
+    let choices = ["a \"b\"", "a", "é/\n"];
+    let regex = rig(Answer::Regex(r"\d/\d".into()));
     let choice = rig(Answer::Choice(choices.map(String::from).into()));
     assert!((0..20).all(|seed| choices.iter().any(|text| choice.wander(seed) == [content(text)])));
     assert!(regex.takes("1/2") && !regex.takes(" 1/2") && !regex.takes("1/"));

@@ -8,13 +8,14 @@ use crate::parse::Parser;
 use crate::{Delta, ReplyLayout, ToolFormat};
 
 fn parse_pieces<'a>(layout: ReplyLayout, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Delta> {
-    let (mut parser, mut deltas) = (Parser::new(layout), Vec::new());
+    let mut parser = Parser::new(layout);
+    let mut deltas = Vec::new();
     pieces.into_iter().for_each(|piece| parser.push(piece, &mut deltas));
     parser.finish(&mut deltas);
     deltas
 }
 
-/// Whole, and a character at a time.
+/// Parses the text twice: whole, and a character at a time.
 #[track_caller]
 fn parse(layout: ReplyLayout, text: &str) -> Vec<Delta> {
     let whole = parse_pieces(layout, [text]);
@@ -96,7 +97,8 @@ fn arguments_keep_their_end_whatever_their_strings_hold() {
 fn arguments_stream_before_they_end() {
     for format in FORMATS {
         let text = format.syntax().write([("f", r#"{"long": "ab…"}"#)]);
-        let (mut parser, mut deltas) = (Parser::new(calling(format)), Vec::new());
+        let mut parser = Parser::new(calling(format));
+        let mut deltas = Vec::new();
         parser.push(text.split('…').next().unwrap(), &mut deltas);
         assert_eq!(deltas, call("f", r#"{"long": "ab"#), "{format:?}");
     }

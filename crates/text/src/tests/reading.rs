@@ -3,7 +3,8 @@ use crate::format::Thinking;
 use crate::{Delta, ReaderOptions, ReplyLayout, ReplyReader, TextModel, TokenId, ToolFormat};
 
 fn read_tokens(model: &TextModel, options: ReaderOptions, tokens: &[TokenId]) -> (Vec<Delta>, Option<String>) {
-    let (mut reader, mut deltas) = (ReplyReader::new(model.tokenizer.clone(), options), Vec::new());
+    let mut reader = ReplyReader::new(model.tokenizer.clone(), options);
+    let mut deltas = Vec::new();
     let stop = tokens.iter().find_map(|&token| reader.push(token, &mut deltas));
     reader.finish(&mut deltas);
     (deltas, stop)
@@ -40,7 +41,8 @@ fn text_survives_both_kinds_of_tokenizer() {
 
 #[test]
 fn the_stop_string_that_ends_first_ends_the_reply() {
-    let (model, text) = (deepseek(), "red rain green cloud");
+    let model = deepseek();
+    let text = "red rain green cloud";
     assert_eq!(read(&model, stopping_at(&["rain green", "n g"]), text), (vec![content("red rai")], Some("n g".into())));
     assert_eq!(read(&model, stopping_at(&["clouds"]), text), (vec![content(text)], None));
     let keeping = ReaderOptions { keep_stop_string: true, ..stopping_at(&["gre"]) };
