@@ -28,7 +28,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let ranks = Model::open(&locate(&model, None, Files::All)?)?.load(Layout::default())?;
     let step_bytes = decode_bytes(&ranks[0].0) as f64;
     let context_tokens = PROMPT_TOKENS + OUTPUT_TOKENS;
-    let (slots, step_tokens, draft_tokens, kv_cache_bytes) = (1, PROMPT_TOKENS, 0, None);
+    let slots = 1;
+    let step_tokens = PROMPT_TOKENS;
+    let draft_tokens = 0;
+    let kv_cache_bytes = None;
     let settings =
         CpuSettings { float32, max_num_seqs: slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
     let mut executor = CpuExecutor::new(ranks, settings)?;
@@ -37,7 +40,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("prefill tok/s  decode tok/s  decode GB/s  memory GB/s");
     for _ in 0..ROUNDS {
         let Seconds { prefill, decode, reading } = time_sequence(&mut executor, &probe)?;
-        let (prefill, memory) = (PROMPT_TOKENS as f64 / prefill, PROBE_BYTES as f64 / reading);
+        let prefill = PROMPT_TOKENS as f64 / prefill;
+        let memory = PROBE_BYTES as f64 / reading;
         println!("{prefill:13.0}  {:12.1}  {:11.1}  {:11.1}", 1.0 / decode, step_bytes / decode / 1e9, memory / 1e9);
     }
     Ok(())
@@ -63,7 +67,8 @@ fn time_sequence(executor: &mut CpuExecutor, probe: &[u64]) -> Result<Seconds, D
         Admission { slot: 0, tokens: tokens.clone().into(), prompt_len: tokens.len(), sampling: Default::default() };
     let pages = (0..capacity.pages_for(capacity.context_tokens) as u32).collect();
     let prefill = time(vec![admission], pages, Work::Prefill { start: 0, tokens, next: None, score: None })?;
-    let (mut steps, mut readings) = (Vec::new(), Vec::new());
+    let mut steps = Vec::new();
+    let mut readings = Vec::new();
     for max_position in PROMPT_TOKENS..capacity.context_tokens {
         steps.push(time(Vec::new(), Vec::new(), Work::Decode { max_position })?);
         readings.push(time_reading(probe));

@@ -11,13 +11,13 @@ use octavo_ops::{Program, WeightSource};
 use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::attention::CacheShape;
+use crate::gemm::Arithmetic;
 use crate::group::Group;
 use crate::interpreter::Interpreter;
 use crate::kernels::Isa;
-use crate::kernels::attend::PAGE_TOKENS;
+use crate::kernels::attention::PAGE_TOKENS;
+use crate::kv_cache::CacheShape;
 use crate::memory;
-use crate::product::Arithmetic;
 use crate::worker::Worker;
 
 /// The KV cache's size on a system that does not say how much memory is free.

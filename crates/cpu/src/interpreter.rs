@@ -6,25 +6,25 @@ use candle_core::{DType, Device, Error, Result, Tensor};
 use octavo_ops::{BufferId, Columns, KvCacheId, MatrixId, Op, Program, VectorId, WeightError, WeightSource};
 use octavo_protocol::TokenId;
 
-use crate::attention::{Cache, CacheShape, Heads, Rotation, Segment};
-use crate::feed_forward::{FeedForward, route};
+use crate::gemm::{Arithmetic, PackedMatrix};
 use crate::group::Group;
 use crate::kernels::elementwise::{add_weighted, rms_norm};
-use crate::latent::Absorbed;
-use crate::product::{Arithmetic, Panels};
-use crate::rows::{Rows, select_rows, tensor_from_rows};
+use crate::kv_cache::{CacheShape, PagedKvCache, Qkv, Rotation, Segment};
+use crate::mla::AbsorbedMla;
+use crate::mlp::{FeedForward, route};
+use crate::rows::{RowSlices, select_rows, tensor_from_rows};
 
 /// The tokens that go through the model together.
 #[derive(Default)]
-pub(crate) struct Pass<'a> {
+pub(crate) struct ForwardBatch<'a> {
     tokens: Vec<TokenId>,
     segments: Vec<Segment<'a>>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> ForwardBatch<'a> {
     /// Adds some tokens of a sequence from position `start` on, and gives the row of the first.
-    pub(crate) fn push(&mut self, start: usize, tokens: &[TokenId], pages: &'a [u32]) -> usize {
-        self.segments.push(Segment { start, length: tokens.len(), pages });
+    pub(crate) fn push(&mut self, start: usize, tokens: &[TokenId], block_table: &'a [u32]) -> usize {
+        self.segments.push(Segment { start, length: tokens.len(), block_table });
         self.tokens.extend(tokens);
         self.tokens.len() - tokens.len()
     }
@@ -32,8 +32,8 @@ impl<'a> Pass<'a> {
 
 pub(crate) struct Interpreter {
     program: Program,
-    weights: Weights,
-    kv_caches: HashMap<KvCacheId, Cache>,
+    weights: PackedWeights,
+    kv_caches: HashMap<KvCacheId, PagedKvCache>,
     group: Group,
 }
 
@@ -46,38 +46,39 @@ impl Interpreter {
         pages: usize,
     ) -> Result<Self> {
         let kv_caches = program.all_ops().filter_map(CacheShape::of);
-        let kv_caches =
-            kv_caches.map(|(id, shape)| Ok((id, Cache::new(shape, arithmetic, pages)?))).collect::<Result<_>>()?;
-        Ok(Self { weights: Weights::load(&program, source, arithmetic)?, program, kv_caches, group })
+        let kv_caches = kv_caches
+            .map(|(id, shape)| Ok((id, PagedKvCache::new(shape, arithmetic, pages)?)))
+            .collect::<Result<_>>()?;
+        Ok(Self { weights: PackedWeights::load(&program, source, arithmetic)?, program, kv_caches, group })
     }
 
-    /// What [`Interpreter::load`] takes, apart from the caches.
+    /// The memory that [`Interpreter::load`] takes, apart from the KV caches.
     pub(crate) fn weight_bytes(program: &Program) -> usize {
         let absorbed = program.all_ops().map(|op| match op {
-            Op::Mla(op) => Absorbed::bytes(&program.matrix(op.kv_b_proj)),
+            Op::Mla(op) => AbsorbedMla::bytes(&program.matrix(op.kv_b_proj)),
             _ => 0,
         });
-        program.matrices.iter().map(Panels::bytes).chain(absorbed).sum()
+        program.matrices.iter().map(PackedMatrix::bytes).chain(absorbed).sum()
     }
 
     /// The final hidden states of the `wanted` rows, which must be in order.
-    pub(crate) fn forward(&mut self, pass: &Pass<'_>, wanted: &[usize]) -> Result<Tensor> {
-        self.run(pass, None, (wanted.len() < pass.tokens.len()).then_some(wanted))
+    pub(crate) fn forward(&mut self, batch: &ForwardBatch<'_>, wanted: &[usize]) -> Result<Tensor> {
+        self.run(batch, None, (wanted.len() < batch.tokens.len()).then_some(wanted))
     }
 
     /// The draft layer's hidden states, from each position's hidden state and its *next* token.
-    pub(crate) fn draft(&mut self, pass: &Pass<'_>, hidden: Tensor) -> Result<Tensor> {
-        self.run(pass, Some(hidden), None)
+    pub(crate) fn draft(&mut self, batch: &ForwardBatch<'_>, hidden: Tensor) -> Result<Tensor> {
+        self.run(batch, Some(hidden), None)
     }
 
-    /// Over the whole vocabulary.
+    /// The logits of the whole vocabulary, gathered from all ranks.
     pub(crate) fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         let head = &self.program.head;
         let own = self.weights.matrices[head.weight.0].apply(self.weights.arithmetic, hidden)?;
         Tensor::cat(&self.group.gather(&own.affine(head.scale.into(), 0.0)?)?, 1)
     }
 
-    fn run(&mut self, pass: &Pass<'_>, hidden: Option<Tensor>, only_rows: Option<&[usize]>) -> Result<Tensor> {
+    fn run(&mut self, batch: &ForwardBatch<'_>, hidden: Option<Tensor>, only_rows: Option<&[usize]>) -> Result<Tensor> {
         let Self { program, weights, kv_caches, group } = self;
         let mut buffers = Buffers { widths: &program.buffers, tensors: HashMap::new() };
         let ops = match (hidden, &program.draft) {
@@ -85,9 +86,9 @@ impl Interpreter {
             (Some(hidden), Some(draft)) => buffers.set(program.head.input, hidden).map(|()| &draft.ops)?,
             (Some(_), None) => return Err(Error::Msg("the program has no draft layer".into())),
         };
-        let rotation = Rotation::new(&program.rope, &pass.segments);
-        let mut run = Run { weights, kv_caches, group, pass, rotation, buffers };
-        // From there on no row depends on another.
+        let rotation = Rotation::new(&program.rope, &batch.segments);
+        let mut run = ForwardPass { weights, kv_caches, group, batch, rotation, buffers };
+        // After the last attention no row depends on another, so the unwanted ones can be dropped.
         let last_attention = ops.iter().rposition(|op| CacheShape::of(op).is_some()).unwrap_or(0);
         for (index, op) in ops.iter().enumerate() {
             let (columns, output) = run.apply(op)?;
@@ -100,28 +101,29 @@ impl Interpreter {
     }
 }
 
-/// One pass on its way through the operations.
-struct Run<'a> {
-    weights: &'a Weights,
-    kv_caches: &'a mut HashMap<KvCacheId, Cache>,
+/// One batch on its way through the operations.
+struct ForwardPass<'a> {
+    weights: &'a PackedWeights,
+    kv_caches: &'a mut HashMap<KvCacheId, PagedKvCache>,
     group: &'a Group,
-    pass: &'a Pass<'a>,
+    batch: &'a ForwardBatch<'a>,
     rotation: Rotation,
     buffers: Buffers<'a>,
 }
 
-impl Run<'_> {
+impl ForwardPass<'_> {
     /// An operation's output, and where it goes.
     fn apply(&mut self, op: &Op) -> Result<(Columns, Tensor)> {
-        let Self { weights, kv_caches, group, pass, rotation, buffers } = self;
-        let (arithmetic, matrix) = (weights.arithmetic, |id: MatrixId| &weights.matrices[id.0]);
+        let Self { weights, kv_caches, group, batch, rotation, buffers } = self;
+        let arithmetic = weights.arithmetic;
+        let matrix = |id: MatrixId| &weights.matrices[id.0];
         let feed_forward = |gate_up, down| FeedForward { arithmetic, gate_up: matrix(gate_up), down: matrix(down) };
 
         Ok(match op {
             Op::Embed(op) => {
                 let table = matrix(op.table);
-                let embedded = tensor_from_rows(pass.tokens.len(), table.shape.cols, |row, output| {
-                    let own = (pass.tokens[row] as usize).checked_sub(op.first_token);
+                let embedded = tensor_from_rows(batch.tokens.len(), table.shape.cols, |row, output| {
+                    let own = (batch.tokens[row] as usize).checked_sub(op.first_token);
                     own.filter(|&own| own < table.shape.rows).into_iter().for_each(|own| table.read_row(own, output));
                 })?;
                 (op.output, embedded)
@@ -137,8 +139,8 @@ impl Run<'_> {
             Op::Gqa(op) => {
                 let queries = &rotation.halves(&buffers.get(op.queries)?, op.head_dim)?;
                 let keys = &rotation.halves(&buffers.get(op.keys)?, op.head_dim)?;
-                let heads = Heads { queries, keys, values: &buffers.get(op.values)? };
-                (op.output, cache(kv_caches, op.cache).attend(&pass.segments, heads, op.softmax_scale)?)
+                let heads = Qkv { queries, keys, values: &buffers.get(op.values)? };
+                (op.output, cache(kv_caches, op.cache).attend(&batch.segments, heads, op.softmax_scale)?)
             }
             Op::Mla(op) => {
                 let queries = rotation.last_pairs(
@@ -152,14 +154,15 @@ impl Run<'_> {
                 let absorbed = &weights.absorbed[&op.kv_b_proj];
                 (
                     op.output,
-                    absorbed.attend(arithmetic, op, cache(kv_caches, op.cache), &pass.segments, [&queries, &keys])?,
+                    absorbed.attend(arithmetic, op, cache(kv_caches, op.cache), &batch.segments, [&queries, &keys])?,
                 )
             }
             Op::Mlp(op) => (op.output, feed_forward(op.gate_up, op.down).dense(&buffers.get(op.input)?)?),
             Op::Experts(op) => {
-                let (input, bias) = (buffers.get(op.input)?, op.bias.map(|bias| weights.vectors[bias.0].as_slice()));
+                let input = buffers.get(op.input)?;
+                let bias = op.bias.map(|bias| weights.vectors[bias.0].as_slice());
                 let choices = route(arithmetic, op, matrix(op.router), bias, &input)?;
-                (op.output, feed_forward(op.gate_up, op.down).mixture(op, &input, &choices)?)
+                (op.output, feed_forward(op.gate_up, op.down).moe(op, &input, &choices)?)
             }
         })
     }
@@ -167,15 +170,15 @@ impl Run<'_> {
 
 /// `residual + scale * Σ partials`. Every rank adds in the same order, so all get the same bits.
 fn add_branch(residual: Option<&Tensor>, partials: &[Tensor], scale: f32) -> Result<Tensor> {
-    let residual = residual.map(Rows::of).transpose()?;
-    let partials: Vec<Rows<'_>> = partials.iter().map(Rows::of).collect::<Result<_>>()?;
+    let residual = residual.map(RowSlices::of).transpose()?;
+    let partials: Vec<RowSlices<'_>> = partials.iter().map(RowSlices::of).collect::<Result<_>>()?;
     tensor_from_rows(partials[0].count, partials[0].width, |row, sums| {
         let terms = partials.iter().map(|partial| (scale, partial)).chain(residual.iter().map(|rows| (1.0, rows)));
         terms.for_each(|(weight, term)| add_weighted(sums, weight, term.row(row)));
     })
 }
 
-fn cache(kv_caches: &mut HashMap<KvCacheId, Cache>, id: KvCacheId) -> &mut Cache {
+fn cache(kv_caches: &mut HashMap<KvCacheId, PagedKvCache>, id: KvCacheId) -> &mut PagedKvCache {
     kv_caches.get_mut(&id).expect("`load` made every operation's cache")
 }
 
@@ -210,35 +213,38 @@ impl Buffers<'_> {
     }
 }
 
-struct Weights {
+struct PackedWeights {
     arithmetic: Arithmetic,
-    matrices: Vec<Panels>,
-    absorbed: HashMap<MatrixId, Absorbed>,
+    matrices: Vec<PackedMatrix>,
+    absorbed: HashMap<MatrixId, AbsorbedMla>,
     vectors: Vec<Vec<f32>>,
 }
 
-impl Weights {
+impl PackedWeights {
     fn load(program: &Program, source: &impl WeightSource, arithmetic: Arithmetic) -> Result<Self> {
         let unreadable = |error: WeightError| Error::Msg(error.0);
         let vectors = (0..program.vectors.len()).map(|index| source.vector(VectorId(index)).map_err(unreadable));
         let vectors = vectors.collect::<Result<_>>()?;
         let mut matrices = Vec::new();
         for (index, &shape) in program.matrices.iter().enumerate() {
-            let (id, scales) = (MatrixId(index), source.scales(MatrixId(index)).map_err(unreadable)?);
-            matrices
-                .push(Panels::pack(shape, &scales, |rows, into| source.read_rows(id, rows, into).map_err(unreadable))?);
+            let id = MatrixId(index);
+            let scales = source.scales(MatrixId(index)).map_err(unreadable)?;
+            matrices.push(PackedMatrix::pack(shape, &scales, |rows, into| {
+                source.read_rows(id, rows, into).map_err(unreadable)
+            })?);
         }
         let mut absorbed = HashMap::new();
         for op in program.all_ops() {
             if let Op::Mla(op) = op {
-                absorbed.insert(op.kv_b_proj, Absorbed::new(op, &matrices[op.kv_b_proj.0])?);
+                absorbed.insert(op.kv_b_proj, AbsorbedMla::new(op, &matrices[op.kv_b_proj.0])?);
             }
         }
         Ok(Self { arithmetic, matrices, absorbed, vectors })
     }
 
     fn norm(&self, input: &Tensor, weight: VectorId, epsilon: f32) -> Result<Tensor> {
-        let (input, weight) = (Rows::of(input)?, &self.vectors[weight.0]);
+        let input = RowSlices::of(input)?;
+        let weight = &self.vectors[weight.0];
         tensor_from_rows(input.count, input.width, |row, output| {
             rms_norm(self.arithmetic.isa, input.row(row), weight, epsilon, output);
         })

@@ -1,21 +1,21 @@
 //! An [`Executor`](octavo_protocol::Executor) that interprets a model's operations on the CPU.
 //!
 //! Each rank is a thread (`executor`) that turns steps into passes over the model (`worker`) and runs them
-//! (`interpreter`). Activations are candle tensors in f32. The products and attention are our own `kernels`, which
-//! read weights in their stored format and sum each output in one order, so a token's result is the same bits in any
-//! batch.
+//! (`interpreter`). Activations are candle tensors in f32. An operation runs through the plain reference unless it has
+//! earned one of our own `kernels`. Those read weights in their stored format and sum each output in one order, so a
+//! token's result is the same bits in any batch.
 
-mod attention;
 mod executor;
-mod feed_forward;
+mod gemm;
 mod group;
 mod interpreter;
 mod kernels;
-mod latent;
+mod kv_cache;
 mod memory;
-mod product;
+mod mla;
+mod mlp;
 mod rows;
-mod sequence;
+mod slot;
 #[cfg(test)]
 mod tests;
 mod worker;

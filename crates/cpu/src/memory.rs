@@ -19,7 +19,7 @@ impl<T: Pod> Mapped<T> {
         Ok(Self(map, PhantomData))
     }
 
-    /// For an array that is streamed whole. It is only advice, which a kernel may decline.
+    /// Huge pages speed up an array that is streamed whole. This is only advice, which Linux may decline.
     pub(crate) fn prefer_huge_pages(&self) {
         #[cfg(target_os = "linux")]
         let _ = self.0.advise(memmap2::Advice::HugePage);

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 const VALUES_PER_TASK: usize = 1 << 14;
 
 /// The rows of an f32 matrix, which may be some columns of a wider one.
-pub(crate) struct Rows<'a> {
+pub(crate) struct RowSlices<'a> {
     storage: StorageRef<'a>,
     start: usize,
     stride: usize,
@@ -15,7 +15,7 @@ pub(crate) struct Rows<'a> {
     pub(crate) width: usize,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> RowSlices<'a> {
     pub(crate) fn of(tensor: &'a Tensor) -> Result<Self> {
         let (count, width) = tensor.dims2()?;
         let (storage, layout) = tensor.storage_and_layout();

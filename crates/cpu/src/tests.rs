@@ -7,10 +7,10 @@ use octavo_ops::{
     BufferId, Columns, Experts, Format, Gqa, KvCacheId, Matrix, MatrixId, Op, Routing, Scoring, reference,
 };
 
-use crate::attention::{Cache, CacheShape, Heads, Segment};
-use crate::feed_forward::{FeedForward, route};
+use crate::gemm::{Arithmetic, ExpertBatch, PackedMatrix};
 use crate::kernels::Isa;
-use crate::product::{Arithmetic, Batch, Panels};
+use crate::kv_cache::{CacheShape, PagedKvCache, Qkv, Segment};
+use crate::mlp::{FeedForward, route};
 use crate::rows::select_rows;
 
 const FORMATS: [Format; 5] = [Format::Fp8Block, Format::Fp8Row, Format::Bf16, Format::F16, Format::F32];
@@ -36,10 +36,10 @@ fn encode(format: Format, value: f32) -> Vec<u8> {
 }
 
 /// A packed matrix, and its real values as `[experts, rows, cols]`.
-fn pack(shape: Matrix, random: &mut Rng, values: impl Iterator<Item = f32>) -> (Panels, Tensor) {
+fn pack(shape: Matrix, random: &mut Rng, values: impl Iterator<Item = f32>) -> (PackedMatrix, Tensor) {
     let bytes: Vec<u8> = values.flat_map(|value| encode(shape.format, value)).take(shape.bytes()).collect();
     let scales: Vec<f32> = (0..shape.scale_count()).map(|_| 0.5 + random.f32()).collect();
-    let panels = Panels::pack(shape, &scales, |rows, into| {
+    let panels = PackedMatrix::pack(shape, &scales, |rows, into| {
         into.copy_from_slice(&bytes[rows.start * shape.row_bytes()..rows.end * shape.row_bytes()]);
         Ok(())
     });
@@ -53,7 +53,7 @@ fn assert_close(ours: &Tensor, expected: &Tensor, what: impl std::fmt::Debug) {
 }
 
 #[test]
-fn products_match_the_reference_in_every_format_and_tile() {
+fn gemms_match_the_reference_in_every_format_and_tile() {
     let mut random = Rng::with_seed(0);
     for (format, (rows, cols)) in FORMATS.into_iter().flat_map(|format| [(format, (163, 259)), (format, (1, 1))]) {
         let shape = Matrix { experts: 3, rows, cols, format };
@@ -61,10 +61,10 @@ fn products_match_the_reference_in_every_format_and_tile() {
         let (panels, real) = pack(shape, &mut random, std::iter::repeat_with(|| values.f32() * 2.0 - 1.0));
         let input = random_rows(&mut random, 47, cols);
         let batches = [(2, (0..47).collect()), (0, Vec::new()), (1, vec![5, 0, 5]), (0, (3..10).collect())]
-            .map(|(group, rows)| Batch { group, rows });
+            .map(|(expert, rows)| ExpertBatch { expert, rows });
         let expected = batches.iter().filter(|batch| !batch.rows.is_empty()).map(|batch| {
             let input = select_rows(&input, batch.rows.iter().copied()).unwrap();
-            reference::linear(&input, &real.get(batch.group).unwrap()).unwrap()
+            reference::linear(&input, &real.get(batch.expert).unwrap()).unwrap()
         });
         let expected = Tensor::cat(&expected.collect::<Vec<_>>(), 0).unwrap();
         for arithmetic in every_arithmetic() {
@@ -121,10 +121,10 @@ fn attention_matches_the_reference_over_pages_that_held_nan() {
     let expected = expected.flatten_from(1).unwrap();
 
     for arithmetic in every_arithmetic() {
-        let mut cache = Cache::new(CacheShape::of(&op).unwrap().1, arithmetic, 3).unwrap();
+        let mut cache = PagedKvCache::new(CacheShape::of(&op).unwrap().1, arithmetic, 3).unwrap();
         let mut attend = |start, length, [queries, keys, values]: &[Tensor; 3]| {
-            let segment = Segment { start, length, pages: &[2, 0, 1] };
-            cache.attend(&[segment], Heads { queries, keys, values }, softmax_scale).unwrap()
+            let segment = Segment { start, length, block_table: &[2, 0, 1] };
+            cache.attend(&[segment], Qkv { queries, keys, values }, softmax_scale).unwrap()
         };
         let not_numbers = |heads| Tensor::full(f32::NAN, (96, heads * head_dim), &Device::Cpu).unwrap();
         attend(0, 96, &[heads, kv_heads, kv_heads].map(not_numbers));

@@ -8,52 +8,54 @@ use octavo_ops::reference;
 use octavo_protocol::{Row, RowOutput, Step, TokenId, Work};
 use rayon::prelude::*;
 
-use crate::interpreter::{Interpreter, Pass};
-use crate::rows::{Rows, select_rows};
-use crate::sequence::SlotState;
+use crate::interpreter::{ForwardBatch, Interpreter};
+use crate::rows::{RowSlices, select_rows};
+use crate::slot::CpuSlot;
 
 /// Logits are made for this many tokens or sequences at a time, which bounds their memory.
 const LOGIT_ROWS: usize = 64;
 
 pub(crate) struct Worker {
     model: Interpreter,
-    slots: Vec<SlotState>,
+    slots: Vec<CpuSlot>,
     draft_tokens: usize,
 }
 
-/// A row of the step, which holds its sequence meanwhile.
-struct Job<'a> {
+/// A row of the step as it runs. It holds its slot's state until the step ends.
+struct RowState<'a> {
     row: &'a Row,
-    sequence: SlotState,
+    sequence: CpuSlot,
     /// The position of the first of `tokens`.
     start: usize,
     tokens: Vec<TokenId>,
-    /// Where its hidden states start; while drafting, where the latest one is.
+    /// Where the row's hidden states start; while drafting, where the latest one is.
     first_row: usize,
-    /// How many of its last tokens have hidden states.
+    /// How many of the last `tokens` have hidden states.
     row_count: usize,
     output: RowOutput,
 }
 
 impl Worker {
     pub(crate) fn new(model: Interpreter, slots: usize, draft_tokens: usize) -> Self {
-        Self { model, slots: (0..slots).map(|_| SlotState::default()).collect(), draft_tokens }
+        Self { model, slots: (0..slots).map(|_| CpuSlot::default()).collect(), draft_tokens }
     }
 
     pub(crate) fn step(&mut self, step: &Step) -> Result<Vec<RowOutput>> {
         for admission in &step.admitted {
-            self.slots[admission.slot] = SlotState::new(admission);
+            self.slots[admission.slot] = CpuSlot::new(admission);
         }
         let mut jobs: Vec<_> =
-            step.rows.iter().map(|row| Job::new(row, std::mem::take(&mut self.slots[row.slot]))).collect();
-        let (mut pass, mut wanted) = (Pass::default(), Vec::new());
+            step.rows.iter().map(|row| RowState::new(row, std::mem::take(&mut self.slots[row.slot]))).collect();
+        let mut batch = ForwardBatch::default();
+        let mut wanted = Vec::new();
         for job in &mut jobs {
-            let end = pass.push(job.start, &job.tokens, &job.sequence.pages) + job.tokens.len();
+            let end = batch.push(job.start, &job.tokens, &job.sequence.block_table) + job.tokens.len();
             let needs_only_last = self.draft_tokens == 0 && matches!(job.row.work, Work::Prefill { score: None, .. });
-            (job.first_row, job.row_count) = (wanted.len(), if needs_only_last { 1 } else { job.tokens.len() });
+            job.first_row = wanted.len();
+            job.row_count = if needs_only_last { 1 } else { job.tokens.len() };
             wanted.extend(end - job.row_count..end);
         }
-        let hidden = self.model.forward(&pass, &wanted)?;
+        let hidden = self.model.forward(&batch, &wanted)?;
 
         self.sample(&mut jobs, &hidden)?;
         for job in &mut jobs {
@@ -62,26 +64,26 @@ impl Worker {
         if self.draft_tokens > 0 {
             self.draft(&mut jobs, &hidden)?;
         }
-        let finish = |job: Job<'_>| {
+        let finish = |job: RowState<'_>| {
             self.slots[job.row.slot] = job.sequence;
             job.output
         };
         Ok(jobs.into_iter().map(finish).collect())
     }
 
-    fn sample(&self, jobs: &mut [Job<'_>], hidden: &Tensor) -> Result<()> {
+    fn sample(&self, jobs: &mut [RowState<'_>], hidden: &Tensor) -> Result<()> {
         let mut jobs: Vec<_> = jobs.iter_mut().filter(|job| !job.sampled_rows().is_empty()).collect();
-        self.with_logits(&mut jobs, hidden, Job::sampled_rows, |job, logits, rows| {
+        self.with_logits(&mut jobs, hidden, RowState::sampled_rows, |job, logits, rows| {
             job.output = job.sequence.extend(rows.map(|row| logits.row(row)), job.row.mask.as_deref());
         })
     }
 
-    fn score(&self, job: &mut Job<'_>, hidden: &Tensor) -> Result<()> {
+    fn score(&self, job: &mut RowState<'_>, hidden: &Tensor) -> Result<()> {
         let Work::Prefill { tokens, next, score: Some(top), .. } = &job.row.work else { return Ok(()) };
         let known: Vec<TokenId> = tokens[1..].iter().chain(next).copied().collect();
         for (chunk, known) in known.chunks(LOGIT_ROWS).enumerate() {
             let logits = self.model.logits(&hidden.narrow(0, job.first_row + chunk * LOGIT_ROWS, known.len())?)?;
-            let logits = Rows::of(&logits)?;
+            let logits = RowSlices::of(&logits)?;
             let scores =
                 known.par_iter().enumerate().map(|(row, &token)| reference::logprobs(logits.row(row), token, *top));
             job.output.scores.par_extend(scores);
@@ -90,32 +92,34 @@ impl Worker {
         Ok(())
     }
 
-    /// Runs the draft layer over every position whose next token is now known, to fill its cache, and then once more
+    /// Runs the draft (MTP) layer over every position whose next token is now known, to fill its cache, and then once more
     /// for each further draft, on its own last guess.
-    fn draft(&mut self, jobs: &mut [Job<'_>], hidden: &Tensor) -> Result<()> {
-        let (mut pass, mut kept_rows) = (Pass::default(), Vec::new());
+    fn draft(&mut self, jobs: &mut [RowState<'_>], hidden: &Tensor) -> Result<()> {
+        let mut batch = ForwardBatch::default();
+        let mut kept_rows = Vec::new();
         for job in &mut *jobs {
             let following = job.following_tokens();
             kept_rows.extend(job.first_row..job.first_row + following.len());
-            job.first_row = pass.push(job.start, &following, &job.sequence.pages) + following.len() - 1;
+            job.first_row = batch.push(job.start, &following, &job.sequence.block_table) + following.len() - 1;
         }
-        let mut hidden = self.model.draft(&pass, select_rows(hidden, kept_rows)?)?;
+        let mut hidden = self.model.draft(&batch, select_rows(hidden, kept_rows)?)?;
 
         let mut jobs: Vec<_> = jobs.iter_mut().filter(|job| !job.output.sampled.is_empty()).collect();
         for guessed in 1..=self.draft_tokens {
-            let own_row = |job: &Job<'_>| job.first_row..job.first_row + 1;
+            let own_row = |job: &RowState<'_>| job.first_row..job.first_row + 1;
             self.with_logits(&mut jobs, &hidden, own_row, |job, logits, rows| {
                 job.sequence.guess(logits.row(rows.start))
             })?;
             if guessed == self.draft_tokens || jobs.is_empty() {
                 break;
             }
-            let (mut pass, last) = (Pass::default(), select_rows(&hidden, jobs.iter().map(|job| job.first_row))?);
-            for Job { sequence, first_row, .. } in jobs.iter_mut().map(|job| &mut **job) {
+            let mut batch = ForwardBatch::default();
+            let last = select_rows(&hidden, jobs.iter().map(|job| job.first_row))?;
+            for RowState { sequence, first_row, .. } in jobs.iter_mut().map(|job| &mut **job) {
                 let position = sequence.tokens.len() - 2 + guessed;
-                *first_row = pass.push(position, &sequence.drafts[guessed - 1..], &sequence.pages);
+                *first_row = batch.push(position, &sequence.drafts[guessed - 1..], &sequence.block_table);
             }
-            hidden = self.model.draft(&pass, last)?;
+            hidden = self.model.draft(&batch, last)?;
         }
         Ok(())
     }
@@ -123,28 +127,29 @@ impl Worker {
     /// Calls `take` for each job, in parallel, with the logits of the hidden states that it `wants`.
     fn with_logits<'a>(
         &self,
-        jobs: &mut [&mut Job<'a>],
+        jobs: &mut [&mut RowState<'a>],
         hidden: &Tensor,
-        wants: impl Fn(&Job<'a>) -> Range<usize>,
-        take: impl Fn(&mut Job<'a>, &Rows<'_>, Range<usize>) + Sync,
+        wants: impl Fn(&RowState<'a>) -> Range<usize>,
+        take: impl Fn(&mut RowState<'a>, &RowSlices<'_>, Range<usize>) + Sync,
     ) -> Result<()> {
         for jobs in jobs.chunks_mut(LOGIT_ROWS) {
-            let (mut wanted, mut places) = (Vec::new(), Vec::new());
+            let mut wanted = Vec::new();
+            let mut places = Vec::new();
             for rows in jobs.iter().map(|job| wants(job)) {
                 places.push(wanted.len()..wanted.len() + rows.len());
                 wanted.extend(rows);
             }
             let logits = self.model.logits(&select_rows(hidden, wanted)?)?;
-            let logits = Rows::of(&logits)?;
+            let logits = RowSlices::of(&logits)?;
             jobs.par_iter_mut().zip(places).for_each(|(job, place)| take(job, &logits, place));
         }
         Ok(())
     }
 }
 
-impl<'a> Job<'a> {
-    fn new(row: &'a Row, mut sequence: SlotState) -> Self {
-        sequence.pages.extend(&row.new_pages);
+impl<'a> RowState<'a> {
+    fn new(row: &'a Row, mut sequence: CpuSlot) -> Self {
+        sequence.block_table.extend(&row.new_pages);
         if row.mask.is_some() {
             sequence.drafts.clear();
         }
@@ -158,7 +163,7 @@ impl<'a> Job<'a> {
         Self { row, sequence, start, tokens, first_row: 0, row_count: 0, output: RowOutput::default() }
     }
 
-    /// The hidden states that it may sample from.
+    /// The hidden states that the row may sample from.
     fn sampled_rows(&self) -> Range<usize> {
         let end = self.first_row + self.row_count;
         match self.row.work {
@@ -168,7 +173,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// The token after each of its own, leaving out rejected drafts.
+    /// The token that follows each of the row's tokens, leaving out rejected drafts.
     fn following_tokens(&self) -> Vec<TokenId> {
         let sampled = self.output.sampled.iter().map(|token| token.id);
         match &self.row.work {

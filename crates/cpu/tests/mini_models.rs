@@ -68,7 +68,8 @@ fn run_alone(executor: &mut CpuExecutor, prompt: &[TokenId], sampling: &Sampling
 
 /// The first `count` tokens, and how many steps they took.
 fn generate(executor: &mut CpuExecutor, prompt: &[TokenId], sampling: &Sampling, count: usize) -> (Vec<Token>, usize) {
-    let (mut tokens, mut steps) = (run_alone(executor, prompt, sampling).sampled, 1);
+    let mut tokens = run_alone(executor, prompt, sampling).sampled;
+    let mut steps = 1;
     while tokens.len() < count {
         tokens.append(&mut run(executor, Vec::new(), vec![decode(0)])[0].sampled);
         steps += 1;
@@ -91,14 +92,18 @@ fn prompt_scores_match_transformers_on_one_rank_and_on_two() {
 
 #[test]
 fn a_token_gets_the_same_bits_in_any_batch_and_any_chunks() {
-    let (sampling, mut random) = (Sampling { logprobs: Some(2), ..Sampling::default() }, fastrand::Rng::with_seed(0));
+    let sampling = Sampling { logprobs: Some(2), ..Sampling::default() };
+    let mut random = fastrand::Rng::with_seed(0);
     for (model, float32) in MODELS.into_iter().flat_map(|model| [(model, false), (model, true)]) {
-        let (prompt, mut executor) = (recorded(model).0, start(model, 1, CpuSettings { float32, ..SETTINGS }));
+        let prompt = recorded(model).0;
+        let mut executor = start(model, 1, CpuSettings { float32, ..SETTINGS });
         let alone = run_alone(&mut executor, &prompt, &sampling);
 
-        let (mut mixed, mut start) = (RowOutput::default(), 0);
+        let mut mixed = RowOutput::default();
+        let mut start = 0;
         while start < prompt.len() {
-            let (length, other) = (random.choice([1, 2, 3, 7, 13, 33]).unwrap(), &prompt[random.usize(100..128)..]);
+            let length = random.choice([1, 2, 3, 7, 13, 33]).unwrap();
+            let other = &prompt[random.usize(100..128)..];
             let mut admitted = vec![admit(1, other, &sampling)];
             admitted.extend((start == 0).then(|| admit(2, &prompt, &sampling)));
             let rows = vec![prefill(1, other, 0, other.len()), prefill(2, &prompt, start, length), decode(0)];
@@ -114,7 +119,8 @@ fn a_token_gets_the_same_bits_in_any_batch_and_any_chunks() {
 #[test]
 fn decoding_and_scoring_agree_to_the_bit() {
     for model in MODELS {
-        let (mut prompt, mut executor) = (recorded(model).0[..20].to_vec(), start(model, 1, SETTINGS));
+        let mut prompt = recorded(model).0[..20].to_vec();
+        let mut executor = start(model, 1, SETTINGS);
         let sampling = Sampling { logprobs: Some(2), ..Sampling::default() };
         let (tokens, _) = generate(&mut executor, &prompt, &sampling, 20);
         prompt.extend(tokens.iter().map(|token| token.id));
@@ -141,7 +147,8 @@ fn drafts_save_steps_and_change_no_token() {
 
 #[test]
 fn a_masked_row_accepts_no_drafts_and_fails_alone_when_nothing_is_allowed() {
-    let (prompt, sampling) = (&recorded(MODELS[0]).0[..20], Sampling { temperature: 0.0, ..Sampling::default() });
+    let prompt = &recorded(MODELS[0]).0[..20];
+    let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
     let mut executor = start(MODELS[0], 1, CpuSettings { draft_tokens: 2, ..SETTINGS });
     let admitted = (0..3).map(|slot| admit(slot, prompt, &sampling)).collect();
     run(&mut executor, admitted, (0..3).map(|slot| prefill(slot, prompt, 0, prompt.len())).collect());

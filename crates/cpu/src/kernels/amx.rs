@@ -1,4 +1,4 @@
-//! A bf16 panel's product on Intel's matrix unit. Its lines are already as that wants them: pairs of columns by row.
+//! A bf16 panel's GEMM on Intel's AMX. A panel's lines are already in AMX's layout: pairs of columns, by row.
 //!
 //! Tiles 0 to 3 hold sums, two for each 16 inputs; 4 and 5 hold those inputs, and 6 and 7 the panel's two halves. The
 //! compiler never uses a tile, so they last from one `asm!` to the next.
@@ -32,7 +32,8 @@ pub(super) unsafe fn multiply(panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut
     let (blocks, rest) = panel.lines.as_chunks::<SIDE>();
     let padded = (!rest.is_empty()).then(|| std::array::from_fn(|at| rest.get(at).copied().unwrap_or_default()));
     for (inputs, outputs) in inputs.chunks(2 * SIDE).zip(outputs.chunks_mut(2 * SIDE)) {
-        let (start, words) = (inputs[0].as_ptr(), inputs[0].len());
+        let start = inputs[0].as_ptr();
+        let words = inputs[0].len();
         let is_in_place = |(row, input): (usize, &&[u32])| {
             std::ptr::eq(*input, std::ptr::slice_from_raw_parts(start.wrapping_add(row * words), words))
         };
@@ -55,10 +56,12 @@ unsafe fn sum<'a>(
 ) -> [Lanes; 2 * SIDE] {
     let (first, second) = (count.min(SIDE), count.saturating_sub(SIDE).max(1));
     let shapes = describe([first, first, second, second, first, second, SIDE, SIDE]);
-    let (mut sums, line_bytes, input_bytes) = ([[0.0; LANES]; 2 * SIDE], size_of::<Line>(), words * size_of::<u32>());
+    let mut sums = [[0.0; LANES]; 2 * SIDE];
+    let line_bytes = size_of::<Line>();
+    let input_bytes = words * size_of::<u32>();
     // SAFETY: a tile is loaded and stored by its own rows alone, which the caller's inputs and `sums` have.
     unsafe {
-        // This also clears them.
+        // Loading the configuration also clears the tiles.
         asm!("ldtilecfg [{}]", in(reg) &shapes, options(nostack, readonly));
         for (index, block) in blocks.enumerate() {
             (0..SIDE).for_each(|line| Avx512::prefetch(block.as_ptr().wrapping_add(line + PREFETCH_LINES)));

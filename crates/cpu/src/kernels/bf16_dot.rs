@@ -1,4 +1,4 @@
-//! A panel's product on AVX-512's bf16 dot instruction, which multiplies two columns at once and sums in f32.
+//! A panel's GEMM on AVX-512's bf16 dot instruction, which multiplies two columns at once and sums in f32.
 
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
@@ -48,7 +48,7 @@ fn tile<const N: usize, const PAIRS: usize>(
             let (upper, lower) = (pairs(upper), pairs(lower));
             for pair in 0..PAIRS {
                 for n in 0..N {
-                    // SAFETY: each input was cut to the length of `lines`.
+                    // SAFETY: each input was sliced to the length of `lines`.
                     let input = _mm512_set1_epi32(unsafe { inputs[n].get_unchecked(at) }[pair].cast_signed());
                     let [upper_sum, lower_sum] = sums[n].as_floats();
                     sums[n] = Avx512([dot(upper_sum, upper[pair], input), dot(lower_sum, lower[pair], input)]);
@@ -83,7 +83,9 @@ impl Fp8Tables {
         };
         let bytes = |fp8| bf16::from_f32(decode_e4m3(fp8)).to_le_bytes();
         let source = |index: u8| {
-            let (pair, word, byte) = (index / 64, index % 64 / 4, index % 4);
+            let pair = index / 64;
+            let word = index % 64 / 4;
+            let byte = index % 4;
             byte % 2 * 64 + word * 4 + pair * 2 + byte / 2
         };
         Self {

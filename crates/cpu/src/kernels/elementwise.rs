@@ -1,4 +1,4 @@
-//! The arithmetic between products.
+//! The arithmetic between GEMMs.
 
 use std::f32::consts::LOG2_E;
 
@@ -50,7 +50,8 @@ pub(super) fn softmax(scores: &mut [f32], scale: f32) {
 /// Folds every 32nd value into a lane.
 #[inline(always)]
 fn reduce(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
-    let (mut lanes, (chunks, rest)) = ([start; LANES], values.as_chunks::<LANES>());
+    let mut lanes = [start; LANES];
+    let (chunks, rest) = values.as_chunks::<LANES>();
     for chunk in chunks {
         for lane in 0..LANES {
             lanes[lane] = fold(lanes[lane], chunk[lane]);
@@ -62,7 +63,7 @@ fn reduce(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; L
     lanes
 }
 
-/// `e^x` as `2^n * e^r` with a short series for `r`, since the library's does not vectorise. Its range is cut off at
+/// `e^x` as `2^n * e^r` with a short series for `r`, since the library's does not vectorise. The result is clamped to
 /// about `1e±26`, so that no product with it is subnormal.
 #[inline(always)]
 fn exp(x: f32) -> f32 {

@@ -1,13 +1,13 @@
 //! The vectorised arithmetic.
 //!
-//! Products and attention share one loop, [`accumulate`]: 32 outputs lie side by side in vector lanes, and a few
+//! GEMMs and attention share one loop, [`accumulate`]: 32 outputs lie side by side in vector lanes, and a few
 //! inputs at a time are broadcast against them. No sum crosses lanes, so how inputs are tiled changes no bit.
 //!
 //! A [`Kernel`] is written once over a [`Vector`], and [`Isa::run`] compiles it for each instruction set.
 
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod amx;
-pub(crate) mod attend;
+pub(crate) mod attention;
 #[cfg(target_arch = "x86_64")]
 mod bf16_dot;
 pub(crate) mod elementwise;
@@ -47,7 +47,7 @@ enum Level {
     Amx,
 }
 
-/// It, and all that it calls, must be `#[inline(always)]`, or it is compiled for the build's plain target.
+/// A kernel's `run`, and all that it calls, must be `#[inline(always)]`, or it is compiled for the build's plain target.
 trait Kernel {
     fn run<V: Vector>(self);
 }
@@ -61,7 +61,7 @@ impl<F: FnOnce()> Kernel for F {
 }
 
 impl Isa {
-    /// Slowest first.
+    /// The instruction sets of this CPU, slowest first.
     pub(crate) fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         let levels = {
@@ -150,7 +150,8 @@ impl Isa {
 /// its size as a constant.
 macro_rules! for_each_tile {
     ($count:expr, $widest:expr, [$($size:literal),+], |$first:ident, $N:ident| $body:expr) => {{
-        let (mut $first, count) = (0, $count);
+let mut $first = 0;
+let count = $count;
         while $first < count {
             $(if const { $size <= $widest } && $size <= count - $first {
                 const $N: usize = $size;

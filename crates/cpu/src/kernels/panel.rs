@@ -1,4 +1,4 @@
-//! The product of 32 rows of a matrix with any number of inputs.
+//! The GEMM of 32 rows of a matrix with any number of inputs.
 
 use bytemuck::cast_slice;
 use half::bf16;
@@ -21,7 +21,7 @@ pub(crate) struct Panel<'a> {
     pub(crate) scales: &'a [Lanes],
 }
 
-/// How a product takes its inputs.
+/// How a GEMM takes its inputs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Multiplier {
     isa: Isa,
@@ -78,7 +78,7 @@ impl Multiplier {
     }
 }
 
-/// The product in f32.
+/// The GEMM with its weights widened to f32.
 struct Widened<'a, 'b> {
     panel: Panel<'a>,
     inputs: &'a [&'a [u32]],
@@ -127,7 +127,7 @@ impl<'a> Panel<'a> {
         spans.map(move |(index, (lines, scales))| (index * span, lines, scales))
     }
 
-    /// The real values of one of its rows.
+    /// The real values of one of the panel's rows.
     pub(crate) fn read_row(self, lane: usize, into: &mut [f32]) {
         match self.format {
             Format::Fp8Block | Format::Fp8Row => self.read_row_as::<Fp8Quad>(lane, into),

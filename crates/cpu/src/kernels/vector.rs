@@ -1,4 +1,4 @@
-//! 32 lanes, with the few operations that the products need.
+//! 32 lanes, with the few operations that the GEMMs need.
 
 use super::{LANES, Lanes};
 
@@ -8,7 +8,7 @@ pub(crate) trait Vector: Copy {
     const TILE: usize;
 
     fn load(words: &[u32; LANES]) -> Self;
-    /// Each into the low half of a word.
+    /// Loads each 16-bit value into the low half of a word.
     fn load_halves(halves: &[u16; LANES]) -> Self;
     fn splat(word: u32) -> Self;
     fn floats(self) -> Lanes;

@@ -4,9 +4,7 @@ use bytemuck::Pod;
 use octavo_ops::{Format, Matrix, Rope};
 use octavo_resolver::{Card, Constants};
 
-use crate::driver::Memory;
-use crate::driver::Ptr;
-use crate::driver::{Kernel, Launch};
+use crate::driver::{Kernel, Launch, Memory, Ptr};
 use crate::error::Result;
 use crate::ops::batch::{Batch, Chunk, KvCache, PAGE_TOKENS};
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
@@ -20,7 +18,7 @@ pub(crate) struct Fixture<'a> {
     pub(crate) queue: Queue<'a>,
     pub(crate) memory: Memory,
     pub(crate) rng: fastrand::Rng,
-    /// Run once beforehand, and not timed.
+    /// The launches that make the inputs. They run once beforehand, and are not timed.
     pub(super) setup: Vec<Launch>,
 }
 
@@ -31,7 +29,7 @@ enum Fill {
     NormalF32,
     /// Between a half and one and a half.
     AroundOneF32,
-    /// As E4M3, and also as bf16.
+    /// Bytes whose magnitude is below two whether they are read as E4M3 or as bf16.
     BelowTwo,
 }
 
@@ -70,7 +68,7 @@ impl<'a> Fixture<'a> {
         Ok(Rows::packed(self.random(Fill::NormalBf16, tokens * width * 2, deviation)?, width))
     }
 
-    /// With `has_fp8`, any part of it may be read as FP8 or as bf16.
+    /// A KV cache of random values. With `has_fp8`, any part of it may be read as FP8 or as bf16.
     pub(crate) fn random_cache(&mut self, pages: usize, token_bytes: usize, has_fp8: bool) -> Result<KvCache> {
         let fill = if has_fp8 { Fill::BelowTwo } else { Fill::NormalBf16 };
         Ok(KvCache { start: self.random(fill, pages * PAGE_TOKENS * token_bytes, 1.0)?, pages })
@@ -107,7 +105,7 @@ impl<'a> Fixture<'a> {
     }
 
     /// A step of `decodes`, then `padding` rows, then `chunks`. Sequence `i` holds slot `i`, on shuffled pages.
-    /// Also gives each sequence's page table; together they use each of the pages from zero up once.
+    /// Also gives each sequence's block table; together they use each of the pages from zero up once.
     pub(crate) fn batch(
         &mut self,
         decodes: &[SequenceShape],
@@ -133,7 +131,8 @@ impl<'a> Fixture<'a> {
         };
         let mut rows: Vec<_> = (0..decodes.len()).flat_map(rows_of).collect();
         rows.extend(std::iter::repeat_n([-1, 0, -1], padding));
-        let (decode_rows, mut placed) = (rows.len(), Vec::new());
+        let decode_rows = rows.len();
+        let mut placed = Vec::new();
         for (slot, &SequenceShape { start, tokens }) in sequences.iter().enumerate().skip(decodes.len()) {
             placed.push(Chunk { first_row: rows.len(), tokens, start, slot });
             rows.extend(rows_of(slot));

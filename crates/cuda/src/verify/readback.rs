@@ -11,15 +11,14 @@ use half::bf16;
 use octavo_ops::{Matrix, SCALE_BLOCK, reference};
 use rayon::prelude::*;
 
-use crate::driver::Ptr;
-use crate::driver::Stream;
+use crate::driver::{Ptr, Stream};
 use crate::error::Result;
 use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, Weight};
 
 /// A weight is dequantised this many rows at a time, so that each band is multiplied while it is still in cache.
 const BAND_ROWS: usize = 16;
 const MOST_KEPT_BYTES: usize = 2 << 30;
-/// Enough of a random weight's first bytes to tell its seed from any other.
+/// How many of a random weight's first bytes are enough to tell its seed from any other.
 const TELLING_BYTES: usize = 64;
 
 /// The random weights that were read last. A layer's cases draw the same ones, and reading takes longer than judging.
@@ -61,7 +60,7 @@ impl Readback<'_> {
         Ok(bytes.into_iter().enumerate().map(|(column, byte)| reference::decode_e4m3(byte) * scale(column)).collect())
     }
 
-    /// The row of each of a token's terms, or -1.
+    /// The row that holds each of a token's terms, or -1 where the term is absent.
     pub(crate) fn places(&self, partial: PartialSum, token: usize) -> Result<Vec<i32>> {
         let first = token * partial.terms;
         match partial.places {
@@ -79,10 +78,11 @@ impl Readback<'_> {
         Ok(sum)
     }
 
-    /// One group of a weight that a scene drew.
-    pub(crate) fn weight(&self, weight: Weight, group: usize) -> Result<HostWeight> {
+    /// One expert of a weight that a fixture drew.
+    pub(crate) fn weight(&self, weight: Weight, expert: usize) -> Result<HostWeight> {
         let matrix = Matrix { experts: 1, ..weight.matrix };
-        let (start, mut kept) = (weight.values.add_bytes(group * matrix.bytes()), self.1.0.borrow_mut());
+        let start = weight.values.add_bytes(expert * matrix.bytes());
+        let mut kept = self.1.0.borrow_mut();
         let key = (matrix, self.values(start, matrix.bytes().min(TELLING_BYTES))?);
         if !kept.contains_key(&key) {
             if kept.values().map(|values| values.len()).sum::<usize>() + matrix.bytes() > MOST_KEPT_BYTES {
@@ -91,7 +91,7 @@ impl Readback<'_> {
             kept.insert(key.clone(), Arc::new(self.values(start, matrix.bytes())?));
         }
         let values = kept[&key].clone();
-        let scales = self.values(weight.scales.add::<f32>(group * matrix.scale_count()), matrix.scale_count())?;
+        let scales = self.values(weight.scales.add::<f32>(expert * matrix.scale_count()), matrix.scale_count())?;
         Ok(HostWeight { matrix, values, scales })
     }
 }

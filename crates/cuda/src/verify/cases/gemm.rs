@@ -1,4 +1,4 @@
-//! Any layer, at any number of tokens and on any back end, against the reference with the same rounding.
+//! Any GEMM problem, at any number of tokens and on any back end, against the reference with the same rounding.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -18,18 +18,18 @@ use crate::verify::{
 /// Rows compared for a dense layer; an expert layer's reference costs more, and gets half as many.
 const SAMPLED_ROWS: usize = 8;
 
-pub(crate) fn case(name: String, size: Size, problem: GemmProblem, tokens: usize, choice: GemmConfig) -> Case {
+pub(crate) fn case(name: String, size: Size, problem: GemmProblem, tokens: usize, config: GemmConfig) -> Case {
     Case::new(name, size, move |fixture| match problem {
-        GemmProblem::Linear(matrix) => project(fixture, choice, tokens, matrix),
-        GemmProblem::Logits(matrix) => logits(fixture, choice, tokens, matrix),
-        GemmProblem::Mlp { gate_up, down } => mlp(fixture, choice, tokens, [gate_up, down]),
+        GemmProblem::Linear(matrix) => project(fixture, config, tokens, matrix),
+        GemmProblem::Logits(matrix) => logits(fixture, config, tokens, matrix),
+        GemmProblem::Mlp { gate_up, down } => mlp(fixture, config, tokens, [gate_up, down]),
         GemmProblem::Experts { gate_up, down, routed, top_k, shared } => {
-            experts(fixture, choice, tokens, [gate_up, down], any_routing(routed, top_k), shared)
+            experts(fixture, config, tokens, [gate_up, down], any_routing(routed, top_k), shared)
         }
     })
 }
 
-/// The kind of scoring does not reach the products; routing has its own checks.
+/// The kind of scoring does not matter to the GEMMs; routing has its own checks.
 fn any_routing(experts: usize, top_k: usize) -> Routing {
     Routing {
         experts,
@@ -38,23 +38,25 @@ fn any_routing(experts: usize, top_k: usize) -> Routing {
     }
 }
 
-/// Every tile of tokens is full, as in the figures that are published for grouped products. Those are for one product.
+/// A case in which every tile of tokens is full, as in published figures for grouped GEMMs. Those figures are for one
+/// GEMM, so `down_alone` times only the down projection.
 fn equally_loaded(card: &Card, (problem, tokens): (GemmProblem, usize), down_alone: bool) -> Option<Case> {
     let GemmProblem::Experts { gate_up, down, routed, top_k, shared } = problem else { return None };
-    let choice = *Backend::DeepGemm.candidates(card, &problem, tokens).first()?;
-    let (pairs, part) = (tokens * top_k, if down_alone { ", the down product" } else { "" });
+    let config = *Backend::DeepGemm.candidates(card, &problem, tokens).first()?;
+    let pairs = tokens * top_k;
+    let part = if down_alone { ", the down product" } else { "" };
     let name = format!("deepgemm experts DeepSeek, {routed} with {} tokens each{part}", pairs / routed);
     Some(Case::new(name, Size::Timed, move |fixture| {
         let routing = (any_routing(routed, top_k), Scores::DEALT);
-        let trial = scored_experts(fixture, choice, tokens, [gate_up, down], routing, shared)?;
+        let expectation = scored_experts(fixture, config, tokens, [gate_up, down], routing, shared)?;
         if !down_alone {
-            return Ok(trial);
+            return Ok(expectation);
         }
         let last = fixture.queue.launches.pop();
         fixture.end_setup();
         fixture.queue.launches.extend(last);
         let bytes = down.bytes() + pairs * (down.cols + 2 * down.rows);
-        Ok(trial.doing(Cost { bytes, fp8_flops: 2 * pairs * down.rows * down.cols, bf16_flops: 0 }))
+        Ok(expectation.doing(Cost { bytes, fp8_flops: 2 * pairs * down.rows * down.cols, bf16_flops: 0 }))
     }))
 }
 
@@ -66,8 +68,8 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
             // `latency` is checked at every size, but worth timing only where it might win.
             let size =
                 if backend == Backend::Latency && tokens > 128 && size == Size::Timed { Size::Full } else { size };
-            if let Some(&choice) = backend.candidates(card, &problem, tokens).first() {
-                cases.push(case(format!("{backend} {shape}, {tokens} tokens"), size, problem, tokens, choice));
+            if let Some(&config) = backend.candidates(card, &problem, tokens).first() {
+                cases.push(case(format!("{backend} {shape}, {tokens} tokens"), size, problem, tokens, config));
             }
         }
     }
@@ -75,10 +77,10 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         [(Size::Small, 768, 128, 3), (Size::Full, 3072, 1536, 1), (Size::Full, 3072, 1536, 7)]
     {
         let matrix = Matrix { experts: 1, rows, cols, format: Format::Fp8Block };
-        let choice = Backend::Latency.candidates(card, &GemmProblem::Linear(matrix), tokens)[0];
-        if latency::can_norm_input(choice.tile, matrix) {
+        let config = Backend::Latency.candidates(card, &GemmProblem::Linear(matrix), tokens)[0];
+        if latency::can_norm_input(config.tile, matrix) {
             let name = format!("latency {rows}x{cols} with its norm, {tokens} tokens");
-            cases.push(Case::new(name, size, move |fixture| normed(fixture, choice, tokens, matrix)));
+            cases.push(Case::new(name, size, move |fixture| normed(fixture, config, tokens, matrix)));
         }
     }
     for shape in super::gemm_shapes::equally_loaded() {
@@ -87,14 +89,14 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     cases
 }
 
-/// A product's input, and how the back end rounds it.
+/// A GEMM's input, and how the back end rounds it.
 #[derive(Clone, Copy)]
 struct Operand {
     input: Input,
     rounding: Rounding,
 }
 
-/// To FP8, by what shares a scale.
+/// Whether a back end rounds its input to FP8, and which values then share a scale.
 #[derive(Clone, Copy, PartialEq)]
 enum Rounding {
     None,
@@ -104,9 +106,9 @@ enum Rounding {
 
 impl Operand {
     /// The rows are part of wider ones, as a fused projection's are.
-    fn new(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Self> {
+    fn new(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Self> {
         let rows = fixture.random_rows(tokens, matrix.cols + 64, 1.0)?.columns(64, matrix.cols);
-        let rounding = match (choice.backend, matrix.format) {
+        let rounding = match (config.backend, matrix.format) {
             (Backend::CublasLt, Format::Fp8Row) => Rounding::ByToken,
             (backend, format) if gemm::wants_fp8(fixture.queue.card, backend, format) => Rounding::ByBlock,
             _ => Rounding::None,
@@ -138,13 +140,13 @@ impl Operand {
         &self,
         read: &Readback,
         [gate_up, down]: [Weight; 2],
-        group: usize,
-        terms: &[Term],
+        expert: usize,
+        terms: &[ExpertTerm],
         output: MlpOutput,
     ) -> Result<Vec<Vec<f32>>> {
-        let activate = |gate_up: &Tensor, term: &Term| {
+        let activate = |gate_up: &Tensor, term: &ExpertTerm| {
             let exact: Vec<f32> = (reference::swiglu(gate_up)? * f64::from(term.weight))?.to_vec1()?;
-            // Rounding twice moves too many near-ties, so each of the two products is judged on its own input.
+            // Rounding twice moves too many near-ties, so each of the two GEMMs is judged on its own input.
             if let Activation::Bf16(inner) = output.activation {
                 let stored = read.row(inner, term.token)?;
                 return match row_error(&stored, &exact) {
@@ -158,16 +160,16 @@ impl Operand {
             Ok(round_like(&exact, &read.fp8_row(inner, row)?))
         };
         let inputs = self.read(read, &Vec::from_iter(terms.iter().map(|term| term.token)))?;
-        let projected = read.weight(gate_up, group)?.linear(&inputs)?;
+        let projected = read.weight(gate_up, expert)?.linear(&inputs)?;
         let activated = terms.iter().enumerate().map(|(row, term)| activate(&projected.get(row)?, term));
         let activated = Tensor::new(activated.collect::<Result<Vec<_>>>()?, &Device::Cpu)?;
-        Ok(read.weight(down, group)?.linear(&activated)?.to_vec2()?)
+        Ok(read.weight(down, expert)?.linear(&activated)?.to_vec2()?)
     }
 
-    /// For `rows` rows through each of the matrices, of which `groups` are read.
-    fn work(&self, matrices: &[Matrix], groups: usize, rows: usize) -> Cost {
+    /// The cost of `rows` rows through each of the matrices, which reads the weights of `experts_used` experts.
+    fn cost(&self, matrices: &[Matrix], experts_used: usize, rows: usize) -> Cost {
         let flops = matrices.iter().map(|matrix| 2 * rows * matrix.rows * matrix.cols).sum();
-        let weights: usize = matrices.iter().map(|matrix| groups * matrix.rows * matrix.row_bytes()).sum();
+        let weights: usize = matrices.iter().map(|matrix| experts_used * matrix.rows * matrix.row_bytes()).sum();
         let bytes = weights + self.input.tokens * (matrices[0].cols + 2 * matrices[matrices.len() - 1].rows);
         if self.rounding != Rounding::None {
             Cost { bytes, fp8_flops: flops, bf16_flops: 0 }
@@ -177,8 +179,8 @@ impl Operand {
     }
 }
 
-/// One token's way through one expert.
-struct Term {
+/// One token's pass through one expert. `slot` is the expert's place among those that the token chose.
+struct ExpertTerm {
     token: usize,
     slot: usize,
     weight: f32,
@@ -187,7 +189,7 @@ struct Term {
 /// The reference's rounding to FP8, but for values that the device rounded no worse. FP8's steps are so wide that one
 /// near-tie, which falls either way with the order of a sum, can move a narrow layer's output by more than the limit.
 fn round_like(exact: &[f32], device: &[f32]) -> Vec<f32> {
-    /// As a share of the largest value under one scale.
+    /// How near a tie must be, as a share of the largest value under one scale.
     const NEAR_TIE: f32 = 1e-3;
     let mut rounded = reference::round_to_fp8(exact);
     for (index, (rounded, &device)) in rounded.iter_mut().zip(device).enumerate() {
@@ -200,6 +202,7 @@ fn round_like(exact: &[f32], device: &[f32]) -> Vec<f32> {
     rounded
 }
 
+/// The worst error of the tokens' rows.
 fn worst(tokens: &[usize], expected: Vec<Vec<f32>>, got: impl Fn(usize) -> Result<Vec<f32>>) -> Result<f32> {
     tokens
         .iter()
@@ -207,25 +210,25 @@ fn worst(tokens: &[usize], expected: Vec<Vec<f32>>, got: impl Fn(usize) -> Resul
         .try_fold(0f32, |worst, (&token, expected)| Ok(worst.max(row_error(&got(token)?, &expected))))
 }
 
-fn project(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
-    let (operand, weight) = (Operand::new(fixture, choice, tokens, matrix)?, fixture.random_weight(matrix)?);
+fn project(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
+    let operand = Operand::new(fixture, config, tokens, matrix)?;
+    let weight = fixture.random_weight(matrix)?;
     let output: Rows = fixture.poisoned_rows(tokens, matrix.rows + 64)?.columns(0, matrix.rows);
-    gemm::project(&mut fixture.queue, choice, operand.input, weight, output);
-    Ok(Expectation::new(operand.work(&[matrix], 1, tokens), move |read| {
+    gemm::project(&mut fixture.queue, config, operand.input, weight, output);
+    Ok(Expectation::new(operand.cost(&[matrix], 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS);
         let expected = read.weight(weight, 0)?.linear(&operand.read(read, &sampled)?)?;
         worst_row_error(&read.tensor(output, &sampled)?, &expected, row_error)
     }))
 }
 
-pub(crate) fn normed(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
-    let (rows, weight) = (fixture.random_rows(tokens, matrix.cols, 3.0)?, fixture.random_weight(matrix)?);
-    let (norm, output) = (
-        InputNorm { weight: fixture.random_norm_weight(matrix.cols)?, epsilon: 1e-6 },
-        fixture.poisoned_rows(tokens, matrix.rows)?,
-    );
+pub(crate) fn normed(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
+    let rows = fixture.random_rows(tokens, matrix.cols, 3.0)?;
+    let weight = fixture.random_weight(matrix)?;
+    let norm = InputNorm { weight: fixture.random_norm_weight(matrix.cols)?, epsilon: 1e-6 };
+    let output = fixture.poisoned_rows(tokens, matrix.rows)?;
     let fusions = Fusions { norm: Some(norm), early_micros: 1.0 };
-    latency::project(&mut fixture.queue, choice.tile, Input { tokens, rows, fp8: None }, weight, output, fusions);
+    latency::project(&mut fixture.queue, config.tile, Input { tokens, rows, fp8: None }, weight, output, fusions);
     Ok(Expectation::new(Cost::default(), move |read| {
         let all = Vec::from_iter(0..tokens);
         let norm_weight = read.vector(norm.weight, matrix.cols)?;
@@ -234,12 +237,13 @@ pub(crate) fn normed(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, m
     }))
 }
 
-fn logits(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
-    let (operand, weight) = (Operand::new(fixture, choice, tokens, matrix)?, fixture.random_weight(matrix)?);
+fn logits(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
+    let operand = Operand::new(fixture, config, tokens, matrix)?;
+    let weight = fixture.random_weight(matrix)?;
     let stride = matrix.rows.next_multiple_of(4);
     let output = Logits { start: fixture.poisoned::<f32>(tokens * stride)?, stride };
-    gemm::logits(&mut fixture.queue, choice, operand.input, weight, output);
-    Ok(Expectation::new(operand.work(&[matrix], 1, tokens), move |read| {
+    gemm::logits(&mut fixture.queue, config, operand.input, weight, output);
+    Ok(Expectation::new(operand.cost(&[matrix], 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS / 2);
         let got = |token: usize| read.values(output.start.add::<f32>(token * stride), matrix.rows);
         let expected = read.weight(weight, 0)?.linear(&operand.read(read, &sampled)?)?;
@@ -247,13 +251,13 @@ fn logits(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrix: Matr
     }))
 }
 
-fn mlp(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrices: [Matrix; 2]) -> Result<Expectation> {
-    let operand = Operand::new(fixture, choice, tokens, matrices[0])?;
+fn mlp(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrices: [Matrix; 2]) -> Result<Expectation> {
+    let operand = Operand::new(fixture, config, tokens, matrices[0])?;
     let weights = [fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?];
-    let output: MlpOutput = gemm::mlp(&mut fixture.queue, choice, operand.input, weights[0], weights[1]);
-    Ok(Expectation::new(operand.work(&matrices, 1, tokens), move |read| {
+    let output: MlpOutput = gemm::mlp(&mut fixture.queue, config, operand.input, weights[0], weights[1]);
+    Ok(Expectation::new(operand.cost(&matrices, 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS);
-        let terms = Vec::from_iter(sampled.iter().map(|&token| Term { token, slot: 0, weight: 1.0 }));
+        let terms = Vec::from_iter(sampled.iter().map(|&token| ExpertTerm { token, slot: 0, weight: 1.0 }));
         let expected = operand.through_mlp(read, weights, 0, &terms, output)?;
         worst(&sampled, expected, |token| read.partial(output.partial, token))
     }))
@@ -261,25 +265,25 @@ fn mlp(fixture: &mut Fixture, choice: GemmConfig, tokens: usize, matrices: [Matr
 
 pub(crate) fn experts(
     fixture: &mut Fixture,
-    choice: GemmConfig,
+    config: GemmConfig,
     tokens: usize,
     matrices: [Matrix; 2],
     routing: Routing,
     shared: usize,
 ) -> Result<Expectation> {
     let scores = if matrices[0].experts - shared < routing.experts { Scores::UNEVEN } else { Scores::EVEN };
-    scored_experts(fixture, choice, tokens, matrices, (routing, scores), shared)
+    scored_experts(fixture, config, tokens, matrices, (routing, scores), shared)
 }
 
 fn scored_experts(
     fixture: &mut Fixture,
-    choice: GemmConfig,
+    config: GemmConfig,
     tokens: usize,
     matrices: [Matrix; 2],
     (routing, scores): (Routing, Scores),
     shared: usize,
 ) -> Result<Expectation> {
-    let operand = Operand::new(fixture, choice, tokens, matrices[0])?;
+    let operand = Operand::new(fixture, config, tokens, matrices[0])?;
     let weights = [fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?];
     let local_experts = matrices[0].experts - shared;
     let padding = (!tokens.is_power_of_two()).then_some(tokens / 2);
@@ -290,25 +294,26 @@ fn scored_experts(
         (tokens, padding),
         scores,
     )?;
-    let output = gemm::experts(&mut fixture.queue, choice, operand.input, &random.router, weights);
+    let output = gemm::experts(&mut fixture.queue, config, operand.input, &random.router, weights);
 
     // The load of the first tokens stands for them all.
     let counted = tokens.min(512);
-    let groups: Vec<_> = (0..counted).flat_map(|token| random.expected(token)).filter_map(|route| route.0).collect();
-    let work = operand.work(&matrices, groups.iter().collect::<HashSet<_>>().len(), groups.len() * tokens / counted);
-    Ok(Expectation::new(work, move |read| {
+    let chosen: Vec<_> = (0..counted).flat_map(|token| random.expected(token)).filter_map(|route| route.0).collect();
+    let experts_used = chosen.iter().collect::<HashSet<_>>().len();
+    let cost = operand.cost(&matrices, experts_used, chosen.len() * tokens / counted);
+    Ok(Expectation::new(cost, move |read| {
         let mut sampled = sampled_rows(tokens, SAMPLED_ROWS / 2);
         sampled.extend(padding);
-        let mut by_group = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+        let mut by_expert = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for (index, &token) in sampled.iter().enumerate() {
-            for (slot, (group, weight)) in random.expected(token).into_iter().enumerate() {
-                let Some(group) = group else { continue };
-                by_group.entry(group).or_default().extend([(index, Term { token, slot, weight })]);
+            for (slot, (expert, weight)) in random.expected(token).into_iter().enumerate() {
+                let Some(expert) = expert else { continue };
+                by_expert.entry(expert).or_default().extend([(index, ExpertTerm { token, slot, weight })]);
             }
         }
         let mut expected = vec![vec![0.0; matrices[1].rows]; sampled.len()];
-        for (group, (indices, terms)) in by_group {
-            for (index, term) in indices.into_iter().zip(operand.through_mlp(read, weights, group, &terms, output)?) {
+        for (expert, (indices, terms)) in by_expert {
+            for (index, term) in indices.into_iter().zip(operand.through_mlp(read, weights, expert, &terms, output)?) {
                 expected[index].iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
             }
         }

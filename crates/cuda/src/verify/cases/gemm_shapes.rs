@@ -1,4 +1,4 @@
-//! The layers that the checks run: the mini models' and the benchmark models'.
+//! The GEMM problems that the checks run: the mini models' and the benchmark models'.
 
 use octavo_ops::Format::{self, Bf16, Fp8Block, Fp8Row};
 use octavo_ops::Matrix;
@@ -6,7 +6,7 @@ use octavo_resolver::GemmProblem;
 
 use crate::verify::Size::{self, Full, Small, Timed};
 
-/// A name, the layer, and the numbers of tokens to try.
+/// A name, the problem, and the numbers of tokens to try.
 pub(super) type Shape = (&'static str, GemmProblem, Vec<(Size, usize)>);
 
 pub(super) fn all() -> Vec<Shape> {
@@ -16,10 +16,10 @@ pub(super) fn all() -> Vec<Shape> {
     };
     let dense = || sizes(&[1, 8, 32, 128, 4096], &[3, 17, 1001]);
     vec![
-        ("dense 704x256 block", project(704, 256, Fp8Block), small()),
-        ("dense 136x512 block", project(136, 512, Fp8Block), vec![(Small, 16), (Small, 75)]),
-        ("dense 264x1152 row", project(264, 1152, Fp8Row), small()),
-        ("dense 192x576 bf16", project(192, 576, Bf16), small()),
+        ("dense 704x256 block", linear(704, 256, Fp8Block), small()),
+        ("dense 136x512 block", linear(136, 512, Fp8Block), vec![(Small, 16), (Small, 75)]),
+        ("dense 264x1152 row", linear(264, 1152, Fp8Row), small()),
+        ("dense 192x576 bf16", linear(192, 576, Bf16), small()),
         ("logits 643x256", GemmProblem::Logits(matrix(1, 643, 256, Bf16)), small()),
         ("logits 8x2048", GemmProblem::Logits(matrix(1, 8, 2048, Bf16)), small()),
         ("mlp 256x384 block", mlp(256, 384, Fp8Block), small()),
@@ -29,13 +29,13 @@ pub(super) fn all() -> Vec<Shape> {
         ("experts mini row, half held", experts([4, 8, 2, 0], 256, 256, Fp8Row), small()),
         ("experts mini, wide", experts([2, 2, 1, 0], 128, 2176, Fp8Row), vec![(Small, 250)]),
         ("experts mini bf16", experts([8, 8, 3, 0], 192, 128, Bf16), small()),
-        ("dense 2112x7168 block", project(2112, 7168, Fp8Block), dense()),
-        ("dense 3072x1536 block", project(3072, 1536, Fp8Block), dense()),
-        ("dense 7168x2048 block", project(7168, 2048, Fp8Block), dense()),
-        ("dense 7168x16384 block", project(7168, 16384, Fp8Block), sizes(&[1, 32, 128, 4096], &[5])),
-        ("dense 6144x4096 row", project(6144, 4096, Fp8Row), dense()),
-        ("dense 4096x4096 row", project(4096, 4096, Fp8Row), dense()),
-        ("dense 2048x1024 bf16", project(2048, 1024, Bf16), sizes(&[], &[1, 17, 1001])),
+        ("dense 2112x7168 block", linear(2112, 7168, Fp8Block), dense()),
+        ("dense 3072x1536 block", linear(3072, 1536, Fp8Block), dense()),
+        ("dense 7168x2048 block", linear(7168, 2048, Fp8Block), dense()),
+        ("dense 7168x16384 block", linear(7168, 16384, Fp8Block), sizes(&[1, 32, 128, 4096], &[5])),
+        ("dense 6144x4096 row", linear(6144, 4096, Fp8Row), dense()),
+        ("dense 4096x4096 row", linear(4096, 4096, Fp8Row), dense()),
+        ("dense 2048x1024 bf16", linear(2048, 1024, Bf16), sizes(&[], &[1, 17, 1001])),
         ("logits 256x7168", GemmProblem::Logits(matrix(1, 256, 7168, Bf16)), sizes(&[1, 8, 32, 128, 8192], &[3, 1001])),
         ("logits 16160x7168", GemmProblem::Logits(matrix(1, 16160, 7168, Bf16)), sizes(&[1, 32, 128], &[5])),
         ("logits 49155x1024", GemmProblem::Logits(matrix(1, 49155, 1024, Bf16)), sizes(&[], &[1, 37])),
@@ -60,16 +60,16 @@ pub(super) fn all() -> Vec<Shape> {
     ]
 }
 
-/// Each with its number of tokens.
+/// MoE problems, each with a number of tokens that fills every expert's tiles exactly.
 pub(super) fn equally_loaded() -> [(GemmProblem, usize); 2] {
     [(experts([32, 32, 8, 0], 7168, 2048, Fp8Block), 4096), (experts([256, 256, 8, 0], 7168, 256, Fp8Block), 8192)]
 }
 
-fn matrix(groups: usize, rows: usize, cols: usize, format: Format) -> Matrix {
-    Matrix { experts: groups, rows, cols, format }
+fn matrix(experts: usize, rows: usize, cols: usize, format: Format) -> Matrix {
+    Matrix { experts, rows, cols, format }
 }
 
-fn project(rows: usize, cols: usize, format: Format) -> GemmProblem {
+fn linear(rows: usize, cols: usize, format: Format) -> GemmProblem {
     GemmProblem::Linear(matrix(1, rows, cols, format))
 }
 
@@ -77,8 +77,13 @@ fn mlp(hidden: usize, inner: usize, format: Format) -> GemmProblem {
     GemmProblem::Mlp { gate_up: matrix(1, 2 * inner, hidden, format), down: matrix(1, hidden, inner, format) }
 }
 
-fn experts([held, routed, top_k, shared]: [usize; 4], hidden: usize, inner: usize, format: Format) -> GemmProblem {
-    let (gate_up, down) =
-        (matrix(held + shared, 2 * inner, hidden, format), matrix(held + shared, hidden, inner, format));
+fn experts(
+    [local_experts, routed, top_k, shared]: [usize; 4],
+    hidden: usize,
+    inner: usize,
+    format: Format,
+) -> GemmProblem {
+    let gate_up = matrix(local_experts + shared, 2 * inner, hidden, format);
+    let down = matrix(local_experts + shared, hidden, inner, format);
     GemmProblem::Experts { gate_up, down, routed, top_k, shared }
 }

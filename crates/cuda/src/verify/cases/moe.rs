@@ -31,13 +31,13 @@ impl Scores {
     /// A bias this large loses the scores' low bits unless everything stays f32. Its small spread loads the experts
     /// evenly, as a trained one does.
     pub(crate) const EVEN: Self = Self { logit_centre: 0.0, bias_centre: 40.0, bias_spread: 0.004, dealt: false };
-    /// As a rank finds them that holds only some of the experts.
+    /// A wider bias loads the experts unevenly, as a rank that holds only some of them finds it.
     pub(crate) const UNEVEN: Self = Self { bias_spread: 0.05, ..Self::EVEN };
     pub(crate) const DEALT: Self = Self { dealt: true, ..Self::EVEN };
 }
 
 impl RandomRouter {
-    /// The rank holds the first `local_experts` experts from `first_local_expert`, and `padding` is a row with no token.
+    /// The rank holds `local_experts` and `shared` shared ones. `padding` is a row with no token.
     pub(crate) fn new(
         fixture: &mut Fixture,
         routing: Routing,
@@ -66,7 +66,7 @@ impl RandomRouter {
         Ok(Self { router, logits, bias, padding })
     }
 
-    /// For each slot, the rank's group if it holds that expert, and the weight.
+    /// For each of a token's experts, its index on this rank if the rank holds it, and its weight.
     pub(crate) fn expected(&self, token: usize) -> Vec<(Option<usize>, f32)> {
         let Router { routing, local_experts, shared, logits, .. } = &self.router;
         if Some(token) == self.padding {
@@ -95,8 +95,8 @@ fn deal<'a>(rng: &mut fastrand::Rng, routing: Routing, tokens: impl Iterator<Ite
     }
 }
 
-/// A nearby logit whose sigmoid is a whole number of f32's steps at 40. Its sum with such a bias is then far from any
-/// tie, so the last bit of a sound kernel's exponential cannot change the experts.
+/// A nearby logit whose sigmoid is a whole number of f32's steps at 40. The sigmoid plus a bias near 40 is then far
+/// from any tie, so the last bit of a sound kernel's exponential cannot change the experts.
 fn with_round_score(logit: f32) -> f32 {
     let step = f64::from(40f32.next_up() - 40.0);
     let score = (1.0 / (1.0 + f64::from(-logit).exp()) / step).round() * step;
@@ -132,14 +132,14 @@ pub(crate) fn cases(_card: &Card) -> Vec<Case> {
         for ((kind, scores), tokens) in scores.into_iter().flat_map(|it| [(it, 7), (it, 32), (it, tokens)]) {
             let local_experts = local_experts.clone();
             cases.push(Case::new(format!("routing {model}, {kind}, {tokens} tokens"), size, move |fixture| {
-                trial(fixture, routing, (local_experts.clone(), shared), tokens, scores)
+                check_routing(fixture, routing, (local_experts.clone(), shared), tokens, scores)
             }));
         }
     }
     cases
 }
 
-pub(crate) fn trial(
+pub(crate) fn check_routing(
     fixture: &mut Fixture,
     routing: Routing,
     local_experts: (std::ops::Range<usize>, usize),
@@ -149,7 +149,7 @@ pub(crate) fn trial(
     let random = RandomRouter::new(fixture, routing, local_experts, (tokens, Some(2)), scores)?;
     let (routes, groups) = random.router.sort(&mut fixture.queue, tokens, 8);
     Ok(Expectation::new(Cost::default(), move |read| {
-        judge_groups(read, routes, groups)?;
+        judge_tiles(read, routes, groups)?;
         judge_routes(read, routes, &random)
     }))
 }
@@ -172,14 +172,15 @@ fn judge_routes(read: &Readback, routes: Routes, random: &RandomRouter) -> Resul
 }
 
 /// Every routed pair has one row, in a tile of its expert, and no other row holds a pair.
-fn judge_groups(read: &Readback, routes: Routes, groups: ExpertTiles) -> Result<()> {
+fn judge_tiles(read: &Readback, routes: Routes, groups: ExpertTiles) -> Result<()> {
     let experts = read.values::<i32>(routes.experts, routes.tokens * routes.experts_per_token)?;
     let places = read.values::<i32>(groups.places, experts.len())?;
     let tiles = read.values::<[i32; 2]>(groups.tiles, groups.max_tiles)?;
     let used = (read.values::<i32>(groups.tile_count, 1)?[0] as usize).min(groups.max_tiles);
     let pairs = read.values::<i32>(groups.pairs, used * groups.tile_tokens)?;
     let placed_rightly = |(pair, (&expert, &place)): (usize, (&i32, &i32))| {
-        let (tile, row) = (place as usize / groups.tile_tokens, place % groups.tile_tokens as i32);
+        let tile = place as usize / groups.tile_tokens;
+        let row = place % groups.tile_tokens as i32;
         let in_its_tile = || tiles[tile][0] == expert && row < tiles[tile][1];
         if expert < 0 { place == -1 } else { pairs.get(place as usize) == Some(&(pair as i32)) && in_its_tile() }
     };
@@ -199,7 +200,8 @@ mod tests {
     /// The fewest and the most tokens that one of DeepSeek's experts gets, where the mean is 256.
     fn extreme_loads(scores: Scores) -> (usize, usize) {
         let scoring = Scoring::GroupedSigmoid { groups: 1, kept_groups: 1, normalise: true, scale: 2.5 };
-        let (card, routing) = (Card::named("h100").unwrap(), Routing { experts: 256, top_k: 8, scoring });
+        let card = Card::named("h100").unwrap();
+        let routing = Routing { experts: 256, top_k: 8, scoring };
         let mut fixture = Fixture::new(&card, Memory::dry(), WorkspaceSize::default(), 0).unwrap();
         let random = RandomRouter::new(&mut fixture, routing, (0..256, 0), (8192, None), scores).unwrap();
         let mut loads = [0; 256];

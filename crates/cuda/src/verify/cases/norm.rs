@@ -1,3 +1,5 @@
+//! The fused residual add and RMSNorm, and the embedding lookup.
+
 use octavo_ops::{Format, Matrix, SCALE_BLOCK, reference};
 use octavo_resolver::Card;
 
@@ -43,10 +45,13 @@ pub(crate) fn add_norm(
     places[0] = -1;
     let places = (terms > 1).then(|| fixture.upload(&places)).transpose()?;
     let partial = PartialSum { terms, places, ..PartialSum::whole(fixture.random_rows(tokens * terms, width, 1.0)?) };
-    let (residual, output) = (fixture.poisoned_rows(tokens, width)?, fixture.poisoned_rows(tokens, width)?);
-    let (start, weight) = (fixture.random_rows(tokens, width, 1.0)?, fixture.random_norm_weight(width)?);
+    let residual = fixture.poisoned_rows(tokens, width)?;
+    let output = fixture.poisoned_rows(tokens, width)?;
+    let start = fixture.random_rows(tokens, width, 1.0)?;
+    let weight = fixture.random_norm_weight(width)?;
     let fp8_output = fp8.then(|| fixture.queue.scratch_fp8(tokens, width));
-    let (residual_rows, scale) = (Some(residual), 0.75);
+    let residual_rows = Some(residual);
+    let scale = 0.75;
     let first = AddNorm {
         tokens,
         partial: PartialSum::whole(start),
@@ -63,9 +68,10 @@ pub(crate) fn add_norm(
     AddNorm { partial, scale, starts_residual: false, output: Some(output), fp8_output, ..first }
         .queue(&mut fixture.queue);
 
-    let work = Cost { bytes: tokens * width * (2 * terms + 6 + usize::from(fp8)), ..Cost::default() };
-    Ok(Expectation::new(work, move |read| {
-        let (weight, mut worst) = (read.values::<f32>(weight, width)?, 0f32);
+    let cost = Cost { bytes: tokens * width * (2 * terms + 6 + usize::from(fp8)), ..Cost::default() };
+    Ok(Expectation::new(cost, move |read| {
+        let weight = read.values::<f32>(weight, width)?;
+        let mut worst = 0f32;
         for token in sampled_rows(tokens, 8) {
             let added = read.partial(partial, token)?;
             let sum: Vec<_> = read.row(start, token)?.iter().zip(added).map(|(old, new)| old + scale * new).collect();
@@ -81,9 +87,12 @@ pub(crate) fn add_norm(
 }
 
 pub(crate) fn embedding(fixture: &mut Fixture, width: usize) -> Result<Expectation> {
-    let (first_id, rows, ids) = (100, 50, [100, 99, 149, 150, 123]);
+    let first_id = 100;
+    let rows = 50;
+    let ids = [100, 99, 149, 150, 123];
     let table = fixture.random_weight(Matrix { experts: 1, rows, cols: width, format: Format::Bf16 })?;
-    let (on_device, output) = (fixture.upload(&ids)?, fixture.poisoned_rows(ids.len(), width)?);
+    let on_device = fixture.upload(&ids)?;
+    let output = fixture.poisoned_rows(ids.len(), width)?;
     embed(&mut fixture.queue, ids.len(), on_device, table, first_id, output);
     Ok(Expectation::new(Cost::default(), move |read| {
         let table = read.weight(table, 0)?.rows(0..rows)?.to_vec2::<f32>()?;

@@ -18,16 +18,16 @@ const JUDGED_ROWS: usize = 32;
 const LOGPROB_LIMIT: f32 = 1e-4;
 
 pub(crate) fn cases() -> Vec<Case> {
-    let case = |size, kind: &str, rows, vocabulary, row: fn(&mut Row, usize)| {
+    let case = |size, kind: &str, rows, vocabulary, row: fn(&mut SamplingRow, usize)| {
         Case::new(format!("sampling {kind}, {rows} x {vocabulary}"), size, move |fixture| {
-            trial(fixture, rows, vocabulary, row)
+            check_sampling(fixture, rows, vocabulary, row)
         })
     };
     let mut cases = vec![
         every_setting_case(Size::Small, 32, 1003),
         case(Size::Small, "every setting", 3, 4501, |row, index| every_setting(row, 5 * index + 1)),
-        case(Size::Small, "cut-offs", 8, 9001, cut_offs),
-        case(Size::Full, "cut-offs", 32, 32_000, cut_offs),
+        case(Size::Small, "cut-offs", 8, 9001, thresholds),
+        case(Size::Full, "cut-offs", 32, 32_000, thresholds),
         every_setting_case(Size::Full, 32, 49_155),
         every_setting_case(Size::Full, 32, 163_840),
         case(Size::Timed, "plain", 1, 16_160, |_, _| ()),
@@ -52,13 +52,13 @@ pub(crate) fn cases() -> Vec<Case> {
 
 pub(crate) fn every_setting_case(size: Size, rows: usize, vocabulary: usize) -> Case {
     let name = format!("sampling every setting, {rows} x {vocabulary}");
-    Case::new(name, size, move |fixture| trial(fixture, rows, vocabulary, every_setting))
+    Case::new(name, size, move |fixture| check_sampling(fixture, rows, vocabulary, every_setting))
 }
 
 /// One sequence about to draw.
 #[derive(Default)]
-struct Row {
-    /// Before the head's scale.
+struct SamplingRow {
+    /// The logits before the LM head's scale.
     logits: Vec<f32>,
     sampling: Sampling,
     prompt: Vec<TokenId>,
@@ -68,10 +68,11 @@ struct Row {
 }
 
 /// Each setting is strong enough, and aimed at tokens likely enough, that ignoring it changes the token.
-fn every_setting(row: &mut Row, index: usize) {
-    let (words, last) = (row.logits.len().div_ceil(32), row.logits.len() - 1);
+fn every_setting(row: &mut SamplingRow, index: usize) {
+    let words = row.logits.len().div_ceil(32);
+    let last = row.logits.len() - 1;
     let best: Vec<_> = reference::logprobs(&row.logits, 0, 8).top.iter().map(|&(token, _)| token).collect();
-    let Row { logits, sampling, prompt, output, drafts, mask } = row;
+    let SamplingRow { logits, sampling, prompt, output, drafts, mask } = row;
     sampling.logprobs = [None, Some(20), Some(0), Some(3), Some(20)][index % 5];
     sampling.temperature = [0.0, 1.7, 0.6, 1.0][index / 16 % 4];
     match index % 16 {
@@ -97,16 +98,16 @@ fn every_setting(row: &mut Row, index: usize) {
     }
 }
 
-/// Floors within the kernel's shortlist, below it, and among more ties than it holds.
-fn cut_offs(row: &mut Row, index: usize) {
-    let cuts = [(1.0, 50, 0.5), (0.5, 0, 0.6), (9.0, 0, 0.5), (9.0, 5000, 1.0), (9.0, 5000, 0.1), (0.5, 5000, 0.7)];
-    (row.sampling.temperature, row.sampling.top_k, row.sampling.top_p) = cuts[index % cuts.len()];
+/// Top-k and top-p thresholds within the kernel's shortlist, below it, and among more ties than it holds.
+fn thresholds(row: &mut SamplingRow, index: usize) {
+    let settings = [(1.0, 50, 0.5), (0.5, 0, 0.6), (9.0, 0, 0.5), (9.0, 5000, 1.0), (9.0, 5000, 0.1), (0.5, 5000, 0.7)];
+    (row.sampling.temperature, row.sampling.top_k, row.sampling.top_p) = settings[index % settings.len()];
     if index % 8 >= 6 {
         row.logits.iter_mut().for_each(|logit| *logit = logit.min(-1.0));
     }
 }
 
-impl Row {
+impl SamplingRow {
     fn random(rng: &mut fastrand::Rng, vocabulary: usize) -> Self {
         let bell = |_| bytemuck::cast::<_, [i16; 4]>(rng.u64(..)).map(f32::from).iter().sum::<f32>() / 8192.0;
         let logits = (0..vocabulary).map(bell).collect();
@@ -156,7 +157,12 @@ fn are_close(got: &Logprobs, expected: &Logprobs) -> bool {
         && got.top.iter().zip(&expected.top).all(|(got, expected)| got.0 == expected.0 && near(got.1, expected.1))
 }
 
-fn trial(fixture: &mut Fixture, count: usize, vocabulary: usize, set_up: fn(&mut Row, usize)) -> Result<Expectation> {
+fn check_sampling(
+    fixture: &mut Fixture,
+    count: usize,
+    vocabulary: usize,
+    set_up: fn(&mut SamplingRow, usize),
+) -> Result<Expectation> {
     let stride = vocabulary.next_multiple_of(4);
     let capacity = Capacity {
         pages: 0,
@@ -169,12 +175,15 @@ fn trial(fixture: &mut Fixture, count: usize, vocabulary: usize, set_up: fn(&mut
     };
     let slots = Slots::new(&mut fixture.memory, &capacity, &Rope { frequencies: Vec::new(), gain: 1.0 })?;
     let logits = Logits { start: fixture.poisoned::<f32>(count * stride)?, stride };
-    let (mut rows, mut draws, mut queries) = (Vec::new(), Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut draws = Vec::new();
+    let mut queries = Vec::new();
     if let Some(gpu) = fixture.memory.gpu() {
         for slot in 0..count {
-            let mut row = Row::random(&mut fixture.rng, vocabulary);
+            let mut row = SamplingRow::random(&mut fixture.rng, vocabulary);
             set_up(&mut row, slot);
-            let (stream, admission) = (gpu.stream(), row.admission(slot));
+            let stream = gpu.stream();
+            let admission = row.admission(slot);
             let draw = SampleParams::of(&admission, vocabulary).after(row.drafts.len(), row.mask.is_some());
             stream.write(logits.start.add::<f32>(slot * stride), &row.logits)?;
             stream.write(slots.sequences.slots.add::<Slot>(slot), &[row.slot()])?;
@@ -190,13 +199,16 @@ fn trial(fixture: &mut Fixture, count: usize, vocabulary: usize, set_up: fn(&mut
         }
     }
 
-    let (winners, reports) = (fixture.poisoned::<u64>(count)?, fixture.poisoned::<LogprobsReport>(count)?);
-    let (draw_table, query_table) = (fixture.upload(&draws)?, fixture.upload(&queries)?);
+    let winners = fixture.poisoned::<u64>(count)?;
+    let reports = fixture.poisoned::<LogprobsReport>(count)?;
+    let draw_table = fixture.upload(&draws)?;
+    let query_table = fixture.upload(&queries)?;
     let sampler = Sampler::new(logits, count, vocabulary, HEAD_SCALE);
     sampler.draw(&mut fixture.queue, draw_table, slots.sequences, winners);
     sampler.report(&mut fixture.queue, query_table, winners, reports);
     Ok(Expectation::new(Cost { bytes: count * vocabulary * size_of::<f32>(), ..Cost::default() }, move |read| {
-        let (winners, reports) = (read.values::<u64>(winners, count)?, read.values::<LogprobsReport>(reports, count)?);
+        let winners = read.values::<u64>(winners, count)?;
+        let reports = read.values::<LogprobsReport>(reports, count)?;
         let judge = |index: usize| {
             let verdict = rows[index].judge(winners[index], queries[index].answer(&reports[index]));
             verdict.map_err(|problem| Error::Wrong(format!("in row {index} {problem}")))

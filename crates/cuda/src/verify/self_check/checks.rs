@@ -67,7 +67,7 @@ impl Check {
         let (name, size) = (self.to_string(), Size::Full);
         match self.clone() {
             Self::Routing { routing, local_experts, shared, tokens } => Case::new(name, size, move |fixture| {
-                moe::trial(fixture, routing, (local_experts.clone(), shared), tokens, moe::Scores::EVEN)
+                moe::check_routing(fixture, routing, (local_experts.clone(), shared), tokens, moe::Scores::EVEN)
             }),
             Self::Embedding { width } => Case::new(name, size, move |fixture| norm::embedding(fixture, width)),
             Self::Norm { width, terms, fp8 } => {

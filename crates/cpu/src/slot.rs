@@ -6,26 +6,27 @@ use octavo_ops::reference::{self, History};
 use octavo_protocol::{Admission, RowOutput, Sampling, Token, TokenId};
 
 #[derive(Default)]
-pub(crate) struct SlotState {
-    /// The last has no KV yet once the sequence decodes.
+pub(crate) struct CpuSlot {
+    /// The prompt and the output so far. Once the sequence decodes, the last token has no KV yet.
     pub(crate) tokens: Vec<TokenId>,
     /// Guesses at the tokens that follow.
     pub(crate) drafts: Vec<TokenId>,
-    pub(crate) pages: Vec<u32>,
+    pub(crate) block_table: Vec<u32>,
     prompt_len: usize,
     sampling: Arc<Sampling>,
 }
 
-impl SlotState {
+impl CpuSlot {
     pub(crate) fn new(admission: &Admission) -> Self {
         let Admission { tokens, prompt_len, sampling, .. } = admission;
         Self { tokens: tokens.to_vec(), prompt_len: *prompt_len, sampling: sampling.clone(), ..Self::default() }
     }
 
-    /// Samples from the logits of its last token, and from each draft's as long as the draft is the very token that
+    /// Samples from the logits of the last token, and from each draft's as long as the draft is the very token that
     /// was sampled. The noise depends on the position alone, so drafts change nothing but the pace.
     pub(crate) fn extend<'a>(&mut self, logits: impl Iterator<Item = &'a [f32]>, mask: Option<&[u32]>) -> RowOutput {
-        let (mut output, drafts) = (RowOutput::default(), std::mem::take(&mut self.drafts));
+        let mut output = RowOutput::default();
+        let drafts = std::mem::take(&mut self.drafts);
         for (index, logits) in logits.enumerate() {
             let sampled = self.sample(logits, &self.tokens, mask);
             // A failed row still gets a token, since its next step may be on the way already.
@@ -41,7 +42,7 @@ impl SlotState {
         output
     }
 
-    /// Draws with the noise that the model's own draw will meet, which makes them agree most often.
+    /// Adds a draft, drawn with the noise that the model's own draw will meet, which makes the two agree most often.
     pub(crate) fn guess(&mut self, logits: &[f32]) {
         let guess = self.sample(logits, &[self.tokens.as_slice(), &self.drafts].concat(), None);
         self.drafts.push(guess.unwrap_or(0));

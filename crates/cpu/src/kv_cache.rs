@@ -1,4 +1,4 @@
-//! Rotary positions, and one layer's paged cache with the attention over it.
+//! One layer's paged KV cache, and the attention over it.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
@@ -6,22 +6,22 @@ use half::bf16;
 use octavo_ops::{KvCacheId, Op, Rope};
 use rayon::prelude::*;
 
+use crate::gemm::Arithmetic;
 use crate::kernels::LANES;
-use crate::kernels::attend::{HeadShape, PAGE_TOKENS, Query, attend};
+use crate::kernels::attention::{HeadShape, PAGE_TOKENS, Query, attend};
 use crate::kernels::packed::Cached;
 use crate::memory::Mapped;
-use crate::product::Arithmetic;
-use crate::rows::{Rows, tensor_from_rows};
+use crate::rows::{RowSlices, tensor_from_rows};
 
 /// A multiple of every kernel's tile.
 const QUERIES_PER_TASK: usize = 24;
 
-/// Consecutive tokens of one sequence. A pass's rows are its segments' tokens, end to end.
+/// Consecutive tokens of one sequence. A batch's rows are its segments' tokens, end to end.
 #[derive(Clone, Copy)]
 pub(crate) struct Segment<'a> {
     pub(crate) start: usize,
     pub(crate) length: usize,
-    pub(crate) pages: &'a [u32],
+    pub(crate) block_table: &'a [u32],
 }
 
 impl Segment<'_> {
@@ -59,7 +59,7 @@ impl Rotation {
         head_dim: usize,
         places: impl Fn(usize) -> (usize, usize) + Sync,
     ) -> Result<Tensor> {
-        let heads = Rows::of(heads)?;
+        let heads = RowSlices::of(heads)?;
         tensor_from_rows(heads.count, heads.width, |row, output| {
             output.copy_from_slice(heads.row(row));
             for head in output.chunks_mut(head_dim) {
@@ -99,27 +99,29 @@ impl CacheShape {
     }
 }
 
-/// Rotated, with a row for each token and its heads side by side.
-pub(crate) struct Heads<'a> {
+/// Queries, keys and values after RoPE, with a row for each token and its heads side by side.
+pub(crate) struct Qkv<'a> {
     pub(crate) queries: &'a Tensor,
     pub(crate) keys: &'a Tensor,
     pub(crate) values: &'a Tensor,
 }
 
-pub(crate) struct Cache {
+pub(crate) struct PagedKvCache {
     shape: CacheShape,
     arithmetic: Arithmetic,
     bytes: Mapped<u8>,
 }
 
-impl Cache {
+impl PagedKvCache {
     pub(crate) fn new(shape: CacheShape, arithmetic: Arithmetic, pages: usize) -> Result<Self> {
         Ok(Self { shape, arithmetic, bytes: Mapped::zeroed(pages * shape.page_bytes(arithmetic.float32))? })
     }
 
     /// Stores the keys and values, then attends.
-    pub(crate) fn attend(&mut self, segments: &[Segment<'_>], heads: Heads<'_>, scale: f32) -> Result<Tensor> {
-        let (queries, keys, values) = (Rows::of(heads.queries)?, Rows::of(heads.keys)?, Rows::of(heads.values)?);
+    pub(crate) fn attend(&mut self, segments: &[Segment<'_>], heads: Qkv<'_>, scale: f32) -> Result<Tensor> {
+        let queries = RowSlices::of(heads.queries)?;
+        let keys = RowSlices::of(heads.keys)?;
+        let values = RowSlices::of(heads.values)?;
         if self.arithmetic.float32 {
             self.store::<f32>(segments, &keys, &values);
             self.read::<f32>(segments, &queries, scale)
@@ -129,24 +131,27 @@ impl Cache {
         }
     }
 
-    fn store<C: Cached>(&mut self, segments: &[Segment<'_>], keys: &Rows<'_>, values: &Rows<'_>) {
-        let (shape, lines) = (self.shape, cast_slice_mut::<u8, [C; LANES]>(&mut self.bytes));
-        let tokens = segments.iter().flat_map(|segment| segment.positions().map(|position| (segment.pages, position)));
-        for (row, (pages, position)) in tokens.enumerate() {
+    fn store<C: Cached>(&mut self, segments: &[Segment<'_>], keys: &RowSlices<'_>, values: &RowSlices<'_>) {
+        let shape = self.shape;
+        let lines = cast_slice_mut::<u8, [C; LANES]>(&mut self.bytes);
+        let tokens =
+            segments.iter().flat_map(|segment| segment.positions().map(|position| (segment.block_table, position)));
+        for (row, (block_table, position)) in tokens.enumerate() {
             let heads = keys.row(row).chunks(shape.head.key_dim).zip(values.row(row).chunks(shape.head.v_head_dim));
             for (kv_head, (key, value)) in heads.enumerate() {
-                let page = &mut lines[shape.lines(pages[position / PAGE_TOKENS], kv_head)];
+                let page = &mut lines[shape.lines(block_table[position / PAGE_TOKENS], kv_head)];
                 shape.head.store(page, position % PAGE_TOKENS, key, value);
             }
         }
     }
 
-    fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &Rows<'_>, scale: f32) -> Result<Tensor> {
-        let (CacheShape { kv_heads, head }, lines) = (self.shape, cast_slice::<u8, [C; LANES]>(&self.bytes));
+    fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &RowSlices<'_>, scale: f32) -> Result<Tensor> {
+        let CacheShape { kv_heads, head } = self.shape;
+        let lines = cast_slice::<u8, [C; LANES]>(&self.bytes);
         let heads = queries.width / head.key_dim;
         let mut output = vec![0.0; queries.count * heads * head.v_head_dim];
 
-        // The queries that read the same keys go together: those of one segment and one key-value head.
+        // The queries that read the same keys go together: those of one segment and one KV head.
         let mut readers: Vec<Vec<Query<'_>>> = (0..segments.len() * kv_heads).map(|_| Vec::new()).collect();
         let tokens =
             segments.iter().enumerate().flat_map(|(index, segment)| segment.positions().map(move |at| (index, at)));
@@ -159,8 +164,10 @@ impl Cache {
             }
         }
         readers.into_par_iter().enumerate().for_each(|(index, mut queries)| {
-            let (segment, kv_head) = (&segments[index / kv_heads], index % kv_heads);
-            let pages: Vec<_> = segment.pages.iter().map(|&page| &lines[self.shape.lines(page, kv_head)]).collect();
+            let segment = &segments[index / kv_heads];
+            let kv_head = index % kv_heads;
+            let pages: Vec<_> =
+                segment.block_table.iter().map(|&page| &lines[self.shape.lines(page, kv_head)]).collect();
             let tasks = queries.par_chunks_mut(QUERIES_PER_TASK);
             tasks.for_each(|queries| attend(self.arithmetic.isa, &pages, queries, scale));
         });

@@ -1,4 +1,4 @@
-//! Matrices in memory, and their threaded products. Weights keep their stored bits, reordered into panels of 32 rows.
+//! Threaded GEMMs, and the weights' layout for them: the stored bits, reordered into panels of 32 rows.
 
 use std::ops::Range;
 use std::slice::ChunksMut;
@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::kernels::panel::{Line, Multiplier, Panel};
 use crate::kernels::{Isa, LANES, Lanes};
 use crate::memory::Mapped;
-use crate::rows::{Rows, fill_rows};
+use crate::rows::{RowSlices, fill_rows};
 
 /// Panels in one thread's task.
 const STRIPE_PANELS: usize = 2;
@@ -29,20 +29,20 @@ impl Arithmetic {
     }
 }
 
-/// The rows of an input that go through one group of a matrix.
-pub(crate) struct Batch {
-    pub(crate) group: usize,
+/// The rows of an input that go through one expert of a matrix. A dense matrix has only expert zero.
+pub(crate) struct ExpertBatch {
+    pub(crate) expert: usize,
     pub(crate) rows: Vec<usize>,
 }
 
-pub(crate) struct Panels {
+pub(crate) struct PackedMatrix {
     pub(crate) shape: Matrix,
     lines: Mapped<Line>,
     scales: Vec<Lanes>,
 }
 
-impl Panels {
-    /// `read` fills a buffer with some rows as stored, counted through all groups.
+impl PackedMatrix {
+    /// `read` fills a buffer with some rows as stored, counted through all experts.
     pub(crate) fn pack(
         shape: Matrix,
         scales: &[f32],
@@ -57,15 +57,17 @@ impl Panels {
         packed.lines.prefer_huge_pages();
         let tasks = packed.lines.par_chunks_mut(lines).zip(packed.scales.par_chunks_mut(spans)).enumerate();
         tasks.try_for_each_init(Vec::new, |stored, (index, (lines, spans))| -> Result<()> {
-            let (group, first) = (index / panels, index % panels * LANES);
-            let (start, count) = (group * shape.rows + first, LANES.min(shape.rows - first));
+            let expert = index / panels;
+            let first = index % panels * LANES;
+            let start = expert * shape.rows + first;
+            let count = LANES.min(shape.rows - first);
             stored.resize(count * shape.row_bytes(), 0);
             read(start..start + count, stored)?;
             for (lane, row) in stored.chunks(shape.row_bytes()).enumerate() {
                 spread_words(row, lane, lines);
                 let is_finite = is_finite(shape.format, row);
                 for (span, lanes) in spans.iter_mut().enumerate() {
-                    lanes[lane] = if is_finite { scale(&shape, scales, group, first + lane, span) } else { f32::NAN };
+                    lanes[lane] = if is_finite { scale(&shape, scales, expert, first + lane, span) } else { f32::NAN };
                 }
             }
             Ok(())
@@ -73,11 +75,11 @@ impl Panels {
         Ok(packed)
     }
 
-    /// From `[groups, rows, cols]`.
+    /// Packs an f32 tensor of `[experts, rows, cols]`.
     pub(crate) fn from_tensor(tensor: &Tensor) -> Result<Self> {
-        let (groups, rows, cols) = tensor.dims3()?;
+        let (experts, rows, cols) = tensor.dims3()?;
         let values: Vec<f32> = tensor.flatten_all()?.to_vec1()?;
-        Self::pack(Matrix { experts: groups, rows, cols, format: Format::F32 }, &[], |rows, into| {
+        Self::pack(Matrix { experts, rows, cols, format: Format::F32 }, &[], |rows, into| {
             into.copy_from_slice(bytemuck::cast_slice(&values[rows.start * cols..rows.end * cols]));
             Ok(())
         })
@@ -88,33 +90,40 @@ impl Panels {
         shape.experts * panels * (lines * size_of::<Line>() + spans * size_of::<Lanes>())
     }
 
-    /// A group's panels, and a panel's lines and spans.
+    /// How many panels an expert has, and how many lines and spans of scales a panel has.
     fn counts(shape: &Matrix) -> (usize, usize, usize) {
         let spans = if shape.format == Format::Fp8Block { shape.cols.div_ceil(SCALE_BLOCK) } else { 1 };
         (shape.rows.div_ceil(LANES), shape.row_bytes().div_ceil(WORD_BYTES), spans)
     }
 
-    fn panel(&self, group: usize, index: usize) -> Panel<'_> {
+    fn panel(&self, expert: usize, index: usize) -> Panel<'_> {
         let (panels, lines, spans) = Self::counts(&self.shape);
-        let index = group * panels + index;
-        let (lines, scales) = (&self.lines[index * lines..][..lines], &self.scales[index * spans..][..spans]);
+        let index = expert * panels + index;
+        let lines = &self.lines[index * lines..][..lines];
+        let scales = &self.scales[index * spans..][..spans];
         Panel { format: self.shape.format, lines, scales }
     }
 
-    /// The real values of a row of the first group.
+    /// The real values of a row of the first expert.
     pub(crate) fn read_row(&self, row: usize, into: &mut [f32]) {
         self.panel(0, row / LANES).read_row(row % LANES, into);
     }
 
     /// `input · selfᵀ`.
     pub(crate) fn apply(&self, arithmetic: Arithmetic, input: &Tensor) -> Result<Tensor> {
-        self.apply_batches(arithmetic, input, &[Batch { group: 0, rows: (0..input.dim(0)?).collect() }])
+        self.apply_batches(arithmetic, input, &[ExpertBatch { expert: 0, rows: (0..input.dim(0)?).collect() }])
     }
 
-    /// The batches' products, one below another.
-    pub(crate) fn apply_batches(&self, arithmetic: Arithmetic, input: &Tensor, batches: &[Batch]) -> Result<Tensor> {
+    /// A grouped GEMM: each batch through its expert, with the outputs one below another.
+    pub(crate) fn apply_batches(
+        &self,
+        arithmetic: Arithmetic,
+        input: &Tensor,
+        batches: &[ExpertBatch],
+    ) -> Result<Tensor> {
         let multiplier = Multiplier::new(arithmetic.isa, self.shape.format, !arithmetic.float32);
-        let (input, words) = (Rows::of(input)?, multiplier.input_words(self.shape.cols));
+        let input = RowSlices::of(input)?;
+        let words = multiplier.input_words(self.shape.cols);
         let rows: Vec<usize> = batches.iter().flat_map(|batch| &batch.rows).copied().collect();
         let count = rows.len();
         let prepared = fill_rows(count, words, |index, words| multiplier.prepare(input.row(rows[index]), words));
@@ -123,12 +132,12 @@ impl Panels {
         // An odd count of panels puts successive rows in different sets of the cache.
         let width = (self.panels() | 1) * LANES;
         let mut output = vec![0.0; count * width];
-        let mut pieces = self.cut_into_panels(batches, output.chunks_mut(width));
-        // One at a time, so that a thread that is held up keeps no work from the others.
+        let mut pieces = self.split_by_panel(batches, output.chunks_mut(width));
+        // Stripes are handed out one at a time, so that a thread that is held up keeps no work from the others.
         let stripes = self.stripes(batches, &inputs, &mut pieces).into_par_iter().with_max_len(1);
-        stripes.for_each(|Stripe { group, first_panel, inputs, outputs }| {
+        stripes.for_each(|Stripe { expert, first_panel, inputs, outputs }| {
             for (index, outputs) in (first_panel..).zip(outputs.chunks_mut(inputs.len())) {
-                multiplier.multiply(self.panel(group, index), inputs, outputs);
+                multiplier.multiply(self.panel(expert, index), inputs, outputs);
             }
         });
         Tensor::from_vec(output, (count, width), &Device::Cpu)?.narrow(1, 0, self.shape.rows)
@@ -138,8 +147,8 @@ impl Panels {
         Self::counts(&self.shape).0
     }
 
-    /// The output's pieces by batch, then by panel, then by row.
-    fn cut_into_panels<'a>(&self, batches: &[Batch], mut rows: ChunksMut<'a, f32>) -> Vec<&'a mut Lanes> {
+    /// Splits the output's rows into pieces one panel wide, ordered by batch, then by panel, then by row.
+    fn split_by_panel<'a>(&self, batches: &[ExpertBatch], mut rows: ChunksMut<'a, f32>) -> Vec<&'a mut Lanes> {
         let mut pieces = Vec::with_capacity(rows.len() * self.panels());
         for batch in batches.iter().filter(|batch| !batch.rows.is_empty()) {
             let mut parts: Vec<_> =
@@ -149,29 +158,29 @@ impl Panels {
         pieces
     }
 
-    /// A decode step has thousands of them, so they own nothing.
+    /// The threads' tasks. A decode step has thousands of stripes, so they borrow everything.
     fn stripes<'a, 'b>(
         &self,
-        batches: &[Batch],
+        batches: &[ExpertBatch],
         mut inputs: &'a [&'a [u32]],
         mut pieces: &'a mut [&'b mut Lanes],
     ) -> Vec<Stripe<'a, 'b>> {
         let mut stripes = Vec::new();
-        for Batch { group, rows } in batches.iter().filter(|batch| !batch.rows.is_empty()) {
+        for ExpertBatch { expert, rows } in batches.iter().filter(|batch| !batch.rows.is_empty()) {
             let (own_inputs, mut outputs);
             (own_inputs, inputs) = inputs.split_at(rows.len());
             for first_panel in (0..self.panels()).step_by(STRIPE_PANELS) {
                 (outputs, pieces) = pieces.split_at_mut(rows.len() * STRIPE_PANELS.min(self.panels() - first_panel));
-                stripes.push(Stripe { group: *group, first_panel, inputs: own_inputs, outputs });
+                stripes.push(Stripe { expert: *expert, first_panel, inputs: own_inputs, outputs });
             }
         }
         stripes
     }
 }
 
-/// A few panels' product with one batch.
+/// The GEMM of a few panels with one batch.
 struct Stripe<'a, 'b> {
-    group: usize,
+    expert: usize,
     first_panel: usize,
     inputs: &'a [&'a [u32]],
     outputs: &'a mut [&'b mut Lanes],
@@ -194,11 +203,11 @@ fn is_finite(format: Format, row: &[u8]) -> bool {
     }
 }
 
-fn scale(shape: &Matrix, scales: &[f32], group: usize, row: usize, span: usize) -> f32 {
+fn scale(shape: &Matrix, scales: &[f32], expert: usize, row: usize, span: usize) -> f32 {
     let blocks = |side: usize| side.div_ceil(SCALE_BLOCK);
     match shape.format {
-        Format::Fp8Block => scales[(group * blocks(shape.rows) + row / SCALE_BLOCK) * blocks(shape.cols) + span],
-        Format::Fp8Row => scales[group * shape.rows + row],
+        Format::Fp8Block => scales[(expert * blocks(shape.rows) + row / SCALE_BLOCK) * blocks(shape.cols) + span],
+        Format::Fp8Row => scales[expert * shape.rows + row],
         Format::Bf16 | Format::F16 | Format::F32 => 1.0,
     }
 }

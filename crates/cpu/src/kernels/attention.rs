@@ -34,7 +34,7 @@ impl HeadShape {
 
 pub(crate) struct Query<'a> {
     pub(crate) vector: &'a [f32],
-    /// How many tokens it sees. This never falls from one query to the next.
+    /// How many tokens the query sees. This never falls from one query to the next.
     pub(crate) visible: usize,
     pub(crate) output: &'a mut [f32],
 }
@@ -66,7 +66,9 @@ fn tile<V: Vector, C: Cached, const N: usize>(
     scale: f32,
     weights: &mut Vec<f32>,
 ) {
-    let (key_dim, v_head_dim, tokens) = (queries[0].vector.len(), queries[0].output.len(), queries[N - 1].visible);
+    let key_dim = queries[0].vector.len();
+    let v_head_dim = queries[0].output.len();
+    let tokens = queries[N - 1].visible;
     let pages = &pages[..tokens.div_ceil(PAGE_TOKENS)];
     let stride = pages.len() * PAGE_TOKENS;
     weights.resize(N * stride, 0.0);
@@ -87,7 +89,8 @@ fn tile<V: Vector, C: Cached, const N: usize>(
         let mut sums = [V::splat(0); N];
         for (index, page) in pages.iter().enumerate() {
             // The rest of the last page may hold anything, even NaN, which a weight of zero would not hide.
-            let (first, count) = (index * PAGE_TOKENS, PAGE_TOKENS.min(tokens - index * PAGE_TOKENS));
+            let first = index * PAGE_TOKENS;
+            let count = PAGE_TOKENS.min(tokens - index * PAGE_TOKENS);
             let lines = &page[key_dim + first_dim / LANES * PAGE_TOKENS..][..count];
             sums = accumulate(sums, lines, std::array::from_fn(|n| &weights[n * stride + first..]));
         }

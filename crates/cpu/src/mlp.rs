@@ -1,59 +1,61 @@
-//! MLPs, alone and as experts.
+//! Dense MLPs and mixtures of experts (MoE).
 
 use candle_core::{Result, Tensor};
 use octavo_ops::{Experts, reference};
 use rayon::prelude::*;
 
+use crate::gemm::{Arithmetic, ExpertBatch, PackedMatrix};
 use crate::kernels::elementwise::{add_weighted, swiglu};
-use crate::product::{Arithmetic, Batch, Panels};
-use crate::rows::{Rows, tensor_from_rows};
+use crate::rows::{RowSlices, tensor_from_rows};
 
 /// Routing one token takes about a microsecond.
 const TOKENS_PER_TASK: usize = 16;
-/// Experts go through both products in bundles of about this many rows, so that what lies between stays in cache.
+/// Experts go through both GEMMs in bundles of about this many rows, so that what lies between stays in cache.
 const BUNDLE_ROWS: usize = 32;
 
 pub(crate) struct FeedForward<'a> {
     pub(crate) arithmetic: Arithmetic,
-    pub(crate) gate_up: &'a Panels,
-    pub(crate) down: &'a Panels,
+    pub(crate) gate_up: &'a PackedMatrix,
+    pub(crate) down: &'a PackedMatrix,
 }
 
 impl FeedForward<'_> {
     pub(crate) fn dense(&self, input: &Tensor) -> Result<Tensor> {
-        self.apply(input, vec![Batch { group: 0, rows: (0..input.dim(0)?).collect() }])
+        self.apply(input, vec![ExpertBatch { expert: 0, rows: (0..input.dim(0)?).collect() }])
     }
 
     /// Each token's weighted sum over those of its `choices` that this rank holds, and the shared experts.
-    pub(crate) fn mixture(&self, op: &Experts, input: &Tensor, choices: &[Vec<(usize, f32)>]) -> Result<Tensor> {
-        let mut batches: Vec<_> = (0..self.down.shape.experts).map(|group| Batch { group, rows: Vec::new() }).collect();
-        // For each token: a group, the token's place in that group's batch, and a weight.
+    pub(crate) fn moe(&self, op: &Experts, input: &Tensor, choices: &[Vec<(usize, f32)>]) -> Result<Tensor> {
+        let mut batches: Vec<_> =
+            (0..self.down.shape.experts).map(|expert| ExpertBatch { expert, rows: Vec::new() }).collect();
+        // For each token's terms: a local expert, the token's place in that expert's batch, and a weight.
         let mut terms = vec![Vec::new(); choices.len()];
         for (token, choices) in choices.iter().enumerate() {
             let held = choices.iter().filter(|(expert, _)| op.local_experts.contains(expert));
             let shared = (0..op.shared).map(|index| (op.local_experts.len() + index, 1.0));
-            for (group, weight) in held.map(|&(expert, weight)| (expert - op.local_experts.start, weight)).chain(shared)
+            for (expert, weight) in
+                held.map(|&(expert, weight)| (expert - op.local_experts.start, weight)).chain(shared)
             {
-                terms[token].push((group, batches[group].rows.len(), weight));
-                batches[group].rows.push(token);
+                terms[token].push((expert, batches[expert].rows.len(), weight));
+                batches[expert].rows.push(token);
             }
         }
         let (bundles, starts) = bundle(batches);
         let bundles = bundles.into_par_iter().with_max_len(1);
         let outputs: Vec<Tensor> = bundles.map(|batches| self.apply(input, batches)).collect::<Result<_>>()?;
-        let outputs: Vec<Rows<'_>> = outputs.iter().map(Rows::of).collect::<Result<_>>()?;
+        let outputs: Vec<RowSlices<'_>> = outputs.iter().map(RowSlices::of).collect::<Result<_>>()?;
         tensor_from_rows(choices.len(), self.down.shape.rows, |token, sums| {
-            for &(group, place, weight) in &terms[token] {
-                let (bundle, first_row) = starts[group];
+            for &(expert, place, weight) in &terms[token] {
+                let (bundle, first_row) = starts[expert];
                 add_weighted(sums, weight, outputs[bundle].row(first_row + place));
             }
         })
     }
 
-    /// The batches' outputs, one below another.
-    fn apply(&self, input: &Tensor, mut batches: Vec<Batch>) -> Result<Tensor> {
+    /// Each batch through its expert's MLP, with the outputs one below another.
+    fn apply(&self, input: &Tensor, mut batches: Vec<ExpertBatch>) -> Result<Tensor> {
         let gate_up = self.gate_up.apply_batches(self.arithmetic, input, &batches)?;
-        let gate_up = Rows::of(&gate_up)?;
+        let gate_up = RowSlices::of(&gate_up)?;
         let inner = tensor_from_rows(gate_up.count, gate_up.width / 2, |index, output| {
             swiglu(self.arithmetic.isa, gate_up.row(index), output);
         })?;
@@ -66,19 +68,22 @@ impl FeedForward<'_> {
 pub(crate) fn route(
     arithmetic: Arithmetic,
     op: &Experts,
-    router: &Panels,
+    router: &PackedMatrix,
     bias: Option<&[f32]>,
     input: &Tensor,
 ) -> Result<Vec<Vec<(usize, f32)>>> {
     let logits = router.apply(arithmetic.exact(), input)?;
-    let logits = Rows::of(&logits)?;
+    let logits = RowSlices::of(&logits)?;
     let tokens = (0..logits.count).into_par_iter().with_min_len(TOKENS_PER_TASK);
     Ok(tokens.map(|token| reference::route(&op.routing, logits.row(token), bias)).collect())
 }
 
-/// Cuts the batches into runs, and gives each batch's run and its first row there.
-fn bundle(batches: Vec<Batch>) -> (Vec<Vec<Batch>>, Vec<(usize, usize)>) {
-    let (mut bundles, mut starts, mut open, mut rows) = (Vec::new(), Vec::new(), Vec::new(), 0);
+/// Gathers consecutive batches into bundles, and gives each batch's bundle and its first row there.
+fn bundle(batches: Vec<ExpertBatch>) -> (Vec<Vec<ExpertBatch>>, Vec<(usize, usize)>) {
+    let mut bundles = Vec::new();
+    let mut starts = Vec::new();
+    let mut open = Vec::new();
+    let mut rows = 0;
     for batch in batches {
         if rows >= BUNDLE_ROWS && !batch.rows.is_empty() {
             bundles.push(std::mem::take(&mut open));

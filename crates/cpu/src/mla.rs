@@ -1,0 +1,60 @@
+//! Multi-head latent attention (MLA) in its absorbed form: `W_UK` takes each head's query into the latent's space, all
+//! heads attend over the one cached latent, and `W_UV` takes each head's result back out.
+
+use candle_core::{D, Result, Tensor};
+use octavo_ops::{Matrix, Mla};
+
+use crate::gemm::{Arithmetic, ExpertBatch, PackedMatrix};
+use crate::kv_cache::{PagedKvCache, Qkv, Segment};
+use crate::rows::tensor_from_rows;
+
+/// The two halves of `kv_b_proj` in f32, with each head packed as an expert. `W_UK` is transposed, which its scales
+/// would not survive as stored.
+pub(crate) struct AbsorbedMla {
+    w_uk: PackedMatrix,
+    w_uv: PackedMatrix,
+}
+
+impl AbsorbedMla {
+    pub(crate) fn new(op: &Mla, kv_b_proj: &PackedMatrix) -> Result<Self> {
+        let real =
+            tensor_from_rows(kv_b_proj.shape.rows, op.kv_lora_rank, |row, values| kv_b_proj.read_row(row, values))?;
+        let by_head = real.reshape((op.heads, op.qk_nope_head_dim + op.v_head_dim, op.kv_lora_rank))?;
+        Ok(Self {
+            w_uk: PackedMatrix::from_tensor(&by_head.narrow(1, 0, op.qk_nope_head_dim)?.t()?)?,
+            w_uv: PackedMatrix::from_tensor(&by_head.narrow(1, op.qk_nope_head_dim, op.v_head_dim)?)?,
+        })
+    }
+
+    pub(crate) fn bytes(kv_b_proj: &Matrix) -> usize {
+        kv_b_proj.rows * kv_b_proj.cols * size_of::<f32>()
+    }
+
+    /// `queries` and `keys` are rotated, and the latent that starts each key is normed.
+    pub(crate) fn attend(
+        &self,
+        arithmetic: Arithmetic,
+        op: &Mla,
+        cache: &mut PagedKvCache,
+        segments: &[Segment<'_>],
+        [queries, keys]: [&Tensor; 2],
+    ) -> Result<Tensor> {
+        let tokens = queries.dim(0)?;
+        let rows = |head| (0..tokens).map(|token| token * op.heads + head).collect();
+        let batches: Vec<ExpertBatch> =
+            (0..op.heads).map(|head| ExpertBatch { expert: head, rows: rows(head) }).collect();
+        // From a row for each token and head to `[tokens, heads, width]`.
+        let each_head = |matrix: &PackedMatrix, input: &Tensor| {
+            let output = matrix.apply_batches(arithmetic, input, &batches)?;
+            output.reshape((op.heads, tokens, matrix.shape.rows))?.transpose(0, 1)?.contiguous()
+        };
+
+        let queries = queries.reshape((tokens, op.heads, op.qk_nope_head_dim + op.qk_rope_head_dim))?;
+        let plain = each_head(&self.w_uk, &queries.flatten_to(1)?.narrow(1, 0, op.qk_nope_head_dim)?)?;
+        let rotary = queries.narrow(D::Minus1, op.qk_nope_head_dim, op.qk_rope_head_dim)?.contiguous()?;
+        let queries = &Tensor::cat(&[plain, rotary], D::Minus1)?.flatten_from(1)?;
+        let values = &keys.narrow(1, 0, op.kv_lora_rank)?;
+        let mixed = cache.attend(segments, Qkv { queries, keys, values }, op.softmax_scale)?;
+        each_head(&self.w_uv, &mixed.reshape((tokens * op.heads, op.kv_lora_rank))?)?.flatten_from(1)
+    }
+}
