@@ -9,7 +9,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 pub use config::Config;
-pub use hub::{Files, locate};
+pub use hub::{Files, HubOverrides, Snapshot, locate};
 pub use safetensors::Dtype;
 pub use tensors::{Tensor, Tensors};
 

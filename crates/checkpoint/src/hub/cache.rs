@@ -1,11 +1,14 @@
 //! One model's part of the cache: `refs/REVISION` names a commit, and `snapshots/COMMIT/FILE` links into `blobs/`.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use super::is_hash;
 use crate::{CheckpointError, Result};
+
+const LOCK_POLL: Duration = Duration::from_millis(50);
 
 pub(super) struct Cache {
     folder: PathBuf,
@@ -24,6 +27,11 @@ impl Cache {
 
     pub(super) fn blob(&self, hash: &str) -> PathBuf {
         self.folder.join("blobs").join(hash)
+    }
+
+    /// Where a blob grows until it is whole.
+    pub(super) fn incomplete_blob(&self, hash: &str) -> PathBuf {
+        self.blob(hash).with_extension("incomplete")
     }
 
     /// The revision's snapshot, which holds whatever has been downloaded so far.
@@ -47,12 +55,28 @@ impl Cache {
         create(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))
     }
 
-    /// Keeps other processes away from a blob until the file is dropped.
-    pub(super) fn lock(&self, hash: &str) -> Result<File> {
-        create(&self.locks.join(format!("{hash}.lock")), |path| {
-            let file = File::create(path)?;
-            file.lock().map(|()| file)
-        })
+    /// Keeps other processes away from a blob until the file is dropped. It waits for one that holds the lock, unless
+    /// that process's download has not grown for `patience`.
+    pub(super) fn lock(&self, hash: &str, patience: Duration) -> Result<File> {
+        let path = self.locks.join(format!("{hash}.lock"));
+        let file = create(&path, |path| File::create(path))?;
+        let mut last_size = None;
+        let mut last_growth = Instant::now();
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(file),
+                Err(TryLockError::Error(error)) => return Err(unwritable(&path, &error)),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_POLL),
+            }
+            let size = self.incomplete_blob(hash).metadata().ok().map(|metadata| metadata.len());
+            if size != last_size {
+                last_size = size;
+                last_growth = Instant::now();
+            } else if last_growth.elapsed() > patience {
+                let problem = format!("another process holds this lock, and has downloaded nothing for {patience:?}");
+                return Err(CheckpointError::at(&path, format!("{problem}; stop it, and run the command again")));
+            }
+        }
     }
 
     pub(super) fn link(&self, commit: &str, name: &str, hash: &str) -> Result<()> {

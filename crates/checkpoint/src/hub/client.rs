@@ -8,7 +8,7 @@ use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, header};
 use serde::Deserialize;
 
-use super::{Settings, is_hash};
+use super::{HubSettings, is_hash};
 use crate::{CheckpointError, Result, stays_inside};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,7 +47,7 @@ pub(super) struct RemoteFile<'a> {
 }
 
 pub(super) struct Client<'a> {
-    settings: &'a Settings,
+    settings: &'a HubSettings,
     pub(super) id: &'a str,
     /// Follows every redirect, and drops the token when one leaves the hub.
     following: reqwest::blocking::Client,
@@ -56,7 +56,7 @@ pub(super) struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    pub(super) fn new(settings: &'a Settings, id: &'a str) -> Result<Self> {
+    pub(super) fn new(settings: &'a HubSettings, id: &'a str) -> Result<Self> {
         // This fails only when a provider is already installed, which serves as well.
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, which fetching weights can do without")]
         let _ = rustls::crypto::ring::default_provider().install_default();

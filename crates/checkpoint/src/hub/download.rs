@@ -18,6 +18,8 @@ const CONNECTIONS: usize = 8;
 /// Attempts in a row that may end with no new byte.
 const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
+/// Longer than all the attempts of another octavo that holds a blob's lock.
+const LOCK_PATIENCE: Duration = Duration::from_secs(600);
 const PROGRESS: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 
 /// Downloads those of the commit's files that its snapshot lacks.
@@ -39,25 +41,27 @@ pub(super) fn all<'a>(
         let style = ProgressStyle::with_template(PROGRESS).expect("the template is valid");
         let progress = ProgressBar::new(bytes).with_style(style);
         files.par_iter().with_max_len(1).try_for_each(|file| {
-            let _lock = cache.lock(&file.hash)?;
-            let blob = cache.blob(&file.hash);
-            if blob.exists() {
+            let _lock = cache.lock(&file.hash, LOCK_PATIENCE)?;
+            if cache.blob(&file.hash).exists() {
                 progress.inc(file.bytes);
             } else {
-                download(client, file, &blob, &progress)?;
+                download(client, cache, file, &progress)?;
             }
             cache.link(commit, file.name, &file.hash)
         })
     })
 }
 
-fn download(client: &Client, remote: &RemoteFile<'_>, blob: &Path, progress: &ProgressBar) -> Result<()> {
-    let path = blob.with_extension("incomplete");
-    let mut partial = create(&path, |path| Partial::open(path, progress))?;
-    let (mut furthest, mut failures) = (partial.bytes, 0);
+fn download(client: &Client, cache: &Cache, remote: &RemoteFile<'_>, progress: &ProgressBar) -> Result<()> {
+    let blob = cache.blob(&remote.hash);
+    let path = cache.incomplete_blob(&remote.hash);
+    let mut partial = create(&path, |path| PartialFile::open(path, progress))?;
+    let mut furthest = partial.bytes;
+    let mut failures = 0;
     while partial.bytes < remote.bytes {
         let Some(cause) = partial.extend(client, remote).map_err(|error| unwritable(&path, &error))? else { break };
-        (furthest, failures) = if partial.bytes > furthest { (partial.bytes, 0) } else { (furthest, failures + 1) };
+        failures = if partial.bytes > furthest { 0 } else { failures + 1 };
+        furthest = furthest.max(partial.bytes);
         if failures == ATTEMPTS {
             return Err(client.failure(remote.name, cause));
         }
@@ -72,22 +76,23 @@ fn download(client: &Client, remote: &RemoteFile<'_>, blob: &Path, progress: &Pr
 }
 
 /// A file's first bytes, and their hash.
-struct Partial<'a> {
+struct PartialFile<'a> {
     file: File,
     hash: Sha256,
     bytes: u64,
     progress: &'a ProgressBar,
 }
 
-impl<'a> Partial<'a> {
+impl<'a> PartialFile<'a> {
     fn open(path: &Path, progress: &'a ProgressBar) -> io::Result<Self> {
-        let (mut file, mut hash) = (File::options().read(true).append(true).create(true).open(path)?, Sha256::new());
+        let mut file = File::options().read(true).append(true).create(true).open(path)?;
+        let mut hash = Sha256::new();
         let bytes = io::copy(&mut file, &mut hash)?;
         progress.inc(bytes);
         Ok(Self { file, hash, bytes, progress })
     }
 
-    /// Makes one request for the rest, and says why if it broke off. An error is the disk's.
+    /// Makes one request for the rest, and says why if it broke off. Only the disk causes an `Err`.
     fn extend(&mut self, client: &Client, remote: &RemoteFile<'_>) -> io::Result<Option<String>> {
         let mut response = match client.get(remote, self.bytes) {
             Ok(response) => response,
@@ -113,7 +118,8 @@ impl<'a> Partial<'a> {
 
     fn restart(&mut self) -> io::Result<()> {
         self.progress.dec(self.bytes);
-        (self.hash, self.bytes) = (Sha256::new(), 0);
+        self.hash = Sha256::new();
+        self.bytes = 0;
         self.file.set_len(0).and_then(|()| self.file.rewind())
     }
 }

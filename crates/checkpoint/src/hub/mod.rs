@@ -36,26 +36,113 @@ pub enum Files {
     All,
 }
 
-/// The folder of `model`, which is a folder or a Hugging Face id; `revision` applies to an id alone.
-///
-/// It blocks while it downloads, so keep it off an async runtime's threads.
-pub fn locate(model: &str, revision: Option<&str>, files: Files) -> Result<PathBuf> {
-    if Path::new(model).is_dir() {
-        return Ok(model.into());
-    }
-    let settings = Settings::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
-    fetch(&settings, model, revision.unwrap_or("main"), files)
+/// Values that outrank Hugging Face's variables.
+#[derive(Clone, Default)]
+pub struct HubOverrides {
+    /// Replaces `HF_HUB_CACHE`.
+    pub cache: Option<String>,
+    /// Replaces `HF_TOKEN`.
+    pub token: Option<String>,
 }
 
-struct Settings {
+/// A folder, or one commit of a model on the hub. The revision is resolved once, so every file comes from that commit
+/// even if its branch moves meanwhile.
+///
+/// Its methods block on the network, so keep them off an async runtime's threads.
+pub struct Snapshot {
+    folder: PathBuf,
+    /// None where the folder has to be used as it is.
+    remote: Option<Remote>,
+}
+
+struct Remote {
+    settings: HubSettings,
+    id: String,
+    revision: String,
+    listing: Listing,
+}
+
+impl Snapshot {
+    /// `model` is a folder or a Hugging Face id; `revision` applies to an id alone.
+    pub fn resolve(model: &str, revision: Option<&str>, overrides: &HubOverrides) -> Result<Self> {
+        if Path::new(model).is_dir() {
+            return Ok(Self::local(model.into()));
+        }
+        let settings = HubSettings::new(overrides, |name| std::env::var(name).ok());
+        Self::on_hub(&settings, model, revision.unwrap_or("main"))
+    }
+
+    fn local(folder: PathBuf) -> Self {
+        Self { folder, remote: None }
+    }
+
+    fn on_hub(settings: &HubSettings, id: &str, revision: &str) -> Result<Self> {
+        if !is_model_id(id) {
+            return Err(CheckpointError(format!(
+                "{id:?} is neither a folder nor a Hugging Face id such as OWNER/NAME"
+            )));
+        }
+        if !stays_inside(revision) {
+            return Err(CheckpointError(format!("{revision:?} is not a branch, a tag or a commit")));
+        }
+        let cache = Cache::new(&settings.cache, id);
+        let cached = cache.find(revision).map(Self::local);
+        let not_cached = |reason| CheckpointError(format!("{id} is not in {}, and {reason}", settings.cache.display()));
+        if settings.offline {
+            return cached.ok_or_else(|| not_cached("HF_HUB_OFFLINE forbids downloading it".into()));
+        }
+        match (Client::new(settings, id)?.list(revision), cached) {
+            (Ok(listing), _) => Ok(Self {
+                folder: cache.snapshot(&listing.commit),
+                remote: Some(Remote { settings: settings.clone(), id: id.into(), revision: revision.into(), listing }),
+            }),
+            (Err(ListingError::Refused(reason) | ListingError::Unreachable(reason)), Some(snapshot)) => {
+                tracing::warn!("using the cached copy of {id}: {reason}");
+                Ok(snapshot)
+            }
+            (Err(ListingError::Refused(reason)), None) => Err(CheckpointError(reason)),
+            (Err(ListingError::Unreachable(reason)), None) => Err(not_cached(reason)),
+        }
+    }
+
+    /// Downloads those of `files` that are missing, and gives the snapshot's folder.
+    pub fn fetch(&self, files: Files) -> Result<&Path> {
+        if let Some(Remote { settings, id, revision, listing }) = &self.remote {
+            let cache = Cache::new(&settings.cache, id);
+            let was_cached = cache.find(revision).is_some();
+            download_snapshot(&Client::new(settings, id)?, &cache, listing, files)?;
+            // A look at a newer commit's config must not take a whole older copy away from offline use.
+            if files == Files::All || !was_cached {
+                cache.record(revision, &listing.commit)?;
+            }
+        }
+        Ok(&self.folder)
+    }
+}
+
+/// Resolves a [`Snapshot`] and fetches from it once.
+pub fn locate(model: &str, revision: Option<&str>, files: Files) -> Result<PathBuf> {
+    Snapshot::resolve(model, revision, &HubOverrides::default())?.fetch(files).map(Path::to_owned)
+}
+
+#[derive(Clone)]
+struct HubSettings {
     cache: PathBuf,
     endpoint: String,
     token: Option<String>,
     offline: bool,
 }
 
-impl Settings {
-    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
+impl HubSettings {
+    fn new(overrides: &HubOverrides, environment: impl Fn(&str) -> Option<String>) -> Self {
+        let variable = |name| {
+            let given = match name {
+                "HF_HUB_CACHE" => overrides.cache.clone(),
+                "HF_TOKEN" => overrides.token.clone(),
+                _ => None,
+            };
+            given.or_else(|| environment(name)).filter(|value| !value.is_empty())
+        };
         let user = PathBuf::from(variable("HOME").unwrap_or_default());
         let path = |name| {
             variable(name).map(|path| path.strip_prefix("~/").map_or(path.as_str().into(), |rest| user.join(rest)))
@@ -74,38 +161,7 @@ impl Settings {
     }
 }
 
-fn fetch(settings: &Settings, id: &str, revision: &str, files: Files) -> Result<PathBuf> {
-    if !is_model_id(id) {
-        return Err(CheckpointError(format!("{id:?} is neither a folder nor a Hugging Face id such as OWNER/NAME")));
-    }
-    if !stays_inside(revision) {
-        return Err(CheckpointError(format!("{revision:?} is not a branch, a tag or a commit")));
-    }
-    let cache = Cache::new(&settings.cache, id);
-    let not_cached = |reason| CheckpointError(format!("{id} is not in {}, and {reason}", settings.cache.display()));
-    if settings.offline {
-        return cache.find(revision).ok_or_else(|| not_cached("HF_HUB_OFFLINE forbids downloading it".into()));
-    }
-    let client = Client::new(settings, id)?;
-    match (client.list(revision), cache.find(revision)) {
-        (Ok(listing), cached) => {
-            let snapshot = download_snapshot(&client, &cache, &listing, files)?;
-            // A look at a newer commit's config must not take a whole older copy away from offline use.
-            if files == Files::All || cached.is_none() {
-                cache.record(revision, &listing.commit)?;
-            }
-            Ok(snapshot)
-        }
-        (Err(ListingError::Refused(reason) | ListingError::Unreachable(reason)), Some(snapshot)) => {
-            tracing::warn!("using the cached copy of {id}: {reason}");
-            Ok(snapshot)
-        }
-        (Err(ListingError::Refused(reason)), None) => Err(CheckpointError(reason)),
-        (Err(ListingError::Unreachable(reason)), None) => Err(not_cached(reason)),
-    }
-}
-
-fn download_snapshot(client: &Client, cache: &Cache, listing: &Listing, files: Files) -> Result<PathBuf> {
+fn download_snapshot(client: &Client, cache: &Cache, listing: &Listing, files: Files) -> Result<()> {
     let is_wanted = |name: &&str| {
         let is_text = TEXT_FILES.contains(name) || name.starts_with("additional_chat_templates/");
         CONFIG_FILES.contains(name) || files >= Files::Text && is_text || files == Files::All && *name == INDEX
@@ -120,7 +176,7 @@ fn download_snapshot(client: &Client, cache: &Cache, listing: &Listing, files: F
         };
         download::all(client, cache, &listing.commit, shards.iter().map(String::as_str))?;
     }
-    Ok(snapshot)
+    Ok(())
 }
 
 fn is_model_id(id: &str) -> bool {

@@ -17,6 +17,8 @@ const SHARD: &str = "model-1.safetensors";
 struct State {
     files: HashMap<&'static str, Vec<u8>>,
     token: Option<&'static str>,
+    /// The commit that `main` has moved on to. Files are served only for [`COMMIT`].
+    moved_to: Option<String>,
     /// The next reply with weights stops after this many bytes.
     cut_after: Option<usize>,
     ignores_ranges: bool,
@@ -29,7 +31,7 @@ struct State {
 /// As on the real hub, the weights are behind a redirect to storage at another origin.
 struct Hub {
     state: Arc<Mutex<State>>,
-    settings: Settings,
+    settings: HubSettings,
     _cache: tempfile::TempDir,
 }
 
@@ -53,20 +55,26 @@ impl Hub {
         ]);
         let state = Arc::new(Mutex::new(State { files, ..state }));
         let listen = |storage: Option<String>| {
-            let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), state.clone());
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let state = state.clone();
             let url = format!("http://{}", listener.local_addr().unwrap());
             std::thread::spawn(move || {
                 listener.incoming().for_each(|client| serve(&client.unwrap(), &state, storage.as_deref()))
             });
             url
         };
-        let (endpoint, cache) = (listen(Some(listen(None))), tempfile::tempdir().unwrap());
-        let settings = Settings { cache: cache.path().into(), endpoint, token: None, offline: false };
+        let endpoint = listen(Some(listen(None)));
+        let cache = tempfile::tempdir().unwrap();
+        let settings = HubSettings { cache: cache.path().into(), endpoint, token: None, offline: false };
         Self { state, settings, _cache: cache }
     }
 
+    fn resolve(&self, id: &str, revision: &str) -> std::result::Result<Snapshot, String> {
+        Snapshot::on_hub(&self.settings, id, revision).map_err(|error| error.0)
+    }
+
     fn fetch(&self, files: Files) -> std::result::Result<PathBuf, String> {
-        fetch(&self.settings, ID, "main", files).map_err(|error| error.0)
+        self.resolve(ID, "main")?.fetch(files).map(Path::to_owned).map_err(|error| error.0)
     }
 
     fn assert_whole(&self) {
@@ -82,7 +90,7 @@ impl Hub {
     }
 
     fn leave_partial(&self, bytes: &[u8]) {
-        let path = Cache::new(&self.settings.cache, ID).blob(&sha256(&weights())).with_extension("incomplete");
+        let path = Cache::new(&self.settings.cache, ID).incomplete_blob(&sha256(&weights()));
         cache::create(&path, |path| std::fs::write(path, bytes)).unwrap();
     }
 }
@@ -92,17 +100,20 @@ fn serve(mut client: &TcpStream, state: &Mutex<State>, storage: Option<&str>) {
     let lines: Vec<String> =
         BufReader::new(client).lines().map(|line| line.unwrap()).take_while(|line| !line.is_empty()).collect();
     let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
-    let (path, is_get) = (lines[0].split(' ').nth(1).unwrap(), lines[0].starts_with("GET"));
+    let path = lines[0].split(' ').nth(1).unwrap();
+    let is_get = lines[0].starts_with("GET");
     let mut reply = |status: u16, headers: &str, length: usize, body: &[u8]| {
         write!(client, "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {length}\r\n{headers}\r\n")
             .unwrap();
         client.write_all(if is_get { body } else { &[] }).unwrap();
     };
-    let (mut state, token) = (state.lock().unwrap(), header("authorization: Bearer "));
+    let mut state = state.lock().unwrap();
+    let token = header("authorization: Bearer ");
     state.storage_saw_a_token |= storage.is_none() && token.is_some();
     if path == format!("/api/models/{ID}/revision/main") {
         let siblings: Vec<_> = state.files.keys().map(|name| serde_json::json!({"rfilename": name})).collect();
-        let listing = serde_json::json!({"sha": COMMIT, "siblings": siblings}).to_string();
+        let listing =
+            serde_json::json!({"sha": state.moved_to.as_deref().unwrap_or(COMMIT), "siblings": siblings}).to_string();
         return reply(200, "", listing.len(), listing.as_bytes());
     }
     let name = path.strip_prefix(&format!("/{ID}/resolve/{COMMIT}/")).unwrap_or_default();
@@ -120,7 +131,8 @@ fn serve(mut client: &TcpStream, state: &Mutex<State>, storage: Option<&str>) {
     }
     let range = header("range: bytes=").filter(|_| !state.ignores_ranges);
     let start = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-    let (etag, mut end) = (format!("etag: W/\"{}\"\r\n", &sha256(&bytes)[..40]), bytes.len());
+    let etag = format!("etag: W/\"{}\"\r\n", &sha256(&bytes)[..40]);
+    let mut end = bytes.len();
     if is_get {
         state.downloads.push((name.into(), start));
     }
@@ -203,7 +215,8 @@ fn the_cache_serves_offline_and_when_the_hub_does_not() {
 #[test]
 fn a_cached_commit_stays_current_until_the_next_one_is_whole() {
     let hub = Hub::start(State::default());
-    let (cache, older) = (Cache::new(&hub.settings.cache, ID), "f".repeat(40));
+    let cache = Cache::new(&hub.settings.cache, ID);
+    let older = "f".repeat(40);
     cache::create(&cache.snapshot(&older).join("config.json"), |path| std::fs::write(path, "{}")).unwrap();
     cache.record("main", &older).unwrap();
     hub.fetch(Files::Text).unwrap();
@@ -213,9 +226,40 @@ fn a_cached_commit_stays_current_until_the_next_one_is_whole() {
 }
 
 #[test]
+fn a_snapshot_keeps_its_commit_when_the_branch_moves() {
+    let hub = Hub::start(State::default());
+    let snapshot = hub.resolve(ID, "main").unwrap();
+    let folder = snapshot.fetch(Files::Config).unwrap();
+    hub.state.lock().unwrap().moved_to = Some("f".repeat(40));
+    assert!(hub.resolve(ID, "main").unwrap().folder != folder);
+    assert_eq!(snapshot.fetch(Files::All).unwrap(), folder);
+    assert!(std::fs::read(folder.join(SHARD)).unwrap() == weights());
+}
+
+#[test]
+fn a_lock_whose_holder_downloads_nothing_is_given_up_on() {
+    let root = tempfile::tempdir().unwrap();
+    let cache = Cache::new(root.path(), ID);
+    let patience = std::time::Duration::from_millis(100);
+    let held = cache.lock(COMMIT, patience).unwrap();
+    let error = cache.lock(COMMIT, patience).unwrap_err().0;
+    assert!(error.contains(".lock: another process holds this lock") && error.contains("for 100ms"), "{error}");
+    drop(held);
+    cache.lock(COMMIT, patience).unwrap();
+}
+
+#[test]
+fn overrides_outrank_the_variables() {
+    let overrides = HubOverrides { cache: Some("/flag".into()), token: Some("flag".into()) };
+    let settings = HubSettings::new(&overrides, |_| Some("variable".into()));
+    assert_eq!(settings.cache, Path::new("/flag"));
+    assert_eq!(settings.token.as_deref(), Some("flag"));
+}
+
+#[test]
 fn wrong_names_and_an_unwritable_cache_are_explained() {
     let mut hub = Hub::start(State::default());
-    let error = |id, revision| fetch(&hub.settings, id, revision, Files::All).unwrap_err().0;
+    let error = |id, revision| hub.resolve(id, revision).err().unwrap();
     assert!(error("owner/other", "main").contains("check the name"));
     assert!(error(ID, "../main").contains("not a branch"));
     for path in ["./model", "/models/one", "a/b/c", "../model", "two words", ""] {
@@ -229,7 +273,9 @@ fn wrong_names_and_an_unwritable_cache_are_explained() {
 #[test]
 fn variables_rank_as_in_hugging_faces_tools() {
     let settings = |set: &[(&str, &str)]| {
-        Settings::from_variables(|name| set.iter().find(|(own, _)| *own == name).map(|(_, value)| value.to_string()))
+        HubSettings::new(&HubOverrides::default(), |name| {
+            set.iter().find(|(own, _)| *own == name).map(|(_, value)| value.to_string())
+        })
     };
     let home = tempfile::tempdir().unwrap();
     let home = home.path().to_str().unwrap();
