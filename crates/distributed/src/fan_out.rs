@@ -1,5 +1,5 @@
-//! Several ranks behind one [`Executor`], each on a thread of its own. All run every step and, having the same logits,
-//! must reach the same tokens.
+//! Several ranks behind one [`Executor`]: this node's, each on a thread of its own, and those of any other nodes. All
+//! run every step and, having the same logits, must reach the same tokens.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, TokenId};
 
 use crate::host_group::PEER_STOPPED;
+use crate::nodes::Followers;
 
 type Answer<T> = Result<T, DeviceError>;
 
@@ -18,11 +19,12 @@ pub struct FanOut {
     orders: Vec<Sender<Order>>,
     /// One from each rank for each order.
     answers: Receiver<Answer<Vec<RowOutput>>>,
+    followers: Option<Followers>,
     failure: Option<DeviceError>,
 }
 
 #[derive(Clone)]
-enum Order {
+pub(crate) enum Order {
     Submit(Arc<Step>),
     Collect(Duration),
 }
@@ -62,14 +64,21 @@ impl FanOut {
         drop(started);
         let least = await_answers(&capacities, orders.len())?.into_iter().min_by_key(|capacity| capacity.pages);
         let capacity = least.ok_or_else(|| DeviceError("there is no rank to start".into()))?;
-        Ok(Self { capacity, orders, answers, failure: None })
+        Ok(Self { capacity, orders, answers, followers: None, failure: None })
     }
 
-    /// Waits for all ranks, so none queues a step before all have queued the last. On a shared card, one rank's copy
-    /// could otherwise wait in a hardware queue ahead of the very work that it waits for.
+    pub(crate) fn with_followers(self, followers: Followers, capacity: Capacity) -> Self {
+        Self { followers: Some(followers), capacity, ..self }
+    }
+
+    /// Waits for all of this node's ranks, so none queues a step before all have queued the last. On a shared card,
+    /// one rank's copy could otherwise wait in a hardware queue ahead of the very work that it waits for.
     fn order(&mut self, order: &Order) -> Answer<Vec<RowOutput>> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
+        }
+        if let Some(followers) = &self.followers {
+            followers.send(order);
         }
         let sent = self.orders.iter().try_for_each(|rank| rank.send(order.clone())).map_err(|_| stopped());
         let outputs = sent.and_then(|()| await_answers(&self.answers, self.orders.len())).and_then(agreed_outputs);
@@ -88,7 +97,11 @@ impl Executor for FanOut {
 
     /// Each rank keeps the deadline itself.
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
-        self.order(&Order::Collect(deadline))
+        let outputs = self.order(&Order::Collect(deadline))?;
+        if let Some(followers) = &mut self.followers {
+            followers.remember(&outputs);
+        }
+        Ok(outputs)
     }
 }
 
@@ -132,7 +145,7 @@ fn agreed_outputs(mut by_rank: Vec<Vec<RowOutput>>) -> Answer<Vec<RowOutput>> {
     Ok(by_rank.swap_remove(0))
 }
 
-fn sampled_ids(outputs: &[RowOutput]) -> impl Iterator<Item = TokenId> {
+pub(crate) fn sampled_ids(outputs: &[RowOutput]) -> impl Iterator<Item = TokenId> {
     outputs.iter().flat_map(|row| &row.sampled).map(|token| token.id)
 }
 

@@ -3,16 +3,30 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
+use octavo_protocol::DeviceError;
+
 /// What a rank's error says when its cause is the failure of another rank of this process.
 pub(crate) const PEER_STOPPED: &str = "another rank has stopped";
 
 /// What each rank, or each node, has contributed, in their order.
 pub type Parts = Vec<Arc<Vec<u8>>>;
 
-/// Another rank or node is gone, and will have said why.
+/// Ranks or nodes cannot work together: one is gone, cannot be reached, or differs from the others.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct GroupError(pub String);
+
+impl From<std::io::Error> for GroupError {
+    fn from(error: std::io::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl From<GroupError> for DeviceError {
+    fn from(error: GroupError) -> Self {
+        Self(error.0)
+    }
+}
 
 /// The other processes of a model that spans several nodes.
 pub trait NodeGroup: Send + Sync {
@@ -20,7 +34,7 @@ pub trait NodeGroup: Send + Sync {
     fn gather(&self, own: Parts) -> Result<Parts, GroupError>;
 }
 
-/// One rank's end. When it is dropped, no other rank waits for it.
+/// One rank's connection to all the others. Once it is dropped, they fail instead of waiting for it.
 pub struct HostGroup(Role);
 
 enum Role {
@@ -33,17 +47,18 @@ enum Role {
 }
 
 impl HostGroup {
-    /// The ends of this process's ranks.
+    /// Makes one for each of this process's ranks.
     pub fn connect(ranks: usize, nodes: Option<Arc<dyn NodeGroup>>) -> Vec<Self> {
         let pair = |_| {
-            let ((to_first, from_other), (to_other, from_first)) = (channel(), channel());
+            let (to_first, from_other) = channel();
+            let (to_other, from_first) = channel();
             ((from_other, to_other), Self(Role::Other(to_first, from_first)))
         };
         let (others, ends): (_, Vec<_>) = (1..ranks).map(pair).unzip();
         std::iter::once(Self(Role::First { others, nodes })).chain(ends).collect()
     }
 
-    /// Waits until every rank has called it.
+    /// An all-gather: waits until every rank has called it, and gives each rank all their parts.
     pub fn gather(&self, own: Vec<u8>) -> Result<Parts, GroupError> {
         let stopped = || GroupError(PEER_STOPPED.into());
         match &self.0 {
@@ -61,7 +76,7 @@ impl HostGroup {
         }
     }
 
-    /// Waits until every rank has called it.
+    /// A barrier: waits until every rank has called it.
     pub fn meet(&self) -> Result<(), GroupError> {
         self.gather(Vec::new()).map(drop)
     }

@@ -1,19 +1,17 @@
-//! The command line. Each command has a module; `serve` wires the other crates together.
+//! The command line: `flags` reads it, and `commands` acts on it.
 
-mod bench;
-mod chat;
 mod client;
-mod doctor;
+mod commands;
+mod flags;
 mod logging;
-mod plan;
-mod serve;
-mod tune;
 
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
+
+use self::commands::{bench, chat, doctor, plan, serve, tune};
 
 /// HTTP and tokenising gain nothing from more threads than this.
 const MAX_WORKER_THREADS: usize = 16;
@@ -29,7 +27,7 @@ const MAX_WORKER_THREADS: usize = 16;
 )]
 enum Command {
     /// Serve a model behind OpenAI's API
-    Serve(Box<serve::ServeArgs>),
+    Serve(Box<flags::ServeArgs>),
     /// Talk to a running server
     #[command(
         after_help = "Examples:\n  octavo chat\n  octavo chat --url http://127.0.0.1:8001 -q 'Name three rivers.'"
@@ -53,7 +51,8 @@ enum Command {
 }
 
 fn main() {
-    raise_open_file_limit();
+    // The usual soft limit of 1,024 is fewer connections than a server or a benchmark needs. On failure it stays.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     state_thread_count();
     match run() {
         Ok(()) => exit(0),
@@ -72,13 +71,13 @@ fn run() -> Result<()> {
         return octavo_cuda::run_self_check().context("only `octavo serve` starts this command; try `octavo doctor`");
     }
     // `serve` also takes vLLM's flags and spellings, so clap alone reads it only to show its help.
-    if let [_, command, flags @ ..] = words.as_slice()
+    if let [_, command, rest @ ..] = words.as_slice()
         && command == "serve"
-        && !flags.iter().any(|flag| flag == "-h" || flag.starts_with("--help"))
+        && !rest.iter().any(|word| word == "-h" || word.starts_with("--help"))
     {
-        return serve::run(flags);
+        return serve::run(rest);
     }
-    let command = Command::parse_from(words.into_iter().map(|word| serve::lengthen(&word).unwrap_or(word)));
+    let command = Command::parse_from(words.into_iter().map(|word| flags::lengthen(&word).unwrap_or(word)));
     logging::start(&logging::LogArgs::default());
     match command {
         Command::Serve(_) => Ok(Command::command().print_help()?),
@@ -111,7 +110,7 @@ fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
     result
 }
 
-/// Without the byte-order mark that some editors add.
+/// Reads a file, and drops the byte-order mark that some editors add.
 fn read_text(path: &Path) -> Result<String> {
     let mut text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     if text.starts_with('\u{feff}') {
@@ -128,18 +127,6 @@ fn state_thread_count() {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         // SAFETY: `main` calls this before it starts any other thread.
         unsafe { std::env::set_var(NAME, threads.to_string()) };
-    }
-}
-
-/// The usual soft limit of 1,024 is fewer connections than a server or a benchmark needs.
-fn raise_open_file_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls get a pointer to a live `rlimit`. If either fails, the limit stays as it was.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
     }
 }
 

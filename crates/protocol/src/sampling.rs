@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 pub type TokenId = u32;
 
 /// The most alternatives that a request may ask for at each position.
@@ -11,9 +13,9 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 pub type TokenMask = Arc<[u32]>;
 
 /// Applied to the logits in the order of the fields. Every value and token id has been checked by the caller.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Sampling {
-    /// Distinct ids. `-inf` forbids a token.
+    /// No id occurs twice. A bias of `-inf` forbids its token.
     pub logit_bias: Vec<(TokenId, f32)>,
     /// `held_back` tokens are forbidden until this many tokens have been generated.
     pub min_tokens: usize,
@@ -55,17 +57,17 @@ impl Default for Sampling {
     }
 }
 
-/// Taken from the model's own logits, before any bias, penalty, mask or temperature.
-#[derive(Clone, Debug, PartialEq)]
+/// Log-probabilities, taken from the model's own logits, before any bias, penalty, mask or temperature.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Logprobs {
     pub logprob: f32,
-    /// One for the likeliest token.
+    /// The token's place among all tokens, where the likeliest is 1.
     pub rank: u32,
-    /// Likeliest first.
+    /// The alternatives, likeliest first.
     pub top: Vec<(TokenId, f32)>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Token {
     pub id: TokenId,
     pub logprobs: Option<Logprobs>,

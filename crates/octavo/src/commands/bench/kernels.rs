@@ -6,7 +6,8 @@ use octavo_cuda::{Machine, Profiler, StepShape, time_kernels};
 use octavo_model::{Layout, Model};
 use octavo_resolver::{PlanInputs, PlanOptions, resolve};
 
-use crate::doctor::Selection;
+use crate::commands::doctor::Selection;
+use crate::flags::read_tuned_config;
 
 #[derive(clap::Args)]
 pub(crate) struct KernelsArgs {
@@ -68,7 +69,7 @@ fn time_steps(model: &str, args: &KernelsArgs) -> Result<()> {
     let layout = Layout { ranks: 1, expert_parallel: false, draft: false };
     let program = Model::open(&locate(model, None, Files::Config)?)?.program(layout, 0)?;
     let options = PlanOptions {
-        tuned: args.tuned_config.as_deref().map(crate::tune::read_config).transpose()?,
+        tuned: args.tuned_config.as_deref().map(read_tuned_config).transpose()?,
         ..PlanOptions::default()
     };
     let decodes = args.decode.iter().map(|&count| StepShape {

@@ -4,19 +4,19 @@ use std::time::Duration;
 
 use octavo_server::{Limits, ServerSettings};
 
-use super::args::size;
 use super::text::TextArgs;
+use super::values::size;
 use super::variables::Variables;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
-pub(super) struct ApiArgs {
+pub(crate) struct ApiArgs {
     /// The address to listen on; 0.0.0.0 is every interface
     #[arg(long, default_value = "127.0.0.1", env = "OCTAVO_HOST")]
-    pub(super) host: String,
+    pub(crate) host: String,
     /// 0 takes any free port
     #[arg(long, default_value_t = 8000)]
-    pub(super) port: u16,
+    pub(crate) port: u16,
     /// The names that clients may ask for; replies carry the first [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
@@ -34,7 +34,7 @@ pub(super) struct ApiArgs {
     sse_keep_alive_interval: Duration,
     /// How long running requests have to finish after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 25)]
-    pub(super) shutdown_timeout: u32,
+    pub(crate) shutdown_timeout: u32,
     /// Log every prompt
     #[arg(long, help_heading = "Log")]
     enable_log_requests: bool,
@@ -48,7 +48,7 @@ pub(super) struct ApiArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits")]
 struct LimitArgs {
-    /// A request's body
+    /// The size of a request's body
     #[arg(long, value_name = "BYTES", value_parser = size, default_value_t = Limits::default().body_bytes)]
     max_body_bytes: usize,
     /// Arrays and objects inside each other
@@ -75,7 +75,7 @@ struct LimitArgs {
     /// Requests that wait to start; more get a 429
     #[arg(long, value_name = "COUNT", value_parser = size, default_value_t = Limits::default().queued_requests)]
     max_num_queued_reqs: usize,
-    /// Their prompt tokens
+    /// The prompt tokens of all requests that wait to start
     #[arg(long, value_name = "TOKENS", value_parser = size, default_value_t = Limits::default().queued_tokens)]
     max_num_queued_tokens: usize,
     /// The time for a connection to bring the head of its next request
@@ -104,7 +104,7 @@ fn in_seconds(time: Duration) -> String {
 }
 
 impl ApiArgs {
-    pub(super) fn settings(&self, model: &str, text: &TextArgs, variables: &mut Variables) -> ServerSettings {
+    pub(crate) fn settings(&self, model: &str, text: &TextArgs, variables: &mut Variables) -> ServerSettings {
         let limits = &self.limits;
         ServerSettings {
             model_names: if self.served_model_name.is_empty() {

@@ -4,12 +4,12 @@ use anyhow::anyhow;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::command_line::Findings;
+use super::findings::Findings;
 
 const MAX_DRAFT_TOKENS: usize = 3;
 
 #[derive(Clone, Default, Deserialize)]
-struct Config {
+struct SpeculativeConfig {
     method: Option<String>,
     model: Option<String>,
     num_speculative_tokens: Option<usize>,
@@ -18,10 +18,10 @@ struct Config {
 }
 
 #[derive(clap::Args)]
-pub(super) struct SpeculationArgs {
+pub(crate) struct SpeculationArgs {
     /// Draft with the model's own MTP layer: {"method":"mtp","num_speculative_tokens":N}, N from 1 to 3
     #[arg(long, value_name = "JSON", value_parser = config)]
-    speculative_config: Option<Config>,
+    speculative_config: Option<SpeculativeConfig>,
     #[arg(long, hide = true)]
     spec_method: Option<String>,
     #[arg(long, hide = true)]
@@ -30,16 +30,17 @@ pub(super) struct SpeculationArgs {
     spec_tokens: Option<usize>,
 }
 
-fn config(text: &str) -> anyhow::Result<Config> {
+fn config(text: &str) -> anyhow::Result<SpeculativeConfig> {
     serde_json::from_str(text)
         .map_err(|error| anyhow!(r#"{error}; write it as '{{"method":"mtp","num_speculative_tokens":1}}'"#))
 }
 
 impl SpeculationArgs {
     /// Drafts change only speed, so a method that octavo lacks is no reason to stop.
-    pub(super) fn draft_tokens(&self, findings: &mut Findings) -> usize {
+    pub(crate) fn draft_tokens(&self, findings: &mut Findings) -> usize {
         let config = self.speculative_config.clone().unwrap_or_default();
-        let (method, model) = (self.spec_method.clone().or(config.method), self.spec_model.clone().or(config.model));
+        let method = self.spec_method.clone().or(config.method);
+        let model = self.spec_model.clone().or(config.model);
         let tokens = self.spec_tokens.or(config.num_speculative_tokens);
         let method = match (method.as_deref(), &model) {
             (None, None) if tokens.is_none() && self.speculative_config.is_none() => return 0,

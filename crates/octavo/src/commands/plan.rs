@@ -5,10 +5,11 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 use octavo_cuda::Footprint;
-use octavo_resolver::{BatchRange, Card, GemmPlan, Plan, PlanInputs, PlanOptions, Tile, resolve};
+use octavo_model::{Layout, Model};
+use octavo_resolver::{BatchRange, Card, GemmConfig, GemmPlan, Plan, PlanInputs, PlanOptions, Tile, resolve};
 use serde_json::{Value, json};
 
-use crate::serve::{LimitArgs, Rank, RankArgs};
+use crate::flags::{CapacityArgs, CommArgs, Device, Findings, KernelArgs, ModelArgs, Sizes, Variables};
 
 const FALLBACK_GPU: &str = "h100";
 const MAX_SUGGESTED_RANKS: usize = 32;
@@ -18,8 +19,6 @@ const MAX_SUGGESTED_RANKS: usize = 32;
   octavo plan deepseek-ai/DeepSeek-R1 --gpu h200 -tp 8
   octavo plan ./my-checkpoint --moe-backend cutlass --json")]
 pub(crate) struct PlanArgs {
-    #[command(flatten)]
-    rank: RankArgs,
     /// The card to plan for [default: this machine's first, or else h100]
     #[arg(long, value_name = "CARD", ignore_case = true, value_parser = PossibleValuesParser::new(Card::names()))]
     gpu: Option<String>,
@@ -27,55 +26,87 @@ pub(crate) struct PlanArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    limits: LimitArgs,
+    model: ModelArgs,
+    #[command(flatten)]
+    capacity: CapacityArgs,
+    #[command(flatten)]
+    comm: CommArgs,
+    #[command(flatten)]
+    kernels: KernelArgs,
 }
 
-struct Report {
+/// Plans one model under one set of flags, for any card and number of ranks.
+struct Planner<'a> {
+    args: &'a PlanArgs,
+    model: Model,
+    options: PlanOptions,
+    sizes: Sizes,
+}
+
+struct PlanReport {
     plan: Plan,
     footprint: Footprint,
     kv_tokens: usize,
     fits: bool,
-    /// Flags with which it would fit, if it does not.
+    /// Flags with which the model would fit, if it does not.
     would_fit: Vec<String>,
 }
 
 pub(crate) fn run(args: &PlanArgs) -> Result<()> {
-    let (rank, options) = (args.rank.open()?, &args.limits.options()?);
-    let card = &match args.gpu.as_deref() {
+    let ranks = args.model.shape.tensor_parallel_size;
+    args.comm.check_ranks(ranks)?;
+    let draft_tokens = args.model.draft_tokens()?;
+    let model = args.model.open()?;
+    let options =
+        Findings::heed(|findings| args.kernels.plan_options(&args.comm, &mut Variables::of_process(), findings))?;
+    args.capacity.check_context(&model)?;
+    let sizes = args.capacity.sizes(Device::Gpu, &model, &args.model.shape, draft_tokens);
+    let planner = Planner { args, model, options, sizes };
+    let card = match args.gpu.as_deref() {
         None if octavo_cuda::gpu_count()? > 0 => octavo_cuda::describe_gpu(0)?,
         name => Card {
             has_cublaslt: octavo_cuda::cublaslt_version().is_some(),
             ..Card::named(name.unwrap_or(FALLBACK_GPU)).context("--gpu names no known card")?
         },
     };
-    let mut report = Report::new(&rank, card, &args.limits, options)?;
+    let mut report = planner.report(&card, ranks)?;
     if !report.fits {
-        let fits = |rank: &Rank, card: &Card| Report::new(rank, card, &args.limits, options).is_ok_and(|it| it.fits);
-        let is_enough = |&ranks: &usize| args.rank.open_among(ranks).is_ok_and(|rank| fits(&rank, card));
-        let more_ranks = (rank.program.rank.count + 1..=MAX_SUGGESTED_RANKS).find(is_enough);
-        let is_larger = |other: &Card| other.memory_bytes > card.memory_bytes;
-        let cards = Card::names().filter(|name| Card::named(name).is_some_and(|it| is_larger(&it) && fits(&rank, &it)));
-        report.would_fit.extend(more_ranks.map(|ranks| format!("-tp {ranks}")));
-        report.would_fit.extend(cards.map(|name| format!("--gpu {name}")));
+        report.would_fit = planner.flags_that_fit(&card, ranks);
     }
     let text = if args.json { format!("{:#}", report.json()) } else { report.text() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-impl Report {
-    fn new(rank: &Rank, card: &Card, limits: &LimitArgs, options: &PlanOptions) -> Result<Self> {
-        let settings = limits.settings(rank)?;
-        let plan = resolve(PlanInputs { card, program: &rank.program, step_tokens: rank.step_tokens, options })?;
-        let footprint = Footprint::of(&rank.program, &plan, &settings)?;
+impl Planner<'_> {
+    /// Plans rank 0, whose shard of the model is never smaller than another rank's.
+    fn report(&self, card: &Card, ranks: usize) -> Result<PlanReport> {
+        let Self { args, model, options, sizes } = self;
+        let program = model.program(Layout { ranks, ..args.model.shape.layout(sizes.draft_tokens) }, 0)?;
+        let settings = args.capacity.gpu_settings(*sizes, 0);
+        let plan = resolve(PlanInputs { card, program: &program, step_tokens: sizes.step_tokens, options })?;
+        let footprint = Footprint::of(&program, &plan, &settings)?;
         let kv_tokens = footprint.kv_tokens(card, &settings);
-        let fits = kv_tokens >= limits.context_tokens().unwrap_or(1) + 2 * settings.draft_tokens;
-        Ok(Self { plan, footprint, kv_tokens, fits, would_fit: Vec::new() })
+        let fits = kv_tokens >= args.capacity.max_model_len().unwrap_or(1) + 2 * sizes.draft_tokens;
+        Ok(PlanReport { plan, footprint, kv_tokens, fits, would_fit: Vec::new() })
     }
 
+    /// The fewest ranks that would do on this card, and the larger cards that would do with these ranks.
+    fn flags_that_fit(&self, card: &Card, ranks: usize) -> Vec<String> {
+        let fits = |card: &Card, ranks| self.report(card, ranks).is_ok_and(|report| report.fits);
+        let is_enough = |&ranks: &usize| self.args.comm.check_ranks(ranks).is_ok() && fits(card, ranks);
+        let more_ranks = (ranks + 1..=MAX_SUGGESTED_RANKS).find(is_enough).map(|ranks| format!("-tp {ranks}"));
+        let would_do = |other: Card| other.memory_bytes > card.memory_bytes && fits(&other, ranks);
+        let larger_cards = Card::names().filter(|name| Card::named(name).is_some_and(would_do));
+        more_ranks.into_iter().chain(larger_cards.map(|name| format!("--gpu {name}"))).collect()
+    }
+}
+
+impl PlanReport {
     fn text(&self) -> String {
         let Self { plan, footprint, kv_tokens, fits, would_fit } = self;
         let gibibytes = |bytes: usize| format!("{:8.2} GiB", bytes as f64 / f64::from(1 << 30));
-        let (weights, working) = (gibibytes(footprint.weight_bytes), gibibytes(footprint.working_bytes));
+        let weights = gibibytes(footprint.weight_bytes);
+        let working = gibibytes(footprint.working_bytes);
         let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token);
         let verdict = match (fits, kv_tokens) {
             (true, _) => "the model fits",
@@ -110,9 +141,14 @@ impl Report {
 
 fn layer_json(planned: &GemmPlan) -> Value {
     let numbers = |Tile { tokens, rows, split_k, cluster, stages }| [tokens, rows, split_k, cluster, stages];
-    let range = |BatchRange { max_tokens, choice, source, .. }: &BatchRange<octavo_resolver::GemmConfig>| {
-        let (backend, tile, down_tile) = (choice.backend, numbers(choice.tile), numbers(choice.down_tile));
-        json!({"max_tokens": max_tokens, "backend": backend, "tile": tile, "down_tile": down_tile, "source": source})
+    let range = |BatchRange { max_tokens, choice, source, .. }: &BatchRange<GemmConfig>| {
+        json!({
+            "max_tokens": max_tokens,
+            "backend": choice.backend,
+            "tile": numbers(choice.tile),
+            "down_tile": numbers(choice.down_tile),
+            "source": source,
+        })
     };
     let unused = planned.unused.iter().map(|(backend, reason)| json!({"backend": backend, "reason": reason}));
     json!({

@@ -1,6 +1,6 @@
 //! Reads the command line of `octavo serve` as vLLM's parser would, and finds all of its faults at once.
 //!
-//! Words become [`Given`] flags, with one spelling each. Those that act go on to clap; `vllm` judges the others.
+//! Words become [`GivenFlag`]s, with one spelling each. Those that act go on to clap; `vllm` judges the others.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -8,23 +8,9 @@ use std::path::Path;
 use clap::{Args, Command, FromArgMatches};
 use serde_json::Value;
 
-use super::args::ServeArgs;
+use super::findings::Findings;
+use super::serve::ServeArgs;
 use super::{config_file, vllm};
-
-/// What start-up has to say about the user's settings.
-#[derive(Default)]
-pub(crate) struct Findings {
-    pub(crate) notes: Vec<String>,
-    /// Any of these stops the server.
-    pub(crate) problems: Vec<String>,
-}
-
-impl Findings {
-    /// The value, or none and a problem.
-    pub(super) fn keep<T>(&mut self, result: anyhow::Result<T>) -> Option<T> {
-        result.map_err(|error| self.problems.push(format!("{error:#}"))).ok()
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Arity {
@@ -34,15 +20,15 @@ pub(super) enum Arity {
 }
 
 /// A flag as it was given.
-pub(super) struct Given {
-    /// Long, with `-` for `_` and no leading dashes.
+pub(super) struct GivenFlag {
+    /// The long name, with `-` for `_` and no leading dashes.
     pub(super) name: String,
     /// False for `--no-name`.
     pub(super) on: bool,
     pub(super) values: Vec<String>,
 }
 
-impl Given {
+impl GivenFlag {
     pub(super) fn new(name: &str, on: bool, values: Vec<String>) -> Self {
         let name = name.replace('_', "-");
         match name.strip_prefix("no-") {
@@ -65,22 +51,23 @@ pub(crate) fn lengthen(word: &str) -> Option<String> {
 }
 
 /// The settings that could be read, with the default for each that could not.
-pub(super) fn parse(words: &[String], findings: &mut Findings) -> anyhow::Result<ServeArgs> {
-    let mut reader = Reader { command: serve_command(), flags: Vec::new(), findings };
+pub(crate) fn parse_serve(words: &[String], findings: &mut Findings) -> anyhow::Result<ServeArgs> {
+    let mut reader = FlagReader { command: serve_command(), flags: Vec::new(), findings };
     reader.read_words(words.iter().map(String::as_str).collect());
     reader.read_config_file();
+    reader.refuse_a_model_among_the_keys();
     let accepted: Vec<_> = std::mem::take(&mut reader.flags).iter().flat_map(|flag| reader.judge(flag)).collect();
     let args = reader.command.try_get_matches_from(accepted).and_then(|matches| ServeArgs::from_arg_matches(&matches));
     args.map_err(|error| anyhow::Error::msg(one_line(error)))
 }
 
-struct Reader<'a> {
+struct FlagReader<'a> {
     command: Command,
-    flags: Vec<Given>,
+    flags: Vec<GivenFlag>,
     findings: &'a mut Findings,
 }
 
-impl Reader<'_> {
+impl FlagReader<'_> {
     fn own_flag(&self, name: &str) -> Option<&clap::Arg> {
         let is_named = |arg: &&clap::Arg| {
             arg.get_long() == Some(name) || arg.get_all_aliases().is_some_and(|it| it.contains(&name))
@@ -94,15 +81,15 @@ impl Reader<'_> {
             1 => Arity::One,
             _ => Arity::Several,
         });
-        own.or_else(|| vllm::Flag::named(name).map(|flag| flag.arity))
+        own.or_else(|| vllm::VllmFlag::named(name).map(|flag| flag.arity))
     }
 
-    fn take(&mut self, name: &str) -> Option<Given> {
+    fn take(&mut self, name: &str) -> Option<GivenFlag> {
         self.flags.extract_if(.., |flag| flag.name == name).last()
     }
 
     /// The later of two flags wins.
-    fn add(&mut self, flag: Given) {
+    fn add(&mut self, flag: GivenFlag) {
         self.take(&flag.name);
         self.flags.push(flag);
     }
@@ -114,7 +101,7 @@ impl Reader<'_> {
                 if self.take("model").is_some() {
                     self.findings.problems.push(format!("{word:?} follows no flag, and the model is named already"));
                 }
-                self.add(Given::new("model", true, vec![word.into()]));
+                self.add(GivenFlag::new("model", true, vec![word.into()]));
                 continue;
             }
             let (spelling, inline) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
@@ -124,7 +111,7 @@ impl Reader<'_> {
                 (_, Some(level)) if !level.is_empty() => ("optimization-level", Some(level)),
                 _ => (vllm::long_name(&spelling[1..]).unwrap_or(&spelling[1..]), inline),
             };
-            let mut flag = Given::new(name, true, inline.into_iter().map(String::from).collect());
+            let mut flag = GivenFlag::new(name, true, inline.into_iter().map(String::from).collect());
             let most = match self.arity(&flag.name) {
                 _ if inline.is_some() => 0,
                 Some(Arity::Switch) => 0,
@@ -151,9 +138,21 @@ impl Reader<'_> {
         from_file.into_iter().chain(from_words).for_each(|flag| self.add(flag));
     }
 
+    /// In `--api-key SECRET ./model`, the folder would become a second valid key, and the default model be served.
+    fn refuse_a_model_among_the_keys(&mut self) {
+        let names_model = self.flags.iter().any(|flag| flag.name == "model");
+        let mut keys = self.flags.iter().filter(|flag| flag.name == "api-key").flat_map(|flag| &flag.values);
+        if !names_model && keys.any(|key| Path::new(key).is_dir()) {
+            // The value stays out of the log, since it may be a real key.
+            let problem = "no model is named, and a value of --api-key is a folder; --api-key takes every word that \
+                           follows it, so name the model first";
+            self.findings.problems.push(problem.into());
+        }
+    }
+
     /// The words that hand a flag to clap, if it acts and is sound.
-    fn judge(&mut self, flag: &Given) -> Vec<String> {
-        let Given { name, on, values } = flag;
+    fn judge(&mut self, flag: &GivenFlag) -> Vec<String> {
+        let GivenFlag { name, on, values } = flag;
         let problem = match self.arity(name) {
             None => self.clap_problem(&[format!("--{name}")]),
             Some(Arity::Switch) if !values.is_empty() => {
@@ -164,7 +163,7 @@ impl Reader<'_> {
         };
         if let Some(problem) = problem {
             self.findings.problems.push(problem);
-        } else if let Some(foreign) = vllm::Flag::named(name) {
+        } else if let Some(foreign) = vllm::VllmFlag::named(name) {
             match foreign.judge(*on, values) {
                 Ok(note) => self.findings.notes.push(note),
                 Err(problem) => self.findings.problems.push(problem),
@@ -188,7 +187,7 @@ impl Reader<'_> {
     }
 }
 
-/// Without the usage that clap adds.
+/// Clap's message on one line, without the usage that it adds.
 fn one_line(error: clap::Error) -> String {
     let message = error.to_string();
     let lines = message.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));

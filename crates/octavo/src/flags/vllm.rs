@@ -1,4 +1,4 @@
-//! A verdict on each flag of `vllm serve` that [`ServeArgs`](super::args::ServeArgs) does not act on.
+//! A verdict on each flag of `vllm serve` that [`ServeArgs`](super::ServeArgs) does not act on.
 //!
 //! `docs/from-vllm.md` shows this table. To build a flag, add it to `ServeArgs`, take it out of here, and run the tests
 //! with `UPDATE_DOCS=1`.
@@ -21,7 +21,12 @@ const TABLE: &[(Verdict, &str, &str)] = &[
         NotNeeded,
         "octavo always does this",
         "enable-chunked-prefill async-scheduling enable-auto-tool-choice enable-prompt-tokens-details \
-         enable-request-id-headers scheduler-reserve-full-isl enable-ep-weight-filter enable-batch-sharded-sampling",
+         enable-request-id-headers scheduler-reserve-full-isl enable-ep-weight-filter",
+    ),
+    (
+        NotNeeded,
+        "it changes only speed; in octavo every rank gathers all logits and samples every row",
+        "enable-batch-sharded-sampling",
     ),
     (NotNeeded, "a request's `priority` always counts, and equal ones go in order of arrival", "scheduling-policy="),
     (
@@ -184,7 +189,7 @@ pub(super) fn long_name(short: &str) -> Option<&'static str> {
     SHORT_NAMES.split(' ').find_map(|pair| pair.strip_prefix(short)?.strip_prefix('='))
 }
 
-pub(super) struct Flag {
+pub(super) struct VllmFlag {
     name: &'static str,
     pub(super) arity: Arity,
     verdict: Verdict,
@@ -192,7 +197,7 @@ pub(super) struct Flag {
     harmless_values: &'static str,
 }
 
-impl Flag {
+impl VllmFlag {
     fn all() -> impl Iterator<Item = Self> {
         TABLE.iter().flat_map(|&(verdict, reason, flags)| {
             flags.split(' ').map(move |flag| {
@@ -229,7 +234,7 @@ mod tests {
     use std::path::Path;
 
     use super::*;
-    use crate::serve::command_line::serve_command;
+    use crate::flags::command_line::serve_command;
 
     const VLLM_FLAGS: &str = include_str!("../../../../tests/vllm-0.35.0-flags.txt");
 
@@ -240,7 +245,7 @@ mod tests {
             .get_arguments()
             .flat_map(|arg| arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default()));
         let mut judged = HashSet::new();
-        for name in acting.chain(Flag::all().map(|flag| flag.name)) {
+        for name in acting.chain(VllmFlag::all().map(|flag| flag.name)) {
             assert!(judged.insert(name), "--{name} has two verdicts");
         }
         for spellings in VLLM_FLAGS.lines().map(|line| line.split(' ').collect::<Vec<_>>()) {
@@ -252,17 +257,19 @@ mod tests {
 
     #[test]
     fn the_manual_shows_the_table() {
-        let acting =
-            VLLM_FLAGS.lines().filter_map(|line| line.split(' ').next()).filter(|it| Flag::named(&it[2..]).is_none());
+        let acting = VLLM_FLAGS
+            .lines()
+            .filter_map(|line| line.split(' ').next())
+            .filter(|it| VllmFlag::named(&it[2..]).is_none());
         let acting: Vec<_> = acting.map(|flag| format!("`{flag}`")).collect();
         let mut table = format!("| Acts | See `octavo serve --help` | {} |\n", acting.join(", "));
         for verdict in [Refused, NotNeeded] {
             for (_, reason, _) in TABLE.iter().filter(|row| row.0 == verdict) {
-                let show = |flag: Flag| match flag.harmless_values {
+                let show = |flag: VllmFlag| match flag.harmless_values {
                     "" => format!("`--{}`", flag.name),
                     values => format!("`--{}` (unless `{}`)", flag.name, values.replace('|', "` or `")),
                 };
-                let flags: Vec<_> = Flag::all().filter(|flag| flag.reason == *reason).map(show).collect();
+                let flags: Vec<_> = VllmFlag::all().filter(|flag| flag.reason == *reason).map(show).collect();
                 let verdict = if verdict == Refused { "Refused" } else { "Not needed" };
                 table += &format!("| {verdict} | {reason} | {} |\n", flags.join(", "));
             }

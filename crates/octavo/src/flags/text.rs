@@ -18,28 +18,28 @@ const SAMPLING_KEYS: [(&str, f64, f64); 6] = [
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Chat")]
-pub(super) struct TextArgs {
+pub(crate) struct TextArgs {
     /// A Jinja file, or the template itself, in place of the model's
     #[arg(long, value_name = "FILE")]
     chat_template: Option<String>,
     /// Template variables that a request may replace, such as {"thinking":true}
     #[arg(long, value_name = "JSON", value_parser = json_object)]
-    pub(super) default_chat_template_kwargs: Option<Map<String, Value>>,
+    pub(crate) default_chat_template_kwargs: Option<Map<String, Value>>,
     /// The work that a template may do for one request, in instructions
     #[arg(long, value_name = "UNITS", default_value_t = TextOptions::default().max_template_work)]
-    pub(super) max_template_work: u64,
+    pub(crate) max_template_work: u64,
     /// The format of tool calls [default: found from the tokenizer and template]
     #[arg(long, value_name = "NAME")]
-    pub(super) tool_call_parser: Option<ToolFormat>,
+    pub(crate) tool_call_parser: Option<ToolFormat>,
     /// The format of reasoning [default: found from the tokenizer and template]
     #[arg(long, value_name = "NAME")]
-    pub(super) reasoning_parser: Option<ReasoningFormat>,
+    pub(crate) reasoning_parser: Option<ReasoningFormat>,
     /// Sampling defaults: `auto` for the model's, `vllm` for none, or a folder with a generation_config.json
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
     generation_config: String,
-    /// Sampling defaults that outrank those, such as {"temperature":0.6}; max_new_tokens is also a ceiling
+    /// Sampling defaults that outrank --generation-config, such as {"temperature":0.6}; max_new_tokens is also a ceiling
     #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = overrides)]
-    pub(super) override_generation_config: SamplingDefaults,
+    pub(crate) override_generation_config: SamplingDefaults,
 }
 
 fn json_object(text: &str) -> Result<Map<String, Value>> {
@@ -59,7 +59,7 @@ fn overrides(text: &str) -> Result<SamplingDefaults> {
 }
 
 impl TextArgs {
-    pub(super) fn chat_template(&self) -> Result<Option<String>> {
+    pub(crate) fn chat_template(&self) -> Result<Option<String>> {
         let Some(given) = &self.chat_template else { return Ok(None) };
         if given.contains("{{") || given.contains("{%") {
             return Ok(Some(given.clone()));
@@ -73,7 +73,7 @@ impl TextArgs {
     }
 
     /// What replaces the model's own sampling defaults, if anything does.
-    pub(super) fn generation_config(&self) -> Result<Option<SamplingDefaults>> {
+    pub(crate) fn generation_config(&self) -> Result<Option<SamplingDefaults>> {
         let path = match self.generation_config.as_str() {
             "auto" => return Ok(None),
             "vllm" => return Ok(Some(SamplingDefaults::default())),
@@ -83,15 +83,15 @@ impl TextArgs {
         serde_json::from_str(&text).with_context(|| format!("--generation-config: {}", path.display()))
     }
 
-    pub(super) fn overridden(&self, defaults: &SamplingDefaults) -> SamplingDefaults {
-        let first = &self.override_generation_config;
+    pub(crate) fn overridden(&self, defaults: &SamplingDefaults) -> SamplingDefaults {
+        let given = &self.override_generation_config;
         SamplingDefaults {
-            temperature: first.temperature.or(defaults.temperature),
-            top_p: first.top_p.or(defaults.top_p),
-            top_k: first.top_k.or(defaults.top_k),
-            min_p: first.min_p.or(defaults.min_p),
-            repetition_penalty: first.repetition_penalty.or(defaults.repetition_penalty),
-            max_new_tokens: first.max_new_tokens.or(defaults.max_new_tokens),
+            temperature: given.temperature.or(defaults.temperature),
+            top_p: given.top_p.or(defaults.top_p),
+            top_k: given.top_k.or(defaults.top_k),
+            min_p: given.min_p.or(defaults.min_p),
+            repetition_penalty: given.repetition_penalty.or(defaults.repetition_penalty),
+            max_new_tokens: given.max_new_tokens.or(defaults.max_new_tokens),
         }
     }
 }

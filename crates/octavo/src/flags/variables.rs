@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::command_line::Findings;
+use super::findings::Findings;
 
 /// Clap reads these, for the flags that they stand for.
 const READ_AS_FLAGS: [&str; 2] = ["VLLM_API_KEY", "VLLM_LOGGING_LEVEL"];
 
-/// Those that have not been read yet.
+/// The `VLLM_` variables that have not been read yet.
 pub(crate) struct Variables(BTreeMap<String, String>);
 
 impl Variables {
@@ -15,24 +15,24 @@ impl Variables {
         Self::of(std::env::vars_os().map(|(name, value)| (name.display().to_string(), value.display().to_string())))
     }
 
-    pub(super) fn of(all: impl Iterator<Item = (String, String)>) -> Self {
+    pub(crate) fn of(all: impl Iterator<Item = (String, String)>) -> Self {
         let is_ours = |(name, value): &(String, String)| name.starts_with("VLLM_") && !value.is_empty();
         Self(all.filter(is_ours).collect())
     }
 
-    pub(super) fn take(&mut self, name: &str) -> Option<String> {
+    pub(crate) fn take(&mut self, name: &str) -> Option<String> {
         self.0.remove(name)
     }
 
-    pub(super) fn is_on(&mut self, name: &str) -> bool {
+    pub(crate) fn is_on(&mut self, name: &str) -> bool {
         self.take(name).is_some_and(|value| says_on(&value))
     }
 
-    pub(super) fn is_off(&mut self, name: &str) -> bool {
+    pub(crate) fn is_off(&mut self, name: &str) -> bool {
         self.take(name).is_some_and(|value| !says_on(&value))
     }
 
-    pub(super) fn judge_the_rest(mut self, findings: &mut Findings) {
+    pub(crate) fn judge_the_rest(mut self, findings: &mut Findings) {
         if self.is_on("VLLM_USE_MODELSCOPE") {
             findings
                 .problems

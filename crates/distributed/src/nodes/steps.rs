@@ -1,0 +1,81 @@
+//! Steps across nodes. Node 0 leads: its [`FanOut`] sends each order to the followers, which repeat it on their own
+//! ranks.
+//!
+//! Followers never answer, so a step waits for no round trip. Each compares its tokens with node 0's one step late.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput};
+
+use super::Cluster;
+use super::message::Message;
+use crate::fan_out::{Order, sampled_ids};
+use crate::{FanOut, GroupError, NodeGroup};
+
+/// The other nodes, as members of node 0's [`FanOut`].
+pub(crate) struct Followers {
+    cluster: Arc<Cluster>,
+    last_digest: u64,
+}
+
+impl Followers {
+    pub(crate) fn send(&self, order: &Order) {
+        self.cluster.broadcast(&match order {
+            Order::Submit(step) => Message::Submit(step.clone()),
+            Order::Collect(_) => Message::Collect { last_digest: self.last_digest },
+        });
+    }
+
+    /// Keeps a digest of node 0's tokens, which goes out with the next order to collect.
+    pub(crate) fn remember(&mut self, outputs: &[RowOutput]) {
+        self.last_digest = digest(outputs);
+    }
+}
+
+impl Cluster {
+    /// Puts the other nodes behind node 0's own ranks, once they have all loaded.
+    pub fn lead(self: &Arc<Self>, own_ranks: FanOut) -> Result<FanOut, GroupError> {
+        if self.settings.nnodes == 1 {
+            return Ok(own_ranks);
+        }
+        let capacity = self.least_capacity(own_ranks.capacity())?;
+        Ok(own_ranks.with_followers(Followers { cluster: self.clone(), last_digest: 0 }, capacity))
+    }
+
+    /// Calls `on_ready` once all nodes have loaded, and then runs node 0's steps until that node goes.
+    pub fn follow(
+        &self,
+        own_ranks: &mut dyn Executor,
+        step_deadline: Duration,
+        on_ready: impl FnOnce(),
+    ) -> Result<(), DeviceError> {
+        self.least_capacity(own_ranks.capacity())?;
+        on_ready();
+        let leader = &self.peers()[0];
+        let mut own_digest = 0;
+        loop {
+            match self.receive(leader, &leader.orders)? {
+                Message::Submit(step) => own_ranks.submit(&step)?,
+                Message::Collect { last_digest } if last_digest != own_digest => {
+                    return Err(DeviceError("this node and node 0 drew different tokens".into()));
+                }
+                Message::Collect { .. } => own_digest = digest(&own_ranks.collect(step_deadline)?),
+                _ => unreachable!("only orders are passed on"),
+            }
+        }
+    }
+
+    fn least_capacity(&self, own: Capacity) -> Result<Capacity, GroupError> {
+        let all = self.gather(vec![Arc::new(own.pages.to_le_bytes().into())])?;
+        let pages = all.iter().map(|pages| pages.as_slice().try_into().map_or(0, usize::from_le_bytes));
+        Ok(Capacity { pages: pages.min().unwrap_or(0), ..own })
+    }
+}
+
+fn digest(outputs: &[RowOutput]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    sampled_ids(outputs).for_each(|id| id.hash(&mut hasher));
+    hasher.finish()
+}

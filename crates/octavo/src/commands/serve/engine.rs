@@ -1,0 +1,69 @@
+//! Node 0's start: the tokenizer and the engine load side by side, and make the model that the server serves.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use octavo_distributed::FanOut;
+use octavo_engine::{Engine, EngineSettings};
+use octavo_protocol::{Capacity, DeviceError, Executor};
+use octavo_server::LoadedModel;
+use tokio::task::spawn_blocking;
+
+use super::files::{self, ModelFiles};
+use super::ranks::{self, Ranks};
+use super::setup::Setup;
+use crate::flags::{Device, Sizes};
+
+pub(super) async fn load(setup: &Arc<Setup>) -> Result<LoadedModel> {
+    let [for_files, for_text, for_engine] = std::array::from_fn(|_| setup.clone());
+    let (device, model_files) = spawn_blocking(move || ranks::prepare(&for_files)).await??;
+    let text_folder = model_files.text_folder.clone();
+    let text = async { spawn_blocking(move || files::load_text(&for_text, &text_folder)).await? };
+    let engine = async { spawn_blocking(move || start_engine(&for_engine, device, &model_files)).await? };
+    let (text, engine) = tokio::try_join!(text, engine)?;
+    let (kernels, fallbacks) = setup.plan_metrics.get().cloned().unwrap_or_default();
+    Ok(LoadedModel { kernels, fallbacks, ..LoadedModel::new(text, engine) })
+}
+
+fn start_engine(setup: &Arc<Setup>, device: Device, files: &ModelFiles) -> Result<Engine> {
+    let ranks = ranks::open(setup, device, files)?;
+    let sizes = setup.sizes(device, &files.model);
+    let settings = EngineSettings {
+        prefix_caching: !setup.args.engine.no_enable_prefix_caching,
+        step_deadline: setup.args.engine.step_deadline(device),
+    };
+    let for_engine = setup.clone();
+    let engine = Engine::start(settings, move || start_executor(for_engine, device, ranks, sizes))?;
+    setup.progress.stop_watching();
+    report_capacity(setup, engine.capacity(), sizes.context_tokens)?;
+    Ok(engine)
+}
+
+/// This node's ranks, with those of any other nodes behind them.
+fn start_executor(setup: Arc<Setup>, device: Device, ranks: Ranks, sizes: Sizes) -> Result<Box<dyn Executor>> {
+    if setup.args.comm.nnodes == 1 {
+        return ranks::start(&setup, device, ranks, sizes);
+    }
+    let cluster = setup.cluster.clone();
+    let start = move || ranks::start(&setup, device, ranks, sizes).map_err(|error| DeviceError(format!("{error:#}")));
+    Ok(Box::new(cluster.lead(FanOut::spawn(vec![(0, start)])?)?))
+}
+
+fn report_capacity(setup: &Setup, capacity: Capacity, context_wanted: usize) -> Result<()> {
+    let Capacity { pages, page_tokens, max_num_seqs, step_tokens, context_tokens, .. } = capacity;
+    if context_tokens < context_wanted {
+        let fix = "give it more with --kv-cache-memory-bytes, --gpu-memory-utilization or --tensor-parallel-size";
+        ensure!(
+            setup.args.capacity.max_model_len().is_none(),
+            "--max-model-len is {context_wanted}, but the KV cache holds {context_tokens} tokens; lower the flag, or {fix}"
+        );
+        tracing::warn!(
+            "the context is {context_tokens} tokens, not the model's {context_wanted}, since the KV cache holds no more; {fix}"
+        );
+    }
+    let kv_tokens = pages * page_tokens;
+    tracing::info!(
+        "KV cache of {kv_tokens} tokens; context {context_tokens}, {max_num_seqs} requests at once, {step_tokens} tokens a step"
+    );
+    Ok(())
+}

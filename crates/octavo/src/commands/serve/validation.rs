@@ -1,0 +1,91 @@
+//! Checks the flags against each other, the device and the model. All of it comes before the weights, so that nobody
+//! waits for a download that is then refused.
+
+use std::path::Path;
+
+use anyhow::Result;
+use octavo_checkpoint::{Config, Files};
+use octavo_model::Model;
+
+use super::setup::Setup;
+use crate::flags::{Device, Dtype, Findings};
+
+/// The checks that need neither a GPU nor the model.
+pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
+    let args = &setup.args;
+    let ranks = setup.layout().ranks;
+    findings.keep(setup.server.check().map_err(Into::into));
+    findings.keep(args.nodes.check(args.comm.nnodes));
+    findings.keep(args.comm.check_ranks(ranks));
+    let cards = args.device.cards.devices.len();
+    let wanted = cards * args.comm.nnodes;
+    if cards != 0 && wanted != ranks {
+        let problem = format!("--devices names {cards} cards, so --tensor-parallel-size must be {wanted}, not {ranks}");
+        findings.problems.push(problem);
+    }
+    let least = setup.draft_tokens + 1;
+    if args.shape.max_num_batched_tokens.is_some_and(|tokens| tokens < least) {
+        let problem = format!("--max-num-batched-tokens must be at least {least}, for a token and its drafts");
+        findings.problems.push(problem);
+    }
+    if let Some(device) = args.device.named() {
+        findings.problems.extend(device_problems(setup, device));
+    }
+}
+
+/// `--dry-run` looks for no GPU and downloads nothing, so it checks a model only if that is a folder.
+pub(super) fn check_without_loading(setup: &Setup, findings: &mut Findings) {
+    if setup.args.device.named().is_none() {
+        for problem in device_problems(setup, Device::Gpu) {
+            findings.notes.push(format!("where there is a GPU, this will stop start-up: {problem}"));
+        }
+    }
+    let name = setup.args.model();
+    let locate = || -> Result<_> { Ok(setup.args.hub.resolve(name)?.fetch(Files::Config)?.to_owned()) };
+    if !Path::new(name).is_dir() && !name.starts_with(['/', '.', '~']) {
+        findings.notes.push(format!("{name} is not a folder, so only the flags were checked"));
+    } else if let Some(folder) = findings.keep(locate()) {
+        findings.problems.extend(open_model(setup, &folder).err().into_iter().flatten());
+    }
+}
+
+/// The settings that a device cannot honour.
+pub(super) fn device_problems(setup: &Setup, device: Device) -> Vec<String> {
+    let Setup { args, plan_options, .. } = setup;
+    let rules = match device {
+        Device::Cpu => vec![
+            (!args.device.cards.devices.is_empty(), "--devices names GPUs, but the device is the CPU"),
+            (args.kernels.forces_moe_backend(), "--moe-backend names GPU kernels, but the device is the CPU"),
+            (plan_options.tuned.is_some(), "--tuned-config names GPU kernels, but the device is the CPU"),
+            (plan_options.fp8_kv_cache, "--kv-cache-dtype fp8 needs a GPU, but the device is the CPU"),
+        ],
+        Device::Gpu => vec![(args.device.dtype == Dtype::Float32, "--dtype float32 needs --device cpu")],
+    };
+    rules.into_iter().filter(|&(broken, _)| broken).map(|(_, problem)| problem.into()).collect()
+}
+
+/// The model, or every way in which its `config.json` contradicts the flags.
+pub(super) fn open_model(setup: &Setup, folder: &Path) -> Result<Model, Vec<String>> {
+    let args = &setup.args;
+    let model = Model::open(folder).map_err(|error| vec![error.to_string()])?;
+    let mut problems = Vec::new();
+    match (model.program(setup.layout(), 0), &args.files.quantization) {
+        (Err(error), _) => problems.push(error.to_string()),
+        (Ok(program), Some(method)) if !program.matrices.iter().any(|matrix| matrix.format.is_fp8()) => {
+            let fix = "drop the flag, or serve one that is";
+            problems.push(format!("--quantization {method}: this checkpoint is not FP8; {fix}"));
+        }
+        _ => {}
+    }
+    problems.extend(args.capacity.check_context(&model).err().map(|error| error.to_string()));
+    if args.device.dtype == Dtype::Float16 && !is_float16(folder) {
+        problems.push("--dtype float16 does not match this checkpoint; use auto".into());
+    }
+    if problems.is_empty() { Ok(model) } else { Err(problems) }
+}
+
+fn is_float16(folder: &Path) -> bool {
+    let says_so = |config: &Config, key| config.required::<String>(key).is_ok_and(|dtype| dtype == "float16");
+    Config::read(&folder.join("config.json"))
+        .is_ok_and(|config| says_so(&config, "dtype") || says_so(&config, "torch_dtype"))
+}

@@ -1,0 +1,87 @@
+//! Where a model comes from, and what decides the shapes that each of its ranks runs.
+
+use anyhow::Result;
+use octavo_checkpoint::{Files, HubOverrides, Snapshot};
+use octavo_model::{Layout, Model};
+
+use super::device::Device;
+use super::findings::Findings;
+use super::speculation::SpeculationArgs;
+use super::values::{count_up_to, step_tokens};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Files")]
+pub(crate) struct HubArgs {
+    /// A branch, tag or commit of the model [default: main]
+    #[arg(long)]
+    pub(crate) revision: Option<String>,
+    /// Where downloads are kept [default: Hugging Face's cache]
+    #[arg(long, value_name = "FOLDER")]
+    download_dir: Option<String>,
+    /// A Hugging Face token, in place of HF_TOKEN
+    #[arg(long, value_name = "TOKEN")]
+    hf_token: Option<String>,
+}
+
+impl HubArgs {
+    /// Resolves a folder or an id at `--revision`.
+    pub(crate) fn resolve(&self, name: &str) -> Result<Snapshot> {
+        self.resolve_at(name, self.revision.as_deref())
+    }
+
+    pub(crate) fn resolve_at(&self, name: &str, revision: Option<&str>) -> Result<Snapshot> {
+        let overrides = HubOverrides { cache: self.download_dir.clone(), token: self.hf_token.clone() };
+        Ok(Snapshot::resolve(name, revision, &overrides)?)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Scheduling")]
+pub(crate) struct ShapeArgs {
+    /// Spread the model over this many ranks, counting those of all nodes [short: -tp]
+    #[arg(long, help_heading = "Devices", value_name = "RANKS", default_value_t = 1, value_parser = count_up_to(256))]
+    pub(crate) tensor_parallel_size: usize,
+    /// Give each rank whole experts, in place of a slice of every expert [short: -ep]
+    #[arg(long, help_heading = "Devices")]
+    enable_expert_parallel: bool,
+    /// Tokens in one step [default: 8192 on a GPU, 512 on the CPU]
+    #[arg(long, value_name = "TOKENS", value_parser = step_tokens)]
+    pub(crate) max_num_batched_tokens: Option<usize>,
+    #[command(flatten)]
+    pub(crate) speculation: SpeculationArgs,
+}
+
+impl ShapeArgs {
+    pub(crate) fn layout(&self, draft_tokens: usize) -> Layout {
+        Layout {
+            ranks: self.tensor_parallel_size,
+            expert_parallel: self.enable_expert_parallel,
+            draft: draft_tokens > 0,
+        }
+    }
+
+    pub(crate) fn step_tokens(&self, device: Device) -> usize {
+        self.max_num_batched_tokens.unwrap_or(device.defaults().step_tokens)
+    }
+}
+
+/// A model that `plan` and `tune` know by its `config.json` alone.
+#[derive(clap::Args)]
+pub(crate) struct ModelArgs {
+    /// A folder or a Hugging Face id; only its config.json is read
+    model: String,
+    #[command(flatten)]
+    hub: HubArgs,
+    #[command(flatten)]
+    pub(crate) shape: ShapeArgs,
+}
+
+impl ModelArgs {
+    pub(crate) fn open(&self) -> Result<Model> {
+        Ok(Model::open(self.hub.resolve(&self.model)?.fetch(Files::Config)?)?)
+    }
+
+    pub(crate) fn draft_tokens(&self) -> Result<usize> {
+        Findings::heed(|findings| self.shape.speculation.draft_tokens(findings))
+    }
+}
