@@ -1,6 +1,6 @@
 //! An executor that compiles a model for NVIDIA GPUs.
 //!
-//! Each folder imports only those above it in this list, which `tests/layering.rs` enforces:
+//! Each folder imports only those that come before it here, which `tests/layering.rs` enforces:
 //!
 //! | Folder | Its job |
 //! | --- | --- |
@@ -11,6 +11,8 @@
 //! | `runtime` | Runs steps: input batch, CUDA graphs, KV cache, communicator |
 //! | `verify` | Checks kernels against the reference |
 //! | `tune` | Times kernels, and chooses among them |
+//!
+//! `start` puts them together.
 
 mod driver;
 mod error;
@@ -18,6 +20,7 @@ mod jit;
 mod lower;
 mod ops;
 mod runtime;
+mod start;
 #[cfg(test)]
 mod tests;
 mod tune;
@@ -25,10 +28,20 @@ mod verify;
 
 pub use driver::cublaslt_version;
 pub use error::Error;
-pub use runtime::{Footprint, GpuExecutor, GpuRanks, GpuSettings, Placement, export_group_variables};
-pub use tune::{Profile, Profiler, StepShape, Tuned, Tuner};
-pub use verify::self_check::{SELF_CHECK_COMMAND, run_self_check};
+pub use jit::worker::WORKER_COMMAND;
+pub use runtime::{Footprint, GpuSettings, Placement, export_group_variables};
+pub use start::{Started, start};
+pub use tune::{AllReduceTiming, Profile, Profiler, Revision, StepShape, Tuned, Tuner, tune_all_reduce};
 pub use verify::{CheckOptions, GroupReport, Machine, Outcome, Timing, check_group, check_kernels, time_kernels};
+
+/// The life of a process that was started with [`WORKER_COMMAND`] and then `role`.
+pub fn run_worker(role: &str) -> std::io::Result<()> {
+    match role {
+        jit::COMPILER_ROLE => jit::run_compiler(),
+        verify::self_check::CHECKER_ROLE => verify::self_check::run_checker(),
+        _ => Err(std::io::Error::other(format!("there is no worker called {role:?}"))),
+    }
+}
 
 /// Zero on a machine with no card. A card that is there but unusable is an error.
 pub fn gpu_count() -> Result<usize, Error> {

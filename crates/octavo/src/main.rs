@@ -67,8 +67,10 @@ fn run() -> Result<()> {
     let words =
         std::env::args_os().map(|word| word.into_string().map_err(|word| anyhow::anyhow!("{word:?} is not UTF-8")));
     let words: Vec<String> = words.collect::<Result<_>>()?;
-    if words.get(1).is_some_and(|command| command == octavo_cuda::SELF_CHECK_COMMAND) {
-        return octavo_cuda::run_self_check().context("only `octavo serve` starts this command; try `octavo doctor`");
+    if let [_, command, role] = words.as_slice()
+        && command == octavo_cuda::WORKER_COMMAND
+    {
+        return octavo_cuda::run_worker(role).context("only octavo itself starts this command; try `octavo doctor`");
     }
     // `serve` also takes vLLM's flags and spellings, so clap alone reads it only to show its help.
     if let [_, command, rest @ ..] = words.as_slice()

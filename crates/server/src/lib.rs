@@ -9,6 +9,7 @@ mod error;
 mod http;
 mod job;
 mod metrics;
+mod plan_metrics;
 mod reply;
 mod request;
 mod settings;
@@ -23,6 +24,7 @@ use octavo_text::TextModel;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+pub use plan_metrics::{Fallback, KernelChoice, PlanMetrics, PlanSetting};
 pub use settings::{Limits, ServerSettings, SettingsError};
 use state::{App, Served};
 
@@ -30,30 +32,13 @@ use state::{App, Served};
 pub struct LoadedModel {
     pub text: TextModel,
     pub engine: Engine,
-    pub kernels: Vec<KernelChoice>,
-    pub fallbacks: Vec<Fallback>,
+    pub plan: PlanMetrics,
 }
 
 impl LoadedModel {
     pub fn new(text: TextModel, engine: Engine) -> Self {
-        Self { text, engine, kernels: Vec::new(), fallbacks: Vec::new() }
+        Self { text, engine, plan: PlanMetrics::default() }
     }
-}
-
-/// One line of the kernel plan, for `/metrics`.
-#[derive(Clone, Debug)]
-pub struct KernelChoice {
-    pub operation: String,
-    pub kernel: String,
-    /// The largest step that it serves.
-    pub max_tokens: usize,
-}
-
-/// A kernel that would have been in the plan but for a fault, for `/metrics`.
-#[derive(Clone, Debug)]
-pub struct Fallback {
-    pub kernel: String,
-    pub reason: String,
 }
 
 /// How long the last replies have to reach their clients, once the engine has drained.

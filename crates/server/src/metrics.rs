@@ -15,8 +15,8 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use crate::PlanMetrics;
 use crate::state::{App, Served};
-use crate::{Fallback, KernelChoice};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -59,12 +59,11 @@ pub(crate) struct ModelMetrics {
     output_length: Histogram,
     max_tokens: Histogram,
     pub n: Histogram,
-    kernels: Vec<KernelChoice>,
-    fallbacks: Vec<Fallback>,
+    plan: PlanMetrics,
 }
 
 impl ModelMetrics {
-    pub(crate) fn new(context_tokens: usize, kernels: Vec<KernelChoice>, fallbacks: Vec<Fallback>) -> Self {
+    pub(crate) fn new(context_tokens: usize, plan: PlanMetrics) -> Self {
         let one_two_five = |limit: usize| {
             let edges = (0..).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10f64.powi(power)));
             Histogram::new(edges.take_while(move |&edge| edge <= limit as f64))
@@ -86,8 +85,7 @@ impl ModelMetrics {
             output_length: one_two_five(context_tokens),
             max_tokens: one_two_five(context_tokens),
             n: one_two_five(20),
-            kernels,
-            fallbacks,
+            plan,
         };
         // A rate needs the zero before the first event.
         for reason in ["stop", "length", "abort", "error"] {
@@ -220,13 +218,7 @@ pub(crate) fn render(app: &App) -> Result<String, fmt::Error> {
 }
 
 fn register_setup(registry: &mut Registry, served: &Served) {
-    let kernels = served.metrics.kernels.iter().cloned().map(|KernelChoice { operation, kernel, max_tokens }| {
-        vec![("operation", operation), ("kernel", kernel), ("max_tokens", max_tokens.to_string())]
-    });
-    registry.register("octavo_kernel_info", "The kernel plan", facts(kernels));
-    let fallbacks = served.metrics.fallbacks.iter().cloned();
-    let fallbacks = fallbacks.map(|Fallback { kernel, reason }| vec![("kernel", kernel), ("reason", reason)]);
-    registry.register("octavo_kernel_fallback_info", "Kernels left out of the plan for a fault", facts(fallbacks));
+    served.metrics.plan.register(registry);
     let cache = vec![
         ("block_size", served.capacity.page_tokens.to_string()),
         ("num_gpu_blocks", served.capacity.pages.to_string()),
@@ -271,7 +263,7 @@ fn register_engine(registry: &mut Registry, served: &Served, stats: Stats) {
 }
 
 /// A gauge whose labels are the news.
-fn facts(rows: impl IntoIterator<Item = Labels>) -> Family<Labels, Gauge> {
+pub(crate) fn facts(rows: impl IntoIterator<Item = Labels>) -> Family<Labels, Gauge> {
     let family = Family::<_, Gauge>::default();
     for labels in rows {
         family.get_or_create(&labels).set(1);

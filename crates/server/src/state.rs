@@ -61,11 +61,11 @@ pub(crate) struct Served {
 
 impl Served {
     pub(crate) fn new(settings: Arc<ServerSettings>, model: LoadedModel) -> Self {
-        let LoadedModel { text, engine, kernels, fallbacks } = model;
+        let LoadedModel { text, engine, plan } = model;
         let capacity = engine.capacity();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            metrics: ModelMetrics::new(capacity.context_tokens, kernels, fallbacks),
+            metrics: ModelMetrics::new(capacity.context_tokens, plan),
             created: unix_time(),
             large_requests: Arc::new(Semaphore::new(cores.div_ceil(2))),
             admission: Mutex::default(),

@@ -12,11 +12,13 @@ pub(crate) struct Kernel {
     pub(crate) file: &'static str,
     /// Declared as `constexpr int` ahead of the source.
     pub(crate) constants: Vec<(&'static str, i64)>,
+    /// The assembler may spill registers so that an SM holds one more block.
+    pub(crate) may_spill: bool,
 }
 
 impl Kernel {
     pub(crate) fn new(file: &'static str) -> Self {
-        Self { file, constants: Vec::new() }
+        Self { file, constants: Vec::new(), may_spill: false }
     }
 
     pub(crate) fn with(mut self, name: &'static str, value: usize) -> Self {
@@ -26,6 +28,10 @@ impl Kernel {
 
     pub(crate) fn flag(self, name: &'static str, value: bool) -> Self {
         self.with(name, value.into())
+    }
+
+    pub(crate) fn constant(&self, name: &str) -> Option<usize> {
+        self.constants.iter().find(|constant| constant.0 == name).map(|constant| constant.1 as usize)
     }
 
     pub(crate) fn entry(&self) -> &'static str {

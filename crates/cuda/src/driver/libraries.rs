@@ -18,7 +18,7 @@ pub(super) fn has_driver() -> bool {
     unsafe { driver::sys::is_culib_present() }
 }
 
-pub(crate) fn require_nvrtc() -> Result<()> {
+pub(super) fn require_nvrtc() -> Result<()> {
     static FOUND: OnceLock<bool> = OnceLock::new();
     // SAFETY: this only opens libnvrtc, whose initialisers have no preconditions.
     let present = || unsafe { nvrtc::sys::is_culib_present() };

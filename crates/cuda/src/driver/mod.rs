@@ -1,22 +1,25 @@
 //! The only code that calls CUDA: the driver, NVRTC, cuBLASLt and NCCL, all loaded at run time.
 
 mod cublaslt;
+mod function;
 mod gpu;
-mod kernels;
 mod launch;
-pub(crate) mod libraries;
+mod launcher;
+mod libraries;
 mod memory;
 mod nccl;
+mod nvrtc;
 mod stand_in;
 mod stream;
 
 use cudarc::driver::sys::CUresult;
 pub(crate) use gpu::{Allocation, Gpu, Pinned};
-pub(crate) use kernels::{Graph, Kernels};
 pub(crate) use launch::{Argument, Collective, CublasLtGemm, Kernel, Launch, Operand, TensorMap, Value};
+pub(crate) use launcher::{Graph, Launcher};
 pub use libraries::cublaslt_version;
 pub(crate) use memory::{Memory, Ptr};
-pub(crate) use nccl::{NcclComm, NcclUniqueId, log_variables};
+pub(crate) use nccl::{NcclComm, NcclUniqueId};
+pub(crate) use nvrtc::{Compiled, Nvrtc, TranslationUnit};
 pub(crate) use stream::{Event, Stream};
 
 use crate::error::{Error, Result};

@@ -1,9 +1,6 @@
 //! NVIDIA's library of collectives, loaded at run time.
 
-use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_void};
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::CUstream;
@@ -115,56 +112,10 @@ impl NcclComm {
         nccl.judge(status, "queueing a call to NCCL")
     }
 
-    /// NCCL's version, and the transports that it has connected so far.
     pub(crate) fn describe(&self) -> String {
         let mut version = 0;
         // SAFETY: the call writes only its argument.
         unsafe { (self.nccl.version)(&mut version) };
-        let log = LOG.get().and_then(|file| std::fs::read(path_of(file)).ok()).unwrap_or_default();
-        let transports = match Vec::from_iter(transports(&String::from_utf8_lossy(&log))).join(", ") {
-            found if found.is_empty() => "the transport that NCCL_DEBUG=INFO shows".into(),
-            found => found,
-        };
-        format!("NCCL {}.{}.{} over {transports}", version / 10_000, version / 100 % 100, version % 100)
-    }
-}
-
-/// NCCL names its transports only in its log, so that goes to a file with no name.
-static LOG: OnceLock<File> = OnceLock::new();
-
-/// The variables that send NCCL's log here; none if the user wants that log.
-pub(crate) fn log_variables() -> Vec<(&'static str, String)> {
-    let wanted = std::env::var("NCCL_DEBUG").is_ok_and(|level| !level.eq_ignore_ascii_case("version"));
-    match tempfile::tempfile().or_else(|_| tempfile::tempfile_in("/dev/shm")) {
-        Ok(file) if !wanted => {
-            vec![("NCCL_DEBUG", "INFO".into()), ("NCCL_DEBUG_FILE", path_of(LOG.get_or_init(|| file)))]
-        }
-        _ => Vec::new(),
-    }
-}
-
-fn path_of(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
-}
-
-/// What follows "via" in each channel's line, less the numbers of devices.
-fn transports(log: &str) -> BTreeSet<String> {
-    let routes = log.lines().filter(|line| line.contains(" Channel ")).filter_map(|line| line.split_once(" via "));
-    let name = |route: &str| {
-        let parts = route.split(' ').next().unwrap_or_default().split('/');
-        Vec::from_iter(parts.filter(|part| !part.starts_with(|first: char| first.is_ascii_digit()))).join("/")
-    };
-    routes.map(|(_, route)| name(route)).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn transports_are_read_from_the_channels_lines() {
-        let log = "a:1:2 [0] NCCL INFO Channel 00/04 : 0 1 2 3\n\
-                   a:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/direct pointer\n\
-                   a:1:2 [0] NCCL INFO Channel 01/0 : 3[1] -> 0[0] [receive] via NET/IB/2/GDRDMA\n\
-                   a:1:2 [0] NCCL INFO Channel 02/0 : 3[1] -> 0[0] [receive] via NET/IB/3/GDRDMA";
-        assert_eq!(Vec::from_iter(super::transports(log)), ["NET/IB/GDRDMA", "P2P/direct"]);
+        format!("NCCL {}.{}.{}", version / 10_000, version / 100 % 100, version % 100)
     }
 }

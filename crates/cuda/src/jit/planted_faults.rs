@@ -5,7 +5,7 @@ use crate::driver::Kernel;
 const VARIABLE: &str = "OCTAVO_BREAK";
 
 /// Each has a name, a part of the broken kernels' paths, and some text of theirs with what replaces it.
-const BREAKAGES: [[&str; 4]; 4] = [
+const BREAKAGES: [[&str; 4]; 5] = [
     // Every row of a weight takes the first row's block scales.
     ["scale", "deepgemm", "min(row, n - 1) / SCALE_BLOCK", "0"],
     // The routing bias keeps only the bits that bf16 has.
@@ -19,10 +19,12 @@ const BREAKAGES: [[&str; 4]; 4] = [
     ["wait", "prefill_hopper", ".init(loader_arrivals)", ".init(loader_arrivals + 1)"],
     // The all-reduce leaves out the last rank.
     ["sum", "all_reduce_add_norm", "sum<RANKS>(", "sum<RANKS - 1>("],
+    // The all-reduce of nine terms, and no other, leaves out the last, which is DeepSeek's shared expert.
+    ["terms", "all_reduce_add_norm", "sum<TERMS>(", "sum<TERMS == 9 ? 8 : TERMS>("],
 ];
 
 /// One of a kernel's files, with the breakage that `OCTAVO_BREAK` names.
-pub(crate) fn apply(kernel: &Kernel, text: &'static str) -> &'static str {
+pub(super) fn apply(kernel: &Kernel, text: &'static str) -> &'static str {
     let asked = std::env::var(VARIABLE).unwrap_or_default();
     let applies = |[name, path, old, _]: &[&str; 4]| *name == asked && kernel.file.contains(path) && text.contains(old);
     BREAKAGES.into_iter().find(applies).map_or(text, |[.., old, new]| text.replace(old, new).leak())

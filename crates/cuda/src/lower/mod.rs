@@ -15,6 +15,7 @@ use crate::driver::Memory;
 use crate::error::Result;
 use crate::ops::attention::{Expansion, Method};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
+use crate::ops::comm::TpGroup;
 use crate::ops::gemm;
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
 use crate::ops::tensor::{Input, Logits, Rows};
@@ -22,6 +23,8 @@ use crate::ops::tensor::{Input, Logits, Rows};
 pub(crate) struct LoweredModel {
     /// To be run, to their end, once the weights have loaded.
     pub(crate) finishing: Vec<Launch>,
+    /// With none, partial sums and logits are taken as whole.
+    pub(crate) group: Option<TpGroup>,
     program: Program,
     pub(crate) plan: Plan,
     weights: DeviceWeights,
@@ -51,6 +54,7 @@ impl LoweredModel {
         }
         Ok(Self {
             finishing: queue.launches,
+            group: None,
             program: program.clone(),
             plan: plan.clone(),
             weights,

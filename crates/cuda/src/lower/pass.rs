@@ -1,7 +1,7 @@
 //! Turns a list of operations into launches, fusing neighbours where the plan's kernels can.
 
 use octavo_ops::{self as ops, Columns, MatrixId, Op};
-use octavo_resolver::{AttentionShape, Backend, GemmConfig, GemmProblem};
+use octavo_resolver::{AttentionShape, Backend, Constant, GemmConfig, GemmProblem};
 
 use super::LoweredModel;
 use crate::driver::Ptr;
@@ -13,8 +13,8 @@ use crate::ops::norm::{self, AddNorm};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum};
 
-/// A small step's projection starts about this long before a norm gives it its input. Measured on an H100.
-const PDL_WAIT_MICROS: f32 = 2.0;
+/// Above this many tokens, blocks fill the SMs and leave the next kernel no room to start early.
+const SMALL_STEP_TOKENS: usize = 8;
 
 pub(super) struct Pass<'a, 'card> {
     model: &'a LoweredModel,
@@ -24,8 +24,8 @@ pub(super) struct Pass<'a, 'card> {
     fp8_room: Ptr,
     /// What that room holds.
     fp8: Option<(Columns, Fp8Rows)>,
-    /// How long the next projection will wait for its input, in a small step.
-    wait_micros: f32,
+    /// How long the next GEMM of a small step will wait for its input, in units of [`Constant::PdlWaitNanos`].
+    pdl_waits: usize,
 }
 
 impl<'a, 'card> Pass<'a, 'card> {
@@ -36,7 +36,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         };
         let widest = model.program.all_ops().map(normed_width).max().unwrap_or(0);
         let fp8_room = queue.scratch::<u8>(Fp8Rows::bytes(batch.tokens, widest));
-        Self { model, queue, batch, fp8_room, fp8: None, wait_micros: PDL_WAIT_MICROS }
+        Self { model, queue, batch, fp8_room, fp8: None, pdl_waits: 1 }
     }
 
     pub(super) fn run(&mut self, mut ops: &[Op]) {
@@ -117,8 +117,8 @@ impl<'a, 'card> Pass<'a, 'card> {
         let (choice, weight) =
             (self.choice(GemmProblem::project(&self.model.program, op)), self.model.weights.matrix(op.weight));
         let (input, output) = (self.input(input), self.model.rows(op.output));
-        let wait_micros = std::mem::replace(&mut self.wait_micros, PDL_WAIT_MICROS);
-        let early_micros = if input.tokens <= 8 { wait_micros } else { 0.0 };
+        let wait_nanos = std::mem::replace(&mut self.pdl_waits, 1) * self.queue.constants[Constant::PdlWaitNanos];
+        let early_micros = if input.tokens <= SMALL_STEP_TOKENS { wait_nanos as f32 / 1e3 } else { 0.0 };
         if choice.backend != Backend::Latency {
             return gemm::project(self.queue, choice, input, weight, output);
         }
@@ -139,8 +139,8 @@ impl<'a, 'card> Pass<'a, 'card> {
         let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
         let residual = Some(self.model.rows(op.residual));
         let norm = AddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain };
-        match self.queue.group() {
-            Some(group) => group.add_norm(self.queue, norm),
+        match self.model.group {
+            Some(group) => group.all_reduce_add_norm(self.queue, norm),
             None => norm.queue(self.queue),
         }
     }
@@ -206,7 +206,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         let operands = GqaOperands { queries, keys, values, output, cache };
         Method::of(&self.model.plan, AttentionShape::gqa(op), self.batch.decodes)
             .grouped(self.queue, self.batch, op, operands);
-        self.wait_micros = 2.0 * PDL_WAIT_MICROS;
+        self.pdl_waits = 2;
     }
 
     fn attend_latent(&mut self, op: &ops::Mla) {
@@ -219,7 +219,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             .latent(self.queue, self.batch, op, operands);
         // With more rows its blocks fill the SMs, and the projection starts late.
         if self.batch.tokens <= 2 {
-            self.wait_micros = 3.0 * PDL_WAIT_MICROS;
+            self.pdl_waits = 3;
         }
     }
 

@@ -7,7 +7,6 @@ use crate::driver::Memory;
 use crate::driver::Ptr;
 use crate::driver::{Collective, Launch};
 use crate::error::Result;
-use crate::ops::comm::TpGroup;
 use crate::ops::tensor::{Fp8Rows, Rows};
 
 const ALIGNMENT: usize = 256;
@@ -35,20 +34,13 @@ impl WorkspaceSize {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Workspace {
     pub(crate) size: WorkspaceSize,
-    /// With none, partial sums and logits are taken as whole.
-    pub(crate) group: Option<TpGroup>,
     tables: Ptr,
     scratch: Ptr,
 }
 
 impl Workspace {
     pub(crate) fn new(memory: &mut Memory, size: WorkspaceSize) -> Result<Self> {
-        Ok(Self {
-            size,
-            group: None,
-            tables: memory.allocate(size.table_bytes)?,
-            scratch: memory.allocate(size.scratch_bytes)?,
-        })
+        Ok(Self { size, tables: memory.allocate(size.table_bytes)?, scratch: memory.allocate(size.scratch_bytes)? })
     }
 }
 
@@ -59,7 +51,7 @@ pub(crate) struct Queue<'a> {
     /// To be copied to [`Self::tables_start`] before the launches run.
     pub(crate) tables: Vec<u8>,
     /// How many of the launches use the ranks' inboxes.
-    pub(crate) exchanges: usize,
+    pub(crate) collectives: usize,
     table_spans: Vec<std::ops::Range<usize>>,
     workspace: Workspace,
     scratch_used: usize,
@@ -73,7 +65,7 @@ impl<'a> Queue<'a> {
             constants,
             launches: Vec::new(),
             tables: Vec::new(),
-            exchanges: 0,
+            collectives: 0,
             table_spans: Vec::new(),
             workspace,
             scratch_used: 0,
@@ -88,10 +80,6 @@ impl<'a> Queue<'a> {
     /// Queues a call to NCCL on the last launch's result.
     pub(crate) fn follow_with(&mut self, collective: Collective) {
         self.launches.last_mut().expect("a collective follows the launch that feeds it").then = Some(collective);
-    }
-
-    pub(crate) fn group(&self) -> Option<TpGroup> {
-        self.workspace.group
     }
 
     pub(crate) fn needs(&self) -> WorkspaceSize {

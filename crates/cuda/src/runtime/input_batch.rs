@@ -10,9 +10,6 @@ use crate::ops::batch::Chunk;
 use crate::ops::queue::Queue;
 use crate::ops::sampling::{LogprobsQuery, LogprobsReport, SampleParams};
 
-/// A prefill of at most this many tokens attends as decodes do: a tile of prefill attention would be mostly empty.
-pub(crate) const SHORT_PREFILL: usize = 8;
-
 /// A draw's outcome, in place of a token. The other one, -2, follows a rejected draft.
 const NOT_FINITE: i32 = -1;
 
@@ -124,8 +121,14 @@ pub(crate) struct LogitRowTables {
 }
 
 impl InputBatch {
-    /// `padding` counts sequences.
-    pub(crate) fn new(rows: &[Row], padding: usize, slot_states: &[SlotState], capacity: &Capacity) -> Self {
+    /// `padding` counts sequences. A prefill of at most `short_prefill` tokens attends as decode rows do.
+    pub(crate) fn new(
+        rows: &[Row],
+        padding: usize,
+        slot_states: &[SlotState],
+        capacity: &Capacity,
+        short_prefill: usize,
+    ) -> Self {
         let mut inputs = Self { shares: vec![Share::default(); rows.len()], ..Self::default() };
         let mut prefills = Vec::new();
         for (index, row) in rows.iter().enumerate() {
@@ -140,10 +143,12 @@ impl InputBatch {
             inputs.decode(&SlotState::empty(), false, capacity);
         }
         inputs.has_prefill = !prefills.is_empty();
-        prefills.sort_by_key(|(_, _, tokens, ..)| tokens.len() > SHORT_PREFILL);
+        prefills.sort_by_key(|(_, _, tokens, ..)| tokens.len() > short_prefill);
         for (index, start, tokens, next, score) in prefills {
             let (row, first_row) = (&rows[index], inputs.entries.len());
-            inputs.prefill(Chunk { first_row, tokens: tokens.len(), start, slot: row.slot }, tokens, next);
+            let chunk = Chunk { first_row, tokens: tokens.len(), start, slot: row.slot };
+            inputs.prefill(chunk, tokens, next);
+            inputs.chunks.extend((chunk.tokens > short_prefill).then_some(chunk));
             if let Some(alternatives) = score {
                 let following = tokens[1..].iter().copied().chain(next);
                 let queries = following.map(|token| LogprobsQuery::known(token, alternatives, capacity.vocabulary));
@@ -172,9 +177,6 @@ impl InputBatch {
             next: tokens.get(index + 1).copied().or(next).map_or(-1, |next| next as i32),
         };
         self.entries.extend(tokens.iter().enumerate().map(entry));
-        if chunk.tokens > SHORT_PREFILL {
-            self.chunks.push(chunk);
-        }
     }
 
     fn score(&mut self, first_row: usize, queries: impl Iterator<Item = LogprobsQuery>) -> Range<usize> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use octavo_ops::Program;
 use octavo_protocol::Capacity;
-use octavo_resolver::LM_HEAD_TOKENS;
+use octavo_resolver::{Constant, LM_HEAD_TOKENS};
 
 use super::input_batch::{InputBatch, LogitRowTables, Tables};
 use crate::driver::Memory;
@@ -12,16 +12,16 @@ use crate::driver::Ptr;
 use crate::error::Result;
 use crate::lower::LoweredModel;
 use crate::ops::batch::Batch;
-use crate::ops::queue::Queue;
+use crate::ops::queue::{Queue, Workspace};
 use crate::ops::sampling::{LogprobsQuery, LogprobsReport, SampleParams, Sampler};
 use crate::ops::step::{Samples, Slots, fetch_tables, gather_rows};
 use crate::ops::tensor::{Logits, Rows};
 
 /// The pinned memory through which one step in flight talks to the host.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Addresses {
+pub(super) struct HostAddresses {
     /// The queue's tables.
-    pub(super) inbox: Ptr,
+    pub(super) tables: Ptr,
     /// `int [draws]`.
     pub(super) sampled: Ptr,
     /// `LogprobsReport [draws + scored]`.
@@ -46,8 +46,16 @@ impl ModelRunner {
         Ok(Self { model, slots, vocabulary: program.vocabulary, head_scale: program.head.scale })
     }
 
+    pub(super) fn new_queue(&self, workspace: Workspace) -> Queue<'_> {
+        Queue::new(&self.model.plan.card, self.model.plan.constants, workspace)
+    }
+
+    pub(super) fn short_prefill_tokens(&self) -> usize {
+        self.model.plan.constants[Constant::ShortPrefillTokens]
+    }
+
     /// Fills an empty queue.
-    pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, drafts: usize, host: Addresses) {
+    pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, drafts: usize, host: HostAddresses) {
         let tables = inputs.place(queue, drafts);
         let batch = self.slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
         once_settled(queue, |queue| self.model.forward(queue, &batch));
@@ -59,7 +67,7 @@ impl ModelRunner {
                 self.draft(queue, inputs.sequences.len(), last_rows, &tables);
             }
         }
-        fetch_tables(queue, host.inbox);
+        fetch_tables(queue, host.tables);
     }
 
     fn score(&self, queue: &mut Queue, count: usize, logit_rows: LogitRowTables, reports: Ptr) {
@@ -74,7 +82,7 @@ impl ModelRunner {
     }
 
     /// Gives the row of the batch that each turn's last token came from.
-    fn sample(&self, queue: &mut Queue, inputs: &InputBatch, tables: &Tables, host: Addresses) -> Ptr {
+    fn sample(&self, queue: &mut Queue, inputs: &InputBatch, tables: &Tables, host: HostAddresses) -> Ptr {
         let (count, LogitRowTables { rows, queries }) = (inputs.drawing.len(), tables.drawing);
         let drawn = Samples { draws: tables.draws, winners: queue.scratch::<u64>(count) };
         let rows = inputs.has_prefill.then_some(rows);
@@ -133,11 +141,11 @@ impl ModelRunner {
             queue.scope(|queue| {
                 let (input, stride) = (select(queue, hidden, rows, &group), self.vocabulary.next_multiple_of(4));
                 let logits = Logits { start: queue.scratch::<f32>(group.len() * stride), stride };
-                let ranks = queue.group();
-                let own = ranks.map_or(logits, |ranks| ranks.own_logits(queue, group.len()));
+                let ranks = self.model.group;
+                let own = ranks.map_or(logits, |ranks| ranks.logits_shard(queue, group.len()));
                 self.model.logits(queue, input, group.len(), own);
                 if let Some(ranks) = ranks {
-                    ranks.gather_logits(queue, own, group.len(), logits);
+                    ranks.all_gather_logits(queue, own, group.len(), logits);
                 }
                 work(queue, Sampler::new(logits, group.len(), self.vocabulary, self.head_scale), group.start);
             });

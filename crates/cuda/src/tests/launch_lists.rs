@@ -8,9 +8,9 @@ use octavo_protocol::{Row, Work};
 use octavo_resolver::{Card, PlanInputs, PlanOptions, resolve};
 use sha2::{Digest, Sha256};
 
-use super::{first_rank, yardstick_shapes};
+use super::models::{Shape, settings};
 use crate::driver::{Argument, Launch, TensorMap};
-use crate::runtime::{GpuSettings, step_launches};
+use crate::runtime::DryModel;
 
 const SNAPSHOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/tests/launch_lists.txt");
 
@@ -56,19 +56,18 @@ fn summarise(launches: &[Launch]) -> String {
 
 #[test]
 fn steps_queue_the_recorded_launches() {
-    let [deepseek_rank, deepseek, mixtral, llama, granite] = yardstick_shapes();
     let plain = PlanOptions::default;
     let fp8 = || PlanOptions { fp8_kv_cache: true, ..plain() };
     let set_ups = [
-        ("deepseek-v3-rank", &deepseek_rank, "h100", 1, 0, plain()),
-        ("deepseek-v3-rank, FP8 KV cache", &deepseek_rank, "b200", 1, 0, fp8()),
-        ("deepseek-v3, whole", &deepseek, "h100", 1, 0, plain()),
-        ("deepseek-v3, -tp 8, two drafts", &deepseek, "h200", 8, 2, plain()),
-        ("deepseek-v3, -tp 16", &deepseek, "h100", 16, 0, plain()),
-        ("mixtral-8x7b", &mixtral, "h100", 1, 0, plain()),
-        ("llama-3-8b", &llama, "h100", 1, 0, plain()),
-        ("llama-3-8b, FP8 KV cache", &llama, "l40s", 1, 0, fp8()),
-        ("granite-1b, batch-invariant", &granite, "a100", 1, 0, PlanOptions { batch_invariant: true, ..plain() }),
+        ("deepseek-v3-rank", Shape::DeepSeekRank, "h100", 1, 0, plain()),
+        ("deepseek-v3-rank, FP8 KV cache", Shape::DeepSeekRank, "b200", 1, 0, fp8()),
+        ("deepseek-v3, whole", Shape::DeepSeek, "h100", 1, 0, plain()),
+        ("deepseek-v3, -tp 8, two drafts", Shape::DeepSeek, "h200", 8, 2, plain()),
+        ("deepseek-v3, -tp 16", Shape::DeepSeek, "h100", 16, 0, plain()),
+        ("mixtral-8x7b", Shape::Mixtral, "h100", 1, 0, plain()),
+        ("llama-3-8b", Shape::Llama, "h100", 1, 0, plain()),
+        ("llama-3-8b, FP8 KV cache", Shape::Llama, "l40s", 1, 0, fp8()),
+        ("granite-1b, batch-invariant", Shape::Granite, "a100", 1, 0, PlanOptions { batch_invariant: true, ..plain() }),
     ];
     let steps = [
         ("1 decode", step(1, &[])),
@@ -79,20 +78,12 @@ fn steps_queue_the_recorded_launches() {
     ];
     let mut text = String::new();
     for (name, shape, card_name, ranks, draft_tokens, options) in set_ups {
-        let program = &first_rank(shape.clone(), Layout { ranks, draft: draft_tokens > 0, ..Layout::default() });
+        let program = &shape.rank(Layout { ranks, draft: draft_tokens > 0, ..Layout::default() }, 0);
         let card = &Card::named(card_name).unwrap();
         let plan = resolve(PlanInputs { card, program, step_tokens: 8192, options: &options }).unwrap();
-        let settings = GpuSettings {
-            device: 0,
-            max_num_seqs: 256,
-            step_tokens: 8192,
-            context_tokens: 16384,
-            draft_tokens,
-            memory_utilization: 1.0,
-            kv_cache_bytes: None,
-        };
+        let dry = DryModel::new(program, &plan, &settings(8192, draft_tokens)).unwrap();
         for (step_name, rows) in &steps {
-            let summary = summarise(&step_launches(program, &plan, &settings, rows));
+            let summary = summarise(&dry.queue(rows).launches);
             write!(text, "{name} on {card_name}, {step_name}: {summary}").unwrap();
         }
     }

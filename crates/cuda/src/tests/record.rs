@@ -10,7 +10,7 @@ use crate::driver::Launch;
 use crate::jit::Compiler;
 
 /// How kernels are compiled and judged.
-const RULES: [&str; 3] = [include_str!("mod.rs"), include_str!("assembly.rs"), include_str!("../jit/compiler.rs")];
+const RULES: [&str; 3] = [include_str!("compile.rs"), include_str!("assembly.rs"), include_str!("../jit/compiler.rs")];
 
 fn path() -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "src/tests/passed.txt"].iter().collect()
@@ -20,7 +20,7 @@ fn path() -> PathBuf {
 pub(super) fn line(variants: &[(&Card, Launch)]) -> String {
     let mut digest = Sha256::new_with_prefix(RULES.concat());
     for (card, launch) in variants {
-        let key = Compiler::new(card.capability).unwrap().key(&launch.kernel);
+        let key = Compiler::new(card.capability).unwrap().key(&launch.kernel).unwrap();
         digest.update(format!("{key} {} {}\n", launch.shared_bytes, card.shared_bytes));
     }
     format!("{:.32x} {:4} {}\n", digest.finalize(), variants.len(), variants[0].1.kernel.file)

@@ -3,18 +3,17 @@
 
 use std::collections::{HashMap, HashSet};
 
-use octavo_ops::{Matrix, MatrixId, Op, Program};
+use octavo_ops::{Matrix, Program};
 use octavo_resolver::{Backend, GemmConfig, GemmProblem, Plan, PlanInputs, PlanOptions, Tile, TunedConfig, resolve};
 
-use super::random_step::{RandomStep, StepShape};
-use super::{Entrant, LATENCY_ALONE, Tuner};
+use super::gemm::{Entrant, LATENCY_ALONE};
+use super::random_step::{RandomStep, StepShape, first_layers};
+use super::{Revision, Tuner};
 use crate::driver::Launch;
 use crate::driver::Memory;
 use crate::error::{Error, Result};
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
 
-/// Enough to pass DeepSeek's three dense layers, and to overflow L2.
-const LAYERS: usize = 7;
 const CONTEXT_TOKENS: usize = 1024;
 /// More than a step of a few decode rows takes under any plan.
 const ROOM: WorkspaceSize = WorkspaceSize { scratch_bytes: 256 << 20, table_bytes: 0 };
@@ -23,9 +22,8 @@ const NOISE: f64 = 1.002;
 const ROUNDS: usize = 3;
 
 impl Tuner {
-    /// Revises what [`Self::tune`] recorded. Gives each batch size, with the microseconds that the model's first
-    /// layers took before and after.
-    pub fn tune_in_step(&mut self, program: &Program, config: &mut TunedConfig) -> Result<Vec<(usize, f64, f64)>> {
+    /// Revises what [`Self::tune_gemm`] recorded.
+    pub fn tune_in_step(&mut self, program: &Program, config: &mut TunedConfig) -> Result<Vec<Revision>> {
         let (card, program) = (self.card().clone(), first_layers(program));
         let options = PlanOptions { tuned: Some(config.clone()), ..PlanOptions::default() };
         let plan =
@@ -41,10 +39,10 @@ impl Tuner {
         mut plan: Plan,
         tokens: usize,
         config: &mut TunedConfig,
-    ) -> Result<(usize, f64, f64)> {
+    ) -> Result<Revision> {
         let (card, shape) = (self.card().clone(), StepShape { sequences: tokens, tokens: 1, context: CONTEXT_TOKENS });
-        let mut staged = self.bench.stage(&|fixture| RandomStep::new(fixture, program, &plan, shape), 0)?;
-        let mut memory = Memory::on(&self.bench.gpu);
+        let mut staged = self.harness.stage(&|fixture| RandomStep::new(fixture, program, &plan, shape), 0)?;
+        let mut memory = Memory::on(&self.harness.gpu);
         let workspace = Workspace::new(&mut memory, ROOM)?;
         let mut launches_under = |plan: Plan| {
             let mut queue = Queue::new(&card, plan.constants, workspace);
@@ -69,7 +67,7 @@ impl Tuner {
                 trials.extend(choices.into_iter().map(|choice| (problem, current, choice)));
             }
             let ahead = trials.iter().map(|(problem, _, it)| launches_under(with_choice(&plan, problem, tokens, *it)));
-            self.bench.kernels.prepare(&ahead.collect::<Result<Vec<_>>>()?.concat())?;
+            self.harness.load(&ahead.collect::<Result<Vec<_>>>()?.concat())?;
             for (problem, origin, choice) in trials {
                 let choice = combined(origin, plan.choice(&problem, tokens), choice);
                 let trial = with_choice(&plan, &problem, tokens, choice);
@@ -84,17 +82,17 @@ impl Tuner {
         for problem in GemmProblem::all(program).into_iter().filter(|it| *it != GemmProblem::head(program)) {
             let entrant = Entrant { tokens, choice: plan.choice(&problem, tokens) };
             if tried.iter().any(|it| it.0 == problem) && self.passes(&problem, entrant, &mut HashMap::new())? {
-                let alone = self.bench.time(&entrant.case(&problem))?;
+                let alone = self.harness.time(&entrant.case(&problem))?;
                 config.record_gemm(&problem, tokens, &[(entrant.choice, alone.as_secs_f64() * 1e6)]);
             }
         }
-        Ok((tokens, before, best))
+        Ok(Revision { subject: format!("{tokens} tokens"), micros_before: before, micros_after: best })
     }
 
     fn step_micros(&mut self, launches: &[Launch]) -> Result<f64> {
         const STEPS: usize = 2;
-        self.bench.kernels.prepare(launches)?;
-        Ok(self.bench.time_launches(&[launches; STEPS].concat())?.as_secs_f64() * 1e6 / STEPS as f64)
+        self.harness.load(launches)?;
+        Ok(self.harness.time_launches(&[launches; STEPS].concat())?.as_secs_f64() * 1e6 / STEPS as f64)
     }
 }
 
@@ -147,26 +145,4 @@ fn with_choice(plan: &Plan, problem: &GemmProblem, tokens: usize, choice: GemmCo
         plan.gemms.iter_mut().filter(|planned| planned.problem == *problem).flat_map(|planned| &mut planned.ranges);
     ranges.filter(|range| range.max_tokens == tokens).for_each(|range| range.choice = choice);
     plan
-}
-
-/// The rest of the model's weights shrink to nothing, so that any model fits the card.
-fn first_layers(program: &Program) -> Program {
-    let norms = program.ops.iter().enumerate().filter(|(_, op)| matches!(op, Op::AddNorm(_)));
-    let end = norms.map(|(index, _)| index + 1).nth(2 * LAYERS).unwrap_or(program.ops.len());
-    let mut cut = Program { ops: program.ops[..end].to_vec(), draft: None, ..program.clone() };
-    let matrices = |op: &Op| match op {
-        Op::Embed(op) => vec![op.table],
-        Op::Linear(op) => vec![op.weight],
-        Op::Mla(op) => vec![op.kv_b_proj],
-        Op::Mlp(op) => vec![op.gate_up, op.down],
-        Op::Experts(op) => vec![op.router, op.gate_up, op.down],
-        Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) => Vec::new(),
-    };
-    let used: Vec<_> = cut.ops.iter().flat_map(matrices).chain([cut.head.weight]).collect();
-    for (id, matrix) in cut.matrices.iter_mut().enumerate() {
-        if !used.contains(&MatrixId(id)) {
-            *matrix = Matrix { experts: 0, ..*matrix };
-        }
-    }
-    cut
 }

@@ -9,7 +9,7 @@ use octavo_resolver::{Card, Plan};
 
 use super::random_step::{RandomStep, StepShape};
 use crate::driver::Gpu;
-use crate::driver::{Kernel, Launch};
+use crate::driver::Launch;
 use crate::error::Result;
 use crate::verify::Harness;
 
@@ -38,7 +38,7 @@ impl Profiler {
 
     pub fn profile(&mut self, program: &Program, plan: &Plan, shape: StepShape) -> Result<Profile> {
         let staged = self.0.stage(&|fixture| RandomStep::new(fixture, program, plan, shape), 0)?;
-        let (bench, launches) = (&self.0, &staged.launches);
+        let (harness, launches) = (&self.0, &staged.launches);
         let names: Vec<_> = launches.iter().map(name).collect();
 
         // A layer ends with an add-and-norm, and a model's last layers are alike.
@@ -49,21 +49,20 @@ impl Profiler {
         let first = end - layers * length;
         // One more layer fills the pipeline before them.
         let time_to =
-            |end: usize| Ok(1e6 * bench.time_launches(&launches[first.saturating_sub(length)..end])?.as_secs_f64());
+            |end: usize| Ok(1e6 * harness.time_launches(&launches[first.saturating_sub(length)..end])?.as_secs_f64());
         let times = (first..=end).map(time_to).collect::<Result<Vec<_>>>()?;
         let added =
             |index: usize| (index..layers * length).step_by(length).map(|at| times[at + 1] - times[at]).sum::<f64>();
         let layer = (0..length).map(|index| (names[first + index].clone(), added(index) / layers as f64)).collect();
-        Ok(Profile { total: bench.time_launches(launches)?, layer })
+        Ok(Profile { total: harness.time_launches(launches)?, layer })
     }
 }
 
 fn name(launch: &Launch) -> String {
-    let Kernel { file, constants } = &launch.kernel;
-    let constant = |name| constants.iter().find(|constant| constant.0 == name).map(|constant| constant.1);
+    let kernel = &launch.kernel;
     if let Some(product) = &launch.first {
         return format!("cublaslt {}x{}", product.shape[0], product.shape[2]);
     }
-    let file = file.trim_end_matches(".cu");
-    constant("N").zip(constant("K")).map_or(file.into(), |(rows, cols)| format!("{file} {rows}x{cols}"))
+    let file = kernel.file.trim_end_matches(".cu");
+    kernel.constant("N").zip(kernel.constant("K")).map_or(file.into(), |(rows, cols)| format!("{file} {rows}x{cols}"))
 }

@@ -1,7 +1,7 @@
 //! One step of a model on random weights and a random cache, for timing.
 
-use octavo_ops::{Op, Program, VectorId};
-use octavo_resolver::{LM_HEAD_TOKENS, Plan};
+use octavo_ops::{Matrix, MatrixId, Op, Program, VectorId};
+use octavo_resolver::{Constant, LM_HEAD_TOKENS, Plan};
 
 use crate::error::Result;
 use crate::lower::{DeviceWeights, LoweredModel};
@@ -9,6 +9,9 @@ use crate::ops::batch::Batch;
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
 use crate::verify::{Fixture, SequenceShape};
+
+/// Enough to pass DeepSeek's three dense layers, and to overflow L2.
+const LAYERS: usize = 7;
 
 /// Sequences that each add `tokens` to a context; one token each makes a decode step.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +30,9 @@ impl RandomStep {
     /// Queues the step, from token ids to logits.
     pub(crate) fn new(fixture: &mut Fixture, program: &Program, plan: &Plan, shape: StepShape) -> Result<Self> {
         let sequences = vec![SequenceShape { start: shape.context, tokens: shape.tokens }; shape.sequences];
-        let (decodes, chunks) = sequences.split_at(if shape.tokens == 1 { shape.sequences } else { 0 });
+        fixture.queue.constants = plan.constants;
+        let attends_as_decodes = shape.tokens <= plan.constants[Constant::ShortPrefillTokens];
+        let (decodes, chunks) = sequences.split_at(if attends_as_decodes { shape.sequences } else { 0 });
         let (mut batch, tables) = fixture.batch(decodes, 0, chunks, &program.rope)?;
         let vocabulary = program.matrix(program.head.weight).rows;
         let ids: Vec<_> = (0..batch.tokens).map(|_| fixture.rng.u32(..vocabulary as u32)).collect();
@@ -64,4 +69,26 @@ fn random_weights(fixture: &mut Fixture, program: &Program) -> Result<DeviceWeig
         if is_bias(id) { fixture.random_floats(length, 0.002) } else { fixture.random_norm_weight(length) }
     };
     Ok(DeviceWeights::from_parts(matrices, program.vectors.iter().enumerate().map(vector).collect::<Result<_>>()?))
+}
+
+/// The model's first layers. The rest of the model's weights shrink to nothing, so that any model fits the card.
+pub(super) fn first_layers(program: &Program) -> Program {
+    let norms = program.ops.iter().enumerate().filter(|(_, op)| matches!(op, Op::AddNorm(_)));
+    let end = norms.map(|(index, _)| index + 1).nth(2 * LAYERS).unwrap_or(program.ops.len());
+    let mut cut = Program { ops: program.ops[..end].to_vec(), draft: None, ..program.clone() };
+    let matrices = |op: &Op| match op {
+        Op::Embed(op) => vec![op.table],
+        Op::Linear(op) => vec![op.weight],
+        Op::Mla(op) => vec![op.kv_b_proj],
+        Op::Mlp(op) => vec![op.gate_up, op.down],
+        Op::Experts(op) => vec![op.router, op.gate_up, op.down],
+        Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) => Vec::new(),
+    };
+    let used: Vec<_> = cut.ops.iter().flat_map(matrices).chain([cut.head.weight]).collect();
+    for (id, matrix) in cut.matrices.iter_mut().enumerate() {
+        if !used.contains(&MatrixId(id)) {
+            *matrix = Matrix { experts: 0, ..*matrix };
+        }
+    }
+    cut
 }

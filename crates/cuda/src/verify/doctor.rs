@@ -1,16 +1,15 @@
-//! What `doctor` and `bench kernels` call.
+//! What `doctor` and `harness kernels` call.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use octavo_resolver::Card;
 
-use super::compiling::Compiling;
-use super::harness::{Harness, rehearse};
+use super::harness::{Harness, dry_run};
 use super::{Case, Cost, Size, cases};
 use crate::driver::Gpu;
 use crate::error::Result;
-use crate::jit::Compiler;
+use crate::jit::{CompilePool, Compiler};
 
 #[derive(Clone, Debug, Default)]
 pub struct CheckOptions {
@@ -46,9 +45,9 @@ impl Machine {
             return Ok(None);
         }
         let gpu = Gpu::open(device)?;
-        let Compiler { version: nvrtc, cache: kernel_cache, .. } = Compiler::new(gpu.card.capability)?;
+        let Compiler { nvrtc, cache: kernel_cache, .. } = Compiler::new(gpu.card.capability)?;
         let (free_bytes, driver) = (gpu.free_bytes()?, gpu.driver_version()?);
-        Ok(Some(Self { gpu_count, card: gpu.card.clone(), free_bytes, driver, nvrtc, kernel_cache }))
+        Ok(Some(Self { gpu_count, card: gpu.card.clone(), free_bytes, driver, nvrtc: nvrtc.version, kernel_cache }))
     }
 
     /// The bytes a second at which a kernel that does nothing else reads the GPU's memory.
@@ -78,13 +77,13 @@ pub struct Timing {
 
 /// Checks kernels against the reference. Fails, after reporting the case at fault, if the GPU is lost.
 pub fn check_kernels(options: &CheckOptions, mut report: impl FnMut(Outcome)) -> Result<()> {
-    let (mut bench, cases) = select(options, |_| true)?;
-    let (launches, gpu) = (bench.launches_of(&cases)?, bench.gpu.clone());
-    Compiling::during(&gpu.card, launches.iter().flatten(), |compiling| {
+    let (mut harness, cases) = select(options, |_| true)?;
+    let (launches, gpu) = (harness.launches_of(&cases)?, harness.gpu.clone());
+    CompilePool::during(&gpu.card, launches.iter().flatten(), |pool| {
         cases.into_iter().zip(&launches).try_for_each(|(case, launches)| {
-            compiling.wait_for(launches);
+            pool.wait_for(launches);
             let started = Instant::now();
-            report(Outcome { result: bench.check(&case), time: started.elapsed(), name: case.name });
+            report(Outcome { result: harness.check(&case), time: started.elapsed(), name: case.name });
             gpu.stream().finish()
         })
     })
@@ -92,21 +91,21 @@ pub fn check_kernels(options: &CheckOptions, mut report: impl FnMut(Outcome)) ->
 
 /// Times kernels at real models' shapes. Fails, after reporting the case at fault, if the GPU is lost.
 pub fn time_kernels(options: &CheckOptions, mut report: impl FnMut(Timing)) -> Result<()> {
-    let (mut bench, cases) = select(options, |case| case.size == Size::Timed)?;
-    bench.compile_ahead(&cases)?;
+    let (mut harness, cases) = select(options, |case| case.size == Size::Timed)?;
+    harness.compile_ahead(&cases)?;
     for case in cases {
-        let Cost { bytes, fp8_flops, bf16_flops } = rehearse(&bench.gpu.card, &case.build)?.result.work;
-        report(Timing { time: bench.time(&case), name: case.name, bytes, fp8_flops, bf16_flops });
-        bench.gpu.stream().finish()?;
+        let Cost { bytes, fp8_flops, bf16_flops } = dry_run(&harness.gpu.card, &case.build)?.result.cost;
+        report(Timing { time: harness.time(&case), name: case.name, bytes, fp8_flops, bf16_flops });
+        harness.gpu.stream().finish()?;
     }
     Ok(())
 }
 
 fn select(options: &CheckOptions, wanted: impl Fn(&Case) -> bool) -> Result<(Harness, Vec<Case>)> {
-    let bench = Harness::new(Gpu::open(options.device)?)?;
+    let harness = Harness::new(Gpu::open(options.device)?)?;
     let named = |case: &Case| options.only.is_empty() || options.only.iter().any(|part| case.name.contains(part));
     let allowed = |case: &Case| !options.except.contains(&case.name) && (!options.small || case.size == Size::Small);
-    let cases = cases::all(&bench.gpu.card).into_iter().filter(|case| named(case) && allowed(case) && wanted(case));
+    let cases = cases::all(&harness.gpu.card).into_iter().filter(|case| named(case) && allowed(case) && wanted(case));
     let cases = cases.skip(options.skip).collect();
-    Ok((bench, cases))
+    Ok((harness, cases))
 }

@@ -1,22 +1,24 @@
-//! Every kernel against the plain reference. One list of cases serves `doctor`, `bench kernels` and the compile test.
+//! Every kernel against the plain reference. One list of `cases` serves `doctor`, `bench kernels` and the compile
+//! test; the `self_check` builds the same kinds of case at a model's own shapes.
+//!
+//! A case draws its inputs into a `fixture`, the `harness` runs its launches, and the case judges the `readback`.
 
 pub(crate) mod cases;
 pub(crate) mod comm;
-mod compiling;
 mod doctor;
 mod fixture;
-pub(crate) mod harness;
-mod helper;
+mod harness;
 mod readback;
 pub(crate) mod self_check;
 
-pub use comm::doctor::{GroupReport, check_group};
+pub use comm::{GroupReport, check_group};
 pub use doctor::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub(crate) use fixture::{Fixture, SequenceShape};
-pub(crate) use harness::Harness;
+pub(crate) use harness::{Harness, dry_run};
+use octavo_resolver::Constants;
 pub(crate) use readback::{Readback, normed_row, row_error, sampled_rows, worst_row_error};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The largest error that a sampled row may have, as a share of the reference row's length.
 pub(crate) const ROW_ERROR_LIMIT: f32 = 0.01;
@@ -50,6 +52,14 @@ impl Case {
     ) -> Self {
         Self { name, size, build: Box::new(build) }
     }
+
+    /// Queues the launches under a plan's constants, in place of the card's defaults.
+    pub(crate) fn with_constants(self, constants: Constants) -> Self {
+        Self::new(self.name, self.size, move |fixture| {
+            fixture.queue.constants = constants;
+            (self.build)(fixture)
+        })
+    }
 }
 
 /// The least work that a case's launches must do, from which their floor follows.
@@ -62,19 +72,28 @@ pub(crate) struct Cost {
 
 type Judge = dyn FnOnce(&Readback) -> Result<f32>;
 
+/// What a case expects of its launches.
 pub(crate) struct Expectation {
-    work: Cost,
+    cost: Cost,
     judge: Box<Judge>,
 }
 
 impl Expectation {
     /// After one run of the launches, `judge` gives the worst sampled row's error, or `Error::Wrong` where the result
     /// must be exact and is not.
-    pub(crate) fn new(work: Cost, judge: impl FnOnce(&Readback) -> Result<f32> + 'static) -> Self {
-        Self { work, judge: Box::new(judge) }
+    pub(crate) fn new(cost: Cost, judge: impl FnOnce(&Readback) -> Result<f32> + 'static) -> Self {
+        Self { cost, judge: Box::new(judge) }
     }
 
-    pub(crate) fn doing(self, work: Cost) -> Self {
-        Self { work, ..self }
+    pub(crate) fn doing(self, cost: Cost) -> Self {
+        Self { cost, ..self }
     }
+}
+
+/// Passes a row's error on if it is within [`ROW_ERROR_LIMIT`].
+fn within_limit(error: f32) -> Result<f32> {
+    if error <= ROW_ERROR_LIMIT {
+        return Ok(error);
+    }
+    Err(Error::Wrong(format!("a row is {:.2}% from the reference", 100.0 * error)))
 }

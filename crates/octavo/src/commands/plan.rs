@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 use octavo_cuda::Footprint;
 use octavo_model::{Layout, Model};
-use octavo_resolver::{BatchRange, Card, GemmConfig, GemmPlan, Plan, PlanInputs, PlanOptions, Tile, resolve};
+use octavo_resolver::{
+    AttentionPlan, BatchRange, Card, CommBackend, CommPlan, DecodeConfig, GemmConfig, GemmPlan, Plan, PlanInputs,
+    PlanOptions, resolve,
+};
 use serde_json::{Value, json};
 
 use crate::flags::{CapacityArgs, CommArgs, Device, Findings, KernelArgs, ModelArgs, Sizes, Variables};
@@ -82,7 +85,7 @@ impl Planner<'_> {
     fn report(&self, card: &Card, ranks: usize) -> Result<PlanReport> {
         let Self { args, model, options, sizes } = self;
         let program = model.program(Layout { ranks, ..args.model.shape.layout(sizes.draft_tokens) }, 0)?;
-        let settings = args.capacity.gpu_settings(*sizes, 0);
+        let settings = args.capacity.gpu_settings(*sizes);
         let plan = resolve(PlanInputs { card, program: &program, step_tokens: sizes.step_tokens, options })?;
         let footprint = Footprint::of(&program, &plan, &settings)?;
         let kv_tokens = footprint.kv_tokens(card, &settings);
@@ -123,6 +126,9 @@ impl PlanReport {
     fn json(&self) -> Value {
         let Self { plan, footprint, kv_tokens, fits, .. } = self;
         let moe = plan.experts().into_iter().flat_map(GemmPlan::backends);
+        let constants = plan
+            .constants()
+            .map(|(constant, value, source)| (constant.name(), json!({"value": value, "source": source})));
         json!({
             "moe": Value::from_iter(moe.map(|(tokens, backend)| json!({"max_tokens": tokens, "backend": backend}))),
             "fits": fits,
@@ -134,19 +140,21 @@ impl PlanReport {
                 "kv_tokens": kv_tokens,
             },
             "layers": Value::from_iter(plan.gemms.iter().map(layer_json)),
+            "attention": Value::from_iter(plan.attention.iter().map(|planned| attention_json(planned, plan))),
+            "collectives": plan.comm.as_ref().map(collectives_json),
+            "constants": Value::from_iter(constants),
             "notes": plan.notes,
         })
     }
 }
 
 fn layer_json(planned: &GemmPlan) -> Value {
-    let numbers = |Tile { tokens, rows, split_k, cluster, stages }| [tokens, rows, split_k, cluster, stages];
     let range = |BatchRange { max_tokens, choice, source, .. }: &BatchRange<GemmConfig>| {
         json!({
             "max_tokens": max_tokens,
             "backend": choice.backend,
-            "tile": numbers(choice.tile),
-            "down_tile": numbers(choice.down_tile),
+            "tile": <[usize; 5]>::from(choice.tile),
+            "down_tile": <[usize; 5]>::from(choice.down_tile),
             "source": source,
         })
     };
@@ -155,5 +163,32 @@ fn layer_json(planned: &GemmPlan) -> Value {
         "layer": planned.problem.to_string(),
         "ranges": Value::from_iter(planned.ranges.iter().map(range)),
         "unused": Value::from_iter(unused),
+    })
+}
+
+fn attention_json(planned: &AttentionPlan, plan: &Plan) -> Value {
+    let shape = planned.problem.shape;
+    let range = |BatchRange { max_tokens, choice, source, .. }: &BatchRange<DecodeConfig>| {
+        json!({
+            "max_tokens": max_tokens,
+            "kernel": choice.kernel,
+            "kv_splits": (!plan.batch_invariant).then(|| shape.kv_splits(&plan.card, *choice)),
+            "stages": choice.stages,
+            "merge_warps": choice.merge_warps,
+            "source": source,
+        })
+    };
+    json!({
+        "attention": shape.to_string(),
+        "backend": planned.problem.backend,
+        "decode": Value::from_iter(planned.decode.iter().map(range)),
+    })
+}
+
+fn collectives_json(planned: &CommPlan) -> Value {
+    json!({
+        "backend": planned.backend,
+        "one_shot_max_tokens": (planned.backend == CommBackend::Custom).then_some(planned.one_shot_max_tokens),
+        "source": planned.source,
     })
 }

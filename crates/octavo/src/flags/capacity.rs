@@ -66,10 +66,9 @@ impl CapacityArgs {
         }
     }
 
-    pub(crate) fn gpu_settings(&self, sizes: Sizes, card: usize) -> GpuSettings {
+    pub(crate) fn gpu_settings(&self, sizes: Sizes) -> GpuSettings {
         let Sizes { max_num_seqs, step_tokens, context_tokens, draft_tokens } = sizes;
         GpuSettings {
-            device: card,
             max_num_seqs,
             step_tokens,
             context_tokens,

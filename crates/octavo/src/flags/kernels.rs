@@ -46,6 +46,19 @@ enum KvCacheDtype {
 }
 
 #[derive(clap::Args)]
+pub(crate) struct KvCacheArgs {
+    /// The KV cache's numbers; fp8 holds nearly twice the tokens, less accurately
+    #[arg(long, value_name = "TYPE", value_enum, default_value = "auto")]
+    kv_cache_dtype: KvCacheDtype,
+}
+
+impl KvCacheArgs {
+    pub(crate) fn is_fp8(&self) -> bool {
+        self.kv_cache_dtype == KvCacheDtype::Fp8
+    }
+}
+
+#[derive(clap::Args)]
 #[command(next_help_heading = "Kernels")]
 pub(crate) struct KernelArgs {
     /// Run the experts on latency, deepgemm or cutlass at every batch size; vLLM's names map to the nearest
@@ -57,13 +70,12 @@ pub(crate) struct KernelArgs {
     /// Keep dense layers on octavo's own kernels, even if cuBLASLt is present
     #[arg(long)]
     disable_cublaslt: bool,
-    /// The KV cache's numbers; fp8 holds nearly twice the tokens, less accurately
-    #[arg(long, value_name = "TYPE", value_enum, default_value = "auto")]
-    kv_cache_dtype: KvCacheDtype,
+    #[command(flatten)]
+    kv_cache: KvCacheArgs,
     /// Give a request the same bits whatever else is running
     #[arg(long)]
     batch_invariant: bool,
-    /// Stop if a GPU kernel fails the start-up check, even where another could stand in
+    /// Stop if a GPU kernel fails the start-up check or has none, even where another could stand in
     #[arg(long)]
     strict_kernels: bool,
 }
@@ -84,7 +96,7 @@ impl KernelArgs {
             not_at_all: Vec::from_iter(self.disable_cublaslt.then(no_cublaslt)),
             tuned: self.tuned_config.as_deref().and_then(|path| findings.keep(read_tuned_config(path))),
             batch_invariant: variables.is_on("VLLM_BATCH_INVARIANT") || self.batch_invariant,
-            fp8_kv_cache: self.kv_cache_dtype == KvCacheDtype::Fp8,
+            fp8_kv_cache: self.kv_cache.is_fp8(),
             strict_kernels: self.strict_kernels,
             no_custom_all_reduce: comm.no_custom_all_reduce(),
             ..PlanOptions::default()
@@ -146,7 +158,7 @@ mod tests {
             moe_backend: backend_name(flag).unwrap(),
             tuned_config: None,
             disable_cublaslt: false,
-            kv_cache_dtype: KvCacheDtype::Auto,
+            kv_cache: KvCacheArgs { kv_cache_dtype: KvCacheDtype::Auto },
             batch_invariant: false,
             strict_kernels: false,
         };

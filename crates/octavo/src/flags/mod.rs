@@ -2,7 +2,7 @@
 //!
 //! | Group | Decides | Taken by |
 //! | --- | --- | --- |
-//! | `HubArgs`, `ShapeArgs` | Which model, and the shapes that one rank runs | `serve`, `plan`, `tune` |
+//! | `HubArgs`, `ShapeArgs`, [`KvCacheArgs`] | Which model, and the shapes that one rank runs | `serve`, `plan`, `tune` |
 //! | [`CardArgs`] | Which GPUs | `serve`, `tune` |
 //! | [`CapacityArgs`], [`KernelArgs`], [`CommArgs`] | Memory, kernels and collectives | `serve`, `plan` |
 //! | The rest of [`ServeArgs`] | | `serve` |
@@ -29,7 +29,7 @@ pub(crate) use self::capacity::{CapacityArgs, Sizes};
 pub(crate) use self::command_line::{lengthen, parse_serve};
 pub(crate) use self::device::{CardArgs, Device, Dtype};
 pub(crate) use self::findings::Findings;
-pub(crate) use self::kernels::{KernelArgs, override_sources, read_tuned_config};
+pub(crate) use self::kernels::{KernelArgs, KvCacheArgs, override_sources, read_tuned_config};
 pub(crate) use self::model::ModelArgs;
 pub(crate) use self::nodes::CommArgs;
 pub(crate) use self::serve::ServeArgs;

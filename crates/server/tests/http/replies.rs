@@ -290,8 +290,8 @@ fn a_request_s_id_is_in_its_reply() {
 #[test]
 fn metrics_count_requests_and_keep_names_as_text() {
     let (rig, mut model) = Rig::loading(|setup| setup.settings.model_names = vec!["a\"b\nc".into()]);
-    model.kernels.push(KernelChoice { operation: "experts".into(), kernel: "latency".into(), max_tokens: 32 });
-    model.fallbacks.push(Fallback { kernel: "deepgemm".into(), reason: "failed\nits check".into() });
+    model.plan.kernels.push(KernelChoice { operation: "experts".into(), kernel: "latency".into(), max_tokens: 32 });
+    model.plan.fallbacks.push(Fallback { kernel: "deepgemm".into(), reason: "failed\nits check".into() });
     rig.serve(model);
     rig.say("123");
     rig.post(TEXT, text(json!({}))).json();

@@ -1,6 +1,6 @@
 //! Launches the persistent TMA kernels of `kernels/gemm/deepgemm`.
 
-use octavo_resolver::{Backend, Card, GemmConfig};
+use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig};
 
 use super::tiled::{Gemm, Operand, STEP_BYTES};
 use crate::driver::Ptr;
@@ -11,10 +11,10 @@ const WARPGROUP: usize = 128;
 /// The tokens that a warp stores.
 const WARP_TOKENS: usize = 16;
 
-/// Gathering in its loads slows a product that is bound by arithmetic by about a tenth. A sorted copy costs less once
-/// the experts are wide enough.
-pub(super) fn wants_sorted_input(choice: GemmConfig, gate_up: Weight) -> bool {
-    choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && gate_up.matrix.rows > 3072
+/// Whether the grouped GEMM reads a copy of its input that is permuted by expert, or gathers the tokens as it loads.
+pub(super) fn wants_permuted_input(constants: Constants, choice: GemmConfig, gate_up: Weight) -> bool {
+    let is_wide = gate_up.matrix.rows > constants[Constant::PermuteAboveRows];
+    choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && is_wide
 }
 
 pub(super) fn launch(card: &Card, gemm: &Gemm) -> Launch {

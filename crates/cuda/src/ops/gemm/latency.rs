@@ -1,7 +1,7 @@
 //! Launches the `latency` back end, whose kernels share `kernels/gemm/latency/mainloop.cuh`.
 
 use octavo_ops::Matrix;
-use octavo_resolver::{Card, GemmConfig, Tile};
+use octavo_resolver::{Card, Constant, GemmConfig, Tile};
 
 use super::{Activation, MlpOutput};
 use crate::driver::Ptr;
@@ -83,7 +83,7 @@ fn by_token(
     let (tokens, experts_per_token) = (input.tokens, router.experts_per_token());
     let (down, output) =
         (SkinnyGemm { experts_per_token, ..down }, queue.scratch_rows(tokens, down.weight.matrix.rows));
-    let kernel = router.specialise(gate_up.kernel("gemm/latency/per_token_gate_up.cu"));
+    let kernel = router.specialise(gate_up.experts_kernel(queue, "gemm/latency/per_token_gate_up.cu"));
     let launch = gate_up.launch(kernel, [tokens * experts_per_token, gate_up.row_blocks(), 1]).value(router.argument());
     queue.push(launch.ptr(input.rows.start).int(input.rows.stride).ptr(inner.start));
 
@@ -105,7 +105,8 @@ fn by_expert(
     let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
     let output = queue.scratch_rows(groups.max_tiles * groups.tile_tokens, down.weight.matrix.rows);
     for (gemm, from, to) in [(gate_up, input.rows, inner), (down, inner, output)] {
-        let kernel = gemm.kernel("gemm/latency/grouped.cu").with("EXPERTS_PER_TOKEN", routes.experts_per_token);
+        let kernel =
+            gemm.experts_kernel(queue, "gemm/latency/grouped.cu").with("EXPERTS_PER_TOKEN", routes.experts_per_token);
         let launch = gemm.launch(kernel, [groups.max_tiles * gemm.row_blocks(), 1, 1]);
         let launch = launch.ptr(groups.tiles).ptr(groups.pairs).ptr(routes.weights);
         queue.push(launch.ptr(from.start).int(from.stride).ptr(to.start));
@@ -167,6 +168,10 @@ impl SkinnyGemm {
             .with("SUMMED", self.experts_per_token * self.tile.split_k)
             .with("STAGES", self.tile.stages)
             .flag("TMA", self.uses_tma)
+    }
+
+    fn experts_kernel(&self, queue: &Queue, file: &'static str) -> Kernel {
+        Kernel { may_spill: self.gated && queue.constants[Constant::ExpertsMaySpill] != 0, ..self.kernel(file) }
     }
 
     /// With the first arguments, which are always the weight's.

@@ -85,7 +85,9 @@ fn gated(
     let GemmConfig { backend, tile, down_tile } = choice;
     let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
     let (input, gathers) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
-        (Tokens::Sorted(routes, groups), Some(fp8)) if deepgemm::wants_sorted_input(choice, gate_up) => {
+        (Tokens::Sorted(routes, groups), Some(fp8))
+            if deepgemm::wants_permuted_input(queue.constants, choice, gate_up) =>
+        {
             (sort(queue, fp8, routes, groups, output).into(), false)
         }
         (_, fp8) => (fp8.map_or(input.rows.into(), Operand::from), matches!(tokens, Tokens::Sorted(..))),

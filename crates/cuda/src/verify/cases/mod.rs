@@ -1,7 +1,7 @@
 //! The cases, with a module for each of `ops`.
 
-pub(super) mod attention;
-pub(crate) mod comm;
+pub(crate) mod attention;
+mod comm;
 pub(crate) mod gemm;
 mod gemm_shapes;
 pub(super) mod moe;

@@ -68,7 +68,7 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         row(1, Work::Decode { max_position: FAR as usize }),
         row(2, Work::Decode { max_position: 5 }),
     ];
-    let inputs = InputBatch::new(&rows, 1, &Vec::from_iter((0..5).map(slot_state)), &capacity);
+    let inputs = InputBatch::new(&rows, 1, &Vec::from_iter((0..5).map(slot_state)), &capacity, 8);
     let key = |token: i32| if token < 0 { u64::MAX } else { 0x8000_0000 << 32 | u64::from(!token as u32) };
     let winners = fixture.upload(&[11, 12, 13, 21, 77, 78, 31, 32, 33, -1, -1, -1, -1].map(key))?;
     let (draft_winners, sampled) = (fixture.upload(&[90, 91, 92, 93, -1].map(key))?, fixture.poisoned::<i32>(13)?);

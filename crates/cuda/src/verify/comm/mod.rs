@@ -1,4 +1,52 @@
-//! Checks of the collectives, which all ranks run together.
+//! Checks of the collectives. All ranks run an `exchange` together, under `stress`, at start-up and for `doctor`.
 
-pub(super) mod doctor;
-pub(crate) mod stress;
+mod doctor;
+pub(super) mod exchange;
+mod stress;
+
+use std::collections::BTreeSet;
+
+pub use doctor::{GroupReport, check_group};
+pub(crate) use exchange::Exchange;
+use octavo_resolver::{Card, CommBackend};
+pub(crate) use stress::Stress;
+
+use super::dry_run;
+use crate::driver::{Kernel, Launch};
+use crate::error::Result;
+use crate::ops::comm::{ALL_REDUCE_KERNEL, TpGroup};
+use crate::runtime::RankPlan;
+
+/// Enough for several blocks and ranks, and a multiple of no number of ranks.
+const TWO_SHOT_TOKENS: usize = 67;
+const ONE_SHOT_TOKENS: usize = 3;
+
+/// An exchange for each variant of the collectives that any of these ranks can launch; none for a single rank.
+/// Every rank runs them all, since an exchange needs all ranks.
+pub(crate) fn exchanges_for<'a>(rank_plans: impl Iterator<Item = &'a RankPlan>) -> Vec<Exchange> {
+    let mut sizes = BTreeSet::new();
+    for RankPlan { plan, launches, .. } in rank_plans {
+        let Some(comm) = &plan.comm else { return Vec::new() };
+        let tokens_and_terms = |kernel: &Kernel| {
+            let tokens = match kernel.constant("TWO_SHOT")? {
+                0 => ONE_SHOT_TOKENS.min(comm.one_shot_max_tokens),
+                _ => TWO_SHOT_TOKENS.max(comm.one_shot_max_tokens + 1),
+            };
+            Some((tokens, kernel.constant("TERMS")?))
+        };
+        match comm.backend {
+            CommBackend::Custom => {
+                sizes.extend(launches.keys().filter(|it| it.file == ALL_REDUCE_KERNEL).filter_map(tokens_and_terms));
+            }
+            // The kernels around NCCL have checks of their own, and every node must list the same exchanges.
+            CommBackend::Nccl => sizes.extend([(1, 1), (TWO_SHOT_TOKENS, 2)]),
+        }
+    }
+    let all_reduces = sizes.into_iter().map(|(tokens, terms)| Exchange::AllReduce { tokens, terms });
+    all_reduces.chain([Exchange::AllGather { rows: 2 }]).collect()
+}
+
+/// What the exchanges launch on one rank of the group.
+pub(super) fn launches(card: &Card, group: TpGroup, exchanges: &[Exchange]) -> Result<Vec<Launch>> {
+    Ok(dry_run(card, &|fixture| exchange::queue(fixture, group, exchanges, 1))?.launches)
+}

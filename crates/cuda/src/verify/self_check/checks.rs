@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 
 use octavo_ops::{Matrix, Op, Program, Routing};
-use octavo_resolver::{Backend, GemmConfig, GemmProblem, KernelFamily, Plan};
+use octavo_resolver::{Backend, Constants, GemmConfig, GemmProblem, KernelFamily, Plan};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -15,15 +15,14 @@ use crate::ops::attention::Method;
 use crate::ops::gemm::latency;
 use crate::verify::cases::attention::Heads;
 use crate::verify::cases::{attention, gemm, moe, norm, sampling, step};
-use crate::verify::harness::rehearse;
-use crate::verify::{Case, Size};
+use crate::verify::{Case, Size, dry_run};
 
 /// Enough for several blocks of the kernels that take a token at a time, and a last one that is not full.
 const FEW_TOKENS: usize = 37;
 
 /// A check as data, which another process can be given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Check {
+pub(super) enum Check {
     Routing {
         routing: Routing,
         local_experts: Range<usize>,
@@ -45,7 +44,7 @@ pub(crate) enum Check {
         choice: GemmConfig,
         routing: Option<Routing>,
     },
-    NormedProduct {
+    NormedGemm {
         matrix: Matrix,
         tokens: usize,
         choice: GemmConfig,
@@ -63,7 +62,11 @@ pub(crate) enum Check {
 }
 
 impl Check {
-    pub(in crate::verify) fn case(&self) -> Case {
+    pub(super) fn case(&self, constants: Constants) -> Case {
+        self.plain_case().with_constants(constants)
+    }
+
+    fn plain_case(&self) -> Case {
         let (name, size) = (self.to_string(), Size::Full);
         match self.clone() {
             Self::Routing { routing, local_experts, shared, tokens } => Case::new(name, size, move |fixture| {
@@ -82,7 +85,7 @@ impl Check {
                 gemm::experts(fixture, choice, tokens, [gate_up, down], it, shared)
             }),
             Self::Gemm { problem, tokens, choice, .. } => gemm::case(name, size, problem, tokens, choice),
-            Self::NormedProduct { matrix, tokens, choice } => {
+            Self::NormedGemm { matrix, tokens, choice } => {
                 Case::new(name, size, move |fixture| gemm::normed(fixture, choice, tokens, matrix))
             }
             Self::Attention { method, heads, decodes } => attention::step_case(name, method, heads, decodes),
@@ -94,7 +97,7 @@ impl Check {
     /// What a failure puts in doubt, if other kernels can stand in for that.
     pub(super) fn family(&self) -> Option<KernelFamily> {
         match self {
-            Self::Gemm { choice, .. } | Self::NormedProduct { choice, .. } => Some(KernelFamily::Gemm(choice.backend)),
+            Self::Gemm { choice, .. } | Self::NormedGemm { choice, .. } => Some(KernelFamily::Gemm(choice.backend)),
             Self::Attention { method, .. } if method.hopper => Some(KernelFamily::HopperAttention),
             _ => None,
         }
@@ -115,7 +118,7 @@ impl fmt::Display for Check {
             Self::Embedding { width } => write!(f, "the embedding, {width} wide"),
             Self::Norm { width, terms, .. } => write!(f, "the norm of {terms} terms, {width} wide"),
             Self::Gemm { problem, tokens, choice, .. } => write!(f, "{} {problem}, {tokens} tokens", choice.backend),
-            Self::NormedProduct { matrix, tokens, choice } => {
+            Self::NormedGemm { matrix, tokens, choice } => {
                 write!(f, "{} {} with its norm, {tokens} tokens", choice.backend, GemmProblem::Linear(*matrix))
             }
             Self::Attention { heads, decodes: 0, .. } => write!(f, "attention of a prompt, {heads}"),
@@ -126,35 +129,30 @@ impl fmt::Display for Check {
     }
 }
 
-pub(crate) struct Listed {
-    pub(super) subject: Check,
+pub(super) struct Listed {
+    pub(super) check: Check,
     pub(super) launches: Vec<Launch>,
 }
 
 /// Of all that might apply, each check that is the first to run one of `kernels`.
-pub(crate) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
+pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
     let rehearsed =
-        |subject: Check| Ok(Listed { launches: rehearse(&plan.card, &subject.case().build)?.launches, subject });
+        |check: Check| Ok(Listed { launches: dry_run(&plan.card, &check.case(plan.constants).build)?.launches, check });
     let mut listed = candidates(program, plan).into_par_iter().map(rehearsed).collect::<Result<Vec<_>>>()?;
     let mut seen = HashSet::new();
-    listed.retain(|Listed { subject, launches }| {
+    listed.retain(|Listed { check, launches }| {
         let served = launches.iter().filter(|launch| kernels.contains(&launch.kernel));
-        served.filter(|launch| seen.insert((subject.sizes(), launch.kernel.clone()))).count() > 0
+        served.filter(|launch| seen.insert((check.sizes(), launch.kernel.clone()))).count() > 0
     });
     Ok(listed)
-}
-
-pub(crate) fn uncovered<'a>(listed: &[Listed], kernels: &HashSet<&'a Kernel>) -> Vec<&'a Kernel> {
-    let covered: HashSet<_> = listed.iter().flat_map(|it| &it.launches).map(|launch| &launch.kernel).collect();
-    kernels.iter().copied().filter(|kernel| !covered.contains(kernel)).collect()
 }
 
 /// Routing comes before the experts that rely on it, so that a fault of its own is not laid at a back end's door.
 fn candidates(program: &Program, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
-    for subject in program.all_ops().flat_map(|op| besides_products(program, plan, op)) {
-        if !checks.contains(&subject) {
-            checks.push(subject);
+    for check in program.all_ops().flat_map(|op| besides_gemms(program, plan, op)) {
+        if !checks.contains(&check) {
+            checks.push(check);
         }
     }
     checks.push(Check::Sampling { vocabulary: program.vocabulary });
@@ -172,14 +170,14 @@ fn candidates(program: &Program, plan: &Plan) -> Vec<Check> {
             if let (GemmProblem::Linear(matrix), Backend::Latency) = (problem, choice.backend)
                 && latency::can_norm_input(choice.tile, matrix)
             {
-                checks.push(Check::NormedProduct { matrix, tokens, choice });
+                checks.push(Check::NormedGemm { matrix, tokens, choice });
             }
         }
     }
     checks
 }
 
-fn besides_products(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
+fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
     let norm = |width: usize, terms| {
         let fp8 = plan.card.converts_fp8() && width.is_multiple_of(octavo_ops::SCALE_BLOCK);
         vec![Check::Norm { width, terms, fp8 }]

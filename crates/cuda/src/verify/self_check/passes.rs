@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use super::checks::Listed;
 use crate::driver::{Gpu, cublaslt_version};
 use crate::error::Result;
-use crate::verify::compiling::Compiling;
+use crate::jit::CompilePool;
 
 /// Beside the compiled kernels. Another way of naming passes, or a stricter judge, takes another version.
 const FOLDER: &str = "passed-v1";
@@ -28,10 +28,10 @@ impl Passes {
     }
 
     /// Waits for the check's kernels to compile.
-    pub(super) fn mark(&self, Listed { subject, launches }: &Listed, compiling: &Compiling) -> Mark {
-        let known = compiling.compiler.cache.as_ref().zip(compiling.wait_for(launches));
+    pub(super) fn mark(&self, Listed { check, launches }: &Listed, pool: &CompilePool) -> Mark {
+        let known = pool.compiler.cache.as_ref().zip(pool.wait_for(launches));
         Mark(known.map(|(kernels, cubins)| {
-            let hash = self.0.clone().chain_update(format!("{subject:?} {launches:?}")).chain_update(cubins.concat());
+            let hash = self.0.clone().chain_update(format!("{check:?} {launches:?}")).chain_update(cubins.concat());
             kernels.with_file_name(FOLDER).join(format!("{:.32x}", hash.finalize()))
         }))
     }

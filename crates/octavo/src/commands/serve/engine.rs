@@ -21,8 +21,8 @@ pub(super) async fn load(setup: &Arc<Setup>) -> Result<LoadedModel> {
     let text = async { spawn_blocking(move || files::load_text(&for_text, &text_folder)).await? };
     let engine = async { spawn_blocking(move || start_engine(&for_engine, device, &model_files)).await? };
     let (text, engine) = tokio::try_join!(text, engine)?;
-    let (kernels, fallbacks) = setup.plan_metrics.get().cloned().unwrap_or_default();
-    Ok(LoadedModel { kernels, fallbacks, ..LoadedModel::new(text, engine) })
+    let plan = setup.plan_metrics.get().cloned().unwrap_or_default();
+    Ok(LoadedModel { plan, ..LoadedModel::new(text, engine) })
 }
 
 fn start_engine(setup: &Arc<Setup>, device: Device, files: &ModelFiles) -> Result<Engine> {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use octavo_distributed::Cluster;
 use octavo_model::{Layout, Model};
 use octavo_resolver::PlanOptions;
-use octavo_server::{Fallback, KernelChoice, ServerSettings};
+use octavo_server::{PlanMetrics, ServerSettings};
 use octavo_text::SamplingDefaults;
 
 use super::progress::Progress;
@@ -21,7 +21,7 @@ pub(super) struct Setup {
     pub(super) cluster: Arc<Cluster>,
     pub(super) progress: Arc<Progress>,
     /// The GPU's plan as `/metrics` shows it, once the GPU has started.
-    pub(super) plan_metrics: OnceLock<(Vec<KernelChoice>, Vec<Fallback>)>,
+    pub(super) plan_metrics: OnceLock<PlanMetrics>,
 }
 
 impl Setup {

@@ -1,0 +1,156 @@
+//! Brings one rank up: weights and kernels, working memory, the KV cache, CUDA graphs, and a first two steps.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use octavo_ops::{Program, WeightSource};
+use octavo_protocol::{Admission, Row, Step, Work};
+
+use super::dry_run::graph_sizes;
+use super::executor::StepBuffers;
+use super::footprint::gibibytes;
+use super::input_batch::{InputBatch, SlotState};
+use super::model_runner::ModelRunner;
+use super::{Communicator, GpuExecutor, GpuSettings, RankContext, RankPlan};
+use crate::driver::{Event, Gpu, Launcher, Memory};
+use crate::error::{Error, Result};
+use crate::jit::Compiler;
+use crate::lower::{DeviceWeights, LoweredModel};
+use crate::ops::batch::PAGE_TOKENS;
+use crate::ops::queue::Workspace;
+use crate::ops::sampling::LogprobsReport;
+
+const STEPS_IN_FLIGHT: usize = 2;
+const WARM_UP_TOKENS: usize = 12;
+const WARM_UP_DEADLINE: Duration = Duration::from_secs(120);
+
+impl GpuExecutor {
+    /// Call it on the thread that will submit the steps. `final_plan` runs on another while the weights load, since
+    /// they do not depend on the plan.
+    pub(crate) fn load(
+        context: &RankContext,
+        communicator: Option<Communicator>,
+        program: &Program,
+        source: &dyn WeightSource,
+        settings: &GpuSettings,
+        final_plan: impl FnOnce() -> Result<Arc<RankPlan>> + Send,
+    ) -> Result<Self> {
+        let gpu = &context.gpu;
+        let logs = context.is_first;
+        gpu.bind()?;
+        let mut memory = Memory::on(gpu);
+        let weights = DeviceWeights::allocate(&mut memory, program)?;
+        let (rank_plan, mut launcher) = std::thread::scope(|scope| {
+            let compiling = scope.spawn(|| {
+                let rank_plan = final_plan()?;
+                load_kernels(gpu, &rank_plan, logs).map(|launcher| (rank_plan, launcher))
+            });
+            let started = Instant::now();
+            let loaded = weights.load(gpu, source, logs);
+            if logs && loaded.is_ok() {
+                tracing::info!("{} of weights loaded in {:.1?}", gibibytes(memory.bytes()), started.elapsed());
+            }
+            loaded.and(compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })?;
+        launcher.nccl = communicator.as_ref().and_then(|communicator| communicator.nccl);
+
+        let mut capacity = settings.capacity(program)?;
+        let workspace = Workspace::new(&mut memory, rank_plan.workspace_size)?;
+        let mut model = LoweredModel::new(&mut memory, program, weights, &rank_plan.plan, capacity.step_tokens)?;
+        model.group = communicator.as_ref().map(|communicator| communicator.group);
+        launcher.run(&model.finishing)?;
+        gpu.stream().finish()?;
+        let mut runner = ModelRunner::new(&mut memory, program, model, &capacity)?;
+
+        // Ranks that share a card must all see the same free memory.
+        context.barrier()?;
+        let footprint = rank_plan.footprint;
+        capacity.pages = footprint.pages_on(gpu, settings, 0)?;
+        context.barrier()?;
+        runner.model.allocate_cache(&mut memory, capacity.pages)?;
+        if logs {
+            let kv_tokens = capacity.pages * PAGE_TOKENS;
+            let working = gibibytes(footprint.working_bytes);
+            let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token);
+            tracing::info!("working memory takes {working}, and the KV cache {kv} for {kv_tokens} tokens");
+        }
+
+        let mut executor = Self {
+            gpu: gpu.clone(),
+            rank: program.rank.index,
+            capacity,
+            launcher,
+            runner,
+            workspace,
+            slot_states: vec![SlotState::empty(); capacity.max_num_seqs],
+            idle: Vec::new(),
+            in_flight: VecDeque::new(),
+            communicator,
+            _memory: memory,
+        };
+        executor.idle = (0..STEPS_IN_FLIGHT).map(|_| executor.capture_graphs()).collect::<Result<_>>()?;
+        executor.warm_up(context)?;
+        Ok(executor)
+    }
+
+    /// New buffers for one step in flight, with a CUDA graph over them for each size of decode step.
+    fn capture_graphs(&self) -> Result<StepBuffers> {
+        let mut buffers = StepBuffers {
+            tables: self.gpu.pinned(self.workspace.size.table_bytes)?,
+            sampled: self.gpu.pinned(self.capacity.step_tokens * size_of::<i32>())?,
+            reports: self.gpu.pinned(self.capacity.step_tokens * size_of::<LogprobsReport>())?,
+            done: Event::new()?,
+            graphs: Vec::new(),
+        };
+        for size in graph_sizes(&self.capacity) {
+            let all_padding = InputBatch::new(&[], size, &[], &self.capacity, self.runner.short_prefill_tokens());
+            let mut queue = self.runner.new_queue(self.workspace);
+            self.runner.step(&mut queue, &all_padding, self.capacity.draft_tokens, buffers.addresses());
+            let graph = self.launcher.capture(&queue.launches)?;
+            buffers.graphs.push((size, if self.communicator.is_some() { graph.uploaded()? } else { graph }));
+        }
+        Ok(buffers)
+    }
+
+    /// A short prefill and a decode, on the first page.
+    fn warm_up(&mut self, context: &RankContext) -> Result<()> {
+        let length = WARM_UP_TOKENS.min(self.capacity.step_tokens);
+        let tokens: Vec<_> = (0..length).map(|token| (token % self.capacity.vocabulary) as u32).collect();
+        let admission =
+            Admission { slot: 0, tokens: tokens.as_slice().into(), prompt_len: length, sampling: Arc::default() };
+        let row = |new_pages, work| vec![Row { slot: 0, new_pages, work, mask: None }];
+        let prefill = Work::Prefill { start: 0, tokens, next: None, score: None };
+        context.barrier()?;
+        self.launch(&Step { admitted: vec![admission], rows: row(vec![0], prefill) })?;
+        context.barrier()?;
+        self.launch(&Step { admitted: Vec::new(), rows: row(Vec::new(), Work::Decode { max_position: length }) })?;
+        for kind in ["prefill", "decode"] {
+            if self.finish(WARM_UP_DEADLINE)?[0].not_finite {
+                let fix = "check the checkpoint's weights and scales, and run `octavo doctor`";
+                return Err(Error::Wrong(format!("the warm-up's {kind} step gave logits that are not finite; {fix}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A launcher with every kernel that the dry run met.
+fn load_kernels(gpu: &Arc<Gpu>, rank_plan: &RankPlan, logs: bool) -> Result<Launcher> {
+    let started = Instant::now();
+    gpu.bind()?;
+    let compiler = Compiler::new(gpu.card.hardware())?;
+    let mut launcher = Launcher::new(gpu);
+    compiler.load(&mut launcher, rank_plan.launches.values())?;
+    if logs {
+        let files = BTreeSet::from_iter(rank_plan.launches.keys().map(|kernel| kernel.file.trim_end_matches(".cu")));
+        let files = Vec::from_iter(files).join(", ");
+        let cache = compiler.cache.map_or("nowhere".into(), |folder| format!("in {}", folder.display()));
+        tracing::info!(
+            "{} kernels ready in {:.1?}, cached {cache}: {files}",
+            rank_plan.launches.len(),
+            started.elapsed()
+        );
+    }
+    Ok(launcher)
+}

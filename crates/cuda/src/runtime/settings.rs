@@ -1,0 +1,52 @@
+//! The flags that size a GPU's work.
+
+use octavo_ops::Program;
+use octavo_protocol::Capacity;
+
+use crate::error::{Error, Result};
+use crate::ops::batch::PAGE_TOKENS;
+use crate::ops::step::MAX_DRAFTS;
+
+/// Kernels put tokens along grid dimensions that end just past this.
+const MAX_STEP_TOKENS: usize = 1 << 15;
+
+#[derive(Clone, Debug)]
+pub struct GpuSettings {
+    pub max_num_seqs: usize,
+    /// `--max-num-batched-tokens`.
+    pub step_tokens: usize,
+    /// `--max-model-len`.
+    pub context_tokens: usize,
+    /// `num_speculative_tokens`.
+    pub draft_tokens: usize,
+    /// The share of the card's memory that weights, working memory and the KV cache may take together.
+    pub memory_utilization: f64,
+    /// Outranks `memory_utilization`.
+    pub kv_cache_bytes: Option<usize>,
+}
+
+impl GpuSettings {
+    /// The capacity, before any KV page has been counted.
+    pub(crate) fn capacity(&self, program: &Program) -> Result<Capacity> {
+        let Self { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *self;
+        let most_drafts = if program.draft.is_some() { MAX_DRAFTS } else { 0 };
+        let limits = [
+            ("num_speculative_tokens", draft_tokens, 0, most_drafts),
+            ("--max-num-seqs", max_num_seqs, 1, MAX_STEP_TOKENS),
+            ("--max-num-batched-tokens", step_tokens, 1 + draft_tokens, MAX_STEP_TOKENS),
+            ("--max-model-len", context_tokens, 1, 1 << 24),
+        ];
+        if let Some((name, value, least, most)) = limits.iter().find(|(_, it, least, most)| it < least || it > most) {
+            return Err(Error::Setup(format!("{name} is {value}, and on a GPU it must be from {least} to {most}")));
+        }
+        Ok(Capacity {
+            pages: 0,
+            page_tokens: PAGE_TOKENS,
+            max_num_seqs,
+            step_tokens,
+            context_tokens,
+            vocabulary: program.vocabulary,
+            draft_tokens,
+        })
+    }
+}

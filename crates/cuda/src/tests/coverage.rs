@@ -1,0 +1,179 @@
+//! Start-up must foresee every launch: the dry run finds each kernel that a step can use, and the self-check runs it.
+
+use std::collections::HashSet;
+
+use octavo_model::Layout;
+use octavo_ops::Program;
+use octavo_protocol::{Capacity, Row, Work};
+use octavo_resolver::{Card, Constant, Fault, KernelFamily, PlanOptions, TunedConfig};
+use rayon::prelude::*;
+
+use super::models::{self, Shape, rank_plan, settings};
+use crate::driver::Kernel;
+use crate::runtime::{DryModel, GpuSettings, RankPlan, graph_sizes};
+use crate::verify::comm::{Exchange, exchanges_for};
+use crate::verify::self_check::Checklist;
+
+/// Each model on a card with each kind of kernels.
+fn models_on_cards() -> Vec<(Program, Card)> {
+    let card = |name| Card { has_cublaslt: name == "l40s", ..Card::named(name).unwrap() };
+    let on_cards = |program: Program| ["a100", "l40s", "h100", "b200"].map(|name| (program.clone(), card(name)));
+    Shape::YARDSTICK.map(Shape::whole).into_iter().flat_map(on_cards).collect()
+}
+
+fn options(card: &Card, batch_invariant: bool) -> PlanOptions {
+    PlanOptions { batch_invariant, fp8_kv_cache: card.capability == 100, ..PlanOptions::default() }
+}
+
+fn unchecked(program: &Program, rank_plan: &RankPlan, exchanges: &[Exchange]) -> Vec<String> {
+    Checklist::new(program, rank_plan, exchanges).unwrap().unchecked.iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn the_self_check_runs_every_kernel_that_serving_does() {
+    for (index, (program, card)) in models_on_cards().iter().enumerate() {
+        let rank_plan = rank_plan(program, card, &options(card, index % 5 == 0), &settings(2048, 0));
+        assert_eq!(unchecked(program, &rank_plan, &[]), [""; 0], "on {card}");
+    }
+}
+
+#[test]
+fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
+    let card = &Card::named("h200").unwrap();
+    let faults = vec![Fault { family: KernelFamily::CustomAllReduce, reason: String::new() }];
+    let through_nccl = PlanOptions { faults, ..PlanOptions::default() };
+    for (expert_parallel, options, terms) in [
+        (false, PlanOptions::default(), &[1, 9][..]),
+        (true, PlanOptions::default(), &[1, 8, 9]),
+        (false, through_nccl, &[1, 2]),
+    ] {
+        let layout = Layout { ranks: 8, expert_parallel, draft: true };
+        let programs = [0, 7].map(|rank| Shape::DeepSeek.rank(layout, rank));
+        let rank_plans = programs.each_ref().map(|program| rank_plan(program, card, &options, &settings(2048, 3)));
+        let exchanges = exchanges_for(rank_plans.iter());
+        for (program, rank_plan) in programs.iter().zip(&rank_plans) {
+            assert_eq!(unchecked(program, rank_plan, &exchanges), [""; 0], "rank {}", program.rank.index);
+        }
+        let checked_terms = exchanges.iter().filter_map(|exchange| match exchange {
+            Exchange::AllReduce { terms, .. } => Some(terms),
+            Exchange::AllGather { .. } => None,
+        });
+        assert_eq!(HashSet::<_>::from_iter(checked_terms), HashSet::from_iter(terms));
+    }
+}
+
+#[test]
+fn an_unchecked_kernel_is_an_error_only_under_strict_kernels() {
+    let program = &Shape::MixtralMini.rank(Layout { ranks: 2, ..Layout::default() }, 0);
+    let rank_plan = rank_plan(program, &Card::named("h100").unwrap(), &PlanOptions::default(), &settings(1, 0));
+    let without_exchanges = Checklist::new(program, &rank_plan, &[]).unwrap();
+    without_exchanges.judge_coverage(false).unwrap();
+    let error = without_exchanges.judge_coverage(true).unwrap_err().to_string();
+    assert!(error.starts_with("the self-check does not cover comm/") && error.contains("--strict-kernels"), "{error}");
+}
+
+#[test]
+fn a_batch_invariant_step_of_any_size_has_the_arithmetic_of_one_token_s() {
+    let only_moves_or_chooses = |kernel: &Kernel| kernel.file.starts_with("step/") || kernel.file.starts_with("moe/");
+    let is_whole_tile = |kernel: &Kernel| {
+        ["deepgemm", "cutlass"].iter().any(|name| kernel.file.contains(name)) && kernel.constant("SPLIT_K") == Some(1)
+    };
+    for (program, card) in &models_on_cards() {
+        let [of_one, of_any] =
+            [1, 8192].map(|tokens| rank_plan(program, card, &options(card, true), &settings(tokens, 0)));
+        assert!(of_any.plan.gemms.iter().all(|gemm| gemm.backends().count() == 1), "{}", of_any.plan);
+        let mut others = of_any.launches.keys().filter(|kernel| !of_one.launches.contains_key(kernel));
+        assert_eq!(others.find(|it| !only_moves_or_chooses(it) && !is_whole_tile(it)), None, "on {card}");
+    }
+}
+
+#[test]
+fn a_long_context_needs_no_more_scratch_than_a_short_one() {
+    let card = &Card::named("h100").unwrap();
+    for shape in [Shape::DeepSeekRank, Shape::Mixtral] {
+        let [short, long] = [8000, 80_000].map(|context_tokens| {
+            let settings = GpuSettings { context_tokens, ..settings(8192, 0) };
+            rank_plan(&shape.whole(), card, &PlanOptions::default(), &settings).workspace_size.scratch_bytes
+        });
+        assert_eq!(long, short, "{shape:?}");
+    }
+}
+
+/// From one up, and as often small as large.
+fn up_to(rng: &mut fastrand::Rng, most: usize) -> usize {
+    ((most + 1) as f64).powf(rng.f64()) as usize
+}
+
+fn random_step(rng: &mut fastrand::Rng, capacity: &Capacity) -> Vec<Row> {
+    let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: None };
+    let most_decodes = graph_sizes(capacity).last().unwrap();
+    let decodes = (up_to(rng, most_decodes + 1) - 1).min(capacity.max_num_seqs - 1);
+    let mut rows: Vec<_> = (0..decodes).map(|slot| row(slot, Work::Decode { max_position: 1 })).collect();
+    let mut budget = capacity.step_tokens - decodes * (1 + capacity.draft_tokens);
+    let longest = up_to(rng, capacity.context_tokens);
+    let prefills = up_to(rng, capacity.max_num_seqs - decodes);
+    while budget > 0 && rows.len() < decodes + prefills {
+        let length = rng.usize(1..=longest).min(budget);
+        let start = up_to(rng, capacity.context_tokens - length + 1) - 1;
+        let work = Work::Prefill {
+            start,
+            tokens: vec![0; length],
+            next: rng.bool().then_some(0),
+            score: rng.bool().then_some(0),
+        };
+        rows.push(row(rows.len(), work));
+        budget -= length;
+    }
+    rows
+}
+
+fn random_options(rng: &mut fastrand::Rng, card: &Card, seed: usize) -> PlanOptions {
+    let mut config = TunedConfig::new("random", card.clone());
+    for constant in Constant::ALL.into_iter().filter(|_| seed >= 16) {
+        config.record_constant(constant, *rng.choice(constant.candidates()).unwrap());
+    }
+    let batch_invariant = seed.is_multiple_of(3);
+    PlanOptions {
+        batch_invariant,
+        fp8_kv_cache: card.converts_fp8() && rng.bool(),
+        no_custom_all_reduce: (!batch_invariant && rng.bool()).then(|| "a flag".into()),
+        tuned: Some(config),
+        ..PlanOptions::default()
+    }
+}
+
+/// Nothing compiles while serving, so a kernel that the dry run missed would end the server.
+#[test]
+fn no_step_needs_more_than_the_dry_run_found() {
+    let shapes = [Shape::DeepSeekMini, Shape::DeepSeekRank, Shape::MixtralMini, Shape::Mixtral];
+    let cards = models::cards();
+    (0..48).into_par_iter().for_each(|seed| {
+        let rng = &mut fastrand::Rng::with_seed(seed as u64);
+        let model = shapes[seed % 4].open();
+        let card = &cards[rng.usize(..cards.len())];
+        let draft_tokens = if seed % 4 < 2 { rng.usize(..4) } else { 0 };
+        let settings = match seed {
+            ..8 => GpuSettings { context_tokens: model.context_tokens(), ..settings(8192, draft_tokens) },
+            _ => GpuSettings {
+                max_num_seqs: up_to(rng, 1024),
+                context_tokens: up_to(rng, model.context_tokens()),
+                ..settings(draft_tokens + up_to(rng, 8192), draft_tokens)
+            },
+        };
+        let layout = Layout { ranks: rng.usize(1..=2), expert_parallel: true, draft: draft_tokens > 0 };
+        let program = &model.program(layout, rng.usize(..layout.ranks)).unwrap();
+        let found = rank_plan(program, card, &random_options(rng, card, seed), &settings);
+        let dry = DryModel::new(program, &found.plan, &settings).unwrap();
+        for _ in 0..200 {
+            let queue = dry.queue(&random_step(rng, &dry.capacity));
+            let needs = queue.needs();
+            assert!(
+                found.workspace_size.covers(needs),
+                "seed {seed}, {settings:?}: {needs:?} > {:?}",
+                found.workspace_size
+            );
+            let new = queue.launches.iter().map(|launch| &launch.kernel).find(|it| !found.launches.contains_key(it));
+            assert!(new.is_none(), "seed {seed}, {settings:?}: the dry run missed {new:?}");
+        }
+    });
+}

@@ -1,0 +1,192 @@
+//! Collectives whose results each rank can judge, since all ranks draw all ranks' inputs from the same seed.
+
+use octavo_ops::{Rank, SCALE_BLOCK};
+use octavo_resolver::{AllReduceProblem, Card};
+
+use crate::driver::Ptr;
+use crate::error::{Error, Result};
+use crate::ops::comm::{CommShape, PeerBuffers, TpGroup};
+use crate::ops::norm::AddNorm;
+use crate::ops::tensor::{Fp8Rows, Logits, PartialSum};
+use crate::verify::{Fixture, Readback, normed_row, row_error, sampled_rows};
+
+const EPSILON: f32 = 1e-6;
+const SCALE: f32 = 0.75;
+/// A mini model's hidden size, and a vocabulary that no number of ranks divides evenly.
+pub(in crate::verify) const SMALL: (usize, usize) = (256, 1003);
+/// DeepSeek-V3's hidden size and vocabulary.
+pub(in crate::verify) const FULL: (usize, usize) = (7168, 129_280);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Exchange {
+    /// Two all-reduces: one starts the residual, and the other adds to it. As in a step, several terms lie in
+    /// scattered rows, and the norm is also stored as FP8 where a GEMM could take that.
+    AllReduce {
+        tokens: usize,
+        terms: usize,
+    },
+    AllGather {
+        rows: usize,
+    },
+}
+
+type Judge = Box<dyn Fn(&Readback) -> Result<f32>>;
+
+/// What an exchange leaves on the device.
+pub(in crate::verify) struct ExchangeOutput {
+    start: Ptr,
+    bytes: usize,
+    judge: Judge,
+}
+
+impl ExchangeOutput {
+    pub(super) fn bytes(&self, read: &Readback) -> Result<Vec<u8>> {
+        read.values(self.start, self.bytes)
+    }
+
+    pub(in crate::verify) fn worst_error(all: &[Self], read: &Readback) -> Result<f32> {
+        all.iter().try_fold(0f32, |worst, output| Ok(worst.max((output.judge)(read)?)))
+    }
+}
+
+/// An unconnected group for the custom all-reduce, as the rule of thumb would plan it.
+pub(in crate::verify) fn group(card: &Card, rank: Rank, sizes: (usize, usize), ranks_share_cards: bool) -> TpGroup {
+    let (hidden_size, vocabulary) = sizes;
+    let problem = AllReduceProblem { ranks: rank.count, hidden_size, ranks_share_cards };
+    TpGroup {
+        shape: CommShape { rank, hidden_size, vocabulary },
+        peers: Some(PeerBuffers::default()),
+        ranks_share_cards,
+        one_shot_max_tokens: problem.guess_one_shot_max_tokens(card),
+    }
+}
+
+/// Queues each exchange `repeats` times. The launches may be replayed.
+pub(in crate::verify) fn queue(
+    fixture: &mut Fixture,
+    group: TpGroup,
+    exchanges: &[Exchange],
+    repeats: usize,
+) -> Result<Vec<ExchangeOutput>> {
+    let queue = |exchange: &Exchange| match *exchange {
+        Exchange::AllReduce { tokens, terms } => all_reduce(fixture, group, tokens, terms, repeats),
+        Exchange::AllGather { rows } => all_gather(fixture, group, rows, repeats),
+    };
+    exchanges.iter().map(queue).collect()
+}
+
+fn all_reduce(
+    fixture: &mut Fixture,
+    group: TpGroup,
+    tokens: usize,
+    terms: usize,
+    repeats: usize,
+) -> Result<ExchangeOutput> {
+    let CommShape { rank, hidden_size, .. } = group.shape;
+    let rows = fixture.random_rows(rank.count * tokens * terms, hidden_size, 1.0)?;
+    let places = (terms > 1).then(|| scattered_places(fixture, tokens * terms)).transpose()?;
+    let partial = move |rank: usize| PartialSum { rows: rows.skip(rank * tokens * terms), terms, places };
+    let residual = fixture.poisoned_rows(tokens, hidden_size)?;
+    let output = fixture.poisoned_rows(tokens, hidden_size)?;
+    let weight = fixture.random_norm_weight(hidden_size)?;
+    let has_fp8 = fixture.queue.card.converts_fp8() && hidden_size.is_multiple_of(SCALE_BLOCK);
+    let fp8_room = has_fp8.then(|| fixture.poisoned::<u8>(Fp8Rows::bytes(tokens, hidden_size))).transpose()?;
+    let fp8_output = fp8_room.map(|start| Fp8Rows::at(start, tokens, hidden_size));
+    for starts_residual in [true, false].repeat(repeats) {
+        let norm = AddNorm {
+            tokens,
+            partial: partial(rank.index),
+            scale: SCALE,
+            residual: Some(residual),
+            starts_residual,
+            weight,
+            epsilon: EPSILON,
+            output: Some(output),
+            fp8_output,
+        };
+        fixture.queue.scope(|queue| group.all_reduce_add_norm(queue, norm));
+    }
+    let judge = move |read: &Readback| {
+        let weight = read.values::<f32>(weight, hidden_size)?;
+        let mut worst = 0f32;
+        for token in sampled_rows(tokens, 8) {
+            let mut sum = vec![0.0; hidden_size];
+            for rank in 0..rank.count {
+                let terms = read.partial(partial(rank), token)?;
+                sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += 2.0 * SCALE * term);
+            }
+            let normed = read.row(output, token)?;
+            worst = worst.max(row_error(&read.row(residual, token)?, &sum));
+            worst = worst.max(row_error(&normed, &normed_row(&sum, &weight, EPSILON)?));
+            if let Some(fp8) = fp8_output
+                && !is_rounding_to_fp8(&read.fp8_row(fp8, token)?, &normed)
+            {
+                return Err(Error::Wrong(format!("row {token} of the FP8 output is no rounding of the bf16 one")));
+            }
+        }
+        Ok(worst)
+    };
+    Ok(ExchangeOutput { start: output.start, bytes: tokens * hidden_size * size_of::<u16>(), judge: Box::new(judge) })
+}
+
+/// Each term's row, shuffled, with the first term absent as when another rank holds its expert.
+fn scattered_places(fixture: &mut Fixture, count: usize) -> Result<Ptr> {
+    let mut places = Vec::from_iter(0..count as i32);
+    fixture.rng.shuffle(&mut places);
+    places[0] = -1;
+    fixture.upload(&places)
+}
+
+/// Whether each value is within half a step of E4M3. The reference's own rounding would not do: the sum's two
+/// roundings to bf16 move too many near-ties.
+fn is_rounding_to_fp8(fp8: &[f32], bf16: &[f32]) -> bool {
+    /// Half a step of E4M3, and a whole one of bf16, as shares of a value.
+    const RELATIVE: f32 = 1.0 / 16.0 + 1.0 / 128.0;
+    /// More than a step between subnormals, as a share of the largest value under one scale.
+    const SUBNORMAL: f32 = 1e-5;
+    fp8.chunks(SCALE_BLOCK).zip(bf16.chunks(SCALE_BLOCK)).all(|(fp8, bf16)| {
+        let peak = bf16.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+        fp8.iter().zip(bf16).all(|(fp8, bf16)| (fp8 - bf16).abs() <= RELATIVE * bf16.abs() + SUBNORMAL * peak)
+    })
+}
+
+/// Must follow another exchange, as it follows the LM head in a step.
+fn all_gather(fixture: &mut Fixture, group: TpGroup, rows: usize, repeats: usize) -> Result<ExchangeOutput> {
+    let CommShape { rank, vocabulary, .. } = group.shape;
+    let shard = group.shape.vocabulary_shard();
+    let shard_stride = shard.next_multiple_of(4);
+    let stride = vocabulary.next_multiple_of(4);
+    let shards = fixture.random_floats(rank.count * rows * shard_stride, 1.0)?;
+    let own = Logits { start: shards.add::<f32>(rank.index * rows * shard_stride), stride: shard_stride };
+    let all = Logits { start: fixture.poisoned::<f32>(rows * stride)?, stride };
+    (0..repeats).for_each(|_| fixture.queue.scope(|queue| group.all_gather_logits(queue, own, rows, all)));
+    let judge = move |read: &Readback| {
+        for row in sampled_rows(rows, 4) {
+            let of_rank = |rank| read.values::<u32>(shards.add::<f32>((rank * rows + row) * shard_stride), shard);
+            let expected = (0..rank.count).map(of_rank).collect::<Result<Vec<_>>>()?.concat();
+            if read.values::<u32>(all.start.add::<f32>(row * stride), vocabulary)? != expected[..vocabulary] {
+                return Err(Error::Wrong(format!("row {row} of the gathered logits differs from its parts")));
+            }
+        }
+        Ok(0.0)
+    };
+    Ok(ExchangeOutput { start: all.start, bytes: rows * stride * size_of::<f32>(), judge: Box::new(judge) })
+}
+
+#[cfg(test)]
+mod tests {
+    use octavo_ops::reference::{round_bf16, round_to_fp8};
+
+    use super::*;
+
+    #[test]
+    fn an_fp8_row_passes_only_if_it_is_whole_and_rightly_scaled() {
+        let exact = Vec::from_iter((0..256u16).map(|index| f32::from(index).sin().powi(5)));
+        let bf16 = Vec::from_iter(exact.iter().copied().map(round_bf16));
+        let mut fp8 = round_to_fp8(&exact);
+        assert!(is_rounding_to_fp8(&fp8, &bf16));
+        assert!(!is_rounding_to_fp8(&Vec::from_iter(fp8.iter().map(|value| 1.04 * value)), &bf16));
+        fp8[200] = f32::NAN;
+        assert!(!is_rounding_to_fp8(&fp8, &bf16));
+    }
+}
