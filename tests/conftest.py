@@ -108,18 +108,21 @@ def launch(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., S
 
 @pytest.fixture
 def launch_nodes(launch: Callable[..., Server]) -> Callable[..., list[Server]]:
-    """As `launch`, for two nodes. `second=(model, *flags)` gives node 1 its own model and further flags."""
+    """As `launch`, for two nodes. Node 1 may have its own model and further flags, `second=(model, *flags)`, and
+    further variables, `second_env={...}`."""
 
     def start(
         model: object,
         *flags: object,
         second: tuple[object, ...] = (),
         env: dict[str, str] | None = None,
+        second_env: dict[str, str] | None = None,
         wait: bool = True,
     ) -> list[Server]:
         first = launch(model, *flags, "--nnodes", 2, "--master-port", 0, env=env, wait=False)
         port = first.wait_for_log(r"waiting on [\d.]+:(\d+)")[1]
         model, *more = second or (model,)
+        env = (env or {}) | (second_env or {})
         other = launch(
             model, *flags, "--nnodes", 2, "--master-port", port, "--node-rank", 1, *more, env=env, wait=False
         )

@@ -80,3 +80,16 @@ def test_deepseek_r1_fits_three_layouts_and_a_fourth_is_told_what_would(octavo, 
     assert "does not fit" in lines[-2]
     assert lines[-1].startswith("it fits with -tp 16, or --gpu h200, or --gpu b200")
     assert plan(tmp_path, "-tp", 16, *short)["memory"]["weight_bytes"] == pytest.approx(43.1e9, rel=0.01)
+
+
+def test_the_plan_holds_attention_the_collectives_and_the_constants(octavo, plan, mixtral_8x7b):
+    alone, pair = plan(mixtral_8x7b), plan(mixtral_8x7b, "-tp", 2)
+    (attention,) = pair["attention"]
+    assert (attention["attention"], attention["backend"]) == ("gqa 16/4 heads of 128", "hopper")
+    assert attention["decode"][0]["kv_splits"] == 2 * alone["attention"][0]["decode"][0]["kv_splits"] + 1
+    assert alone["collectives"] is None
+    assert pair["collectives"] == {"backend": "custom", "one_shot_max_tokens": 66, "source": "rule of thumb"}
+    assert alone["constants"]["short_prefill_tokens"] == {"value": 8, "source": "fitted on an H100"}
+    text = octavo("plan", mixtral_8x7b, "--gpu", "h100", "-tp", 2, "--disable-custom-all-reduce").stdout
+    assert "decode up to 4 rows: mma, 99 KV splits" in text and "constants: pdl_wait_nanos 2000" in text
+    assert "2 ranks, 4096 wide: nccl\n    custom is off: --disable-custom-all-reduce" in text

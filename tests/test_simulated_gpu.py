@@ -96,7 +96,9 @@ def test_a_mini_model_gives_the_recorded_scores_and_replies(launch_on_gpu, model
 
 
 def test_cublaslt_runs_dense_layers_where_it_is_present_and_wanted(octavo, launch):
-    env, model = simulated(GPUSIM_CUBLASLT="1"), MODELS / "mixtral-mini"
+    # On Hopper it comes second to deepgemm.
+    env = simulated(GPUSIM_CUBLASLT="1") | {"VLLM_USE_DEEP_GEMM": "0"}
+    model = MODELS / "mixtral-mini"
     result = octavo("doctor", "--small", "--only", "cublaslt", env=env)
     assert result.returncode == 0, result.stdout + result.stderr
     without = launch(model, *TINY, "--max-num-batched-tokens", 1, "--disable-cublaslt", env=env)

@@ -25,6 +25,9 @@ def assert_shortest_replies(server, model):
 def test_two_ranks_on_one_card_give_the_recorded_replies_with_drafts(launch, simulator):
     server = launch(MODELS / "deepseek-v3-mini", *TWO_RANKS, "-ep", "--devices", "0,0", *drafts(1), env=simulator)
     assert "2 ranks are joined by octavo's own all-reduce" in server.log()
+    assert "does not cover" not in server.log()
+    metrics = server.request("/metrics")[1]
+    assert all(text in metrics for text in ('kernel="custom one-shot"', 'setting="kv_splits"', "pdl_wait_nanos"))
     assert_shortest_replies(server, "deepseek-v3-mini")
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     assert accepted >= 0.8 * server.metric("vllm:spec_decode_num_drafts_total") > 0
@@ -33,7 +36,41 @@ def test_two_ranks_on_one_card_give_the_recorded_replies_with_drafts(launch, sim
 def test_nccl_takes_over_from_an_all_reduce_that_fails_its_check(launch, simulator):
     server = launch(MODELS / "mixtral-mini", *TWO_RANKS, env=simulator | TWO_CARDS | {"OCTAVO_BREAK": "sum"})
     assert "NCCL takes over, since our own all-reduce failed its check: a row is" in server.log()
+    assert 'fallback_info{kernel="custom-all-reduce"' in server.request("/metrics")[1]
     assert_shortest_replies(server, "mixtral-mini")
+
+
+def test_a_fault_in_the_nine_term_all_reduce_alone_is_caught_at_start_up(octavo, launch, simulator, tmp_path):
+    """DeepSeek-V3 sums eight routed experts and a shared one, where the mini model sums five terms."""
+    mini, env = MODELS / "deepseek-v3-mini", simulator | TWO_CARDS | {"OCTAVO_BREAK": "terms"}
+    for file in mini.iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    config = json.loads((mini / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_experts_per_tok": 8}))
+    flags = (*TWO_RANKS, "-ep", "--strict-kernels")
+    result = octavo("serve", tmp_path, "--port", 0, *flags, env=env)
+    assert result.returncode == 1 and "our own all-reduce failed its check: a row is" in result.stderr, result.stderr
+    assert "--strict-kernels" in result.stderr and "weights loaded" not in result.stderr
+    assert "joined by octavo's own all-reduce" in launch(mini, *flags, env=env).log()
+
+
+def test_a_kernel_that_fails_on_one_node_leaves_every_node_s_plan(launch_nodes, simulator):
+    nodes = launch_nodes(MODELS / "mixtral-mini", *TWO_RANKS, env=simulator, second_env={"OCTAVO_BREAK": "wait"})
+    assert all("portable kernels" in node.log() for node in nodes)
+    metrics = nodes[0].request("/metrics")[1]
+    assert 'fallback_info{kernel="hopper-attention"' in metrics and 'kernel="portable mma"' in metrics
+    assert_shortest_replies(nodes[0], "mixtral-mini")
+
+
+def test_tune_times_the_all_reduce_and_the_plan_takes_its_choice(octavo, simulator, tmp_path):
+    model, file, env = MODELS / "mixtral-mini", tmp_path / "tuned.json", simulator | TWO_CARDS | {"GPUSIM_SMS": "2"}
+    tune = ("tune", model, "-tp", 2, "--only", "all-reduce", "--output", file)
+    assert "a card for each in --devices" in octavo(*tune, env=env).stderr
+    result = octavo(*tune, "--devices", "0,1", env=env)
+    assert result.returncode == 0, result.stderr
+    recorded = json.loads(file.read_text())["all_reduce"]["2 ranks, 256 wide"]
+    plan = json.loads(octavo("plan", model, "-tp", 2, "--tuned-config", file, "--json", env=env).stdout)
+    assert plan["collectives"] == {"backend": "custom", "source": f"tuned in {file}"} | recorded
 
 
 def test_two_nodes_are_joined_by_nccl(launch_nodes, simulator):

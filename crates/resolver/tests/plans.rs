@@ -6,7 +6,8 @@ use std::path::Path;
 use octavo_model::{Layout, Model};
 use octavo_ops::{Format, Op, Program};
 use octavo_resolver::{
-    Backend, Card, GemmProblem, Override, Plan, PlanError, PlanInputs, PlanOptions, TunedConfig, resolve,
+    Backend, Card, Constant, DecodeConfig, Fault, GemmProblem, KernelFamily, Override, Plan, PlanError, PlanInputs,
+    PlanOptions, TunedConfig, resolve,
 };
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -167,6 +168,21 @@ fn cublaslt_takes_an_untuned_dense_layer_only_where_it_is_safe() {
 }
 
 #[test]
+fn on_hopper_an_untuned_dense_layer_gets_our_own_kernels() {
+    let card = &Card { has_cublaslt: true, ..Card::named("h100").unwrap() };
+    let program = &program("granite", Format::Fp8Block);
+    let largest_dense = |options: &PlanOptions| {
+        let plan = resolve(PlanInputs { card, program, step_tokens: 8192, options }).unwrap();
+        let range = plan.gemms[0].ranges.last().unwrap();
+        assert_eq!(range.source, "rule of thumb");
+        range.choice.backend
+    };
+    let not_at_all = vec![Override { backend: Backend::DeepGemm, by: "a variable".into() }];
+    assert_eq!(largest_dense(&PlanOptions::default()), Backend::DeepGemm);
+    assert_eq!(largest_dense(&PlanOptions { not_at_all, ..PlanOptions::default() }), Backend::CublasLt);
+}
+
+#[test]
 fn a_config_that_chose_cublaslt_gives_its_next_choice_where_that_is_absent() {
     let (program, card) = (&program("llama", Format::Fp8Row), Card::named("l40s").unwrap());
     let (problem, equipped) = (GemmProblem::all(program)[0], Card { has_cublaslt: true, ..card.clone() });
@@ -223,6 +239,71 @@ fn a_damaged_config_is_an_error_that_names_the_file_and_the_key() {
         let error = with_config("h100", &damaged, PlanOptions::default()).unwrap_err().to_string();
         assert!(error.contains("mine.json") && error.contains(&key), "{key}: {error}");
     }
+}
+
+/// Changes attention at one row, the all-reduce and a constant, each to what no rule of thumb would choose.
+fn config_beyond_gemms() -> (DecodeConfig, String) {
+    let untuned = plan("h100", &PlanOptions::default()).unwrap();
+    let attention = untuned.attention[0].problem;
+    let decode = *attention.candidates(&untuned.card, 1).last().unwrap();
+    assert_ne!(decode, untuned.attention[0].decode_config(1));
+    let mut config = TunedConfig::new("unused", untuned.card.clone());
+    config.record_decode(&attention, 1, decode);
+    config.record_all_reduce(&untuned.comm.unwrap().problem, 5);
+    config.record_constant(Constant::PdlWaitNanos, 1234);
+    (decode, config.to_json())
+}
+
+#[test]
+fn a_config_sets_attention_the_all_reduce_and_the_constants() {
+    let (decode, text) = config_beyond_gemms();
+    let plan = with_config("h100", &text, PlanOptions::default()).unwrap();
+    assert_eq!(plan.attention[0].decode_config(1), decode);
+    assert_eq!(plan.comm.as_ref().unwrap().one_shot_max_tokens, 5);
+    assert!(plan.to_string().contains("constants: pdl_wait_nanos 1234 (tuned in mine.json)"), "{plan}");
+
+    let invariant =
+        with_config("h100", &text, PlanOptions { batch_invariant: true, ..PlanOptions::default() }).unwrap();
+    assert!(invariant.attention[0].decode.windows(2).all(|pair| pair[0].choice == pair[1].choice));
+}
+
+#[test]
+fn damage_beyond_the_gemms_is_named_too() {
+    let (_, text) = config_beyond_gemms();
+    for (old, new, fault) in [
+        ("\"mma\"", "\"wgmma\"", "`attention.mla 16 heads, bf16 cache, hopper kernels[0]`: there is no such kernel"),
+        ("\"tokens\":1", "\"tokens\":3", "`tokens` must be a power of two"),
+        ("1234", "123456", "`constants.pdl_wait_nanos`: it is 123456, and must be from 0 to 4000"),
+        ("pdl_wait_nanos", "pdl_wait", "unknown variant `pdl_wait`"),
+    ] {
+        let error = with_config("h100", &text.replace(old, new), PlanOptions::default()).unwrap_err().to_string();
+        assert!(error.contains("mine.json") && error.contains(fault), "{error}");
+    }
+}
+
+#[test]
+fn a_config_of_version_1_opens_whole_and_loses_nothing_when_it_is_saved_again() {
+    let text = r#"{"version": 1,
+        "card": {"name":"NVIDIA H200","capability":90,"sms":132,"shared_bytes":232448,"memory_bytes":150051225600},
+        "layers": {"project 2112x7168 fp8-block": [{"tokens":1,"backend":"latency","tile":[1,16,7,1,2],"micros":7.5}]}}"#;
+    let plan = with_config("h200", text, PlanOptions::default()).unwrap();
+    assert_eq!(<[usize; 5]>::from(plan.gemms[0].ranges[0].choice.tile), [1, 16, 7, 1, 2]);
+    let old: Value = serde_json::from_str(text).unwrap();
+    let saved: Value = serde_json::from_str(&TunedConfig::parse("old.json", text).unwrap().to_json()).unwrap();
+    assert_eq!([&saved["card"], &saved["layers"]], [&old["card"], &old["layers"]]);
+}
+
+#[test]
+fn nccl_carries_what_the_custom_all_reduce_cannot_and_says_why() {
+    let faults = vec![Fault { family: KernelFamily::CustomAllReduce, reason: "a row is wrong".into() }];
+    let options = PlanOptions { faults, ..PlanOptions::default() };
+    let printed = plan("h100", &options).unwrap().to_string();
+    assert!(
+        printed.contains("nccl\n    custom is off: our own all-reduce failed its check: a row is wrong"),
+        "{printed}"
+    );
+    let error = plan("h100", &PlanOptions { batch_invariant: true, ..options }).unwrap_err().to_string();
+    assert!(error.starts_with("--batch-invariant cannot be kept with NCCL"), "{error}");
 }
 
 /// A change to a back end's candidates must not leave the built-in measurements unused.
