@@ -59,7 +59,8 @@ impl TensorMap {
         require!(strides_fit, INVALID_VALUE, "the strides {strides:?} must be multiples of 16 below 2^40");
         let box_fits = boxed.iter().all(|extent| (1..=256).contains(extent));
         require!(box_fits, INVALID_VALUE, "the box {boxed:?} must have extents from 1 to 256");
-        let (row, span) = (u64::from(boxed[0]) * element, 16 << swizzle);
+        let row = u64::from(boxed[0]) * element;
+        let span = 16 << swizzle;
         require!(row % 16 == 0, INVALID_VALUE, "the box's rows of {row} bytes must be a multiple of 16");
         require!(swizzle == 0 || row <= span, INVALID_VALUE, "rows of {row} bytes are wider than the swizzle, {span}");
         require!(swizzle == 0 || row == span, NOT_SUPPORTED, "rows narrower than their swizzle are not simulated");
@@ -85,12 +86,15 @@ impl TensorMap {
         require!(self.magic == MAGIC, LAUNCH_FAILED, "the operand is not a tensor map");
         require!(corner.len() == self.rank as usize, LAUNCH_FAILED, "the tensor map has {} dimensions", self.rank);
         let element = self.strides[0] as i64;
-        let (first_byte, tensor_row) = (i64::from(corner[0]) * element, self.extents[0] as i64 * element);
+        let first_byte = i64::from(corner[0]) * element;
+        let tensor_row = self.extents[0] as i64 * element;
         require!(first_byte % 16 == 0, MISALIGNED_ADDRESS, "misaligned: the box starts {first_byte} bytes into a row");
         let box_row = i64::from(self.box_extents[0]) * element;
         let mut spans = Vec::new();
         for row in 0..self.box_extents[1..].iter().product::<u32>() {
-            let (mut rest, mut start, mut is_inside) = (row, self.base, true);
+            let mut rest = row;
+            let mut start = self.base;
+            let mut is_inside = true;
             for (axis, &first) in corner.iter().enumerate().skip(1) {
                 let index = (i64::from(first) + i64::from(rest % self.box_extents[axis])) as u64;
                 rest /= self.box_extents[axis];

@@ -68,7 +68,8 @@ unsafe fn multiply([a, b, d]: [(u64, Layout); 3], scales: Option<[(u64, Layout);
         let runs = weight[row].chunks(128).zip(input[token].chunks(128));
         let sums = runs.map(|(left, right)| left.iter().zip(right).map(|(x, y)| x * y).sum::<f32>());
         let scale = |run: usize| scales.as_ref().map_or(1.0, |[of_a, of_b]| of_a[row / 128][run] * of_b[run][token]);
-        let (sum, at) = (sums.enumerate().map(|(run, sum)| sum * scale(run)).sum(), token * d.1.stride + row);
+        let sum = sums.enumerate().map(|(run, sum)| sum * scale(run)).sum();
+        let at = token * d.1.stride + row;
         // SAFETY: the caller's.
         unsafe {
             match d.1.kind {

@@ -31,13 +31,16 @@ pub(crate) struct Communicator {
 
 impl Communicator {
     fn gather(&self, own: &[u8]) -> Result<Vec<u8>> {
-        let (call, started) = (self.calls.fetch_add(1, Relaxed) + 1, Instant::now());
+        let call = self.calls.fetch_add(1, Relaxed) + 1;
+        let started = Instant::now();
         let file = |rank: usize| &self.files[rank][call as usize % 2];
-        let (stamp, mut all) = (call.to_le_bytes(), Vec::new());
+        let stamp = call.to_le_bytes();
+        let mut all = Vec::new();
         let written = file(self.rank).write_all_at(own, 8).and_then(|()| file(self.rank).write_all_at(&stamp, 0));
         require!(written.is_ok(), NOT_SUPPORTED, "NCCL's folder cannot be written");
         for rank in 0..self.files.len() {
-            let (mut seen, mut part) = ([0; 8], vec![0; own.len()]);
+            let mut seen = [0; 8];
+            let mut part = vec![0; own.len()];
             while file(rank).read_exact_at(&mut seen, 0).is_err() || seen != stamp {
                 require!(started.elapsed() < PATIENCE, LAUNCH_TIMEOUT, "rank {rank} never made NCCL's call {call}");
                 Stream::start_idle_streams();
@@ -71,7 +74,7 @@ impl Communicator {
     }
 }
 
-/// Of `count` values from each rank, rounded once.
+/// The sum of `count` values from each rank, rounded once.
 fn sum_bf16(all: &[u8], count: usize) -> Vec<u8> {
     let value = |bytes: &[u8; 2]| f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
     let sum = |index: usize| all.as_chunks().0.iter().skip(index).step_by(count).map(value).sum::<f32>().to_bits();

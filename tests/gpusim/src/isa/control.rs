@@ -13,7 +13,8 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
             flow(move |_| Ok(Flow::Jump(target)))
         }
         ("brx", [_, Operand::Targets(targets)]) if op.has("idx") => {
-            let (index, targets) = (op.value(0)?, targets.clone());
+            let index = op.value(0)?;
+            let targets = targets.clone();
             flow(move |cx| {
                 for lane in lanes(cx.mask) {
                     let Some(&target) = targets.get(cx[index][lane] as u32 as usize) else {

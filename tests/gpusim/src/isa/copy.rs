@@ -70,7 +70,8 @@ fn wait(op: &Op, is_bulk: bool) -> Option<Run> {
     op.ignore(&["read"]);
     let newest = op.value(0);
     once(move |cx| {
-        let (mask, keep) = (cx.mask, newest.map_or(0, |newest| cx.uniform(newest) as u32 + 1));
+        let mask = cx.mask;
+        let keep = newest.map_or(0, |newest| cx.uniform(newest) as u32 + 1);
         for piece in groups(cx, is_bulk).take(mask, keep) {
             // The access lasts until now, so other warps must be ordered after this point too.
             if is_bulk {
@@ -87,7 +88,8 @@ fn wait(op: &Op, is_bulk: bool) -> Option<Run> {
 fn arrive_when_copied(op: &Op) -> Option<Run> {
     op.ignore(&["arrive", "b64"]);
     op.space();
-    let (address, count) = (op.address(0)?, op.has("noinc").into());
+    let address = op.address(0)?;
+    let count = op.has("noinc").into();
     each_lane(move |cx, lane| {
         cx.with_mbarrier(address.get(cx), |mbarrier, warp| {
             mbarrier.settle()?;
@@ -108,9 +110,10 @@ impl Extent {
     fn spans(&self, cx: &mut Context, shared: u64) -> Result<Vec<Span>> {
         match self {
             Self::Bytes(address, size) => {
-                let (other, size) = (address.get(cx), cx[*size][cx.lane] as u32 as usize);
+                let other = address.get(cx);
+                let size = cx[*size][cx.lane] as u32 as usize;
                 require!(
-                    size % 16 == 0 && size > 0,
+                    size.is_multiple_of(16) && size > 0,
                     LAUNCH_FAILED,
                     "a bulk copy of {size} bytes, not a multiple of 16"
                 );

@@ -18,7 +18,8 @@ macro_rules! arithmetic {
             "abs" => $lift($op, |a: $T, _, _| a.abs()),
             "copysign" => $lift($op, |sign: $T, a: $T, _| a.copysign(sign)),
             "min" | "max" if $op.operands.len() == 3 => {
-                let (is_min, keeps_nan) = ($op.name == "min", $op.has("NaN"));
+                let is_min = $op.name == "min";
+                let keeps_nan = $op.has("NaN");
                 $lift($op, move |a: $T, b: $T, _| {
                     let picked = if b.is_nan() || !a.is_nan() && a.total_cmp(&b).is_lt() == is_min { a } else { b };
                     if keeps_nan && (a.is_nan() || b.is_nan()) { <$T>::NAN } else { picked }

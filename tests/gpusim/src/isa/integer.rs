@@ -64,7 +64,8 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
             })
         }),
         "shf" => {
-            let (is_left, wraps) = (op.one_of(&["l", "r"])? == "l", op.one_of(&["wrap", "clamp"])? == "wrap");
+            let is_left = op.one_of(&["l", "r"])? == "l";
+            let wraps = op.one_of(&["wrap", "clamp"])? == "wrap";
             op.ternary(move |low: u32, high: u32, by: u32| {
                 let by = if wraps { by % 32 } else { by.min(32) };
                 join(low, high) >> if is_left { 32 - by } else { by }

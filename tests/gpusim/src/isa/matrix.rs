@@ -25,7 +25,8 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
     }
     (op.has("m8n8") && op.has("b16")).then_some(())?;
     op.ignore(&["x1", "x2", "x4"]);
-    let (space, transposes) = (op.space().unwrap_or(Space::Generic), op.has("trans"));
+    let space = op.space().unwrap_or(Space::Generic);
+    let transposes = op.has("trans");
     match op.name {
         "ldmatrix" => {
             let (results, address) = (op.values(0)?, op.address(1)?);

@@ -24,7 +24,8 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
         }
         "atom" | "red" => atomic(op, space),
         _ => {
-            let (ty, count) = (op.ty()?, op.take(|word| word.strip_prefix('v')?.parse().ok()).unwrap_or(1));
+            let ty = op.ty()?;
+            let count = op.take(|word| word.strip_prefix('v')?.parse().ok()).unwrap_or(1);
             macro_rules! shapes {
                 ($($shape:pat => $size:literal x $count:literal),*) => {
                     match (bits_of(ty)? / 8, count) {
@@ -87,7 +88,8 @@ fn store<const SIZE: usize, const COUNT: usize>(op: &Op, space: Space, access: A
 
 /// `st.async`, whose bytes an mbarrier counts. It lands at once: a reader that does not wait is caught as a race.
 fn counted_store(op: &Op, store: Run) -> Option<Run> {
-    let (bytes, mbarrier) = (op.values(1)?.len() as u32 * bits_of(op.modifiers.last()?)? / 8, op.address(2)?);
+    let bytes = op.values(1)?.len() as u32 * bits_of(op.modifiers.last()?)? / 8;
+    let mbarrier = op.address(2)?;
     let count = each_lane(move |cx, _| {
         cx.with_mbarrier(mbarrier.get(cx), |mbarrier, warp| {
             mbarrier.issued_bytes += u64::from(bytes);
@@ -119,10 +121,12 @@ fn atomic(op: &Op, space: Space) -> Option<Run> {
             _ => return None::<fn(i128, i128, i128) -> i128>,
         })
     })?;
-    let (integer, size) = (Integer::named(if ty == "f32" { "b32" } else { ty })?, bits_of(ty)? as usize / 8);
+    let integer = Integer::named(if ty == "f32" { "b32" } else { ty })?;
+    let size = bits_of(ty)? as usize / 8;
     each_lane(move |cx: &mut Context, lane| {
         let _alone = ATOMICS.lock().unwrap();
-        let (address, mut bytes) = (address.get(cx), [0; 8]);
+        let address = address.get(cx);
+        let mut bytes = [0; 8];
         cx.load(space, address, Access::Atomic, &mut bytes[..size])?;
         let [old, b, c] = [from_bytes(&bytes), cx[b][lane], cx[c][lane]].map(|bits| integer.value(bits));
         match update(old, b, c) {

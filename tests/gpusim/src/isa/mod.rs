@@ -40,7 +40,8 @@ pub(crate) enum Members {
 }
 
 pub(crate) fn decode(program: &Program) -> Result<Vec<Decoded>> {
-    let (mut code, mut unknown) = (Vec::new(), BTreeMap::new());
+    let mut code = Vec::new();
+    let mut unknown = BTreeMap::new();
     for instruction in &program.instructions {
         let op = Op::new(instruction);
         match op.decode() {
@@ -66,7 +67,8 @@ impl<'a> Op<'a> {
     fn new(instruction: &'a Instruction) -> Self {
         let mut parts = instruction.opcode.split('.');
         let name = parts.next().unwrap_or_default();
-        let (operands, members) = (&instruction.operands, Members::Any.into());
+        let operands = &instruction.operands;
+        let members = Members::Any.into();
         Self { name, modifiers: parts.collect(), understood: 0.into(), operands, members }
     }
 

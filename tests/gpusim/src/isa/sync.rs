@@ -60,7 +60,8 @@ fn block_barrier(op: &Op) -> Option<Run> {
         None => (op.value(0)?, op.value(1)),
     };
     flow(move |cx| {
-        let (id, threads) = (cx.uniform(id) as u32, threads.map(|threads| cx.uniform(threads) as u32));
+        let id = cx.uniform(id) as u32;
+        let threads = threads.map(|threads| cx.uniform(threads) as u32);
         require!(id < 16, LAUNCH_FAILED, "there is no barrier {id}");
         require!(threads.unwrap_or(0) % 32 == 0, LAUNCH_FAILED, "a barrier's thread count must be a multiple of 32");
         let ayes = reduction.map_or(0, |(_, predicate, _)| cx.row(predicate).ballot() & cx.mask);
@@ -119,7 +120,8 @@ fn mbarrier(op: &Op) -> Option<Run> {
     op.space();
     match op.one_of(&["init", "arrive", "try_wait", "test_wait", "expect_tx"])? {
         "init" => {
-            let (address, count) = (op.address(0)?, op.value(1)?);
+            let address = op.address(0)?;
+            let count = op.value(1)?;
             each_lane(move |cx, lane| cx.init_mbarrier(address.get(cx), cx[count][lane] as u32))
         }
         "try_wait" => wait(op, true),
@@ -153,7 +155,8 @@ fn wait(op: &Op, blocks: bool) -> Option<Run> {
     op.ignore(&["parity"]);
     let (result, address, phase) = (op.value(0)?, op.address(1)?, op.value(2)?);
     flow(move |cx| {
-        let (mut outcomes, mut last) = ([0; 32], None);
+        let mut outcomes = [0; 32];
+        let mut last = None;
         for lane in lanes(cx.mask) {
             cx.lane = lane;
             let question = (address.get(cx), cx[phase][lane] & 1);

@@ -90,7 +90,8 @@ fn product<F: Format, const K: usize>(op: &Op, operand_code: u64) -> Option<Run>
         #[inline(always)]
         move |cx, lane| {
             let (m, n) = shape(cx[instruction][lane] as u32 as u64, operand_code)?;
-            let (d, keeps_sums) = (d.get(cx) as u32 as usize, cx[keeps_sums][lane] & 1 == 1);
+            let d = d.get(cx) as u32 as usize;
+            let keeps_sums = cx[keeps_sums][lane] & 1 == 1;
             require!(d >> 16 == 0, NOT_SUPPORTED, "a product that starts at lane {} is not simulated", d >> 16);
             let rows = |cx: &mut Context, word, count: usize| -> Result<Vec<[[f32; K]; 8]>> {
                 let descriptor = operand(word)?;
@@ -139,12 +140,15 @@ fn commit(op: &Op) -> Option<Run> {
 /// Of each 8 columns, thread `4g + t` gets columns `2t` and `2t + 1`: of lane `g`, and then of lane `g + 8`.
 fn load(op: &Op) -> Option<Run> {
     let repeats: usize = op.take(|word| word.strip_prefix('x')?.parse().ok())?;
-    let (registers, address) = (op.values(0).filter(|registers| registers.len() == 4 * repeats)?, op.address(1)?);
+    let registers = op.values(0).filter(|registers| registers.len() == 4 * repeats)?;
+    let address = op.address(1)?;
     once(move |cx| {
         whole_warp(cx)?;
         let address = address.get(cx) as u32 as usize;
-        let (lane, first, warp) = (address >> 16, address & 0xFFFF, cx.warp.first_thread as usize / 32);
-        let is_reachable = lane % 16 == 0 && lane / 32 == warp % 4;
+        let lane = address >> 16;
+        let first = address & 0xFFFF;
+        let warp = cx.warp.first_thread as usize / 32;
+        let is_reachable = lane.is_multiple_of(16) && lane / 32 == warp % 4;
         require!(is_reachable, ILLEGAL_ADDRESS, "warp {warp} cannot reach 16 lanes of tensor memory from lane {lane}");
         cx.touch_tensor_memory(lane / 16, first..first + 8 * repeats, false)?;
         for (index, &register) in registers.iter().enumerate() {

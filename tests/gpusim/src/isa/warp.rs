@@ -39,7 +39,8 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
             })
         }
         _ => {
-            let (source, integer) = (op.value(1)?, Integer::named(ty?)?);
+            let source = op.value(1)?;
+            let integer = Integer::named(ty?)?;
             let combine: fn(i128, i128) -> i128 = match op.one_of(&["add", "min", "max", "and", "or", "xor"])? {
                 "add" => |a, b| a + b,
                 "min" => i128::min,
@@ -106,7 +107,8 @@ fn agreed(op: &Op, f: impl Fn(&Context, u32) -> u64 + Send + Sync + 'static) -> 
     let (result, listed) = (op.value(0)?, op.value(2)?);
     op.has("sync").then(|| op.members.set(Members::Listed(listed)))?;
     once(move |cx| {
-        let (mut values, mut last) = ([0; 32], (0, 0));
+        let mut values = [0; 32];
+        let mut last = (0, 0);
         for lane in lanes(cx.mask) {
             let members = cx[listed][lane] as u32;
             require!(members >> lane & 1 == 1, LAUNCH_FAILED, "lane {lane} is not in its own mask, {members:#x}");

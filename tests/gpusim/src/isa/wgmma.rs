@@ -82,7 +82,8 @@ fn product<F: Format, const K: usize>(op: &Op) -> Option<Run> {
             let b = Descriptor::new(cx.uniform(b), is_set(transposes_b))?;
             let mut a_rows = [[0.0; K]; 16];
             if let [a] = a[..] {
-                let (a, first_row) = (Descriptor::new(cx.uniform(a), transposes_a)?, cx.warp.first_thread % 128 / 2);
+                let a = Descriptor::new(cx.uniform(a), transposes_a)?;
+                let first_row = cx.warp.first_thread % 128 / 2;
                 for (half, rows) in a_rows.as_chunks_mut().0.iter_mut().enumerate() {
                     *rows = a.hold_eight_rows::<F, K>(cx, u64::from(first_row) / 8 + half as u64)?;
                 }

@@ -22,7 +22,8 @@ pub(super) enum Effect<'a> {
 impl Context<'_> {
     #[inline(always)]
     pub(super) fn global(&mut self, address: u64, size: usize, access: Access, effect: Effect) -> Result<*mut u8> {
-        let (launch, is_write) = (self.launch, matches!(effect, Effect::Write(_)));
+        let launch = self.launch;
+        let is_write = matches!(effect, Effect::Write(_));
         let allocation = match self.recent_allocation {
             Some(recent) if recent.holds(address, size) => recent,
             _ => *self.recent_allocation.insert(launch.heap.find(address, size)?),
@@ -60,7 +61,8 @@ impl Context<'_> {
         access: Access,
         effect: Effect,
     ) -> std::result::Result<(), Race> {
-        let (offset, clock) = (address % PAGE, &self.warp.clock);
+        let offset = address % PAGE;
+        let clock = &self.warp.clock;
         let now = clock.stamp(self.pc, if access == Access::Atomic { access } else { Access::Plain });
         let mut pages = self.launch.shadow.borrow_mut();
         let page = pages.entry(address / PAGE).or_insert_with(|| Shadow::new(PAGE));

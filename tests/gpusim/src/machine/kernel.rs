@@ -71,7 +71,8 @@ impl KernelCall {
     pub(crate) fn run(&self, overlap: Option<u32>) -> Result<u32> {
         static LAUNCHES: AtomicU32 = AtomicU32::new(1);
         let &Self { kernel, grid, block, cluster, dynamic_shared, .. } = self;
-        let (number, started) = (LAUNCHES.fetch_add(1, Relaxed), Instant::now());
+        let number = LAUNCHES.fetch_add(1, Relaxed);
+        let started = Instant::now();
         let launch = Launch {
             kernel,
             grid,

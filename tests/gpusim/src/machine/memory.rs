@@ -103,7 +103,8 @@ impl Context<'_> {
 
     #[inline(always)]
     fn local(&mut self, address: u64, size: usize) -> Result<*mut u8> {
-        let (offset, length) = ((address - LOCAL_WINDOW) as usize, self.launch.kernel.program.local_bytes);
+        let offset = (address - LOCAL_WINDOW) as usize;
+        let length = self.launch.kernel.program.local_bytes;
         require!(offset + size <= length, ILLEGAL_ADDRESS, "out of bounds: offset {offset} of {length} local bytes");
         Ok(self.warp.local[self.lane * length + offset..].as_mut_ptr())
     }

@@ -96,7 +96,8 @@ impl Context<'_> {
         let Some(block) = self.blocks.get(rank) else {
             fail!(ILLEGAL_ADDRESS, "out of bounds: the shared address names no block of the cluster")
         };
-        let (index, warps) = (block.index, self.launch.threads().div_ceil(32) as usize);
+        let index = block.index;
+        let warps = self.launch.threads().div_ceil(32) as usize;
         require!(block.live_warps > 0, ILLEGAL_ADDRESS, "block {index:?} has exited, and its shared memory is gone");
         let has_started = (rank * warps..(rank + 1) * warps).any(|warp| self.warp.clock.has_heard_from(warp));
         require!(has_started, ILLEGAL_ADDRESS, "no cluster barrier has shown that block {index:?} has started");

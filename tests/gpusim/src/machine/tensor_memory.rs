@@ -19,7 +19,7 @@ pub(crate) struct TensorMemory {
     pub sums: Vec<Column>,
     /// What loads find: NaN from a product's start until somebody has waited for its commit.
     pub visible: Vec<Column>,
-    /// With one word for each run of lanes in each column.
+    /// The shadow has one word for each run of lanes in each column.
     shadow: Shadow,
 }
 

@@ -64,7 +64,7 @@ pub(crate) struct Path {
 }
 
 pub(crate) struct Warp {
-    /// Its block's rank in the cluster.
+    /// The rank in the cluster of the warp's block.
     pub rank: usize,
     pub first_thread: u32,
     pub live: u32,
@@ -180,7 +180,8 @@ impl<'a> Context<'a> {
     /// Writes the active lanes of a register.
     #[inline(always)]
     pub(crate) fn set(&mut self, slot: Slot, values: [u64; 32]) {
-        let (mask, row) = (self.mask, &mut self[slot]);
+        let mask = self.mask;
+        let row = &mut self[slot];
         if mask == u32::MAX {
             *row = values;
         } else {

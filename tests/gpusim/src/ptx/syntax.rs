@@ -178,7 +178,10 @@ impl<'a> Parser<'a> {
 
     /// One declaration, such as `.reg .b32 %r<9>, t` or `.global .align 4 .b8 table[2] = {1, 2}`.
     fn variables(&mut self) -> Result<Vec<Variable>> {
-        let (mut space, mut element, mut align, mut is_pointer) = (None, 1, None, false);
+        let mut space = None;
+        let mut element = 1;
+        let mut align = None;
+        let mut is_pointer = false;
         while self.peek().starts_with('.') {
             for word in self.take()?.split('.').skip(1) {
                 match word {

@@ -17,7 +17,7 @@ fn compile(source: &str) -> &'static Module {
     compile_for("sm_90a", source)
 }
 
-/// The source may include the product's headers.
+/// The source may include octavo's kernel headers.
 fn compile_for(target: &str, source: &str) -> &'static Module {
     let source = CString::new([include_str!("common.cuh"), "#line 1\n", source].concat()).unwrap();
     let kernels = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../kernels");
@@ -25,7 +25,8 @@ fn compile_for(target: &str, source: &str) -> &'static Module {
         [&format!("--gpu-architecture={target}"), "--device-as-default-execution-space", "--std=c++20", kernels];
     let options = options.map(|option| CString::new(option).unwrap());
     let options = options.each_ref().map(|option| option.as_ptr());
-    let (mut program, mut text) = (null_mut(), vec![0; 1 << 22]);
+    let mut program = null_mut();
+    let mut text = vec![0; 1 << 22];
     // SAFETY: the strings outlive the calls, and the buffer is far longer than these kernels' PTX or their log.
     unsafe {
         nvrtcCreateProgram(&mut program, source.as_ptr(), c"test.cu".as_ptr(), 0, null(), null());

@@ -61,7 +61,8 @@ fn product() -> (u64, u64, Vec<f32>) {
 
 #[test]
 fn mma_multiplies_what_ldmatrix_loads() {
-    let ((a, b, expected), out) = (product(), upload(&[0_f32; 512]));
+    let (a, b, expected) = product();
+    let out = upload(&[0_f32; 512]);
     run("product_by_mma", 1, 128, &[a, b, out]);
     assert_eq!(download::<f32>(out, 512), expected);
 }
@@ -69,7 +70,8 @@ fn mma_multiplies_what_ldmatrix_loads() {
 #[test]
 fn wgmma_multiplies_what_tma_loads_under_each_swizzle() {
     for (swizzle, row_bytes) in [(1, 32), (2, 64), (3, 128)] {
-        let ((a, b, expected), out) = (product(), upload(&[0_f32; 512]));
+        let (a, b, expected) = product();
+        let out = upload(&[0_f32; 512]);
         let a = tensor_map(a, [16, 64], [row_bytes / 2, 64], swizzle);
         let b = tensor_map(b, [8, 16], [row_bytes / 2, 16], swizzle);
         run("product_by_wgmma", 1, 128, &[a, b, upload(&[row_bytes]), out]);
@@ -79,7 +81,8 @@ fn wgmma_multiplies_what_tma_loads_under_each_swizzle() {
 
 #[test]
 fn a_box_is_swizzled_and_its_overhang_is_zero() {
-    let (matrix, out) = (upload(&Vec::from_iter(1..=6 * 64_u16)), upload(&[9_u16; 512]));
+    let matrix = upload(&Vec::from_iter(1..=6 * 64_u16));
+    let out = upload(&[9_u16; 512]);
     run("dump_box", 1, 512, &[tensor_map(matrix, [64, 6], [64, 8], 3), out]);
     let tile = download::<u16>(out, 512);
     for (row, column) in (0..512).map(|index| (index / 64, index % 64)) {
@@ -90,7 +93,10 @@ fn a_box_is_swizzled_and_its_overhang_is_zero() {
 
 #[test]
 fn work_runs_only_when_waited_for_and_streams_may_spin_on_each_other() {
-    let (first, second, ping, pong) = (Stream::new(), Stream::new(), upload(&[0]), upload(&[0]));
+    let first = Stream::new();
+    let second = Stream::new();
+    let ping = upload(&[0]);
+    let pong = upload(&[0]);
     // SAFETY: kernels check their own accesses.
     unsafe {
         first.submit(Work::Kernel(call(&KERNELS, "swap_flags", 1, 1, &[ping, pong])));

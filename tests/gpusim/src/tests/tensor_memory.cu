@@ -1,4 +1,4 @@
-// The product's own wrappers of tcgen05, rightly and wrongly used.
+// octavo's own wrappers of tcgen05, rightly and wrongly used.
 #include "common/tcgen05.cuh"
 #include "common/tma.cuh"
 
