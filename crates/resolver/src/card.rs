@@ -17,7 +17,7 @@ pub struct Card {
     /// The capability of the GPU that really runs the kernels, where one stands in for this card.
     #[serde(skip)]
     pub stand_in: Option<u32>,
-    /// Whether its machine has NVIDIA's library of products.
+    /// Whether its machine has cuBLASLt.
     #[serde(skip)]
     pub has_cublaslt: bool,
 }
@@ -34,17 +34,17 @@ const KNOWN: [(&str, &str, u32, usize, usize, usize); 7] = [
 ];
 
 impl Card {
-    /// And the copy engine's loads into them, which the consumer Blackwell cards only emulate.
+    /// Whether it has thread block clusters and TMA loads into them. Consumer Blackwell cards only emulate those loads.
     pub fn has_clusters(&self) -> bool {
         (90..120).contains(&self.capability)
     }
 
-    /// To and from E4M3, which its tensor cores then multiply too.
+    /// Whether it converts to and from FP8 (E4M3) in hardware. Such a card's tensor cores multiply FP8 too.
     pub fn converts_fp8(&self) -> bool {
         self.capability >= 89
     }
 
-    /// And tcgen05, which multiplies into it: the sm_100 family's, unless a GPU without it stands in.
+    /// Whether it has tensor memory and tcgen05: true of the sm_100 family, unless a GPU without them stands in.
     pub fn has_tensor_memory(&self) -> bool {
         [self.capability, self.hardware()].iter().all(|capability| matches!(capability, 100 | 103))
     }
@@ -54,7 +54,8 @@ impl Card {
         self.stand_in.unwrap_or(self.capability)
     }
 
-    /// `other`, as far as this GPU can play it: its instructions and shared memory, on at most this GPU's SMs.
+    /// The card to plan for when this GPU stands in for `other`: `other`'s instructions and shared memory, on at most
+    /// this GPU's SMs.
     pub fn standing_in_for(&self, other: &Self) -> Result<Self, String> {
         let has_instructions = match other.capability {
             ..90 => self.capability >= other.capability,

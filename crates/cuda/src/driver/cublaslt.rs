@@ -1,4 +1,4 @@
-//! NVIDIA's library of matrix products, loaded at run time.
+//! cuBLASLt, NVIDIA's library of GEMMs, loaded at run time.
 
 use std::ffi::c_void;
 
@@ -8,23 +8,22 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType as Type,
 };
 
-use super::{CublasLtGemm, Operand, Value};
-use super::{Stream, libraries};
+use super::{CublasLtDtype, CublasLtGemm, CublasLtMatrix, Stream, libraries};
 use crate::error::{Error, Result};
 
 /// `CUBLAS_OP_T`, which cudarc has only among cuBLAS's names.
 const TRANSPOSED: i32 = 1;
-/// Of every operand. Left alone, the library would count on 256.
+/// The alignment that every operand has. Left alone, the library would count on 256.
 const ALIGNMENT_BYTES: u32 = 16;
 
-/// It lasts as long as the process.
+/// A handle to the library, which lasts as long as the process.
 pub(super) struct CublasLt(sys::cublasLtHandle_t);
 
 // SAFETY: the library lets any thread use a handle.
 unsafe impl Send for CublasLt {}
 
 impl CublasLt {
-    /// On the GPU that is bound to this thread.
+    /// Creates a handle on the GPU that is bound to this thread.
     pub(super) fn new() -> Result<Self> {
         if libraries::cublaslt_version().is_none() {
             return Err(Error::Setup("the plan uses cuBLASLt, which was not found; pass --disable-cublaslt".into()));
@@ -42,7 +41,8 @@ impl CublasLt {
     fn multiply(&self, gemm: &CublasLtGemm, stream: &Stream) -> Result<(), CublasError> {
         let CublasLtGemm { shape: [rows, tokens, cols], weight, input, output, workspace, .. } = *gemm;
         let (a, b, d) = (layout(weight, cols, rows)?, layout(input, cols, tokens)?, layout(output, rows, tokens)?);
-        let (operation, preferences) = (operation(gemm)?, preferences()?);
+        let operation = operation(gemm)?;
+        let preferences = preferences()?;
         let [one, zero] = [&1f32, &0f32].map(|factor| std::ptr::from_ref(factor).cast());
         let [weight, input, output, workspace] =
             [weight.start, input.start, output.start, workspace].map(|ptr| ptr.0 as *mut c_void);
@@ -80,18 +80,22 @@ struct Owned<T>(*mut T, unsafe fn(*mut T) -> Result<(), CublasError>);
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: this is the handle's only owner, and a queued product no longer needs it.
+        // SAFETY: this is the handle's only owner, and a queued GEMM no longer needs it.
         let _ = unsafe { self.1(self.0) };
     }
 }
 
-fn layout(operand: Operand, rows: usize, cols: usize) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>, CublasError> {
-    let value = match operand.value {
-        Value::E4m3 => Type::CUDA_R_8F_E4M3,
-        Value::Bf16 => Type::CUDA_R_16BF,
-        Value::F32 => Type::CUDA_R_32F,
+fn layout(
+    operand: CublasLtMatrix,
+    rows: usize,
+    cols: usize,
+) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>, CublasError> {
+    let dtype = match operand.dtype {
+        CublasLtDtype::E4m3 => Type::CUDA_R_8F_E4M3,
+        CublasLtDtype::Bf16 => Type::CUDA_R_16BF,
+        CublasLtDtype::F32 => Type::CUDA_R_32F,
     };
-    let layout = library::create_matrix_layout(value, rows as u64, cols as u64, operand.stride as i64)?;
+    let layout = library::create_matrix_layout(dtype, rows as u64, cols as u64, operand.stride as i64)?;
     Ok(Owned(layout, library::destroy_matrix_layout))
 }
 
@@ -121,7 +125,7 @@ fn preferences() -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>, CublasE
         library::set_matmul_pref_attribute(preferences.0, preference, value.as_ptr().cast(), value.len())
     };
     set(Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &CublasLtGemm::WORKSPACE_BYTES.to_ne_bytes())?;
-    // A sum that is cut into parts is finished in f32, not in the result's bf16.
+    // Split-K's partial sums are added in f32, not in the result's bf16.
     let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
     set(Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &in_f32.to_ne_bytes())?;
     for operand in [

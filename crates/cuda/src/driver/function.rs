@@ -133,7 +133,7 @@ fn encode(map: &TensorMap) -> Result<sys::CUtensorMap> {
         64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
         _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     };
-    let promotion = match map.fetches_ahead {
+    let promotion = match map.l2_promotion {
         true => sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         false => sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
     };

@@ -7,14 +7,13 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use octavo_resolver::Card;
 
-use super::Ptr;
 use super::stand_in::card_to_plan_for;
-use super::{Status, Stream, libraries};
+use super::{Ptr, Status, Stream, libraries};
 use crate::error::{Error, Result};
 
 pub(crate) struct Gpu {
     pub(crate) ordinal: usize,
-    /// This rank's share of it.
+    /// The card as this rank may use it: where ranks share one, each has an equal part of its SMs and memory.
     pub(crate) card: Card,
     /// The ranks on the card, this one included.
     pub(crate) sharers: usize,
@@ -31,7 +30,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Gpu {
-    /// Zero on a machine with no card. A card that is there but unusable is an error.
+    /// The number of GPUs, which is zero on a machine with none. A card that is there but unusable is an error.
     pub(crate) fn count() -> Result<usize> {
         if !libraries::has_driver() {
             if !std::path::Path::new("/dev/nvidiactl").exists() {
@@ -51,19 +50,20 @@ impl Gpu {
         Ok(count as usize)
     }
 
-    /// Also makes the GPU current on this thread.
+    /// Opens a whole GPU, and makes it current on this thread.
     pub(crate) fn open(ordinal: usize) -> Result<Arc<Self>> {
         Self::open_share(ordinal, 1)
     }
 
-    /// One of `sharers` equal parts of a card's SMs and memory, with a stream of its own.
+    /// Opens one of `sharers` equal parts of a card's SMs and memory, with a stream of its own.
     pub(crate) fn open_share(ordinal: usize, sharers: usize) -> Result<Arc<Self>> {
         let count = Self::count()?;
         if ordinal >= count {
             let fix = "check nvidia-smi, CUDA_VISIBLE_DEVICES and --devices, or pass --device cpu";
             return Err(Error::Setup(format!("GPU {ordinal} was asked for, but {count} were found; {fix}")));
         }
-        let (mut device, mut context) = (0, std::ptr::null_mut());
+        let mut device = 0;
+        let mut context = std::ptr::null_mut();
         // SAFETY: the ordinal is in range, and each call writes only its first argument.
         unsafe {
             sys::cuDeviceGet(&mut device, ordinal as i32).while_doing("opening the GPU")?;
@@ -75,13 +75,14 @@ impl Gpu {
         Ok(Arc::new(Self { ordinal, card, sharers, context: Context(context), stream: Stream::new()? }))
     }
 
-    /// Lets this GPU's kernels use the peer's memory. This GPU is the one bound to the thread.
+    /// Lets this GPU's kernels use the peer's memory. This GPU must be the one bound to the thread.
     pub(crate) fn reach(&self, peer: &Self) -> Result<()> {
-        let (own, other, mut can) = (self.ordinal, peer.ordinal, 0);
+        let (own, other) = (self.ordinal, peer.ordinal);
         if own == other {
             return Ok(());
         }
         let action = format!("opening GPU {other}'s memory to GPU {own}");
+        let mut can = 0;
         // SAFETY: a device's handle is its ordinal, and the call writes only `can`.
         unsafe { sys::cuDeviceCanAccessPeer(&mut can, own as i32, other as i32) }.while_doing(&action)?;
         if can == 0 {
@@ -94,7 +95,7 @@ impl Gpu {
         }
     }
 
-    /// Every other thread calls this before its first use of the GPU.
+    /// Makes the GPU current on this thread. Every thread but the one that opened it calls this before using it.
     pub(crate) fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { sys::cuCtxSetCurrent(self.context.0) }.while_doing("binding the CUDA context")
@@ -105,7 +106,7 @@ impl Gpu {
         &self.stream
     }
 
-    /// This rank's share of them.
+    /// The card's free memory, divided among the ranks that share the card.
     pub(crate) fn free_bytes(&self) -> Result<usize> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call writes only its arguments.
@@ -122,7 +123,8 @@ impl Gpu {
     }
 
     pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
-        let (mut device, mut uuid) = (0, [0u8; 16]);
+        let mut device = 0;
+        let mut uuid = [0u8; 16];
         // SAFETY: the ordinal is in range, a UUID is 16 bytes, and each call writes only its first argument.
         unsafe {
             sys::cuDeviceGet(&mut device, self.ordinal as i32).while_doing("describing the GPU")?;
@@ -140,7 +142,8 @@ impl Gpu {
     }
 
     pub(crate) fn pinned(&self, bytes: usize) -> Result<Pinned> {
-        let (mut start, bytes) = (std::ptr::null_mut(), bytes.max(1));
+        let mut start = std::ptr::null_mut();
+        let bytes = bytes.max(1);
         // SAFETY: the first call writes only `start`; the second stays inside what it allocated.
         unsafe {
             sys::cuMemHostAlloc(&mut start, bytes, 0).while_doing(format_args!("pinning {bytes} bytes"))?;
@@ -157,7 +160,8 @@ fn describe(device: sys::CUdevice) -> Result<Card> {
         unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) }.while_doing("describing the GPU")?;
         Ok::<_, Error>(value as usize)
     };
-    let (mut name, mut memory_bytes) = ([0u8; 256], 0);
+    let mut name = [0u8; 256];
+    let mut memory_bytes = 0;
     // SAFETY: the name's buffer is longer than the length passed, so it stays terminated.
     unsafe {
         sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device).while_doing("describing the GPU")?;
@@ -202,7 +206,7 @@ pub(crate) struct Pinned {
 unsafe impl Send for Pinned {}
 
 impl Pinned {
-    /// Host and device share one address space.
+    /// The address for kernels, which is the host's own, since host and device share one address space.
     pub(crate) fn device_ptr(&self) -> Ptr {
         Ptr(self.start as u64)
     }

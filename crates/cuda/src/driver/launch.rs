@@ -40,8 +40,17 @@ impl Kernel {
     }
 
     pub(crate) fn launch(self, grid: [usize; 3], threads: usize) -> Launch {
-        let (arguments, first, then) = (Vec::new(), None, None);
-        Launch { kernel: self, grid, threads, shared_bytes: 0, cluster: 1, pdl: true, arguments, first, then }
+        Launch {
+            kernel: self,
+            grid,
+            threads,
+            shared_bytes: 0,
+            cluster: 1,
+            pdl: true,
+            arguments: Vec::new(),
+            gemm_before: None,
+            collective_after: None,
+        }
     }
 }
 
@@ -55,7 +64,7 @@ impl fmt::Display for Kernel {
 #[derive(Clone, Debug)]
 pub(crate) struct Launch {
     pub(crate) kernel: Kernel,
-    /// With no blocks, only `first` runs.
+    /// An empty grid skips the kernel, so that only `gemm_before` runs.
     pub(crate) grid: [usize; 3],
     pub(crate) threads: usize,
     pub(crate) shared_bytes: usize,
@@ -64,10 +73,10 @@ pub(crate) struct Launch {
     /// The kernel may start while earlier ones run, and calls `pdl_wait` (see `kernels/common/pdl.cuh`).
     pub(crate) pdl: bool,
     pub(crate) arguments: Vec<Argument>,
-    /// Runs before the kernel.
-    pub(crate) first: Option<Box<CublasLtGemm>>,
-    /// Runs once the kernel has ended. The next launch must not start early.
-    pub(crate) then: Option<Collective>,
+    /// A call to cuBLASLt that runs before the kernel.
+    pub(crate) gemm_before: Option<Box<CublasLtGemm>>,
+    /// A call to NCCL that runs once the kernel has ended. The next launch must not use PDL.
+    pub(crate) collective_after: Option<Collective>,
 }
 
 /// A call to cuBLASLt: `output = input · weightᵀ`.
@@ -75,10 +84,10 @@ pub(crate) struct Launch {
 pub(crate) struct CublasLtGemm {
     /// The weight's rows, the tokens, and the columns of both.
     pub(crate) shape: [usize; 3],
-    pub(crate) weight: Operand,
-    pub(crate) input: Operand,
-    pub(crate) output: Operand,
-    /// The weight's and the input's, laid out as for our own kernels.
+    pub(crate) weight: CublasLtMatrix,
+    pub(crate) input: CublasLtMatrix,
+    pub(crate) output: CublasLtMatrix,
+    /// The weight's and the input's FP8 block scales, laid out as for our own kernels.
     pub(crate) block_scales: Option<[Ptr; 2]>,
     pub(crate) workspace: Ptr,
 }
@@ -89,15 +98,15 @@ impl CublasLtGemm {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Operand {
+pub(crate) struct CublasLtMatrix {
     pub(crate) start: Ptr,
-    pub(crate) value: Value,
-    /// Between rows, in values.
+    pub(crate) dtype: CublasLtDtype,
+    /// The distance between rows, in values.
     pub(crate) stride: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Value {
+pub(crate) enum CublasLtDtype {
     E4m3,
     Bf16,
     F32,
@@ -106,9 +115,9 @@ pub(crate) enum Value {
 /// A call to NCCL, which every rank makes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Collective {
-    /// In place.
+    /// An all-reduce, in place.
     SumBf16 { values: Ptr, count: usize },
-    /// `all` gets each rank's `count` values in turn.
+    /// An all-gather: `all` gets each rank's `count` values in turn.
     GatherF32 { own: Ptr, count: usize, all: Ptr },
 }
 
@@ -124,7 +133,7 @@ pub(crate) enum Argument {
 }
 
 impl Launch {
-    /// Dynamic shared memory.
+    /// Sets each block's dynamic shared memory.
     pub(crate) fn shared(mut self, bytes: usize) -> Self {
         self.shared_bytes = bytes;
         self
@@ -135,21 +144,21 @@ impl Launch {
         self
     }
 
-    /// Starts only when all earlier work has ended.
+    /// Turns PDL off, so that the kernel starts only when all earlier work has ended.
     pub(crate) fn in_order(mut self) -> Self {
         self.pdl = false;
         self
     }
 
     pub(crate) fn after(self, gemm: CublasLtGemm) -> Self {
-        Self { first: Some(Box::new(gemm)), ..self }
+        Self { gemm_before: Some(Box::new(gemm)), ..self }
     }
 
     pub(crate) fn ptr(self, ptr: Ptr) -> Self {
         self.argument(Argument::Scalar { word: ptr.0, bytes: 8 })
     }
 
-    /// An `int`.
+    /// Adds an `int` argument.
     pub(crate) fn int(self, value: usize) -> Self {
         let value = i32::try_from(value).expect("a kernel's int argument fits 31 bits");
         self.argument(Argument::Scalar { word: value as u64, bytes: 4 })
@@ -159,12 +168,12 @@ impl Launch {
         self.argument(Argument::Scalar { word: value.to_bits().into(), bytes: 4 })
     }
 
-    /// A `#[repr(C)]` struct that the kernel declares too.
+    /// Adds a `#[repr(C)]` struct argument, which the kernel declares too.
     pub(crate) fn value<T: Pod>(self, value: T) -> Self {
         self.argument(Argument::Struct(bytemuck::bytes_of(&value).to_vec()))
     }
 
-    /// A `const __grid_constant__ TensorMap`.
+    /// Adds a `const __grid_constant__ TensorMap` argument.
     pub(crate) fn tensor_map(self, map: TensorMap) -> Self {
         self.argument(Argument::TensorMap(Box::new(map)))
     }
@@ -175,7 +184,7 @@ impl Launch {
     }
 }
 
-/// What the copy engine needs to move tiles of a tensor. Dimensions go innermost first; a tile's overhang reads as zero.
+/// What TMA needs to move tiles of a tensor. Dimensions go innermost first; a tile's overhang reads as zero.
 #[derive(Clone, Debug)]
 pub(crate) struct TensorMap {
     pub(crate) start: Ptr,
@@ -187,6 +196,6 @@ pub(crate) struct TensorMap {
     pub(crate) tile: Vec<usize>,
     /// 0, 32, 64 or 128.
     pub(crate) swizzle_bytes: usize,
-    /// L2 takes 256 bytes at a time, which pays if the same block wants the rest next.
-    pub(crate) fetches_ahead: bool,
+    /// Whether L2 fetches 256 bytes at a time, which pays if the same block wants the rest next.
+    pub(crate) l2_promotion: bool,
 }

@@ -32,7 +32,7 @@ impl Launcher {
 
     /// Loads the launch's kernel from its cubin, and fails unless the launch's arguments suit it.
     pub(crate) fn load(&mut self, launch: &Launch, cubin: &[u8]) -> Result<()> {
-        if launch.first.is_some() && self.cublaslt.is_none() {
+        if launch.gemm_before.is_some() && self.cublaslt.is_none() {
             self.cublaslt = Some(CublasLt::new()?);
         }
         let function = Function::load(&self.gpu, &launch.kernel, cubin)?;
@@ -47,7 +47,7 @@ impl Launcher {
         // Nothing is known of how cuBLASLt's work ends, so no kernel overlaps it.
         let mut follows_cublaslt = false;
         for launch in launches {
-            if let Some(gemm) = &launch.first {
+            if let Some(gemm) = &launch.gemm_before {
                 self.cublaslt.as_ref().ok_or_else(|| launch.failure(NOT_LOADED))?.queue(gemm, stream)?;
                 follows_cublaslt = true;
                 if launch.grid.contains(&0) {
@@ -57,7 +57,7 @@ impl Launcher {
             let function = self.functions.get(&launch.kernel).ok_or_else(|| launch.failure(NOT_LOADED))?;
             function.launch(&self.gpu, launch, launch.pdl && !follows_cublaslt)?;
             follows_cublaslt = false;
-            if let Some(collective) = launch.then {
+            if let Some(collective) = launch.collective_after {
                 self.nccl.ok_or_else(|| launch.failure("NCCL has not been joined"))?.queue(collective, stream)?;
             }
         }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 /// Folders to search ahead of the loader's path, separated as in `PATH`.
 const FOLDERS_VARIABLE: &str = "OCTAVO_CUDA_LIBS";
 const TOOLKIT_FOLDER: &str = "/usr/local/cuda/lib64";
-/// The first with f32 block scales.
+/// The first version with f32 block scales.
 const OLDEST_CUBLASLT: usize = 120_900;
 
 pub(super) fn has_driver() -> bool {
@@ -34,7 +34,7 @@ pub(super) fn require_nvrtc() -> Result<()> {
     })
 }
 
-/// Such as 130100 for 13.1.0; none if this machine has no cuBLASLt that is new enough.
+/// cuBLASLt's version, such as 130100 for 13.1.0; none if this machine has no cuBLASLt that is new enough.
 pub fn cublaslt_version() -> Option<usize> {
     static VERSION: OnceLock<Option<usize>> = OnceLock::new();
     let open_in = |folder: &Path| open_first(folder, "libcublasLt.so.");
@@ -70,7 +70,7 @@ fn wheel_folders() -> impl Iterator<Item = PathBuf> {
     pythons.flat_map(move |python| wheels.map(|wheel| python.path().join(format!("site-packages/nvidia/{wheel}/lib"))))
 }
 
-/// cudarc opens libraries by name alone, and the loader answers with one that is already open.
+/// Opens NVRTC ahead of cudarc, which asks by name alone and so gets the library that is already open.
 fn open_nvrtc_in(folder: &Path) -> bool {
     open_first(folder, "libnvrtc-builtins.so.");
     open_first(folder, "libnvrtc.so.")

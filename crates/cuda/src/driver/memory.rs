@@ -24,7 +24,8 @@ impl Ptr {
     }
 }
 
-/// With no GPU it hands out addresses that lead nowhere, which is enough to size a model and list its kernels.
+/// Device allocations that are freed together. With no GPU it hands out addresses that lead nowhere, which is enough
+/// to size a model and list its kernels.
 pub(crate) struct Memory {
     gpu: Option<Arc<Gpu>>,
     allocations: Vec<Allocation>,
@@ -48,7 +49,7 @@ impl Memory {
         self.bytes
     }
 
-    /// Uninitialised, and aligned to 256 bytes.
+    /// The memory is uninitialised, and aligned to 256 bytes.
     pub(crate) fn allocate(&mut self, bytes: usize) -> Result<Ptr> {
         let bytes = bytes.max(1);
         self.bytes += bytes.next_multiple_of(256);

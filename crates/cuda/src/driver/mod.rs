@@ -14,7 +14,7 @@ mod stream;
 
 use cudarc::driver::sys::CUresult;
 pub(crate) use gpu::{Allocation, Gpu, Pinned};
-pub(crate) use launch::{Argument, Collective, CublasLtGemm, Kernel, Launch, Operand, TensorMap, Value};
+pub(crate) use launch::{Argument, Collective, CublasLtDtype, CublasLtGemm, CublasLtMatrix, Kernel, Launch, TensorMap};
 pub(crate) use launcher::{Graph, Launcher};
 pub use libraries::cublaslt_version;
 pub(crate) use memory::{Memory, Ptr};

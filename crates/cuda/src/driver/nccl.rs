@@ -1,4 +1,4 @@
-//! NVIDIA's library of collectives, loaded at run time.
+//! NCCL, NVIDIA's library of collectives, loaded at run time.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
@@ -7,8 +7,7 @@ use cudarc::driver::sys::CUstream;
 use libloading::Library;
 use octavo_ops::Rank;
 
-use super::Collective;
-use super::{Stream, libraries};
+use super::{Collective, Stream, libraries};
 use crate::error::{Error, Result};
 
 const FLOAT32: i32 = 7;
@@ -29,7 +28,7 @@ struct Functions {
     join: unsafe extern "C" fn(*mut Handle, i32, NcclUniqueId, i32) -> i32,
     all_reduce: unsafe extern "C" fn(u64, u64, usize, i32, i32, Handle, CUstream) -> i32,
     all_gather: unsafe extern "C" fn(u64, u64, usize, i32, Handle, CUstream) -> i32,
-    meaning: unsafe extern "C" fn(i32) -> *const c_char,
+    error_string: unsafe extern "C" fn(i32) -> *const c_char,
     last_error: unsafe extern "C" fn(Handle) -> *const c_char,
     _library: Library,
 }
@@ -50,34 +49,35 @@ impl Functions {
                 join: *library.get("ncclCommInitRank")?,
                 all_reduce: *library.get("ncclAllReduce")?,
                 all_gather: *library.get("ncclAllGather")?,
-                meaning: *library.get("ncclGetErrorString")?,
+                error_string: *library.get("ncclGetErrorString")?,
                 last_error: *library.get("ncclGetLastError")?,
                 _library: library,
             })
         }
     }
 
-    fn judge(&self, status: i32, action: &str) -> Result<()> {
+    fn check(&self, status: i32, action: &str) -> Result<()> {
         if status == 0 {
             return Ok(());
         }
         // SAFETY: both give terminated strings that last, and the second ignores its handle.
         let texts =
-            unsafe { [(self.meaning)(status), (self.last_error)(Handle::default())].map(|s| CStr::from_ptr(s)) };
-        let [meaning, detail] = texts.map(CStr::to_string_lossy);
-        Err(Error::Driver { action: action.into(), cause: format!("{meaning}: {}", detail.trim()) })
+            unsafe { [(self.error_string)(status), (self.last_error)(Handle::default())].map(|s| CStr::from_ptr(s)) };
+        let [error_string, detail] = texts.map(CStr::to_string_lossy);
+        Err(Error::Driver { action: action.into(), cause: format!("{error_string}: {}", detail.trim()) })
     }
 }
 
 impl NcclUniqueId {
     pub(crate) fn new() -> Result<Self> {
-        let (nccl, mut unique_id) = (Functions::get()?, Self([0; 128]));
-        // SAFETY: the call writes only the ticket.
-        nccl.judge(unsafe { (nccl.get_unique_id)(&mut unique_id) }, "starting NCCL").map(|()| unique_id)
+        let nccl = Functions::get()?;
+        let mut unique_id = Self([0; 128]);
+        // SAFETY: the call writes only the id.
+        nccl.check(unsafe { (nccl.get_unique_id)(&mut unique_id) }, "starting NCCL").map(|()| unique_id)
     }
 }
 
-/// A rank's membership of a group. It lasts as long as the process, since leaving waits for the other ranks.
+/// A rank's NCCL communicator. It lasts as long as the process, since leaving waits for the other ranks.
 #[derive(Clone, Copy)]
 pub(crate) struct NcclComm {
     handle: Handle,
@@ -88,12 +88,13 @@ pub(crate) struct NcclComm {
 unsafe impl Send for NcclComm {}
 
 impl NcclComm {
-    /// On the GPU that is bound to this thread. Waits for all the other ranks.
+    /// Joins the group with the GPU that is bound to this thread, and waits for all the other ranks.
     pub(crate) fn join(unique_id: NcclUniqueId, rank: Rank) -> Result<Self> {
-        let (nccl, mut handle) = (Functions::get()?, Handle::default());
+        let nccl = Functions::get()?;
+        let mut handle = Handle::default();
         // SAFETY: the call writes only the handle.
         let status = unsafe { (nccl.join)(&mut handle, rank.count as i32, unique_id, rank.index as i32) };
-        nccl.judge(status, "joining the other ranks through NCCL").map(|()| Self { handle, nccl })
+        nccl.check(status, "joining the other ranks through NCCL").map(|()| Self { handle, nccl })
     }
 
     pub(super) fn queue(&self, collective: Collective, stream: &Stream) -> Result<()> {
@@ -109,7 +110,7 @@ impl NcclComm {
                 }
             }
         };
-        nccl.judge(status, "queueing a call to NCCL")
+        nccl.check(status, "queueing a call to NCCL")
     }
 
     pub(crate) fn describe(&self) -> String {

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::Ptr;
-use super::{Pinned, Status};
+use super::{Pinned, Ptr, Status};
 use crate::error::{Error, Result};
 
 /// How long [`Stream::finish`] waits. Kernels bound their own waits, so only a dead card takes this long.
@@ -20,7 +19,7 @@ unsafe impl Send for Stream {}
 unsafe impl Sync for Stream {}
 
 impl Stream {
-    /// On the GPU that is bound to this thread.
+    /// Creates a stream on the GPU that is bound to this thread.
     pub(crate) fn new() -> Result<Self> {
         let mut stream = std::ptr::null_mut();
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -53,7 +52,7 @@ impl Stream {
             .while_doing("copying to the GPU")
     }
 
-    /// Waits for the stream's earlier work.
+    /// Copies to the host, once the stream's earlier work has ended.
     pub(crate) fn read<T: Pod>(&self, from: Ptr, count: usize) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); count];
         if count > 0 {
@@ -105,9 +104,10 @@ impl Event {
         Ok(Self(event))
     }
 
-    /// Polls, since the driver's own wait has no deadline.
+    /// Waits for the event by polling, since the driver's own wait has no deadline.
     pub(crate) fn wait(&self, deadline: Duration) -> Result<()> {
-        let (action, started) = ("running kernels", Instant::now());
+        let action = "running kernels";
+        let started = Instant::now();
         loop {
             // SAFETY: the handle is live.
             match unsafe { sys::cuEventQuery(self.0) } {
@@ -121,7 +121,7 @@ impl Event {
         }
     }
 
-    /// Both events are [`Self::timed`] and have been reached.
+    /// The time between two events, which must both be [`Self::timed`] and have been reached.
     pub(crate) fn since(&self, earlier: &Self) -> Result<Duration> {
         let mut milliseconds = 0f32;
         // SAFETY: both handles are live, and the call writes only `milliseconds`.

@@ -4,8 +4,8 @@ use crate::driver::Kernel;
 
 const VARIABLE: &str = "OCTAVO_BREAK";
 
-/// Each has a name, a part of the broken kernels' paths, and some text of theirs with what replaces it.
-const BREAKAGES: [[&str; 4]; 5] = [
+/// A fault is a name, a part of the path of the kernels to break, the text to find in them, and its replacement.
+const FAULTS: [[&str; 4]; 5] = [
     // Every row of a weight takes the first row's block scales.
     ["scale", "deepgemm", "min(row, n - 1) / SCALE_BLOCK", "0"],
     // The routing bias keeps only the bits that bf16 has.
@@ -23,9 +23,9 @@ const BREAKAGES: [[&str; 4]; 5] = [
     ["terms", "all_reduce_add_norm", "sum<TERMS>(", "sum<TERMS == 9 ? 8 : TERMS>("],
 ];
 
-/// One of a kernel's files, with the breakage that `OCTAVO_BREAK` names.
+/// The text of one of a kernel's files, with the fault that `OCTAVO_BREAK` names.
 pub(super) fn apply(kernel: &Kernel, text: &'static str) -> &'static str {
     let asked = std::env::var(VARIABLE).unwrap_or_default();
     let applies = |[name, path, old, _]: &[&str; 4]| *name == asked && kernel.file.contains(path) && text.contains(old);
-    BREAKAGES.into_iter().find(applies).map_or(text, |[.., old, new]| text.replace(old, new).leak())
+    FAULTS.into_iter().find(applies).map_or(text, |[.., old, new]| text.replace(old, new).leak())
 }

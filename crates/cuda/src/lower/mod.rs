@@ -22,7 +22,7 @@ use crate::ops::tensor::{Input, Logits, Rows};
 
 pub(crate) struct LoweredModel {
     /// To be run, to their end, once the weights have loaded.
-    pub(crate) finishing: Vec<Launch>,
+    pub(crate) after_load: Vec<Launch>,
     /// With none, partial sums and logits are taken as whole.
     pub(crate) group: Option<TpGroup>,
     program: Program,
@@ -53,7 +53,7 @@ impl LoweredModel {
             }
         }
         Ok(Self {
-            finishing: queue.launches,
+            after_load: queue.launches,
             group: None,
             program: program.clone(),
             plan: plan.clone(),

@@ -118,11 +118,11 @@ impl<'a, 'card> Pass<'a, 'card> {
             (self.choice(GemmProblem::project(&self.model.program, op)), self.model.weights.matrix(op.weight));
         let (input, output) = (self.input(input), self.model.rows(op.output));
         let wait_nanos = std::mem::replace(&mut self.pdl_waits, 1) * self.queue.constants[Constant::PdlWaitNanos];
-        let early_micros = if input.tokens <= SMALL_STEP_TOKENS { wait_nanos as f32 / 1e3 } else { 0.0 };
+        let pdl_wait_micros = if input.tokens <= SMALL_STEP_TOKENS { wait_nanos as f32 / 1e3 } else { 0.0 };
         if choice.backend != Backend::Latency {
             return gemm::project(self.queue, choice, input, weight, output);
         }
-        latency::project(self.queue, choice.tile, input, weight, output, latency::Fusions { norm, early_micros });
+        latency::project(self.queue, choice.tile, input, weight, output, latency::Fusions { norm, pdl_wait_micros });
     }
 
     /// A projection can take the norm of its own input, if nothing else wants that norm and it is no partial sum.
@@ -184,7 +184,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             Op::Experts(op) if op.input == columns => (GemmProblem::experts(program, op), op.gate_up),
             _ => return false,
         };
-        gemm::wants_fp8(self.queue.card, self.choice(problem).backend, self.model.weights.matrix(weight).matrix.format)
+        self.choice(problem).backend.rounds_to_fp8(self.queue.card, self.model.weights.matrix(weight).matrix.format)
     }
 
     /// Whether anything reads the columns' buffer before they are written again.

@@ -2,8 +2,7 @@
 
 use octavo_ops::{Routing, Scoring};
 
-use crate::driver::Ptr;
-use crate::driver::{Kernel, Launch};
+use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
 

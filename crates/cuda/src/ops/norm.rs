@@ -2,8 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::driver::Ptr;
-use crate::driver::{Kernel, Launch};
+use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, StridedRows, Weight};
 

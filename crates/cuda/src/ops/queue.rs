@@ -3,9 +3,7 @@
 use bytemuck::Pod;
 use octavo_resolver::{Card, Constants};
 
-use crate::driver::Memory;
-use crate::driver::Ptr;
-use crate::driver::{Collective, Launch};
+use crate::driver::{Collective, Launch, Memory, Ptr};
 use crate::error::Result;
 use crate::ops::tensor::{Fp8Rows, Rows};
 
@@ -31,6 +29,7 @@ impl WorkspaceSize {
     }
 }
 
+/// The device memory that every step reuses, for tables from the host and for scratch.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Workspace {
     pub(crate) size: WorkspaceSize,
@@ -48,7 +47,7 @@ pub(crate) struct Queue<'a> {
     pub(crate) card: &'a Card,
     pub(crate) constants: Constants,
     pub(crate) launches: Vec<Launch>,
-    /// To be copied to [`Self::tables_start`] before the launches run.
+    /// The bytes to copy to [`Self::tables_start`] before the launches run.
     pub(crate) tables: Vec<u8>,
     /// How many of the launches use the ranks' inboxes.
     pub(crate) collectives: usize,
@@ -79,7 +78,8 @@ impl<'a> Queue<'a> {
 
     /// Queues a call to NCCL on the last launch's result.
     pub(crate) fn follow_with(&mut self, collective: Collective) {
-        self.launches.last_mut().expect("a collective follows the launch that feeds it").then = Some(collective);
+        self.launches.last_mut().expect("a collective follows the launch that feeds it").collective_after =
+            Some(collective);
     }
 
     pub(crate) fn needs(&self) -> WorkspaceSize {
@@ -110,7 +110,7 @@ impl<'a> Queue<'a> {
         result
     }
 
-    /// The two ends of a scope, for a caller that cannot lend the queue to a closure.
+    /// Opens a scope that [`Self::release_scratch`] closes, for a caller that cannot lend the queue to a closure.
     pub(crate) fn scratch_mark(&self) -> usize {
         self.scratch_used
     }
@@ -134,7 +134,7 @@ impl<'a> Queue<'a> {
         }
     }
 
-    /// Never shared with an earlier table, so that its address does not depend on the values.
+    /// Like [`Self::table`], but never shared with an equal table, so that its address does not depend on the values.
     pub(crate) fn new_table<T: Pod>(&mut self, values: &[T]) -> Ptr {
         let start = self.tables.len();
         self.tables.extend_from_slice(bytemuck::cast_slice(values));

@@ -3,8 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use octavo_protocol::{Admission, Logprobs, MAX_TOP_LOGPROBS, TokenId};
 
-use crate::driver::Kernel;
-use crate::driver::Ptr;
+use crate::driver::{Kernel, Ptr};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
 

@@ -4,10 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use octavo_ops::Rope;
 use octavo_protocol::{Admission, Capacity};
 
-use crate::driver::Kernel;
-use crate::driver::Memory;
-use crate::driver::Ptr;
-use crate::driver::Stream;
+use crate::driver::{Kernel, Memory, Ptr, Stream};
 use crate::error::Result;
 use crate::ops::batch::{Batch, Chunk, PAGE_TOKENS};
 use crate::ops::queue::Queue;
@@ -132,27 +129,28 @@ impl Slots {
         queue: &mut Queue,
         sequences: Ptr,
         count: usize,
-        drawn: Samples,
+        samples: Samples,
         sampled: Ptr,
     ) -> Ptr {
         let SlotTables { slots, adjustments, adjustment_stride, .. } = self.sequences;
         let last_rows = queue.scratch::<i32>(count);
         let launch = Kernel::new("step/accept_tokens.cu").launch([count.div_ceil(THREADS), 1, 1], THREADS);
-        let launch = launch.ptr(sequences).int(count).ptr(drawn.draws).ptr(drawn.winners).ptr(slots).ptr(adjustments);
+        let launch =
+            launch.ptr(sequences).int(count).ptr(samples.params).ptr(samples.winners).ptr(slots).ptr(adjustments);
         queue.push(launch.value(adjustment_stride).ptr(sampled).ptr(self.arrays.next_ids).ptr(last_rows));
         last_rows
     }
 
-    pub(crate) fn keep_drafts(&self, queue: &mut Queue, drawn: Samples, count: usize) {
+    pub(crate) fn keep_drafts(&self, queue: &mut Queue, samples: Samples, count: usize) {
         let launch = Kernel::new("step/keep_drafts.cu").launch([count.div_ceil(THREADS), 1, 1], THREADS);
-        queue.push(launch.ptr(drawn.draws).int(count).ptr(drawn.winners).ptr(self.sequences.slots));
+        queue.push(launch.ptr(samples.params).int(count).ptr(samples.winners).ptr(self.sequences.slots));
     }
 }
 
 /// A list of `SampleParams`, and the key of the token that each has sampled.
 #[derive(Clone, Copy)]
 pub(crate) struct Samples {
-    pub(crate) draws: Ptr,
+    pub(crate) params: Ptr,
     pub(crate) winners: Ptr,
 }
 

@@ -42,7 +42,7 @@ impl RankPlan {
         let steps = extreme_steps(&dry.capacity, plan.constants[Constant::ShortPrefillTokens]);
         let (peak, mut launches) = steps.into_par_iter().with_max_len(1).map(needs_of).reduce(Default::default, merge);
         let model = &dry.runner.model;
-        launches.extend(model.finishing.iter().cloned().map(by_kernel));
+        launches.extend(model.after_load.iter().cloned().map(by_kernel));
 
         // Needs do not grow quite evenly between the sizes that were tried.
         let with_margin = |bytes: usize| bytes + bytes / 8 + (1 << 20);

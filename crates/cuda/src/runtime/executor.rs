@@ -92,7 +92,7 @@ impl GpuExecutor {
         let slots = &self.runner.slots;
         for admission in &step.admitted {
             self.slot_states[admission.slot] = SlotState::of(admission, self.capacity.vocabulary);
-            if self.slot_states[admission.slot].draw.needs_adjustments() {
+            if self.slot_states[admission.slot].params.needs_adjustments() {
                 slots.write_adjustments(stream, admission)?;
             }
         }

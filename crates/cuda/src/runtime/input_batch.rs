@@ -10,26 +10,27 @@ use crate::ops::batch::Chunk;
 use crate::ops::queue::Queue;
 use crate::ops::sampling::{LogprobsQuery, LogprobsReport, SampleParams};
 
-/// A draw's outcome, in place of a token. The other one, -2, follows a rejected draft.
+/// What the device writes in place of a sampled token if the logits are not finite. It writes -2 for the samples that
+/// follow a rejected draft.
 const NOT_FINITE: i32 = -1;
 
 /// What the host keeps for a slot.
 #[derive(Clone, Copy)]
 pub(crate) struct SlotState {
-    pub(crate) draw: SampleParams,
+    pub(crate) params: SampleParams,
     query: LogprobsQuery,
-    /// The length of its page table.
+    /// The pages in the slot's block table.
     pub(crate) pages: usize,
 }
 
 impl SlotState {
     pub(crate) fn empty() -> Self {
-        Self { draw: SampleParams::padding(), query: LogprobsQuery::drawn(None, 0), pages: 0 }
+        Self { params: SampleParams::padding(), query: LogprobsQuery::drawn(None, 0), pages: 0 }
     }
 
     pub(crate) fn of(admission: &Admission, vocabulary: usize) -> Self {
         let query = LogprobsQuery::drawn(admission.sampling.logprobs, vocabulary);
-        Self { draw: SampleParams::of(admission, vocabulary), query, pages: 0 }
+        Self { params: SampleParams::of(admission, vocabulary), query, pages: 0 }
     }
 }
 
@@ -45,25 +46,25 @@ struct BatchRow {
 }
 
 impl BatchRow {
-    /// One of the tokens that a slot holds, or padding if there is no slot.
+    /// A decode row, whose token and position the device takes from the slot. A negative slot makes it padding.
     fn held(slot: i32, depth: i32) -> Self {
         Self { slot, depth: if slot < 0 { -1 } else { depth }, position: -1, token: 0, next: 0 }
     }
 }
 
-/// A sequence's consecutive draws, and the rows of the batch that they come from.
+/// A sequence's consecutive samples, and the rows of the batch that they come from.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct SampledSequence {
     first_row: i32,
-    first_draw: i32,
-    draws: i32,
+    first_sample: i32,
+    sample_count: i32,
 }
 
-/// One of the step's rows, as parts of `draws` and `scored`.
+/// Where the results for one of the step's rows lie among the batch's samples and scored tokens.
 #[derive(Clone, Default)]
-struct Share {
-    draws: Range<usize>,
+struct OutputRanges {
+    samples: Range<usize>,
     scored: Range<usize>,
 }
 
@@ -91,26 +92,28 @@ pub(crate) struct InputBatch {
     /// The rows before the first chunk.
     pub(crate) decodes: usize,
     pub(crate) chunks: Vec<Chunk>,
-    /// With no prefill, every row draws and the launches depend on the number of turns alone.
+    /// With no prefill, every row is sampled and the launches depend on the number of sequences alone.
     pub(crate) has_prefill: bool,
+    /// The sequences that sample in this step, padding included.
     pub(crate) sequences: Vec<SampledSequence>,
-    pub(crate) drawing: LogitRows,
+    pub(crate) sampled: LogitRows,
+    /// The prompt rows whose next token is known, and only needs its log-probability.
     pub(crate) scored: LogitRows,
     entries: Vec<BatchRow>,
-    draws: Vec<SampleParams>,
-    shares: Vec<Share>,
+    sample_params: Vec<SampleParams>,
+    output_ranges: Vec<OutputRanges>,
 }
 
-/// Where the lists lie on the device.
+/// Where an [`InputBatch`]'s lists lie on the device.
 pub(crate) struct Tables {
     pub(crate) entries: Ptr,
     pub(crate) sequences: Ptr,
-    pub(crate) draws: Ptr,
-    pub(crate) drawing: LogitRowTables,
+    pub(crate) sample_params: Ptr,
+    pub(crate) sampled: LogitRowTables,
     pub(crate) scored: LogitRowTables,
-    /// For each draft, a `SampleParams` for each turn.
-    pub(crate) draft_draws: Vec<Ptr>,
-    /// For each draft but the first, an `BatchRow` for each turn.
+    /// For each draft, a `SampleParams` for each sampled sequence.
+    pub(crate) draft_params: Vec<Ptr>,
+    /// For each draft but the first, a `BatchRow` for each sampled sequence.
     pub(crate) draft_entries: Vec<Ptr>,
 }
 
@@ -129,12 +132,13 @@ impl InputBatch {
         capacity: &Capacity,
         short_prefill: usize,
     ) -> Self {
-        let mut inputs = Self { shares: vec![Share::default(); rows.len()], ..Self::default() };
+        let mut inputs = Self { output_ranges: vec![OutputRanges::default(); rows.len()], ..Self::default() };
         let mut prefills = Vec::new();
         for (index, row) in rows.iter().enumerate() {
             match &row.work {
                 Work::Decode { .. } => {
-                    inputs.shares[index].draws = inputs.decode(&slot_states[row.slot], row.mask.is_some(), capacity);
+                    inputs.output_ranges[index].samples =
+                        inputs.decode(&slot_states[row.slot], row.mask.is_some(), capacity);
                 }
                 Work::Prefill { start, tokens, next, score } => prefills.push((index, *start, tokens, *next, *score)),
             }
@@ -145,17 +149,19 @@ impl InputBatch {
         inputs.has_prefill = !prefills.is_empty();
         prefills.sort_by_key(|(_, _, tokens, ..)| tokens.len() > short_prefill);
         for (index, start, tokens, next, score) in prefills {
-            let (row, first_row) = (&rows[index], inputs.entries.len());
+            let row = &rows[index];
+            let first_row = inputs.entries.len();
             let chunk = Chunk { first_row, tokens: tokens.len(), start, slot: row.slot };
             inputs.prefill(chunk, tokens, next);
             inputs.chunks.extend((chunk.tokens > short_prefill).then_some(chunk));
             if let Some(alternatives) = score {
                 let following = tokens[1..].iter().copied().chain(next);
                 let queries = following.map(|token| LogprobsQuery::known(token, alternatives, capacity.vocabulary));
-                inputs.shares[index].scored = inputs.score(first_row, queries);
+                inputs.output_ranges[index].scored = inputs.score(first_row, queries);
             }
             if next.is_none() {
-                inputs.shares[index].draws = inputs.take_turn(&slot_states[row.slot], row.mask.is_some(), 1);
+                inputs.output_ranges[index].samples =
+                    inputs.sample_last_rows(&slot_states[row.slot], row.mask.is_some(), 1);
             }
         }
         inputs.decodes = inputs.chunks.first().map_or(inputs.entries.len(), |chunk| chunk.first_row);
@@ -164,8 +170,8 @@ impl InputBatch {
 
     fn decode(&mut self, slot_state: &SlotState, masked: bool, capacity: &Capacity) -> Range<usize> {
         self.entries
-            .extend((0..=capacity.draft_tokens as i32).map(|depth| BatchRow::held(slot_state.draw.slot, depth)));
-        self.take_turn(slot_state, masked, 1 + capacity.draft_tokens)
+            .extend((0..=capacity.draft_tokens as i32).map(|depth| BatchRow::held(slot_state.params.slot, depth)));
+        self.sample_last_rows(slot_state, masked, 1 + capacity.draft_tokens)
     }
 
     fn prefill(&mut self, chunk: Chunk, tokens: &[TokenId], next: Option<TokenId>) {
@@ -185,54 +191,57 @@ impl InputBatch {
         first..self.scored.len()
     }
 
-    /// Draws from the batch's latest `draws` rows.
-    fn take_turn(&mut self, slot_state: &SlotState, masked: bool, draws: usize) -> Range<usize> {
-        let (first_row, first_draw) = (self.entries.len() - draws, self.draws.len());
+    /// Has one sequence sample from each of the batch's last `count` rows, and gives those samples' indices.
+    fn sample_last_rows(&mut self, slot_state: &SlotState, masked: bool, count: usize) -> Range<usize> {
+        let first_row = self.entries.len() - count;
+        let first_sample = self.sample_params.len();
         self.sequences.push(SampledSequence {
             first_row: first_row as i32,
-            first_draw: first_draw as i32,
-            draws: draws as i32,
+            first_sample: first_sample as i32,
+            sample_count: count as i32,
         });
-        for depth in 0..draws {
-            self.draws.push(slot_state.draw.after(depth, masked));
-            self.drawing.push(first_row + depth, slot_state.query);
+        for depth in 0..count {
+            self.sample_params.push(slot_state.params.after(depth, masked));
+            self.sampled.push(first_row + depth, slot_state.query);
         }
-        first_draw..first_draw + draws
+        first_sample..first_sample + count
     }
 
-    /// Lists of the same lengths get the same addresses, which is what lets a graph be replayed on new ones.
+    /// Adds the lists to the queue's tables. Lists of the same lengths get the same addresses, which is what lets a
+    /// CUDA graph be replayed on new ones.
     pub(crate) fn place(&self, queue: &mut Queue, drafts: usize) -> Tables {
-        let firsts = || self.sequences.iter().map(|turn| self.draws[turn.first_draw as usize]);
-        let draws_at = |depth| firsts().map(|draw| draw.after(depth, false)).collect::<Vec<_>>();
-        let entries_at = |depth| firsts().map(|draw| BatchRow::held(draw.slot, depth)).collect::<Vec<_>>();
+        let first_params = || self.sequences.iter().map(|sequence| self.sample_params[sequence.first_sample as usize]);
+        let params_at = |depth| first_params().map(|params| params.after(depth, false)).collect::<Vec<_>>();
+        let entries_at = |depth| first_params().map(|params| BatchRow::held(params.slot, depth)).collect::<Vec<_>>();
         let mut place = |logit_rows: &LogitRows| LogitRowTables {
             rows: queue.new_table(&logit_rows.rows),
             queries: queue.new_table(&logit_rows.queries),
         };
         Tables {
-            drawing: place(&self.drawing),
+            sampled: place(&self.sampled),
             scored: place(&self.scored),
             entries: queue.new_table(&self.entries),
             sequences: queue.new_table(&self.sequences),
-            draws: queue.new_table(&self.draws),
-            draft_draws: (0..drafts).map(|depth| queue.new_table(&draws_at(depth))).collect(),
+            sample_params: queue.new_table(&self.sample_params),
+            draft_params: (0..drafts).map(|depth| queue.new_table(&params_at(depth))).collect(),
             draft_entries: (0..drafts as i32 - 1).map(|depth| queue.new_table(&entries_at(depth))).collect(),
         }
     }
 
-    /// `sampled` has each draw's outcome. `reports` has the draws' and then the scored tokens'.
+    /// The result for each of the step's rows. `sampled` has a token or a negative code for each sample; `reports` has
+    /// the samples' log-probabilities, and then the scored tokens'.
     pub(crate) fn outputs(&self, sampled: &[i32], reports: &[LogprobsReport]) -> Vec<RowOutput> {
-        let (drawn_reports, scored_reports) = reports.split_at(self.draws.len());
-        let token = |draw: usize| {
-            let id = sampled[draw].try_into().ok()?;
-            Some(Token { id, logprobs: self.drawing.queries[draw].answer(&drawn_reports[draw]) })
+        let (sample_reports, scored_reports) = reports.split_at(self.sample_params.len());
+        let token = |sample: usize| {
+            let id = sampled[sample].try_into().ok()?;
+            Some(Token { id, logprobs: self.sampled.queries[sample].answer(&sample_reports[sample]) })
         };
         let score = |index: usize| self.scored.queries[index].answer(&scored_reports[index]);
-        let output = |Share { draws, scored }: Share| {
+        let output = |OutputRanges { samples, scored }: OutputRanges| {
             let scores: Vec<_> = scored.clone().map_while(score).collect();
-            let not_finite = sampled[draws.clone()].contains(&NOT_FINITE) || scores.len() < scored.len();
-            RowOutput { sampled: draws.map_while(token).collect(), scores, not_finite }
+            let not_finite = sampled[samples.clone()].contains(&NOT_FINITE) || scores.len() < scored.len();
+            RowOutput { sampled: samples.map_while(token).collect(), scores, not_finite }
         };
-        self.shares.iter().cloned().map(output).collect()
+        self.output_ranges.iter().cloned().map(output).collect()
     }
 }

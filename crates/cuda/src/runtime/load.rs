@@ -59,7 +59,7 @@ impl GpuExecutor {
         let workspace = Workspace::new(&mut memory, rank_plan.workspace_size)?;
         let mut model = LoweredModel::new(&mut memory, program, weights, &rank_plan.plan, capacity.step_tokens)?;
         model.group = communicator.as_ref().map(|communicator| communicator.group);
-        launcher.run(&model.finishing)?;
+        launcher.run(&model.after_load)?;
         gpu.stream().finish()?;
         let mut runner = ModelRunner::new(&mut memory, program, model, &capacity)?;
 

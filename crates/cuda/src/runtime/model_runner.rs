@@ -1,4 +1,4 @@
-//! The launches of one step: fill the batch, run the model, score, draw, accept, and draft.
+//! The launches of one step: fill the batch, run the model, score, sample, accept, and draft.
 
 use std::ops::Range;
 
@@ -7,8 +7,7 @@ use octavo_protocol::Capacity;
 use octavo_resolver::{Constant, LM_HEAD_TOKENS};
 
 use super::input_batch::{InputBatch, LogitRowTables, Tables};
-use crate::driver::Memory;
-use crate::driver::Ptr;
+use crate::driver::{Memory, Ptr};
 use crate::error::Result;
 use crate::lower::LoweredModel;
 use crate::ops::batch::Batch;
@@ -20,11 +19,11 @@ use crate::ops::tensor::{Logits, Rows};
 /// The pinned memory through which one step in flight talks to the host.
 #[derive(Clone, Copy, Default)]
 pub(super) struct HostAddresses {
-    /// The queue's tables.
+    /// The queue's tables, which the step's first kernel fetches.
     pub(super) tables: Ptr,
-    /// `int [draws]`.
+    /// `int [samples]`.
     pub(super) sampled: Ptr,
-    /// `LogprobsReport [draws + scored]`.
+    /// `LogprobsReport [samples + scored]`.
     pub(super) reports: Ptr,
 }
 
@@ -54,12 +53,12 @@ impl ModelRunner {
         self.model.plan.constants[Constant::ShortPrefillTokens]
     }
 
-    /// Fills an empty queue.
+    /// Fills an empty queue with the step's launches.
     pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, drafts: usize, host: HostAddresses) {
         let tables = inputs.place(queue, drafts);
         let batch = self.slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
-        once_settled(queue, |queue| self.model.forward(queue, &batch));
-        self.score(queue, inputs.scored.len(), tables.scored, host.reports.add::<LogprobsReport>(inputs.drawing.len()));
+        after_earlier_launches(queue, |queue| self.model.forward(queue, &batch));
+        self.score(queue, inputs.scored.len(), tables.scored, host.reports.add::<LogprobsReport>(inputs.sampled.len()));
         let last_rows = (!inputs.sequences.is_empty()).then(|| self.sample(queue, inputs, &tables, host));
         if drafts > 0 {
             self.run_draft_layer(queue, batch);
@@ -81,14 +80,15 @@ impl ModelRunner {
         });
     }
 
-    /// Gives the row of the batch that each turn's last token came from.
+    /// Samples and accepts tokens, and gives the row of the batch that each sequence's last accepted token came from.
     fn sample(&self, queue: &mut Queue, inputs: &InputBatch, tables: &Tables, host: HostAddresses) -> Ptr {
-        let (count, LogitRowTables { rows, queries }) = (inputs.drawing.len(), tables.drawing);
-        let drawn = Samples { draws: tables.draws, winners: queue.scratch::<u64>(count) };
+        let count = inputs.sampled.len();
+        let LogitRowTables { rows, queries } = tables.sampled;
+        let samples = Samples { params: tables.sample_params, winners: queue.scratch::<u64>(count) };
         let rows = inputs.has_prefill.then_some(rows);
         self.with_logits(queue, self.model.hidden(), rows, count, |queue, sampler, first| {
-            let winners = drawn.winners.add::<u64>(first);
-            sampler.draw(queue, drawn.draws.add::<SampleParams>(first), self.slots.sequences, winners);
+            let winners = samples.winners.add::<u64>(first);
+            sampler.draw(queue, samples.params.add::<SampleParams>(first), self.slots.sequences, winners);
             sampler.report(
                 queue,
                 queries.add::<LogprobsQuery>(first),
@@ -96,39 +96,40 @@ impl ModelRunner {
                 host.reports.add::<LogprobsReport>(first),
             );
         });
-        self.slots.accept_tokens(queue, tables.sequences, inputs.sequences.len(), drawn, host.sampled)
+        self.slots.accept_tokens(queue, tables.sequences, inputs.sequences.len(), samples, host.sampled)
     }
 
-    /// Runs on prefills too, since it fills the layer's own KV.
+    /// The MTP layer runs on prefills too, since that fills its own KV cache.
     fn run_draft_layer(&self, queue: &mut Queue, batch: Batch) {
-        once_settled(queue, |queue| self.model.draft(queue, &self.slots.shifted(batch)));
+        after_earlier_launches(queue, |queue| self.model.draft(queue, &self.slots.shifted(batch)));
     }
 
-    /// Draws each turn's first draft from the pass that has just run, and every further one from a pass of its own.
+    /// Samples each sequence's first draft from the pass that has just run, and each later one from a pass of its own.
     /// A draft gets the noise that its position's real token will get, so the two agree as often as they can.
     fn draft(&self, queue: &mut Queue, sequences: usize, last_rows: Ptr, tables: &Tables) {
-        let (hidden, winners) = (self.model.hidden(), queue.scratch::<u64>(sequences));
-        let draw_from = |queue: &mut Queue, hidden: Rows, draws: Ptr| {
+        let hidden = self.model.hidden();
+        let winners = queue.scratch::<u64>(sequences);
+        let sample_from = |queue: &mut Queue, hidden: Rows, params: Ptr| {
             self.with_logits(queue, hidden, None, sequences, |queue, sampler, first| {
-                sampler.draw(queue, draws.add::<SampleParams>(first), self.slots.sequences, winners.add::<u64>(first));
+                sampler.draw(queue, params.add::<SampleParams>(first), self.slots.sequences, winners.add::<u64>(first));
             });
-            self.slots.keep_drafts(queue, Samples { draws, winners }, sequences);
+            self.slots.keep_drafts(queue, Samples { params, winners }, sequences);
         };
         let latest = queue.scratch_rows(sequences, hidden.width);
         gather_rows(queue, hidden, Some(last_rows), latest, sequences);
-        draw_from(queue, latest, tables.draft_draws[0]);
+        sample_from(queue, latest, tables.draft_params[0]);
         if !tables.draft_entries.is_empty() {
             gather_rows(queue, latest, None, hidden, sequences);
         }
-        for (&entries, &draws) in tables.draft_entries.iter().zip(&tables.draft_draws[1..]) {
+        for (&entries, &params) in tables.draft_entries.iter().zip(&tables.draft_params[1..]) {
             let batch = self.slots.begin_pass(queue, entries, sequences, &[]);
             self.run_draft_layer(queue, batch);
-            draw_from(queue, hidden, draws);
+            sample_from(queue, hidden, params);
         }
     }
 
-    /// Runs the head on the listed `rows` of `hidden`, or else on its first ones, a bounded number at a time.
-    /// `work` gets each group's logits and the index of its first row.
+    /// Runs the LM head on the listed `rows` of `hidden`, or else on its first ones, a bounded number at a time.
+    /// `work` gets each slice's logits and the index of its first row.
     fn with_logits(
         &self,
         queue: &mut Queue,
@@ -137,31 +138,32 @@ impl ModelRunner {
         count: usize,
         work: impl Fn(&mut Queue, Sampler, usize),
     ) {
-        for group in (0..count).step_by(LM_HEAD_TOKENS).map(|first| first..count.min(first + LM_HEAD_TOKENS)) {
+        for slice in (0..count).step_by(LM_HEAD_TOKENS).map(|first| first..count.min(first + LM_HEAD_TOKENS)) {
             queue.scope(|queue| {
-                let (input, stride) = (select(queue, hidden, rows, &group), self.vocabulary.next_multiple_of(4));
-                let logits = Logits { start: queue.scratch::<f32>(group.len() * stride), stride };
-                let ranks = self.model.group;
-                let own = ranks.map_or(logits, |ranks| ranks.logits_shard(queue, group.len()));
-                self.model.logits(queue, input, group.len(), own);
-                if let Some(ranks) = ranks {
-                    ranks.all_gather_logits(queue, own, group.len(), logits);
+                let input = select(queue, hidden, rows, &slice);
+                let stride = self.vocabulary.next_multiple_of(4);
+                let logits = Logits { start: queue.scratch::<f32>(slice.len() * stride), stride };
+                let tp_group = self.model.group;
+                let own = tp_group.map_or(logits, |tp_group| tp_group.logits_shard(queue, slice.len()));
+                self.model.logits(queue, input, slice.len(), own);
+                if let Some(tp_group) = tp_group {
+                    tp_group.all_gather_logits(queue, own, slice.len(), logits);
                 }
-                work(queue, Sampler::new(logits, group.len(), self.vocabulary, self.head_scale), group.start);
+                work(queue, Sampler::new(logits, slice.len(), self.vocabulary, self.head_scale), slice.start);
             });
         }
     }
 }
 
-fn select(queue: &mut Queue, hidden: Rows, rows: Option<Ptr>, group: &Range<usize>) -> Rows {
-    let Some(rows) = rows else { return hidden.skip(group.start) };
-    let gathered = queue.scratch_rows(group.len(), hidden.width);
-    gather_rows(queue, hidden, Some(rows.add::<i32>(group.start)), gathered, group.len());
+fn select(queue: &mut Queue, hidden: Rows, rows: Option<Ptr>, slice: &Range<usize>) -> Rows {
+    let Some(rows) = rows else { return hidden.skip(slice.start) };
+    let gathered = queue.scratch_rows(slice.len(), hidden.width);
+    gather_rows(queue, hidden, Some(rows.add::<i32>(slice.start)), gathered, slice.len());
     gathered
 }
 
-/// Starts a pass only when all earlier launches have ended, since its kernels read the batch ahead of their inputs.
-fn once_settled(queue: &mut Queue, pass: impl FnOnce(&mut Queue)) {
+/// Turns PDL off for a pass's first launch, since the pass's kernels read the batch ahead of their inputs.
+fn after_earlier_launches(queue: &mut Queue, pass: impl FnOnce(&mut Queue)) {
     let first = queue.launches.len();
     queue.scope(pass);
     queue.launches[first].pdl = false;

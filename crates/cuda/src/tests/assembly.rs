@@ -19,7 +19,7 @@ impl Assembly {
         Self(String::from_utf8(output.stdout).unwrap())
     }
 
-    /// A main loop is the innermost one around a use of the tensor cores.
+    /// A main loop is the innermost loop around a use of the tensor cores.
     pub(super) fn spills_in_a_main_loop(&self) -> bool {
         let lines: Vec<_> = self.0.lines().map(str::trim).collect();
         let holds = |at: usize, names: &[&str]| names.iter().any(|name| lines[at].contains(name));
@@ -37,7 +37,7 @@ impl Assembly {
 }
 
 #[test]
-fn only_a_spill_in_the_innermost_loop_around_a_product_counts() {
+fn only_a_spill_in_the_innermost_loop_around_an_mma_counts() {
     let code = [".L_0:", "", ".L_1:", "", " HMMA R0 ;", "@P0 BRA `(.L_1) ;", "", "@P1 BRA `(.L_0) ;"];
     for (at, counts) in [(1, false), (3, true), (6, false)] {
         let mut code = code;

@@ -14,9 +14,9 @@ use crate::driver::Launch;
 use crate::jit::{Compiler, kernel_files};
 use crate::verify::{Size, cases, dry_run};
 
-/// What the card's plans launch; and, of each file that they leave out, what the checks at real shapes launch.
+/// The launches of the card's plans. For a kernel file that no plan uses, the checks at real shapes supply launches.
 fn launches(card: &Card, programs: &[Program]) -> Vec<Launch> {
-    // The cache's format and the library touch different kernels, so one more plan covers both.
+    // The KV cache's format and cuBLASLt touch different kernels, so one more plan covers both.
     let options = &PlanOptions { fp8_kv_cache: card.has_cublaslt && card.converts_fp8(), ..PlanOptions::default() };
     let planned = |program| rank_plan(program, card, options, &settings(8192, 0)).launches.into_values();
     let mut launches: Vec<_> = programs.iter().flat_map(planned).collect();
@@ -33,8 +33,8 @@ fn launches(card: &Card, programs: &[Program]) -> Vec<Launch> {
 /// No card has run the tcgen05 kernels, so their machine code is held to what it must contain.
 fn missing_instruction(card: &Card, launch: &Launch, cubin: &[u8]) -> Option<&'static str> {
     let code = (card.has_tensor_memory() && launch.kernel.file.contains("deepgemm")).then(|| Assembly::of(cubin))?;
-    let product = if launch.kernel.constants.contains(&("FP8_INPUT", 1)) { "UTCQMMA" } else { "UTCHMMA" };
-    ["UTMALDG", "UTCATOMSWS", product, "UTCBAR", "LDTM.16dp256bit"].into_iter().find(|name| !code.0.contains(name))
+    let mma = if launch.kernel.constants.contains(&("FP8_INPUT", 1)) { "UTCQMMA" } else { "UTCHMMA" };
+    ["UTMALDG", "UTCATOMSWS", mma, "UTCBAR", "LDTM.16dp256bit"].into_iter().find(|name| !code.0.contains(name))
 }
 
 fn fault(card: &Card, launch: &Launch) -> Option<String> {
@@ -42,7 +42,8 @@ fn fault(card: &Card, launch: &Launch) -> Option<String> {
         Ok(compiled) => compiled,
         Err(error) => return Some(format!("on {card}, {error}")),
     };
-    let (cubin, log) = (&compiled.cubin, &compiled.log);
+    let cubin = &compiled.cubin;
+    let log = &compiled.log;
     let spilled = compiled.reported(" bytes spill stores").expect("the assembler reports spills");
     let problem = if compiled.reported(" bytes smem").unwrap_or(0) + launch.shared_bytes > card.shared_bytes {
         format!("has no room for {} more bytes of shared memory", launch.shared_bytes)
@@ -75,9 +76,12 @@ fn every_kernel_compiles_and_fits_on_every_card() {
     assert_eq!(unused, ["verify/read_memory.cu"], "every other kernel is in a plan, or has a check at real shapes");
 
     let variants = Vec::from_iter(variants.into_values());
-    let (passed, mut lines, mut due) = (record::read(), Vec::new(), Vec::new());
+    let passed = record::read();
+    let mut lines = Vec::new();
+    let mut due = Vec::new();
     for of_file in variants.chunk_by(|a, b| a.1.kernel.file == b.1.kernel.file) {
-        let (line, mut capabilities) = (record::line(of_file), BTreeSet::new());
+        let line = record::line(of_file);
+        let mut capabilities = BTreeSet::new();
         // An unchanged file is still tried once for each kind of card.
         due.extend(of_file.iter().filter(|(card, _)| !passed.contains(&line) || capabilities.insert(card.capability)));
         lines.push(line);

@@ -21,7 +21,7 @@ fn step(decodes: usize, prefills: &[(usize, usize)]) -> Vec<Row> {
     rows.map(|(slot, work)| Row { slot, new_pages: Vec::new(), work, mask: None }).collect()
 }
 
-/// Holds every value that the kernel is compiled or launched with, and no name.
+/// One line for a launch. Its digest covers the values of the constants and arguments, but not their names.
 fn describe(launch: &Launch) -> String {
     let mut values = format!("{:?}", Vec::from_iter(launch.kernel.constants.iter().map(|constant| constant.1)));
     for argument in &launch.arguments {

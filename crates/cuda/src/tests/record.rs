@@ -9,14 +9,14 @@ use sha2::{Digest, Sha256};
 use crate::driver::Launch;
 use crate::jit::Compiler;
 
-/// How kernels are compiled and judged.
+/// The code that compiles and judges kernels. It is in every digest, so a change to it has them all compiled again.
 const RULES: [&str; 3] = [include_str!("compile.rs"), include_str!("assembly.rs"), include_str!("../jit/compiler.rs")];
 
 fn path() -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "src/tests/passed.txt"].iter().collect()
 }
 
-/// For all the variants of one file.
+/// The record's line for one kernel file: a digest of all its variants, their number, and the file's name.
 pub(super) fn line(variants: &[(&Card, Launch)]) -> String {
     let mut digest = Sha256::new_with_prefix(RULES.concat());
     for (card, launch) in variants {
@@ -30,7 +30,7 @@ pub(super) fn read() -> String {
     std::fs::read_to_string(path()).unwrap_or_default()
 }
 
-/// Once every variant of these lines has passed.
+/// Rewrites the record if `UPDATE_SNAPSHOTS` is set. Call it only once every variant of these lines has passed.
 pub(super) fn update(lines: &[String]) {
     if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {
         std::fs::write(path(), lines.concat()).unwrap();

@@ -1,4 +1,4 @@
-//! Times a layer's candidates on this card, and keeps the fastest that are right.
+//! Times a GEMM problem's candidates on this card, and keeps the fastest that are right.
 
 use std::collections::HashMap;
 
@@ -9,17 +9,17 @@ use crate::error::{Error, Result};
 use crate::verify::cases::gemm::case;
 use crate::verify::{Case, Size};
 
-/// Up to here `latency` has no rival: it is more accurate, and it takes over work from the kernels around it, which the
-/// timing of one layer cannot see.
-pub(super) const LATENCY_ALONE: usize = 8;
+/// Up to this many tokens `latency` has no rival: it is more accurate, and it takes over work from the kernels around
+/// it, which the timing of one GEMM cannot see.
+pub(super) const LATENCY_ONLY_TOKENS: usize = 8;
 /// With more tokens than this for each matrix, `latency` cannot win.
-const LATENCY_AT_MOST: usize = 128;
+const LATENCY_MAX_TOKENS: usize = 128;
 /// A back end whose best guess is this many times slower than another's is not searched further.
 const HOPELESS: f64 = 1.6;
-/// Another candidate must beat the best guess by more than timings vary.
+/// Another candidate must beat the best guess by this factor, which is more than timings vary.
 const NOISE: f64 = 1.015;
 
-/// One layer at one batch size, as the tuned choice and the back end's best guess ran it.
+/// The times of the tuned choice and of the best guess, for one GEMM problem at one batch size.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Tuned {
@@ -30,15 +30,16 @@ pub struct Tuned {
     pub guessed_micros: f64,
 }
 
+/// One way to run a GEMM problem, at the batch size that it is timed at.
 #[derive(Clone, Copy)]
-pub(super) struct Entrant {
+pub(super) struct Candidate {
     pub(super) tokens: usize,
     pub(super) choice: GemmConfig,
 }
 
 #[derive(Clone, Copy)]
 struct Timed {
-    entrant: Entrant,
+    candidate: Candidate,
     micros: f64,
 }
 
@@ -51,32 +52,33 @@ impl Tuner {
         config: &mut TunedConfig,
     ) -> Result<Vec<Tuned>> {
         let card = self.card().clone();
-        let entrants = |backend: Backend, tokens| {
-            backend.candidates(&card, problem, tokens).into_iter().map(move |choice| Entrant { tokens, choice })
+        let candidates = |backend: Backend, tokens| {
+            backend.candidates(&card, problem, tokens).into_iter().map(move |choice| Candidate { tokens, choice })
         };
         let rivals = sizes.iter().flat_map(|&tokens| rivals(&card, problem, tokens).map(move |it| (it, tokens)));
-        let guesses = self.time(problem, rivals.flat_map(|(backend, tokens)| entrants(backend, tokens).take(1)))?;
+        let guesses = self.time(problem, rivals.flat_map(|(backend, tokens)| candidates(backend, tokens).take(1)))?;
         let best_guess = |tokens| at(&guesses, tokens).map(|timed| timed.micros).fold(f64::INFINITY, f64::min);
-        let hopeful = guesses.iter().filter(|guess| guess.micros < HOPELESS * best_guess(guess.entrant.tokens));
+        let hopeful = guesses.iter().filter(|guess| guess.micros < HOPELESS * best_guess(guess.candidate.tokens));
         let hopeful: Vec<_> = hopeful.copied().collect();
-        let others = hopeful.iter().flat_map(|it| entrants(it.entrant.choice.backend, it.entrant.tokens).skip(1));
+        let others = hopeful.iter().flat_map(|it| candidates(it.candidate.choice.backend, it.candidate.tokens).skip(1));
         let others = self.time(problem, others)?;
 
-        let (mut verdicts, mut results) = (HashMap::new(), Vec::new());
+        let mut verdicts = HashMap::new();
+        let mut results = Vec::new();
         for &tokens in sizes {
             let handicapped = at(&others, tokens).map(|timed| (timed.micros * NOISE, timed));
             let mut ranking: Vec<_> =
                 at(&guesses, tokens).map(|timed| (timed.micros, timed)).chain(handicapped).collect();
             ranking.sort_by(|a, b| a.0.total_cmp(&b.0));
             let mut kept: Vec<(GemmConfig, f64)> = Vec::new();
-            for (_, Timed { entrant, micros }) in ranking {
+            for (_, Timed { candidate, micros }) in ranking {
                 // Experts can be forced on to a back end that lost, and another machine may lack cuBLASLt.
                 let worth_keeping = |&(choice, best): &(GemmConfig, f64)| {
                     let may_be_off = problem.is_experts() || choice.backend == Backend::CublasLt;
-                    may_be_off && choice.backend != entrant.choice.backend && micros < HOPELESS * best
+                    may_be_off && choice.backend != candidate.choice.backend && micros < HOPELESS * best
                 };
-                if kept.iter().all(worth_keeping) && self.passes(problem, entrant, &mut verdicts)? {
-                    kept.push((entrant.choice, micros));
+                if kept.iter().all(worth_keeping) && self.passes(problem, candidate, &mut verdicts)? {
+                    kept.push((candidate.choice, micros));
                 }
             }
             let &(GemmConfig { backend, .. }, micros) = kept
@@ -88,45 +90,47 @@ impl Tuner {
         Ok(results)
     }
 
-    fn time(&mut self, problem: &GemmProblem, entrants: impl Iterator<Item = Entrant>) -> Result<Vec<Timed>> {
-        let (entrants, cases): (Vec<_>, Vec<_>) = entrants.map(|entrant| (entrant, entrant.case(problem))).unzip();
+    fn time(&mut self, problem: &GemmProblem, candidates: impl Iterator<Item = Candidate>) -> Result<Vec<Timed>> {
+        let (candidates, cases): (Vec<_>, Vec<_>) =
+            candidates.map(|candidate| (candidate, candidate.case(problem))).unzip();
         self.harness.compile_ahead(&cases)?;
         let mut timed = Vec::new();
-        for (entrant, case) in entrants.into_iter().zip(&cases) {
+        for (candidate, case) in candidates.into_iter().zip(&cases) {
             let time = self.harness.time(case);
-            let micros = self.keep_or_drop(problem, entrant, time)?.map(|time| time.as_secs_f64() * 1e6);
-            timed.extend(micros.map(|micros| Timed { entrant, micros }));
+            let micros = self.keep_or_drop(problem, candidate, time)?.map(|time| time.as_secs_f64() * 1e6);
+            timed.extend(micros.map(|micros| Timed { candidate, micros }));
         }
         Ok(timed)
     }
 
-    /// The reference is slow, so only winners are checked, and each at the first size that it wins.
+    /// Whether the candidate matches the reference. That is slow, so only winners are checked, each at the first size
+    /// that it wins.
     pub(super) fn passes(
         &mut self,
         problem: &GemmProblem,
-        entrant: Entrant,
+        candidate: Candidate,
         verdicts: &mut HashMap<GemmConfig, bool>,
     ) -> Result<bool> {
-        if let Some(&verdict) = verdicts.get(&entrant.choice) {
+        if let Some(&verdict) = verdicts.get(&candidate.choice) {
             return Ok(verdict);
         }
-        let checked = self.harness.check(&entrant.case(problem));
-        let verdict = self.keep_or_drop(problem, entrant, checked)?.is_some();
-        verdicts.insert(entrant.choice, verdict);
+        let checked = self.harness.check(&candidate.case(problem));
+        let verdict = self.keep_or_drop(problem, candidate, checked)?.is_some();
+        verdicts.insert(candidate.choice, verdict);
         Ok(verdict)
     }
 
     /// A candidate's failure costs only that candidate, unless it took the GPU with it.
-    fn keep_or_drop<T>(&self, problem: &GemmProblem, entrant: Entrant, result: Result<T>) -> Result<Option<T>> {
+    fn keep_or_drop<T>(&self, problem: &GemmProblem, candidate: Candidate, result: Result<T>) -> Result<Option<T>> {
         if let Err(error) = &result {
-            tracing::warn!("dropped {}: {error}", entrant.name(problem));
+            tracing::warn!("dropped {}: {error}", candidate.name(problem));
             self.harness.gpu.stream().finish()?;
         }
         Ok(result.ok())
     }
 }
 
-impl Entrant {
+impl Candidate {
     fn name(&self, problem: &GemmProblem) -> String {
         format!("{:?} for {problem} at {} tokens", self.choice, self.tokens)
     }
@@ -137,19 +141,19 @@ impl Entrant {
 }
 
 fn at(timings: &[Timed], tokens: usize) -> impl Iterator<Item = Timed> {
-    timings.iter().copied().filter(move |timed| timed.entrant.tokens == tokens)
+    timings.iter().copied().filter(move |timed| timed.candidate.tokens == tokens)
 }
 
 /// The back ends worth timing at that size.
 fn rivals(card: &Card, problem: &GemmProblem, tokens: usize) -> impl Iterator<Item = Backend> + use<> {
-    let tokens_a_matrix = match *problem {
+    let tokens_per_matrix = match *problem {
         GemmProblem::Experts { routed, top_k, .. } => tokens * top_k / routed,
         GemmProblem::Linear(_) | GemmProblem::Logits(_) | GemmProblem::Mlp { .. } => tokens,
     };
     let able: Vec<_> = Backend::ALL.into_iter().filter(|backend| backend.refusal(card, problem).is_none()).collect();
     let promising = |backend: &Backend| match backend {
-        Backend::Latency => tokens_a_matrix <= LATENCY_AT_MOST,
-        Backend::DeepGemm | Backend::Cutlass | Backend::CublasLt => tokens > LATENCY_ALONE,
+        Backend::Latency => tokens_per_matrix <= LATENCY_MAX_TOKENS,
+        Backend::DeepGemm | Backend::Cutlass | Backend::CublasLt => tokens > LATENCY_ONLY_TOKENS,
     };
     let promising: Vec<_> = able.iter().copied().filter(promising).collect();
     if promising.is_empty() { able } else { promising }.into_iter()

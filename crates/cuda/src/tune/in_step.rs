@@ -1,38 +1,43 @@
 //! The smallest batches are tuned inside a whole step. There a kernel loads its weights while its neighbours run, so
-//! what matters is whether they all fit on an SM together, which the timing of one layer cannot see.
+//! what matters is whether they all fit on an SM together, which the timing of one GEMM cannot see.
 
 use std::collections::{HashMap, HashSet};
 
 use octavo_ops::{Matrix, Program};
 use octavo_resolver::{Backend, GemmConfig, GemmProblem, Plan, PlanInputs, PlanOptions, Tile, TunedConfig, resolve};
 
-use super::gemm::{Entrant, LATENCY_ALONE};
+use super::gemm::{Candidate, LATENCY_ONLY_TOKENS};
 use super::random_step::{RandomStep, StepShape, first_layers};
 use super::{Revision, Tuner};
-use crate::driver::Launch;
-use crate::driver::Memory;
+use crate::driver::{Launch, Memory};
 use crate::error::{Error, Result};
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
 
 const CONTEXT_TOKENS: usize = 1024;
-/// More than a step of a few decode rows takes under any plan.
+/// More workspace than a step of a few decode rows takes under any plan.
 const ROOM: WorkspaceSize = WorkspaceSize { scratch_bytes: 256 << 20, table_bytes: 0 };
-/// A step is timed more steadily than a layer, and a layer is a small part of it.
+/// The factor by which a change must shorten the step. A step is timed more steadily than one GEMM, which is a small
+/// part of it.
 const NOISE: f64 = 1.002;
 const ROUNDS: usize = 3;
 
 impl Tuner {
     /// Revises what [`Self::tune_gemm`] recorded.
     pub fn tune_in_step(&mut self, program: &Program, config: &mut TunedConfig) -> Result<Vec<Revision>> {
-        let (card, program) = (self.card().clone(), first_layers(program));
+        let card = self.card().clone();
+        let program = first_layers(program);
         let options = PlanOptions { tuned: Some(config.clone()), ..PlanOptions::default() };
-        let plan =
-            resolve(PlanInputs { card: &card, program: &program, step_tokens: LATENCY_ALONE, options: &options })?;
-        let sizes = (0..=LATENCY_ALONE.ilog2()).map(|exponent| 1 << exponent);
+        let plan = resolve(PlanInputs {
+            card: &card,
+            program: &program,
+            step_tokens: LATENCY_ONLY_TOKENS,
+            options: &options,
+        })?;
+        let sizes = (0..=LATENCY_ONLY_TOKENS.ilog2()).map(|exponent| 1 << exponent);
         sizes.map(|tokens| self.descend(&program, plan.clone(), tokens, config)).collect()
     }
 
-    /// Tries each layer's candidates, and then the neighbours of those that won, and keeps any that shortens the step.
+    /// Tries each GEMM problem's candidates, then the winners' neighbours, and keeps any that shortens the step.
     fn descend(
         &mut self,
         program: &Program,
@@ -40,7 +45,8 @@ impl Tuner {
         tokens: usize,
         config: &mut TunedConfig,
     ) -> Result<Revision> {
-        let (card, shape) = (self.card().clone(), StepShape { sequences: tokens, tokens: 1, context: CONTEXT_TOKENS });
+        let card = self.card().clone();
+        let shape = StepShape { sequences: tokens, tokens: 1, context: CONTEXT_TOKENS };
         let mut staged = self.harness.stage(&|fixture| RandomStep::new(fixture, program, &plan, shape), 0)?;
         let mut memory = Memory::on(&self.harness.gpu);
         let workspace = Workspace::new(&mut memory, ROOM)?;
@@ -51,7 +57,8 @@ impl Tuner {
             fits.then_some(queue.launches).ok_or_else(|| Error::Setup("the model is too wide to tune in a step".into()))
         };
         let before = self.step_micros(&launches_under(plan.clone())?)?;
-        let (mut best, mut tried) = (before, HashSet::new());
+        let mut best = before;
+        let mut tried = HashSet::new();
         let mut improving: Vec<_> =
             GemmProblem::all(program).into_iter().filter(|it| *it != GemmProblem::head(program)).collect();
         for round in 0..ROUNDS {
@@ -80,10 +87,10 @@ impl Tuner {
             improving.dedup();
         }
         for problem in GemmProblem::all(program).into_iter().filter(|it| *it != GemmProblem::head(program)) {
-            let entrant = Entrant { tokens, choice: plan.choice(&problem, tokens) };
-            if tried.iter().any(|it| it.0 == problem) && self.passes(&problem, entrant, &mut HashMap::new())? {
-                let alone = self.harness.time(&entrant.case(&problem))?;
-                config.record_gemm(&problem, tokens, &[(entrant.choice, alone.as_secs_f64() * 1e6)]);
+            let candidate = Candidate { tokens, choice: plan.choice(&problem, tokens) };
+            if tried.iter().any(|it| it.0 == problem) && self.passes(&problem, candidate, &mut HashMap::new())? {
+                let alone = self.harness.time(&candidate.case(&problem))?;
+                config.record_gemm(&problem, tokens, &[(candidate.choice, alone.as_secs_f64() * 1e6)]);
             }
         }
         Ok(Revision { subject: format!("{tokens} tokens"), micros_before: before, micros_after: best })
@@ -96,7 +103,7 @@ impl Tuner {
     }
 }
 
-/// Choices that differ from this one in one product's tile, by one move. The kernels may not accept them all.
+/// Choices that differ from this one in one GEMM's tile, by one move. The kernels may not accept them all.
 fn neighbours(problem: &GemmProblem, choice: GemmConfig) -> Vec<GemmConfig> {
     let moves = |matrix: Matrix, tile: Tile| {
         let Tile { rows, split_k, cluster, stages, .. } = tile;
@@ -112,9 +119,9 @@ fn neighbours(problem: &GemmProblem, choice: GemmConfig) -> Vec<GemmConfig> {
             Tile { cluster: cluster / 2, ..tile },
         ];
         // No warp should be idle, and no stage of its ring.
-        let steps = matrix.row_bytes() / 128;
-        let busy = moved.into_iter().filter(move |it| (1..=steps).contains(&(it.split_k * it.cluster)));
-        busy.map(move |it| Tile { stages: it.stages.min(steps.div_ceil(it.split_k * it.cluster)), ..it })
+        let k_blocks = matrix.row_bytes() / 128;
+        let busy = moved.into_iter().filter(move |it| (1..=k_blocks).contains(&(it.split_k * it.cluster)));
+        busy.map(move |it| Tile { stages: it.stages.min(k_blocks.div_ceil(it.split_k * it.cluster)), ..it })
     };
     match *problem {
         _ if choice.backend != Backend::Latency => Vec::new(),
@@ -128,7 +135,7 @@ fn neighbours(problem: &GemmProblem, choice: GemmConfig) -> Vec<GemmConfig> {
     }
 }
 
-/// A candidate that changes one product of `origin`, with the other as it is now.
+/// Applies to `current` the change that `candidate` makes to `origin`, so that a gain in the other GEMM's tile is kept.
 fn combined(origin: GemmConfig, current: GemmConfig, candidate: GemmConfig) -> GemmConfig {
     if (current.backend, current.tile.tokens) != (candidate.backend, candidate.tile.tokens) {
         return candidate;

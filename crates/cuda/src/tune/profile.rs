@@ -8,8 +8,7 @@ use octavo_ops::Program;
 use octavo_resolver::{Card, Plan};
 
 use super::random_step::{RandomStep, StepShape};
-use crate::driver::Gpu;
-use crate::driver::Launch;
+use crate::driver::{Gpu, Launch};
 use crate::error::Result;
 use crate::verify::Harness;
 
@@ -19,7 +18,7 @@ const LAYERS: usize = 4;
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Profile {
-    /// From token ids to logits.
+    /// The whole step, from token ids to logits.
     pub total: Duration,
     /// Each launch of one layer, in microseconds. Noise can make a small one negative.
     pub layer: Vec<(String, f64)>,
@@ -38,7 +37,8 @@ impl Profiler {
 
     pub fn profile(&mut self, program: &Program, plan: &Plan, shape: StepShape) -> Result<Profile> {
         let staged = self.0.stage(&|fixture| RandomStep::new(fixture, program, plan, shape), 0)?;
-        let (harness, launches) = (&self.0, &staged.launches);
+        let harness = &self.0;
+        let launches = &staged.launches;
         let names: Vec<_> = launches.iter().map(name).collect();
 
         // A layer ends with an add-and-norm, and a model's last layers are alike.
@@ -47,7 +47,7 @@ impl Profiler {
         let length = (2..=end / 2).find(repeats).unwrap_or(end);
         let layers = LAYERS.min(program.kv_caches.len() / 2).max(1);
         let first = end - layers * length;
-        // One more layer fills the pipeline before them.
+        // One more layer fills the pipeline before the layers that are measured.
         let time_to =
             |end: usize| Ok(1e6 * harness.time_launches(&launches[first.saturating_sub(length)..end])?.as_secs_f64());
         let times = (first..=end).map(time_to).collect::<Result<Vec<_>>>()?;
@@ -60,8 +60,8 @@ impl Profiler {
 
 fn name(launch: &Launch) -> String {
     let kernel = &launch.kernel;
-    if let Some(product) = &launch.first {
-        return format!("cublaslt {}x{}", product.shape[0], product.shape[2]);
+    if let Some(gemm) = &launch.gemm_before {
+        return format!("cublaslt {}x{}", gemm.shape[0], gemm.shape[2]);
     }
     let file = kernel.file.trim_end_matches(".cu");
     kernel.constant("N").zip(kernel.constant("K")).map_or(file.into(), |(rows, cols)| format!("{file} {rows}x{cols}"))

@@ -1,4 +1,4 @@
-//! One step of a model on random weights and a random cache, for timing.
+//! One step of a model on random weights and a random KV cache, for timing.
 
 use octavo_ops::{Matrix, MatrixId, Op, Program, VectorId};
 use octavo_resolver::{Constant, LM_HEAD_TOKENS, Plan};
@@ -10,7 +10,7 @@ use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
 use crate::verify::{Fixture, SequenceShape};
 
-/// Enough to pass DeepSeek's three dense layers, and to overflow L2.
+/// Enough layers to pass DeepSeek's three dense layers, and to overflow L2.
 const LAYERS: usize = 7;
 
 /// Sequences that each add `tokens` to a context; one token each makes a decode step.
@@ -43,11 +43,12 @@ impl RandomStep {
         let pages = tables.iter().map(Vec::len).sum();
         let cache = |token_bytes| fixture.random_cache(pages, token_bytes, plan.fp8_kv_cache);
         model.kv_caches = model.token_bytes().into_iter().map(cache).collect::<Result<_>>()?;
-        fixture.queue.launches.append(&mut model.finishing);
+        fixture.queue.launches.append(&mut model.after_load);
         fixture.end_setup();
 
         model.forward(&mut fixture.queue, &batch);
-        let (rows, stride) = (shape.sequences.min(LM_HEAD_TOKENS), vocabulary.next_multiple_of(4));
+        let rows = shape.sequences.min(LM_HEAD_TOKENS);
+        let stride = vocabulary.next_multiple_of(4);
         let logits = Logits { start: fixture.queue.scratch::<f32>(rows * stride), stride };
         model.logits(&mut fixture.queue, model.hidden(), rows, logits);
         Ok(Self { model, batch })
@@ -60,7 +61,7 @@ impl RandomStep {
     }
 }
 
-/// Small routing biases spread the tokens over the experts.
+/// The routing biases are kept small, which spreads the tokens over the experts.
 fn random_weights(fixture: &mut Fixture, program: &Program) -> Result<DeviceWeights> {
     let matrices = program.matrices.iter().map(|&matrix| fixture.random_weight(DeviceWeights::on_device(matrix)));
     let matrices = matrices.collect::<Result<_>>()?;
@@ -75,20 +76,12 @@ fn random_weights(fixture: &mut Fixture, program: &Program) -> Result<DeviceWeig
 pub(super) fn first_layers(program: &Program) -> Program {
     let norms = program.ops.iter().enumerate().filter(|(_, op)| matches!(op, Op::AddNorm(_)));
     let end = norms.map(|(index, _)| index + 1).nth(2 * LAYERS).unwrap_or(program.ops.len());
-    let mut cut = Program { ops: program.ops[..end].to_vec(), draft: None, ..program.clone() };
-    let matrices = |op: &Op| match op {
-        Op::Embed(op) => vec![op.table],
-        Op::Linear(op) => vec![op.weight],
-        Op::Mla(op) => vec![op.kv_b_proj],
-        Op::Mlp(op) => vec![op.gate_up, op.down],
-        Op::Experts(op) => vec![op.router, op.gate_up, op.down],
-        Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) => Vec::new(),
-    };
-    let used: Vec<_> = cut.ops.iter().flat_map(matrices).chain([cut.head.weight]).collect();
-    for (id, matrix) in cut.matrices.iter_mut().enumerate() {
+    let mut shortened = Program { ops: program.ops[..end].to_vec(), draft: None, ..program.clone() };
+    let used: Vec<_> = shortened.ops.iter().flat_map(Op::matrices).chain([shortened.head.weight]).collect();
+    for (id, matrix) in shortened.matrices.iter_mut().enumerate() {
         if !used.contains(&MatrixId(id)) {
             *matrix = Matrix { experts: 0, ..*matrix };
         }
     }
-    cut
+    shortened
 }

@@ -1,4 +1,4 @@
-//! What `doctor` and `harness kernels` call.
+//! What `doctor` and `bench kernels` call.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -14,13 +14,13 @@ use crate::jit::{CompilePool, Compiler};
 #[derive(Clone, Debug, Default)]
 pub struct CheckOptions {
     pub device: usize,
-    /// Only the cases whose names hold one of these; all of them when empty.
+    /// Runs only the cases whose names contain one of these; all cases when empty.
     pub only: Vec<String>,
-    /// Not the cases with these names.
+    /// Leaves out the cases with these names.
     pub except: Vec<String>,
-    /// Only a mini model's shapes.
+    /// Runs only the cases at a mini model's shapes.
     pub small: bool,
-    /// Cases to pass over. After a trap the GPU is lost to this process, and another can go on from there.
+    /// How many of the first cases to pass over. A trap loses the GPU to its process, and this lets another go on.
     pub skip: usize,
 }
 
@@ -38,7 +38,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Nothing on a machine with no GPU; an error on one whose GPU cannot be used.
+    /// Gives `None` on a machine with no GPU, and an error on one whose GPU cannot be used.
     pub fn inspect(device: usize) -> Result<Option<Self>> {
         let gpu_count = Gpu::count()?;
         if gpu_count == 0 {
@@ -46,7 +46,8 @@ impl Machine {
         }
         let gpu = Gpu::open(device)?;
         let Compiler { nvrtc, cache: kernel_cache, .. } = Compiler::new(gpu.card.capability)?;
-        let (free_bytes, driver) = (gpu.free_bytes()?, gpu.driver_version()?);
+        let free_bytes = gpu.free_bytes()?;
+        let driver = gpu.driver_version()?;
         Ok(Some(Self { gpu_count, card: gpu.card.clone(), free_bytes, driver, nvrtc: nvrtc.version, kernel_cache }))
     }
 
@@ -78,7 +79,8 @@ pub struct Timing {
 /// Checks kernels against the reference. Fails, after reporting the case at fault, if the GPU is lost.
 pub fn check_kernels(options: &CheckOptions, mut report: impl FnMut(Outcome)) -> Result<()> {
     let (mut harness, cases) = select(options, |_| true)?;
-    let (launches, gpu) = (harness.launches_of(&cases)?, harness.gpu.clone());
+    let launches = harness.launches_of(&cases)?;
+    let gpu = harness.gpu.clone();
     CompilePool::during(&gpu.card, launches.iter().flatten(), |pool| {
         cases.into_iter().zip(&launches).try_for_each(|(case, launches)| {
             pool.wait_for(launches);

@@ -1,4 +1,4 @@
-//! A layer of matrix products, and one way to run it.
+//! A GEMM problem, and one way to run it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,17 +6,17 @@ use std::str::FromStr;
 use octavo_ops::Matrix;
 use serde::{Deserialize, Serialize};
 
-/// Everything about a layer's products that decides how fast a kernel runs them.
+/// One GEMM, or an MLP's two, with everything that decides how fast a kernel runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum GemmProblem {
     Linear(Matrix),
-    /// A router's or the head's product, whose result stays f32.
+    /// A router's or the LM head's GEMM, whose result stays f32.
     Logits(Matrix),
     Mlp {
         gate_up: Matrix,
         down: Matrix,
     },
-    /// Each token takes `top_k` of the model's `routed` experts, and the matrices' last `shared` groups.
+    /// Each token takes `top_k` of the model's `routed` experts, and the matrices' last `shared` experts.
     Experts {
         gate_up: Matrix,
         down: Matrix,
@@ -26,7 +26,7 @@ pub enum GemmProblem {
     },
 }
 
-/// A family of product kernels. All but cuBLASLt run experts as well as dense layers.
+/// A family of GEMM kernels. All but cuBLASLt run grouped GEMMs for experts as well as dense ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
@@ -59,13 +59,13 @@ impl FromStr for Backend {
     }
 }
 
-/// The part of a product that one block computes.
+/// The part of a GEMM that one block computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tile {
     pub tokens: usize,
     /// Weight rows; gate and up rows both count.
     pub rows: usize,
-    /// The parts into which the sum over columns is cut.
+    /// The number of parts into which the sum along K is split.
     pub split_k: usize,
     /// Blocks that work together.
     pub cluster: usize,
@@ -89,8 +89,8 @@ impl From<[usize; 5]> for Tile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct GemmConfig {
     pub backend: Backend,
-    /// For the layer's only product, or for gate and up.
+    /// The tile of the problem's only GEMM, or of its gate and up GEMM.
     pub tile: Tile,
-    /// For the down product of [`GemmProblem::Mlp`] and [`GemmProblem::Experts`]; otherwise equal to `tile`.
+    /// The tile of the down GEMM of [`GemmProblem::Mlp`] and [`GemmProblem::Experts`]; otherwise equal to `tile`.
     pub down_tile: Tile,
 }

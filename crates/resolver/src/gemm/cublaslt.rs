@@ -1,4 +1,4 @@
-//! The dense layers that NVIDIA's library can run. It chooses its own tiles.
+//! The dense GEMMs that cuBLASLt can run. It chooses its own tiles.
 
 use octavo_ops::{Format, Matrix, SCALE_BLOCK};
 

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use octavo_ops::{Format, Matrix};
 
-use super::tiled::{self, Load, STEP_BYTES};
+use super::tiled::{self, BLOCK_K_BYTES, Workload};
 use crate::{Backend, Card, GemmConfig, GemmProblem, Tile};
 
 const TILE_ROWS: [usize; 4] = [32, 64, 128, 256];
@@ -15,8 +15,8 @@ const SM_RATE: f64 = 24.0;
 impl Tile {
     /// The shared memory of a `cutlass` block. It `widens` when its weights are FP8 and its activations are not.
     pub fn cutlass_shared_bytes(&self, widens: bool) -> usize {
-        let token_bytes = if widens { 2 * STEP_BYTES } else { STEP_BYTES } + size_of::<f32>();
-        self.stages * (self.rows * STEP_BYTES + self.tokens * token_bytes + 128)
+        let token_bytes = if widens { 2 * BLOCK_K_BYTES } else { BLOCK_K_BYTES } + size_of::<f32>();
+        self.stages * (self.rows * BLOCK_K_BYTES + self.tokens * token_bytes + 128)
     }
 }
 
@@ -34,17 +34,17 @@ pub(crate) fn accepts(card: &Card, problem: &GemmProblem, choice: GemmConfig) ->
 }
 
 pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> Vec<GemmConfig> {
-    tiled::best(Backend::Cutlass, problem, tokens, |load, tokens| {
+    tiled::best(Backend::Cutlass, problem, tokens, |workload, tokens| {
         let deepest = |rows, stages: RangeInclusive<usize>, room| {
             let tiles = stages.map(|stages| Tile { tokens, rows, split_k: 1, cluster: 1, stages });
-            let mut tiles = tiles.filter(|&tile| runs(card, load.matrix, load.gated, tile));
-            tiles.rfind(|tile| tile.cutlass_shared_bytes(widens(card, load.matrix)) <= room)
+            let mut tiles = tiles.filter(|&tile| runs(card, workload.matrix, workload.gated, tile));
+            tiles.rfind(|tile| tile.cutlass_shared_bytes(widens(card, workload.matrix)) <= room)
         };
         // Two blocks on an SM cover each other's waits, so small tiles take only half of it.
         let tiles = TILE_ROWS.into_iter().filter_map(|rows| {
             deepest(rows, 3..=MAX_STAGES, card.shared_bytes / 2 - 1024).or_else(|| deepest(rows, 2..=4, usize::MAX))
         });
-        tiles.map(|tile| (tile, clocks(card, load, tile))).collect()
+        tiles.map(|tile| (tile, clocks(card, workload, tile))).collect()
     })
 }
 
@@ -64,9 +64,9 @@ fn runs(card: &Card, matrix: Matrix, gated: bool, tile: Tile) -> bool {
         && tile.cutlass_shared_bytes(widens(card, matrix)) <= card.shared_bytes
 }
 
-fn clocks(card: &Card, load: Load, tile: Tile) -> f64 {
+fn clocks(card: &Card, workload: Workload, tile: Tile) -> f64 {
     let (rows, tokens) = (tile.rows as f64, tile.tokens as f64);
-    let loads = (rows + load.tokens.min(tokens)) * STEP_BYTES as f64 / SM_RATE;
-    let step = rows * tokens / 16.0 + 0.5 * loads + 100.0;
-    (step * load.steps() as f64 + 1000.0) * (load.tiles(tile) / card.sms as f64).ceil()
+    let loads = (rows + workload.tokens.min(tokens)) * BLOCK_K_BYTES as f64 / SM_RATE;
+    let k_block_clocks = rows * tokens / 16.0 + 0.5 * loads + 100.0;
+    (k_block_clocks * workload.k_blocks() as f64 + 1000.0) * (workload.tiles(tile) / card.sms as f64).ceil()
 }

@@ -1,11 +1,11 @@
 //! Choices under which a token's result has the same bits in a batch of any size.
 //!
-//! That takes one back end for a layer. A tiled one may still change its tiles with the batch, as long as none cuts the
-//! sum over columns into parts. Nearly every field of a `latency` tile orders the sum, so there one tile serves all.
+//! That takes one back end for a GEMM problem. A tiled one may still change its tiles with the batch, as long as none
+//! uses split-K. Nearly every field of a `latency` tile orders the sum, so there one tile serves all.
 
 use crate::{Backend, Card, GemmConfig, GemmProblem, Tile};
 
-/// The batch that a layer's one `latency` tile is chosen for.
+/// The batch that a problem's one `latency` tile is chosen for.
 const LATENCY_TOKENS: usize = 32;
 /// A router has too few rows to fill the card with whole sums, and so few that reading them again costs little.
 const MOST_ROUTER_ROWS: usize = 512;
@@ -30,7 +30,7 @@ pub(crate) fn choose(
     }
 }
 
-/// A tile that was split to fill the card becomes as narrow as it can, to the same end.
+/// The choice without split-K. A tile that was split to fill the card becomes as narrow as it can, which fills it too.
 fn unsplit(card: &Card, problem: &GemmProblem, choice: GemmConfig) -> Option<GemmConfig> {
     let whole = |tile: Tile| {
         let widths = if tile.split_k == 1 { vec![tile.rows] } else { vec![64, 128, tile.rows] };

@@ -1,13 +1,15 @@
-//! Tiles for `kernels/gemm/latency/mainloop.cuh`. For experts, a tile of one token means that each pair runs by itself, unsorted.
+//! Tiles for `kernels/gemm/latency/mainloop.cuh`.
+//!
+//! For experts, a tile of one token means that each pair of a token and an expert runs by itself, unsorted.
 
 use octavo_ops::{Matrix, SCALE_BLOCK};
 
 use crate::{Backend, Card, GemmConfig, GemmProblem, Tile};
 
-/// A warp copies 16 rows of this many bytes at a time.
-const STEP_BYTES: usize = 128;
-const STAGE_BYTES: usize = 16 * STEP_BYTES;
-const MAX_STEPS: usize = 32;
+/// A K block is this much of a weight row. A warp copies one K block of 16 rows at a time.
+const BLOCK_K_BYTES: usize = 128;
+const STAGE_BYTES: usize = 16 * BLOCK_K_BYTES;
+const MAX_WARP_K_BLOCKS: usize = 32;
 const MAX_SPLIT: usize = 16;
 const MAX_TOKENS: usize = 32;
 const STATIC_SHARED_BYTES: usize = 1 << 10;
@@ -40,7 +42,8 @@ pub(crate) fn refusal(_card: &Card, problem: &GemmProblem) -> Option<String> {
         if matrix.cols % multiple != 0 {
             return Some(format!("it needs a multiple of {multiple} columns, not {}", matrix.cols));
         }
-        (steps(matrix) > MAX_STEPS * MAX_SPLIT).then(|| format!("{} columns are too many for it", matrix.cols))
+        (k_blocks(matrix) > MAX_WARP_K_BLOCKS * MAX_SPLIT)
+            .then(|| format!("{} columns are too many for it", matrix.cols))
     })
 }
 
@@ -48,7 +51,8 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
     let dense = |matrix: Matrix| {
         let tile_tokens = tokens.next_power_of_two().min(MAX_TOKENS);
         let copies = tokens.div_ceil(tile_tokens);
-        Gemm { card, matrix, tokens: tile_tokens, copies, experts_per_token: 1, clusters: card.has_clusters() }.tiles()
+        TileSearch { card, matrix, tokens: tile_tokens, copies, experts_per_token: 1, clusters: card.has_clusters() }
+            .tiles()
     };
     match *problem {
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => {
@@ -56,7 +60,7 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
         }
         GemmProblem::Mlp { gate_up, down } => vary_each(&dense(gate_up), &dense(down)),
         GemmProblem::Experts { gate_up, down, routed, top_k, shared } => {
-            let gemm = |matrix, tokens, copies, experts_per_token| Gemm {
+            let search = |matrix, tokens, copies, experts_per_token| TileSearch {
                 card,
                 matrix,
                 tokens,
@@ -64,16 +68,17 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
                 experts_per_token,
                 clusters: false,
             };
-            let (experts_per_token, pairs) = (top_k + shared, tokens * (top_k + shared));
+            let experts_per_token = top_k + shared;
+            let pairs = tokens * (top_k + shared);
             let mut by_token =
-                vary_each(&gemm(gate_up, 1, pairs, 1).tiles(), &gemm(down, 1, tokens, experts_per_token).tiles());
+                vary_each(&search(gate_up, 1, pairs, 1).tiles(), &search(down, 1, tokens, experts_per_token).tiles());
             by_token.retain(|&choice| accepts(card, problem, choice));
             // Room for an expert that gets twice its share, so that few are read twice.
             let tile_tokens = (2 * tokens * top_k / routed).next_power_of_two().clamp(8, MAX_TOKENS);
             let tile_tokens = tile_tokens.min(tokens.next_power_of_two()).max(2);
             let sorted = |matrix| {
-                let gemm = gemm(matrix, tile_tokens, pairs.min(gate_up.experts), 1);
-                if tokens * top_k >= 2 * MAX_TOKENS * routed { gemm.crowded_tiles() } else { gemm.tiles() }
+                let search = search(matrix, tile_tokens, pairs.min(gate_up.experts), 1);
+                if tokens * top_k >= 2 * MAX_TOKENS * routed { search.crowded_tiles() } else { search.tiles() }
             };
             let by_expert = vary_each(&sorted(gate_up), &sorted(down));
             match tokens * top_k {
@@ -101,7 +106,7 @@ pub(crate) fn accepts(card: &Card, problem: &GemmProblem, GemmConfig { tile, dow
     }
 }
 
-/// For a block that sums over `experts_per_token` experts.
+/// Whether the kernel can run the tile, in a block that sums over `experts_per_token` experts.
 fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, experts_per_token: usize) -> bool {
     let Tile { tokens, rows, split_k, cluster, stages } = tile;
     let is_size = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
@@ -109,8 +114,8 @@ fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, experts_per_token: usize) 
         && is_size(rows, 16, 256)
         && is_size(cluster, 1, if card.has_clusters() { 8 } else { 1 })
         && (1..=32).contains(&split_k)
-        && (1..=MAX_STEPS).contains(&stages)
-        && steps(matrix) <= MAX_STEPS * split_k * cluster
+        && (1..=MAX_WARP_K_BLOCKS).contains(&stages)
+        && k_blocks(matrix) <= MAX_WARP_K_BLOCKS * split_k * cluster
         && experts_per_token * split_k * tile.latency_warps().1 <= 32
         && tile.latency_shared_bytes(experts_per_token) + STATIC_SHARED_BYTES <= card.shared_bytes
 }
@@ -119,21 +124,21 @@ fn choice(tile: Tile, down_tile: Tile) -> GemmConfig {
     GemmConfig { backend: Backend::Latency, tile, down_tile }
 }
 
-/// Each product's alternatives beside the other's best guess.
+/// Each GEMM's alternative tiles, paired with the other's best guess.
 fn vary_each(gate_up: &[Tile], down: &[Tile]) -> Vec<GemmConfig> {
     let (Some(&first), Some(&first_down)) = (gate_up.first(), down.first()) else { return Vec::new() };
     let others = down[1..].iter().map(|&down_tile| choice(first, down_tile));
     gate_up.iter().map(|&tile| choice(tile, first_down)).chain(others).collect()
 }
 
-fn steps(matrix: &Matrix) -> usize {
-    matrix.row_bytes() / STEP_BYTES
+fn k_blocks(matrix: &Matrix) -> usize {
+    matrix.row_bytes() / BLOCK_K_BYTES
 }
 
-struct Gemm<'a> {
+struct TileSearch<'a> {
     card: &'a Card,
     matrix: Matrix,
-    /// In a tile.
+    /// The tokens in a tile.
     tokens: usize,
     /// About how many blocks take the same rows, for other experts or other tokens.
     copies: usize,
@@ -142,15 +147,15 @@ struct Gemm<'a> {
     clusters: bool,
 }
 
-impl Gemm<'_> {
+impl TileSearch<'_> {
     /// The best guess, then its neighbours.
     fn tiles(&self) -> Vec<Tile> {
         let rows = self.guess_rows();
         let per_sm = (self.blocks(rows) * self.cluster(rows)).div_ceil(self.card.sms);
         // Blocks that start early pile up on the first free SMs. If there are few, they must be too large for that.
         let warps =
-            if (per_sm <= 2 || steps(&self.matrix) >= 48) && self.experts_per_token == 1 { 16 } else { 16 / per_sm };
-        let warps = warps.max(if steps(&self.matrix) >= 32 { 8 } else { 4 }).max(self.experts_per_token);
+            if (per_sm <= 2 || k_blocks(&self.matrix) >= 48) && self.experts_per_token == 1 { 16 } else { 16 / per_sm };
+        let warps = warps.max(if k_blocks(&self.matrix) >= 32 { 8 } else { 4 }).max(self.experts_per_token);
         let resident = self.copies * self.experts_per_token * self.matrix.rows * self.matrix.row_bytes()
             <= RESIDENT_BYTES * self.card.sms;
         let ring = if resident { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };
@@ -171,12 +176,12 @@ impl Gemm<'_> {
     /// Where an expert has several tiles of tokens, its weights come from L2 and what counts is to keep the SMs busy.
     /// Small blocks share one, and those whose rows are short leave their sums unsplit.
     fn crowded_tiles(&self) -> Vec<Tile> {
-        let warps = if steps(&self.matrix) <= 4 { 2 } else { 4 };
+        let warps = if k_blocks(&self.matrix) <= 4 { 2 } else { 4 };
         let ring = warps * (16 << 10);
         self.distinct(&[(128, warps, ring), (128, warps, ring / 2), (256, 2 * warps, 2 * ring), (64, 8, ring)])
     }
 
-    /// From each one's rows, warps and bytes of ring.
+    /// The distinct tiles that come of the wishes, each of which is rows, warps and bytes of ring.
     fn distinct(&self, wishes: &[(usize, usize, usize)]) -> Vec<Tile> {
         let mut tiles = Vec::new();
         for tile in wishes.iter().copied().filter_map(|(rows, warps, ring)| self.tile(rows, warps, ring)) {
@@ -189,14 +194,14 @@ impl Gemm<'_> {
 
     /// Wider tiles read the activations less often; narrower ones fill the card.
     fn guess_rows(&self) -> usize {
-        let (widest, blocks_an_sm) = match self.tokens {
+        let (widest, blocks_per_sm) = match self.tokens {
             _ if self.experts_per_token > 1 => (32, 1),
-            _ if steps(&self.matrix) <= 4 => (128, 2),
+            _ if k_blocks(&self.matrix) <= 4 => (128, 2),
             0..=2 => (32, 4),
             3..=8 => (32, 1),
             _ => (64, if self.clusters { 0 } else { 1 }),
         };
-        let fills = |rows: &usize| *rows <= widest && 10 * self.blocks(*rows) >= 9 * blocks_an_sm * self.card.sms;
+        let fills = |rows: &usize| *rows <= widest && 10 * self.blocks(*rows) >= 9 * blocks_per_sm * self.card.sms;
         [128, 64, 32].into_iter().find(fills).unwrap_or(16)
     }
 
@@ -206,12 +211,12 @@ impl Gemm<'_> {
 
     fn cluster(&self, rows: usize) -> usize {
         let useful = |size: &usize| {
-            self.clusters && steps(&self.matrix) >= 4 * size && 10 * self.blocks(rows) * size / 2 < 7 * self.card.sms
+            self.clusters && k_blocks(&self.matrix) >= 4 * size && 10 * self.blocks(rows) * size / 2 < 7 * self.card.sms
         };
         [8, 4, 2].into_iter().find(useful).unwrap_or(1)
     }
 
-    /// With about that many warps, and a ring of about that many bytes.
+    /// A tile of `rows` with about that many warps and bytes of ring, if the kernel can run one.
     fn tile(&self, rows: usize, warps: usize, ring_bytes: usize) -> Option<Tile> {
         if !(16..=256).contains(&rows) {
             return None;
@@ -226,12 +231,13 @@ impl Gemm<'_> {
         } else {
             24
         };
-        let block_steps = steps(&self.matrix).div_ceil(tile.cluster);
-        let widest = (warps.min(most_warps) / row_warps / self.experts_per_token).clamp(1, block_steps.min(MAX_SPLIT));
-        tile.split_k = block_steps.div_ceil(block_steps.div_ceil(widest).min(MAX_STEPS));
-        let warp_steps = block_steps.div_ceil(tile.split_k);
+        let block_k_blocks = k_blocks(&self.matrix).div_ceil(tile.cluster);
+        let widest =
+            (warps.min(most_warps) / row_warps / self.experts_per_token).clamp(1, block_k_blocks.min(MAX_SPLIT));
+        tile.split_k = block_k_blocks.div_ceil(block_k_blocks.div_ceil(widest).min(MAX_WARP_K_BLOCKS));
+        let warp_k_blocks = block_k_blocks.div_ceil(tile.split_k);
         tile.stages = (ring_bytes / (self.experts_per_token * tile.split_k * rows / 16 * STAGE_BYTES))
-            .clamp(warp_steps.min(2), warp_steps);
+            .clamp(warp_k_blocks.min(2), warp_k_blocks);
         while tile.stages > 1
             && tile.latency_shared_bytes(self.experts_per_token) + STATIC_SHARED_BYTES > self.card.shared_bytes
         {

@@ -15,7 +15,7 @@ use octavo_ops::Format;
 use crate::{Backend, Card, GemmConfig, GemmProblem};
 
 impl Backend {
-    /// Why this back end cannot run that layer on that card.
+    /// Why this back end cannot run that problem on that card.
     pub fn refusal(self, card: &Card, problem: &GemmProblem) -> Option<String> {
         match self {
             Self::Latency => latency::refusal(card, problem),
@@ -36,8 +36,8 @@ impl Backend {
         }
     }
 
-    /// The choices worth timing at that many tokens, best guess first; none if it refuses the layer. Each is correct
-    /// at any number of tokens.
+    /// The choices worth timing at that many tokens, best guess first; none if it refuses the problem. Each is
+    /// correct at any number of tokens.
     pub fn candidates(self, card: &Card, problem: &GemmProblem, tokens: usize) -> Vec<GemmConfig> {
         match self {
             _ if self.refusal(card, problem).is_some() => Vec::new(),

@@ -1,4 +1,4 @@
-//! The layers of products that a program holds.
+//! The GEMM problems that a program holds.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -7,7 +7,7 @@ use octavo_ops::{Experts, Format, Linear, Matrix, MatrixId, Mlp, Op, Program};
 
 use crate::gemm::config::GemmProblem;
 
-/// The head runs on at most this many rows at once, which bounds the memory that logits take.
+/// The LM head runs on at most this many rows at once, which bounds the memory that logits take.
 pub const LM_HEAD_TOKENS: usize = 256;
 
 impl GemmProblem {
@@ -32,9 +32,9 @@ impl GemmProblem {
         Self::Logits(on_gpu(program, program.head.weight))
     }
 
-    /// Each distinct layer, in the order of its first use.
+    /// Each distinct problem, in the order of its first use.
     pub fn all(program: &Program) -> Vec<Self> {
-        let layers_of = |op: &Op| match op {
+        let problems_of = |op: &Op| match op {
             Op::Linear(op) => vec![Self::project(program, op)],
             Op::Mlp(op) => vec![Self::mlp(program, op)],
             Op::Experts(op) => vec![Self::router(program, op), Self::experts(program, op)],
@@ -43,13 +43,13 @@ impl GemmProblem {
         let mut seen = HashSet::new();
         program
             .all_ops()
-            .flat_map(layers_of)
+            .flat_map(problems_of)
             .chain([Self::head(program)])
             .filter(|&problem| seen.insert(problem))
             .collect()
     }
 
-    /// The powers of two at which this layer's ranges of batch sizes end, in a program's steps of `step_tokens`.
+    /// The powers of two at which this problem's ranges of batch sizes end, in a program's steps of `step_tokens`.
     pub fn sizes(&self, program: &Program, step_tokens: usize) -> impl Iterator<Item = usize> + use<> {
         let is_router = |op: &Op| matches!(op, Op::Experts(op) if Self::router(program, op) == *self);
         let is_only_head = *self == Self::head(program) && !program.all_ops().any(is_router);
@@ -62,7 +62,7 @@ impl GemmProblem {
     }
 }
 
-/// Also the layer's key in a tuned config, so it names all that tells layers apart, and must not change.
+/// This text is the problem's key in a tuned config, so it names all that tells problems apart, and must not change.
 impl fmt::Display for GemmProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -70,7 +70,9 @@ impl fmt::Display for GemmProblem {
             Self::Logits(weight) => write!(f, "logits {}", shape(weight)),
             Self::Mlp { gate_up, down } => write!(f, "mlp {}, {}", shape(gate_up), shape(down)),
             Self::Experts { gate_up, down, routed, top_k, shared } => {
-                let (local_experts, gate_up, down) = (gate_up.experts - shared, shape(gate_up), shape(down));
+                let local_experts = gate_up.experts - shared;
+                let gate_up = shape(gate_up);
+                let down = shape(down);
                 write!(f, "experts {gate_up}, {down}, top {top_k} of {routed}, {local_experts} held, {shared} shared")
             }
         }
@@ -86,7 +88,7 @@ fn shape(matrix: Matrix) -> String {
     format!("{}x{} {format}", matrix.rows, matrix.cols)
 }
 
-/// What is not FP8 becomes bf16 as it loads.
+/// The matrix as a GPU holds it: what is not FP8 becomes bf16 as it loads.
 fn on_gpu(program: &Program, id: MatrixId) -> Matrix {
     let matrix = program.matrix(id);
     if matrix.format.is_fp8() { matrix } else { Matrix { format: Format::Bf16, ..matrix } }

@@ -4,8 +4,8 @@ use octavo_ops::{Matrix, SCALE_BLOCK};
 
 use crate::{Backend, GemmConfig, GemmProblem, Tile};
 
-/// A stage holds this much of each weight row.
-pub(super) const STEP_BYTES: usize = 128;
+/// A K block is this much of each weight row, which is what one stage holds.
+pub(super) const BLOCK_K_BYTES: usize = 128;
 const TILE_TOKENS: [usize; 4] = [16, 32, 64, 128];
 const MAX_CANDIDATES: usize = 6;
 
@@ -43,23 +43,24 @@ pub(super) fn can_gate(matrix: Matrix, tile: Tile, fp8_input: bool) -> bool {
     matrix.rows.is_multiple_of(tile.rows) && (tile.rows == 2 * SCALE_BLOCK || (tile.rows == SCALE_BLOCK && !fp8_input))
 }
 
-/// One product, as a step of some size is expected to load it.
+/// One GEMM, with the tokens that a step of some size is expected to give it.
 #[derive(Clone, Copy)]
-pub(super) struct Load {
+pub(super) struct Workload {
     pub(super) matrix: Matrix,
-    /// Whether it is a gate and up product.
+    /// Whether it is a gate and up GEMM.
     pub(super) gated: bool,
-    /// The groups that have tokens, and how many each has on average.
-    pub(super) groups: f64,
+    /// The experts that have tokens; one for a dense GEMM.
+    pub(super) active_experts: f64,
+    /// The tokens that each of those experts has on average.
     pub(super) tokens: f64,
 }
 
-impl Load {
-    pub(super) fn steps(&self) -> usize {
-        self.matrix.cols * if self.matrix.format.is_fp8() { 1 } else { 2 } / STEP_BYTES
+impl Workload {
+    pub(super) fn k_blocks(&self) -> usize {
+        self.matrix.cols * if self.matrix.format.is_fp8() { 1 } else { 2 } / BLOCK_K_BYTES
     }
 
-    /// How far experts' loads scatter about their mean.
+    /// How far the experts' token counts scatter about their mean.
     pub(super) fn spread(&self) -> f64 {
         if self.matrix.experts > 1 { self.tokens.sqrt() } else { 0.0 }
     }
@@ -68,19 +69,19 @@ impl Load {
         let spread = self.spread();
         let token_tiles = [-spread, 0.0, spread].map(|off| ((self.tokens + off) / tile.tokens as f64).ceil().max(1.0));
         let columns = self.matrix.rows.div_ceil(tile.rows) as f64;
-        self.groups * token_tiles.iter().sum::<f64>() / token_tiles.len() as f64 * columns
+        self.active_experts * token_tiles.iter().sum::<f64>() / token_tiles.len() as f64 * columns
     }
 }
 
-/// The choices with the least estimated time. `options` gives a product's tiles of so many tokens, each with its time.
+/// The choices with the least estimated time. `options` gives a GEMM's tiles of so many tokens, each with its time.
 pub(super) fn best(
     backend: Backend,
     problem: &GemmProblem,
     tokens: usize,
-    options: impl Fn(Load, usize) -> Vec<(Tile, f64)>,
+    options: impl Fn(Workload, usize) -> Vec<(Tile, f64)>,
 ) -> Vec<GemmConfig> {
-    let dense = |matrix, gated| Load { matrix, gated, groups: 1.0, tokens: tokens as f64 };
-    let of_any_height = |load| TILE_TOKENS.into_iter().flat_map(|height| options(load, height)).collect();
+    let dense = |matrix, gated| Workload { matrix, gated, active_experts: 1.0, tokens: tokens as f64 };
+    let of_any_height = |workload| TILE_TOKENS.into_iter().flat_map(|height| options(workload, height)).collect();
     let mut timed: Vec<_> = match *problem {
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => {
             let options: Vec<_> = of_any_height(dense(matrix, false));
@@ -90,11 +91,13 @@ pub(super) fn best(
             paired(of_any_height(dense(gate_up, true)), of_any_height(dense(down, false)))
         }
         GemmProblem::Experts { gate_up, down, routed, top_k, shared } => {
-            let (local_experts, share) = ((gate_up.experts - shared) as f64, top_k as f64 / routed as f64);
-            let groups = local_experts * (1.0 - (1.0 - share).powi(tokens as i32)) + shared as f64;
-            let tokens = tokens as f64 * (local_experts * share + shared as f64) / groups;
-            let load = |matrix, gated| Load { matrix, gated, groups, tokens };
-            let both = |height| paired(options(load(gate_up, true), height), options(load(down, false), height));
+            let local_experts = (gate_up.experts - shared) as f64;
+            let share = top_k as f64 / routed as f64;
+            let active_experts = local_experts * (1.0 - (1.0 - share).powi(tokens as i32)) + shared as f64;
+            let tokens = tokens as f64 * (local_experts * share + shared as f64) / active_experts;
+            let workload = |matrix, gated| Workload { matrix, gated, active_experts, tokens };
+            let both =
+                |height| paired(options(workload(gate_up, true), height), options(workload(down, false), height));
             TILE_TOKENS.into_iter().flat_map(both).collect()
         }
     };
@@ -102,7 +105,7 @@ pub(super) fn best(
     timed.into_iter().take(MAX_CANDIDATES).map(|(tile, down_tile, _)| GemmConfig { backend, tile, down_tile }).collect()
 }
 
-/// Two products' times add up, so it is enough to vary one while the other keeps its best tile.
+/// Two GEMMs' times add up, so it is enough to vary one while the other keeps its best tile.
 fn paired(mut first: Vec<(Tile, f64)>, mut second: Vec<(Tile, f64)>) -> Vec<(Tile, Tile, f64)> {
     for options in [&mut first, &mut second] {
         options.sort_by(|a, b| a.1.total_cmp(&b.1));

@@ -1,21 +1,20 @@
-//! Dense layers as calls to cuBLASLt, between the kernels of `kernels/gemm/cublaslt`.
+//! Dense GEMMs as calls to cuBLASLt, between the kernels of `kernels/gemm/cublaslt`.
 
 use octavo_ops::Format;
 
 use super::{Activation, MlpOutput, tiled};
-use crate::driver::Ptr;
-use crate::driver::{CublasLtGemm, Kernel, Launch, Operand, Value};
+use crate::driver::{CublasLtDtype, CublasLtGemm, CublasLtMatrix, Kernel, Launch, Ptr};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
 
 const THREADS: usize = 256;
 
 pub(super) fn project(queue: &mut Queue, input: Input, weight: Weight, output: Rows) {
-    queue.scope(|queue| product(queue, input, weight, output, false));
+    queue.scope(|queue| gemm(queue, input, weight, output, false));
 }
 
 pub(super) fn logits(queue: &mut Queue, input: Input, weight: Weight, output: Logits) {
-    let output = Operand { start: output.start, value: Value::F32, stride: output.stride };
+    let output = CublasLtMatrix { start: output.start, dtype: CublasLtDtype::F32, stride: output.stride };
     queue.scope(|queue| {
         let call = call(queue, input.tokens, (input.rows.into(), None), weight, output);
         queue.push(alone(call));
@@ -24,14 +23,14 @@ pub(super) fn logits(queue: &mut Queue, input: Input, weight: Weight, output: Lo
 
 pub(super) fn mlp(queue: &mut Queue, input: Input, [gate_up, down]: [Weight; 2]) -> MlpOutput {
     let [inner, output] = [down.matrix.cols, down.matrix.rows].map(|width| queue.scratch_rows(input.tokens, width));
-    queue.scope(|queue| product(queue, input, gate_up, inner, true));
+    queue.scope(|queue| gemm(queue, input, gate_up, inner, true));
     project(queue, Input { tokens: input.tokens, rows: inner, fp8: None }, down, output);
     MlpOutput { partial: PartialSum::whole(output), activation: Activation::Bf16(inner) }
 }
 
-fn product(queue: &mut Queue, input: Input, weight: Weight, output: Rows, gated: bool) {
-    let fp8 = |start| Operand { start, value: Value::E4m3, stride: input.rows.width };
-    let (tokens, operand, token_scales) = match weight.matrix.format {
+fn gemm(queue: &mut Queue, input: Input, weight: Weight, output: Rows, gated: bool) {
+    let fp8 = |start| CublasLtMatrix { start, dtype: CublasLtDtype::E4m3, stride: input.rows.width };
+    let (padded_tokens, operand, token_scales) = match weight.matrix.format {
         Format::Fp8Block => {
             let rounded = input.fp8.unwrap_or_else(|| tiled::quantise(queue, input));
             // The library takes the scales' stride to be the number of tokens.
@@ -43,9 +42,9 @@ fn product(queue: &mut Queue, input: Input, weight: Weight, output: Rows, gated:
         }
         Format::Bf16 | Format::F16 | Format::F32 => (input.tokens, (input.rows.into(), None), None),
     };
-    let unfinished = queue.scratch_rows(tokens, weight.matrix.rows);
-    let needs_finishing = gated || token_scales.is_some() || tokens != input.tokens;
-    let call = call(queue, tokens, operand, weight, if needs_finishing { unfinished } else { output }.into());
+    let unfinished = queue.scratch_rows(padded_tokens, weight.matrix.rows);
+    let needs_finishing = gated || token_scales.is_some() || padded_tokens != input.tokens;
+    let call = call(queue, padded_tokens, operand, weight, if needs_finishing { unfinished } else { output }.into());
     if !needs_finishing {
         return queue.push(alone(call));
     }
@@ -53,18 +52,18 @@ fn product(queue: &mut Queue, input: Input, weight: Weight, output: Rows, gated:
     queue.push(finish(input.tokens, unfinished.start, scales, output, gated).after(call));
 }
 
-/// The input comes with its block scales, if the weight has such scales too.
+/// `input_scales` are the input's block scales, which it has only if the weight has block scales too.
 fn call(
     queue: &mut Queue,
     tokens: usize,
-    (input, input_scales): (Operand, Option<Ptr>),
+    (input, input_scales): (CublasLtMatrix, Option<Ptr>),
     weight: Weight,
-    output: Operand,
+    output: CublasLtMatrix,
 ) -> CublasLtGemm {
     let (rows, cols) = (weight.matrix.rows, weight.matrix.cols);
     CublasLtGemm {
         shape: [rows, tokens, cols],
-        weight: Operand { start: weight.values, value: input.value, stride: cols },
+        weight: CublasLtMatrix { start: weight.values, dtype: input.dtype, stride: cols },
         input,
         output,
         block_scales: input_scales.map(|of_input| [weight.scales, of_input]),
@@ -80,21 +79,21 @@ fn quantise_whole_rows(queue: &mut Queue, Input { tokens, rows, .. }: Input) -> 
     (values, scales)
 }
 
-/// `scales` are the tokens' and the weight rows'.
-fn finish(tokens: usize, product: Ptr, scales: Option<[Ptr; 2]>, output: Rows, gated: bool) -> Launch {
+/// The epilogue that cuBLASLt lacks: applies `scales` (per token, then per weight row), and SwiGLU if `gated`.
+fn finish(tokens: usize, unfinished: Ptr, scales: Option<[Ptr; 2]>, output: Rows, gated: bool) -> Launch {
     let kernel = Kernel::new("gemm/cublaslt/finish.cu").flag("SCALED", scales.is_some()).flag("GATED", gated);
     let [of_tokens, of_rows] = scales.unwrap_or_default();
-    let launch = kernel.launch([tokens, output.width.div_ceil(8 * THREADS), 1], THREADS).ptr(product);
+    let launch = kernel.launch([tokens, output.width.div_ceil(8 * THREADS), 1], THREADS).ptr(unfinished);
     launch.ptr(of_tokens).ptr(of_rows).ptr(output.start).int(output.stride).int(output.width)
 }
 
-/// A call whose result needs no finishing, so no block follows it.
+/// A launch with an empty grid, which only carries a call whose result needs no epilogue.
 fn alone(call: CublasLtGemm) -> Launch {
     finish(0, Ptr::NULL, None, Rows::packed(Ptr::NULL, 0), false).after(call)
 }
 
-impl From<Rows> for Operand {
+impl From<Rows> for CublasLtMatrix {
     fn from(rows: Rows) -> Self {
-        Self { start: rows.start, value: Value::Bf16, stride: rows.stride }
+        Self { start: rows.start, dtype: CublasLtDtype::Bf16, stride: rows.stride }
     }
 }

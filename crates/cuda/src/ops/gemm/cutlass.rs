@@ -1,11 +1,11 @@
 //! Launches the tiled `cp.async` and `mma.sync` kernels of `kernels/gemm/cutlass`.
 
-use super::tiled::Gemm;
+use super::tiled::TiledGemm;
 use crate::driver::Launch;
 
 const MAX_WARPS: usize = 8;
 
-pub(super) fn launch(gemm: &Gemm) -> Launch {
+pub(super) fn launch(gemm: &TiledGemm) -> Launch {
     let tile = gemm.tile;
     // A warp takes at least 16 tokens by 16 rows.
     let threads = 32 * (tile.tokens / 16 * tile.rows / 16).min(MAX_WARPS);

@@ -2,9 +2,8 @@
 
 use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig};
 
-use super::tiled::{Gemm, Operand, STEP_BYTES};
-use crate::driver::Ptr;
-use crate::driver::{Launch, TensorMap};
+use super::tiled::{BLOCK_K_BYTES, TiledGemm, TiledOperand};
+use crate::driver::{Launch, Ptr, TensorMap};
 use crate::ops::tensor::Weight;
 
 const WARPGROUP: usize = 128;
@@ -17,8 +16,8 @@ pub(super) fn wants_permuted_input(constants: Constants, choice: GemmConfig, gat
     choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && is_wide
 }
 
-pub(super) fn launch(card: &Card, gemm: &Gemm) -> Launch {
-    let Gemm { tile, input, weight, output, .. } = *gemm;
+pub(super) fn launch(card: &Card, gemm: &TiledGemm) -> Launch {
+    let TiledGemm { tile, input, weight, output, .. } = *gemm;
     let out_buffers = tile.deepgemm_out_buffers(card);
     let shared_bytes = tile.deepgemm_shared_bytes(card, out_buffers);
     let kernel = gemm
@@ -33,10 +32,11 @@ pub(super) fn launch(card: &Card, gemm: &Gemm) -> Launch {
     let clusters = if tile.split_k > 1 { jobs } else { jobs.min((card.sms / tile.cluster).max(1)) };
     let cluster = tile.cluster * tile.split_k;
 
-    let rows_map = |operand: Operand, tile_rows| {
+    let rows_map = |operand: TiledOperand, tile_rows| {
         byte_map(operand.start, [operand.row_bytes, gemm.tokens.rows()], operand.stride_bytes, tile_rows)
     };
-    let (row_bytes, rows) = (weight.matrix.row_bytes(), weight.matrix.experts * weight.matrix.rows);
+    let row_bytes = weight.matrix.row_bytes();
+    let rows = weight.matrix.experts * weight.matrix.rows;
     kernel
         .launch([clusters * cluster, 1, 1], threads(card, gemm))
         .cluster(cluster)
@@ -46,8 +46,8 @@ pub(super) fn launch(card: &Card, gemm: &Gemm) -> Launch {
         .tensor_map(rows_map(output, WARP_TOKENS))
 }
 
-/// As `block.cuh` deals out its roles. Roles that trade registers take whole warpgroups.
-fn threads(card: &Card, Gemm { tile, gathers, .. }: &Gemm) -> usize {
+/// A block's threads, as `block.cuh` assigns warps to roles. Roles that trade registers take whole warpgroups.
+fn threads(card: &Card, TiledGemm { tile, gathers, .. }: &TiledGemm) -> usize {
     let math = tile.tokens.div_ceil(64) * WARPGROUP;
     let trades_registers = (card.has_tensor_memory() || math > WARPGROUP) && tile.rows > 128;
     let loading = if *gathers || trades_registers { WARPGROUP } else { 64 };
@@ -56,6 +56,13 @@ fn threads(card: &Card, Gemm { tile, gathers, .. }: &Gemm) -> usize {
 }
 
 fn byte_map(start: Ptr, shape: [usize; 2], stride: usize, tile_rows: usize) -> TensorMap {
-    let (shape, strides, tile) = (shape.to_vec(), vec![stride], vec![STEP_BYTES, tile_rows]);
-    TensorMap { start, value_bytes: 1, shape, strides, tile, swizzle_bytes: STEP_BYTES, fetches_ahead: true }
+    TensorMap {
+        start,
+        value_bytes: 1,
+        shape: shape.to_vec(),
+        strides: vec![stride],
+        tile: vec![BLOCK_K_BYTES, tile_rows],
+        swizzle_bytes: BLOCK_K_BYTES,
+        l2_promotion: true,
+    }
 }

@@ -4,33 +4,33 @@ use octavo_ops::Matrix;
 use octavo_resolver::{Card, Constant, GemmConfig, Tile};
 
 use super::{Activation, MlpOutput};
-use crate::driver::Ptr;
-use crate::driver::{Kernel, Launch, TensorMap};
+use crate::driver::{Kernel, Launch, Ptr, TensorMap};
 use crate::ops::moe::Router;
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
 
-const CLOCKS_A_MICROSECOND: f32 = 1800.0;
+const CLOCKS_PER_MICROSECOND: f32 = 1800.0;
 
-/// An RMSNorm that the product takes of its own input.
+/// An RMSNorm that the GEMM applies to its own input.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct InputNorm {
     pub(crate) weight: Ptr,
     pub(crate) epsilon: f32,
 }
 
-/// What a dense product can take on for its neighbours.
+/// How a dense GEMM is fused and overlapped with the kernels before it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Fusions {
     pub(crate) norm: Option<InputNorm>,
-    /// About how long it will wait for its input, which is time to load its weights gently.
-    pub(crate) early_micros: f32,
+    /// About how long the GEMM, started early by PDL, will wait for its input. It paces its weight loads to that.
+    pub(crate) pdl_wait_micros: f32,
 }
 
-/// The norm's weights are held in registers, which is room for two rounds of steps.
+/// Whether the GEMM can fuse an [`InputNorm`]. The norm's weights are held in registers, which have room for only a
+/// few K blocks.
 pub(crate) fn can_norm_input(tile: Tile, matrix: Matrix) -> bool {
-    let warp_steps = (matrix.row_bytes() / 128).div_ceil(tile.split_k);
-    tile.cluster == 1 && tile.tokens <= 8 && warp_steps * tile.tokens <= 16
+    let warp_k_blocks = (matrix.row_bytes() / 128).div_ceil(tile.split_k);
+    tile.cluster == 1 && tile.tokens <= 8 && warp_k_blocks * tile.tokens <= 16
 }
 
 #[derive(Clone, Copy)]
@@ -80,9 +80,10 @@ fn by_token(
     inner: Rows,
 ) -> MlpOutput {
     let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
-    let (tokens, experts_per_token) = (input.tokens, router.experts_per_token());
-    let (down, output) =
-        (SkinnyGemm { experts_per_token, ..down }, queue.scratch_rows(tokens, down.weight.matrix.rows));
+    let tokens = input.tokens;
+    let experts_per_token = router.experts_per_token();
+    let down = SkinnyGemm { experts_per_token, ..down };
+    let output = queue.scratch_rows(tokens, down.weight.matrix.rows);
     let kernel = router.specialise(gate_up.experts_kernel(queue, "gemm/latency/per_token_gate_up.cu"));
     let launch = gate_up.launch(kernel, [tokens * experts_per_token, gate_up.row_blocks(), 1]).value(router.argument());
     queue.push(launch.ptr(input.rows.start).int(input.rows.stride).ptr(inner.start));
@@ -102,21 +103,21 @@ fn by_expert(
     inner: Rows,
 ) -> MlpOutput {
     let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
-    let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
-    let output = queue.scratch_rows(groups.max_tiles * groups.tile_tokens, down.weight.matrix.rows);
+    let (routes, expert_tiles) = router.sort(queue, input.tokens, choice.tile.tokens);
+    let output = queue.scratch_rows(expert_tiles.max_tiles * expert_tiles.tile_tokens, down.weight.matrix.rows);
     for (gemm, from, to) in [(gate_up, input.rows, inner), (down, inner, output)] {
         let kernel =
             gemm.experts_kernel(queue, "gemm/latency/grouped.cu").with("EXPERTS_PER_TOKEN", routes.experts_per_token);
-        let launch = gemm.launch(kernel, [groups.max_tiles * gemm.row_blocks(), 1, 1]);
-        let launch = launch.ptr(groups.tiles).ptr(groups.pairs).ptr(routes.weights);
+        let launch = gemm.launch(kernel, [expert_tiles.max_tiles * gemm.row_blocks(), 1, 1]);
+        let launch = launch.ptr(expert_tiles.tiles).ptr(expert_tiles.pairs).ptr(routes.weights);
         queue.push(launch.ptr(from.start).int(from.stride).ptr(to.start));
     }
     let partial =
-        PartialSum { terms: routes.experts_per_token, places: Some(groups.places), ..PartialSum::whole(output) };
+        PartialSum { terms: routes.experts_per_token, places: Some(expert_tiles.places), ..PartialSum::whole(output) };
     MlpOutput { partial, activation: Activation::Unquantised }
 }
 
-/// One product, as `mainloop.cuh` sees it.
+/// One GEMM, as `mainloop.cuh` sees it.
 #[derive(Clone, Copy)]
 struct SkinnyGemm {
     tile: Tile,
@@ -144,9 +145,10 @@ impl SkinnyGemm {
         let kernel =
             self.kernel("gemm/latency/dense.cu").flag("F32_OUT", is_f32).flag("NORMED", fusions.norm.is_some());
         let grid = [self.row_blocks() * self.tile.cluster, input.tokens.div_ceil(self.tile.tokens), 1];
-        let (launch, norm) = (self.launch(kernel, grid), fusions.norm.unwrap_or_default());
+        let launch = self.launch(kernel, grid);
+        let norm = fusions.norm.unwrap_or_default();
         let launch = launch.ptr(input.rows.start).int(input.rows.stride).ptr(start).int(stride).int(input.tokens);
-        launch.ptr(norm.weight).float(norm.epsilon).int((fusions.early_micros * CLOCKS_A_MICROSECOND) as usize)
+        launch.ptr(norm.weight).float(norm.epsilon).int((fusions.pdl_wait_micros * CLOCKS_PER_MICROSECOND) as usize)
     }
 
     fn row_blocks(&self) -> usize {
@@ -174,10 +176,10 @@ impl SkinnyGemm {
         Kernel { may_spill: self.gated && queue.constants[Constant::ExpertsMaySpill] != 0, ..self.kernel(file) }
     }
 
-    /// With the first arguments, which are always the weight's.
+    /// Starts a launch with the weight's arguments, which every `latency` kernel takes first.
     fn launch(&self, kernel: Kernel, grid: [usize; 3]) -> Launch {
-        let (Self { tile, weight: Weight { matrix, values, scales }, experts_per_token, .. }, (row_tiles, row_warps)) =
-            (*self, self.tile.latency_warps());
+        let Self { tile, weight: Weight { matrix, values, scales }, experts_per_token, .. } = *self;
+        let (row_tiles, row_warps) = self.tile.latency_warps();
         let launch = kernel.launch(grid, 32 * experts_per_token * tile.split_k * row_warps);
         let launch = launch.shared(tile.latency_shared_bytes(experts_per_token)).cluster(tile.cluster);
         let map = TensorMap {
@@ -187,7 +189,7 @@ impl SkinnyGemm {
             strides: vec![matrix.row_bytes()],
             tile: vec![128, row_tiles * if self.gated { 8 } else { 16 }],
             swizzle_bytes: 128,
-            fetches_ahead: false,
+            l2_promotion: false,
         };
         if self.uses_tma { launch.tensor_map(map) } else { launch.value([0u64; 16]) }.value([values, scales])
     }

@@ -1,4 +1,4 @@
-//! Matrix products, dense and by expert, on whichever back end the plan chose.
+//! GEMMs, dense and grouped by expert, on whichever back end the plan chose.
 
 mod cublaslt;
 mod cutlass;
@@ -6,8 +6,7 @@ mod deepgemm;
 pub(crate) mod latency;
 pub(crate) mod tiled;
 
-use octavo_ops::Format;
-use octavo_resolver::{Backend, Card, GemmConfig};
+use octavo_resolver::{Backend, GemmConfig};
 
 use crate::ops::moe::Router;
 use crate::ops::queue::Queue;
@@ -23,17 +22,12 @@ pub(crate) struct MlpOutput {
 /// The SwiGLU result, times its routing weight, from which the down GEMM has computed each row of the partial sum.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Activation {
-    /// The down GEMM reads it as bf16.
+    /// The activation is never rounded to FP8: the down GEMM reads it as bf16.
     Unquantised,
-    /// The gate and up GEMM rounds it to FP8, and stores it here.
+    /// The gate and up GEMM rounds the activation to FP8, and stores it here.
     Fp8(Fp8Rows),
-    /// It is stored here as bf16, and the down GEMM rounds that as it would any input.
+    /// The activation is stored here as bf16, and the down GEMM rounds that as it would any input.
     Bf16(Rows),
-}
-
-/// Whether the back end takes [`Input::fp8`] for such a weight.
-pub(crate) fn wants_fp8(card: &Card, backend: Backend, format: Format) -> bool {
-    backend.rounds_to_fp8(card, format)
 }
 
 pub(crate) fn project(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, output: Rows) {
@@ -60,7 +54,7 @@ pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: 
     }
 }
 
-/// From the router's logits on, which the launch just before has written.
+/// Routes the tokens and runs their experts. The launch just before must be the one that writes the router's logits.
 pub(crate) fn experts(
     queue: &mut Queue,
     choice: GemmConfig,

@@ -1,27 +1,27 @@
-//! Layers as the products of `kernels/gemm/operands.cuh`, which `deepgemm` and `cutlass` both compute.
+//! GEMM problems as the tiled GEMMs of `kernels/gemm/operands.cuh`, which `deepgemm` and `cutlass` both compute.
 
 use bytemuck::{Pod, Zeroable};
 use octavo_resolver::{Backend, GemmConfig, Tile};
 
 use super::{Activation, MlpOutput, cutlass, deepgemm};
-use crate::driver::Ptr;
-use crate::driver::{Kernel, Launch};
+use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::moe::{ExpertTiles, Router, Routes};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows, Weight};
 
-pub(crate) const STEP_BYTES: usize = 128;
+/// A K block is this much of each weight row, which is what one stage holds.
+pub(crate) const BLOCK_K_BYTES: usize = 128;
 
 pub(crate) fn project(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, output: Rows) {
-    dense(queue, choice, input, weight, Kind::Rows, output.into());
+    dense(queue, choice, input, weight, Epilogue::Rows, output.into());
 }
 
 pub(crate) fn logits(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, output: Logits) {
-    dense(queue, choice, input, weight, Kind::Logits, output.into());
+    dense(queue, choice, input, weight, Epilogue::Logits, output.into());
 }
 
 pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: [Weight; 2]) -> MlpOutput {
-    gated(queue, choice, input, Tokens::All(input.tokens), weights)
+    gated(queue, choice, input, OutputRows::PerToken(input.tokens), weights)
 }
 
 pub(crate) fn experts(
@@ -32,9 +32,9 @@ pub(crate) fn experts(
     weights: [Weight; 2],
 ) -> MlpOutput {
     assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
-    let (routes, groups) = router.sort(queue, input.tokens, choice.tile.tokens);
-    let gemm = gated(queue, choice, input, Tokens::Sorted(routes, groups), weights);
-    let partial = PartialSum { terms: routes.experts_per_token, places: Some(groups.places), ..gemm.partial };
+    let (routes, expert_tiles) = router.sort(queue, input.tokens, choice.tile.tokens);
+    let gemm = gated(queue, choice, input, OutputRows::Sorted(routes, expert_tiles), weights);
+    let partial = PartialSum { terms: routes.experts_per_token, places: Some(expert_tiles.places), ..gemm.partial };
     MlpOutput { partial, ..gemm }
 }
 
@@ -54,116 +54,142 @@ fn fp8_input(queue: &mut Queue, backend: Backend, input: Input, weight: Weight) 
     wanted.then(|| input.fp8.unwrap_or_else(|| quantise(queue, input)))
 }
 
-/// A copy of the input with a row for each sorted pair. It lies in the layer's output, which is written only after the
-/// first product has ended.
-fn sort(queue: &mut Queue, input: Fp8Rows, routes: Routes, groups: ExpertTiles, output: Rows) -> Fp8Rows {
-    const TOKENS_A_BLOCK: usize = 4;
+/// A copy of the input with a row for each sorted pair. It lies in `output`, which the down GEMM writes only after the
+/// gate and up GEMM has read the copy.
+fn permute_input(
+    queue: &mut Queue,
+    input: Fp8Rows,
+    routes: Routes,
+    expert_tiles: ExpertTiles,
+    output: Rows,
+) -> Fp8Rows {
+    const TOKENS_PER_BLOCK: usize = 4;
     assert_eq!(input.width, output.width, "the copy then takes little over half of the output's bytes");
-    let sorted = Fp8Rows::at(output.start, Tokens::Sorted(routes, groups).rows(), input.width);
-    let blocks = routes.tokens.div_ceil(TOKENS_A_BLOCK);
-    let launch = Kernel::new("moe/permute.cu").launch([blocks, 1, 1], 32 * TOKENS_A_BLOCK);
-    let launch = launch.ptr(groups.tile_count).ptr(groups.pairs).ptr(groups.places);
-    let launch = launch.int(groups.tile_tokens).int(routes.tokens).int(routes.experts_per_token);
+    let sorted = Fp8Rows::at(output.start, OutputRows::Sorted(routes, expert_tiles).rows(), input.width);
+    let blocks = routes.tokens.div_ceil(TOKENS_PER_BLOCK);
+    let launch = Kernel::new("moe/permute.cu").launch([blocks, 1, 1], 32 * TOKENS_PER_BLOCK);
+    let launch = launch.ptr(expert_tiles.tile_count).ptr(expert_tiles.pairs).ptr(expert_tiles.places);
+    let launch = launch.int(expert_tiles.tile_tokens).int(routes.tokens).int(routes.experts_per_token);
     let launch = launch.int(input.width).ptr(input.values).ptr(input.scales).int(input.scale_stride);
     queue.push(launch.ptr(sorted.values).ptr(sorted.scales).int(sorted.scale_stride));
     sorted
 }
 
-fn dense(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, kind: Kind, output: Operand) {
-    let tokens = Tokens::All(input.tokens);
-    let input = fp8_input(queue, choice.backend, input, weight).map_or(input.rows.into(), Operand::from);
-    Gemm { kind, tile: choice.tile, tokens, input, gathers: false, weight, output }.push(queue, choice.backend);
+fn dense(
+    queue: &mut Queue,
+    choice: GemmConfig,
+    input: Input,
+    weight: Weight,
+    epilogue: Epilogue,
+    output: TiledOperand,
+) {
+    let tokens = OutputRows::PerToken(input.tokens);
+    let input = fp8_input(queue, choice.backend, input, weight).map_or(input.rows.into(), TiledOperand::from);
+    TiledGemm { epilogue, tile: choice.tile, tokens, input, gathers: false, weight, output }
+        .push(queue, choice.backend);
 }
 
 fn gated(
     queue: &mut Queue,
     choice: GemmConfig,
     input: Input,
-    tokens: Tokens,
+    tokens: OutputRows,
     [gate_up, down]: [Weight; 2],
 ) -> MlpOutput {
     let GemmConfig { backend, tile, down_tile } = choice;
     let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
     let (input, gathers) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
-        (Tokens::Sorted(routes, groups), Some(fp8))
+        (OutputRows::Sorted(routes, expert_tiles), Some(fp8))
             if deepgemm::wants_permuted_input(queue.constants, choice, gate_up) =>
         {
-            (sort(queue, fp8, routes, groups, output).into(), false)
+            (permute_input(queue, fp8, routes, expert_tiles, output).into(), false)
         }
-        (_, fp8) => (fp8.map_or(input.rows.into(), Operand::from), matches!(tokens, Tokens::Sorted(..))),
+        (_, fp8) => (fp8.map_or(input.rows.into(), TiledOperand::from), matches!(tokens, OutputRows::Sorted(..))),
     };
     let fp8_inner = input.scales.map(|_| queue.scratch_fp8(tokens.rows(), down.matrix.cols));
-    let inner = fp8_inner.map_or_else(|| queue.scratch_rows(tokens.rows(), down.matrix.cols).into(), Operand::from);
-    let first = Gemm { kind: Kind::Swiglu, tile, tokens, input, gathers, weight: gate_up, output: inner };
-    first.push(queue, backend);
-    let (kind, tile) = (Kind::Rows, down_tile);
-    Gemm { kind, tile, tokens, input: inner, gathers: false, weight: down, output: output.into() }.push(queue, backend);
+    let inner =
+        fp8_inner.map_or_else(|| queue.scratch_rows(tokens.rows(), down.matrix.cols).into(), TiledOperand::from);
+    let gate_up_gemm =
+        TiledGemm { epilogue: Epilogue::Swiglu, tile, tokens, input, gathers, weight: gate_up, output: inner };
+    gate_up_gemm.push(queue, backend);
+    let down_gemm = TiledGemm {
+        epilogue: Epilogue::Rows,
+        tile: down_tile,
+        tokens,
+        input: inner,
+        gathers: false,
+        weight: down,
+        output: output.into(),
+    };
+    down_gemm.push(queue, backend);
     let activation = fp8_inner.map_or(Activation::Unquantised, Activation::Fp8);
     MlpOutput { partial: PartialSum::whole(output), activation }
 }
 
-/// The kernels' `RESULT`.
+/// What a GEMM makes of its sums. The variants are the values of the kernels' `RESULT`, in order.
 #[derive(Clone, Copy)]
-enum Kind {
+enum Epilogue {
     Rows,
     Logits,
     Swiglu,
 }
 
-/// The rows of a product's output.
+/// The rows of a GEMM's output.
 #[derive(Clone, Copy)]
-pub(crate) enum Tokens {
-    All(usize),
+pub(crate) enum OutputRows {
+    /// A row for each token.
+    PerToken(usize),
+    /// A row for each pair of a token and an expert, sorted by expert and padded to whole tiles.
     Sorted(Routes, ExpertTiles),
 }
 
-impl Tokens {
+impl OutputRows {
     pub(crate) fn rows(&self) -> usize {
         match self {
-            Self::All(tokens) => *tokens,
-            Self::Sorted(_, groups) => groups.max_tiles * groups.tile_tokens,
+            Self::PerToken(tokens) => *tokens,
+            Self::Sorted(_, expert_tiles) => expert_tiles.max_tiles * expert_tiles.tile_tokens,
         }
     }
 }
 
 /// An input or an output, whatever its format.
 #[derive(Clone, Copy)]
-pub(crate) struct Operand {
+pub(crate) struct TiledOperand {
     pub(crate) start: Ptr,
     pub(crate) row_bytes: usize,
     pub(crate) stride_bytes: usize,
-    /// With their stride, for FP8.
+    /// An FP8 operand's scales, and their stride.
     scales: Option<(Ptr, usize)>,
 }
 
-impl From<Rows> for Operand {
+impl From<Rows> for TiledOperand {
     fn from(rows: Rows) -> Self {
         Self { start: rows.start, row_bytes: 2 * rows.width, stride_bytes: 2 * rows.stride, scales: None }
     }
 }
 
-impl From<Fp8Rows> for Operand {
+impl From<Fp8Rows> for TiledOperand {
     fn from(rows: Fp8Rows) -> Self {
         let scales = Some((rows.scales, rows.scale_stride));
         Self { start: rows.values, row_bytes: rows.width, stride_bytes: rows.width, scales }
     }
 }
 
-impl From<Logits> for Operand {
+impl From<Logits> for TiledOperand {
     fn from(logits: Logits) -> Self {
         Self { start: logits.start, row_bytes: 4 * logits.stride, stride_bytes: 4 * logits.stride, scales: None }
     }
 }
 
-pub(crate) struct Gemm {
-    kind: Kind,
+pub(crate) struct TiledGemm {
+    epilogue: Epilogue,
     pub(crate) tile: Tile,
-    pub(crate) tokens: Tokens,
-    pub(crate) input: Operand,
+    pub(crate) tokens: OutputRows,
+    pub(crate) input: TiledOperand,
     /// Whether the input has a row for each token, while the output has one for each sorted pair.
     pub(crate) gathers: bool,
     pub(crate) weight: Weight,
-    pub(crate) output: Operand,
+    pub(crate) output: TiledOperand,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -174,7 +200,7 @@ struct GemmArgument {
     output: [Ptr; 2],
     strides: [i32; 4],
     n: i32,
-    steps: i32,
+    k_blocks: i32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -187,26 +213,27 @@ struct SortedArgument {
     max_tiles: i64,
 }
 
-impl Gemm {
+impl TiledGemm {
+    /// Whether FP8 weights are widened to meet a 16-bit input.
     pub(crate) fn widens(&self) -> bool {
         self.weight.matrix.format.is_fp8() && self.input.scales.is_none()
     }
 
-    /// The most tiles of tokens, and the tiles of columns.
+    /// The output's size in tiles: at most so many along the tokens, and so many along the columns.
     pub(crate) fn tiles(&self) -> (usize, usize) {
         (self.tokens.rows().div_ceil(self.tile.tokens), self.weight.matrix.rows.div_ceil(self.tile.rows))
     }
 
-    /// A back end's kernel for this product. No size is among its constants, so layers share kernels.
+    /// A back end's kernel for this GEMM. No size is among its constants, so GEMMs of different shapes share kernels.
     pub(crate) fn kernel(&self, dense: &'static str, grouped: &'static str) -> Kernel {
         let kernel = match self.tokens {
-            Tokens::All(_) => Kernel::new(dense),
-            Tokens::Sorted(routes, _) => Kernel::new(grouped).with("EXPERTS_PER_TOKEN", routes.experts_per_token),
+            OutputRows::PerToken(_) => Kernel::new(dense),
+            OutputRows::Sorted(routes, _) => Kernel::new(grouped).with("EXPERTS_PER_TOKEN", routes.experts_per_token),
         };
         kernel
             .with("FORMAT", self.weight.format_code())
             .flag("FP8_INPUT", self.input.scales.is_some())
-            .with("RESULT", self.kind as usize)
+            .with("RESULT", self.epilogue as usize)
             .with("TILE_TOKENS", self.tile.tokens)
             .with("TILE_ROWS", self.tile.rows)
             .with("SPLIT_K", self.tile.split_k)
@@ -221,7 +248,7 @@ impl Gemm {
         queue.push(self.add_arguments(launch));
     }
 
-    /// The kernels' `Gemm` and `Tokens`.
+    /// Adds the arguments that every tiled kernel ends with: its `Gemm`, and then its rows.
     fn add_arguments(&self, launch: Launch) -> Launch {
         let Self { input, weight, output, .. } = self;
         let [(input_scales, input_scale_stride), (output_scales, output_scale_stride)] =
@@ -233,16 +260,16 @@ impl Gemm {
             strides: [input.stride_bytes, input_scale_stride, output.stride_bytes, output_scale_stride]
                 .map(|s| s as i32),
             n: weight.matrix.rows as i32,
-            steps: (weight.matrix.row_bytes() / STEP_BYTES) as i32,
+            k_blocks: (weight.matrix.row_bytes() / BLOCK_K_BYTES) as i32,
         });
         match self.tokens {
-            Tokens::All(tokens) => launch.int(tokens),
-            Tokens::Sorted(routes, groups) => launch.value(SortedArgument {
-                tiles_in_use: groups.tile_count,
-                tiles: groups.tiles,
-                pairs: groups.pairs,
+            OutputRows::PerToken(tokens) => launch.int(tokens),
+            OutputRows::Sorted(routes, expert_tiles) => launch.value(SortedArgument {
+                tiles_in_use: expert_tiles.tile_count,
+                tiles: expert_tiles.tiles,
+                pairs: expert_tiles.pairs,
                 weights: routes.weights,
-                max_tiles: groups.max_tiles as i64,
+                max_tiles: expert_tiles.max_tiles as i64,
             }),
         }
     }

@@ -110,7 +110,7 @@ impl Operand {
         let rows = fixture.random_rows(tokens, matrix.cols + 64, 1.0)?.columns(64, matrix.cols);
         let rounding = match (config.backend, matrix.format) {
             (Backend::CublasLt, Format::Fp8Row) => Rounding::ByToken,
-            (backend, format) if gemm::wants_fp8(fixture.queue.card, backend, format) => Rounding::ByBlock,
+            (backend, format) if backend.rounds_to_fp8(fixture.queue.card, format) => Rounding::ByBlock,
             _ => Rounding::None,
         };
         let mut input = Input { tokens, rows, fp8: None };
@@ -227,7 +227,7 @@ pub(crate) fn normed(fixture: &mut Fixture, config: GemmConfig, tokens: usize, m
     let weight = fixture.random_weight(matrix)?;
     let norm = InputNorm { weight: fixture.random_norm_weight(matrix.cols)?, epsilon: 1e-6 };
     let output = fixture.poisoned_rows(tokens, matrix.rows)?;
-    let fusions = Fusions { norm: Some(norm), early_micros: 1.0 };
+    let fusions = Fusions { norm: Some(norm), pdl_wait_micros: 1.0 };
     latency::project(&mut fixture.queue, config.tile, Input { tokens, rows, fp8: None }, weight, output, fusions);
     Ok(Expectation::new(Cost::default(), move |read| {
         let all = Vec::from_iter(0..tokens);

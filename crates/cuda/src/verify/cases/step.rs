@@ -32,10 +32,11 @@ fn expect<T: PartialEq + Debug>(what: &str, got: &[T], expected: &[T]) -> Result
 }
 
 /// With two drafts each, slot 0 accepts both, slot 1 rejects its second, and slot 2 is masked. Slot 3 has more prompt
-/// to come, and slot 4 ends its own with logits that are not finite.
+/// to come, and slot 4 ends its prompt with logits that are not finite.
 fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     const FAR: i32 = 150_000;
-    let (page_tokens, vocabulary) = (PAGE_TOKENS, 100);
+    let page_tokens = PAGE_TOKENS;
+    let vocabulary = 100;
     let capacity = Capacity {
         pages: 0,
         page_tokens,
@@ -71,13 +72,15 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     let inputs = InputBatch::new(&rows, 1, &Vec::from_iter((0..5).map(slot_state)), &capacity, 8);
     let key = |token: i32| if token < 0 { u64::MAX } else { 0x8000_0000 << 32 | u64::from(!token as u32) };
     let winners = fixture.upload(&[11, 12, 13, 21, 77, 78, 31, 32, 33, -1, -1, -1, -1].map(key))?;
-    let (draft_winners, sampled) = (fixture.upload(&[90, 91, 92, 93, -1].map(key))?, fixture.poisoned::<i32>(13)?);
+    let draft_winners = fixture.upload(&[90, 91, 92, 93, -1].map(key))?;
+    let sampled = fixture.poisoned::<i32>(13)?;
 
     let queue = &mut fixture.queue;
     let tables = inputs.place(queue, 2);
     let batch = slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
-    let last_rows = slots.accept_tokens(queue, tables.sequences, 5, Samples { draws: tables.draws, winners }, sampled);
-    slots.keep_drafts(queue, Samples { draws: tables.draft_draws[0], winners: draft_winners }, 5);
+    let last_rows =
+        slots.accept_tokens(queue, tables.sequences, 5, Samples { params: tables.sample_params, winners }, sampled);
+    slots.keep_drafts(queue, Samples { params: tables.draft_params[0], winners: draft_winners }, 5);
 
     Ok(Expectation::new(Cost::default(), move |read| {
         let ints = |start| read.values::<i32>(start, batch.tokens);
@@ -89,7 +92,8 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
             };
             runs.into_iter().flat_map(run).collect::<Vec<_>>()
         };
-        let (positions, size) = (column(&|_, position, _| position), PAGE_TOKENS as i32);
+        let positions = column(&|_, position, _| position);
+        let size = PAGE_TOKENS as i32;
         let cache_row = |slot, at, _| if at < 0 { -1 } else { page(slot, at / size) * size + at % size };
         expect("the positions", &ints(batch.positions)?, &positions)?;
         expect("the tokens", &ints(batch.token_ids)?, &column(&|_, _, token| token))?;
@@ -121,7 +125,8 @@ fn copies(fixture: &mut Fixture, width: usize) -> Result<Expectation> {
     const PICKED: [i32; 4] = [5, 0, 5, 2];
     let from = fixture.random_rows(6, width + 8, 1.0)?.columns(8, width);
     let (listed, first) = (fixture.poisoned_rows(4, width)?, fixture.poisoned_rows(4, width)?);
-    let (inbox, queue) = (fixture.upload(&PICKED)?, &mut fixture.queue);
+    let inbox = fixture.upload(&PICKED)?;
+    let queue = &mut fixture.queue;
     let rows = queue.table(&[1; 4]);
     gather_rows(queue, from, Some(rows), listed, 4);
     gather_rows(queue, listed, None, first, 4);

@@ -67,7 +67,8 @@ impl Check {
     }
 
     fn plain_case(&self) -> Case {
-        let (name, size) = (self.to_string(), Size::Full);
+        let name = self.to_string();
+        let size = Size::Full;
         match self.clone() {
             Self::Routing { routing, local_experts, shared, tokens } => Case::new(name, size, move |fixture| {
                 moe::check_routing(fixture, routing, (local_experts.clone(), shared), tokens, moe::Scores::EVEN)
@@ -94,7 +95,7 @@ impl Check {
         }
     }
 
-    /// What a failure puts in doubt, if other kernels can stand in for that.
+    /// The family of kernels that a failure of this check rules out; none if no other family could replace it.
     pub(super) fn family(&self) -> Option<KernelFamily> {
         match self {
             Self::Gemm { choice, .. } | Self::NormedGemm { choice, .. } => Some(KernelFamily::Gemm(choice.backend)),
@@ -103,8 +104,8 @@ impl Check {
         }
     }
 
-    /// Layers share kernels that take their sizes as arguments, and each layer's sizes are checked. cuBLASLt changes its
-    /// kernels unseen, so there each range of batches is checked too.
+    /// What tells apart two checks of one kernel. GEMM problems share kernels that take sizes as arguments, so each
+    /// problem is checked. cuBLASLt picks its kernels unseen, so there each range of batch sizes is checked too.
     fn sizes(&self) -> Option<(GemmProblem, Option<usize>)> {
         let Self::Gemm { problem, tokens, choice, .. } = *self else { return None };
         Some((problem, (choice.backend == Backend::CublasLt).then_some(tokens)))
@@ -134,7 +135,7 @@ pub(super) struct Listed {
     pub(super) launches: Vec<Launch>,
 }
 
-/// Of all that might apply, each check that is the first to run one of `kernels`.
+/// The checks to run: each candidate that is the first to launch one of `kernels` at its sizes.
 pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
     let rehearsed =
         |check: Check| Ok(Listed { launches: dry_run(&plan.card, &check.case(plan.constants).build)?.launches, check });
@@ -147,7 +148,7 @@ pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -
     Ok(listed)
 }
 
-/// Routing comes before the experts that rely on it, so that a fault of its own is not laid at a back end's door.
+/// Every check that might apply. Routing comes before the experts, so that its faults are not blamed on a back end.
 fn candidates(program: &Program, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
     for check in program.all_ops().flat_map(|op| besides_gemms(program, plan, op)) {
@@ -165,7 +166,8 @@ fn candidates(program: &Program, plan: &Plan) -> Vec<Check> {
         });
         for range in planned.ranges.iter().rev() {
             // One short of the range's end leaves a tile that is not full.
-            let (tokens, choice) = (range.max_tokens - usize::from(range.max_tokens > 2), range.choice);
+            let tokens = range.max_tokens - usize::from(range.max_tokens > 2);
+            let choice = range.choice;
             checks.push(Check::Gemm { problem, tokens, choice, routing });
             if let (GemmProblem::Linear(matrix), Backend::Latency) = (problem, choice.backend)
                 && latency::can_norm_input(choice.tile, matrix)

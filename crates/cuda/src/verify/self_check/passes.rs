@@ -9,15 +9,15 @@ use crate::driver::{Gpu, cublaslt_version};
 use crate::error::Result;
 use crate::jit::CompilePool;
 
-/// Beside the compiled kernels. Another way of naming passes, or a stricter judge, takes another version.
+/// The passes' folder, beside the compiled kernels. Raise its version if passes are named otherwise or judged harder.
 const FOLDER: &str = "passed-v1";
 /// The driver's own release; CUDA only tells which versions of itself it supports.
 const DRIVER_RELEASE: &str = "/proc/driver/nvidia/version";
 
-/// Those of one card under one driver and cuBLASLt.
+/// The passes of one card under one driver and cuBLASLt.
 pub(super) struct Passes(Sha256);
 
-/// Where one pass is noted, if it can be.
+/// The file that notes one pass; none if there is no cache, or a kernel did not compile.
 pub(super) struct Mark(Option<PathBuf>);
 
 impl Passes {
@@ -27,7 +27,7 @@ impl Passes {
         Ok(Self(Sha256::new_with_prefix(format!("{machine:?}"))))
     }
 
-    /// Waits for the check's kernels to compile.
+    /// The check's mark depends on its cubins, so this waits for its kernels to compile.
     pub(super) fn mark(&self, Listed { check, launches }: &Listed, pool: &CompilePool) -> Mark {
         let known = pool.compiler.cache.as_ref().zip(pool.wait_for(launches));
         Mark(known.map(|(kernels, cubins)| {
