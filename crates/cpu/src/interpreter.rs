@@ -9,9 +9,10 @@ use octavo_protocol::TokenId;
 use crate::gemm::{Arithmetic, PackedMatrix};
 use crate::group::Group;
 use crate::kernels::elementwise::{add_weighted, rms_norm};
-use crate::kv_cache::{CacheShape, PagedKvCache, Qkv, Rotation, Segment};
+use crate::kv_cache::{CacheShape, PagedKvCache, Qkv, Segment};
 use crate::mla::AbsorbedMla;
 use crate::mlp::{FeedForward, route};
+use crate::rope::RopeTable;
 use crate::rows::{RowSlices, select_rows, tensor_from_rows};
 
 /// The tokens that go through the model together.
@@ -86,8 +87,8 @@ impl Interpreter {
             (Some(hidden), Some(draft)) => buffers.set(program.head.input, hidden).map(|()| &draft.ops)?,
             (Some(_), None) => return Err(Error::Msg("the program has no draft layer".into())),
         };
-        let rotation = Rotation::new(&program.rope, &batch.segments);
-        let mut run = ForwardPass { weights, kv_caches, group, batch, rotation, buffers };
+        let rope = RopeTable::new(&program.rope, &Vec::from_iter(batch.segments.iter().flat_map(Segment::positions)))?;
+        let mut run = ForwardPass { weights, kv_caches, group, batch, rope, buffers };
         // After the last attention no row depends on another, so the unwanted ones can be dropped.
         let last_attention = ops.iter().rposition(|op| CacheShape::of(op).is_some()).unwrap_or(0);
         for (index, op) in ops.iter().enumerate() {
@@ -107,14 +108,14 @@ struct ForwardPass<'a> {
     kv_caches: &'a mut HashMap<KvCacheId, PagedKvCache>,
     group: &'a Group,
     batch: &'a ForwardBatch<'a>,
-    rotation: Rotation,
+    rope: RopeTable,
     buffers: Buffers<'a>,
 }
 
 impl ForwardPass<'_> {
     /// An operation's output, and where it goes.
     fn apply(&mut self, op: &Op) -> Result<(Columns, Tensor)> {
-        let Self { weights, kv_caches, group, batch, rotation, buffers } = self;
+        let Self { weights, kv_caches, group, batch, rope, buffers } = self;
         let arithmetic = weights.arithmetic;
         let matrix = |id: MatrixId| &weights.matrices[id.0];
         let feed_forward = |gate_up, down| FeedForward { arithmetic, gate_up: matrix(gate_up), down: matrix(down) };
@@ -137,18 +138,18 @@ impl ForwardPass<'_> {
             Op::Norm(op) => (op.output, weights.norm(&buffers.get(op.input)?, op.weight, op.epsilon)?),
             Op::Linear(op) => (op.output, matrix(op.weight).apply(arithmetic, &buffers.get(op.input)?)?),
             Op::Gqa(op) => {
-                let queries = &rotation.halves(&buffers.get(op.queries)?, op.head_dim)?;
-                let keys = &rotation.halves(&buffers.get(op.keys)?, op.head_dim)?;
+                let queries = &rope.halves(&buffers.get(op.queries)?, op.head_dim)?;
+                let keys = &rope.halves(&buffers.get(op.keys)?, op.head_dim)?;
                 let heads = Qkv { queries, keys, values: &buffers.get(op.values)? };
                 (op.output, cache(kv_caches, op.cache).attend(&batch.segments, heads, op.softmax_scale)?)
             }
             Op::Mla(op) => {
-                let queries = rotation.last_pairs(
+                let queries = rope.last_pairs(
                     &buffers.get(op.queries)?,
                     op.qk_nope_head_dim + op.qk_rope_head_dim,
                     op.qk_rope_head_dim,
                 )?;
-                let keys = rotation.last_pairs(&buffers.get(op.latent)?, op.latent.width, op.qk_rope_head_dim)?;
+                let keys = rope.last_pairs(&buffers.get(op.latent)?, op.latent.width, op.qk_rope_head_dim)?;
                 let latent = weights.norm(&keys.narrow(1, 0, op.kv_lora_rank)?, op.latent_norm, op.epsilon)?;
                 keys.slice_set(&latent, 1, 0)?;
                 let absorbed = &weights.absorbed[&op.kv_b_proj];

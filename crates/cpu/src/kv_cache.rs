@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
 use half::bf16;
-use octavo_ops::{KvCacheId, Op, Rope};
+use octavo_ops::{KvCacheId, Op};
 use rayon::prelude::*;
 
 use crate::gemm::Arithmetic;
@@ -11,7 +11,7 @@ use crate::kernels::LANES;
 use crate::kernels::attention::{HeadShape, PAGE_TOKENS, Query, attend};
 use crate::kernels::packed::Cached;
 use crate::memory::Mapped;
-use crate::rows::{RowSlices, tensor_from_rows};
+use crate::rows::RowSlices;
 
 /// A multiple of every kernel's tile.
 const QUERIES_PER_TASK: usize = 24;
@@ -25,50 +25,8 @@ pub(crate) struct Segment<'a> {
 }
 
 impl Segment<'_> {
-    fn positions(&self) -> std::ops::Range<usize> {
+    pub(crate) fn positions(&self) -> std::ops::Range<usize> {
         self.start..self.start + self.length
-    }
-}
-
-/// Each row's sines and cosines, which all layers share.
-pub(crate) struct Rotation(Vec<Vec<(f32, f32)>>);
-
-impl Rotation {
-    pub(crate) fn new(rope: &Rope, segments: &[Segment<'_>]) -> Self {
-        let turns = |position: usize| {
-            let turns = rope.frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos());
-            turns.map(|(sin, cos)| (sin * rope.gain, cos * rope.gain)).collect()
-        };
-        Self(segments.iter().flat_map(Segment::positions).map(turns).collect())
-    }
-
-    /// Rotates each head of each row, pairing element `i` with `i + head_dim / 2`.
-    pub(crate) fn halves(&self, heads: &Tensor, head_dim: usize) -> Result<Tensor> {
-        self.rotate(heads, head_dim, |pair| (pair, pair + head_dim / 2))
-    }
-
-    /// Rotates the end of each head of each row, pairing element `2i` with `2i + 1`.
-    pub(crate) fn last_pairs(&self, heads: &Tensor, head_dim: usize, qk_rope_head_dim: usize) -> Result<Tensor> {
-        let first = head_dim - qk_rope_head_dim;
-        self.rotate(heads, head_dim, |pair| (first + 2 * pair, first + 2 * pair + 1))
-    }
-
-    fn rotate(
-        &self,
-        heads: &Tensor,
-        head_dim: usize,
-        places: impl Fn(usize) -> (usize, usize) + Sync,
-    ) -> Result<Tensor> {
-        let heads = RowSlices::of(heads)?;
-        tensor_from_rows(heads.count, heads.width, |row, output| {
-            output.copy_from_slice(heads.row(row));
-            for head in output.chunks_mut(head_dim) {
-                for (pair, (sin, cos)) in self.0[row].iter().enumerate() {
-                    let (x, y) = places(pair);
-                    (head[x], head[y]) = (head[x] * cos - head[y] * sin, head[y] * cos + head[x] * sin);
-                }
-            }
-        })
     }
 }
 

@@ -1,9 +1,9 @@
 //! An [`Executor`](octavo_protocol::Executor) that interprets a model's operations on the CPU.
 //!
 //! Each rank is a thread (`executor`) that turns steps into passes over the model (`worker`) and runs them
-//! (`interpreter`). Activations are candle tensors in f32. An operation runs through the plain reference unless it has
-//! earned one of our own `kernels`. Those read weights in their stored format and sum each output in one order, so a
-//! token's result is the same bits in any batch.
+//! (`interpreter`). Activations are candle tensors in f32. Routing, sampling and RoPE's angles run through the plain
+//! reference. The layers have earned our own `kernels`, which are tested against it. They read weights in their stored
+//! format and sum each output in one order, so a token's result is the same bits in any batch.
 
 mod executor;
 mod gemm;
@@ -14,6 +14,7 @@ mod kv_cache;
 mod memory;
 mod mla;
 mod mlp;
+mod rope;
 mod rows;
 mod slot;
 #[cfg(test)]

@@ -4,13 +4,14 @@ use candle_core::{Device, IndexOp, Tensor};
 use fastrand::Rng;
 use half::{bf16, f16};
 use octavo_ops::{
-    BufferId, Columns, Experts, Format, Gqa, KvCacheId, Matrix, MatrixId, Op, Routing, Scoring, reference,
+    BufferId, Columns, Experts, Format, Gqa, KvCacheId, Matrix, MatrixId, Op, Rope, Routing, Scoring, reference,
 };
 
 use crate::gemm::{Arithmetic, ExpertBatch, PackedMatrix};
 use crate::kernels::Isa;
 use crate::kv_cache::{CacheShape, PagedKvCache, Qkv, Segment};
 use crate::mlp::{FeedForward, route};
+use crate::rope::RopeTable;
 use crate::rows::select_rows;
 
 const FORMATS: [Format; 5] = [Format::Fp8Block, Format::Fp8Row, Format::Bf16, Format::F16, Format::F32];
@@ -90,6 +91,22 @@ fn an_mlp_matches_the_reference() {
         let mlp = FeedForward { arithmetic: Arithmetic { isa, float32: true }, gate_up: &gate_up, down: &down };
         assert_close(&mlp.dense(&input).unwrap(), &expected, isa);
     }
+}
+
+#[test]
+fn both_rotations_match_the_reference() -> candle_core::Result<()> {
+    let rope = Rope { frequencies: vec![1.0, 0.1, 0.01], gain: 1.2 };
+    let positions = [0, 7, 100_000];
+    let table = RopeTable::new(&rope, &positions)?;
+    let rotation = reference::Rotation::new(&rope, &positions)?;
+    let rows = random_rows(&mut Rng::with_seed(0), 3, 30);
+
+    let halves = rotation.rotate_halves(&rows.reshape((3, 5, 6))?)?;
+    assert_close(&table.halves(&rows, 6)?, &halves.flatten_from(1)?, "halves");
+    let heads = rows.reshape((3, 3, 10))?;
+    let pairs = Tensor::cat(&[heads.i((.., .., ..4))?, rotation.rotate_pairs(&heads.i((.., .., 4..))?)?], 2)?;
+    assert_close(&table.last_pairs(&rows, 10, 6)?, &pairs.flatten_from(1)?, "pairs");
+    Ok(())
 }
 
 #[test]

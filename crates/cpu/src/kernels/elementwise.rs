@@ -1,4 +1,4 @@
-//! The arithmetic between GEMMs.
+//! The arithmetic between GEMMs. The reference's tensor operations would cost a decode row several times as much.
 
 use std::f32::consts::LOG2_E;
 
@@ -87,19 +87,27 @@ mod tests {
 
     use super::*;
 
-    fn assert_close(ours: f32, expected: f32) {
-        assert!((ours - expected).abs() <= 1e-6 * expected.abs() + 1e-20, "{ours} is not {expected}");
+    fn assert_close(ours: &[f32], expected: &Tensor) {
+        assert_eq!(expected.dims(), [ours.len()]);
+        for (ours, expected) in ours.iter().zip(expected.to_vec1::<f32>().unwrap()) {
+            assert!((ours - expected).abs() <= 1e-6 * expected.abs() + 1e-20, "{ours} is not {expected}");
+        }
     }
 
     #[test]
-    fn swiglu_matches_the_reference() {
+    fn swiglu_and_the_norm_match_the_reference() {
         let gates: Vec<f32> = (-1000..1001).map(|step| step as f32 * 0.0973).collect();
-        let gate_up: Vec<f32> = gates.iter().copied().chain(gates.iter().map(|gate| gate.sin())).collect();
-        let expected = reference::swiglu(&Tensor::new(gate_up.as_slice(), &Device::Cpu).unwrap()).unwrap();
+        let ups: Vec<f32> = gates.iter().map(|gate| gate.sin()).collect();
+        let gate_up = [gates.as_slice(), &ups].concat();
+        let tensor = |values: &[f32]| Tensor::new(values, &Device::Cpu).unwrap();
+        let activated = reference::swiglu(&tensor(&gate_up)).unwrap();
+        let normed = reference::rms_norm(&tensor(&gates), &tensor(&ups), 50.0).unwrap();
         for isa in Isa::available() {
             let mut output = vec![0.0; gates.len()];
             swiglu(isa, &gate_up, &mut output);
-            output.into_iter().zip(expected.to_vec1().unwrap()).for_each(|(ours, exact)| assert_close(ours, exact));
+            assert_close(&output, &activated);
+            rms_norm(isa, &gates, &ups, 50.0, &mut output);
+            assert_close(&output, &normed);
         }
         assert!(exp(f32::NAN).is_nan());
     }

@@ -1,7 +1,5 @@
 //! Rotary position embedding (RoPE), in both of the ways that models pair a head's elements.
 
-use std::ops::Range;
-
 use candle_core::{D, Device, Result, Tensor};
 
 use super::layers::split;
@@ -9,8 +7,8 @@ use crate::program::Rope;
 
 /// The cosines and sines of some tokens' angles, each `[tokens, 1, pairs]`. All heads and layers share them.
 pub struct Rotation {
-    cos: Tensor,
-    sin: Tensor,
+    pub cos: Tensor,
+    pub sin: Tensor,
 }
 
 impl Rotation {
@@ -20,12 +18,6 @@ impl Rotation {
         let angles = positions.unsqueeze(1)?.unsqueeze(2)?.broadcast_mul(&frequencies)?;
         let gain = f64::from(rope.gain);
         Ok(Self { cos: (angles.cos()? * gain)?, sin: (angles.sin()? * gain)? })
-    }
-
-    /// The rotation of only some of the tokens.
-    pub fn narrow(&self, tokens: Range<usize>) -> Result<Self> {
-        let narrow = |table: &Tensor| table.narrow(0, tokens.start, tokens.len());
-        Ok(Self { cos: narrow(&self.cos)?, sin: narrow(&self.sin)? })
     }
 
     /// Llama's (NeoX) RoPE on `[tokens, heads, head_dim]`: element `i` pairs with `i + head_dim / 2`.

@@ -51,7 +51,7 @@ fn softmax_takes_scores_whose_exponentials_overflow() {
 #[test]
 fn the_two_rotations_differ_in_their_pairs() {
     let rope = Rope { frequencies: vec![FRAC_PI_2, 0.0], gain: 2.0 };
-    let rotation = Rotation::new(&rope, &[0, 1, 2]).unwrap().narrow(1..3).unwrap();
+    let rotation = Rotation::new(&rope, &[1, 2]).unwrap();
     let heads = tensor(&[[[1f32, 2.0, 3.0, 4.0]]; 2]);
     assert_close(rotation.rotate_halves(&heads), &[[[-6f32, 4.0, 2.0, 8.0]], [[-2.0, 4.0, -6.0, 8.0]]]);
     assert_close(rotation.rotate_pairs(&heads), &[[[-4f32, 2.0, 6.0, 8.0]], [[-2.0, -4.0, 6.0, 8.0]]]);
