@@ -91,7 +91,8 @@ impl ReplyWriter for ChatReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         context.check_tool_sizes(body)?;
         let chat = body.take::<ConversationFields>()?.into_chat()?;
-        let (own, mut fields): (ChatFields, CompletionFields) = (body.take()?, body.take()?);
+        let own: ChatFields = body.take()?;
+        let mut fields: CompletionFields = body.take()?;
         let answer =
             body.take::<StructuredFields>()?.answer(context, "response_format", fields.response_format.take())?;
         let alternatives = context.alternatives("top_logprobs", own.top_logprobs)?.unwrap_or(0);

@@ -76,7 +76,8 @@ struct TextReply {
 impl ReplyWriter for TextReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         let TextFields { prompt, logprobs } = body.take()?;
-        let (mut fields, sampling): (CompletionFields, SamplingFields) = (body.take()?, body.take()?);
+        let mut fields: CompletionFields = body.take()?;
+        let sampling: SamplingFields = body.take()?;
         let answer =
             body.take::<StructuredFields>()?.answer(context, "response_format", fields.response_format.take())?;
         let (prompts, texts) = prompt.encode(context, fields.add_special_tokens != Some(false))?;

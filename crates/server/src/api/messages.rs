@@ -242,7 +242,8 @@ impl ReplyWriter for MessageReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         context.check_tool_sizes(body)?;
         let chat = body.take::<DialogueFields>()?.into_chat();
-        let (fields, mut sampling): (MessageFields, SamplingFields) = (body.take()?, body.take()?);
+        let fields: MessageFields = body.take()?;
+        let mut sampling: SamplingFields = body.take()?;
         sampling.stop = fields.stop_sequences.map(Strings::Many).or(sampling.stop);
         let format = fields.output_config.and_then(|config| config.format).or(fields.output_format);
         let answer = body.take::<StructuredFields>()?.answer(context, "output_config.format", format)?;

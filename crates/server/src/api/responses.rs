@@ -263,7 +263,8 @@ impl ReplyWriter for ResponseReply {
             Ok((name.to_owned(), value.map_err(|error| ApiError::invalid(name, error))?))
         };
         let settings = REPEATED.into_iter().map(repeat).collect::<Result<_>>()?;
-        let (fields, mut sampling): (ResponseFields, SamplingFields) = (body.take()?, body.take()?);
+        let fields: ResponseFields = body.take()?;
+        let mut sampling: SamplingFields = body.take()?;
         if fields.previous_response_id.is_some() {
             let problem = "responses are not stored; send the earlier items in `input`";
             return Err(ApiError::invalid("previous_response_id", problem).with_status(StatusCode::NOT_FOUND));
