@@ -175,5 +175,6 @@ fn a_rank_that_fails_is_reported_and_nothing_waits_for_it() {
     let mut executor = start(MODELS[1], 2, SETTINGS);
     let row = Row { new_pages: vec![u32::MAX], ..prefill(0, &[1, 2], 0, 2) };
     executor.submit(&Step { admitted: vec![admit(0, &[1, 2], &Sampling::default())], rows: vec![row] }).unwrap();
-    assert!(executor.collect(Duration::from_secs(120)).unwrap_err().0.contains("failed"));
+    let error = executor.collect(Duration::from_secs(120)).unwrap_err().0;
+    assert!(error.contains("has panicked") && error.contains("out of range"), "{error}");
 }

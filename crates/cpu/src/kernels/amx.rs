@@ -46,7 +46,7 @@ pub(super) unsafe fn multiply(panel: Panel<'_>, inputs: &[&[u32]], outputs: &mut
     }
 }
 
-/// The products with `count` inputs, at most 32, which lie `words` apart.
+/// The dot products with `count` inputs, at most 32, which lie `words` apart.
 #[inline(always)]
 unsafe fn sum<'a>(
     blocks: impl Iterator<Item = &'a [Line; SIDE]>,
