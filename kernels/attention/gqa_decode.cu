@@ -1,6 +1,6 @@
 // GQA decode: paged split-KV attention (flash-decoding), fused with RoPE and the append to the KV cache. It leaves
 // partial results for `gqa_merge.cu`.
-// Constants: KV_HEADS, GROUP, HEAD_DIM, STAGES, HOPPER.
+// Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, STAGES, HOPPER.
 //
 // A block is one warp, with one split (x) of one KV head (y); the query heads of that KV head are the MMA's rows.
 // Earlier steps' KV loads ahead of the PDL wait. This step's comes straight from the projections, so no block waits for
@@ -11,7 +11,7 @@
 #include "attention/split_kv.cuh"
 #include "common/pdl.cuh"
 
-constexpr int HALVES = ceil_div(GROUP, 8);
+constexpr int HALVES = ceil_div(GQA_GROUP, 8);
 constexpr int TILE_BYTES = plane_bytes(HEAD_DIM, TILE_TOKENS);
 constexpr int LOAD_BYTES = in_cache(TILE_BYTES);
 constexpr int VALUES_START = in_cache(plane_bytes(HEAD_DIM));
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
   if (tile.tiles_left <= 0 && split > 0) return;
 
   const auto stage_of = [&](u32 index) { return stages + index % STAGES * 2 * LOAD_BYTES; };
-  const auto pair_of = [&](u32 index) { return FP8_CACHE ? stages + STAGES * 2 * LOAD_BYTES : stage_of(index); };
+  const auto pair_of = [&](u32 index) { return FP8_KV_CACHE ? stages + STAGES * 2 * LOAD_BYTES : stage_of(index); };
   const auto load_ahead = [&](int index) {
     if (ahead.tiles_left > 0) {
       const u8* from = head_planes(cache, ahead.page, kv_head);
@@ -43,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(32, 1)
         for (int token = 0; token < TILE_TOKENS; token += 8) {
           const int at = in_cache(plane_bytes(HEAD_DIM, token));
           const int real = ahead.first_new() - token;
-          copy_eight<HEAD_DIM, bool(FP8_CACHE)>(to + at, from + at, real);
-          copy_eight<HEAD_DIM, bool(FP8_CACHE)>(to + LOAD_BYTES + at, from + VALUES_START + at, real);
+          copy_eight<HEAD_DIM, bool(FP8_KV_CACHE)>(to + at, from + at, real);
+          copy_eight<HEAD_DIM, bool(FP8_KV_CACHE)>(to + LOAD_BYTES + at, from + VALUES_START + at, real);
         }
       } else if (lane_id() == 0) {
         tma_load_1d(to, from, LOAD_BYTES, tile_barriers.of(index), CacheHint::EVICT_FIRST);
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     if constexpr (HOPPER) tile_barriers.wait(index);
     cp_async_wait<STAGES - 1>();
     __syncwarp();
-    if constexpr (FP8_CACHE) {
+    if constexpr (FP8_KV_CACHE) {
 #pragma unroll 1
       for (int at = 0; at < 2 * TILE_BYTES; at += 4096) {
         widen_together<4096, 32>(pair_of(index) + at, stage_of(index) + at / 2);
@@ -91,7 +91,8 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     pdl_wait();
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
-      raw.load(half, queries[tile.row] + (kv_head * GROUP + min(8 * half + lane_id() / 4, GROUP - 1)) * HEAD_DIM);
+      raw.load(half,
+               queries[tile.row] + (kv_head * GQA_GROUP + min(8 * half + lane_id() / 4, GQA_GROUP - 1)) * HEAD_DIM);
     }
     complete(index);
     u32 query[HEAD_DIM / 16][4];
@@ -114,7 +115,8 @@ extern "C" __global__ void __launch_bounds__(32, 1)
 
       ended = tile.ends_partial();
       if (ended)
-        store_partial<KV_HEADS * GROUP, HEAD_DIM>(split_kv, split + tile.row, kv_head * GROUP, GROUP, 0, softmax, sums);
+        store_partial<KV_HEADS * GQA_GROUP, HEAD_DIM>(split_kv, split + tile.row, kv_head * GQA_GROUP, GQA_GROUP, 0,
+                                                      softmax, sums);
       tile.advance(batch);
       if (!ended) complete(index);
     }

@@ -7,7 +7,7 @@ struct RowPartials {
   int first, count;
 
   INLINE RowPartials(const BatchParams& batch, const SplitKvParams& split_kv, int split_size, int row) {
-    if constexpr (BY_ROW) {
+    if constexpr (SPLIT_BY_ROW) {
       first = row * split_kv.splits + row;
       count = ceil_div(tiles_of(batch, row), split_tiles(split_kv, tiles_of(batch, row)));
       return;

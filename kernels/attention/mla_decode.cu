@@ -40,7 +40,7 @@ struct TileSource {
     for (int token = first; token < end; token += 8) {
       const int own = TOKEN_BYTES * token + warp * in_cache(OWN_BYTES);
       const int key = plane_bytes(QK_ROPE_HEAD_DIM, token);
-      copy_eight<COLUMNS, bool(FP8_CACHE)>(stage + own, latents + own, real - token);
+      copy_eight<COLUMNS, bool(FP8_KV_CACHE)>(stage + own, latents + own, real - token);
       if (token == 8 * warp) copy_eight<QK_ROPE_HEAD_DIM>(stage + KEYS_START + key, keys + key, real - token);
     }
   }
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 
   const auto stage_of = [&](u32 index) { return shared_address(stages) + index % STAGES * STAGE_BYTES; };
   const auto latents_of = [&](u32 index) {
-    return FP8_CACHE ? shared_address(stages) + STAGES * STAGE_BYTES : stage_of(index);
+    return FP8_KV_CACHE ? shared_address(stages) + STAGES * STAGE_BYTES : stage_of(index);
   };
   const auto load_ahead = [&](int index) {
     if ((!HOPPER || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
@@ -185,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         cp_async_wait<STAGES - 1>();
       }
       __syncwarp();
-      if constexpr (FP8_CACHE) widen_own(stages + STAGES * STAGE_BYTES, stages + index % STAGES * STAGE_BYTES, warp);
+      if constexpr (FP8_KV_CACHE) widen_own(stages + STAGES * STAGE_BYTES, stages + index % STAGES * STAGE_BYTES, warp);
     };
     complete();
     u32 query[COLUMNS / 16][4], rope_query[QK_ROPE_HEAD_DIM / 16][4];

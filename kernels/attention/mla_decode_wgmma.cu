@@ -18,7 +18,7 @@ constexpr int COLUMNS = KV_LORA_RANK / 2;
 constexpr int WIDTH = KV_LORA_RANK + QK_ROPE_HEAD_DIM;
 constexpr int LOADER = WARPGROUP;
 constexpr int HANDED_OVER = 1, TAKEN = 2, SUMMED = 3, QUERIES_LOADED = 4;  // named barriers
-static_assert(TILE_TOKENS == PAGE_TOKENS && HEADS % BLOCK_HEADS == 0 && !FP8_CACHE);
+static_assert(TILE_TOKENS == PAGE_TOKENS && HEADS % BLOCK_HEADS == 0 && !FP8_KV_CACHE);
 
 struct Shared {
   u8 pages[STAGES][MLA_PAGE_BYTES];

@@ -3,7 +3,7 @@
 //
 // `entries` lists the pages, as indices into the block tables. `expanded` is [entry, head] pairs of planes, and
 // `kv_b_proj` is [head, QK_NOPE_HEAD_DIM + V_HEAD_DIM, KV_LORA_RANK]. A block makes one plane (x) for some of the pages
-// (y). Its weights stay in registers, as the MMA's rows, while the tokens stream by. With FP8_CACHE, `cache` is the
+// (y). Its weights stay in registers, as the MMA's rows, while the tokens stream by. With FP8_KV_CACHE, `cache` is the
 // result of `widen_pages.cu` for the same entries.
 #include "attention/kv_cache.cuh"
 #include "attention/gemms.cuh"
@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   int next_page = page_of(begin);
   const auto load = [&](int tile) {
     const u8* from = cache + i64(next_page) * MLA_PAGE_BYTES + tile % TILES_A_PAGE * TILE_BYTES;
-    if (FP8_CACHE) from = cache + i64(tile) * TILE_BYTES;
+    if (FP8_KV_CACHE) from = cache + i64(tile) * TILE_BYTES;
     next_page = page_of(tile + 1);
     if (tile < end) copy_together<TILE_BYTES, THREADS>(stage_of(tile), from);
     cp_async_commit();

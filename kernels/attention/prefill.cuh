@@ -1,5 +1,5 @@
 // What the two FlashAttention-style prefill kernels share.
-// Constants: KV_HEADS, GROUP, HEAD_DIM, and EXPANDED, where K and V come from `mla_expand.cu` and all heads share the
+// Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, and MLA, where K and V come from `mla_expand.cu` and all heads share the
 // KV cache's RoPE key.
 //
 // A *query tile* is consecutive tokens of a prefill chunk, and some pages of their context. A *job* is a query tile and
@@ -13,9 +13,9 @@
 #include "attention/batch.cuh"
 #include "common/pdl.cuh"
 
-constexpr int QUERY_DIM = HEAD_DIM + (EXPANDED ? QK_ROPE_HEAD_DIM : 0);
+constexpr int QUERY_DIM = HEAD_DIM + (MLA ? QK_ROPE_HEAD_DIM : 0);
 // Whether K and V are read from `expanded`, which holds one context chunk at a time.
-constexpr bool CHUNKED_CONTEXT = EXPANDED || FP8_CACHE;
+constexpr bool CHUNKED_CONTEXT = MLA || FP8_KV_CACHE;
 
 // Positions and keys are counted from the start of the tile's first page.
 struct alignas(16) QueryTile {
@@ -67,14 +67,14 @@ struct QueryRow {
 
   INLINE QueryRow(const Job& job, int half) {
     const int index = threadIdx.x % 256 / 32 * 16 + 8 * half + lane_id() / 4;
-    real = index / GROUP < job.tile.tokens;
-    token = min(index / GROUP, job.tile.tokens - 1);
+    real = index / GQA_GROUP < job.tile.tokens;
+    token = min(index / GQA_GROUP, job.tile.tokens - 1);
     row = job.tile.first_row + token;
-    head = job.kv_head * GROUP + index % GROUP;
+    head = job.kv_head * GQA_GROUP + index % GQA_GROUP;
   }
 };
 
-using JobQueries = Queries<QUERY_DIM, bool(EXPANDED)>;
+using JobQueries = Queries<QUERY_DIM, bool(MLA)>;
 
 INLINE void load_queries(JobQueries& raw, const BatchParams& batch, const PrefillParams& prefill, const Job& job) {
 #pragma unroll
@@ -132,6 +132,6 @@ struct AttentionState {
 
  private:
   static INLINE float2* carried(const PrefillParams& prefill, const QueryRow& query_row) {
-    return prefill.carried + (i64(query_row.row) * KV_HEADS * GROUP + query_row.head) * (SUMS + 4) + lane_id() % 4;
+    return prefill.carried + (i64(query_row.row) * KV_HEADS * GQA_GROUP + query_row.head) * (SUMS + 4) + lane_id() % 4;
   }
 };

@@ -39,7 +39,7 @@ INLINE void load_jobs(const BatchParams& batch, const PrefillParams& prefill, Ti
       tiles.keys.wait_until_empty();
       tiles.keys.full().arrive_expect_tx(PLANE_BYTES + ROPE_BYTES);
       tma_load_1d(tiles.key_plane() + lane * PLANE_BYTES, page.keys, PLANE_BYTES, tiles.keys.full());
-      if (EXPANDED) tma_load_1d(tiles.rope_plane() + lane * ROPE_BYTES, page.rope_keys, ROPE_BYTES, tiles.keys.full());
+      if (MLA) tma_load_1d(tiles.rope_plane() + lane * ROPE_BYTES, page.rope_keys, ROPE_BYTES, tiles.keys.full());
       tiles.keys.advance();
       tiles.values.wait_until_empty();
       tiles.values.full().arrive_expect_tx(PLANE_BYTES);

@@ -17,8 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill_portable(BatchP
     const auto load = [&](int index) {
       const KvPage page(batch, prefill, job, index);
       copy_together<2 * PLANE_BYTES, THREADS>(stage_of(index), page.keys);
-      if (EXPANDED)
-        copy_together<plane_bytes(QK_ROPE_HEAD_DIM), THREADS>(stage_of(index) + 2 * PLANE_BYTES, page.rope_keys);
+      if (MLA) copy_together<plane_bytes(QK_ROPE_HEAD_DIM), THREADS>(stage_of(index) + 2 * PLANE_BYTES, page.rope_keys);
       cp_async_commit();
     };
     load(0);
@@ -34,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill_portable(BatchP
       if (index + 1 < job.pages()) load(index + 1);
       float scores[PAGE_TOKENS / 2] = {};
       gemm_qk<HEAD_DIM>(scores, query, stage_of(index));
-      if (EXPANDED) gemm_qk<QK_ROPE_HEAD_DIM>(scores, query + HEAD_DIM / 16, stage_of(index) + 2 * PLANE_BYTES);
+      if (MLA) gemm_qk<QK_ROPE_HEAD_DIM>(scores, query + HEAD_DIM / 16, stage_of(index) + 2 * PLANE_BYTES);
       attention.update(scores, index * PAGE_TOKENS, prefill.scale);
       attention.softmax.rescale(attention.sums);
       u32 probs[PAGE_TOKENS / 16][4];

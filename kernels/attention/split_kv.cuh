@@ -4,9 +4,8 @@
 //
 // Every warp works the schedule out for itself from the positions, while earlier kernels still run.
 //
-// With BY_ROW, for batch invariance, each row is a line of its own, so that its splits follow from its position alone,
-// and all of its context is read from the KV cache.
-// Constants: TILE_TOKENS, BY_ROW.
+// With SPLIT_BY_ROW, for batch invariance, each row is a line of its own, so that its splits follow from its position
+// alone, and all of its context is read from the KV cache. Constants: TILE_TOKENS, SPLIT_BY_ROW.
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/batch.cuh"
@@ -44,7 +43,7 @@ struct TileCursor {
   int table, page;  // the row's first entry in the block tables, and the tile's page
 
   INLINE TileCursor(const BatchParams& batch, const SplitKvParams& split_kv, int split) {
-    if constexpr (BY_ROW) {
+    if constexpr (SPLIT_BY_ROW) {
       start_in_row(batch, split_kv, split);
     } else {
       start_in_line(batch, split_kv, split);

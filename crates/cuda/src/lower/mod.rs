@@ -13,7 +13,7 @@ pub(crate) use weights::DeviceWeights;
 use crate::driver::Launch;
 use crate::driver::Memory;
 use crate::error::Result;
-use crate::ops::attention::{Expansion, Method};
+use crate::ops::attention::{AttentionConfig, MlaUpProjection};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::comm::TpGroup;
 use crate::ops::gemm;
@@ -30,7 +30,7 @@ pub(crate) struct LoweredModel {
     weights: DeviceWeights,
     buffers: Vec<Rows>,
     pub(crate) kv_caches: Vec<KvCache>,
-    expansions: HashMap<KvCacheId, Expansion>,
+    up_projections: HashMap<KvCacheId, MlaUpProjection>,
 }
 
 impl LoweredModel {
@@ -46,10 +46,11 @@ impl LoweredModel {
         let buffers = program.buffers.iter().map(buffer).collect::<Result<_>>()?;
         let mut queue =
             Queue::new(&plan.card, plan.constants, Workspace::new(&mut Memory::dry(), WorkspaceSize::default())?);
-        let mut expansions = HashMap::new();
+        let mut up_projections = HashMap::new();
         for op in program.all_ops() {
             if let Op::Mla(op) = op {
-                expansions.insert(op.cache, Expansion::new(&mut queue, memory, op, weights.matrix(op.kv_b_proj))?);
+                up_projections
+                    .insert(op.cache, MlaUpProjection::new(&mut queue, memory, op, weights.matrix(op.kv_b_proj))?);
             }
         }
         Ok(Self {
@@ -60,14 +61,14 @@ impl LoweredModel {
             weights,
             buffers,
             kv_caches: Vec::new(),
-            expansions,
+            up_projections,
         })
     }
 
     /// What one token takes in each cache.
     pub(crate) fn token_bytes(&self) -> Vec<usize> {
         let mut bytes = vec![0; self.program.kv_caches.len()];
-        for (cache, of_token) in self.program.all_ops().filter_map(|op| Method::token_bytes(&self.plan, op)) {
+        for (cache, of_token) in self.program.all_ops().filter_map(|op| AttentionConfig::token_bytes(&self.plan, op)) {
             bytes[cache.0] = of_token;
         }
         bytes

@@ -5,7 +5,7 @@ use octavo_resolver::{AttentionShape, Backend, Constant, GemmConfig, GemmProblem
 
 use super::LoweredModel;
 use crate::driver::Ptr;
-use crate::ops::attention::{GqaOperands, Method, MlaOperands};
+use crate::ops::attention::{AttentionConfig, GqaOperands, MlaOperands};
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{self, latency};
 use crate::ops::moe::Router;
@@ -204,19 +204,19 @@ impl<'a, 'card> Pass<'a, 'card> {
         let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
         let cache = self.model.kv_caches[op.cache.0];
         let operands = GqaOperands { queries, keys, values, output, cache };
-        Method::of(&self.model.plan, AttentionShape::gqa(op), self.batch.decodes)
-            .grouped(self.queue, self.batch, op, operands);
+        AttentionConfig::of(&self.model.plan, AttentionShape::gqa(op), self.batch.decodes)
+            .gqa(self.queue, self.batch, op, operands);
         self.pdl_waits = 2;
     }
 
     fn attend_latent(&mut self, op: &ops::Mla) {
-        let LoweredModel { weights, kv_caches, expansions, .. } = self.model;
+        let LoweredModel { weights, kv_caches, up_projections, .. } = self.model;
         let [queries, latent, output] = [op.queries, op.latent, op.output].map(|columns| self.model.rows(columns));
-        let (latent_norm, expansion, cache) =
-            (weights.vector(op.latent_norm), expansions[&op.cache], kv_caches[op.cache.0]);
-        let operands = MlaOperands { queries, latent, output, latent_norm, expansion, cache };
-        Method::of(&self.model.plan, AttentionShape::mla(op), self.batch.decodes)
-            .latent(self.queue, self.batch, op, operands);
+        let (latent_norm, up_projection, cache) =
+            (weights.vector(op.latent_norm), up_projections[&op.cache], kv_caches[op.cache.0]);
+        let operands = MlaOperands { queries, latent, output, latent_norm, up_projection, cache };
+        AttentionConfig::of(&self.model.plan, AttentionShape::mla(op), self.batch.decodes)
+            .mla(self.queue, self.batch, op, operands);
         // With more rows its blocks fill the SMs, and the projection starts late.
         if self.batch.tokens <= 2 {
             self.pdl_waits = 3;

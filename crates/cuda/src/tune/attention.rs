@@ -6,8 +6,8 @@ use octavo_resolver::{DecodeConfig, Plan, PlanInputs, PlanOptions, TunedConfig, 
 use super::random_step::first_layers;
 use super::{Revision, STEP_NOISE, StepShape, Tuner};
 use crate::error::Result;
-use crate::ops::attention::Method;
-use crate::verify::cases::attention::{self, Heads};
+use crate::ops::attention::AttentionConfig;
+use crate::verify::cases::attention::{self, AttentionHeads};
 
 /// More rows than this fill the card whatever their config.
 const MOST_ROWS: usize = 256;
@@ -59,10 +59,10 @@ impl Tuner {
 
     /// A rival that is wrong is dropped, unless it took the GPU with it.
     fn attention_passes(&mut self, program: &Program, plan: &Plan, rows: usize) -> Result<bool> {
-        let mut all_heads = Vec::from_iter(program.ops.iter().filter_map(|op| Heads::of(program, op)));
+        let mut all_heads = Vec::from_iter(program.ops.iter().filter_map(|op| AttentionHeads::of(program, op)));
         all_heads.dedup();
         for heads in all_heads {
-            let method = Method::of(plan, heads.shape(), rows);
+            let method = AttentionConfig::of(plan, heads.shape(), rows);
             let name = format!("{:?} for {} at {rows} rows", method.decode, heads.shape());
             if let Err(error) = self.harness.check(&attention::step_case(name.clone(), method, heads, rows)) {
                 tracing::warn!("dropped {name}: {error}");

@@ -1,16 +1,16 @@
-//! Attention, from the projections' rows to the output's: rotation, the cache write, and the decode rows and chunks of
-//! a step. `plane.cuh` and `kv_cache.cuh` in `kernels/attention` describe the cache.
+//! GQA and MLA, from the projections' rows to the output's: RoPE, the append to the paged KV cache, and a step's decode
+//! rows and prefill chunks. `plane.cuh` and `kv_cache.cuh` in `kernels/attention` describe the KV cache.
 
-mod arguments;
 mod decode;
 mod invariant;
+mod params;
 mod prefill;
 
 use octavo_ops::{Gqa, KvCacheId, Mla, Op};
 use octavo_resolver::{AttentionBackend, AttentionShape, Card, DecodeConfig, Plan};
 use serde::{Deserialize, Serialize};
 
-use self::decode::Cut;
+use self::decode::SplitSchedule;
 use crate::driver::Kernel;
 use crate::driver::Memory;
 use crate::driver::Ptr;
@@ -19,11 +19,11 @@ use crate::ops::batch::{Batch, KvCache};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Rows, Weight};
 
-// The sizes that latent attention is written for.
-pub(crate) const LATENT: usize = AttentionShape::MLA_DIMS[0];
-pub(crate) const ROTARY: usize = AttentionShape::MLA_DIMS[2];
-pub(crate) const PLAIN: usize = AttentionShape::MLA_DIMS[1];
-pub(crate) const VALUE: usize = AttentionShape::MLA_DIMS[3];
+// The sizes that MLA's kernels are written for.
+pub(crate) const KV_LORA_RANK: usize = AttentionShape::MLA_DIMS[0];
+pub(crate) const QK_ROPE_HEAD_DIM: usize = AttentionShape::MLA_DIMS[2];
+pub(crate) const QK_NOPE_HEAD_DIM: usize = AttentionShape::MLA_DIMS[1];
+pub(crate) const V_HEAD_DIM: usize = AttentionShape::MLA_DIMS[3];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GqaOperands {
@@ -39,47 +39,48 @@ pub(crate) struct MlaOperands {
     pub(crate) queries: Rows,
     pub(crate) latent: Rows,
     pub(crate) output: Rows,
-    /// `float [LATENT]`.
+    /// `float [KV_LORA_RANK]`.
     pub(crate) latent_norm: Ptr,
-    pub(crate) expansion: Expansion,
+    pub(crate) up_projection: MlaUpProjection,
     pub(crate) cache: KvCache,
 }
 
-/// `kv_b_proj` as bf16.
+/// MLA's `kv_b_proj`, dequantised to bf16.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Expansion {
-    /// `[heads, PLAIN + VALUE, LATENT]`.
-    expanders: Ptr,
-    /// `[heads, LATENT, PLAIN]`: the transposes of the key rows.
-    absorbers: Ptr,
+pub(crate) struct MlaUpProjection {
+    /// `[heads, QK_NOPE_HEAD_DIM + V_HEAD_DIM, KV_LORA_RANK]`: each head's W_UK and W_UV.
+    kv_b_proj: Ptr,
+    /// `[heads, KV_LORA_RANK, QK_NOPE_HEAD_DIM]`: each head's W_UK transposed, which decode absorbs into its queries.
+    w_uk_t: Ptr,
 }
 
-impl Expansion {
+impl MlaUpProjection {
     /// The launch that this queues must have ended before a step starts.
     pub(crate) fn new(queue: &mut Queue, memory: &mut Memory, op: &Mla, weight: Weight) -> Result<Self> {
-        let rows = op.heads * (PLAIN + VALUE);
-        let expanders = memory.allocate(rows * LATENT * size_of::<u16>())?;
-        let absorbers = memory.allocate(op.heads * LATENT * PLAIN * size_of::<u16>())?;
+        let rows = op.heads * (QK_NOPE_HEAD_DIM + V_HEAD_DIM);
+        let kv_b_proj = memory.allocate(rows * KV_LORA_RANK * size_of::<u16>())?;
+        let w_uk_t = memory.allocate(op.heads * KV_LORA_RANK * QK_NOPE_HEAD_DIM * size_of::<u16>())?;
         let kernel = Kernel::new("attention/mla_dequantise_kv_b.cu").with("FORMAT", weight.format_code());
-        let launch = kernel.launch([rows, 1, 1], LATENT).in_order();
-        queue.push(launch.ptr(weight.values).ptr(weight.scales).ptr(expanders).ptr(absorbers));
-        Ok(Self { expanders, absorbers })
+        let launch = kernel.launch([rows, 1, 1], KV_LORA_RANK).in_order();
+        queue.push(launch.ptr(weight.values).ptr(weight.scales).ptr(kv_b_proj).ptr(w_uk_t));
+        Ok(Self { kv_b_proj, w_uk_t })
     }
 }
 
 /// The plan's choices for one attention in one step. The checks make others too.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Method {
+pub(crate) struct AttentionConfig {
     /// TMA and WGMMA, in place of the portable kernels.
     pub(crate) hopper: bool,
     pub(crate) batch_invariant: bool,
     pub(crate) fp8_kv_cache: bool,
     pub(crate) decode: DecodeConfig,
-    /// The most scratch memory for one round's expanded keys and values, or for its rows' parts.
-    pub(crate) round_bytes: usize,
+    /// The most scratch memory for one context chunk's expanded keys and values or, under batch invariance, for the
+    /// partial results of the rows that run together.
+    pub(crate) scratch_limit: usize,
 }
 
-impl Method {
+impl AttentionConfig {
     /// A card's best kernels, with `decode` still to be chosen.
     pub(crate) fn best(card: &Card) -> Self {
         Self {
@@ -87,7 +88,7 @@ impl Method {
             batch_invariant: false,
             fp8_kv_cache: false,
             decode: DecodeConfig::default(),
-            round_bytes: 256 << 20,
+            scratch_limit: 256 << 20,
         }
     }
 
@@ -104,60 +105,60 @@ impl Method {
 
     /// An attention's KV cache, and the bytes that a token takes there.
     pub(crate) fn token_bytes(plan: &Plan, op: &Op) -> Option<(KvCacheId, usize)> {
-        let method = Self::of(plan, AttentionShape::of(op)?, 0);
+        let config = Self::of(plan, AttentionShape::of(op)?, 0);
         match op {
-            Op::Gqa(op) => Some((op.cache, method.cached_bytes(2 * op.kv_heads * op.head_dim, 1))),
-            Op::Mla(op) => Some((op.cache, method.latent_bytes(1))),
+            Op::Gqa(op) => Some((op.cache, config.cached_bytes(2 * op.kv_heads * op.head_dim, 1))),
+            Op::Mla(op) => Some((op.cache, config.mla_cached_bytes(1))),
             Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
         }
     }
 
-    /// Of `tokens` rows of keys, values or latents.
+    /// The bytes that `tokens` rows of keys, values or latents take in the KV cache.
     fn cached_bytes(self, width: usize, tokens: usize) -> usize {
         if self.fp8_kv_cache { width * tokens } else { plane_bytes(width, tokens) }
     }
 
-    /// With their rotated keys.
-    fn latent_bytes(self, tokens: usize) -> usize {
-        self.cached_bytes(LATENT, tokens) + plane_bytes(ROTARY, tokens)
+    /// The bytes that `tokens` latents and their RoPE keys take in the KV cache.
+    fn mla_cached_bytes(self, tokens: usize) -> usize {
+        self.cached_bytes(KV_LORA_RANK, tokens) + plane_bytes(QK_ROPE_HEAD_DIM, tokens)
     }
 
-    /// The shared memory in which a decode kernel widens a tile.
+    /// The bytes of a bf16 copy of an FP8 KV cache's rows. A bf16 cache needs no copy.
     fn widened_bytes(self, width: usize, tokens: usize) -> usize {
         if self.fp8_kv_cache { plane_bytes(width, tokens) } else { 0 }
     }
 
-    /// A kernel that reads or writes the cache.
-    fn on_cache(self, kernel: Kernel) -> Kernel {
-        kernel.flag("FP8_CACHE", self.fp8_kv_cache)
+    /// Specialises a kernel that reads or writes the KV cache.
+    fn on_kv_cache(self, kernel: Kernel) -> Kernel {
+        kernel.flag("FP8_KV_CACHE", self.fp8_kv_cache)
     }
 
-    pub(crate) fn grouped(self, queue: &mut Queue, batch: &Batch, op: &Gqa, operands: GqaOperands) {
+    pub(crate) fn gqa(self, queue: &mut Queue, batch: &Batch, op: &Gqa, operands: GqaOperands) {
         if self.batch_invariant {
-            return invariant::grouped(queue, self, batch, op, operands);
+            return invariant::gqa(queue, self, batch, op, operands);
         }
         if batch.decodes > 0 {
-            queue.scope(|queue| decode::grouped(queue, self, Cut::Shares, batch, op, operands));
+            queue.scope(|queue| decode::gqa(queue, self, SplitSchedule::Even, batch, op, operands));
         }
         if !batch.chunks.is_empty() {
-            queue.scope(|queue| prefill::grouped(queue, self, batch, op, operands));
+            queue.scope(|queue| prefill::gqa(queue, self, batch, op, operands));
         }
     }
 
-    pub(crate) fn latent(self, queue: &mut Queue, batch: &Batch, op: &Mla, operands: MlaOperands) {
+    pub(crate) fn mla(self, queue: &mut Queue, batch: &Batch, op: &Mla, operands: MlaOperands) {
         if self.batch_invariant {
-            return invariant::latent(queue, self, batch, op, operands);
+            return invariant::mla(queue, self, batch, op, operands);
         }
         if batch.decodes > 0 {
-            queue.scope(|queue| decode::latent(queue, self, Cut::Shares, batch, op, operands));
+            queue.scope(|queue| decode::mla(queue, self, SplitSchedule::Even, batch, op, operands));
         }
         if !batch.chunks.is_empty() {
-            queue.scope(|queue| prefill::latent(queue, self, batch, op, operands));
+            queue.scope(|queue| prefill::mla(queue, self, batch, op, operands));
         }
     }
 }
 
-/// Of `tokens` rows of `width` bf16 values.
+/// The bytes of `tokens` rows of `width` bf16 values.
 const fn plane_bytes(width: usize, tokens: usize) -> usize {
     width * tokens * size_of::<u16>()
 }

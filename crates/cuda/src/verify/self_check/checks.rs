@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::driver::{Kernel, Launch};
 use crate::error::Result;
-use crate::ops::attention::Method;
+use crate::ops::attention::AttentionConfig;
 use crate::ops::gemm::latency;
-use crate::verify::cases::attention::Heads;
+use crate::verify::cases::attention::AttentionHeads;
 use crate::verify::cases::{attention, gemm, moe, norm, sampling, step};
 use crate::verify::{Case, Size, dry_run};
 
@@ -50,8 +50,8 @@ pub(super) enum Check {
         choice: GemmConfig,
     },
     Attention {
-        method: Method,
-        heads: Heads,
+        method: AttentionConfig,
+        heads: AttentionHeads,
         decodes: usize,
     },
     Sampling {
@@ -197,15 +197,18 @@ fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
             };
             [&[FEW_TOKENS, 31, 15, 7].map(routing)[..], &norm(op.output.width, op.routing.top_k + op.shared)].concat()
         }
-        Op::Gqa(_) | Op::Mla(_) => Heads::of(program, op).map_or(Vec::new(), |heads| attention_checks(plan, heads)),
+        Op::Gqa(_) | Op::Mla(_) => {
+            AttentionHeads::of(program, op).map_or(Vec::new(), |heads| attention_checks(plan, heads))
+        }
         Op::Linear(_) | Op::Mlp(_) => Vec::new(),
     }
 }
 
 /// A chunk of a prompt, and the fewest decode rows of each of the plan's ranges whose choice is new.
-fn attention_checks(plan: &Plan, heads: Heads) -> Vec<Check> {
+fn attention_checks(plan: &Plan, heads: AttentionHeads) -> Vec<Check> {
     let runs = plan.attention(heads.shape()).decode.chunk_by(|a, b| a.choice == b.choice);
     let decode_rows = std::iter::once(0).chain(runs.map(|run| run[0].max_tokens / 2 + 1));
-    let check = |decodes| Check::Attention { method: Method::of(plan, heads.shape(), decodes), heads, decodes };
+    let check =
+        |decodes| Check::Attention { method: AttentionConfig::of(plan, heads.shape(), decodes), heads, decodes };
     decode_rows.map(check).collect()
 }

@@ -7,92 +7,97 @@ use octavo_ops::reference::{self, Rotation};
 use octavo_ops::{Columns, Format, Gqa, KvCacheId, Matrix, MatrixId, Mla, VectorId};
 use serde::{Deserialize, Serialize};
 
-use super::Step;
-use super::kv_cache::{Plane, Stage};
+use super::StepRows;
+use super::kv_cache::{Plane, TestKvCache};
 use crate::error::Result;
-use crate::ops::attention::{Expansion, GqaOperands, LATENT, Method, MlaOperands, PLAIN, ROTARY, VALUE};
+use crate::ops::attention::{
+    AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, MlaUpProjection, QK_NOPE_HEAD_DIM, QK_ROPE_HEAD_DIM,
+    V_HEAD_DIM,
+};
 use crate::ops::tensor::Rows;
 use crate::verify::{Cost, Expectation, Fixture, SequenceShape, row_error, sampled_rows, worst_row_error};
 
 const EPSILON: f32 = 1e-6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Heads {
-    Grouped { heads: usize, kv_heads: usize, head_dim: usize },
-    Latent { heads: usize, format: Format },
+pub(crate) enum AttentionHeads {
+    Gqa { heads: usize, kv_heads: usize, head_dim: usize },
+    Mla { heads: usize, format: Format },
 }
 
-impl Heads {
+impl AttentionHeads {
     pub(super) fn family(self) -> &'static str {
-        if matches!(self, Self::Grouped { .. }) { "gqa" } else { "mla" }
+        if matches!(self, Self::Gqa { .. }) { "gqa" } else { "mla" }
     }
 }
 
-impl fmt::Display for Heads {
+impl fmt::Display for AttentionHeads {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Grouped { heads, kv_heads, head_dim } => write!(f, "{heads}/{kv_heads} heads of {head_dim}"),
-            Self::Latent { heads, .. } => write!(f, "{heads} heads"),
+            Self::Gqa { heads, kv_heads, head_dim } => write!(f, "{heads}/{kv_heads} heads of {head_dim}"),
+            Self::Mla { heads, .. } => write!(f, "{heads} heads"),
         }
     }
 }
 
-pub(super) struct Setting {
-    pub(super) method: Method,
-    pub(super) heads: Heads,
-    pub(super) step: Step,
+pub(super) struct AttentionCase {
+    pub(super) config: AttentionConfig,
+    pub(super) heads: AttentionHeads,
+    pub(super) step: StepRows,
     /// Samples more, and fills the cache with NaN past each sequence's end.
     pub(super) thorough: bool,
 }
 
-impl Setting {
+impl AttentionCase {
     pub(super) fn build(&self, fixture: &mut Fixture) -> Result<Expectation> {
         match self.heads {
-            Heads::Grouped { heads, kv_heads, head_dim } => self.grouped(fixture, heads, kv_heads, head_dim),
-            Heads::Latent { heads, format } => self.latent(fixture, heads, format),
+            AttentionHeads::Gqa { heads, kv_heads, head_dim } => self.gqa(fixture, heads, kv_heads, head_dim),
+            AttentionHeads::Mla { heads, format } => self.mla(fixture, heads, format),
         }
     }
 
-    fn grouped(&self, fixture: &mut Fixture, heads: usize, kv_heads: usize, head_dim: usize) -> Result<Expectation> {
-        let (batch, stage) = Stage::new(
+    fn gqa(&self, fixture: &mut Fixture, heads: usize, kv_heads: usize, head_dim: usize) -> Result<Expectation> {
+        let (batch, kv) = TestKvCache::new(
             fixture,
             self,
             head_dim,
-            vec![Plane { width: head_dim, fp8: self.method.fp8_kv_cache }; 2 * kv_heads],
+            vec![Plane { width: head_dim, fp8: self.config.fp8_kv_cache }; 2 * kv_heads],
         )?;
-        let (width, kv_width, scale) = (heads * head_dim, kv_heads * head_dim, 1.0 / (head_dim as f32).sqrt());
+        let width = heads * head_dim;
+        let kv_width = kv_heads * head_dim;
+        let scale = 1.0 / (head_dim as f32).sqrt();
         let projected = fixture.random_rows(batch.tokens, width + 2 * kv_width, 1.0)?;
         let operands = GqaOperands {
             queries: projected.columns(0, width),
             keys: projected.columns(width, kv_width),
             values: projected.columns(width + kv_width, kv_width),
             output: fixture.poisoned_rows(batch.tokens, width + 8)?.columns(8, width),
-            cache: stage.cache,
+            cache: kv.cache,
         };
         let [queries, keys, values, output] = [UNUSED; 4];
         let op =
             Gqa { queries, keys, values, heads, kv_heads, head_dim, softmax_scale: scale, cache: KvCacheId(0), output };
-        self.method.grouped(&mut fixture.queue, &batch, &op, operands);
+        self.config.gqa(&mut fixture.queue, &batch, &op, operands);
 
-        let bytes = stage.context_bytes() + 4 * (width + kv_width) * batch.tokens;
-        let work = Cost { bytes, bf16_flops: 4 * width * pairs(&stage.sequences), ..Cost::default() };
+        let bytes = kv.context_bytes() + 4 * (width + kv_width) * batch.tokens;
+        let work = Cost { bytes, bf16_flops: 4 * width * pairs(&kv.sequences), ..Cost::default() };
         Ok(Expectation::new(work, move |reader| {
-            stage.judge(reader, operands.output, |slot, tokens| {
+            kv.judge(reader, operands.output, |slot, tokens| {
                 let by_head = |rows: Rows| -> Result<Tensor> {
                     Ok(reader.tensor(rows, &tokens.rows)?.reshape((tokens.rows.len(), (), head_dim))?)
                 };
-                let rotation = Rotation::new(&stage.rope, &tokens.positions)?;
+                let rotation = Rotation::new(&kv.rope, &tokens.positions)?;
                 let queries = round_to_bf16(&rotation.rotate_halves(&by_head(operands.queries)?)?)?;
                 let new_keys = round_to_bf16(&rotation.rotate_halves(&by_head(operands.keys)?)?)?;
                 let new_values = by_head(operands.values)?;
                 let output = by_head(operands.output)?;
 
                 let group_size = heads / kv_heads;
-                let stored_error = |stored: &[f32], exact: &[f32]| stage.planes[0].error(stored, exact);
+                let stored_error = |stored: &[f32], exact: &[f32]| kv.planes[0].error(stored, exact);
                 let mut worst = 0f32;
                 for kv_head in sampled_rows(kv_heads, 3) {
-                    let keys = stage.read_plane(reader, slot, 2 * kv_head)?;
-                    let values = stage.read_plane(reader, slot, 2 * kv_head + 1)?;
+                    let keys = kv.read_plane(reader, slot, 2 * kv_head)?;
+                    let values = kv.read_plane(reader, slot, 2 * kv_head + 1)?;
                     for (cached, new) in [(&keys, &new_keys), (&values, &new_values)] {
                         let error = worst_row_error(&tokens.select(cached)?, &new.i((.., kv_head))?, stored_error)?;
                         worst = worst.max(error);
@@ -109,10 +114,13 @@ impl Setting {
         }))
     }
 
-    fn latent(&self, fixture: &mut Fixture, heads: usize, format: Format) -> Result<Expectation> {
-        const QUERY: usize = PLAIN + ROTARY;
-        let planes = [Plane { width: LATENT, fp8: self.method.fp8_kv_cache }, Plane { width: ROTARY, fp8: false }];
-        let (batch, stage) = Stage::new(fixture, self, ROTARY, planes.to_vec())?;
+    fn mla(&self, fixture: &mut Fixture, heads: usize, format: Format) -> Result<Expectation> {
+        const QK_HEAD_DIM: usize = QK_NOPE_HEAD_DIM + QK_ROPE_HEAD_DIM;
+        let planes = [
+            Plane { width: KV_LORA_RANK, fp8: self.config.fp8_kv_cache },
+            Plane { width: QK_ROPE_HEAD_DIM, fp8: false },
+        ];
+        let (batch, kv) = TestKvCache::new(fixture, self, QK_ROPE_HEAD_DIM, planes.to_vec())?;
         let op = Mla {
             queries: UNUSED,
             latent: UNUSED,
@@ -120,56 +128,64 @@ impl Setting {
             epsilon: EPSILON,
             kv_b_proj: MatrixId(0),
             heads,
-            qk_nope_head_dim: PLAIN,
-            qk_rope_head_dim: ROTARY,
-            v_head_dim: VALUE,
-            kv_lora_rank: LATENT,
-            softmax_scale: 1.0 / (QUERY as f32).sqrt(),
+            qk_nope_head_dim: QK_NOPE_HEAD_DIM,
+            qk_rope_head_dim: QK_ROPE_HEAD_DIM,
+            v_head_dim: V_HEAD_DIM,
+            kv_lora_rank: KV_LORA_RANK,
+            softmax_scale: 1.0 / (QK_HEAD_DIM as f32).sqrt(),
             cache: KvCacheId(0),
             output: UNUSED,
         };
-        let weight =
-            fixture.random_weight(Matrix { experts: 1, rows: heads * (PLAIN + VALUE), cols: LATENT, format })?;
+        let weight = fixture.random_weight(Matrix {
+            experts: 1,
+            rows: heads * (QK_NOPE_HEAD_DIM + V_HEAD_DIM),
+            cols: KV_LORA_RANK,
+            format,
+        })?;
         let operands = MlaOperands {
-            queries: fixture.random_rows(batch.tokens, heads * QUERY + 8, 1.0)?.columns(8, heads * QUERY),
-            latent: fixture.random_rows(batch.tokens, LATENT + ROTARY + 8, 1.3)?.columns(8, LATENT + ROTARY),
-            output: fixture.poisoned_rows(batch.tokens, heads * VALUE + 8)?.columns(8, heads * VALUE),
-            latent_norm: fixture.random_norm_weight(LATENT)?,
-            expansion: Expansion::new(&mut fixture.queue, &mut fixture.memory, &op, weight)?,
-            cache: stage.cache,
+            queries: fixture.random_rows(batch.tokens, heads * QK_HEAD_DIM + 8, 1.0)?.columns(8, heads * QK_HEAD_DIM),
+            latent: fixture
+                .random_rows(batch.tokens, KV_LORA_RANK + QK_ROPE_HEAD_DIM + 8, 1.3)?
+                .columns(8, KV_LORA_RANK + QK_ROPE_HEAD_DIM),
+            output: fixture.poisoned_rows(batch.tokens, heads * V_HEAD_DIM + 8)?.columns(8, heads * V_HEAD_DIM),
+            latent_norm: fixture.random_norm_weight(KV_LORA_RANK)?,
+            up_projection: MlaUpProjection::new(&mut fixture.queue, &mut fixture.memory, &op, weight)?,
+            cache: kv.cache,
         };
         fixture.end_setup();
-        self.method.latent(&mut fixture.queue, &batch, &op, operands);
+        self.config.mla(&mut fixture.queue, &batch, &op, operands);
 
-        let bytes = stage.context_bytes() + 2 * heads * (QUERY + VALUE) * batch.tokens + weight.matrix.bytes();
-        let gemm = pairs(&self.step.decodes) * (2 * LATENT + ROTARY)
-            + pairs(&self.step.chunks) * (QUERY + VALUE)
-            + batch.tokens * (PLAIN + VALUE) * LATENT;
+        let bytes = kv.context_bytes() + 2 * heads * (QK_HEAD_DIM + V_HEAD_DIM) * batch.tokens + weight.matrix.bytes();
+        let gemm = pairs(&self.step.decodes) * (2 * KV_LORA_RANK + QK_ROPE_HEAD_DIM)
+            + pairs(&self.step.chunks) * (QK_HEAD_DIM + V_HEAD_DIM)
+            + batch.tokens * (QK_NOPE_HEAD_DIM + V_HEAD_DIM) * KV_LORA_RANK;
         let work = Cost { bytes, bf16_flops: 2 * heads * gemm, fp8_flops: 0 };
         Ok(Expectation::new(work, move |reader| {
             let sampled = sampled_rows(heads, 4);
             let weight = reader.weight(weight, 0)?;
-            let rows_of = |head: &usize| weight.rows(head * (PLAIN + VALUE)..(head + 1) * (PLAIN + VALUE));
+            let rows_of = |head: &usize| {
+                weight.rows(head * (QK_NOPE_HEAD_DIM + V_HEAD_DIM)..(head + 1) * (QK_NOPE_HEAD_DIM + V_HEAD_DIM))
+            };
             let kv_b_proj = round_to_bf16(&Tensor::cat(&sampled.iter().map(rows_of).collect::<Result<Vec<_>>>()?, 0)?)?;
-            let latent_norm = reader.vector(operands.latent_norm, LATENT)?;
-            stage.judge(reader, operands.output, |slot, tokens| {
+            let latent_norm = reader.vector(operands.latent_norm, KV_LORA_RANK)?;
+            kv.judge(reader, operands.output, |slot, tokens| {
                 let sampled_heads = |rows: Rows| {
                     select_heads(&reader.tensor(rows, &tokens.rows)?.reshape((tokens.rows.len(), heads, ()))?, &sampled)
                 };
-                let rotation = Rotation::new(&stage.rope, &tokens.positions)?;
-                let latents = stage.read_plane(reader, slot, 0)?;
-                let rope_keys = stage.read_plane(reader, slot, 1)?;
+                let rotation = Rotation::new(&kv.rope, &tokens.positions)?;
+                let latents = kv.read_plane(reader, slot, 0)?;
+                let rope_keys = kv.read_plane(reader, slot, 1)?;
 
                 let new = reader.tensor(operands.latent, &tokens.rows)?;
-                let new_latents = reference::rms_norm(&new.i((.., ..LATENT))?, &latent_norm, EPSILON)?;
-                let new_rope_keys = rotation.rotate_pairs(&new.i((.., LATENT..))?.unsqueeze(1)?)?.squeeze(1)?;
+                let new_latents = reference::rms_norm(&new.i((.., ..KV_LORA_RANK))?, &latent_norm, EPSILON)?;
+                let new_rope_keys = rotation.rotate_pairs(&new.i((.., KV_LORA_RANK..))?.unsqueeze(1)?)?.squeeze(1)?;
                 let stored_error = |stored: &[f32], exact: &[f32]| planes[0].error(stored, exact);
                 let latent_error = worst_row_error(&tokens.select(&latents)?, &new_latents, stored_error)?;
                 let key_error = worst_row_error(&tokens.select(&rope_keys)?, &new_rope_keys, row_error)?;
 
                 let queries = sampled_heads(operands.queries)?;
-                let q_rope = rotation.rotate_pairs(&queries.i((.., .., PLAIN..))?)?;
-                let queries = round_to_bf16(&Tensor::cat(&[queries.i((.., .., ..PLAIN))?, q_rope], 2)?)?;
+                let q_rope = rotation.rotate_pairs(&queries.i((.., .., QK_NOPE_HEAD_DIM..))?)?;
+                let queries = round_to_bf16(&Tensor::cat(&[queries.i((.., .., ..QK_NOPE_HEAD_DIM))?, q_rope], 2)?)?;
                 let expected = reference::mla(&op, &queries, &latents, &rope_keys, &kv_b_proj, &tokens.positions)?;
                 let output_error = worst_row_error(&sampled_heads(operands.output)?, &expected, row_error)?;
                 Ok(latent_error.max(key_error).max(output_error))
@@ -178,7 +194,7 @@ impl Setting {
     }
 }
 
-/// The kernels take their operands apart from the operation.
+/// Fills an operation's columns, which go unread: the launches take their operands apart from it.
 const UNUSED: Columns = Columns { buffer: octavo_ops::BufferId(0), first: 0, width: 0 };
 
 /// The kernels hold rotated heads and `kv_b_proj` in bf16.
@@ -192,7 +208,7 @@ fn select_heads(by_head: &Tensor, heads: &[usize]) -> Result<Tensor> {
     Ok(by_head.contiguous()?.index_select(&indices, 1)?)
 }
 
-/// Of a query and a key that it sees.
+/// How many pairs there are of a query and a key that it sees.
 fn pairs(sequences: &[SequenceShape]) -> usize {
     sequences.iter().map(|sequence| sequence.tokens * (2 * sequence.start + sequence.tokens + 1) / 2).sum()
 }

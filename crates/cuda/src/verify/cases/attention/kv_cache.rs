@@ -6,7 +6,7 @@ use octavo_ops::Rope;
 use octavo_ops::reference::{decode_e4m3, encode_e4m3};
 use rayon::prelude::*;
 
-use super::judge::Setting;
+use super::judge::AttentionCase;
 use crate::error::{Error, Result};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::tensor::Rows;
@@ -19,7 +19,8 @@ pub(super) struct Plane {
 }
 
 impl Plane {
-    /// Of a stored row. An FP8 value counts as right if it is the nearest to one within bf16's error of the exact.
+    /// The error of a stored row. An FP8 value counts as right if it is the nearest to one within bf16's error of the
+    /// exact.
     pub(super) fn error(self, stored: &[f32], exact: &[f32]) -> f32 {
         let excused = |(&stored, &exact): (&f32, &f32)| {
             let slack = exact.abs() / 64.0 + 1e-4;
@@ -61,7 +62,7 @@ impl SampledTokens {
 }
 
 /// A step's sequences, by slot, and their cache.
-pub(super) struct Stage {
+pub(super) struct TestKvCache {
     pub(super) sequences: Vec<SequenceShape>,
     tables: Vec<Vec<i32>>,
     padding_rows: std::ops::Range<usize>,
@@ -71,19 +72,20 @@ pub(super) struct Stage {
     thorough: bool,
 }
 
-impl Stage {
+impl TestKvCache {
     pub(super) fn new(
         fixture: &mut Fixture,
-        setting: &Setting,
+        case: &AttentionCase,
         rotated: usize,
         planes: Vec<Plane>,
     ) -> Result<(Batch, Self)> {
-        let Setting { step, thorough, .. } = setting;
+        let AttentionCase { step, thorough, .. } = case;
         let frequencies = (0..rotated / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotated as f32)).collect();
         let rope = Rope { frequencies, gain: 1.0 };
         let (batch, tables) = fixture.batch(&step.decodes, step.padding, &step.chunks, &rope)?;
         let sequences = [&step.decodes[..], &step.chunks].concat();
-        let (pages, token_bytes) = (tables.iter().map(Vec::len).sum::<usize>().max(1), token_bytes(&planes));
+        let pages = tables.iter().map(Vec::len).sum::<usize>().max(1);
+        let token_bytes = token_bytes(&planes);
         let cache = if *thorough {
             // These bytes are NaN in either format.
             let mut bytes = vec![0xff; pages * PAGE_TOKENS * token_bytes];
@@ -155,7 +157,7 @@ fn token_bytes(planes: &[Plane]) -> usize {
     planes.iter().map(|plane| plane.token_bytes()).sum()
 }
 
-/// In bytes.
+/// The byte at which a page's `index`th plane starts.
 fn plane_start(planes: &[Plane], page: i32, index: usize) -> usize {
     PAGE_TOKENS * (page as usize * token_bytes(planes) + token_bytes(&planes[..index]))
 }
@@ -163,7 +165,8 @@ fn plane_start(planes: &[Plane], page: i32, index: usize) -> usize {
 /// Where a plane holds each of a token's values, by `plane.cuh`.
 fn places(width: usize, token: usize) -> impl Iterator<Item = usize> {
     (0..width).map(move |column| {
-        let (piece, pair) = (column / 32 * 4 + column / 2 % 4, column / 8 % 4);
+        let piece = column / 32 * 4 + column / 2 % 4;
+        let pair = column / 8 % 4;
         token / 8 * 8 * width + piece / 8 * 512 + token % 8 * 64 + (piece ^ token) % 8 * 8 + 2 * pair + column % 2
     })
 }

@@ -6,32 +6,32 @@ mod kv_cache;
 use octavo_ops::{Format, Op, Program};
 use octavo_resolver::{AttentionBackend, AttentionProblem, AttentionShape, Card};
 
-pub(crate) use self::judge::Heads;
-use self::judge::Setting;
+use self::judge::AttentionCase;
+pub(crate) use self::judge::AttentionHeads;
 use crate::lower::DeviceWeights;
-use crate::ops::attention::Method;
+use crate::ops::attention::AttentionConfig;
 use crate::verify::{Case, SequenceShape, Size};
 
-const LLAMA: Heads = Heads::Grouped { heads: 32, kv_heads: 8, head_dim: 128 };
-const GRANITE: Heads = Heads::Grouped { heads: 16, kv_heads: 8, head_dim: 64 };
-const DEEPSEEK_RANK: Heads = Heads::Latent { heads: 16, format: Format::Fp8Block };
-const DEEPSEEK: Heads = Heads::Latent { heads: 128, format: Format::Fp8Block };
+const LLAMA: AttentionHeads = AttentionHeads::Gqa { heads: 32, kv_heads: 8, head_dim: 128 };
+const GRANITE: AttentionHeads = AttentionHeads::Gqa { heads: 16, kv_heads: 8, head_dim: 64 };
+const DEEPSEEK_RANK: AttentionHeads = AttentionHeads::Mla { heads: 16, format: Format::Fp8Block };
+const DEEPSEEK: AttentionHeads = AttentionHeads::Mla { heads: 128, format: Format::Fp8Block };
 
-impl Heads {
+impl AttentionHeads {
     pub(crate) fn shape(self) -> AttentionShape {
         match self {
-            Self::Grouped { heads, kv_heads, head_dim } => AttentionShape::Gqa { heads, kv_heads, head_dim },
-            Self::Latent { heads, .. } => AttentionShape::Mla { heads },
+            Self::Gqa { heads, kv_heads, head_dim } => AttentionShape::Gqa { heads, kv_heads, head_dim },
+            Self::Mla { heads, .. } => AttentionShape::Mla { heads },
         }
     }
 
     /// The heads of an attention. `kv_b_proj` has the format that it will have on the device.
     pub(crate) fn of(program: &Program, op: &Op) -> Option<Self> {
         match op {
-            Op::Gqa(op) => Some(Self::Grouped { heads: op.heads, kv_heads: op.kv_heads, head_dim: op.head_dim }),
+            Op::Gqa(op) => Some(Self::Gqa { heads: op.heads, kv_heads: op.kv_heads, head_dim: op.head_dim }),
             Op::Mla(op) => {
                 let format = DeviceWeights::on_device(program.matrix(op.kv_b_proj)).format;
-                Some(Self::Latent { heads: op.heads, format })
+                Some(Self::Mla { heads: op.heads, format })
             }
             Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
         }
@@ -39,120 +39,121 @@ impl Heads {
 }
 
 pub(crate) fn cases(card: &Card) -> Vec<Case> {
-    let best = Method::best(card);
+    let best = AttentionConfig::best(card);
     let mut cases = Vec::new();
-    let mut add = |size, method: Method, heads: Heads, step: &Step| {
-        let portable = if method.hopper == best.hopper { "" } else { ", portable" };
-        let invariant = if method.batch_invariant { ", batch-invariant" } else { "" };
-        let cache = if method.fp8_kv_cache { ", fp8 cache" } else { "" };
+    let mut add = |size, config: AttentionConfig, heads: AttentionHeads, step: &StepRows| {
+        let portable = if config.hopper == best.hopper { "" } else { ", portable" };
+        let invariant = if config.batch_invariant { ", batch-invariant" } else { "" };
+        let cache = if config.fp8_kv_cache { ", fp8 cache" } else { "" };
         let name = format!("{}-{} {heads}, {}{portable}{invariant}{cache}", heads.family(), step.kind(), step.name);
-        let backend = if method.hopper { AttentionBackend::Hopper } else { AttentionBackend::Portable };
-        let problem = AttentionProblem { shape: heads.shape(), backend, fp8_kv_cache: method.fp8_kv_cache };
+        let backend = if config.hopper { AttentionBackend::Hopper } else { AttentionBackend::Portable };
+        let problem = AttentionProblem { shape: heads.shape(), backend, fp8_kv_cache: config.fp8_kv_cache };
         let decode_rows = step.padding + step.decodes.iter().map(|sequence| sequence.tokens).sum::<usize>();
         // A card on which no kernel fits is refused a plan, so there is nothing to check.
-        let Some(decode) = problem.guess(card, decode_rows, method.batch_invariant) else { return };
-        let method = Method { decode, ..method };
-        let setting = Setting { method, heads, step: step.clone(), thorough: size == Size::Small };
-        cases.push(Case::new(name, size, move |fixture| setting.build(fixture)));
+        let Some(decode) = problem.guess(card, decode_rows, config.batch_invariant) else { return };
+        let config = AttentionConfig { decode, ..config };
+        let case = AttentionCase { config, heads, step: step.clone(), thorough: size == Size::Small };
+        cases.push(Case::new(name, size, move |fixture| case.build(fixture)));
     };
-    let methods = if best.hopper { vec![best, Method { hopper: false, ..best }] } else { vec![best] };
+    let configs = if best.hopper { vec![best, AttentionConfig { hopper: false, ..best }] } else { vec![best] };
 
     // Contexts end on and beside the edges of tiles and pages, and drafts cross them.
     let edges = [(0, 1), (31, 1), (32, 1), (62, 4), (0, 3), (300, 2), (127, 1)];
-    let decodes = Step::new("uneven", &edges, 3, &[]);
-    let mixed = Step::new("uneven", &[(70, 2)], 1, &[(0, 9), (100, 157), (64, 64)]);
+    let decodes = StepRows::new("uneven", &edges, 3, &[]);
+    let mixed = StepRows::new("uneven", &[(70, 2)], 1, &[(0, 9), (100, 157), (64, 64)]);
     for heads in [
-        Heads::Grouped { heads: 4, kv_heads: 2, head_dim: 128 },
-        Heads::Grouped { heads: 9, kv_heads: 3, head_dim: 64 },
-        Heads::Grouped { heads: 11, kv_heads: 1, head_dim: 64 },
-        Heads::Latent { heads: 4, format: Format::Fp8Block },
+        AttentionHeads::Gqa { heads: 4, kv_heads: 2, head_dim: 128 },
+        AttentionHeads::Gqa { heads: 9, kv_heads: 3, head_dim: 64 },
+        AttentionHeads::Gqa { heads: 11, kv_heads: 1, head_dim: 64 },
+        AttentionHeads::Mla { heads: 4, format: Format::Fp8Block },
     ] {
-        methods.iter().for_each(|&method| add(Size::Small, method, heads, &decodes));
-        methods.iter().for_each(|&method| add(Size::Small, method, heads, &mixed));
+        configs.iter().for_each(|&config| add(Size::Small, config, heads, &decodes));
+        configs.iter().for_each(|&config| add(Size::Small, config, heads, &mixed));
     }
-    let (one_head, three_pages) = (Heads::Latent { heads: 1, format: Format::Fp8Row }, 96 << 10);
-    let in_rounds = Step::new("in rounds", &[], 0, &[(0, 70), (330, 140)]);
-    for &method in &methods {
-        add(Size::Small, Method { round_bytes: three_pages, ..method }, one_head, &in_rounds);
+    let one_head = AttentionHeads::Mla { heads: 1, format: Format::Fp8Row };
+    let three_pages = 96 << 10;
+    let in_rounds = StepRows::new("in rounds", &[], 0, &[(0, 70), (330, 140)]);
+    for &config in &configs {
+        add(Size::Small, AttentionConfig { scratch_limit: three_pages, ..config }, one_head, &in_rounds);
     }
-    add(Size::Small, best, Heads::Latent { heads: 20, format: Format::Bf16 }, &Step::decodes(2, 100));
-    add(Size::Small, best, Heads::Latent { heads: 64, format: Format::Fp8Block }, &decodes);
-    add(Size::Small, best, one_head, &Step::new("only padding", &[], 2, &[]));
+    add(Size::Small, best, AttentionHeads::Mla { heads: 20, format: Format::Bf16 }, &StepRows::decodes(2, 100));
+    add(Size::Small, best, AttentionHeads::Mla { heads: 64, format: Format::Fp8Block }, &decodes);
+    add(Size::Small, best, one_head, &StepRows::new("only padding", &[], 2, &[]));
 
-    let invariant = Method { batch_invariant: true, ..best };
-    let parted = Step::new("in parts", &[(31, 1), (255, 2), (4200, 1)], 1, &[(0, 9), (250, 14)]);
-    for heads in [Heads::Grouped { heads: 2, kv_heads: 1, head_dim: 64 }, one_head] {
-        let round_bytes = if heads == one_head { 160 << 10 } else { 40 << 10 };
-        methods
-            .iter()
-            .for_each(|it| add(Size::Small, Method { hopper: it.hopper, round_bytes, ..invariant }, heads, &parted));
+    let invariant = AttentionConfig { batch_invariant: true, ..best };
+    let parted = StepRows::new("in parts", &[(31, 1), (255, 2), (4200, 1)], 1, &[(0, 9), (250, 14)]);
+    for heads in [AttentionHeads::Gqa { heads: 2, kv_heads: 1, head_dim: 64 }, one_head] {
+        let scratch_limit = if heads == one_head { 160 << 10 } else { 40 << 10 };
+        configs.iter().for_each(|it| {
+            add(Size::Small, AttentionConfig { hopper: it.hopper, scratch_limit, ..invariant }, heads, &parted)
+        });
     }
 
     let crowd: Vec<_> = (0..600).map(|index| (index * index % 701, 1 + index % 3 / 2)).chain([(30_000, 1)]).collect();
-    let crowd = Step::new("1024 uneven rows", &crowd, 223, &[]);
-    let long = Step::new("after 128000", &[(128_000, 2)], 0, &[(128_000, 200)]);
-    let busy = Step::new("128 decodes and 3 chunks", &[(1100, 1); 128], 0, &[(0, 1024), (700, 324), (0, 1001)]);
+    let crowd = StepRows::new("1024 uneven rows", &crowd, 223, &[]);
+    let long = StepRows::new("after 128000", &[(128_000, 2)], 0, &[(128_000, 200)]);
+    let busy = StepRows::new("128 decodes and 3 chunks", &[(1100, 1); 128], 0, &[(0, 1024), (700, 324), (0, 1001)]);
     for heads in [LLAMA, GRANITE, DEEPSEEK_RANK, DEEPSEEK] {
         add(Size::Full, best, heads, &crowd);
         [&crowd, &busy].into_iter().for_each(|step| add(Size::Full, invariant, heads, step));
-        methods.iter().for_each(|&method| add(Size::Full, method, heads, &busy));
+        configs.iter().for_each(|&config| add(Size::Full, config, heads, &busy));
     }
-    for heads in [Heads::Grouped { heads: 8, kv_heads: 1, head_dim: 128 }, DEEPSEEK_RANK] {
-        methods.iter().for_each(|&method| add(Size::Full, method, heads, &long));
+    for heads in [AttentionHeads::Gqa { heads: 8, kv_heads: 1, head_dim: 128 }, DEEPSEEK_RANK] {
+        configs.iter().for_each(|&config| add(Size::Full, config, heads, &long));
     }
 
     for heads in [LLAMA, DEEPSEEK_RANK] {
         for (rows, context) in [(1, 1152), (8, 1152), (32, 1152), (128, 1152), (1, 4096), (128, 4096)] {
-            add(Size::Timed, best, heads, &Step::decodes(rows, context));
+            add(Size::Timed, best, heads, &StepRows::decodes(rows, context));
         }
         for (chunks, cached, tokens) in [(1, 0, 1024), (8, 0, 1024), (1, 0, 8192), (1, 60_000, 500)] {
-            add(Size::Timed, best, heads, &Step::chunks(chunks, cached, tokens));
+            add(Size::Timed, best, heads, &StepRows::chunks(chunks, cached, tokens));
         }
-        add(Size::Timed, invariant, heads, &Step::decodes(32, 1152));
-        add(Size::Timed, invariant, heads, &Step::chunks(1, 0, 1024));
+        add(Size::Timed, invariant, heads, &StepRows::decodes(32, 1152));
+        add(Size::Timed, invariant, heads, &StepRows::chunks(1, 0, 1024));
     }
-    add(Size::Timed, best, DEEPSEEK, &Step::decodes(128, 4096));
+    add(Size::Timed, best, DEEPSEEK, &StepRows::decodes(128, 4096));
 
     if !card.converts_fp8() {
         return cases;
     }
-    let narrow = |method| Method { fp8_kv_cache: true, ..method };
-    for heads in [Heads::Grouped { heads: 6, kv_heads: 2, head_dim: 64 }, one_head] {
-        let round_bytes = if heads == one_head { 3 * three_pages } else { three_pages };
-        for &method in &methods {
-            add(Size::Small, narrow(method), heads, &decodes);
-            add(Size::Small, narrow(Method { round_bytes, ..method }), heads, &in_rounds);
+    let fp8 = |config| AttentionConfig { fp8_kv_cache: true, ..config };
+    for heads in [AttentionHeads::Gqa { heads: 6, kv_heads: 2, head_dim: 64 }, one_head] {
+        let scratch_limit = if heads == one_head { 3 * three_pages } else { three_pages };
+        for &config in &configs {
+            add(Size::Small, fp8(config), heads, &decodes);
+            add(Size::Small, fp8(AttentionConfig { scratch_limit, ..config }), heads, &in_rounds);
         }
     }
     for heads in [LLAMA, DEEPSEEK_RANK] {
-        add(Size::Full, narrow(best), heads, &crowd);
-        add(Size::Full, narrow(best), heads, &Step::new("after 70000", &[(70_000, 2)], 0, &[(70_000, 200)]));
-        methods.iter().chain([&invariant]).for_each(|&method| add(Size::Full, narrow(method), heads, &busy));
-        for step in [Step::decodes(1, 4096), Step::decodes(128, 4096), Step::chunks(1, 0, 8192)] {
-            add(Size::Timed, narrow(best), heads, &step);
+        add(Size::Full, fp8(best), heads, &crowd);
+        add(Size::Full, fp8(best), heads, &StepRows::new("after 70000", &[(70_000, 2)], 0, &[(70_000, 200)]));
+        configs.iter().chain([&invariant]).for_each(|&config| add(Size::Full, fp8(config), heads, &busy));
+        for step in [StepRows::decodes(1, 4096), StepRows::decodes(128, 4096), StepRows::chunks(1, 0, 8192)] {
+            add(Size::Timed, fp8(best), heads, &step);
         }
     }
-    add(Size::Timed, narrow(best), DEEPSEEK, &Step::decodes(128, 4096));
+    add(Size::Timed, fp8(best), DEEPSEEK, &StepRows::decodes(128, 4096));
     cases
 }
 
 /// For the self-check: that many decode rows of uneven lengths, or else a chunk that crosses tiles of both kinds.
-pub(crate) fn step_case(name: String, method: Method, heads: Heads, decodes: usize) -> Case {
+pub(crate) fn step_case(name: String, config: AttentionConfig, heads: AttentionHeads, decodes: usize) -> Case {
     let lengths: Vec<_> = (0..decodes).map(|row| (if row == 0 { 600 } else { 29 * row % 150 }, 1)).collect();
-    let step = Step::new("", &lengths, 0, if decodes == 0 { &[(150, 131)] } else { &[] });
-    let setting = Setting { method, heads, step, thorough: false };
-    Case::new(name, Size::Full, move |fixture| setting.build(fixture))
+    let step = StepRows::new("", &lengths, 0, if decodes == 0 { &[(150, 131)] } else { &[] });
+    let case = AttentionCase { config, heads, step, thorough: false };
+    Case::new(name, Size::Full, move |fixture| case.build(fixture))
 }
 
 #[derive(Clone)]
-struct Step {
+struct StepRows {
     name: String,
     decodes: Vec<SequenceShape>,
     padding: usize,
     chunks: Vec<SequenceShape>,
 }
 
-impl Step {
+impl StepRows {
     /// Each sequence is its cached tokens and its new ones.
     fn new(name: &str, decodes: &[(usize, usize)], padding: usize, chunks: &[(usize, usize)]) -> Self {
         let sequences =

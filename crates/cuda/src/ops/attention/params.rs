@@ -6,11 +6,11 @@ use octavo_ops::Mla;
 use super::MlaOperands;
 use crate::driver::Ptr;
 use crate::ops::batch::Batch;
-use crate::ops::tensor::Rows;
+use crate::ops::tensor::StridedRows;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Step {
+pub(super) struct BatchParams {
     positions: Ptr,
     slots: Ptr,
     cache_rows: Ptr,
@@ -20,34 +20,34 @@ pub(super) struct Step {
     decodes: u32,
 }
 
-pub(super) fn step(batch: &Batch) -> Step {
-    let &Batch { positions, slots, cache_rows, rotations, block_tables, .. } = batch;
-    let (table_stride, decodes) = (batch.table_stride as u32, batch.decodes as u32);
-    Step { positions, slots, cache_rows, rotations, block_tables, table_stride, decodes }
+impl BatchParams {
+    pub(super) fn of(batch: &Batch) -> Self {
+        let &Batch { positions, slots, cache_rows, rotations, block_tables, table_stride, decodes, .. } = batch;
+        Self {
+            positions,
+            slots,
+            cache_rows,
+            rotations,
+            block_tables,
+            table_stride: table_stride as u32,
+            decodes: decodes as u32,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Strided {
-    start: Ptr,
-    stride: u64,
-}
-
-pub(super) fn strided(rows: Rows) -> Strided {
-    Strided { start: rows.start, stride: rows.stride as u64 }
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct NewLatents {
-    rows: Strided,
+pub(super) struct MlaAppendParams {
+    rows: StridedRows,
     norm_weight: Ptr,
     epsilon: f32,
     padding: u32,
 }
 
-pub(super) fn new_latents(op: &Mla, operands: MlaOperands) -> NewLatents {
-    NewLatents { rows: strided(operands.latent), norm_weight: operands.latent_norm, epsilon: op.epsilon, padding: 0 }
+impl MlaAppendParams {
+    pub(super) fn new(op: &Mla, operands: MlaOperands) -> Self {
+        Self { rows: operands.latent.strided(), norm_weight: operands.latent_norm, epsilon: op.epsilon, padding: 0 }
+    }
 }
 
 /// The kernels take their exponentials in base two.
@@ -57,16 +57,16 @@ pub(super) fn base_two(softmax_scale: f32) -> f32 {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Parts {
-    pub(super) values: Ptr,
-    pub(super) log_totals: Ptr,
-    pub(super) shares: u32,
-    pub(super) least_tiles: u32,
+pub(super) struct SplitKvParams {
+    pub(super) outputs: Ptr,
+    pub(super) lse: Ptr,
+    pub(super) splits: u32,
+    pub(super) min_tiles: u32,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Band {
+pub(super) struct QueryTile {
     pub(super) first_row: u32,
     pub(super) tokens: u32,
     pub(super) first_position: i32,
@@ -79,11 +79,11 @@ pub(super) struct Band {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Prefill {
-    pub(super) bands: Ptr,
+pub(super) struct PrefillParams {
+    pub(super) query_tiles: Ptr,
     pub(super) next_jobs: Ptr,
-    pub(super) queries: Strided,
-    pub(super) output: Strided,
+    pub(super) queries: StridedRows,
+    pub(super) output: StridedRows,
     pub(super) cache: Ptr,
     pub(super) expanded: Ptr,
     pub(super) carried: Ptr,
