@@ -2,18 +2,20 @@
 #pragma once
 #include "attention/plane.cuh"
 
-INLINE u32 narrow(bf16x2 pair) {
+// E4M3(value / scale), rounded to nearest and saturating.
+INLINE u32 quantise(bf16x2 pair, float scale) {
   const float2 values = unpack(pair);
   u16 bytes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(values.y), "f"(values.x));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(values.y / scale), "f"(values.x / scale));
   return bytes;
 }
 
-INLINE uint2 narrow(uint4 piece) {
-  return {narrow(piece.x) | narrow(piece.y) << 16, narrow(piece.z) | narrow(piece.w) << 16};
+INLINE uint2 quantise(uint4 piece, float scale) {
+  return {quantise(piece.x, scale) | quantise(piece.y, scale) << 16, quantise(piece.z, scale) | quantise(piece.w, scale)
+                                                                                                    << 16};
 }
 
-// E4M3 to bf16, which is exact.
+// E4M3 to bf16, which is exact. It does not apply the scale.
 INLINE bf16x2 widen(u16 bytes) {
   u32 halves;
   float first, second;

@@ -27,10 +27,10 @@ struct NewPiece {
     cos_sin.load(batch.rotations + i64(row) * (HEAD_DIM / 2), PIECE * in_half);
   }
 
-  // Applies RoPE if the piece is a key's, and gives it in the cache's order. The whole warp calls this.
-  INLINE uint4 as_stored() {
+  // Applies RoPE if the piece is a key's, and gives it as the cache holds it. The whole warp calls this.
+  INLINE CachedPiece as_stored(KvScales scales) {
     if (plane == 0) rotate_halves(first, second, cos_sin);
-    return stored_order(piece < HEAD_PIECES / 2 ? first : second);
+    return to_cached(stored_order(piece < HEAD_PIECES / 2 ? first : second), plane == 0 ? scales.key : scales.value);
   }
 
   // The piece's byte offset in a bf16 key plane and value plane of `tokens` tokens each.

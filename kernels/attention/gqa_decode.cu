@@ -17,9 +17,26 @@ constexpr int LOAD_BYTES = in_cache(TILE_BYTES);
 constexpr int VALUES_START = in_cache(plane_bytes(HEAD_DIM));
 static_assert(HALVES <= 2);
 
+// Writes a warp's partial result and its LSE: some columns from `first_column` on, of `heads` heads from `first_head`
+// on.
+template <int HEADS, int WIDTH, int HALVES, int COUNT>
+INLINE void store_partial(const SplitKvParams& split_kv, int partial, int first_head, int heads, int first_column,
+                          const OnlineSoftmax<HALVES>& softmax, const float (&sums)[COUNT], float value_scale) {
+#pragma unroll
+  for (int half = 0; half < HALVES; ++half) {
+    const float row_sum = warp_sum<4>(softmax.row_sum[half]);
+    const int head = 8 * half + lane_id() / 4;
+    if (head >= heads) continue;
+    const i64 at = i64(partial) * HEADS + first_head + head;
+    store_sums(split_kv.outputs + at * WIDTH + first_column, sums, half,
+               __fdividef(FP8_KV_CACHE ? value_scale : 1.0f, row_sum));
+    if (first_column == 0 && lane_id() % 4 == 0) split_kv.lse[at] = softmax.row_max[half] + __log2f(row_sum);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(32, 1)
     gqa_decode(BatchParams batch, SplitKvParams split_kv, StridedRows queries, StridedRows keys, StridedRows values,
-               u8* cache, float scale) {
+               u8* cache, float scale, KvScales kv_scales) {
   extern __shared__ __align__(128) u8 stages[];  // each a K tile and a V tile; with FP8, one bf16 pair follows
   __shared__ TileBarriers<STAGES> tile_barriers;
   pdl_launch_dependents();
@@ -76,8 +93,8 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       const int row = tile.row - (tile.position - tile.first_token - token);
       NewPiece fresh(lane_id());
       fresh.load(batch, keys, values, row, kv_head);
-      const uint4 piece = fresh.as_stored();
-      *reinterpret_cast<uint4*>(pair_of(index) + fresh.offset(token, TILE_TOKENS)) = as_cached(piece);
+      const CachedPiece piece = fresh.as_stored(kv_scales);
+      *reinterpret_cast<uint4*>(pair_of(index) + fresh.offset(token, TILE_TOKENS)) = from_cached(piece);
       u8* page = head_planes(cache, tile.page, kv_head);
       if (row == tile.row) store_cached(page, fresh.offset(tile.position % PAGE_TOKENS), piece);
     }
@@ -114,9 +131,10 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       load_ahead(STAGES + index++);
 
       ended = tile.ends_partial();
-      if (ended)
+      if (ended) {
         store_partial<KV_HEADS * GQA_GROUP, HEAD_DIM>(split_kv, split + tile.row, kv_head * GQA_GROUP, GQA_GROUP, 0,
-                                                      softmax, sums);
+                                                      softmax, sums, kv_scales.value);
+      }
       tile.advance(batch);
       if (!ended) complete(index);
     }

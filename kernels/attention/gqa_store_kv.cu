@@ -4,7 +4,8 @@
 #include "attention/gqa.cuh"
 #include "common/pdl.cuh"
 
-extern "C" __global__ void gqa_store_kv(BatchParams batch, StridedRows keys, StridedRows values, u8* cache) {
+extern "C" __global__ void gqa_store_kv(BatchParams batch, StridedRows keys, StridedRows values, u8* cache,
+                                        KvScales kv_scales) {
   pdl_launch_dependents();
   const int row = batch.decodes + blockIdx.x;
   const int cache_row = batch.cache_rows[row];
@@ -16,7 +17,7 @@ extern "C" __global__ void gqa_store_kv(BatchParams batch, StridedRows keys, Str
   NewPiece fresh(thread);
   pdl_wait();
   fresh.load(batch, keys, values, row, kv_head);
-  const uint4 piece = fresh.as_stored();
+  const CachedPiece piece = fresh.as_stored(kv_scales);
   if (thread >= KV_HEADS * 2 * HEAD_PIECES || cache_row < 0) return;
   store_cached(planes, fresh.offset(token), piece);
   for (int later = token + 1; later < end; ++later) store_cached(planes, fresh.offset(later), {});

@@ -9,6 +9,7 @@ struct MlaAppendParams {
   StridedRows rows;  // KV_LORA_RANK values, then QK_ROPE_HEAD_DIM
   const float* norm_weight;
   float epsilon;
+  float kv_scale;
 };
 
 // A warp stores the row's latent and RoPE key, and clears the page's later tokens before `end`. It calls `pdl_wait`
@@ -23,11 +24,12 @@ INLINE void store_latent_row(const BatchParams& batch, const MlaAppendParams& la
   }
   CosSin<4> cos_sin;
   cos_sin.load(batch.rotations + i64(row) * (QK_ROPE_HEAD_DIM / 2), 4 * key_piece);
+  if constexpr (FP8_KV_CACHE) cos_sin.divide(latents.kv_scale);
   pdl_wait();
   if (cache_row < 0) return;
 
-  uint4 pieces[] = {load_piece(latents.rows[row], lane_id()), load_piece(latents.rows[row], 32 + lane_id()),
-                    load_piece(latents.rows[row] + KV_LORA_RANK, key_piece)};
+  const uint4 pieces[] = {load_piece(latents.rows[row], lane_id()), load_piece(latents.rows[row], 32 + lane_id()),
+                          load_piece(latents.rows[row] + KV_LORA_RANK, key_piece)};
   float values[2][PIECE];
   float squares = 0.0f;
 #pragma unroll
@@ -37,21 +39,23 @@ INLINE void store_latent_row(const BatchParams& batch, const MlaAppendParams& la
     for (float value : values[i]) squares += value * value;
   }
   const float factor = rsqrtf(warp_sum(squares) / KV_LORA_RANK + latents.epsilon);
+  CachedPiece cached[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
 #pragma unroll
     for (int j = 0; j < PIECE; ++j) values[i][j] *= factor * reinterpret_cast<const float*>(weights[i])[j];
-    pieces[i] = stored_order(pack(values[i]));
+    cached[i] = to_cached(stored_order(pack(values[i])), latents.kv_scale);
   }
-  pieces[2] = stored_order(rotate_interleaved(pieces[2], cos_sin));
+  uint4 rope_key = stored_order(rotate_interleaved(pieces[2], cos_sin));
 
   u8* page = cache + i64(cache_row / PAGE_TOKENS) * MLA_PAGE_BYTES;
   int token = cache_row % PAGE_TOKENS;
   do {
-    store_cached(page, piece_offset<KV_LORA_RANK>(token, lane_id()), pieces[0]);
-    store_cached(page, piece_offset<KV_LORA_RANK>(token, 32 + lane_id()), pieces[1]);
+    store_cached(page, piece_offset<KV_LORA_RANK>(token, lane_id()), cached[0]);
+    store_cached(page, piece_offset<KV_LORA_RANK>(token, 32 + lane_id()), cached[1]);
     u8* key = page + ROPE_KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(token, key_piece);
-    if (lane_id() == key_piece) *reinterpret_cast<uint4*>(key) = pieces[2];
-    pieces[0] = pieces[1] = pieces[2] = {};
+    if (lane_id() == key_piece) *reinterpret_cast<uint4*>(key) = rope_key;
+    rope_key = {};
+    cached[0] = cached[1] = {};
   } while (++token < end);
 }

@@ -102,7 +102,8 @@ struct Exchange {
 
   // The online softmax of one tile, with sixteen lanes for each pair of rows. At the end of a partial result they also
   // write its LSE.
-  INLINE void update(OnlineSoftmax<2, 16>& softmax, const TileCursor& tile, float scale, float* lse, int heads) {
+  INLINE void update(OnlineSoftmax<2, 16>& softmax, const TileCursor& tile, float scale, float kv_scale, float* lse,
+                     int heads) {
     const int g = threadIdx.x / 16;
     const int eight = threadIdx.x / 4 % 4;
     const int lane = 4 * g + threadIdx.x % 4;
@@ -120,7 +121,8 @@ struct Exchange {
     corrections[g] = {softmax.correction[0], softmax.correction[1]};
     if (!tile.ends_partial()) return;
     const float row_sums[] = {warp_sum<16>(softmax.row_sum[0]), warp_sum<16>(softmax.row_sum[1])};
-    factors[g] = {__fdividef(1.0f, row_sums[0]), __fdividef(1.0f, row_sums[1])};
+    const float value_scale = FP8_KV_CACHE ? kv_scale : 1.0f;
+    factors[g] = {__fdividef(value_scale, row_sums[0]), __fdividef(value_scale, row_sums[1])};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (g + 8 * half < heads) lse[g + 8 * half] = softmax.row_max[half] + __log2f(row_sums[half]);
@@ -129,7 +131,8 @@ struct Exchange {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
-    mla_decode(BatchParams batch, SplitKvParams split_kv, const bf16* absorbed, const u8* cache, float scale) {
+    mla_decode(BatchParams batch, SplitKvParams split_kv, const bf16* absorbed, const u8* cache, float scale,
+               float kv_scale) {
   extern __shared__ __align__(128) u8 stages[];  // with FP8, one bf16 tile of latents follows
   __shared__ Exchange exchange;
   __shared__ TileBarriers<STAGES> tile_barriers;
@@ -210,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       __syncthreads();
       // Every warp has now left the tile before.
       if (HOPPER && index > 0) load_ahead(index - 1 + STAGES);
-      exchange.update(softmax, tile, scale, split_kv.lse + first_result, heads);
+      exchange.update(softmax, tile, scale, kv_scale, split_kv.lse + first_result, heads);
       __syncthreads();
 
       const float2 corrections = exchange.corrections[lane / 4];

@@ -34,7 +34,8 @@ struct PrefillParams {
   StridedRows queries, output;
   const u8 *cache, *expanded;
   float2* carried;
-  float scale;
+  float scale;  // of the scores, with log2(e) and the keys' scale in it
+  float value_scale;
 };
 
 struct Job {
@@ -117,7 +118,7 @@ struct AttentionState {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow query_row(job, half);
-      const float factor = __fdividef(1.0f, warp_sum<4>(softmax.row_sum[half]));
+      const float factor = __fdividef(FP8_KV_CACHE ? prefill.value_scale : 1.0f, warp_sum<4>(softmax.row_sum[half]));
       if (!query_row.real) continue;
       if (!CHUNKED_CONTEXT || job.tile.finishes) {
         store_sums(prefill.output[query_row.row] + query_row.head * HEAD_DIM, sums, half, factor);

@@ -11,6 +11,12 @@ struct CosSin {
     for (int i = 0; i < PAIRS / 2; ++i) two[i] = reinterpret_cast<const float4*>(rotations + first_pair)[i];
   }
 
+  // Makes `rotate` also divide its results by `scale`.
+  INLINE void divide(float scale) {
+#pragma unroll
+    for (float4& both : two) both = {both.x / scale, both.y / scale, both.z / scale, both.w / scale};
+  }
+
   INLINE void rotate(int pair, float& x, float& y) const {
     const float4 both = two[pair / 2];
     const float cos = pair % 2 ? both.z : both.x, sin = pair % 2 ? both.w : both.y;

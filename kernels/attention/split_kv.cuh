@@ -148,19 +148,3 @@ struct TileBarriers {
     fence_mbarrier_init();
   }
 };
-
-// Writes a warp's partial result and its LSE: some columns from `first_column` on, of `heads` heads from `first_head`
-// on.
-template <int HEADS, int WIDTH, int HALVES, int COUNT>
-INLINE void store_partial(const SplitKvParams& split_kv, int partial, int first_head, int heads, int first_column,
-                          const OnlineSoftmax<HALVES>& softmax, const float (&sums)[COUNT]) {
-#pragma unroll
-  for (int half = 0; half < HALVES; ++half) {
-    const float row_sum = warp_sum<4>(softmax.row_sum[half]);
-    const int head = 8 * half + lane_id() / 4;
-    if (head >= heads) continue;
-    const i64 at = i64(partial) * HEADS + first_head + head;
-    store_sums(split_kv.outputs + at * WIDTH + first_column, sums, half, __fdividef(1.0f, row_sum));
-    if (first_column == 0 && lane_id() % 4 == 0) split_kv.lse[at] = softmax.row_max[half] + __log2f(row_sum);
-  }
-}

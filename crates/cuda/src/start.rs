@@ -49,7 +49,8 @@ fn start_alone(planner: &mut Planner, source: &dyn WeightSource) -> Result<GpuEx
     if !overlaps {
         planner.check_kernels()?;
     }
-    GpuExecutor::load(&context, None, &programs[0], source, settings, || {
+    let fp8_kv_cache = planner.plan_of(0).plan.fp8_kv_cache;
+    GpuExecutor::load(&context, None, &programs[0], source, settings, fp8_kv_cache, || {
         if overlaps {
             planner.check_kernels()?;
         }
@@ -75,8 +76,11 @@ fn start_group(planner: &mut Planner, sources: Vec<impl WeightSource + Send + 's
         let rank_plan = planner.plan_of(context.index);
         let settings = planner.settings.clone();
         starts.push((program.rank.index, move || {
+            let fp8_kv_cache = rank_plan.plan.fp8_kv_cache;
             let loaded =
-                GpuExecutor::load(&context, Some(communicator), &program, &source, &settings, || Ok(rank_plan));
+                GpuExecutor::load(&context, Some(communicator), &program, &source, &settings, fp8_kv_cache, || {
+                    Ok(rank_plan)
+                });
             loaded.map(|executor| NeverFreed(ManuallyDrop::new(executor))).map_err(|it| DeviceError(it.to_string()))
         }));
     }

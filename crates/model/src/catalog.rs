@@ -7,6 +7,7 @@ use octavo_checkpoint::{Dtype, Tensor, Tensors};
 use octavo_ops::{Format, SCALE_BLOCK};
 
 use crate::Result;
+use crate::kv_scales::{KvContents, KvScaleTensors};
 use crate::quantization::DeclaredFormats;
 
 /// Tensors that may go unread: static activation scales, since activations are scaled as they come; KV scales, which
@@ -55,6 +56,10 @@ impl<'a> Catalog<'a> {
         check_shape(tensor, &[length])?;
         check_float(tensor)?;
         Ok(Some(tensor.clone()))
+    }
+
+    pub(crate) fn kv_scales(&self, module: &str, contents: KvContents) -> KvScaleTensors {
+        KvScaleTensors::find(self.tensors, module, contents)
     }
 
     pub(crate) fn matrix(

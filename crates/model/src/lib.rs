@@ -2,10 +2,12 @@
 //!
 //! `families` holds the models, each written once in the words of `builder`. `catalog` finds and checks the tensors
 //! that they name, `weights` gives a rank's share of them, and `reads` lets a node's ranks share each read.
+//! `kv_scales` reads the scales of an FP8 KV cache.
 
 mod builder;
 mod catalog;
 mod families;
+mod kv_scales;
 mod quantization;
 mod reads;
 mod rope;

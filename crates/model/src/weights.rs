@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use octavo_checkpoint::{CheckpointError, Tensor};
-use octavo_ops::{Format, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};
+use octavo_ops::{Format, KvCacheId, KvScales, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};
 
 use crate::catalog::{StoredMatrix, as_matrix};
+use crate::kv_scales::KvScaleTensors;
 use crate::reads::{RowSpan, SharedReads};
 
 /// A rectangle of a tensor. Rows and columns of the matrix that no piece covers are zero.
@@ -23,6 +24,7 @@ pub(crate) struct TensorPiece {
 pub struct Weights {
     pub(crate) matrices: Vec<(Matrix, Vec<TensorPiece>)>,
     pub(crate) vectors: Vec<Arc<Tensor>>,
+    pub(crate) kv_scales: Vec<KvScaleTensors>,
     reads: Arc<SharedReads>,
 }
 
@@ -80,6 +82,10 @@ impl WeightSource for Weights {
 
     fn vector(&self, vector: VectorId) -> Result<Vec<f32>, WeightError> {
         self.floats(&self.vectors[vector.0])
+    }
+
+    fn kv_scales(&self, cache: KvCacheId) -> Result<Option<KvScales>, WeightError> {
+        self.kv_scales[cache.0].read().map_err(failed)
     }
 }
 

@@ -7,4 +7,4 @@ mod weights;
 
 pub use op::{AddNorm, Embed, Experts, Gqa, Linear, Mla, Mlp, Norm, Op, Routing, Scoring};
 pub use program::{BufferId, Columns, Draft, KvCacheId, LmHead, Program, Rank, Rope};
-pub use weights::{Format, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};
+pub use weights::{Format, KvScales, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};

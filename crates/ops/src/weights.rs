@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::program::KvCacheId;
+
 /// The side of the square that shares a block scale, and the width of an activation's scale group.
 pub const SCALE_BLOCK: usize = 128;
 
@@ -67,6 +69,17 @@ impl Matrix {
     }
 }
 
+/// One layer's `k_scale` and `v_scale`: an FP8 KV cache holds `E4M3(value / scale)`. MLA's latent takes `key`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct KvScales {
+    pub key: f32,
+    pub value: f32,
+}
+
+impl KvScales {
+    pub const ONE: Self = Self { key: 1.0, value: 1.0 };
+}
+
 /// Names the tensor or the file at fault.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
@@ -81,4 +94,8 @@ pub trait WeightSource: Sync {
     fn scales(&self, matrix: MatrixId) -> Result<Vec<f32>, WeightError>;
 
     fn vector(&self, vector: VectorId) -> Result<Vec<f32>, WeightError>;
+
+    /// The checkpoint's scales for a KV cache, if it has any. Only a device with an FP8 KV cache asks, so no other
+    /// refuses a checkpoint for them.
+    fn kv_scales(&self, cache: KvCacheId) -> Result<Option<KvScales>, WeightError>;
 }

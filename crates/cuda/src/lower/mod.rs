@@ -80,8 +80,11 @@ impl LoweredModel {
     }
 
     pub(crate) fn allocate_cache(&mut self, memory: &mut Memory, pages: usize) -> Result<()> {
-        let cache = |token_bytes| Ok(KvCache { start: memory.zeroed(pages * PAGE_TOKENS * token_bytes)?, pages });
-        self.kv_caches = self.token_bytes().into_iter().map(cache).collect::<Result<_>>()?;
+        let cache = |(index, token_bytes): (usize, usize)| {
+            let start = memory.zeroed(pages * PAGE_TOKENS * token_bytes)?;
+            Ok(KvCache { start, pages, scales: self.weights.kv_scales(KvCacheId(index)) })
+        };
+        self.kv_caches = self.token_bytes().into_iter().enumerate().map(cache).collect::<Result<_>>()?;
         Ok(())
     }
 

@@ -1,12 +1,13 @@
 //! A program's weights on the device, and their way there.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use half::{bf16, f16};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use octavo_ops::{Format, Matrix, MatrixId, Program, VectorId, WeightSource};
+use octavo_ops::{Format, KvCacheId, KvScales, Matrix, MatrixId, Program, VectorId, WeightSource};
 
 use crate::driver::Memory;
 use crate::driver::Ptr;
@@ -24,6 +25,8 @@ pub(crate) struct DeviceWeights {
     /// As the checkpoint has it, and as the device does.
     matrices: Vec<(Matrix, Weight)>,
     vectors: Vec<Ptr>,
+    /// Of the KV caches that have any.
+    kv_scales: HashMap<KvCacheId, KvScales>,
 }
 
 enum Piece {
@@ -41,7 +44,7 @@ impl DeviceWeights {
         };
         let matrices = program.matrices.iter().map(place).collect::<Result<_>>()?;
         let vectors = program.vectors.iter().map(|length| memory.allocate(length * size_of::<f32>()));
-        Ok(Self { matrices, vectors: vectors.collect::<Result<_>>()? })
+        Ok(Self { matrices, vectors: vectors.collect::<Result<_>>()?, kv_scales: HashMap::new() })
     }
 
     pub(crate) fn on_device(stored: Matrix) -> Matrix {
@@ -50,7 +53,11 @@ impl DeviceWeights {
 
     /// Weights that are on the device already.
     pub(crate) fn from_parts(matrices: Vec<Weight>, vectors: Vec<Ptr>) -> Self {
-        Self { matrices: matrices.into_iter().map(|weight| (weight.matrix, weight)).collect(), vectors }
+        Self {
+            matrices: matrices.into_iter().map(|weight| (weight.matrix, weight)).collect(),
+            vectors,
+            kv_scales: HashMap::new(),
+        }
     }
 
     pub(crate) fn matrix(&self, id: MatrixId) -> Weight {
@@ -59,6 +66,27 @@ impl DeviceWeights {
 
     pub(crate) fn vector(&self, id: VectorId) -> Ptr {
         self.vectors[id.0]
+    }
+
+    pub(crate) fn kv_scales(&self, cache: KvCacheId) -> KvScales {
+        self.kv_scales.get(&cache).copied().unwrap_or(KvScales::ONE)
+    }
+
+    /// Only for an FP8 KV cache. The scales stay on the host, and reach the kernels as arguments.
+    pub(crate) fn read_kv_scales(&mut self, program: &Program, source: &dyn WeightSource, speaks: bool) -> Result<()> {
+        let layers = program.kv_caches.len();
+        for cache in (0..layers).map(KvCacheId) {
+            self.kv_scales.extend(source.kv_scales(cache)?.map(|scales| (cache, scales)));
+        }
+        let used = match self.kv_scales.len() {
+            0 => "scales of one, since the checkpoint has no KV scales".into(),
+            found if found == layers => "the checkpoint's KV scales".into(),
+            found => format!("the checkpoint's KV scales in {found} of {layers} layers, and scales of one in the rest"),
+        };
+        if speaks {
+            tracing::info!("the FP8 KV cache uses {used}");
+        }
+        Ok(())
     }
 
     /// Each reader fills one pinned buffer while its other one is copied. The first error stops them all.

@@ -1,5 +1,7 @@
 //! Which tokens a step runs, and where their KV lies.
 
+use octavo_ops::KvScales;
+
 use crate::driver::Ptr;
 
 pub(crate) const PAGE_TOKENS: usize = 64;
@@ -40,10 +42,12 @@ pub(crate) struct Chunk {
     pub(crate) slot: usize,
 }
 
-/// One layer's KV: `pages * PAGE_TOKENS` tokens of bf16, zeroed at start-up. The layout in a page is attention's own.
+/// One layer's KV: `pages * PAGE_TOKENS` tokens, zeroed at start-up. The layout in a page is attention's own.
 /// A page's unused rows may hold anything that an earlier sequence left, NaN included.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KvCache {
     pub(crate) start: Ptr,
     pub(crate) pages: usize,
+    /// One, unless the cache is FP8.
+    pub(crate) scales: KvScales,
 }

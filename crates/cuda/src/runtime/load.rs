@@ -34,13 +34,17 @@ impl GpuExecutor {
         program: &Program,
         source: &dyn WeightSource,
         settings: &GpuSettings,
+        fp8_kv_cache: bool,
         final_plan: impl FnOnce() -> Result<Arc<RankPlan>> + Send,
     ) -> Result<Self> {
         let gpu = &context.gpu;
         let logs = context.is_first;
         gpu.bind()?;
         let mut memory = Memory::on(gpu);
-        let weights = DeviceWeights::allocate(&mut memory, program)?;
+        let mut weights = DeviceWeights::allocate(&mut memory, program)?;
+        if fp8_kv_cache {
+            weights.read_kv_scales(program, source, logs)?;
+        }
         let (rank_plan, mut launcher) = std::thread::scope(|scope| {
             let compiling = scope.spawn(|| {
                 let rank_plan = final_plan()?;

@@ -1,7 +1,7 @@
 //! Seeded inputs for a check.
 
 use bytemuck::Pod;
-use octavo_ops::{Format, Matrix, Rope};
+use octavo_ops::{Format, KvScales, Matrix, Rope};
 use octavo_resolver::{Card, Constants};
 
 use crate::driver::{Kernel, Launch, Memory, Ptr};
@@ -71,7 +71,7 @@ impl<'a> Fixture<'a> {
     /// A KV cache of random values. With `has_fp8`, any part of it may be read as FP8 or as bf16.
     pub(crate) fn random_cache(&mut self, pages: usize, token_bytes: usize, has_fp8: bool) -> Result<KvCache> {
         let fill = if has_fp8 { Fill::BelowTwo } else { Fill::NormalBf16 };
-        Ok(KvCache { start: self.random(fill, pages * PAGE_TOKENS * token_bytes, 1.0)?, pages })
+        Ok(KvCache { start: self.random(fill, pages * PAGE_TOKENS * token_bytes, 1.0)?, pages, scales: KvScales::ONE })
     }
 
     pub(crate) fn random_floats(&mut self, count: usize, deviation: f32) -> Result<Ptr> {

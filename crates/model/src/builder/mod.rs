@@ -15,6 +15,7 @@ use octavo_ops::{
 pub(crate) use self::feed_forward::{MlpWeights, MoeWeights};
 pub(crate) use self::slice::Slice;
 use crate::catalog::Catalog;
+use crate::kv_scales::KvContents;
 use crate::weights::Weights;
 use crate::{Layout, ModelError, Result};
 
@@ -123,7 +124,9 @@ impl<'a> Builder<'a> {
         Columns { buffer: BufferId(index), first: 0, width }
     }
 
-    pub(crate) fn kv_cache(&mut self, values_per_token: usize) -> KvCacheId {
+    /// The KV cache of the attention `module`, under which a checkpoint keeps its scales.
+    pub(crate) fn kv_cache(&mut self, module: &str, contents: KvContents, values_per_token: usize) -> KvCacheId {
+        self.weights.kv_scales.push(self.catalog.kv_scales(module, contents));
         self.kv_caches.push(values_per_token);
         KvCacheId(self.kv_caches.len() - 1)
     }

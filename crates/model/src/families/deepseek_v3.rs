@@ -7,6 +7,7 @@ use octavo_ops::{Columns, Mla, Op, Routing, Scoring};
 use super::{MAX_EXPERTS, MAX_LAYERS, layer_count};
 use crate::Result;
 use crate::builder::{Builder, BuiltRank, MlpWeights, MoeWeights, ResidualBranch, Slice, head_range, part};
+use crate::kv_scales::KvContents;
 use crate::rope::RopeConfig;
 
 pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> {
@@ -93,7 +94,7 @@ impl DeepSeek {
             v_head_dim,
             kv_lora_rank,
             softmax_scale: (self.rope_config.head_gain.powi(2) / (query_dim as f64).sqrt()) as f32,
-            cache: net.kv_cache(kv_lora_rank + qk_rope_head_dim),
+            cache: net.kv_cache(module, KvContents::Latents, kv_lora_rank + qk_rope_head_dim),
             output,
         };
         net.push(Op::Mla(op));

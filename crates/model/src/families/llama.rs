@@ -6,6 +6,7 @@ use octavo_ops::{Columns, Gqa, Op};
 use super::layers;
 use crate::Result;
 use crate::builder::{Builder, BuiltRank, MlpWeights, ResidualBranch, Slice, head_range};
+use crate::kv_scales::KvContents;
 use crate::rope::RopeConfig;
 
 pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> {
@@ -59,7 +60,7 @@ impl GqaConfig {
         let [queries, keys, values] = net.project("qkv", x, [q_proj, k_proj, v_proj])?;
 
         let (heads, kv_heads) = (own.len() / head_dim, own_kv.len() / head_dim);
-        let cache = net.kv_cache(2 * own_kv.len());
+        let cache = net.kv_cache(module, KvContents::KeysAndValues, 2 * own_kv.len());
         let output = net.buffer("attended", own.len());
         net.push(Op::Gqa(Gqa { queries, keys, values, heads, kv_heads, head_dim, softmax_scale, cache, output }));
         net.row_parallel(output, Slice::linear(format!("{module}.o_proj"), hidden, self.heads * head_dim).cols(own))

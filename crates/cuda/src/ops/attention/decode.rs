@@ -4,7 +4,7 @@
 use octavo_ops::{Gqa, Mla};
 use octavo_resolver::{AttentionShape, DecodeConfig, DecodeKernel};
 
-use super::params::{BatchParams, MlaAppendParams, SplitKvParams, base_two};
+use super::params::{BatchParams, MlaAppendParams, SplitKvParams, kv_scales, score_scale};
 use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, V_HEAD_DIM};
 use crate::driver::Kernel;
 use crate::ops::batch::Batch;
@@ -89,7 +89,8 @@ pub(super) fn gqa(
     let launch = launch.value(BatchParams::of(batch)).value(split_kv);
     let launch =
         launch.value(operands.queries.strided()).value(operands.keys.strided()).value(operands.values.strided());
-    queue.push(launch.ptr(operands.cache.start).float(base_two(op.softmax_scale)));
+    let launch = launch.ptr(operands.cache.start).float(score_scale(op.softmax_scale, operands.cache));
+    queue.push(launch.value(kv_scales(operands.cache.scales)));
 
     let threads = 32 * merge_warps;
     let spread = schedule.spread(batch, splits, 32);
@@ -133,7 +134,12 @@ pub(super) fn mla(
     };
     let launch = launch.shared(heads.decode_shared_bytes(config.decode, config.fp8_kv_cache));
     let launch = launch.value(BatchParams::of(batch)).value(split_kv).ptr(absorbed).ptr(operands.cache.start);
-    queue.push(launch.float(base_two(op.softmax_scale)));
+    let launch = launch.float(score_scale(op.softmax_scale, operands.cache));
+    queue.push(match config.decode.kernel {
+        DecodeKernel::Mma => launch.float(operands.cache.scales.key),
+        // It reads only a bf16 KV cache.
+        DecodeKernel::Wgmma => launch,
+    });
 
     let slices = V_HEAD_DIM / (2 * warps);
     let spread = schedule.spread(batch, splits, 4);

@@ -1,11 +1,11 @@
 //! The structs that attention's kernels take. The headers of `kernels/attention` describe their fields.
 
 use bytemuck::{Pod, Zeroable};
-use octavo_ops::Mla;
+use octavo_ops::{KvScales, Mla};
 
 use super::MlaOperands;
 use crate::driver::Ptr;
-use crate::ops::batch::Batch;
+use crate::ops::batch::{Batch, KvCache};
 use crate::ops::tensor::StridedRows;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,18 +41,28 @@ pub(super) struct MlaAppendParams {
     rows: StridedRows,
     norm_weight: Ptr,
     epsilon: f32,
-    padding: u32,
+    kv_scale: f32,
 }
 
 impl MlaAppendParams {
     pub(super) fn new(op: &Mla, operands: MlaOperands) -> Self {
-        Self { rows: operands.latent.strided(), norm_weight: operands.latent_norm, epsilon: op.epsilon, padding: 0 }
+        Self {
+            rows: operands.latent.strided(),
+            norm_weight: operands.latent_norm,
+            epsilon: op.epsilon,
+            kv_scale: operands.cache.scales.key,
+        }
     }
 }
 
-/// The kernels take their exponentials in base two.
-pub(super) fn base_two(softmax_scale: f32) -> f32 {
-    softmax_scale * std::f32::consts::LOG2_E
+/// What the kernels multiply scores by: they take exponentials in base two, of keys that are still divided by their scale.
+pub(super) fn score_scale(softmax_scale: f32, cache: KvCache) -> f32 {
+    softmax_scale * cache.scales.key * std::f32::consts::LOG2_E
+}
+
+/// The kernels' `KvScales`.
+pub(super) fn kv_scales(KvScales { key, value }: KvScales) -> [f32; 2] {
+    [key, value]
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -88,5 +98,5 @@ pub(super) struct PrefillParams {
     pub(super) expanded: Ptr,
     pub(super) carried: Ptr,
     pub(super) scale: f32,
-    pub(super) padding: u32,
+    pub(super) value_scale: f32,
 }

@@ -11,14 +11,14 @@ use std::ops::Range;
 use octavo_ops::{Gqa, Mla};
 use octavo_resolver::Constant;
 
-use super::params::{BatchParams, MlaAppendParams, PrefillParams, QueryTile, base_two};
+use super::params::{BatchParams, MlaAppendParams, PrefillParams, QueryTile, kv_scales, score_scale};
 use super::{
     AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_NOPE_HEAD_DIM, QK_ROPE_HEAD_DIM, V_HEAD_DIM,
     plane_bytes,
 };
 use crate::driver::Kernel;
 use crate::driver::Ptr;
-use crate::ops::batch::{Batch, Chunk, PAGE_TOKENS};
+use crate::ops::batch::{Batch, Chunk, KvCache, PAGE_TOKENS};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Rows;
 
@@ -32,14 +32,16 @@ pub(super) fn gqa_store_kv(queue: &mut Queue, config: AttentionConfig, batch: &B
     let kernel = Kernel::new("attention/gqa_store_kv.cu").with("KV_HEADS", op.kv_heads).with("HEAD_DIM", op.head_dim);
     let launch =
         config.on_kv_cache(kernel).launch(grid, THREADS).value(BatchParams::of(batch)).value(operands.keys.strided());
-    queue.push(launch.value(operands.values.strided()).ptr(operands.cache.start));
+    queue.push(
+        launch.value(operands.values.strided()).ptr(operands.cache.start).value(kv_scales(operands.cache.scales)),
+    );
 }
 
 pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Gqa, operands: GqaOperands) {
     gqa_store_kv(queue, config, batch, op, operands);
     let shape =
         PrefillShape { kv_heads: op.kv_heads, group: op.heads / op.kv_heads, head_dim: op.head_dim, is_mla: false };
-    let prefill = prefill_params(operands.queries, operands.output, operands.cache.start, op.softmax_scale);
+    let prefill = prefill_params(operands.queries, operands.output, operands.cache, op.softmax_scale);
     if !config.fp8_kv_cache {
         let contexts: Vec<_> =
             batch.chunks.iter().map(|&chunk| ContextPages { chunk, pages: 0..context_pages(chunk) }).collect();
@@ -77,7 +79,9 @@ pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
     let prefill = PrefillParams {
         expanded: queue.scratch::<u8>(max_pages * page_bytes),
         carried: carried(queue, batch, shape),
-        ..prefill_params(operands.queries, operands.output, cache.start, op.softmax_scale)
+        // The values are expanded from the latent, which has the keys' scale.
+        value_scale: cache.scales.key,
+        ..prefill_params(operands.queries, operands.output, cache, op.softmax_scale)
     };
     let latents = if config.fp8_kv_cache { queue.scratch::<u8>(max_pages * widened_bytes) } else { cache.start };
     for contexts in context_chunks(&batch.chunks, max_pages) {
@@ -195,10 +199,15 @@ fn context_chunks(chunks: &[Chunk], max_pages: usize) -> Vec<Vec<ContextPages>> 
     context_chunks
 }
 
-fn prefill_params(queries: Rows, output: Rows, cache: Ptr, softmax_scale: f32) -> PrefillParams {
-    let queries = queries.strided();
-    let output = output.strided();
-    PrefillParams { queries, output, cache, scale: base_two(softmax_scale), ..bytemuck::Zeroable::zeroed() }
+fn prefill_params(queries: Rows, output: Rows, cache: KvCache, softmax_scale: f32) -> PrefillParams {
+    PrefillParams {
+        queries: queries.strided(),
+        output: output.strided(),
+        cache: cache.start,
+        scale: score_scale(softmax_scale, cache),
+        value_scale: cache.scales.value,
+        ..bytemuck::Zeroable::zeroed()
+    }
 }
 
 fn attend(

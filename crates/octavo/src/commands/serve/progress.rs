@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, anyhow};
-use octavo_ops::{MatrixId, VectorId, WeightError, WeightSource};
+use octavo_ops::{KvCacheId, KvScales, MatrixId, VectorId, WeightError, WeightSource};
 
 /// The time of the last progress, while that is watched.
 #[derive(Default)]
@@ -54,5 +54,9 @@ impl<Source: WeightSource> WeightSource for Watched<Source> {
 
     fn vector(&self, vector: VectorId) -> Result<Vec<f32>, WeightError> {
         self.0.vector(vector)
+    }
+
+    fn kv_scales(&self, cache: KvCacheId) -> Result<Option<KvScales>, WeightError> {
+        self.0.kv_scales(cache)
     }
 }

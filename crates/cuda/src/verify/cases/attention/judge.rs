@@ -4,7 +4,7 @@ use std::fmt;
 
 use candle_core::{DType, Device, IndexOp, Tensor};
 use octavo_ops::reference::{self, Rotation};
-use octavo_ops::{Columns, Format, Gqa, KvCacheId, Matrix, MatrixId, Mla, VectorId};
+use octavo_ops::{Columns, Format, Gqa, KvCacheId, KvScales, Matrix, MatrixId, Mla, VectorId};
 use serde::{Deserialize, Serialize};
 
 use super::StepRows;
@@ -18,6 +18,8 @@ use crate::ops::tensor::Rows;
 use crate::verify::{Cost, Expectation, Fixture, SequenceShape, row_error, sampled_rows, worst_row_error};
 
 const EPSILON: f32 = 1e-6;
+/// Far from one and from each other, so that a kernel which ignores or swaps a scale fails.
+const FP8_SCALES: KvScales = KvScales { key: 1.4, value: 0.45 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum AttentionHeads {
@@ -56,13 +58,14 @@ impl AttentionCase {
         }
     }
 
+    pub(super) fn kv_scales(&self) -> KvScales {
+        if self.config.fp8_kv_cache { FP8_SCALES } else { KvScales::ONE }
+    }
+
     fn gqa(&self, fixture: &mut Fixture, heads: usize, kv_heads: usize, head_dim: usize) -> Result<Expectation> {
-        let (batch, kv) = TestKvCache::new(
-            fixture,
-            self,
-            head_dim,
-            vec![Plane { width: head_dim, fp8: self.config.fp8_kv_cache }; 2 * kv_heads],
-        )?;
+        let KvScales { key, value } = self.kv_scales();
+        let planes = [key, value].map(|scale| Plane { width: head_dim, fp8: self.config.fp8_kv_cache, scale });
+        let (batch, kv) = TestKvCache::new(fixture, self, head_dim, planes.repeat(kv_heads))?;
         let width = heads * head_dim;
         let kv_width = kv_heads * head_dim;
         let scale = 1.0 / (head_dim as f32).sqrt();
@@ -93,12 +96,12 @@ impl AttentionCase {
                 let output = by_head(operands.output)?;
 
                 let group_size = heads / kv_heads;
-                let stored_error = |stored: &[f32], exact: &[f32]| kv.planes[0].error(stored, exact);
                 let mut worst = 0f32;
                 for kv_head in sampled_rows(kv_heads, 3) {
                     let keys = kv.read_plane(reader, slot, 2 * kv_head)?;
                     let values = kv.read_plane(reader, slot, 2 * kv_head + 1)?;
-                    for (cached, new) in [(&keys, &new_keys), (&values, &new_values)] {
+                    for (plane, cached, new) in [(planes[0], &keys, &new_keys), (planes[1], &values, &new_values)] {
+                        let stored_error = |stored: &[f32], exact: &[f32]| plane.error(stored, exact);
                         let error = worst_row_error(&tokens.select(cached)?, &new.i((.., kv_head))?, stored_error)?;
                         worst = worst.max(error);
                     }
@@ -116,9 +119,10 @@ impl AttentionCase {
 
     fn mla(&self, fixture: &mut Fixture, heads: usize, format: Format) -> Result<Expectation> {
         const QK_HEAD_DIM: usize = QK_NOPE_HEAD_DIM + QK_ROPE_HEAD_DIM;
+        let scale = self.kv_scales().key;
         let planes = [
-            Plane { width: KV_LORA_RANK, fp8: self.config.fp8_kv_cache },
-            Plane { width: QK_ROPE_HEAD_DIM, fp8: false },
+            Plane { width: KV_LORA_RANK, fp8: self.config.fp8_kv_cache, scale },
+            Plane { width: QK_ROPE_HEAD_DIM, fp8: false, scale },
         ];
         let (batch, kv) = TestKvCache::new(fixture, self, QK_ROPE_HEAD_DIM, planes.to_vec())?;
         let op = Mla {

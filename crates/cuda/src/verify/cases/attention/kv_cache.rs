@@ -16,6 +16,8 @@ use crate::verify::{Fixture, Readback, SequenceShape, row_error, sampled_rows};
 pub(super) struct Plane {
     pub(super) width: usize,
     pub(super) fp8: bool,
+    /// What the stored values are divided by.
+    pub(super) scale: f32,
 }
 
 impl Plane {
@@ -24,7 +26,8 @@ impl Plane {
     pub(super) fn error(self, stored: &[f32], exact: &[f32]) -> f32 {
         let excused = |(&stored, &exact): (&f32, &f32)| {
             let slack = exact.abs() / 64.0 + 1e-4;
-            let [low, high] = [exact - slack, exact + slack].map(|near| decode_e4m3(encode_e4m3(near)));
+            let [low, high] =
+                [exact - slack, exact + slack].map(|near| self.scale * decode_e4m3(encode_e4m3(near / self.scale)));
             if self.fp8 && (low..=high).contains(&stored) { exact } else { stored }
         };
         row_error(&Vec::from_iter(stored.iter().zip(exact).map(excused)), exact)
@@ -66,7 +69,7 @@ pub(super) struct TestKvCache {
     pub(super) sequences: Vec<SequenceShape>,
     tables: Vec<Vec<i32>>,
     padding_rows: std::ops::Range<usize>,
-    pub(super) planes: Vec<Plane>,
+    planes: Vec<Plane>,
     pub(super) cache: KvCache,
     pub(super) rope: Rope,
     thorough: bool,
@@ -86,6 +89,7 @@ impl TestKvCache {
         let sequences = [&step.decodes[..], &step.chunks].concat();
         let pages = tables.iter().map(Vec::len).sum::<usize>().max(1);
         let token_bytes = token_bytes(&planes);
+        let scales = case.kv_scales();
         let cache = if *thorough {
             // These bytes are NaN in either format.
             let mut bytes = vec![0xff; pages * PAGE_TOKENS * token_bytes];
@@ -97,9 +101,9 @@ impl TestKvCache {
                     }
                 }
             }
-            KvCache { start: fixture.upload(&bytes)?, pages }
+            KvCache { start: fixture.upload(&bytes)?, pages, scales }
         } else {
-            fixture.random_cache(pages, token_bytes, planes[0].fp8)?
+            KvCache { scales, ..fixture.random_cache(pages, token_bytes, planes[0].fp8)? }
         };
         let padding_rows = batch.decodes - step.padding..batch.decodes;
         Ok((batch, Self { sequences, tables, padding_rows, planes, cache, rope, thorough: *thorough }))
@@ -134,7 +138,7 @@ impl TestKvCache {
         })
     }
 
-    /// `[context, width]`: what a plane holds for each of the slot's tokens, the step's new ones included.
+    /// `[context, width]`: a plane's values, times their scale, for each of the slot's tokens, the new ones included.
     pub(super) fn read_plane(&self, reader: &Readback, slot: usize, index: usize) -> Result<Tensor> {
         let plane = self.planes[index];
         let read = |&page: &i32| {
@@ -146,7 +150,7 @@ impl TestKvCache {
         let mut values = vec![0.0; context * plane.width];
         values.par_chunks_mut(plane.width).enumerate().for_each(|(position, row)| {
             for (value, place) in row.iter_mut().zip(places(plane.width, position % PAGE_TOKENS)) {
-                *value = plane.get(&pages[position / PAGE_TOKENS], place);
+                *value = plane.scale * plane.get(&pages[position / PAGE_TOKENS], place);
             }
         });
         Ok(Tensor::from_vec(values, (context, plane.width), &Device::Cpu)?)
