@@ -10,8 +10,7 @@ use octavo_resolver::{GemmProblem, Plan};
 use pass::Pass;
 pub(crate) use weights::DeviceWeights;
 
-use crate::driver::Launch;
-use crate::driver::Memory;
+use crate::driver::{Launch, Memory};
 use crate::error::Result;
 use crate::ops::attention::{AttentionConfig, MlaUpProjection};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
@@ -21,9 +20,9 @@ use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
 use crate::ops::tensor::{Input, Logits, Rows};
 
 pub(crate) struct LoweredModel {
-    /// To be run, to their end, once the weights have loaded.
+    /// Launches that derive further weights from the loaded ones. They must run to their end before the first step.
     pub(crate) after_load: Vec<Launch>,
-    /// With none, partial sums and logits are taken as whole.
+    /// The tensor-parallel group. Without one, partial sums and logits are taken as whole.
     pub(crate) group: Option<TpGroup>,
     program: Program,
     pub(crate) plan: Plan,
@@ -34,7 +33,7 @@ pub(crate) struct LoweredModel {
 }
 
 impl LoweredModel {
-    /// It has no cache until [`Self::allocate_cache`].
+    /// The model has no KV cache until [`Self::allocate_cache`].
     pub(crate) fn new(
         memory: &mut Memory,
         program: &Program,
@@ -65,7 +64,7 @@ impl LoweredModel {
         })
     }
 
-    /// What one token takes in each cache.
+    /// The bytes that one token takes in each layer's KV cache.
     pub(crate) fn token_bytes(&self) -> Vec<usize> {
         let mut bytes = vec![0; self.program.kv_caches.len()];
         for (cache, of_token) in self.program.all_ops().filter_map(|op| AttentionConfig::token_bytes(&self.plan, op)) {
@@ -74,7 +73,7 @@ impl LoweredModel {
         bytes
     }
 
-    /// What one page takes in all layers together.
+    /// The bytes that one page takes in all layers together.
     pub(crate) fn page_bytes(&self) -> usize {
         self.token_bytes().iter().sum::<usize>() * PAGE_TOKENS
     }
@@ -88,12 +87,12 @@ impl LoweredModel {
         Ok(())
     }
 
-    /// From the batch's token ids to [`Self::hidden`].
+    /// Queues the model's layers, from the batch's token ids to [`Self::hidden`].
     pub(crate) fn forward(&self, queue: &mut Queue, batch: &Batch) {
         queue.scope(|queue| Pass::new(self, queue, batch).run(&self.program.ops));
     }
 
-    /// The draft layer, from [`Self::hidden`] and each row's next token back to [`Self::hidden`].
+    /// Queues the MTP layer, from [`Self::hidden`] and each row's next token back to [`Self::hidden`].
     pub(crate) fn draft(&self, queue: &mut Queue, batch: &Batch) {
         let draft = self.program.draft.as_ref().expect("drafts are only asked of a program with a draft layer");
         queue.scope(|queue| Pass::new(self, queue, batch).run(&draft.ops));
@@ -103,11 +102,11 @@ impl LoweredModel {
         self.rows(self.program.head.input)
     }
 
-    /// Without the head's scale.
+    /// Queues the LM head's GEMM. The head's scale is left to the sampler.
     pub(crate) fn logits(&self, queue: &mut Queue, hidden: Rows, tokens: usize, output: Logits) {
         let choice = self.plan.choice(&GemmProblem::head(&self.program), tokens);
-        let (input, weight) =
-            (Input { tokens, rows: hidden, fp8: None }, self.weights.matrix(self.program.head.weight));
+        let input = Input { tokens, rows: hidden, fp8: None };
+        let weight = self.weights.matrix(self.program.head.weight);
         queue.scope(|queue| gemm::logits(queue, choice, input, weight, output));
     }
 

@@ -22,7 +22,7 @@ pub(super) struct Pass<'a, 'card> {
     batch: &'a Batch,
     /// Room for the FP8 copy of a norm's output.
     fp8_room: Ptr,
-    /// What that room holds.
+    /// The columns whose FP8 copy is now in `fp8_room`, and that copy.
     fp8: Option<(Columns, Fp8Rows)>,
     /// How long the next GEMM of a small step will wait for its input, in units of [`Constant::PdlWaitNanos`].
     pdl_waits: usize,
@@ -32,7 +32,7 @@ impl<'a, 'card> Pass<'a, 'card> {
     pub(super) fn new(model: &'a LoweredModel, queue: &'a mut Queue<'card>, batch: &'a Batch) -> Self {
         let normed_width = |op: &Op| match op {
             Op::AddNorm(ops::AddNorm { output, .. }) | Op::Norm(ops::Norm { output, .. }) => output.width,
-            _ => 0,
+            Op::Embed(_) | Op::Linear(_) | Op::Gqa(_) | Op::Mla(_) | Op::Mlp(_) | Op::Experts(_) => 0,
         };
         let widest = model.program.all_ops().map(normed_width).max().unwrap_or(0);
         let fp8_room = queue.scratch::<u8>(Fp8Rows::bytes(batch.tokens, widest));
@@ -64,9 +64,11 @@ impl<'a, 'card> Pass<'a, 'card> {
                 match op {
                     Op::Norm(op) => self.norm(op, rest),
                     Op::Linear(op) => self.project(op.input, None, op),
-                    Op::Gqa(op) => self.attend(op),
-                    Op::Mla(op) => self.attend_latent(op),
-                    _ => unreachable!("a partial sum is followed by the operation that completes it"),
+                    Op::Gqa(op) => self.gqa(op),
+                    Op::Mla(op) => self.mla(op),
+                    Op::Embed(_) | Op::AddNorm(_) | Op::Mlp(_) | Op::Experts(_) => {
+                        unreachable!("a partial sum is followed by the operation that completes it")
+                    }
                 }
                 rest
             }
@@ -78,7 +80,8 @@ impl<'a, 'card> Pass<'a, 'card> {
         let LoweredModel { program, weights, .. } = self.model;
         match op {
             Op::Embed(op) => {
-                let (table, output) = (weights.matrix(op.table), self.model.rows(op.output));
+                let table = weights.matrix(op.table);
+                let output = self.model.rows(op.output);
                 norm::embed(self.queue, self.batch.tokens, self.batch.token_ids, table, op.first_token, output);
                 PartialSum::whole(output)
             }
@@ -87,17 +90,21 @@ impl<'a, 'card> Pass<'a, 'card> {
                 PartialSum::whole(self.model.rows(op.output))
             }
             Op::Mlp(op) => {
-                let (choice, input) = (self.choice(GemmProblem::mlp(program, op)), self.input(op.input));
+                let choice = self.choice(GemmProblem::mlp(program, op));
+                let input = self.input(op.input);
                 gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down)).partial
             }
             Op::Experts(op) => self.experts(op),
-            _ => unreachable!("only a partial sum is added to the residual"),
+            Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) => {
+                unreachable!("only a partial sum is added to the residual")
+            }
         }
     }
 
     fn experts(&mut self, op: &ops::Experts) -> PartialSum {
         let LoweredModel { program, weights, .. } = self.model;
-        let (input, stride) = (self.input(op.input), op.routing.experts.next_multiple_of(4));
+        let input = self.input(op.input);
+        let stride = op.routing.experts.next_multiple_of(4);
         let logits = Logits { start: self.queue.scratch::<f32>(input.tokens * stride), stride };
         let choice = self.choice(GemmProblem::router(program, op));
         gemm::logits(self.queue, choice, input, weights.matrix(op.router), logits);
@@ -114,9 +121,10 @@ impl<'a, 'card> Pass<'a, 'card> {
     }
 
     fn project(&mut self, input: Columns, norm: Option<latency::InputNorm>, op: &ops::Linear) {
-        let (choice, weight) =
-            (self.choice(GemmProblem::project(&self.model.program, op)), self.model.weights.matrix(op.weight));
-        let (input, output) = (self.input(input), self.model.rows(op.output));
+        let choice = self.choice(GemmProblem::project(&self.model.program, op));
+        let weight = self.model.weights.matrix(op.weight);
+        let input = self.input(input);
+        let output = self.model.rows(op.output);
         let wait_nanos = std::mem::replace(&mut self.pdl_waits, 1) * self.queue.constants[Constant::PdlWaitNanos];
         let pdl_wait_micros = if input.tokens <= SMALL_STEP_TOKENS { wait_nanos as f32 / 1e3 } else { 0.0 };
         if choice.backend != Backend::Latency {
@@ -125,7 +133,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         latency::project(self.queue, choice.tile, input, weight, output, latency::Fusions { norm, pdl_wait_micros });
     }
 
-    /// A projection can take the norm of its own input, if nothing else wants that norm and it is no partial sum.
+    /// A GEMM can apply the norm to its own input, if nothing else reads that norm and the GEMM gives no partial sum.
     fn can_fuse(&self, norm: &ops::Norm, op: &ops::Linear, rest: &[Op]) -> bool {
         let choice = self.choice(GemmProblem::project(&self.model.program, op));
         choice.backend == Backend::Latency
@@ -150,7 +158,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             .queue(self.queue);
     }
 
-    /// Writes the output in the forms that its readers want: FP8 for the next product, bf16 for any other.
+    /// Writes the output in the forms that its readers want: FP8 for the next GEMM, bf16 for any other.
     fn plain_norm(
         &mut self,
         partial: PartialSum,
@@ -176,31 +184,33 @@ impl<'a, 'card> Pass<'a, 'card> {
         }
     }
 
+    /// Whether `op` is a GEMM that reads `columns`, on a back end that takes them as FP8.
     fn wants_fp8(&self, op: &Op, columns: Columns) -> bool {
         let program = &self.model.program;
         let (problem, weight): (GemmProblem, MatrixId) = match op {
-            Op::Linear(op) if op.input == columns => (GemmProblem::project(program, op), op.weight),
-            Op::Mlp(op) if op.input == columns => (GemmProblem::mlp(program, op), op.gate_up),
-            Op::Experts(op) if op.input == columns => (GemmProblem::experts(program, op), op.gate_up),
-            _ => return false,
+            Op::Linear(op) => (GemmProblem::project(program, op), op.weight),
+            Op::Mlp(op) => (GemmProblem::mlp(program, op), op.gate_up),
+            Op::Experts(op) => (GemmProblem::experts(program, op), op.gate_up),
+            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) => return false,
         };
-        self.choice(problem).backend.rounds_to_fp8(self.queue.card, self.model.weights.matrix(weight).matrix.format)
+        let format = self.model.weights.matrix(weight).matrix.format;
+        op.inputs() == [columns] && self.choice(problem).backend.rounds_to_fp8(self.queue.card, format)
     }
 
     /// Whether anything reads the columns' buffer before they are written again.
     fn is_read_later(&self, columns: Columns, rest: &[Op]) -> bool {
-        for (inputs, output) in rest.iter().map(operands) {
-            if inputs.iter().any(|input| input.buffer == columns.buffer) {
+        for op in rest {
+            if op.inputs().iter().any(|input| input.buffer == columns.buffer) {
                 return true;
             }
-            if output == columns {
+            if op.output() == columns {
                 return false;
             }
         }
         self.model.program.head.input.buffer == columns.buffer
     }
 
-    fn attend(&mut self, op: &ops::Gqa) {
+    fn gqa(&mut self, op: &ops::Gqa) {
         let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
         let cache = self.model.kv_caches[op.cache.0];
         let operands = GqaOperands { queries, keys, values, output, cache };
@@ -209,11 +219,12 @@ impl<'a, 'card> Pass<'a, 'card> {
         self.pdl_waits = 2;
     }
 
-    fn attend_latent(&mut self, op: &ops::Mla) {
+    fn mla(&mut self, op: &ops::Mla) {
         let LoweredModel { weights, kv_caches, up_projections, .. } = self.model;
         let [queries, latent, output] = [op.queries, op.latent, op.output].map(|columns| self.model.rows(columns));
-        let (latent_norm, up_projection, cache) =
-            (weights.vector(op.latent_norm), up_projections[&op.cache], kv_caches[op.cache.0]);
+        let latent_norm = weights.vector(op.latent_norm);
+        let up_projection = up_projections[&op.cache];
+        let cache = kv_caches[op.cache.0];
         let operands = MlaOperands { queries, latent, output, latent_norm, up_projection, cache };
         AttentionConfig::of(&self.model.plan, AttentionShape::mla(op), self.batch.decodes)
             .mla(self.queue, self.batch, op, operands);
@@ -231,19 +242,5 @@ impl<'a, 'card> Pass<'a, 'card> {
     fn input(&mut self, columns: Columns) -> Input {
         let fp8 = self.fp8.take().filter(|&(copied, _)| copied == columns).map(|(_, rows)| rows);
         Input { tokens: self.batch.tokens, rows: self.model.rows(columns), fp8 }
-    }
-}
-
-/// What an operation reads, and what it writes.
-fn operands(op: &Op) -> (Vec<Columns>, Columns) {
-    match op {
-        Op::Embed(op) => (vec![], op.output),
-        Op::AddNorm(op) => (vec![op.partial, op.residual], op.output),
-        Op::Norm(op) => (vec![op.input], op.output),
-        Op::Linear(op) => (vec![op.input], op.output),
-        Op::Gqa(op) => (vec![op.queries, op.keys, op.values], op.output),
-        Op::Mla(op) => (vec![op.queries, op.latent], op.output),
-        Op::Mlp(op) => (vec![op.input], op.output),
-        Op::Experts(op) => (vec![op.input], op.output),
     }
 }

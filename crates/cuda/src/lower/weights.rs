@@ -9,23 +9,21 @@ use half::{bf16, f16};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use octavo_ops::{Format, KvCacheId, KvScales, Matrix, MatrixId, Program, VectorId, WeightSource};
 
-use crate::driver::Memory;
-use crate::driver::Ptr;
-use crate::driver::{Event, Gpu, Pinned, Stream};
+use crate::driver::{Event, Gpu, Memory, Pinned, Ptr, Stream};
 use crate::error::Result;
 use crate::ops::tensor::Weight;
 
-/// Large enough for a network disk, and small enough that all readers' buffers are pinned in a moment.
+/// The size of one read: large enough for a network disk, and small enough that all buffers are pinned in a moment.
 const PIECE_BYTES: usize = 4 << 20;
 const READERS: usize = 16;
 const COPY_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub(crate) struct DeviceWeights {
-    /// As the checkpoint has it, and as the device does.
+    /// Each matrix as the checkpoint stores it, and as the device holds it.
     matrices: Vec<(Matrix, Weight)>,
     vectors: Vec<Ptr>,
-    /// Of the KV caches that have any.
+    /// Holds only the KV caches that the checkpoint has scales for.
     kv_scales: HashMap<KvCacheId, KvScales>,
 }
 
@@ -72,7 +70,7 @@ impl DeviceWeights {
         self.kv_scales.get(&cache).copied().unwrap_or(KvScales::ONE)
     }
 
-    /// Only for an FP8 KV cache. The scales stay on the host, and reach the kernels as arguments.
+    /// Reads an FP8 KV cache's scales. They stay on the host, and reach the kernels as arguments.
     pub(crate) fn read_kv_scales(&mut self, program: &Program, source: &dyn WeightSource, speaks: bool) -> Result<()> {
         let layers = program.kv_caches.len();
         for cache in (0..layers).map(KvCacheId) {
@@ -101,7 +99,7 @@ impl DeviceWeights {
         let pieces = Mutex::new(self.pieces().into_iter());
         let pieces = || pieces.lock().expect("no reader panics while it takes a piece");
         let read = || {
-            let mut reader = Reader::new(gpu, self)?;
+            let mut reader = WeightReader::new(gpu, self)?;
             for piece in std::iter::from_fn(|| pieces().next()) {
                 progress.inc(reader.load(source, piece)? as u64);
             }
@@ -118,22 +116,25 @@ impl DeviceWeights {
     fn pieces(&self) -> Vec<Piece> {
         let mut pieces: Vec<_> = (0..self.vectors.len()).map(|id| Piece::Vector(VectorId(id))).collect();
         for (id, (stored, _)) in self.matrices.iter().enumerate() {
-            let (rows, step) = (stored.experts * stored.rows, (PIECE_BYTES / stored.row_bytes()).max(1));
+            let rows = stored.experts * stored.rows;
+            let piece_rows = (PIECE_BYTES / stored.row_bytes()).max(1);
             pieces.extend(stored.format.is_fp8().then_some(Piece::Scales(MatrixId(id))));
-            pieces.extend((0..rows).step_by(step).map(|row| Piece::Rows(MatrixId(id), row..rows.min(row + step))));
+            pieces.extend(
+                (0..rows).step_by(piece_rows).map(|row| Piece::Rows(MatrixId(id), row..rows.min(row + piece_rows))),
+            );
         }
         pieces
     }
 }
 
-struct Reader<'a> {
+struct WeightReader<'a> {
     weights: &'a DeviceWeights,
     stream: Stream,
-    /// Each with the event that marks the end of its last copy.
+    /// Two pinned buffers, each with the event that marks the end of its last copy.
     buffers: [(Pinned, Event); 2],
 }
 
-impl<'a> Reader<'a> {
+impl<'a> WeightReader<'a> {
     fn new(gpu: &Gpu, weights: &'a DeviceWeights) -> Result<Self> {
         gpu.bind()?;
         let bytes = weights.matrices.iter().map(|(stored, _)| stored.row_bytes()).fold(PIECE_BYTES, usize::max);
@@ -163,7 +164,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// In place, from the front; FP8 and bf16 stay as they are.
+/// Rounds f16 or f32 values to bf16 in place, packed at the front of `bytes`. FP8 and bf16 stay as they are.
 fn narrow_to_bf16(bytes: &mut [u8], format: Format) {
     let value: fn(&[u8]) -> f32 = match format {
         Format::F16 => |bytes| f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),

@@ -11,9 +11,7 @@ use octavo_resolver::{AttentionBackend, AttentionShape, Card, DecodeConfig, Plan
 use serde::{Deserialize, Serialize};
 
 use self::decode::SplitSchedule;
-use crate::driver::Kernel;
-use crate::driver::Memory;
-use crate::driver::Ptr;
+use crate::driver::{Kernel, Memory, Ptr};
 use crate::error::Result;
 use crate::ops::batch::{Batch, KvCache};
 use crate::ops::queue::Queue;

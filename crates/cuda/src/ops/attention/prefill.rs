@@ -16,8 +16,7 @@ use super::{
     AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_NOPE_HEAD_DIM, QK_ROPE_HEAD_DIM, V_HEAD_DIM,
     plane_bytes,
 };
-use crate::driver::Kernel;
-use crate::driver::Ptr;
+use crate::driver::{Kernel, Ptr};
 use crate::ops::batch::{Batch, Chunk, KvCache, PAGE_TOKENS};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Rows;
