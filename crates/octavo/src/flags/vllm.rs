@@ -1,6 +1,6 @@
 //! A verdict on each flag of `vllm serve` that [`ServeArgs`](super::ServeArgs) does not act on.
 //!
-//! `docs/from-vllm.md` shows this table. To build a flag, add it to `ServeArgs`, take it out of here, and run the tests
+//! `docs/vllm-flags.md` shows this table. To build a flag, add it to `ServeArgs`, take it out of here, and run the tests
 //! with `UPDATE_DOCS=1`.
 
 use super::command_line::Arity;
@@ -274,13 +274,13 @@ mod tests {
                 table += &format!("| {verdict} | {reason} | {} |\n", flags.join(", "));
             }
         }
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/from-vllm.md");
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/vllm-flags.md");
         let page = std::fs::read_to_string(&path).unwrap();
         let (prose, shown) = page.split_at(page.find("| Acts |").expect("the page ends with the table"));
         if std::env::var_os("UPDATE_DOCS").is_some() {
             std::fs::write(&path, format!("{prose}{table}")).unwrap();
         } else {
-            assert!(shown == table, "docs/from-vllm.md is out of date; run this test with UPDATE_DOCS=1");
+            assert!(shown == table, "docs/vllm-flags.md is out of date; run this test with UPDATE_DOCS=1");
         }
     }
 }
