@@ -122,7 +122,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
         "octavo spreads a model only with --tensor-parallel-size and --enable-expert-parallel",
         "pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1",
     ),
-    (Refused, "an FP8 KV cache has a scale of one", "calculate-kv-scales"),
+    (Refused, "an FP8 KV cache uses the checkpoint's KV scales, or else scales of one", "calculate-kv-scales"),
     (
         Refused,
         "octavo keeps weights and KV on the device, and neither offloads nor shares them",
