@@ -4,7 +4,7 @@
 
 constexpr bool GROUPED = false;
 
-struct Tokens {
+struct TokenParams {
   int count;
 
   INLINE int tile_count() const { return ceil_div(count, TILE_TOKENS); }

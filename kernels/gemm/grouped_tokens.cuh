@@ -9,7 +9,7 @@
 
 constexpr bool GROUPED = true;
 
-struct Tokens {
+struct TokenParams {
   const int* tiles_in_use;
   const int2* tiles;
   const int* pairs;

@@ -21,7 +21,7 @@ struct TokenTile {
   int expert;
 };
 
-struct Gemm {
+struct GemmParams {
   const u8* input;
   const float* input_scales;  // [k / 128, input_scale_stride]
   const u8* weight;

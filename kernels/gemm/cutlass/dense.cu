@@ -3,4 +3,6 @@
 #include "gemm/dense_tokens.cuh"
 #include "gemm/cutlass/kernel.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) dense(const Gemm gemm, const Tokens tokens) { run(gemm, tokens); }
+extern "C" __global__ void __launch_bounds__(THREADS) dense(const GemmParams gemm, const TokenParams tokens) {
+  run(gemm, tokens);
+}

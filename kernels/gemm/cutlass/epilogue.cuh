@@ -13,8 +13,8 @@ struct OutTile {
 static_assert(sizeof(OutTile) <= SHARED_BYTES);
 
 struct Epilogue {
-  const Gemm& gemm;
-  const Tokens& tokens;
+  const GemmParams& gemm;
+  const TokenParams& tokens;
   const WorkTile& work;
   OutTile& out = *reinterpret_cast<OutTile*>(stages);
 

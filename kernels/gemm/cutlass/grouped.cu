@@ -3,6 +3,6 @@
 #include "gemm/grouped_tokens.cuh"
 #include "gemm/cutlass/kernel.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) grouped(const Gemm gemm, const Tokens tokens) {
+extern "C" __global__ void __launch_bounds__(THREADS) grouped(const GemmParams gemm, const TokenParams tokens) {
   run(gemm, tokens);
 }

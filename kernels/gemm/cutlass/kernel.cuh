@@ -4,7 +4,7 @@
 #include "gemm/cutlass/mma.cuh"
 #include "gemm/cutlass/epilogue.cuh"
 
-INLINE void run(const Gemm& gemm, const Tokens& tokens) {
+INLINE void run(const GemmParams& gemm, const TokenParams& tokens) {
   pdl_launch_dependents();
   if (GROUPED) pdl_wait();
   const int token_tiles = tokens.tile_count();

@@ -7,7 +7,7 @@ struct WeightLoader {
   static constexpr int ROWS_A_PASS = THREADS / CHUNKS;
   static_assert(TILE_ROWS % ROWS_A_PASS == 0);
 
-  const Gemm& gemm;
+  const GemmParams& gemm;
   const WorkTile& work;
 
   INLINE void load(Stage& stage, int k_block) const {
@@ -35,10 +35,10 @@ struct InputLoader {
   static constexpr int PASSES = ceil_div(TILE_TOKENS, ROWS_A_PASS);
   static_assert(TILE_TOKENS <= THREADS);
 
-  const Gemm& gemm;
+  const GemmParams& gemm;
   int value_rows[PASSES], scale_row;
 
-  INLINE InputLoader(const Gemm& gemm, const Tokens& tokens, TokenTile tile) : gemm(gemm) {
+  INLINE InputLoader(const GemmParams& gemm, const TokenParams& tokens, TokenTile tile) : gemm(gemm) {
     const auto source = [&](int row) { return row < tile.count ? tokens.input_row(tile.first + row) : -1; };
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) value_rows[pass] = source(pass * ROWS_A_PASS + threadIdx.x / CHUNKS);

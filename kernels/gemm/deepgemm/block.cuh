@@ -81,14 +81,14 @@ struct WorkTile {
 // The height of `swizzled_tile_order`'s bands, in tiles of tokens. Each band reads the whole weight, so a heavy weight
 // wants tall bands. A light one stays in L2, and low bands then write whole rows of the output at a time, which memory
 // takes faster.
-INLINE int band_height(const Gemm& gemm) {
+INLINE int band_height(const GemmParams& gemm) {
   constexpr int WEIGHT_BYTES_A_TILE = 4 << 20;
   return min(max(ceil_div(gemm.n * gemm.k_blocks, WEIGHT_BYTES_A_TILE / BLOCK_K_BYTES), 2), 16);
 }
 
 // The tile scheduler. Every warp walks the same tiles on its own, so the loaders can run ahead into the next.
 template <typename Visit>
-INLINE void for_each_work_tile(const Gemm& gemm, const Tokens& tokens, Visit visit) {
+INLINE void for_each_work_tile(const GemmParams& gemm, const TokenParams& tokens, Visit visit) {
   constexpr int BLOCKS = CLUSTER * SPLIT_K;
   const int band = ceil_div(band_height(gemm), CLUSTER);
   const int token_tiles = ceil_div(tokens.tile_count(), CLUSTER);

@@ -10,12 +10,12 @@ constexpr CacheHint OUTPUT_HINT =
 // The output leaves in pieces of 16 tokens by 128 bytes, through the warp's own buffers, while the next tile begins.
 struct Epilogue {
   const TensorMap& map;
-  const Gemm& gemm;
+  const GemmParams& gemm;
   int warp;
   int first;  // the warp's first row of the output
   int count;
 
-  INLINE void write(Accumulators& sums, const Tokens& tokens, const WorkTile& work) const {
+  INLINE void write(Accumulators& sums, const TokenParams& tokens, const WorkTile& work) const {
     if (FORMAT == FP8_ROW) scale_columns(sums, work);
     if constexpr (RESULT == ROWS) {
       write_bf16(sums, work.column_tile);

@@ -6,6 +6,6 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     grouped(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map,
-            const __grid_constant__ TensorMap output_map, const Gemm gemm, const Tokens tokens) {
+            const __grid_constant__ TensorMap output_map, const GemmParams gemm, const TokenParams tokens) {
   run(input_map, weight_map, output_map, gemm, tokens);
 }

@@ -10,12 +10,12 @@
 #endif
 
 // Row scales are first needed when the sums are done, and by then there is nothing to hide their latency.
-INLINE void prefetch_row_scales(const Gemm& gemm, const WorkTile& work) {
+INLINE void prefetch_row_scales(const GemmParams& gemm, const WorkTile& work) {
   const int row = gemm.weight_row(work.column_tile, 8 * lane_id() % TILE_ROWS);
   asm volatile("prefetch.global.L1 [%0];" ::"l"(gemm.row_scales(work.tokens.expert, row)));
 }
 
-INLINE void compute(const TensorMap& output_map, const Gemm& gemm, const Tokens& tokens, Stages stages,
+INLINE void compute(const TensorMap& output_map, const GemmParams& gemm, const TokenParams& tokens, Stages stages,
                     Mainloop mainloop) {
   const int warp = mainloop.token_warp();
   pdl_wait();
@@ -31,8 +31,8 @@ INLINE void compute(const TensorMap& output_map, const Gemm& gemm, const Tokens&
 }
 
 // Split-K overwrites the ring with the partial sums, so its grid must have a cluster for every tile.
-INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const TensorMap& output_map, const Gemm& gemm,
-                const Tokens& tokens) {
+INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const TensorMap& output_map,
+                const GemmParams& gemm, const TokenParams& tokens) {
   pdl_launch_dependents();
   const Stages stages{{settled(shared_address(BARRIERS_AT))}};
   if (threadIdx.x == 0) {

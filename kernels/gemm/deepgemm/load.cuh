@@ -13,7 +13,7 @@ struct WeightLoader {
   const float* scales;
   CacheHint hint;
 
-  INLINE WeightLoader(const TensorMap& map, const Gemm& gemm, const Tokens& tokens, const WorkTile& work)
+  INLINE WeightLoader(const TensorMap& map, const GemmParams& gemm, const TokenParams& tokens, const WorkTile& work)
       : map(map), work(work) {
     // Few tokens read a weight once, so it need not push anything else out of L2.
     hint = !GROUPED && tokens.tile_count() * TILE_TOKENS <= 128 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
@@ -45,7 +45,7 @@ struct WeightLoader {
   }
 };
 
-INLINE void load_input(const TensorMap& map, const Gemm& gemm, const WorkTile& work, const Stages& stages,
+INLINE void load_input(const TensorMap& map, const GemmParams& gemm, const WorkTile& work, const Stages& stages,
                        int k_block) {
   const u32 scale_bytes = FP8_INPUT && work.tokens.count > 0 ? ceil_div(work.tokens.count, 4) * 16 : 0;
   const float* scales = gemm.input_scales + k_block * gemm.input_scale_stride + work.tokens.first;
@@ -60,12 +60,12 @@ INLINE void load_input(const TensorMap& map, const Gemm& gemm, const WorkTile& w
 struct Gatherer {
   static constexpr int PASSES = TILE_TOKENS / 16;
 
-  const Gemm& gemm;
+  const GemmParams& gemm;
   const int thread = threadIdx.x % WARPGROUP;
   int first_chunks[PASSES];  // each row's start, in 16-byte chunks; negative for padding
   int scale_token;
 
-  INLINE Gatherer(const Gemm& gemm, const Tokens& tokens, TokenTile tile) : gemm(gemm) {
+  INLINE Gatherer(const GemmParams& gemm, const TokenParams& tokens, TokenTile tile) : gemm(gemm) {
     const auto token_of = [&](int row) { return row < tile.count ? tokens.input_row(tile.first + row) : -1; };
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
@@ -103,8 +103,8 @@ INLINE void wait_for_last_releases(Stages& stages) {
   for (int i = 0; i < STAGES; ++i, stages.advance()) stages.wait_until_empty();
 }
 
-INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const Gemm& gemm, const Tokens& tokens,
-                 Stages stages) {
+INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const GemmParams& gemm,
+                 const TokenParams& tokens, Stages stages) {
   const int warp = warp_id() - MATH_WARPS;
   // A dense GEMM's weights fill the ring while the kernel before it still runs.
   if (GROUPED || warp != 0) pdl_wait();

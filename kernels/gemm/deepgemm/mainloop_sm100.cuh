@@ -30,7 +30,7 @@ INLINE Partials make_partials() {
   return {ring, settled(shared_at<u32>(TMEM_START_AT))};
 }
 
-INLINE void issue_mmas(const Gemm& gemm, const Tokens& tokens, Stages stages, Partials partials) {
+INLINE void issue_mmas(const GemmParams& gemm, const TokenParams& tokens, Stages stages, Partials partials) {
   pdl_wait();
   for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
 #pragma unroll 1

@@ -194,7 +194,7 @@ pub(crate) struct TiledGemm {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct GemmArgument {
+struct GemmParams {
     input: [Ptr; 2],
     weight: [Ptr; 2],
     output: [Ptr; 2],
@@ -205,7 +205,7 @@ struct GemmArgument {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct SortedArgument {
+struct TokenParams {
     tiles_in_use: Ptr,
     tiles: Ptr,
     pairs: Ptr,
@@ -253,7 +253,7 @@ impl TiledGemm {
         let Self { input, weight, output, .. } = self;
         let [(input_scales, input_scale_stride), (output_scales, output_scale_stride)] =
             [input, output].map(|operand| operand.scales.unwrap_or_default());
-        let launch = launch.value(GemmArgument {
+        let launch = launch.value(GemmParams {
             input: [input.start, input_scales],
             weight: [weight.values, weight.scales],
             output: [output.start, output_scales],
@@ -264,7 +264,7 @@ impl TiledGemm {
         });
         match self.tokens {
             OutputRows::PerToken(tokens) => launch.int(tokens),
-            OutputRows::Sorted(routes, expert_tiles) => launch.value(SortedArgument {
+            OutputRows::Sorted(routes, expert_tiles) => launch.value(TokenParams {
                 tiles_in_use: expert_tiles.tile_count,
                 tiles: expert_tiles.tiles,
                 pairs: expert_tiles.pairs,
