@@ -1,8 +1,11 @@
-"""`octavo serve` takes vLLM's launch commands, and says in one line what it cannot do."""
+"""`octavo serve` takes vLLM's launch commands and says what it cannot do; `plan` and `tune` share its flags."""
 
+import hashlib
 import json
 import shlex
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -26,6 +29,9 @@ RECIPES = [
     ),
     ("DeepSeek-V3.1", "--enable-expert-parallel --tensor-parallel-size 8 --served-model-name ds31", {}),
 ]
+
+# Short steps are quicker to plan.
+SHORT_STEPS = ("--max-num-batched-tokens", 64, "--max-num-seqs", 1)
 
 
 def errors(result):
@@ -111,6 +117,93 @@ def test_a_wrong_setting_stops_start_up_with_its_name(octavo, mixtral_mini, flag
     result = octavo("serve", mixtral_mini, *flags.split(), "--port", 0, "--device", "cpu")
     assert result.returncode != 0 and said in errors(result)[0], result.stderr
     assert "ready after" not in result.stderr and "backtrace" not in result.stderr.lower()
+
+
+def test_a_folder_that_the_api_key_has_swallowed_is_refused(octavo, mixtral_mini):
+    result = octavo("serve", "--api-key", "SECRET", mixtral_mini, "--dry-run")
+    assert result.returncode == 2 and "SECRET" not in result.stderr
+    assert "no model is named, and a value of --api-key is a folder" in errors(result)[0]
+    for flags in [(mixtral_mini, "--api-key", "SECRET", mixtral_mini), ("--api-key", "one-key", "another-key")]:
+        assert octavo("serve", *flags, "--dry-run").returncode == 0
+
+
+def test_batch_sharded_sampling_is_not_claimed(octavo, mixtral_mini):
+    result = octavo("serve", mixtral_mini, "--enable-batch-sharded-sampling", "--dry-run")
+    assert result.returncode == 0 and "every rank gathers all logits and samples every row" in result.stderr
+
+
+@pytest.fixture
+def moving_hub(mixtral_mini):
+    """A hub on loopback whose `main` is a new commit at every look. It gives its URL and the token of each look."""
+    looks = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if self.path.startswith("/api/"):
+                looks.append(self.headers["Authorization"])
+                files = [{"rfilename": path.name} for path in mixtral_mini.iterdir()]
+                body = json.dumps({"sha": f"{len(looks):040}", "siblings": files}).encode()
+            else:
+                body = (mixtral_mini / Path(self.path).name).read_bytes()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def do_HEAD(self):
+            self.do_GET()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{hub.server_port}", looks
+        hub.shutdown()
+
+
+def test_a_revision_is_resolved_once_with_the_flags_token_and_folder(launch, moving_hub, tmp_path):
+    url, looks = moving_hub
+    env = {"HF_ENDPOINT": url, "HF_TOKEN": "variable", "HF_HUB_CACHE": str(tmp_path / "variable")}
+    env |= {"HF_HUB_OFFLINE": "0", "TRANSFORMERS_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+    launch("owner/model", "--hf-token", "flag", "--download-dir", tmp_path / "flag", env=env)
+    assert looks == ["Bearer flag"]
+    assert [path.name for path in tmp_path.glob("*/models--owner--model/snapshots/*")] == [f"{1:040}"]
+    assert not (tmp_path / "variable").exists()
+
+
+def test_plan_is_batch_invariant_by_the_flag_or_the_variable(octavo, deepseek_mini):
+    def plan(*flags, env=None):
+        result = octavo("plan", deepseek_mini, "--gpu", "h100", *SHORT_STEPS, *flags, env=env)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    assert plan() != plan("--batch-invariant") == plan(env={"VLLM_BATCH_INVARIANT": "1"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("-tp 2 --disable-custom-all-reduce --strict-kernels", "--disable-custom-all-reduce was given"),
+        ("-tp 2 -n 2", "the ranks span 2 nodes"),
+        ("-tp 2 --nnodes 2 --batch-invariant", "--batch-invariant cannot be kept with NCCL"),
+        ("-tp 2 --nnodes 3", "must be a multiple of --nnodes 3"),
+    ],
+)
+def test_plan_takes_serve_s_flags_for_the_collectives(octavo, deepseek_mini, flags, said):
+    result = octavo("plan", deepseek_mini, "--gpu", "h100", "-ep", *SHORT_STEPS, *flags.split())
+    assert said in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--batch-invariant", "--moe-backend=cutlass", "--max-num-seqs=4", "--nnodes=2"])
+def test_tune_refuses_a_flag_that_it_would_ignore(octavo, deepseek_mini, flag):
+    result = octavo("tune", deepseek_mini, flag)
+    assert result.returncode == 2 and f"unexpected argument '{flag.split('=')[0]}'" in result.stderr
+
+
+@pytest.mark.parametrize("cards", ["0", "0,1"])
+def test_tune_takes_one_card_or_a_list(octavo, tmp_path, cards):
+    # A folder with no model ends the command after its flags are read, and before it looks for a GPU.
+    result = octavo("tune", tmp_path, "--devices", cards)
+    assert result.returncode == 1 and f"{tmp_path}/config.json" in result.stderr
 
 
 def test_a_busy_port_is_named(octavo, mixtral_mini):

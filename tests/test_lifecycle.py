@@ -67,7 +67,7 @@ def test_a_signal_ends_an_idle_server(launch, mixtral_mini, sent):
 
 @pytest.mark.parametrize("state", ["listening on", "ready after"])
 def test_sigterm_ends_a_container_s_first_process(mixtral_mini, tmp_path, state):
-    # The kernel drops the signals that such a process has no handler for.
+    # The kernel drops the signals that a container's first process has no handler for.
     contain = ["unshare", "--map-root-user", "--pid", "--kill-child"]
     if not shutil.which("unshare") or subprocess.run([*contain, "true"]).returncode:
         pytest.skip("needs Linux's unshare, and leave to make namespaces")
@@ -85,7 +85,7 @@ def test_sigterm_ends_a_container_s_first_process(mixtral_mini, tmp_path, state)
 
 @pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="reads Linux's /proc")
 def test_no_thread_would_run_a_library_s_signal_handler(launch, mixtral_mini):
-    # NVRTC installs one that ends the process.
+    # NVRTC installs a handler that ends the process.
     threads = Path(f"/proc/{launch(mixtral_mini).process.pid}/task").glob("*/status")
     masks = dict(re.findall(r"Name:\t(.*)[\s\S]*SigBlk:\t(.*)", status.read_text())[0] for status in threads)
     assert "engine" in masks
@@ -102,7 +102,8 @@ def test_sigterm_lets_a_stream_finish(launch, mixtral_mini):
 
 def test_a_drain_refuses_queued_and_new_requests_and_a_second_signal_ends_it(launch, deepseek_mini):
     server = launch(deepseek_mini, "--shutdown-timeout", 600, "--max-num-seqs", 1)
-    reply, queued = stream(server, ENDLESS), send(server, {"prompt": [7]})
+    reply = stream(server, ENDLESS)
+    queued = send(server, {"prompt": [7]})
     wait_for_load(server, 1, 1)
     server.process.terminate()
     assert queued.getresponse().status == 503
@@ -123,7 +124,8 @@ def test_a_step_past_its_deadline_fails_the_request_and_ends_the_process(launch,
 
 @pytest.mark.parametrize("streamed", [True, False])
 def test_a_client_that_leaves_frees_its_place(serve, deepseek_mini, streamed):
-    server, body = serve(deepseek_mini, "--max-num-seqs", 1), ENDLESS | {"stream": streamed}
+    server = serve(deepseek_mini, "--max-num-seqs", 1)
+    body = ENDLESS | {"stream": streamed}
     with closing(send(server, body)):
         with closing(send(server, body)):
             wait_for_load(server, 1, 1)

@@ -1,5 +1,6 @@
 """Two processes on loopback as two nodes, on the CPU."""
 
+import re
 import shutil
 import signal
 import socket
@@ -11,7 +12,7 @@ from test_accuracy import EXPERT_PARALLEL, MINI_16_BIT_LIMIT, MODELS, check, dra
 
 
 def ending(node):
-    """Its exit status and its last line."""
+    """A node's exit status, and the last line of its log."""
     return node.process.wait(PATIENCE_S), node.log().splitlines()[-1]
 
 
@@ -92,6 +93,20 @@ def test_the_rendezvous_turns_strangers_away_and_closes_once_all_have_joined(lau
     first.wait_for_log("ready after")
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
+
+
+def test_a_node_of_another_build_is_refused_with_both_builds_named(launch, mixtral_mini):
+    first = launch(mixtral_mini, "-tp", 2, "--nnodes", 2, "--master-port", 0, wait=False)
+    port = int(first.wait_for_log(r"waiting on 127\.0\.0\.1:(\d+)")[1])
+    # The hello's form is the same in every build: a tag, the greeting, the build, --node-rank and --nnodes.
+    build = b"0.1.0+wire.0"
+    hello = b"\0octavo\0\0" + bytes([len(build)]) + build + bytes([1, 2])
+    with socket.create_connection(("127.0.0.1", port), PATIENCE_S) as other:
+        other.sendall(len(hello).to_bytes(8, "little") + hello)
+        answer = other.makefile("rb").read().decode(errors="replace")
+    status, line = ending(first)
+    said = r'node 1 runs octavo "0\.1\.0\+wire\.0", and node 0 runs "[\d.]+\+wire\.[0-9a-f]{16}"'
+    assert status == 1 and re.search(said, line) and re.search(said, answer)
 
 
 def test_a_node_that_never_comes_is_named(octavo, mixtral_mini):

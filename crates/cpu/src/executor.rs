@@ -25,14 +25,14 @@ const FALLBACK_KV_BYTES: usize = 4 << 30;
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuSettings {
-    /// Keeps the cache and the products' inputs in f32, where they would be bf16.
+    /// Keeps the KV cache and the GEMMs' inputs in f32, where they would be bf16.
     pub float32: bool,
     pub max_num_seqs: usize,
     pub step_tokens: usize,
     pub context_tokens: usize,
-    /// Above zero, the programs need a draft layer.
+    /// MTP drafts for each decode row. With any, the programs need a draft layer.
     pub draft_tokens: usize,
-    /// For all ranks together. The default is half of the memory that the weights leave free.
+    /// The KV cache's size for all ranks together. The default is half of the memory that the weights leave free.
     pub kv_cache_bytes: Option<usize>,
 }
 
@@ -153,7 +153,8 @@ fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usi
     if let Some(available) =
         available.filter(|&available| weight_bytes.saturating_add(kv_bytes.max(page_bytes)) > available)
     {
-        let (weights, free) = (gibibytes(weight_bytes), gibibytes(available));
+        let weights = gibibytes(weight_bytes);
+        let free = gibibytes(available);
         return Err(DeviceError(if weight_bytes + page_bytes > available {
             format!(
                 "the model does not fit: its weights need {weights} and {free} of memory is free; serve a smaller one"
@@ -171,8 +172,16 @@ fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usi
         )));
     }
     let pages = (kv_bytes / page_bytes).min(u32::MAX as usize);
-    let (page_tokens, vocabulary) = (PAGE_TOKENS, first.vocabulary);
-    Ok(Capacity { pages, page_tokens, max_num_seqs, step_tokens, context_tokens, vocabulary, draft_tokens })
+    let vocabulary = first.vocabulary;
+    Ok(Capacity {
+        pages,
+        page_tokens: PAGE_TOKENS,
+        max_num_seqs,
+        step_tokens,
+        context_tokens,
+        vocabulary,
+        draft_tokens,
+    })
 }
 
 fn cores() -> usize {

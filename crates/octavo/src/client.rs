@@ -33,7 +33,7 @@ fn http_url(text: &str) -> Result<Url, &'static str> {
 pub(crate) struct Client {
     pub(crate) model: String,
     http: reqwest::Client,
-    /// With no `/v1` and no final slash.
+    /// The server's URL, with no `/v1` and no final slash.
     base: String,
     api_key: Option<String>,
 }
@@ -120,7 +120,7 @@ impl Chunks {
     }
 }
 
-/// Server-sent events as these servers write them: each has one `data` line.
+/// Server-sent events as OpenAI-compatible servers write them: each has one `data` line.
 #[derive(Default)]
 struct EventBuffer {
     bytes: Vec<u8>,
@@ -155,10 +155,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn events_read_the_same_however_the_bytes_are_cut() {
+    fn events_read_the_same_however_the_bytes_are_split() {
         let stream = ": keep-alive\n\ndata: {\"a\":\"é\"}\r\n\r\nevent: x\ndata:1\n\ndata: [DONE]\n\n".as_bytes();
         for size in 1..=stream.len() {
-            let (mut buffer, mut events) = (EventBuffer::default(), Vec::new());
+            let mut buffer = EventBuffer::default();
+            let mut events = Vec::new();
             for piece in stream.chunks(size) {
                 buffer.bytes.extend(piece);
                 events.extend(std::iter::from_fn(|| buffer.next_data()));

@@ -71,18 +71,22 @@ impl Chat {
 
         let sent = Instant::now();
         let mut chunks = self.client.stream("/v1/chat/completions", body).await?;
-        let (mut answer, mut reasoning, mut first, mut tokens, mut cut) = (String::new(), false, None, 0, false);
+        let mut answer = String::new();
+        let mut is_reasoning = false;
+        let mut first_chunk = None;
+        let mut tokens = 0;
+        let mut hit_limit = false;
         while let Some(chunk) = chunks.next().await? {
-            first.get_or_insert_with(Instant::now);
+            first_chunk.get_or_insert_with(Instant::now);
             tokens = chunk["usage"]["completion_tokens"].as_u64().unwrap_or(tokens);
-            cut |= chunk["choices"][0]["finish_reason"] == "length";
+            hit_limit |= chunk["choices"][0]["finish_reason"] == "length";
             let delta = |field: &str| chunk["choices"][0]["delta"][field].as_str().filter(|text| !text.is_empty());
             if let Some(thought) = delta("reasoning").or(delta("reasoning_content")) {
-                reasoning = true;
+                is_reasoning = true;
                 eprint!("{dim}{}{dim:#}", printable(thought));
             }
             if let Some(text) = delta("content") {
-                if std::mem::take(&mut reasoning) {
+                if std::mem::take(&mut is_reasoning) {
                     eprintln!();
                 }
                 answer += text;
@@ -90,9 +94,10 @@ impl Chat {
             }
         }
         show("\n")?;
-        if let Some(first) = first.filter(|_| tokens > 1) {
-            let (rate, wait) = ((tokens - 1) as f64 / first.elapsed().as_secs_f64(), first - sent);
-            let end = if cut { ", cut at the length limit" } else { "" };
+        if let Some(first) = first_chunk.filter(|_| tokens > 1) {
+            let rate = (tokens - 1) as f64 / first.elapsed().as_secs_f64();
+            let wait = first - sent;
+            let end = if hit_limit { ", cut at the length limit" } else { "" };
             eprintln!("{dim}{tokens} tokens{end}, {rate:.1} a second, the first after {wait:.0?}{dim:#}");
         }
         self.messages.extend([asked, json!({"role": "assistant", "content": answer})]);
@@ -105,7 +110,7 @@ fn show(text: &str) -> Result<()> {
     stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("cannot print the reply")
 }
 
-/// Without the control characters by which a model's output could drive the terminal.
+/// Drops the control characters by which a model's output could drive the terminal.
 fn printable(text: &str) -> String {
     text.chars().filter(|&letter| !letter.is_control() || matches!(letter, '\n' | '\t')).collect()
 }

@@ -1,4 +1,4 @@
-//! vLLM's environment variables. Whichever of them nothing has read gets a line in the log.
+//! vLLM's environment variables. Those that nothing has read are listed in the log.
 
 use std::collections::BTreeMap;
 

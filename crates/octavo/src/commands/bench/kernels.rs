@@ -17,7 +17,7 @@ pub(crate) struct KernelsArgs {
     /// The sequences in each decode step to time
     #[arg(long, requires = "model", value_delimiter = ',', default_value = "1,8", value_parser = 1..=4096)]
     decode: Vec<i64>,
-    /// The tokens that those sequences hold
+    /// The tokens that each sequence of a decode step holds already
     #[arg(long, requires = "model", default_value_t = 1152, value_parser = 0..=1 << 20)]
     context: i64,
     /// The lengths of prompts to time as well
@@ -44,8 +44,10 @@ fn time_each_kernel(selection: &Selection) -> Result<()> {
     let (mut timed, mut failed) = selection.counts_so_far();
     let ended = time_kernels(&selection.options(false), |timing| match timing.time {
         Ok(time) => {
-            let (seconds, bytes) = (time.as_secs_f64(), timing.bytes as f64);
-            let (rate, flops) = (bytes / seconds / 1e9, (timing.fp8_flops + timing.bf16_flops) as f64 / seconds / 1e12);
+            let seconds = time.as_secs_f64();
+            let bytes = timing.bytes as f64;
+            let rate = bytes / seconds / 1e9;
+            let flops = (timing.fp8_flops + timing.bf16_flops) as f64 / seconds / 1e12;
             println!("{:9.1} {:9.1} {rate:6.0} {flops:6.0}  {}", 1e6 * seconds, 1e6 * bytes / bandwidth, timing.name);
             timed += 1;
         }

@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 
 use super::prompts::{PromptArgs, Prompts};
 use super::report;
-use super::results::{self, Load, Point, Results, Timing};
+use super::results::{self, Load, Point, RequestTiming, Results};
 use crate::client::{Client, ClientArgs};
 
 #[derive(clap::Args)]
@@ -86,7 +86,7 @@ pub(super) async fn run(args: LoadArgs) -> Result<()> {
     first_error.map_or(Ok(()), |error| bail!("{failed} requests failed; the first because {error:#}"))
 }
 
-/// One point of the sweep, and its first failure.
+/// Measures one point of the sweep, and also gives the first error of its requests.
 async fn measure(
     client: &Arc<Client>,
     prompts: &mut Prompts,
@@ -106,7 +106,9 @@ async fn measure(
             tokio::time::sleep_until((began + due).into()).await;
         }
         let place = places.clone().acquire_owned().await?;
-        let (client, path, progress) = (client.clone(), prompts.path(), progress.clone());
+        let client = client.clone();
+        let path = prompts.path();
+        let progress = progress.clone();
         requests.spawn(async move {
             let timing = time_request(&client, path, body).await;
             drop(place);
@@ -134,10 +136,11 @@ fn arrival_times(rate: Option<f64>, count: usize, rng: &mut Rng) -> Vec<Duration
     times.collect()
 }
 
-async fn time_request(client: &Client, path: &str, body: Value) -> Result<Timing> {
+async fn time_request(client: &Client, path: &str, body: Value) -> Result<RequestTiming> {
     let sent = Instant::now();
     let mut chunks = client.stream(path, body).await?;
-    let (mut arrivals, mut usage) = (Vec::new(), Value::Null);
+    let mut arrivals = Vec::new();
+    let mut usage = Value::Null;
     while let Some(mut chunk) = chunks.next().await? {
         if chunk["choices"].get(0).is_some_and(|choice| !only_names_the_role(choice)) {
             arrivals.push(sent.elapsed());
@@ -148,7 +151,7 @@ async fn time_request(client: &Client, path: &str, body: Value) -> Result<Timing
     }
     ensure!(!arrivals.is_empty(), "the reply held no token");
     let count = |name: &str| usage[name].as_u64().context("the server's stream reports no usage");
-    Ok(Timing { arrivals, input_tokens: count("prompt_tokens")?, output_tokens: count("completion_tokens")? })
+    Ok(RequestTiming { arrivals, input_tokens: count("prompt_tokens")?, output_tokens: count("completion_tokens")? })
 }
 
 fn only_names_the_role(choice: &Value) -> bool {

@@ -11,11 +11,12 @@ use serde_json::{Value, json};
 /// A ShareGPT text's length in tokens is estimated, since the client has no tokenizer.
 const BYTES_A_TOKEN: usize = 4;
 
-/// Every real model has more tokens than the first, and every toy model more than the second.
+/// Every real model has more tokens than this.
 const USUAL_VOCABULARY: u32 = 16000;
+/// Even a toy model has more tokens than this.
 const TINY_VOCABULARY: u32 = 256;
 
-/// Each is one token in the usual vocabularies.
+/// Each of these words is one token in the usual vocabularies.
 const WORDS: &str = "the of and to in is that for it as with was on be by at this have from or one had not but what \
                      all were when we there can an your which their said if do will each about how up out them then";
 
@@ -30,7 +31,7 @@ enum Endpoint {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Prompts")]
 pub(crate) struct PromptArgs {
-    /// Random prompts are token ids on the first, and words on the second
+    /// Random prompts are token ids for completions, and words for chats
     #[arg(long, default_value = "/v1/completions")]
     endpoint: Endpoint,
     /// Tokens in each random prompt
@@ -74,7 +75,7 @@ impl Prompts {
         if self.args.endpoint == Endpoint::Chat { "/v1/chat/completions" } else { "/v1/completions" }
     }
 
-    /// Turns to ids that any model has. False if that would change nothing, or the user chose the ids.
+    /// Switches to token ids that any model has. False if that would change nothing, or the user chose the ids.
     pub(crate) fn narrow_ids(&mut self) -> bool {
         let narrows = self.sends_ids() && self.args.random_vocab_size.is_none();
         if narrows {
@@ -125,7 +126,8 @@ impl Prompts {
     }
 
     fn random_prompt(&mut self) -> Value {
-        let (positions, vocabulary) = (0..self.args.random_input_len.get(), self.vocabulary());
+        let positions = 0..self.args.random_input_len.get();
+        let vocabulary = self.vocabulary();
         if self.sends_ids() {
             // Special tokens have the lowest ids.
             return positions.map(|_| self.rng.u32(vocabulary / 16..vocabulary)).collect();
@@ -152,7 +154,8 @@ fn read_sharegpt(path: &Path) -> Result<Vec<Exchange>> {
     })?;
     let exchange = |record: Record| {
         let mut turns = record.conversations.into_iter().map(|turn| turn.value);
-        let (question, answer) = (turns.next()?, turns.next()?);
+        let question = turns.next()?;
+        let answer = turns.next()?;
         let [question_tokens, answer_tokens] = [&question, &answer].map(|text| text.len().div_ceil(BYTES_A_TOKEN));
         let fits = (4..=1024).contains(&question_tokens) && (4..=2048 - question_tokens).contains(&answer_tokens);
         fits.then_some(Exchange { question, answer_tokens })

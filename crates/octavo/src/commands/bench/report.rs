@@ -68,7 +68,8 @@ fn table(run: &Results, colour: &str) -> String {
     let row = |tag: &str, cells: [String; _]| {
         format!("<tr>{}</tr>\n", cells.map(|it| format!("<{tag}>{it}</{tag}>")).concat())
     };
-    let (head, body) = (row("th", COLUMNS.map(String::from)), run.points.iter().map(|point| row("td", point.cells())));
+    let head = row("th", COLUMNS.map(String::from));
+    let body = run.points.iter().map(|point| row("td", point.cells()));
     let about = format!("{}: {}. Latencies are {LATENCY_CELL}.", escape(&run.model), escape(&run.workload));
     format!("<h2>{}</h2><p>{about}</p><table>{head}{}</table>\n", name(run, colour), body.collect::<String>())
 }

@@ -17,8 +17,8 @@ pub(super) const LATENCY_CELL: &str = "mean / median / p99";
 const WIDTHS: [usize; 8] = [20, 6, 7, 12, 11, 22, 20, 20];
 
 /// One request that succeeded.
-pub(super) struct Timing {
-    /// From sending to each chunk that carried tokens. Not empty.
+pub(super) struct RequestTiming {
+    /// The time from sending to each chunk that carried tokens. There is at least one.
     pub(super) arrivals: Vec<Duration>,
     pub(super) input_tokens: u64,
     pub(super) output_tokens: u64,
@@ -53,7 +53,7 @@ impl Results {
     }
 }
 
-/// None is no limit.
+/// How hard one point of a sweep presses the server. A field that is `None` sets no limit.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Load {
     pub(super) request_rate: Option<f64>,
@@ -71,7 +71,7 @@ impl fmt::Display for Load {
     }
 }
 
-/// The figures for one load. Throughputs are a second, and count only requests that succeeded.
+/// The figures for one load. Throughputs are per second, and count only requests that succeeded.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Point {
     #[serde(flatten)]
@@ -84,21 +84,22 @@ pub(super) struct Point {
     request_throughput: f64,
     pub(super) output_throughput: f64,
     total_token_throughput: f64,
-    /// From sending to the first token.
+    /// Time to first token, counted from sending.
     pub(super) ttft_ms: Option<Latency>,
-    /// Each request's time after its first token, over its other tokens.
+    /// Time per output token: each request's time after its first token, divided by its other tokens.
     pub(super) tpot_ms: Option<Latency>,
-    /// Each gap between two chunks.
+    /// Inter-token latency: each gap between two chunks.
     pub(super) itl_ms: Option<Latency>,
 }
 
 impl Point {
-    pub(super) fn new(load: Load, duration: Duration, timings: &[&Timing], failed: usize) -> Self {
+    pub(super) fn new(load: Load, duration: Duration, timings: &[&RequestTiming], failed: usize) -> Self {
         let duration_s = duration.as_secs_f64();
         let input_tokens = timings.iter().map(|timing| timing.input_tokens).sum();
         let output_tokens = timings.iter().map(|timing| timing.output_tokens).sum();
-        let tpot =
-            |it: &&Timing| (it.arrivals[it.arrivals.len() - 1] - it.arrivals[0]).div_f64(it.output_tokens as f64 - 1.0);
+        let tpot = |it: &&RequestTiming| {
+            (it.arrivals[it.arrivals.len() - 1] - it.arrivals[0]).div_f64(it.output_tokens as f64 - 1.0)
+        };
         Self {
             load,
             completed: timings.len(),
@@ -146,7 +147,7 @@ fn text_line(cells: &[impl fmt::Display]) -> String {
     format!("{:1$}", cells[0], WIDTHS[0]) + &figures.collect::<String>()
 }
 
-/// To three digits or more.
+/// Formats a number with at least three significant digits.
 fn figure(value: f64) -> String {
     format!("{value:.0$}", usize::from(value < 100.0) + usize::from(value < 10.0))
 }
@@ -179,7 +180,7 @@ mod tests {
 
     #[test]
     fn figures_follow_vllm_s_definitions() {
-        let timing = |ms: &[u64], output_tokens| Timing {
+        let timing = |ms: &[u64], output_tokens| RequestTiming {
             arrivals: ms.iter().copied().map(Duration::from_millis).collect(),
             input_tokens: 10,
             output_tokens,

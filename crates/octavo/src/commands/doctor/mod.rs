@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use octavo_cuda::{CheckOptions, Machine, check_kernels};
 
-use self::report::Report;
+use self::report::DoctorReport;
 
 #[derive(clap::Args)]
 pub(crate) struct DoctorArgs {
@@ -23,7 +23,7 @@ pub(crate) struct DoctorArgs {
     /// Time the kernels too, and write the machine, the checks and the times to this JSON file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Instead, stress and time the all-reduce and NCCL between this many GPUs [short: -tp]
+    /// In place of the kernels, stress and time the all-reduce and NCCL between this many GPUs [short: -tp]
     #[arg(long, value_name = "RANKS", conflicts_with_all = ["only", "report"], value_parser = value_parser!(u8).range(1..))]
     tensor_parallel_size: Option<u8>,
 }
@@ -40,7 +40,7 @@ pub(crate) struct Selection {
     /// How many cases an earlier process got through before one took the GPU from it
     #[arg(long, default_value_t = 0, hide = true)]
     skip: usize,
-    /// How many of those failed
+    /// How many of the skipped cases failed
     #[arg(long, default_value_t = 0, hide = true)]
     failed: usize,
 }
@@ -51,7 +51,7 @@ impl Selection {
         Ok(self.devices.first().copied().unwrap_or(0))
     }
 
-    /// Call [`Self::device`] first.
+    /// Takes the first card, so call [`Self::device`] beforehand to refuse more than one.
     pub(crate) fn options(&self, small: bool) -> CheckOptions {
         let device = self.devices.first().copied().unwrap_or(0);
         CheckOptions { device, only: self.only.clone(), except: Vec::new(), small, skip: self.skip }
@@ -67,7 +67,7 @@ impl Selection {
     }
 
     /// A kernel that traps leaves this process no usable GPU, so a new one runs the cases that are left and gives the
-    /// verdict on all. Returns only if it gave none.
+    /// verdict on all. This returns unless that process has reported a failure itself.
     pub(crate) fn resume_after(&self, passed: usize, failed: usize) -> Result<()> {
         let is_count =
             |word: &OsString| ["--skip=", "--failed="].iter().any(|it| word.to_string_lossy().starts_with(it));
@@ -88,7 +88,9 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
     }
     let device = selection.device()?;
     let machine = Machine::inspect(device)?;
-    let open = |path| if selection.is_resumed() { Report::resume(path) } else { Report::begin(path, machine.as_ref()) };
+    let open = |path| {
+        if selection.is_resumed() { DoctorReport::resume(path) } else { DoctorReport::begin(path, machine.as_ref()) }
+    };
     let mut report = args.report.as_deref().map(open).transpose()?;
     let Some(machine) = machine else {
         if device > 0 || !selection.only.is_empty() {
@@ -100,12 +102,14 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
     if !selection.is_resumed() {
         describe(&machine, device);
     }
-    let ((mut passed, mut failed), mut worst) = (selection.counts_so_far(), 0f32);
+    let (mut passed, mut failed) = selection.counts_so_far();
+    let mut worst = 0f32;
     let ended = check_kernels(&selection.options(args.small), |outcome| {
         report.iter_mut().for_each(|report| report.add_check(&outcome));
         match outcome.result {
             Ok(error) => {
-                (passed, worst) = (passed + 1, worst.max(error));
+                passed += 1;
+                worst = worst.max(error);
                 println!("ok    {:5.2}%  {}", 100.0 * error, outcome.name);
             }
             Err(error) => {
@@ -114,7 +118,7 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
             }
         }
     });
-    report.iter().try_for_each(Report::save)?;
+    report.iter().try_for_each(DoctorReport::save)?;
     match ended {
         Err(_) if failed > selection.counts_so_far().1 => selection.resume_after(passed, failed)?,
         ended => {

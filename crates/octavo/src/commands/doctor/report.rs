@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 /// Keys may be added under the same version.
 const VERSION: u32 = 1;
 
-pub(super) struct Report {
+pub(super) struct DoctorReport {
     path: PathBuf,
     contents: Value,
 }
 
-impl Report {
+impl DoctorReport {
     /// Writes the file at once, so that a bad path is refused before the checks run.
     pub(super) fn begin(path: &Path, machine: Option<&Machine>) -> Result<Self> {
         let contents = json!({

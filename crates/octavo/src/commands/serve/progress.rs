@@ -1,5 +1,5 @@
-//! A deadline for ranks that are loading. One that is stuck would keep the others waiting, so it counts the time since
-//! the last progress, however long the whole load takes.
+//! A deadline for ranks that are loading, since one that is stuck would keep the others waiting. It counts the time
+//! since the last progress, however long the whole load takes.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Error, anyhow};
 use octavo_ops::{KvCacheId, KvScales, MatrixId, VectorId, WeightError, WeightSource};
 
-/// The time of the last progress, while that is watched.
+/// When loading last made progress, or `None` while nothing is watched.
 #[derive(Default)]
 pub(super) struct Progress(Mutex<Option<Instant>>);
 
