@@ -71,7 +71,8 @@ def sanitize(rig: Rig, model: Path, backend: str, name: str) -> list[Line]:
     chats = rig.logs / f"{model.name}-{backend}.jsonl"
     chats.write_text("".join((model / "chats.jsonl").read_text().splitlines(keepends=True)[:6]))
     flags = [*MODEST, "--moe-backend", backend, "--disable-cublaslt"]
-    with rig.serve(name, model, flags, under=["compute-sanitizer"]) as url:
+    # octavo judges each call's status itself, and counts a kernel's parameters by asking for one too many.
+    with rig.serve(name, model, flags, under=["compute-sanitizer", "--report-api-errors", "no"]) as url:
         lines = [rig.check(name, url, model / "logprobs.jsonl", LIMIT_FP8), rig.check(name, url, chats)]
     log = rig.server_log(name)
     passed = all(line.passed for line in lines) and "SUMMARY: 0 errors" in log

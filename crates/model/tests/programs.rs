@@ -54,10 +54,10 @@ fn a_plan_equals_the_program_that_the_tensors_give() {
 #[test]
 fn projections_of_one_input_are_fused_where_blocks_allow() {
     let attention = |name, changes, count: usize| kinds(&plan(name, changes, ranks(1)).unwrap().ops[2..2 + count]);
-    assert_eq!(attention(MIXTRAL, json!({}), 2), "Project Attend");
-    assert_eq!(attention(DEEPSEEK, json!({}), 4), "Project Norm Project AttendLatent");
-    assert_eq!(attention(DEEPSEEK, json!({"q_lora_rank": null}), 2), "Project AttendLatent");
-    assert_eq!(attention(DEEPSEEK, json!({"q_lora_rank": 192}), 5), "Project Project Norm Project AttendLatent");
+    assert_eq!(attention(MIXTRAL, json!({}), 2), "Linear Gqa");
+    assert_eq!(attention(DEEPSEEK, json!({}), 4), "Linear Norm Linear Mla");
+    assert_eq!(attention(DEEPSEEK, json!({"q_lora_rank": null}), 2), "Linear Mla");
+    assert_eq!(attention(DEEPSEEK, json!({"q_lora_rank": 192}), 5), "Linear Linear Norm Linear Mla");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::ops::attention::{AttentionConfig, GqaOperands, MlaOperands};
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{self, latency};
 use crate::ops::moe::Router;
-use crate::ops::norm::{self, AddNorm};
+use crate::ops::norm::{self, FusedAddNorm};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum};
 
@@ -146,7 +146,7 @@ impl<'a, 'card> Pass<'a, 'card> {
     fn add_norm(&mut self, partial: PartialSum, op: &ops::AddNorm, rest: &[Op]) {
         let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
         let residual = Some(self.model.rows(op.residual));
-        let norm = AddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain };
+        let norm = FusedAddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain };
         match self.model.group {
             Some(group) => group.all_reduce_add_norm(self.queue, norm),
             None => norm.queue(self.queue),
@@ -166,12 +166,12 @@ impl<'a, 'card> Pass<'a, 'card> {
         epsilon: f32,
         output: Columns,
         rest: &[Op],
-    ) -> AddNorm {
+    ) -> FusedAddNorm {
         let tokens = self.batch.tokens;
         let wants_fp8 = rest.first().is_some_and(|next| self.wants_fp8(next, output));
         self.fp8 = wants_fp8.then(|| (output, Fp8Rows::at(self.fp8_room, tokens, output.width)));
         let only_fp8 = wants_fp8 && !matches!(rest[0], Op::Experts(_)) && !self.is_read_later(output, &rest[1..]);
-        AddNorm {
+        FusedAddNorm {
             tokens,
             partial,
             scale: 1.0,

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use octavo_ops::{Program, Rank};
 use octavo_resolver::{AllReduceProblem, CommBackend, CommPlan};
 
-use super::norm::AddNorm;
+use super::norm::FusedAddNorm;
 use super::queue::Queue;
 use super::tensor::{Logits, PartialSum};
 use crate::driver::{Collective, Kernel, Memory, Ptr};
@@ -94,7 +94,7 @@ impl TpGroup {
     }
 
     /// Queues `norm` on the sum of all ranks' partial sums.
-    pub(crate) fn all_reduce_add_norm(&self, queue: &mut Queue, norm: AddNorm) {
+    pub(crate) fn all_reduce_add_norm(&self, queue: &mut Queue, norm: FusedAddNorm) {
         // Each thread needs registers for a row of every rank. The same number at every size keeps the norm's bits.
         const MOST_THREADS: usize = 512;
         let Some(peers) = self.peers else { return nccl_all_reduce_add_norm(queue, norm) };
@@ -152,16 +152,23 @@ impl TpGroup {
     }
 }
 
-fn nccl_all_reduce_add_norm(queue: &mut Queue, norm: AddNorm) {
+fn nccl_all_reduce_add_norm(queue: &mut Queue, norm: FusedAddNorm) {
     let PartialSum { mut rows, terms, places, .. } = norm.partial;
     if terms > 1 || places.is_some() || rows.stride != rows.width {
         // NCCL takes packed rows. An add-and-norm that starts a residual leaves the sum of the terms in it.
         rows = queue.scratch_rows(norm.tokens, rows.width);
-        AddNorm { scale: 1.0, residual: Some(rows), starts_residual: true, output: None, fp8_output: None, ..norm }
-            .queue(queue);
+        FusedAddNorm {
+            scale: 1.0,
+            residual: Some(rows),
+            starts_residual: true,
+            output: None,
+            fp8_output: None,
+            ..norm
+        }
+        .queue(queue);
     }
     queue.follow_with(Collective::SumBf16 { values: rows.start, count: norm.tokens * rows.width });
     let next = queue.launches.len();
-    AddNorm { partial: PartialSum::whole(rows), ..norm }.queue(queue);
+    FusedAddNorm { partial: PartialSum::whole(rows), ..norm }.queue(queue);
     queue.launches[next].pdl = false;
 }

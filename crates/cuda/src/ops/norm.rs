@@ -7,7 +7,7 @@ use crate::ops::queue::Queue;
 use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, StridedRows, Weight};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct AddNorm {
+pub(crate) struct FusedAddNorm {
     pub(crate) tokens: usize,
     pub(crate) partial: PartialSum,
     pub(crate) scale: f32,
@@ -29,7 +29,7 @@ struct Fp8RowsParams {
     scale_stride: u64,
 }
 
-impl AddNorm {
+impl FusedAddNorm {
     pub(crate) fn queue(self, queue: &mut Queue) {
         // The same threads for any number of tokens, since they decide the order in which squares are summed.
         queue.push(self.launch(Kernel::new("norm/add_norm.cu"), [self.tokens, 1, 1], 1024));

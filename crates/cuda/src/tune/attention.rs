@@ -1,7 +1,7 @@
 //! Chooses decode attention's kernel and KV splits for each number of rows.
 
 use octavo_ops::Program;
-use octavo_resolver::{DecodeConfig, Plan, PlanInputs, PlanOptions, TunedConfig, resolve};
+use octavo_resolver::{Plan, PlanInputs, PlanOptions, TunedConfig, resolve};
 
 use super::random_step::first_layers;
 use super::{Revision, STEP_NOISE, StepShape, Tuner};
@@ -39,12 +39,14 @@ impl Tuner {
                 let current = planned.decode_config(rows);
                 let shapes = timed_steps(rows);
                 let micros_before = self.mean_step_micros(program, &plan, &shapes)?;
-                let (mut best, mut micros_after): (DecodeConfig, _) = (current, micros_before);
+                let mut best = current;
+                let mut micros_after = micros_before;
                 for rival in planned.problem.candidates(&plan.card, rows).into_iter().filter(|&it| it != current) {
                     let rival_plan = with(rival);
                     let micros = self.mean_step_micros(program, &rival_plan, &shapes)?;
                     if micros * STEP_NOISE < micros_after && self.attention_passes(program, &rival_plan, rows)? {
-                        (best, micros_after) = (rival, micros);
+                        best = rival;
+                        micros_after = micros;
                     }
                 }
                 config.record_decode(&planned.problem, rows, best);

@@ -287,7 +287,8 @@ mod tests {
             let chunk = Chunk { first_row: 0, tokens: rng.usize(1..400), start: rng.usize(..600), slot: 0 };
             let max_pages = rng.usize(1..6);
             let tile_tokens = rng.usize(8..=128);
-            let (mut seen, mut finished) = (vec![0; chunk.tokens], vec![false; chunk.tokens]);
+            let mut seen = vec![0; chunk.tokens];
+            let mut finished = vec![false; chunk.tokens];
             for context in context_chunks(&[chunk], max_pages).concat() {
                 assert!(context.pages.len() <= max_pages);
                 for tile in context.query_tiles(tile_tokens, 0, 0) {

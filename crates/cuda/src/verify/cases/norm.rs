@@ -4,7 +4,7 @@ use octavo_ops::{Format, Matrix, SCALE_BLOCK, reference};
 use octavo_resolver::Card;
 
 use crate::error::Result;
-use crate::ops::norm::{AddNorm, embed};
+use crate::ops::norm::{FusedAddNorm, embed};
 use crate::ops::tensor::PartialSum;
 use crate::verify::{Case, Cost, Expectation, Fixture, Size, normed_row, row_error, sampled_rows};
 
@@ -52,7 +52,7 @@ pub(crate) fn add_norm(
     let fp8_output = fp8.then(|| fixture.queue.scratch_fp8(tokens, width));
     let residual_rows = Some(residual);
     let scale = 0.75;
-    let first = AddNorm {
+    let first = FusedAddNorm {
         tokens,
         partial: PartialSum::whole(start),
         scale: 1.0,
@@ -65,7 +65,7 @@ pub(crate) fn add_norm(
     };
     first.queue(&mut fixture.queue);
     fixture.end_setup();
-    AddNorm { partial, scale, starts_residual: false, output: Some(output), fp8_output, ..first }
+    FusedAddNorm { partial, scale, starts_residual: false, output: Some(output), fp8_output, ..first }
         .queue(&mut fixture.queue);
 
     let cost = Cost { bytes: tokens * width * (2 * terms + 6 + usize::from(fp8)), ..Cost::default() };

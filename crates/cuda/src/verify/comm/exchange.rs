@@ -6,7 +6,7 @@ use octavo_resolver::{AllReduceProblem, Card};
 use crate::driver::Ptr;
 use crate::error::{Error, Result};
 use crate::ops::comm::{CommShape, PeerBuffers, TpGroup};
-use crate::ops::norm::AddNorm;
+use crate::ops::norm::FusedAddNorm;
 use crate::ops::tensor::{Fp8Rows, Logits, PartialSum};
 use crate::verify::{Fixture, Readback, normed_row, row_error, sampled_rows};
 
@@ -83,7 +83,8 @@ fn all_reduce(
     repeats: usize,
 ) -> Result<ExchangeOutput> {
     let CommShape { rank, hidden_size, .. } = group.shape;
-    let rows = fixture.random_rows(rank.count * tokens * terms, hidden_size, 1.0)?;
+    // Rows that are not packed are copied for NCCL, which would otherwise sum in place and spoil the next run.
+    let rows = fixture.random_rows(rank.count * tokens * terms, hidden_size + 8, 1.0)?.columns(0, hidden_size);
     let places = (terms > 1).then(|| scattered_places(fixture, tokens * terms)).transpose()?;
     let partial = move |rank: usize| PartialSum { rows: rows.skip(rank * tokens * terms), terms, places };
     let residual = fixture.poisoned_rows(tokens, hidden_size)?;
@@ -93,7 +94,7 @@ fn all_reduce(
     let fp8_room = has_fp8.then(|| fixture.poisoned::<u8>(Fp8Rows::bytes(tokens, hidden_size))).transpose()?;
     let fp8_output = fp8_room.map(|start| Fp8Rows::at(start, tokens, hidden_size));
     for starts_residual in [true, false].repeat(repeats) {
-        let norm = AddNorm {
+        let norm = FusedAddNorm {
             tokens,
             partial: partial(rank.index),
             scale: SCALE,

@@ -137,9 +137,9 @@ pub(super) struct Listed {
 
 /// The checks to run: each candidate that is the first to launch one of `kernels` at its sizes.
 pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
-    let rehearsed =
+    let with_launches =
         |check: Check| Ok(Listed { launches: dry_run(&plan.card, &check.case(plan.constants).build)?.launches, check });
-    let mut listed = candidates(program, plan).into_par_iter().map(rehearsed).collect::<Result<Vec<_>>>()?;
+    let mut listed = candidates(program, plan).into_par_iter().map(with_launches).collect::<Result<Vec<_>>>()?;
     let mut seen = HashSet::new();
     listed.retain(|Listed { check, launches }| {
         let served = launches.iter().filter(|launch| kernels.contains(&launch.kernel));
