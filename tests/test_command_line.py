@@ -202,7 +202,7 @@ def test_tune_refuses_a_flag_that_it_would_ignore(octavo, deepseek_mini, flag):
 @pytest.mark.parametrize("cards", ["0", "0,1"])
 def test_tune_takes_one_card_or_a_list(octavo, tmp_path, cards):
     # A folder with no model ends the command after its flags are read, and before it looks for a GPU.
-    result = octavo("tune", tmp_path, "--devices", cards)
+    result = octavo("tune", tmp_path, "-tp", 2, "--devices", cards)
     assert result.returncode == 1 and f"{tmp_path}/config.json" in result.stderr
 
 

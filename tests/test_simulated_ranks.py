@@ -55,8 +55,10 @@ def test_a_fault_in_the_nine_term_all_reduce_alone_is_caught_at_start_up(octavo,
 
 
 def test_a_kernel_that_fails_on_one_node_leaves_every_node_s_plan(launch_nodes, simulator):
-    nodes = launch_nodes(MODELS / "mixtral-mini", *TWO_RANKS, env=simulator, second_env={"OCTAVO_BREAK": "wait"})
-    assert all("portable kernels" in node.log() for node in nodes)
+    # The fault is in a prefill kernel, which only longer steps launch.
+    flags = (*TWO_RANKS, "--max-num-batched-tokens", 16)
+    nodes = launch_nodes(MODELS / "mixtral-mini", *flags, env=simulator, second_env={"OCTAVO_BREAK": "wait"})
+    assert all("hopper-attention is off: it failed the self-check" in node.log() for node in nodes)
     metrics = nodes[0].request("/metrics")[1]
     assert 'fallback_info{kernel="hopper-attention"' in metrics and 'kernel="portable mma"' in metrics
     assert_shortest_replies(nodes[0], "mixtral-mini")
