@@ -41,9 +41,6 @@ def recorded(rig: Rig, checkpoint: Checkpoint, recording: Recording, flags: Sequ
     def record(name: str) -> list[Line]:
         if rounding in recording.summary() and recording.is_of(checkpoint.folder):
             return []
-        if rounding in recording.summary() and "checkpoint" not in recording.summary():
-            recording.write_summary(checkpoint.folder, recording.summary())
-            return [Line(name, Status.NOTE, f"{recording.stem}.json named no checkpoint, and now names this one")]
         output = rig.run_script(name, ROOT / "scripts/record_reference.py", checkpoint.folder, recording.stem, *flags)
         return [Line(name, Status.NOTE, f"{recording.stem}.* were missing or stale; recorded {last_line(output)}")]
 
