@@ -2,17 +2,20 @@
 #pragma once
 #include "attention/plane.cuh"
 
-// E4M3(value / scale), rounded to nearest and saturating.
-INLINE u32 quantise(bf16x2 pair, float scale) {
+INLINE u32 quantise(bf16x2 pair, float inverse_scale) {
   const float2 values = unpack(pair);
+  const float first = values.x * inverse_scale, second = values.y * inverse_scale;
   u16 bytes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(values.y / scale), "f"(values.x / scale));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(second), "f"(first));
   return bytes;
 }
 
+// E4M3(value / scale), rounded to nearest and saturating.
 INLINE uint2 quantise(uint4 piece, float scale) {
-  return {quantise(piece.x, scale) | quantise(piece.y, scale) << 16, quantise(piece.z, scale) | quantise(piece.w, scale)
-                                                                                                    << 16};
+  // An IEEE division calls a subroutine, which slows a decode step.
+  const float inverse = __fdividef(1.0f, scale);
+  return {quantise(piece.x, inverse) | quantise(piece.y, inverse) << 16,
+          quantise(piece.z, inverse) | quantise(piece.w, inverse) << 16};
 }
 
 // E4M3 to bf16, which is exact. It does not apply the scale.

@@ -13,8 +13,9 @@ struct CosSin {
 
   // Makes `rotate` also divide its results by `scale`.
   INLINE void divide(float scale) {
+    const float inverse = __fdividef(1.0f, scale);
 #pragma unroll
-    for (float4& both : two) both = {both.x / scale, both.y / scale, both.z / scale, both.w / scale};
+    for (float4& both : two) both = {both.x * inverse, both.y * inverse, both.z * inverse, both.w * inverse};
   }
 
   INLINE void rotate(int pair, float& x, float& y) const {
