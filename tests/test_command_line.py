@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import openai
 import pytest
 
 PUBLISHED = Path(__file__).resolve().parents[2] / "shared/published"
@@ -98,6 +99,24 @@ def test_a_config_file_acts_and_the_command_line_outranks_it(launch, mixtral_min
     body = {"prompt": [5] * 100, "max_tokens": 50, "ignore_eos": True}
     assert [server.post("/v1/completions", body)["usage"]["completion_tokens"] for _ in range(2)] == [3, 3]
     assert server.metric("vllm:prefix_cache_hits_total") == 0
+
+
+@pytest.mark.parametrize("keys", ["12e34", "[other, 12e34]"])
+def test_a_config_files_keys_and_names_stay_as_typed(launch, mixtral_mini, tmp_path, keys):
+    (config := tmp_path / "config.yaml").write_text(f"api_key: {keys}\nserved-model-name: [3.10, 0x1F]\nseed: 0x1F")
+    server = launch(mixtral_mini, "--config", config)
+    assert server.request("/v1/models")[0] == 401
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="12e34") as client:
+        assert [model.id for model in client.models.list()] == ["3.10", "0x1F"]
+
+
+def test_an_api_key_left_blank_in_a_config_file_is_refused_unless_another_is_given(octavo, mixtral_mini, tmp_path):
+    (config := tmp_path / "config.yaml").write_text("api-key:\nmax-model-len:\n")
+    command = ("serve", mixtral_mini, "--config", config, "--dry-run")
+    result = octavo(*command)
+    assert result.returncode == 2 and "--api-key needs a value" in errors(result)[0], result.stderr
+    assert octavo(*command, "--api-key", "SECRET").returncode == 0
+    assert octavo(*command, env={"VLLM_API_KEY": "SECRET"}).returncode == 0
 
 
 @pytest.mark.parametrize(
