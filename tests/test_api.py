@@ -92,8 +92,8 @@ def test_the_log_has_an_unknown_field_once_and_prompts_only_on_request(serve, la
     quiet, verbose = serve(mixtral_mini), launch(mixtral_mini, "--enable-log-requests")
     for server in (quiet, quiet, verbose):
         server.post("/v1/completions", body)
+    assert verbose.wait_for_log(r"private\\nwords") and quiet.wait_for_log(r"odd\\nfield")
     assert quiet.log().count(r'"odd\nfield"') == 1 and "private" not in quiet.log()
-    assert r"private\nwords" in verbose.log()
 
 
 def test_compare_tells_the_same_model_from_another(serve, deepseek_mini, mixtral_mini, tmp_path):

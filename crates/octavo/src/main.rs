@@ -98,6 +98,7 @@ fn run() -> Result<()> {
 
 /// Ends the process with no destructors and no exit handlers, since CUDA's can wait for ever on a stuck card.
 fn exit(status: i32) -> ! {
+    logging::drain();
     let _ = std::io::stdout().flush();
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status) }

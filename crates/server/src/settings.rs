@@ -27,6 +27,8 @@ pub struct ServerSettings {
     pub status_interval: Option<Duration>,
     /// `--enable-log-requests`: log every prompt.
     pub log_prompts: bool,
+    /// Counts the lines that the log has lost, for the metrics.
+    pub dropped_log_lines: fn() -> u64,
     /// `VLLM_SERVER_DEV_MODE=1`: serve `/reset_prefix_cache`.
     pub development_routes: bool,
     pub limits: Limits,
@@ -45,6 +47,7 @@ impl Default for ServerSettings {
             sse_keep_alive: None,
             status_interval: Some(Duration::from_secs(5)),
             log_prompts: false,
+            dropped_log_lines: || 0,
             development_routes: false,
             limits: Limits::default(),
         }

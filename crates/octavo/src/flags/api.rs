@@ -114,6 +114,7 @@ impl ApiArgs {
             },
             model_root: model.into(),
             api_keys: self.api_key.clone(),
+            dropped_log_lines: crate::logging::dropped_lines,
             allowed_origins: self.allowed_origins.clone().map_or(Vec::new(), |origins| origins.0),
             template_variables: text.default_chat_template_kwargs.clone().unwrap_or_default(),
             seed: self.seed,

@@ -51,6 +51,7 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
         unsafe { octavo_cuda::export_group_variables(&setup.args.device.cards.devices) };
     }
     let stop = StopSignals::catch()?;
+    logging::stop_blocking();
     let outcome = match setup.args.nodes.node_rank {
         0 => crate::block_on(server::run(setup.clone(), stop, began)),
         _ => crate::block_on(follower::run(setup.clone(), stop)),

@@ -1,9 +1,14 @@
 //! The log, on stderr: text for people, or one JSON object a line.
 
-use std::io::IsTerminal;
+mod writer;
+
+use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tracing_subscriber::EnvFilter;
+
+use self::writer::LogWriter;
+pub(crate) use self::writer::{drain, dropped_lines, stop_blocking};
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
 
@@ -45,7 +50,7 @@ pub(crate) fn start(args: &LogArgs) {
         Level::Info => EnvFilter::new("warn,octavo=info"),
         Level::Debug => EnvFilter::new("warn,octavo=debug"),
     });
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| LogWriter);
     IS_JSON.store(args.log_format == Format::Json, Ordering::Relaxed);
     match args.log_format {
         Format::Json => log.json().flatten_event(true).init(),
@@ -58,6 +63,8 @@ pub(crate) fn start(args: &LogArgs) {
         std::panic::set_hook(Box::new(|panic| {
             let place = panic.location().map(ToString::to_string).unwrap_or_default();
             tracing::error!("internal error at {place}: {}", panic.payload_as_str().unwrap_or("no message"));
+            // The panic may end the process.
+            drain();
         }));
     }
 }
@@ -67,6 +74,6 @@ pub(crate) fn fatal(message: &str) {
     if IS_JSON.load(Ordering::Relaxed) {
         tracing::error!("{message}");
     } else {
-        eprintln!("error: {message}");
+        let _ = LogWriter.write_all(format!("error: {message}\n").as_bytes());
     }
 }
