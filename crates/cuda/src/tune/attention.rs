@@ -59,16 +59,14 @@ impl Tuner {
         Ok(revisions)
     }
 
-    /// A rival that is wrong is dropped, unless it took the GPU with it.
     fn attention_passes(&mut self, program: &Program, plan: &Plan, rows: usize) -> Result<bool> {
         let mut all_heads = Vec::from_iter(program.ops.iter().filter_map(|op| AttentionHeads::of(program, op)));
         all_heads.dedup();
         for heads in all_heads {
             let method = AttentionConfig::of(plan, heads.shape(), rows);
             let name = format!("{:?} for {} at {rows} rows", method.decode, heads.shape());
-            if let Err(error) = self.harness.check(&attention::step_case(name.clone(), method, heads, rows)) {
-                tracing::warn!("dropped {name}: {error}");
-                return self.harness.gpu.stream().finish().map(|()| false);
+            if !self.matches_reference(&attention::step_case(name, method, heads, rows))? {
+                return Ok(false);
             }
         }
         Ok(true)

@@ -97,7 +97,7 @@ impl Tuner {
         let mut timed = Vec::new();
         for (candidate, case) in candidates.into_iter().zip(&cases) {
             let time = self.harness.time(case);
-            let micros = self.keep_or_drop(problem, candidate, time)?.map(|time| time.as_secs_f64() * 1e6);
+            let micros = self.keep_or_drop(case, time)?.map(|time| time.as_secs_f64() * 1e6);
             timed.extend(micros.map(|micros| Timed { candidate, micros }));
         }
         Ok(timed)
@@ -114,29 +114,16 @@ impl Tuner {
         if let Some(&verdict) = verdicts.get(&candidate.choice) {
             return Ok(verdict);
         }
-        let checked = self.harness.check(&candidate.case(problem));
-        let verdict = self.keep_or_drop(problem, candidate, checked)?.is_some();
+        let verdict = self.matches_reference(&candidate.case(problem))?;
         verdicts.insert(candidate.choice, verdict);
         Ok(verdict)
-    }
-
-    /// A candidate's failure costs only that candidate, unless it took the GPU with it.
-    fn keep_or_drop<T>(&self, problem: &GemmProblem, candidate: Candidate, result: Result<T>) -> Result<Option<T>> {
-        if let Err(error) = &result {
-            tracing::warn!("dropped {}: {error}", candidate.name(problem));
-            self.harness.gpu.stream().finish()?;
-        }
-        Ok(result.ok())
     }
 }
 
 impl Candidate {
-    fn name(&self, problem: &GemmProblem) -> String {
-        format!("{:?} for {problem} at {} tokens", self.choice, self.tokens)
-    }
-
     pub(super) fn case(&self, problem: &GemmProblem) -> Case {
-        case(self.name(problem), Size::Timed, *problem, self.tokens, self.choice)
+        let name = format!("{:?} for {problem} at {} tokens", self.choice, self.tokens);
+        case(name, Size::Timed, *problem, self.tokens, self.choice)
     }
 }
 

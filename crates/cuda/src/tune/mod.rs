@@ -21,7 +21,7 @@ pub use random_step::StepShape;
 
 use crate::driver::Gpu;
 use crate::error::Result;
-use crate::verify::Harness;
+use crate::verify::{Case, Harness};
 
 /// A rival must make a step this many times faster, which is more than the same step varies when it is set up again.
 const STEP_NOISE: f64 = 1.01;
@@ -47,6 +47,20 @@ impl Tuner {
 
     pub fn card(&self) -> &Card {
         &self.harness.gpu.card
+    }
+
+    fn matches_reference(&mut self, case: &Case) -> Result<bool> {
+        let checked = self.harness.check(case);
+        Ok(self.keep_or_drop(case, checked)?.is_some())
+    }
+
+    /// A candidate's failure costs only that candidate, unless it took the GPU with it.
+    fn keep_or_drop<T>(&self, case: &Case, result: Result<T>) -> Result<Option<T>> {
+        if let Err(error) = &result {
+            tracing::warn!("dropped {}: {error}", case.name);
+            self.harness.gpu.stream().finish()?;
+        }
+        Ok(result.ok())
     }
 
     /// The geometric mean of these steps' microseconds, so that a short step counts as much as a long one.

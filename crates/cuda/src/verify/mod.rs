@@ -37,7 +37,7 @@ type Build = dyn Fn(&mut Fixture) -> Result<Expectation> + Send + Sync;
 
 pub(crate) struct Case {
     /// Starts with the family, so that a prefix selects it.
-    name: String,
+    pub(crate) name: String,
     pub(crate) size: Size,
     pub(crate) build: Box<Build>,
 }
