@@ -173,6 +173,19 @@ V4_FLASH = {
     },
     "quantization_config": BLOCK_CONFIG | {"scale_fmt": "ue8m0"},
 }
+GRANITE_1B: Config = {
+    "vocab_size": 49155,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 24,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 131072,
+    "rope_theta": 1.5e6,
+}
 SHAPES: dict[str, Config] = {
     # What one GPU of a tensor-parallel-8 node computes; 31 of the 61 layers fit an H100.
     "deepseek-v3-rank": RANK,
@@ -250,17 +263,7 @@ SHAPES: dict[str, Config] = {
     "granite-1b": {
         "architectures": ["GraniteMoeForCausalLM"],
         "model_type": "granitemoe",
-        "vocab_size": 49155,
-        "hidden_size": 1024,
-        "intermediate_size": 512,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "num_hidden_layers": 24,
-        "num_local_experts": 32,
-        "num_experts_per_tok": 8,
-        "rms_norm_eps": 1e-6,
-        "max_position_embeddings": 131072,
-        "rope_theta": 1.5e6,
+        **GRANITE_1B,
         "tie_word_embeddings": True,
         "attention_multiplier": 1 / 64,
         "embedding_multiplier": 12.0,
@@ -272,17 +275,7 @@ SHAPES: dict[str, Config] = {
     "granite-1b-mixtral": {
         "architectures": ["MixtralForCausalLM"],
         "model_type": "mixtral",
-        "vocab_size": 49155,
-        "hidden_size": 1024,
-        "intermediate_size": 512,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "num_hidden_layers": 24,
-        "num_local_experts": 32,
-        "num_experts_per_tok": 8,
-        "rms_norm_eps": 1e-6,
-        "max_position_embeddings": 131072,
-        "rope_theta": 1.5e6,
+        **GRANITE_1B,
         "quantization_config": BLOCK_CONFIG,
     },
 }
