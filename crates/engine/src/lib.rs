@@ -14,4 +14,4 @@ mod tests;
 
 pub use handle::{Engine, EngineSettings, Generation};
 pub use request::{Event, Finish, Request};
-pub use stats::{STEP_TOKEN_BUCKETS, Stats};
+pub use stats::{STEP_TIME_BUCKETS, STEP_TOKEN_BUCKETS, Stats};

@@ -1,5 +1,9 @@
 //! What the engine reports about itself.
 
+use std::time::Duration;
+
+/// The upper edges of [`Stats::steps_by_time`], in seconds.
+pub const STEP_TIME_BUCKETS: [f64; 12] = [0.002, 0.005, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12, 0.25, 1.0, 5.0];
 /// The upper edges of [`Stats::steps_by_tokens`].
 pub const STEP_TOKEN_BUCKETS: [usize; 13] = [1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384];
 
@@ -21,6 +25,12 @@ pub struct Stats {
     pub step_tokens: u64,
     /// Steps in each of [`STEP_TOKEN_BUCKETS`], then those above the last. Not cumulative.
     pub steps_by_tokens: [u64; STEP_TOKEN_BUCKETS.len() + 1],
+    /// The time of all steps together.
+    pub step_time: Duration,
+    /// Steps in each of [`STEP_TIME_BUCKETS`], then those above the last. Not cumulative.
+    pub steps_by_time: [u64; STEP_TIME_BUCKETS.len() + 1],
+    /// Steps that left prefill for later, so as not to hold up streams.
+    pub steps_cut_short: u64,
     /// Rows that verified drafts; each verified [`Capacity::draft_tokens`](octavo_protocol::Capacity::draft_tokens) of them.
     pub drafts: u64,
     /// How often the first, second, … draft was accepted.
@@ -33,6 +43,11 @@ impl Stats {
     pub(crate) fn count_step(&mut self, tokens: usize) {
         self.step_tokens += tokens as u64;
         self.steps_by_tokens[STEP_TOKEN_BUCKETS.partition_point(|&edge| edge < tokens)] += 1;
+    }
+
+    pub(crate) fn count_step_time(&mut self, time: Duration) {
+        self.step_time += time;
+        self.steps_by_time[STEP_TIME_BUCKETS.partition_point(|&edge| edge < time.as_secs_f64())] += 1;
     }
 
     pub(crate) fn count_draft(&mut self, accepted: usize) {

@@ -63,16 +63,23 @@ impl Shared {
 
     pub(crate) fn run_steps(&self, executor: &mut dyn Executor, deadline: Duration) -> Result<(), DeviceError> {
         let mut state = self.lock();
+        // When the device began the oldest step in flight: as it was submitted, or as the one before it ended.
+        let mut began = Instant::now();
         while !state.stopped {
             let in_flight = state.scheduler.steps_in_flight();
             if in_flight < STEPS_IN_FLIGHT
                 && let Some(step) = state.scheduler.plan()
             {
+                if in_flight == 0 {
+                    began = Instant::now();
+                }
                 (state, ()) = self.call_device(state, || executor.submit(&step))?;
             } else if in_flight > 0 {
                 let outputs;
                 (state, outputs) = self.call_device(state, || executor.collect(deadline))?;
-                state.scheduler.commit(outputs)?;
+                let time = began.elapsed();
+                began += time;
+                state.scheduler.commit(outputs, time)?;
                 let masks = self.changed.wait_timeout_while(state, MASK_PATIENCE, |it| it.scheduler.expects_masks());
                 (state, _) = masks.unwrap_or_else(PoisonError::into_inner);
             } else {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use octavo_engine::{STEP_TOKEN_BUCKETS, Stats};
+use octavo_engine::{STEP_TIME_BUCKETS, STEP_TOKEN_BUCKETS, Stats};
 use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -207,6 +207,7 @@ pub(crate) fn render(app: &App) -> Result<String, fmt::Error> {
         register_setup(&mut registry, served);
         let help = "Requests that failed on logits that were not finite";
         registry.register("octavo_not_finite_requests", help, ConstCounter::new(stats.not_finite));
+        register_steps(&mut registry, &stats);
 
         let labels = [("model_name", served.name().to_owned()), ("engine", "0".to_owned())];
         let labels = labels.into_iter().map(|(name, value)| (Cow::from(name), Cow::from(value)));
@@ -228,6 +229,13 @@ fn register_setup(registry: &mut Registry, served: &Served) {
         ("engine", "0".into()),
     ];
     registry.register("vllm:cache_config_info", "The KV cache", facts([cache]));
+}
+
+fn register_steps(registry: &mut Registry, stats: &Stats) {
+    let times = Counted::new(STEP_TIME_BUCKETS, &stats.steps_by_time, stats.step_time.as_secs_f64());
+    registry.register("octavo_step_seconds", "A step's time on the device", times);
+    let help = "Steps that left prefill for later, so as not to hold up streams";
+    registry.register("octavo_steps_cut_short", help, ConstCounter::new(stats.steps_cut_short));
 }
 
 fn register_engine(registry: &mut Registry, served: &Served, stats: Stats) {
@@ -261,7 +269,9 @@ fn register_engine(registry: &mut Registry, served: &Served, stats: Stats) {
     for (name, help, value) in counters {
         registry.register(format!("vllm:{name}"), help, ConstCounter::new(value));
     }
-    registry.register("vllm:iteration_tokens_total", "Tokens in a step", StepSizes(stats));
+    let sizes =
+        Counted::new(STEP_TOKEN_BUCKETS.map(|edge| edge as f64), &stats.steps_by_tokens, stats.step_tokens as f64);
+    registry.register("vllm:iteration_tokens_total", "Tokens in a step", sizes);
 }
 
 /// A gauge whose labels are the news.
@@ -279,14 +289,22 @@ fn kv_usage(served: &Served, stats: &Stats) -> f64 {
 
 /// A histogram that the engine has counted.
 #[derive(Debug)]
-struct StepSizes(Stats);
+struct Counted {
+    /// Each upper edge, and the count between it and the edge before.
+    buckets: Vec<(f64, u64)>,
+    sum: f64,
+}
 
-impl EncodeMetric for StepSizes {
+impl Counted {
+    fn new(edges: impl IntoIterator<Item = f64>, counts: &[u64], sum: f64) -> Self {
+        Self { buckets: edges.into_iter().chain([f64::MAX]).zip(counts.iter().copied()).collect(), sum }
+    }
+}
+
+impl EncodeMetric for Counted {
     fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
-        let Stats { step_tokens, steps_by_tokens, .. } = self.0;
-        let edges = STEP_TOKEN_BUCKETS.into_iter().map(|edge| edge as f64).chain([f64::MAX]);
-        let buckets: Vec<_> = edges.zip(steps_by_tokens).collect();
-        encoder.encode_histogram::<NoLabelSet>(step_tokens as f64, steps_by_tokens.iter().sum(), &buckets, None)
+        let count = self.buckets.iter().map(|(_, count)| count).sum();
+        encoder.encode_histogram::<NoLabelSet>(self.sum, count, &self.buckets, None)
     }
 
     fn metric_type(&self) -> MetricType {

@@ -1,20 +1,25 @@
 //! Continuous batching: decides what each step runs. Policy only: no device, no threads and no clock.
 //!
-//! A step spends one token budget on sequences whose KV is missing: decodes first, then prefills by priority and
+//! A step spends one `budget` on sequences whose KV is missing: decodes first, then prefills by priority and
 //! arrival. A prompt that does not fit what is left goes on in later steps (chunked prefill). Step n+1 is planned
 //! before step n is committed.
 //!
 //! A `sequence` waits in the queue until it is admitted to a slot, and is then `running` until it ends or is preempted.
 
+mod budget;
+pub(crate) mod cost;
 pub(crate) mod guard;
 mod running;
 mod sequence;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::time::Duration;
 
 use octavo_protocol::{Capacity, DeviceError, Row, RowOutput, Step, TokenMask};
 
+use self::budget::{Budget, NEW_STREAM_TOKENS, Streams};
+use self::cost::{CostModel, Load, SHORTEST_CHUNK};
 use self::guard::NotFiniteGuard;
 use self::running::{Exit, RowInFlight, RunningSequence};
 pub(crate) use self::sequence::Sequence;
@@ -36,26 +41,22 @@ pub(crate) struct SequenceKey {
 }
 
 /// A step in the making.
+#[derive(Default)]
 struct StepBuilder {
     step: Step,
     pending_rows: Vec<(SequenceKey, RowInFlight)>,
-    budget: usize,
 }
 
 impl StepBuilder {
-    fn push(&mut self, key: SequenceKey, (row, pending): (Row, RowInFlight), tokens: usize) {
+    fn push(&mut self, key: SequenceKey, (row, pending): (Row, RowInFlight)) {
         self.step.rows.push(row);
         self.pending_rows.push((key, pending));
-        self.budget -= tokens;
     }
+}
 
-    /// Chunked prefill: takes as many of the sequence's missing tokens as the budget still allows.
-    fn prefill_chunk(&mut self, key: SequenceKey, running: &mut RunningSequence) {
-        let tokens = running.prefill_ready().min(self.budget);
-        if tokens > 0 && self.step.rows.iter().all(|row| row.slot != running.slot) {
-            self.push(key, running.plan_prefill(tokens), tokens);
-        }
-    }
+struct StepInFlight {
+    rows: Vec<(SequenceKey, RowInFlight)>,
+    load: Load,
 }
 
 pub(crate) struct Scheduler {
@@ -64,8 +65,10 @@ pub(crate) struct Scheduler {
     free_slots: Vec<usize>,
     waiting: BTreeMap<SequenceKey, Sequence>,
     running: BTreeMap<SequenceKey, RunningSequence>,
-    /// The rows of each step in flight, oldest first.
-    in_flight: VecDeque<Vec<(SequenceKey, RowInFlight)>>,
+    /// Oldest first.
+    in_flight: VecDeque<StepInFlight>,
+    /// None until a step with a chunk has been timed.
+    cost: Option<CostModel>,
     /// Admission leaves room for every sequence to grow by this many tokens. It doubles with each preemption and
     /// shrinks as requests finish, so overload lengthens the queue and does not recompute the same work for ever.
     headroom: usize,
@@ -85,6 +88,7 @@ impl Scheduler {
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             in_flight: VecDeque::new(),
+            cost: None,
             headroom: capacity.page_tokens,
             masks_asked: Vec::new(),
             guard: NotFiniteGuard::default(),
@@ -154,30 +158,38 @@ impl Scheduler {
 
     /// The next step, if anything can run.
     pub(crate) fn plan(&mut self) -> Option<Step> {
-        let mut builder =
-            StepBuilder { step: Step::default(), pending_rows: Vec::new(), budget: self.capacity.step_tokens };
+        let mut builder = StepBuilder::default();
         self.preempt_for_pages();
-        self.plan_decodes(&mut builder);
+        let streams = self.streams();
+        let decodes = self.plan_decodes(&mut builder);
+        let mut budget = Budget::new(self.capacity.step_tokens, decodes, streams, self.cost);
+        let prefilling = || self.running.values().filter(|running| !running.prefill_ready().is_empty());
+        prefilling().for_each(|running| budget.stretch_for(running.prefill.clone()));
         // A prefill that needs several more steps lends up to half of each to much shorter ones.
-        let first_prefill = self.running.values().map(RunningSequence::prefill_ready).find(|&tokens| tokens > 0);
-        if let Some(long) = first_prefill.filter(|&tokens| tokens > builder.budget) {
-            let kept = builder.budget.div_ceil(2);
-            builder.budget -= kept;
-            self.plan_prefills(&mut builder, long / 2);
-            builder.budget += kept;
+        let first_prefill = prefilling().next().map(RunningSequence::prefill_ready);
+        if let Some(long) = first_prefill.filter(|positions| !budget.holds(positions.clone())) {
+            let mut loan = budget.lend_half();
+            self.plan_prefills(&mut builder, &mut loan, long.len() / 2);
+            budget.take_back(&loan);
         }
-        self.plan_prefills(&mut builder, usize::MAX);
+        self.plan_prefills(&mut builder, &mut budget, usize::MAX);
         if builder.pending_rows.is_empty() {
             return None;
         }
-        self.stats.count_step(self.capacity.step_tokens - builder.budget);
-        self.in_flight.push_back(builder.pending_rows);
+        self.stats.count_step(budget.load.tokens());
+        self.stats.steps_cut_short += u64::from(budget.ran_out_of_time);
+        self.in_flight.push_back(StepInFlight { rows: builder.pending_rows, load: budget.load });
         Some(builder.step)
     }
 
-    /// Applies the outputs of the oldest step in flight.
-    pub(crate) fn commit(&mut self, outputs: Vec<RowOutput>) -> Result<(), DeviceError> {
-        let pending_rows = self.in_flight.pop_front().expect("a step is in flight");
+    /// Applies the outputs of the oldest step in flight, which kept the device busy for `time`.
+    pub(crate) fn commit(&mut self, outputs: Vec<RowOutput>, time: Duration) -> Result<(), DeviceError> {
+        let StepInFlight { rows: pending_rows, load } = self.in_flight.pop_front().expect("a step is in flight");
+        self.stats.count_step_time(time);
+        if load.prefill_tokens >= SHORTEST_CHUNK && !time.is_zero() {
+            let seconds = time.as_secs_f64();
+            self.cost.get_or_insert_with(|| CostModel::new(load, seconds)).learn(load, seconds);
+        }
         if outputs.len() != pending_rows.len() {
             let message = format!("the device returned {} rows for a step of {}", outputs.len(), pending_rows.len());
             return Err(DeviceError(message));
@@ -239,35 +251,54 @@ impl Scheduler {
         }
     }
 
-    fn plan_decodes(&mut self, builder: &mut StepBuilder) {
-        let tokens = 1 + self.capacity.draft_tokens;
-        for (&key, running) in &mut self.running {
-            if builder.budget >= tokens
-                && let Some(row) = running.plan_decode(&self.capacity, &mut self.pool)
-            {
-                builder.push(key, row, tokens);
-            }
-        }
+    fn streams(&self) -> Streams {
+        let lengths = || self.running.values().filter_map(RunningSequence::streamed_tokens);
+        Streams { all: lengths().count(), new: lengths().filter(|&tokens| tokens < NEW_STREAM_TOKENS).count() }
     }
 
-    /// Continues, then starts, the prefills that have at most `longest` tokens to go.
-    fn plan_prefills(&mut self, builder: &mut StepBuilder, longest: usize) {
-        for (&key, running) in self.running.iter_mut().filter(|(_, it)| it.prefill_ready() <= longest) {
-            builder.prefill_chunk(key, running);
+    fn plan_decodes(&mut self, builder: &mut StepBuilder) -> Load {
+        let tokens = 1 + self.capacity.draft_tokens;
+        let mut load = Load::default();
+        for (&key, running) in &mut self.running {
+            if load.tokens() + tokens <= self.capacity.step_tokens
+                && let Some(row) = running.plan_decode(&self.capacity, &mut self.pool)
+            {
+                builder.push(key, row);
+                load = load + Load::of_decode(tokens, running.sequence.tokens.len());
+            }
+        }
+        load
+    }
+
+    /// Continues, then starts, the prefills that have at most `longest` tokens to go. Chunked prefill: each takes as
+    /// many of its missing tokens as the budget still allows.
+    fn plan_prefills(&mut self, builder: &mut StepBuilder, budget: &mut Budget, longest: usize) {
+        for (&key, running) in &mut self.running {
+            let ready = running.prefill_ready();
+            if (1..=longest).contains(&ready.len())
+                && builder.step.rows.iter().all(|row| row.slot != running.slot)
+                && let tokens @ 1.. = budget.take(ready)
+            {
+                builder.push(key, running.plan_prefill(tokens));
+            }
         }
         let mut after = Unbounded;
         let mut passed_over = 0;
-        while builder.budget > 0 && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
+        while budget.is_open() && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
             let Some((&key, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
             after = Excluded(key);
             let cached = self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens));
-            let missing = sequence.tokens.len() - cached.len() * self.capacity.page_tokens;
-            if missing > longest || sequence.awaits_mask() || self.prefix_is_coming(sequence, cached.len()) {
+            let missing = cached.len() * self.capacity.page_tokens..sequence.tokens.len();
+            if missing.len() > longest || sequence.awaits_mask() || self.prefix_is_coming(sequence, cached.len()) {
                 passed_over += 1;
-            } else if self.has_room(sequence, &cached) {
-                self.admit(key, cached, builder);
-            } else {
+                continue;
+            }
+            if !self.has_room(sequence, &cached) {
                 return;
+            }
+            budget.stretch_for(missing.clone());
+            if let tokens @ 1.. = budget.take(missing) {
+                self.admit(key, cached, tokens, builder);
             }
         }
     }
@@ -291,7 +322,8 @@ impl Scheduler {
         reserved + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
     }
 
-    fn admit(&mut self, key: SequenceKey, cached: Vec<u32>, builder: &mut StepBuilder) {
+    /// Gives a queued sequence a slot, and a first chunk of `tokens`.
+    fn admit(&mut self, key: SequenceKey, cached: Vec<u32>, tokens: usize, builder: &mut StepBuilder) {
         let mut sequence = self.dequeue(key).expect("the key came from the queue");
         let slot = self.free_slots.pop().expect("a slot is free");
         if !std::mem::replace(&mut sequence.started, true) {
@@ -305,7 +337,7 @@ impl Scheduler {
         let mut running = RunningSequence::new(sequence, slot, cached, self.capacity.page_tokens);
         assert!(self.pool.grow(&mut running.block_table, pages), "there is room for an admitted sequence");
         builder.step.admitted.push(running.admission());
-        builder.prefill_chunk(key, &mut running);
+        builder.push(key, running.plan_prefill(tokens));
         self.running.insert(key, running);
     }
 

@@ -1,5 +1,7 @@
 //! A sequence that holds a slot and a block table: which row it needs next, and what a finished row means for it.
 
+use std::ops::Range;
+
 use octavo_protocol::{Admission, Capacity, DeviceError, Row, RowOutput, Work};
 
 use super::sequence::Sequence;
@@ -16,7 +18,7 @@ pub(crate) enum Exit {
 /// What the scheduler expects of a row that it has given to the device.
 pub(crate) struct RowInFlight {
     /// The positions of a prefill row.
-    chunk: Option<std::ops::Range<usize>>,
+    chunk: Option<Range<usize>>,
     /// The most tokens that the row can sample.
     pub(crate) max_sampled: usize,
     /// How many prompt tokens the row scores.
@@ -53,8 +55,8 @@ pub(crate) struct RunningSequence {
     pages_sent: usize,
     /// How much of the block table came from the prefix cache or have been offered to it.
     pages_offered: usize,
-    /// The tokens known on admission, which are prefilled.
-    prefill_len: usize,
+    /// The positions that were known and not cached on admission, which are prefilled.
+    pub(crate) prefill: Range<usize>,
     /// How many of the tokens to prefill are cached or have a row.
     prefill_planned: usize,
     /// The fewest and the most tokens that the rows in flight will add.
@@ -71,7 +73,7 @@ impl RunningSequence {
             rows_in_flight: 0,
             pages_sent: 0,
             pages_offered: cached.len(),
-            prefill_len: sequence.tokens.len(),
+            prefill: cached.len() * page_tokens..sequence.tokens.len(),
             prefill_planned: cached.len() * page_tokens,
             min_tokens_coming: 0,
             max_tokens_coming: 0,
@@ -89,26 +91,31 @@ impl RunningSequence {
         }
     }
 
-    /// The tokens that could be prefilled now. The last one samples, so it waits for its mask.
-    pub(crate) fn prefill_ready(&self) -> usize {
-        let missing = if self.exit.is_some() { 0 } else { self.prefill_len - self.prefill_planned };
-        missing.saturating_sub(self.sequence.awaits_mask().into())
+    /// The positions that could be prefilled now. The last one samples, so it waits for its mask.
+    pub(crate) fn prefill_ready(&self) -> Range<usize> {
+        let end = if self.exit.is_some() { 0 } else { self.prefill.end - usize::from(self.sequence.awaits_mask()) };
+        self.prefill_planned..end.max(self.prefill_planned)
+    }
+
+    /// How many tokens the output has or is sure to get, if it has begun and will need further rows.
+    pub(crate) fn streamed_tokens(&self) -> Option<usize> {
+        let length = self.sequence.tokens.len() + self.min_tokens_coming;
+        let streams = self.exit.is_none() && self.prefill_planned == self.prefill.end && length < self.sequence.max_len;
+        streams.then(|| length - self.sequence.prompt_len)
     }
 
     /// Whether this sequence's prefill is on its way to offering the page that `other` has at `index`.
     pub(crate) fn will_offer(&self, other: &Sequence, index: usize, page_tokens: usize) -> bool {
         self.exit.is_none()
-            && (self.pages_offered..(self.prefill_len - 1) / page_tokens).contains(&index)
+            && (self.pages_offered..(self.prefill.end - 1) / page_tokens).contains(&index)
             && self.sequence.hashes().get(index) == other.hashes().get(index)
     }
 
     /// The latest position at which a decode row would begin, if one can run now.
     fn decode_position(&self, capacity: &Capacity) -> Option<usize> {
         let known = self.sequence.tokens.len();
-        let ready = self.exit.is_none()
-            && self.prefill_planned == self.prefill_len
+        let ready = self.streamed_tokens().is_some()
             && !self.sequence.awaits_mask()
-            && known + self.min_tokens_coming < self.sequence.max_len
             && known + self.max_tokens_coming < capacity.context_tokens;
         ready.then(|| known + self.max_tokens_coming - 1)
     }

@@ -1,6 +1,8 @@
 //! The engine against a `fake` device: `stories` of the scheduler, its `simulation`, and the `threads` around it.
+//! `pacing` runs it at full size against a model of a GPU's time.
 
 mod fake;
+mod pacing;
 mod simulation;
 mod stories;
 mod threads;

@@ -84,7 +84,7 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
         {
             device.submit(&step)?;
         } else if scheduler.steps_in_flight() > 0 {
-            scheduler.commit(device.collect(Duration::MAX)?)?;
+            scheduler.commit(device.collect(Duration::MAX)?, Duration::from_micros(rng.u64(..3000)))?;
         } else if clients.len() == REQUESTS && clients.iter().all(|client| client.reply.finish.is_some()) {
             break;
         }

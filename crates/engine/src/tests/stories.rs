@@ -41,7 +41,7 @@ impl Rig {
     }
 
     fn commit(&mut self) -> Result<(), DeviceError> {
-        self.scheduler.commit(self.device.collect(Duration::MAX)?)?;
+        self.scheduler.commit(self.device.collect(Duration::MAX)?, Duration::ZERO)?;
         self.scheduler.audit();
         self.clients.iter_mut().for_each(Client::listen);
         Ok(())
@@ -267,6 +267,6 @@ fn a_device_that_breaks_its_contract_is_an_error() {
         let mut rig = Rig::new(ROOMY);
         rig.add(request(0, 3, 5));
         rig.submit();
-        assert!(rig.scheduler.commit(outputs).is_err());
+        assert!(rig.scheduler.commit(outputs, Duration::ZERO).is_err());
     }
 }

@@ -1,0 +1,109 @@
+//! How much prefill a step may take on: `step_tokens` at most and, while streams wait for the step, a limit in time.
+
+use std::ops::Range;
+
+use super::cost::{CostModel, Load, SHORTEST_CHUNK};
+
+/// The gap between a stream's tokens that steps aim for. On a device too slow for that, a step may still take as long
+/// as its decodes and [`USUAL_PREFILL_TOKENS`] with no context would, since smaller steps cost too much throughput.
+const USUAL_GAP_SECONDS: f64 = 0.036;
+const USUAL_PREFILL_TOKENS: usize = 2048;
+/// The gap beside a long prompt, or in a burst of new requests. On a slow device it is that of a full step of short
+/// prompts, whose attention adds about an eighth.
+const LONGEST_GAP_SECONDS: f64 = 0.114;
+/// Each cut reads the weights and the context again, so gaps grow before a prompt is cut into more steps than this.
+const MOST_CUTS: f64 = 4.0;
+/// A stream with fewer tokens is new. While most are, a burst is being admitted, and it is best to get that over with.
+pub(super) const NEW_STREAM_TOKENS: usize = 4;
+/// A step that time cuts short still fills its GEMMs' tiles.
+const TILE_TOKENS: usize = 128;
+
+/// The requests that are generating, and so wait for every step.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Streams {
+    pub(super) all: usize,
+    pub(super) new: usize,
+}
+
+#[derive(Clone, Copy)]
+struct TimeLimit {
+    cost: CostModel,
+    seconds: f64,
+    longest_seconds: f64,
+}
+
+pub(super) struct Budget {
+    /// What the step holds so far.
+    pub(super) load: Load,
+    /// Whether time has kept a prompt's tokens out of the step.
+    pub(super) ran_out_of_time: bool,
+    step_tokens: usize,
+    time: Option<TimeLimit>,
+    /// The next chunk runs even if there is no time for it, so that prompts always move.
+    owes_chunk: bool,
+}
+
+impl Budget {
+    /// For a step that holds its `decodes`. Until there is a cost model, only tokens count.
+    pub(super) fn new(step_tokens: usize, decodes: Load, streams: Streams, cost: Option<CostModel>) -> Self {
+        let time = cost.filter(|_| streams.all > 0).map(|cost| {
+            let with = |prefill_tokens| cost.seconds(decodes + Load { prefill_tokens, ..Load::default() });
+            let longest_seconds = LONGEST_GAP_SECONDS.max(with(step_tokens) * 9.0 / 8.0);
+            let usual_seconds = USUAL_GAP_SECONDS.max(with(USUAL_PREFILL_TOKENS)).min(longest_seconds);
+            let seconds = if 2 * streams.new > streams.all { longest_seconds } else { usual_seconds };
+            TimeLimit { cost, seconds, longest_seconds }
+        });
+        Self { load: decodes, ran_out_of_time: false, step_tokens, time, owes_chunk: true }
+    }
+
+    /// Whether another prompt may start. None overtakes one that was cut.
+    pub(super) fn is_open(&self) -> bool {
+        self.load.tokens() < self.step_tokens && !self.ran_out_of_time
+    }
+
+    /// Lengthens the step if it is to serve a prefill of all these positions, and that is a long one.
+    pub(super) fn stretch_for(&mut self, prefill: Range<usize>) {
+        if let Some(time) = &mut self.time {
+            let share = time.cost.seconds(Load::of_chunk(prefill)) / MOST_CUTS;
+            time.seconds = share.clamp(time.seconds, time.longest_seconds);
+        }
+    }
+
+    /// Whether a chunk of all these positions would fit.
+    pub(super) fn holds(&self, chunk: Range<usize>) -> bool {
+        self.load.tokens() + chunk.len() <= self.step_tokens && self.has_time_for(chunk)
+    }
+
+    fn has_time_for(&self, chunk: Range<usize>) -> bool {
+        self.time.is_none_or(|time| time.cost.seconds(self.load + Load::of_chunk(chunk)) <= time.seconds)
+    }
+
+    /// Spends what it can on the first of these positions, and gives their number.
+    pub(super) fn take(&mut self, Range { start, end }: Range<usize>) -> usize {
+        let held = self.load.tokens();
+        let wanted = (end - start).min(self.step_tokens - held);
+        let mut tokens = wanted;
+        if wanted > 0 && !self.has_time_for(start..start + wanted) {
+            let whole_tiles = (0..(held + wanted).div_ceil(TILE_TOKENS)).rev().map(|tiles| tiles * TILE_TOKENS);
+            let mut cuts = whole_tiles.map_while(|total| total.checked_sub(held).filter(|&cut| cut >= SHORTEST_CHUNK));
+            let owed = if self.owes_chunk { wanted.min(SHORTEST_CHUNK) } else { 0 };
+            tokens = cuts.find(|&cut| self.has_time_for(start..start + cut)).unwrap_or(owed);
+            self.ran_out_of_time |= tokens < wanted;
+        }
+        self.load = self.load + Load::of_chunk(start..start + tokens);
+        self.owes_chunk &= tokens == 0;
+        tokens
+    }
+
+    /// A budget of half of what is left. [`Self::take_back`] ends the loan.
+    pub(super) fn lend_half(&self) -> Self {
+        let halved =
+            |time: TimeLimit| TimeLimit { seconds: time.cost.seconds(self.load).midpoint(time.seconds), ..time };
+        let time = self.time.map(halved).map(|time| TimeLimit { longest_seconds: time.seconds, ..time });
+        Self { step_tokens: self.load.tokens().midpoint(self.step_tokens), time, ..*self }
+    }
+
+    pub(super) fn take_back(&mut self, loan: &Self) {
+        self.load = loan.load;
+    }
+}

@@ -1,0 +1,194 @@
+//! The scheduler at full size, in simulated time, on devices whose costs it has to learn.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use fastrand::Rng;
+use octavo_protocol::{Capacity, RowOutput, STEPS_IN_FLIGHT, Step, Token, Work};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::scheduler::{Scheduler, Sequence};
+use crate::{Event, Request};
+
+const CAPACITY: Capacity = Capacity {
+    pages: 20_000,
+    page_tokens: 64,
+    max_num_seqs: 256,
+    step_tokens: 8192,
+    context_tokens: 160_000,
+    vocabulary: 32,
+    draft_tokens: 0,
+};
+
+/// Costs in milliseconds.
+#[derive(Clone, Copy)]
+struct Device {
+    dense_weights: f64,
+    /// Of all experts; a token reads `expert_share` of them.
+    expert_weights: f64,
+    expert_share: f64,
+    token: f64,
+    pair: f64,
+    chunk_context: f64,
+    decode_context: f64,
+}
+
+const SPARSE_LATENT: Device = Device {
+    dense_weights: 1.3,
+    expert_weights: 13.0,
+    expert_share: 1.0 / 32.0,
+    token: 8e-3,
+    pair: 5.5e-7,
+    chunk_context: 2.1e-4,
+    decode_context: 1.2e-5,
+};
+const FEW_EXPERTS: Device = Device {
+    dense_weights: 0.8,
+    expert_weights: 14.0,
+    expert_share: 0.25,
+    token: 20e-3,
+    pair: 8.7e-7,
+    chunk_context: 4e-5,
+    decode_context: 4.1e-5,
+};
+const DENSE: Device = Device { dense_weights: 2.8, expert_weights: 0.0, token: 12.5e-3, ..FEW_EXPERTS };
+
+impl Device {
+    fn milliseconds(&self, step: &Step) -> f64 {
+        let (mut tokens, mut attention) = (0.0, 0.0);
+        for row in &step.rows {
+            match &row.work {
+                Work::Decode { max_position } => {
+                    tokens += 1.0;
+                    attention += self.decode_context * *max_position as f64;
+                }
+                Work::Prefill { start, tokens: chunk, .. } => {
+                    let (start, length) = (*start as f64, chunk.len() as f64);
+                    tokens += length;
+                    attention += self.pair * length * (start + length / 2.0) + self.chunk_context * start;
+                }
+            }
+        }
+        let experts = self.expert_weights * (1.0 - (1.0 - self.expert_share).powf(tokens));
+        self.dense_weights + experts + self.token * tokens + attention
+    }
+}
+
+/// Sends its requests one after another, from `arrival` on.
+struct Client {
+    arrival: f64,
+    /// The lengths of each prompt and output.
+    turns: VecDeque<(usize, usize)>,
+    events: Option<UnboundedReceiver<Event>>,
+    last_token: Option<f64>,
+}
+
+fn clients(count: usize, arrival: f64, turns: &[(usize, usize)]) -> impl Iterator<Item = Client> {
+    let client = move |_| Client { arrival, turns: turns.iter().copied().collect(), events: None, last_token: None };
+    (0..count).map(client)
+}
+
+#[derive(Debug, Default)]
+struct Outcome {
+    /// Sorted.
+    gaps: Vec<f64>,
+    longest_first_token: f64,
+    total: f64,
+}
+
+impl Outcome {
+    fn gap(&self, quantile: f64) -> f64 {
+        self.gaps[((self.gaps.len() - 1) as f64 * quantile) as usize]
+    }
+}
+
+/// A scheduler that is not `timed` hears of no step's time, and so counts only tokens.
+fn serve(device: Device, timed: bool, clients: impl Iterator<Item = Client>) -> Outcome {
+    let mut clients: Vec<_> = clients.collect();
+    let mut rng = Rng::with_seed(0);
+    let mut scheduler = Scheduler::new(CAPACITY);
+    let mut in_flight = VecDeque::new();
+    let mut outcome = Outcome::default();
+    while clients.iter().any(|client| client.events.is_some() || !client.turns.is_empty()) {
+        while in_flight.len() < STEPS_IN_FLIGHT
+            && let Some(step) = scheduler.plan()
+        {
+            in_flight.push_back(step);
+        }
+        let now = outcome.total;
+        for client in clients.iter_mut().filter(|client| client.events.is_none() && client.arrival <= now) {
+            let Some((prompt_len, max_tokens)) = client.turns.pop_front() else { continue };
+            let (sender, events) = unbounded_channel();
+            let request = Request { prompt: vec![0; prompt_len], max_tokens, ..Request::default() };
+            scheduler.add(Sequence::new(request, sender, &CAPACITY, false), 0);
+            (client.events, client.arrival, client.last_token) = (Some(events), now, None);
+        }
+        let Some(step) = in_flight.pop_front() else {
+            outcome.total += 0.1;
+            continue;
+        };
+        let milliseconds = device.milliseconds(&step) * (0.98 + 0.04 * rng.f64());
+        outcome.total += milliseconds;
+        // Now and then the host is held up, and a step seems to take far longer than it did.
+        let seen = if rng.u8(..40) == 0 { 5.0 * milliseconds } else { milliseconds };
+        let time = Duration::from_secs_f64(if timed { seen / 1e3 } else { 0.0 });
+        scheduler.commit(step.rows.iter().map(|row| output_of(&row.work)).collect(), time).unwrap();
+        clients.iter_mut().for_each(|client| listen(client, &mut outcome));
+    }
+    outcome.gaps.sort_by(f64::total_cmp);
+    outcome
+}
+
+fn output_of(work: &Work) -> RowOutput {
+    let samples = usize::from(!matches!(work, Work::Prefill { next: Some(_), .. }));
+    RowOutput { sampled: vec![Token { id: 0, logprobs: None }; samples], ..RowOutput::default() }
+}
+
+fn listen(client: &mut Client, outcome: &mut Outcome) {
+    let now = outcome.total;
+    while let Some(Ok(event)) = client.events.as_mut().map(UnboundedReceiver::try_recv) {
+        match event {
+            Event::Token(_) => match client.last_token.replace(now) {
+                Some(last) => outcome.gaps.push(now - last),
+                None => outcome.longest_first_token = outcome.longest_first_token.max(now - client.arrival),
+            },
+            Event::Finished(_) => client.events = None,
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn many_streams_keep_their_pace_for_little_throughput() {
+    for (device, gap) in [(SPARSE_LATENT, 40.0), (FEW_EXPERTS, 70.0), (DENSE, 40.0)] {
+        let [full, paced] = [false, true].map(|timed| serve(device, timed, clients(128, 0.0, &[(1024, 256); 2])));
+        assert!(full.gap(0.99) > 2.0 * gap && paced.gap(0.99) < gap);
+        assert!(paced.total < 1.05 * full.total);
+    }
+}
+
+#[test]
+fn a_long_prompt_neither_stalls_a_stream_nor_starves() {
+    let crowd = || clients(1, 0.0, &[(1024, 400)]).chain(clients(1, 100.0, &[(128_000, 1)]));
+    let [full, paced] = [false, true].map(|timed| serve(SPARSE_LATENT, timed, crowd()));
+    assert!(full.gap(1.0) > 600.0 && paced.gap(1.0) < 120.0);
+    assert!(paced.longest_first_token < 1.35 * full.longest_first_token);
+}
+
+#[test]
+fn steps_stay_full_with_no_stream_and_in_a_small_burst() {
+    for device in [SPARSE_LATENT, FEW_EXPERTS, DENSE] {
+        for (count, turn) in [(4, (8192, 1)), (8, (1024, 256)), (32, (1024, 256))] {
+            let [full, paced] = [false, true].map(|timed| serve(device, timed, clients(count, 0.0, &[turn; 2])));
+            assert!(paced.total < 1.005 * full.total && paced.longest_first_token < 1.03 * full.longest_first_token);
+        }
+    }
+}
+
+#[test]
+fn a_device_a_thousand_times_slower_still_gets_large_chunks() {
+    let slow = Device { dense_weights: 70.0, token: 5.0, pair: 2e-3, decode_context: 1e-2, ..DENSE };
+    let crowd = || clients(1, 0.0, &[(300, 400)]).chain(clients(1, 5000.0, &[(30_000, 1)]));
+    let [full, paced] = [false, true].map(|timed| serve(slow, timed, crowd()));
+    assert!(paced.gap(1.0) < full.gap(1.0) / 2.0 && paced.longest_first_token < 1.05 * full.longest_first_token);
+}
