@@ -13,7 +13,7 @@ TOOLS = [{"name": "get_weather", "input_schema": {"type": "object", "properties"
 @pytest.fixture
 def client(serve, deepseek_mini):
     server = serve(deepseek_mini, "--served-model-name", "mini", "--api-key", "secret")
-    return anthropic.Anthropic(base_url=server.url, api_key="secret", max_retries=0)
+    return anthropic.Anthropic(base_url=server.url, api_key="secret", max_retries=0, _strict_response_validation=True)
 
 
 def both_ways(client, **fields):
@@ -64,6 +64,10 @@ def test_the_system_text_counts_but_a_billing_line_does_not(client):
         return client.messages.count_tokens(model="mini", messages=SUM, system=system).input_tokens
 
     assert count() < count("Be brief.") == count("x-anthropic-billing-header: 1", "Be brief.")
+
+
+def test_the_model_is_listed(client):
+    assert list(client.models.list()) == [client.models.retrieve("mini")]
 
 
 def test_a_reply_follows_a_schema(client):

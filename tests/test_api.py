@@ -66,14 +66,16 @@ def test_requests_and_replies_fit_the_openapi_document(serve, deepseek_mini):
         "/v1/chat/completions": {"messages": WEATHER, "tools": TOOLS, "logprobs": True, "top_logprobs": 1} | scored,
         "/v1/completions": {"prompt": "Bo", "echo": True, "logprobs": 1, "stop": "="} | scored,
         "/v1/responses": {"input": SUM, "temperature": 0},
+        "/v1/responses/input_tokens": {"input": SUM, "tools": [{"type": "custom", "name": "patch"}]},
         "/v1/messages": {"messages": SUM, "max_tokens": 99, "temperature": 0},
         "/v1/messages/count_tokens": {"messages": SUM},
         "/tokenize": {"messages": SUM},
         "/detokenize": {"tokens": [20]},
         "/v1/models": None,
+        "/v1/models/{name}": None,
         "/version": None,
     }
-    assert document["paths"].keys() - bodies.keys() == {"/health", "/health/live", "/metrics"}
+    assert document["paths"].keys() - bodies.keys() == {"/health", "/health/live", "/ping", "/metrics"}
 
     def fits(value, part):
         schema = part["content"]["application/json"]["schema"] | {"components": document["components"]}
@@ -81,7 +83,7 @@ def test_requests_and_replies_fit_the_openapi_document(serve, deepseek_mini):
 
     for path, body in bodies.items():
         operation = document["paths"][path]["post" if body else "get"]
-        assert fits(server.post(path, body), operation["responses"]["200"]), path
+        assert fits(server.post(path.format(name=deepseek_mini), body), operation["responses"]["200"]), path
         assert not fits({}, operation["responses"]["200"]), path
         if body:
             assert fits(body, operation["requestBody"]) and not fits({}, operation["requestBody"]), path

@@ -125,8 +125,10 @@ impl Choice {
                 None => return Err(ApiError::internal("the engine said no more")),
             }
         }
-        if output.end.is_some() {
-            self.reader.finish(&mut output.deltas);
+        match output.end {
+            Some(End::Natural) => self.reader.finish_turn(&mut output.deltas),
+            Some(_) => self.reader.finish(&mut output.deltas),
+            None => {}
         }
         Ok(output)
     }

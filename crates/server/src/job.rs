@@ -39,6 +39,7 @@ impl JobSpec {
         add_special_tokens: bool,
     ) -> Result<Self> {
         let (prompt, layout) = context.encode_chat(field, &mut chat, add_special_tokens)?;
+        chat.keep_allowed_tools();
         let is_forced = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let (source, answer) = answer.filter(|_| !is_forced).unzip();
         let source = source.unwrap_or("tools");

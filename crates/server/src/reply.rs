@@ -24,6 +24,11 @@ pub(crate) trait ReplyWriter: Send + Sized + 'static {
 
     fn job(&self) -> &Arc<Job>;
 
+    /// Adds a piece to its choice's output, for a request that does not stream.
+    fn gather(&mut self, whole: &mut Output, piece: Output) {
+        whole.append(piece);
+    }
+
     /// The reply to a request that does not stream, from one output for each choice.
     fn whole(self, outputs: Vec<Output>, usage: Usage) -> Response;
 
@@ -163,7 +168,7 @@ impl<R: ReplyWriter> Run<R> {
         let mut outputs: Vec<_> = (0..self.reply.job().choices()).map(|_| Output::default()).collect();
         loop {
             match self.next_within(None).await {
-                Next::Output(output) => outputs[output.index].append(output),
+                Next::Output(output) => self.reply.gather(&mut outputs[output.index], output),
                 Next::Silence => {}
                 Next::Failed(error) => return Err(error),
                 // With log-probabilities a reply can be many megabytes.

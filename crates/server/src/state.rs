@@ -82,6 +82,15 @@ impl Served {
         &self.settings.model_names[0]
     }
 
+    pub(crate) fn check_name(&self, model: &str) -> Result<(), ApiError> {
+        let names = &self.settings.model_names;
+        if names.iter().any(|name| name == model) {
+            return Ok(());
+        }
+        let problem = format!("the model `{model}` does not exist; this server has `{}`", names.join("`, `"));
+        Err(ApiError::invalid("model", problem).with_status(StatusCode::NOT_FOUND))
+    }
+
     /// The grammar compiler is made by the first request that needs it, so that it costs start-up nothing.
     pub(crate) fn grammars(&self) -> Result<&Grammars, GrammarError> {
         let grammars = self.grammars.get_or_init(|| Grammars::new(&self.text, self.capacity.vocabulary));

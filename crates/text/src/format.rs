@@ -23,6 +23,8 @@ const END_TOOL_CALL: &str = "</tool_call>";
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ReplyLayout {
     pub(crate) thinking: Thinking,
+    /// No tag has opened the reasoning, so a reply that never closes it was an answer all along.
+    pub(crate) unopened: bool,
     pub(crate) tools: Option<ToolFormat>,
     /// Calls after the first are dropped.
     pub(crate) one_call: bool,

@@ -4,6 +4,7 @@
 //! turns tokens into reasoning, content and tool calls, and a [`Constraint`] says which token may come next.
 
 mod chat;
+mod control;
 mod files;
 mod format;
 mod grammar;
@@ -37,11 +38,19 @@ pub struct TextOptions {
     pub reasoning: Option<ReasoningFormat>,
     /// The work that one rendering may do: a unit is an instruction, or 64 bytes of text.
     pub max_template_work: u64,
+    /// The spelling of a control token in a client's text stays text.
+    pub escape_control_tokens: bool,
 }
 
 impl Default for TextOptions {
     fn default() -> Self {
-        Self { chat_template: None, tool_format: None, reasoning: None, max_template_work: 20_000_000 }
+        Self {
+            chat_template: None,
+            tool_format: None,
+            reasoning: None,
+            max_template_work: 20_000_000,
+            escape_control_tokens: false,
+        }
     }
 }
 
@@ -59,7 +68,11 @@ impl TextModel {
     /// Reads the tokenizer, the chat template and the generation settings in a checkpoint's folder.
     pub fn load(folder: &Path, options: TextOptions) -> Result<Self, LoadError> {
         let files = TextFiles::read(folder)?;
-        let tokenizer = Arc::new(files.tokenizer()?);
+        let mut tokenizer = files.tokenizer()?;
+        if options.escape_control_tokens {
+            tokenizer.escape_control_tokens().map_err(|error| LoadError::new("the control tokens", error))?;
+        }
+        let tokenizer = Arc::new(tokenizer);
         let templates = match &options.chat_template {
             Some(source) => Some((source.clone(), None)),
             None => files.templates()?,
@@ -77,7 +90,11 @@ impl TextModel {
     }
 
     pub fn prompt(&self, chat: &Chat) -> Result<Prompt, ChatError> {
-        self.prompter.as_ref().ok_or(ChatError::NoTemplate)?.prompt(chat)
+        let prompter = self.prompter.as_ref().ok_or(ChatError::NoTemplate)?;
+        let Some(control_tokens) = &self.tokenizer.escaped else { return prompter.prompt(chat) };
+        let mut chat = chat.clone();
+        control_tokens.escape_chat(&mut chat);
+        prompter.prompt(&chat)
     }
 
     pub fn tool_format(&self) -> Option<ToolFormat> {

@@ -3,6 +3,9 @@
 use std::borrow::Cow;
 
 use llguidance::toktrie::TokTrie;
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
+
+use crate::control::{BREAK, ControlTokens};
 
 pub type TokenId = u32;
 
@@ -23,6 +26,8 @@ pub struct Tokenizer {
     bos: Option<TokenId>,
     /// `tokenizer_config.json` asks for a BOS, which `tokenizer.json` does not always add.
     adds_bos: bool,
+    /// Set if clients' text is kept from spelling these.
+    pub(crate) escaped: Option<ControlTokens>,
 }
 
 impl Tokenizer {
@@ -33,13 +38,23 @@ impl Tokenizer {
         let table = llguidance::token_bytes_from_tokenizer_json(&json).map_err(|error| {
             TokenizerError(format!("only byte-level and byte-fallback tokenizers are read: {error}"))
         })?;
-        Ok(Self { bos: bos.and_then(|text| inner.token_to_id(text)), inner, table, adds_bos })
+        Ok(Self { bos: bos.and_then(|text| inner.token_to_id(text)), inner, table, adds_bos, escaped: None })
+    }
+
+    pub(crate) fn escape_control_tokens(&mut self) -> Result<(), TokenizerError> {
+        let added = self.inner.get_added_tokens_decoder().into_values().map(|token| token.content);
+        self.escaped = Some(ControlTokens::new(added).map_err(TokenizerError::new)?);
+        Ok(())
     }
 
     /// With `add_special_tokens`, the result opens with a BOS if the model wants one, and never with a second.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, TokenizerError> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(TokenizerError::new)?;
-        let mut tokens = encoding.get_ids().to_vec();
+        let encoding = if self.escaped.is_some() && text.contains(BREAK) {
+            self.encode_without_breaks(text, add_special_tokens)
+        } else {
+            self.inner.encode_fast(text, add_special_tokens)
+        };
+        let mut tokens = encoding.map_err(TokenizerError::new)?.get_ids().to_vec();
         if let Some(bos) = self.bos.filter(|_| add_special_tokens) {
             if tokens.starts_with(&[bos, bos]) {
                 tokens.remove(0);
@@ -48,6 +63,21 @@ impl Tokenizer {
             }
         }
         Ok(tokens)
+    }
+
+    /// The library's own stages, with the breaks dropped once the control tokens have been found.
+    fn encode_without_breaks(&self, text: &str, add_special_tokens: bool) -> tokenizers::Result<Encoding> {
+        let inner = &self.inner;
+        let mut pieces = inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
+        pieces.normalize(|piece| {
+            piece.filter(|character| character != BREAK);
+            Ok(())
+        })?;
+        if let Some(splitter) = inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|piece| inner.get_model().tokenize(piece.get()))?;
+        inner.post_process(pieces.into_encoding(None, 0, OffsetType::None)?, None, add_special_tokens)
     }
 
     /// Decodes a whole text, which for some tokenizers drops a leading space. Replies go through a [`crate::ReplyReader`].

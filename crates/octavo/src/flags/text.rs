@@ -28,6 +28,9 @@ pub(crate) struct TextArgs {
     /// The work that a template may do for one request, in instructions
     #[arg(long, value_name = "UNITS", default_value_t = TextOptions::default().max_template_work)]
     pub(crate) max_template_work: u64,
+    /// Keep the spelling of a control token in a user's message or a tool's result as text, so that it cannot forge a turn
+    #[arg(long)]
+    pub(crate) escape_control_tokens: bool,
     /// The format of tool calls [default: found from the tokenizer and template]
     #[arg(long, value_name = "NAME")]
     pub(crate) tool_call_parser: Option<ToolFormat>,

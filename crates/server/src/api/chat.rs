@@ -137,7 +137,12 @@ impl ReplyWriter for ChatReply {
             let role = AssistantMessage { role: Some("assistant"), content: Some(String::new()), ..Default::default() };
             let status = self.envelope.status(&Output { index: output.index, ..Output::default() });
             let choice = ChatChoice { message: None, delta: Some(role), logprobs: None, status };
-            self.envelope.chunk(choice, self.envelope.prompt_details(&output), usage, events);
+            let before = Usage {
+                completion: usage.completion - output.tokens.len(),
+                reasoning: usage.reasoning - output.reasoning_tokens,
+                ..usage
+            };
+            self.envelope.chunk(choice, self.envelope.prompt_details(&output), before, events);
         }
         let delta = Some(self.message(&mut output));
         self.envelope.chunk(ChatChoice { delta, ..self.choice(&output) }, PromptDetails::default(), usage, events);

@@ -12,11 +12,11 @@ const FLOOR: f32 = -9999.0;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct ChatLogprobs<'a> {
-    content: Vec<ChatPosition<'a>>,
+    pub content: Vec<ChatPosition<'a>>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct ChatPosition<'a> {
+pub(super) struct ChatPosition<'a> {
     #[serde(flatten)]
     chosen: ChatLogprob<'a>,
     top_logprobs: Vec<ChatLogprob<'a>>,

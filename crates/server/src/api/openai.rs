@@ -64,10 +64,10 @@ pub(super) struct PromptDetails<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Vec<u32>>)]
     prompt_token_ids: Option<&'a [TokenId]>,
-    /// Null for the first token; for each other, token ids to their scores.
+    /// Null for the first token; for each other, token ids to their scores. Null in a whole reply that did not ask.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Vec<Option<Object>>>)]
-    prompt_logprobs: Option<Vec<Option<PromptScore<'a>>>>,
+    prompt_logprobs: Option<Option<Vec<Option<PromptScore<'a>>>>>,
 }
 
 /// The fields that every choice has.
@@ -92,8 +92,8 @@ struct CompletionUsage {
 }
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct CachedTokens {
-    pub cached_tokens: usize,
+struct CachedTokens {
+    cached_tokens: usize,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -154,9 +154,10 @@ impl Envelope {
     pub(super) fn prompt_details(&self, output: &Output) -> PromptDetails<'_> {
         let prompt = self.job.prompt_of(output.index);
         let scores = |count| self.speller().prompt_scores(prompt, &output.prompt_scores, count);
+        let scores = self.prompt_alternatives.filter(|_| output.is_first).map(scores);
         PromptDetails {
             prompt_token_ids: (output.is_first && self.token_ids).then_some(prompt),
-            prompt_logprobs: self.prompt_alternatives.filter(|_| output.is_first).map(scores),
+            prompt_logprobs: (scores.is_some() || !self.job.stream).then_some(scores),
         }
     }
 

@@ -9,8 +9,8 @@ use super::chat::{ChatChoice, ChatFields};
 use super::completions::{TextChoice, TextFields};
 use super::messages::{AnthropicMessage, DialogueFields, MessageFields, TokenCount};
 use super::openai::{Completion, CompletionFields};
-use super::responses::{InputFields, ModelResponse, ResponseFields};
-use super::status::{ModelList, Version};
+use super::responses::{InputFields, InputTokens, ModelResponse, ResponseFields, StoredFields};
+use super::status::{ModelCard, ModelList, Version};
 use super::tokenize::{DetokenizeFields, Detokenized, TokenizeFields, Tokenized};
 use crate::error::{AnthropicErrorReply, ErrorReply};
 use crate::request::{CommonFields, ConversationFields, JsonObject, SamplingFields, StructuredFields};
@@ -46,27 +46,35 @@ pub(crate) async fn document() -> Json<Value> {
 
     let chat = [conversation.clone(), types.named::<ChatFields>(), completion.clone()];
     let text = [types.named::<TextFields>(), completion];
-    let response = [types.named::<InputFields>(), types.named::<ResponseFields>()];
+    let input = [types.named::<InputFields>(), types.named::<StoredFields>()];
+    let response = [input[0].clone(), input[1].clone(), types.named::<ResponseFields>()];
     let message = [dialogue.clone(), types.named::<MessageFields>()];
     let tokenize = [types.named::<TokenizeFields>(), json!({"anyOf": [{"required": ["prompt"]}, conversation]})];
     let detokenize = [types.named::<DetokenizeFields>()];
     types.named::<ChatChoice>();
     types.named::<TextChoice>();
+    let mut model = get("One of the model's names", json(types.named::<ModelCard>()));
+    model["parameters"] = json!([{"name": "name", "in": "path", "required": true, "schema": {"type": "string"}}]);
     let paths = json!({
         "/v1/chat/completions": generate("Answer a chat", &chat, types.inline::<Completion<ChatChoice>>()),
         "/v1/completions": generate("Continue a text", &text, types.inline::<Completion<TextChoice>>()),
         "/v1/responses": generate("OpenAI's Responses API", &response, types.named::<ModelResponse>()),
+        "/v1/responses/input_tokens": post("Count a prompt's tokens", &input, json(types.named::<InputTokens>())),
         "/v1/messages": generate("Anthropic's Messages API", &message, types.named::<AnthropicMessage>()),
         "/v1/messages/count_tokens": post("Count a prompt's tokens", &[dialogue], json(types.named::<TokenCount>())),
         "/tokenize": post("Text or a chat to tokens", &tokenize, json(types.named::<Tokenized>())),
         "/detokenize": post("Tokens to text", &detokenize, json(types.named::<Detokenized>())),
         "/v1/models": get("The model's names", json(types.named::<ModelList>())),
+        "/v1/models/{name}": model,
         "/version": get("octavo's version", json(types.named::<Version>())),
         "/health": get("Readiness: 200 while requests are taken", json!({})),
+        "/ping": get("The same as /health", json!({})),
         "/health/live": get("Liveness: 200 until the engine dies", json!({})),
         "/metrics": get("Metrics for Prometheus", json!({"application/openmetrics-text": {}})),
     });
-    let schemas: JsonObject = types.0.into_iter().map(|(name, schema)| (name, json!(schema))).collect();
+    let mut schemas: JsonObject = types.0.into_iter().map(|(name, schema)| (name, json!(schema))).collect();
+    // A message may leave out its `type`, which a tagged enum cannot say.
+    schemas["InputItem"]["oneOf"][0]["required"] = json!(["role", "content"]);
     Json(json!({
         "openapi": "3.1.0",
         "info": {"title": "octavo", "version": env!("CARGO_PKG_VERSION")},

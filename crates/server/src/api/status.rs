@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
 use axum::http::header;
 use axum::response::IntoResponse;
 use serde::Serialize;
@@ -11,16 +12,18 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::error::{ApiError, Result};
-use crate::state::App;
+use crate::state::{App, Served};
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct ModelList {
     object: &'static str,
     data: Vec<ModelCard>,
+    has_more: bool,
 }
 
+/// Has the fields of both OpenAI's API and Anthropic's.
 #[derive(Serialize, ToSchema)]
-struct ModelCard {
+pub(crate) struct ModelCard {
     id: String,
     object: &'static str,
     created: u64,
@@ -30,6 +33,10 @@ struct ModelCard {
     parent: Option<String>,
     max_model_len: usize,
     permission: Vec<Value>,
+    r#type: &'static str,
+    display_name: String,
+    created_at: String,
+    lifecycle: &'static str,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -39,17 +46,35 @@ pub(crate) struct Version {
 
 pub(crate) async fn models(State(app): State<Arc<App>>) -> Result<Json<ModelList>> {
     let served = app.ready()?;
-    let card = |name: &String| ModelCard {
-        id: name.clone(),
+    let data = app.settings.model_names.iter().map(|name| card(served, name)).collect();
+    Ok(Json(ModelList { object: "list", data, has_more: false }))
+}
+
+pub(crate) async fn model(
+    State(app): State<Arc<App>>,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<ModelCard>> {
+    let served = app.ready()?;
+    let Path(name) = name.map_err(|error| ApiError::invalid("model", error))?;
+    served.check_name(&name)?;
+    Ok(Json(card(served, &name)))
+}
+
+fn card(served: &Served, name: &str) -> ModelCard {
+    ModelCard {
+        id: name.into(),
         object: "model",
         created: served.created,
         owned_by: "octavo",
-        root: app.settings.model_root.clone(),
+        root: served.settings.model_root.clone(),
         parent: None,
         max_model_len: served.capacity.context_tokens,
         permission: Vec::new(),
-    };
-    Ok(Json(ModelList { object: "list", data: app.settings.model_names.iter().map(card).collect() }))
+        r#type: "model",
+        display_name: name.into(),
+        created_at: jiff::Timestamp::from_second(served.created as i64).unwrap_or_default().to_string(),
+        lifecycle: "active",
+    }
 }
 
 pub(crate) async fn version() -> Json<Version> {

@@ -28,9 +28,11 @@ pub(crate) fn router(app: Arc<App>) -> Result<Router, SettingsError> {
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
         .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/input_tokens", post(responses::count_tokens))
         .route("/v1/messages", post(messages::create))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/models", get(status::models))
+        .route("/v1/models/{*name}", get(status::model))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize))
         .route("/version", get(status::version))
@@ -44,6 +46,7 @@ pub(crate) fn router(app: Arc<App>) -> Result<Router, SettingsError> {
         .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
         .layer(from_fn_with_state(app.clone(), require_key))
         .route("/health", get(status::ready))
+        .route("/ping", get(status::ready).post(status::ready))
         .route("/health/live", get(status::alive))
         .route("/metrics", get(status::metrics))
         .method_not_allowed_fallback(async |method: Method| {
@@ -92,7 +95,8 @@ async fn identify(State(app): State<Arc<App>>, mut request: Request, next: Next)
     let uri = request.uri().clone();
 
     let mut response = next.run(request).await;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| !uri.path().starts_with("/health")) {
+    let is_probe = uri.path().starts_with("/health") || uri.path() == "/ping";
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| !is_probe) {
         app.metrics.count_error(error.status);
         // The message may quote a prompt, so it stays out of the log.
         tracing::debug!(id, path = uri.path(), status = error.status.as_u16(), field = error.param, "refused");

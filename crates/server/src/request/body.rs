@@ -2,14 +2,15 @@
 //!
 //! Unlike `#[serde(flatten)]`, this keeps the path to a bad value, and shows which fields nobody took.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Mutex;
+use std::collections::BTreeMap;
 
 use serde::de::value::MapDeserializer;
 use serde::de::{DeserializeOwned, Error, Visitor};
 use serde::{Deserializer, forward_to_deserialize_any};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::pass_over;
 use crate::error::{ApiError, Result};
 
 /// Fields that would change the result and that octavo cannot honour, with the values that ask for nothing.
@@ -62,17 +63,7 @@ impl<'a> Body<'a> {
     }
 
     pub(crate) fn take<T: DeserializeOwned>(&mut self) -> Result<T> {
-        serde_path_to_error::deserialize(self).map_err(|error| {
-            let message = error.inner().to_string();
-            // The position is within the field, where it would mislead.
-            let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
-            let missing = problem.strip_prefix("missing field `").and_then(|name| name.strip_suffix('`'));
-            match (error.path().iter().next(), missing) {
-                (None, Some(name)) => ApiError::invalid(name, "is required"),
-                (Some(_), Some(name)) => ApiError::invalid(format!("{}.{name}", error.path()), "is required"),
-                (_, None) => ApiError::invalid(error.path(), problem),
-            }
-        })
+        serde_path_to_error::deserialize(self).map_err(|error| explain("", &error))
     }
 
     /// Deals with the fields that nobody took.
@@ -82,7 +73,7 @@ impl<'a> Body<'a> {
             match UNSUPPORTED.iter().find(|(unsupported, _)| *unsupported == name) {
                 Some((_, harmless)) if harmless.iter().any(is_value) => {}
                 Some(_) => return Err(ApiError::invalid(name, "is not supported; leave it out")),
-                None => log_unknown(&name),
+                None => pass_over("unknown request field", &name),
             }
         }
         Ok(())
@@ -112,13 +103,23 @@ impl<'a> Deserializer<'a> for &mut Body<'a> {
     }
 }
 
-/// Logs an unknown field once for each name, and for only so many names, so that clients cannot fill the log.
-fn log_unknown(name: &str) {
-    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let name = &name[..name.floor_char_boundary(64)];
-    if LOGGED.lock().is_ok_and(|mut logged| logged.len() < 256 && logged.insert(name.to_owned())) {
-        tracing::info!("ignoring the unknown request field {name:?}, here and from now on");
-    }
+/// Reads a value that lies at `path` in a request.
+pub(crate) fn parse<T: DeserializeOwned>(path: &str, value: Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|error| explain(path, &error))
+}
+
+pub(crate) fn type_of(value: &Value) -> Option<&str> {
+    value.get("type")?.as_str()
+}
+
+fn explain(outer_path: &str, error: &serde_path_to_error::Error<serde_json::Error>) -> ApiError {
+    let message = error.inner().to_string();
+    // The position is within the field, where it would mislead.
+    let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
+    let missing = problem.strip_prefix("missing field `").and_then(|name| name.strip_suffix('`'));
+    let inner_path = error.path().iter().next().map(|_| error.path().to_string());
+    let path = [Some(outer_path), inner_path.as_deref(), missing].into_iter().flatten().filter(|part| !part.is_empty());
+    ApiError::invalid(path.collect::<Vec<_>>().join("."), missing.map_or(problem, |_| "is required"))
 }
 
 /// How deep the arrays and objects of valid JSON go.

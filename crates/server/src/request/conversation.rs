@@ -1,12 +1,14 @@
 //! A conversation as OpenAI's chat API spells it, and the way from any conversation to its tokens.
 
+use std::collections::HashSet;
+
 use octavo_protocol::TokenId;
 use octavo_text::{Chat, Ending, Message, ReplyLayout, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Body, Context, JsonObject, check_size};
+use super::{Body, Content, Context, JsonObject, check_size};
 use crate::error::{ApiError, Result};
 
 #[derive(Deserialize, ToSchema)]
@@ -42,28 +44,6 @@ struct ChatMessage {
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 
 #[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string or a list of text parts; this server takes no images, audio or files")]
-pub(crate) enum Content {
-    Text(String),
-    Parts(Vec<TextPart>),
-}
-
-#[derive(Deserialize, ToSchema)]
-pub(crate) struct TextPart {
-    #[serde(alias = "refusal")]
-    pub text: String,
-}
-
-impl From<Content> for String {
-    fn from(content: Content) -> Self {
-        match content {
-            Content::Text(text) => text,
-            Content::Parts(parts) => parts.into_iter().map(|part| part.text).collect::<Vec<_>>().join("\n"),
-        }
-    }
-}
-
-#[derive(Deserialize, ToSchema)]
 struct PastCall {
     id: Option<String>,
     function: PastFunction,
@@ -82,7 +62,7 @@ struct ChatTool {
 }
 
 #[derive(Deserialize, ToSchema)]
-pub(crate) struct Function {
+struct Function {
     name: String,
     description: Option<String>,
     #[schema(value_type = Option<Object>)]
@@ -98,10 +78,20 @@ impl From<Function> for Tool {
 }
 
 #[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected \"none\", \"auto\", \"required\" or an object that names a function")]
+#[serde(
+    untagged,
+    expecting = "expected \"none\", \"auto\", \"required\", an object that names a function, or allowed_tools"
+)]
 enum ChatToolChoice {
     Mode(ToolMode),
     Named { function: Function },
+    Allowed { allowed_tools: AllowedTools },
+}
+
+#[derive(Deserialize, ToSchema)]
+struct AllowedTools {
+    mode: ToolMode,
+    tools: Vec<ChatTool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -137,18 +127,23 @@ impl ConversationFields {
         if let Some(effort) = self.reasoning_effort {
             set_thinking(&mut variables, effort != "none", Some(effort));
         }
-        Ok(Chat {
+        let mut chat = Chat {
             messages: self.messages.into_iter().enumerate().map(ChatMessage::into_message).collect::<Result<_>>()?,
             tools: self.tools.into_iter().flatten().map(|tool| tool.function.into()).collect(),
-            tool_choice: match self.tool_choice {
-                None => ToolChoice::Auto,
-                Some(ChatToolChoice::Mode(mode)) => mode.into(),
-                Some(ChatToolChoice::Named { function }) => ToolChoice::Named(function.name),
-            },
             one_call: self.parallel_tool_calls == Some(false),
             variables,
             ending,
-        })
+            ..Chat::default()
+        };
+        match self.tool_choice {
+            None => {}
+            Some(ChatToolChoice::Mode(mode)) => chat.tool_choice = mode.into(),
+            Some(ChatToolChoice::Named { function }) => chat.tool_choice = ToolChoice::Named(function.name),
+            Some(ChatToolChoice::Allowed { allowed_tools: AllowedTools { mode, tools } }) => {
+                allow_tools(&mut chat, mode, tools.into_iter().map(|tool| tool.function.name).collect())?;
+            }
+        }
+        Ok(chat)
     }
 }
 
@@ -165,15 +160,37 @@ impl ChatMessage {
                 other => other.map(|arguments| arguments.to_string()).unwrap_or_default(),
             },
         };
+        let field = format!("messages[{index}].content");
+        let (content, thinking) = match message.content {
+            Some(content) if message.role == "assistant" => content.into_reply(field)?,
+            Some(content) => (content.into_text(field)?, None),
+            None => (String::new(), None),
+        };
         Ok(Message {
             role: message.role,
-            content: message.content.map(String::from).unwrap_or_default(),
+            content,
             name: message.name,
-            reasoning: message.reasoning.or(message.reasoning_content),
+            reasoning: message.reasoning.or(message.reasoning_content).or(thinking),
             tool_calls: message.tool_calls.into_iter().flatten().map(call).collect(),
             tool_call_id: message.tool_call_id,
         })
     }
+}
+
+/// Lets the reply call only some tools. The prompt still lists all, and so stays cached.
+pub(crate) fn allow_tools(chat: &mut Chat, mode: ToolMode, names: HashSet<String>) -> Result<()> {
+    chat.tool_choice = match mode {
+        ToolMode::Required if names.is_empty() => {
+            return Err(ApiError::invalid(
+                "tool_choice",
+                "requires a call, but allows no tool that the model can call",
+            ));
+        }
+        _ if names.is_empty() => ToolChoice::None,
+        mode => mode.into(),
+    };
+    chat.allowed_tools = Some(names);
+    Ok(())
 }
 
 /// DeepSeek's templates read `thinking`, and Qwen's `enable_thinking`. A variable that is set already stays.

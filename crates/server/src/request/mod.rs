@@ -1,9 +1,11 @@
 //! Reading a request: its body, and the groups of fields that several routes share.
 
 mod body;
+mod content;
 mod conversation;
 mod sampling;
 mod structured;
+mod unhonoured;
 mod values;
 
 use std::sync::Arc;
@@ -20,10 +22,12 @@ use crate::Limits;
 use crate::error::{ApiError, Result};
 use crate::http::RequestId;
 use crate::state::{App, Served, compute};
-pub(crate) use body::Body;
-pub(crate) use conversation::{Content, ConversationFields, Function, ToolMode, set_thinking};
+pub(crate) use body::{Body, parse, type_of};
+pub(crate) use content::{Content, Part};
+pub(crate) use conversation::{ConversationFields, ToolMode, allow_tools, set_thinking};
 pub(crate) use sampling::SamplingFields;
 pub(crate) use structured::{OutputFormat, StructuredFields};
+pub(crate) use unhonoured::{pass_over, refuse, refuse_content};
 pub(crate) use values::{Int, JsonObject, Strings, check_size};
 
 /// Bodies above this size take turns to be prepared.
@@ -100,10 +104,8 @@ impl Context {
     }
 
     fn apply(&mut self, fields: CommonFields) -> Result<()> {
-        let names = &self.served.settings.model_names;
-        if let Some(model) = fields.model.filter(|model| !model.is_empty() && !names.contains(model)) {
-            let problem = format!("the model `{model}` does not exist; this server has `{}`", names.join("`, `"));
-            return Err(ApiError::invalid("model", problem).with_status(StatusCode::NOT_FOUND));
+        if let Some(model) = fields.model.filter(|model| !model.is_empty()) {
+            self.served.check_name(&model)?;
         }
         if let Some(id) = fields.request_id.filter(|_| !self.id.from_client) {
             if !RequestId::is_valid(&id) {

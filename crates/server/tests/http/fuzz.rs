@@ -28,14 +28,19 @@ fn good_requests() -> Vec<(&'static str, Value)> {
             {"role": "user", "content": "a"},
             {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "c", "output": "d"},
+            {"type": "custom_tool_call", "call_id": "e", "namespace": "n", "name": "g", "input": "i"},
+            {"type": "tool_search_output", "call_id": "e", "tools": [{"type": "function", "name": "h"}]},
         ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "g"}]}], "top_logprobs": 1,
         "text": {"format": {"type": "json_schema", "schema": schema}}, "truncation": "auto", "metadata": {"a": "b"},
     });
     let message = json!({
         "system": "s",
         "messages": [
             {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "d"}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [
+                {"type": "tool_reference", "tool_name": "f"}, {"type": "document", "source": {"type": "text", "data": "d"}},
+            ]}]},
         ],
         "tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "auto"}, "stop_sequences": ["y"],
     });

@@ -1,5 +1,6 @@
 //! The front end behind a real socket, on the real engine, with an executor that writes what it is told to.
 
+mod agents;
 mod fuzz;
 mod lifecycle;
 mod limits;

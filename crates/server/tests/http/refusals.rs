@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::rig::{CHAT, CONTEXT, MIXTRAL, Rig, TEXT, VOCABULARY, chat, endless, merge, text};
+use crate::rig::{CHAT, CONTEXT, Rig, TEXT, VOCABULARY, chat, endless, merge, text};
 
 #[test]
 fn a_bad_field_gets_a_400_that_names_it_and_harms_nobody() {
@@ -113,13 +113,13 @@ fn a_body_is_read_as_people_save_it_or_refused_with_the_cause() {
 
 #[test]
 fn other_refusals_have_their_own_status_and_words() {
-    let rig = Rig::with(|setup| setup.model = MIXTRAL);
+    let rig = Rig::with(|setup| setup.text.chat_template = Some("{{ raise_exception('not today') }}".into()));
     let says = |error: Value, words| assert!(error["message"].as_str().unwrap().contains(words), "{error}");
     says(rig.post(CHAT, chat(json!({"model": "other"}))).error(404), "`mini`");
     says(rig.get("/v2/models").error(404), "/v2/models");
     says(rig.post("/reset_prefix_cache", "").error(404), "no route");
     says(rig.get(CHAT).error(405), "GET");
-    says(rig.post(CHAT, json!({"messages": [{"role": "system", "content": "a"}]})).error(400), "no system role");
+    says(rig.post(CHAT, chat(json!({}))).error(400), "refused the conversation: not today");
     says(rig.post(TEXT, text(json!({"stream_options": {}}))).error(400), "`stream`");
     says(rig.post(TEXT, json!({"prompt": vec![9; CONTEXT]})).error(400), "maximum context length is 1048576 tokens");
     says(rig.post("/v1/responses", json!({"input": "a", "previous_response_id": "b"})).error(404), "not stored");

@@ -92,7 +92,7 @@ impl Grammar {
             _ if chat.tool_choice != ToolChoice::Auto => grammar(calls.alone(), &[]),
             Some(Answer::Lark(_)) => Err(GrammarError::new("a Lark grammar cannot be combined with tools")),
             Some(answer) => grammar(calls.or(answer), &[]),
-            None if !chat.tools.iter().any(|tool| tool.strict) => Ok(None),
+            None if chat.allowed_tools.is_none() && !chat.tools.iter().any(|tool| tool.strict) => Ok(None),
             None if syntax.opener.is_empty() => grammar(calls.or(&Answer::Regex(r"\s*[^\s{](?s:.*)".into())), &[]),
             None => grammar(calls.after_opener(), syntax.openers),
         }

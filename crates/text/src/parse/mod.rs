@@ -6,6 +6,8 @@
 mod calls;
 mod scan;
 
+use std::mem::take;
+
 use crate::format::{END_THINK, ReplyLayout, THINK, Thinking};
 use calls::CallParser;
 pub(crate) use scan::partial_suffix;
@@ -48,6 +50,11 @@ pub(crate) struct Parser {
     section: Section,
     held: String,
     calls: Option<CallParser>,
+    openers: &'static [&'static str],
+    /// The reasoning from an opener on. It is a call if the turn ends with the reasoning still open.
+    possible_calls: String,
+    /// The reasoning reported so far, while no tag has shown that it is any.
+    possible_answer: Option<String>,
 }
 
 impl Parser {
@@ -57,7 +64,14 @@ impl Parser {
             thinking => Section::Start { thinking: thinking == Thinking::Already },
         };
         let calls = layout.tools.map(|format| CallParser::new(format.syntax(), layout.one_call));
-        Self { section, held: String::new(), calls }
+        Self {
+            section,
+            held: String::new(),
+            calls,
+            openers: layout.tools.map_or(&[], |format| format.syntax().openers),
+            possible_calls: String::new(),
+            possible_answer: layout.unopened.then(String::new),
+        }
     }
 
     pub(crate) fn is_reasoning(&self) -> bool {
@@ -69,19 +83,14 @@ impl Parser {
         if let Section::Start { thinking } = self.section {
             if self.held.starts_with(THINK) {
                 self.held.drain(..THINK.len());
+                self.possible_answer = None;
                 self.section = Section::Reasoning;
             } else if !THINK.starts_with(&self.held) {
                 self.section = if thinking { Section::Reasoning } else { Section::Answer };
             }
         }
         if self.section == Section::Reasoning {
-            let end = self.held.find(END_THINK);
-            let certain = end.unwrap_or_else(|| self.held.len() - partial_suffix(&self.held, END_THINK));
-            Delta::Reasoning(self.held.drain(..certain).collect()).append_to(deltas);
-            if end.is_some() {
-                self.held.drain(..END_THINK.len());
-                self.section = Section::Answer;
-            }
+            self.reason(deltas);
         }
         if self.section == Section::Answer {
             self.answer(deltas);
@@ -90,7 +99,7 @@ impl Parser {
 
     pub(crate) fn finish(&mut self, deltas: &mut Vec<Delta>) {
         if self.is_reasoning() {
-            return Delta::Reasoning(std::mem::take(&mut self.held)).append_to(deltas);
+            return Delta::Reasoning(take(&mut self.possible_calls) + &take(&mut self.held)).append_to(deltas);
         }
         self.answer(deltas);
         if let Some(calls) = &mut self.calls {
@@ -98,8 +107,49 @@ impl Parser {
         }
     }
 
+    /// As [`Self::finish`], where the model itself ended the reply: what it left in open reasoning was meant.
+    pub(crate) fn finish_turn(&mut self, deltas: &mut Vec<Delta>) {
+        if !self.is_reasoning() {
+            return self.finish(deltas);
+        }
+        self.section = Section::Answer;
+        let unreported = take(&mut self.possible_calls) + &self.held;
+        if let Some(reported) = self.possible_answer.take() {
+            self.held = reported + &unreported;
+            return self.finish(deltas);
+        }
+        self.held = unreported;
+        let mut rest = Vec::new();
+        self.finish(&mut rest);
+        if let Some(Delta::Content(text)) = rest.first_mut() {
+            rest[0] = Delta::Reasoning(take(text));
+        }
+        rest.into_iter().for_each(|delta| delta.append_to(deltas));
+    }
+
+    fn reason(&mut self, deltas: &mut Vec<Delta>) {
+        if let Some(end) = self.held.find(END_THINK) {
+            Delta::Reasoning(take(&mut self.possible_calls) + &self.held[..end]).append_to(deltas);
+            self.held.drain(..end + END_THINK.len());
+            self.section = Section::Answer;
+            return;
+        }
+        if self.possible_calls.is_empty() {
+            let opener = self.openers.iter().filter_map(|opener| self.held.find(opener)).min();
+            let markers = self.openers.iter().chain([&END_THINK]);
+            let undecided = markers.map(|marker| partial_suffix(&self.held, marker)).max().unwrap_or(0);
+            let text: String = self.held.drain(..opener.unwrap_or(self.held.len() - undecided)).collect();
+            self.possible_answer.iter_mut().for_each(|answer| *answer += &text);
+            Delta::Reasoning(text).append_to(deltas);
+            if opener.is_none() {
+                return;
+            }
+        }
+        self.possible_calls.extend(self.held.drain(..self.held.len() - partial_suffix(&self.held, END_THINK)));
+    }
+
     fn answer(&mut self, deltas: &mut Vec<Delta>) {
-        let text = std::mem::take(&mut self.held);
+        let text = take(&mut self.held);
         match &mut self.calls {
             Some(calls) => calls.push(&text, deltas),
             None => Delta::Content(text).append_to(deltas),

@@ -1,5 +1,6 @@
 mod grammars;
 mod loading;
+mod ordering;
 mod parsing;
 mod prompts;
 mod reading;

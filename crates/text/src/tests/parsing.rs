@@ -11,7 +11,7 @@ fn parse_pieces<'a>(layout: ReplyLayout, pieces: impl IntoIterator<Item = &'a st
     let mut parser = Parser::new(layout);
     let mut deltas = Vec::new();
     pieces.into_iter().for_each(|piece| parser.push(piece, &mut deltas));
-    parser.finish(&mut deltas);
+    parser.finish_turn(&mut deltas);
     deltas
 }
 
@@ -40,6 +40,32 @@ fn reasoning_runs_to_its_closing_tag() {
     assert_eq!(parse(thinking(Thinking::Already), "cut short</thi"), [reasoning("cut short</thi")]);
     assert_eq!(parse(thinking(Thinking::Maybe), "<thin> is <think>"), [content("<thin> is <think>")]);
     assert_eq!(parse(thinking(Thinking::Never), "<think>a</think>"), [content("<think>a</think>")]);
+}
+
+#[test]
+fn a_call_in_reasoning_counts_only_if_the_turn_ends_with_that_open() {
+    for format in FORMATS.into_iter().filter(|&format| format != ToolFormat::Llama) {
+        let layout = ReplyLayout { thinking: Thinking::Already, ..calling(format) };
+        let text = format!("Hm. {}", format.syntax().write([("f", r#"{"a": 1}"#)]));
+        let [name, arguments] = call("f", r#"{"a": 1}"#);
+        assert_eq!(parse(layout, &text), [reasoning("Hm. "), name, arguments], "{format:?}");
+        assert_eq!(parse(layout, &format!("{text}</think>No.")), [reasoning(&text), content("No.")], "{format:?}");
+        let mention = format!("A {} opens one", format.syntax().opener);
+        assert_eq!(parse(layout, &mention), [reasoning(&mention)], "{format:?}");
+
+        let (mut cut_short, mut deltas) = (Parser::new(layout), Vec::new());
+        cut_short.push(&text, &mut deltas);
+        cut_short.finish(&mut deltas);
+        assert_eq!(deltas, [reasoning(&text)], "{format:?}");
+    }
+}
+
+#[test]
+fn reasoning_that_no_tag_opened_or_closed_is_the_answer() {
+    let unopened = ReplyLayout { unopened: true, ..thinking(Thinking::Already) };
+    assert_eq!(parse(unopened, "Paris."), [reasoning("Paris."), content("Paris.")]);
+    assert_eq!(parse(unopened, "Hm.</think>Paris."), [reasoning("Hm."), content("Paris.")]);
+    assert_eq!(parse(unopened, "<think>Hm."), [reasoning("Hm.")]);
 }
 
 #[test]
@@ -130,7 +156,7 @@ fn what_is_no_call_stays_content() {
 /// Replies made of one format's own words and whole calls, with other text between them.
 fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
     let thinking = select(&[Thinking::Never, Thinking::Maybe, Thinking::Already]);
-    (select(&FORMATS), thinking, any::<bool>()).prop_flat_map(|(format, thinking, one_call)| {
+    (select(&FORMATS), thinking, any::<[bool; 2]>()).prop_flat_map(|(format, thinking, [one_call, unopened])| {
         let syntax = format.syntax();
         let parts = [syntax.open, syntax.before_name, syntax.before_arguments, syntax.after_arguments, syntax.close];
         let other = ["<think>", "</think>", "{", "}", "\"", "\\", "<", " ", "\n", "f", "é🙂", r#"{"name": "g"}"#];
@@ -138,7 +164,12 @@ fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
         let calls = syntax.write([("f", r#"{"a": {"b": "}"}}"#), ("g", "{}")]);
         let part_of_calls = (0..=calls.chars().count()).prop_map(move |length| calls.chars().take(length).collect());
         let word = prop_oneof![4 => select(words).prop_map(String::from), 1 => part_of_calls];
-        let layout = ReplyLayout { thinking, tools: Some(format), one_call };
+        let layout = ReplyLayout {
+            thinking,
+            unopened: unopened && thinking == Thinking::Already,
+            tools: Some(format),
+            one_call,
+        };
         prop::collection::vec(word, 0..16).prop_map(move |words| (layout, words.concat()))
     })
 }

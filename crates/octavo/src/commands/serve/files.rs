@@ -42,6 +42,7 @@ pub(super) fn load_text(setup: &Setup, folder: &Path) -> Result<TextModel> {
         tool_format: args.tool_call_parser,
         reasoning: args.reasoning_parser,
         max_template_work: args.max_template_work,
+        escape_control_tokens: args.escape_control_tokens,
     };
     let mut text = TextModel::load(folder, options)?;
     text.sampling_defaults = args.overridden(setup.generation_config.as_ref().unwrap_or(&text.sampling_defaults));

@@ -1,10 +1,12 @@
 //! Anthropic's `/v1/messages`.
 
+mod input;
+
 use std::sync::Arc;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use octavo_text::{Chat, Delta, Ending, Message, Tool, ToolCall, ToolChoice};
+use octavo_text::Delta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -13,10 +15,8 @@ use crate::choice::{End, Output};
 use crate::error::{ApiError, Result};
 use crate::job::{Job, JobSpec};
 use crate::reply::{Events, ReplyWriter, Usage, respond};
-use crate::request::{
-    Body, Call, Content, Context, Int, JsonObject, OutputFormat, SamplingFields, Strings, StructuredFields,
-    set_thinking,
-};
+use crate::request::{Body, Call, Context, Int, OutputFormat, SamplingFields, Strings, StructuredFields, pass_over};
+pub(super) use input::DialogueFields;
 
 pub(crate) async fn create(call: Call) -> Result<Response> {
     respond::<MessageReply>(call).await
@@ -25,22 +25,10 @@ pub(crate) async fn create(call: Call) -> Result<Response> {
 pub(crate) async fn count_tokens(call: Call) -> Result<Json<TokenCount>> {
     call.prepare(|context, body| {
         context.check_tool_sizes(body)?;
-        let mut chat = body.take::<DialogueFields>()?.into_chat();
+        let mut chat = body.take::<DialogueFields>()?.into_chat()?;
         Ok(Json(TokenCount { input_tokens: context.encode_chat("messages", &mut chat, false)?.0.len() }))
     })
     .await
-}
-
-#[derive(Deserialize, ToSchema)]
-pub(super) struct DialogueFields {
-    /// A last message from the assistant is continued.
-    messages: Vec<Turn>,
-    system: Option<Content>,
-    tools: Option<Vec<CustomTool>>,
-    tool_choice: Option<ToolUse>,
-    thinking: Option<ThinkingSwitch>,
-    #[schema(value_type = Option<Object>)]
-    chat_template_kwargs: Option<JsonObject>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -54,133 +42,9 @@ pub(super) struct MessageFields {
 
 #[derive(Deserialize, ToSchema)]
 struct OutputConfig {
+    /// A hint, which is passed over.
+    effort: Option<String>,
     format: Option<OutputFormat>,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct Turn {
-    role: Speaker,
-    content: Blocks,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-enum Speaker {
-    System,
-    User,
-    Assistant,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string or a list of text, thinking, tool_use and tool_result blocks")]
-enum Blocks {
-    Text(String),
-    List(Vec<PastBlock>),
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum PastBlock {
-    Text { text: String },
-    Thinking { thinking: String },
-    RedactedThinking {},
-    ToolUse { id: String, name: String, input: Value },
-    ToolResult { tool_use_id: String, content: Option<Content> },
-}
-
-#[derive(Deserialize, ToSchema)]
-struct CustomTool {
-    name: String,
-    description: Option<String>,
-    #[schema(value_type = Object)]
-    input_schema: JsonObject,
-    strict: Option<bool>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(tag = "type", rename_all = "lowercase")]
-enum ToolUse {
-    None {},
-    Auto { disable_parallel_tool_use: Option<bool> },
-    Any { disable_parallel_tool_use: Option<bool> },
-    Tool { name: String },
-}
-
-#[derive(Deserialize, ToSchema)]
-struct ThinkingSwitch {
-    /// `disabled` turns thinking off where the template can, and anything else turns it on.
-    r#type: String,
-}
-
-impl DialogueFields {
-    fn into_chat(self) -> Chat {
-        let system = self.system.map(|mut system| {
-            // One client opens with a line that changes on every request, which would defeat the prefix cache.
-            if let Content::Parts(parts) = &mut system {
-                parts.retain(|part| !part.text.starts_with("x-anthropic-billing-header"));
-            }
-            Message::new("system", system)
-        });
-        let mut messages = Vec::from_iter(system.filter(|system| !system.content.is_empty()));
-        self.messages.into_iter().for_each(|turn| turn.append_to(&mut messages));
-        let continues = messages.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty());
-
-        let (tool_choice, one_call) = match self.tool_choice {
-            None => (ToolChoice::Auto, None),
-            Some(ToolUse::None {}) => (ToolChoice::None, None),
-            Some(ToolUse::Auto { disable_parallel_tool_use }) => (ToolChoice::Auto, disable_parallel_tool_use),
-            Some(ToolUse::Any { disable_parallel_tool_use }) => (ToolChoice::Required, disable_parallel_tool_use),
-            Some(ToolUse::Tool { name }) => (ToolChoice::Named(name), None),
-        };
-        let tool = |CustomTool { name, description, input_schema, strict }| Tool {
-            name,
-            description,
-            parameters: Some(input_schema),
-            strict: strict == Some(true),
-        };
-        let mut variables = self.chat_template_kwargs.unwrap_or_default();
-        if let Some(thinking) = self.thinking {
-            set_thinking(&mut variables, thinking.r#type != "disabled", None);
-        }
-        Chat {
-            messages,
-            tools: self.tools.into_iter().flatten().map(tool).collect(),
-            tool_choice,
-            one_call: one_call == Some(true),
-            variables,
-            ending: if continues { Ending::Continue } else { Ending::NewTurn },
-        }
-    }
-}
-
-impl Turn {
-    /// Each tool result becomes a message of its own, before the turn's text.
-    fn append_to(self, messages: &mut Vec<Message>) {
-        let blocks = match self.content {
-            Blocks::Text(text) => vec![PastBlock::Text { text }],
-            Blocks::List(blocks) => blocks,
-        };
-        let mut message = Message::new(["system", "user", "assistant"][self.role as usize], "");
-        let mut texts = Vec::new();
-        let earlier = messages.len();
-        for block in blocks {
-            match block {
-                PastBlock::Text { text } => texts.push(text),
-                PastBlock::Thinking { thinking } => *message.reasoning.get_or_insert_default() += &thinking,
-                PastBlock::RedactedThinking {} => {}
-                PastBlock::ToolUse { id, name, input } => {
-                    message.tool_calls.push(ToolCall { id, name, arguments: input.to_string() });
-                }
-                PastBlock::ToolResult { tool_use_id, content } => {
-                    let result = Message::new("tool", content.map(String::from).unwrap_or_default());
-                    messages.push(Message { tool_call_id: Some(tool_use_id), ..result });
-                }
-            }
-        }
-        if messages.len() == earlier || !texts.is_empty() || !message.tool_calls.is_empty() {
-            messages.push(Message { content: texts.join("\n"), ..message });
-        }
-    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -241,10 +105,13 @@ struct MessageReply {
 impl ReplyWriter for MessageReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         context.check_tool_sizes(body)?;
-        let chat = body.take::<DialogueFields>()?.into_chat();
+        let chat = body.take::<DialogueFields>()?.into_chat()?;
         let fields: MessageFields = body.take()?;
         let mut sampling: SamplingFields = body.take()?;
         sampling.stop = fields.stop_sequences.map(Strings::Many).or(sampling.stop);
+        if fields.output_config.as_ref().is_some_and(|config| config.effort.is_some()) {
+            pass_over("hint", "output_config.effort");
+        }
         let format = fields.output_config.and_then(|config| config.format).or(fields.output_format);
         let answer = body.take::<StructuredFields>()?.answer(context, "output_config.format", format)?;
         let spec = JobSpec::for_chat(context, "messages", chat, answer, false)?;

@@ -1,115 +1,15 @@
-//! A conversation, and how it becomes a prompt.
+//! Renders a conversation with one template.
 //!
-//! Templates differ in what they take and in what they quietly drop. Each is tried on a sample conversation when it
+//! Templates differ in what they take and in what they quietly drop. Each is tried on sample conversations when it
 //! is loaded, and whatever it would lose is written for it, in the model's own format.
 
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
-use crate::TextOptions;
-use crate::format::{END_THINK, MAX_NAME_BYTES, ReasoningFormat, ReplyLayout, THINK, Thinking, ToolFormat, ends_name};
-use crate::template::{Template, dumps};
-
-#[derive(Clone, Debug, Default)]
-pub struct Chat {
-    pub messages: Vec<Message>,
-    pub tools: Vec<Tool>,
-    pub tool_choice: ToolChoice,
-    /// The reply holds at most one call.
-    pub one_call: bool,
-    /// More variables for the template, such as `thinking` or `documents`.
-    pub variables: Map<String, Value>,
-    pub ending: Ending,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-    pub name: Option<String>,
-    pub reasoning: Option<String>,
-    pub tool_calls: Vec<ToolCall>,
-    pub tool_call_id: Option<String>,
-}
-
-impl Message {
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), ..Self::default() }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct ToolCall {
-    pub id: String,
-    pub name: String,
-    /// JSON text.
-    pub arguments: String,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Tool {
-    pub name: String,
-    pub description: Option<String>,
-    /// A JSON schema.
-    pub parameters: Option<Map<String, Value>>,
-    /// Arguments must fit the schema even when the call was not forced.
-    pub strict: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum ToolChoice {
-    /// The model sees the tools, but its reply is read as text.
-    None,
-    #[default]
-    Auto,
-    Required,
-    Named(String),
-}
-
-/// How the prompt ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Ending {
-    /// With the start of an assistant's turn.
-    #[default]
-    NewTurn,
-    /// In the middle of the last message.
-    Continue,
-    /// After the last message.
-    Closed,
-}
-
-#[derive(Debug)]
-pub struct Prompt {
-    pub text: String,
-    pub layout: ReplyLayout,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum ChatError {
-    #[error("this model has no chat template; send a text completion, or start the server with --chat-template")]
-    NoTemplate,
-    #[error("the chat template refused the conversation: {0}")]
-    Template(String),
-    #[error("the chat template needs more work than --max-template-work allows")]
-    TooMuchWork,
-    #[error("this model's tool call format is not known; start the server with --tool-call-parser")]
-    NoToolFormat,
-    #[error("a tool's name must be 1 to 256 bytes, with no outer space, control character or any of < [ {{ \" ` \\")]
-    ToolName,
-    #[error("a forced call needs its tool in `tools`")]
-    UnlistedTool,
-    #[error("the chat template does not show the last message, so it cannot be continued")]
-    CannotContinue,
-}
-
-impl From<minijinja::Error> for ChatError {
-    fn from(error: minijinja::Error) -> Self {
-        match error.kind() {
-            minijinja::ErrorKind::OutOfFuel => Self::TooMuchWork,
-            kind => Self::Template(error.detail().map_or_else(|| kind.to_string(), str::to_owned)),
-        }
-    }
-}
+use super::order::Order;
+use super::{Chat, ChatError, Ending, Message, Tool, ToolCall};
+use crate::format::ToolFormat;
+use crate::template::Template;
 
 /// Who writes the calls of earlier turns.
 #[derive(Clone, Copy, PartialEq)]
@@ -122,7 +22,7 @@ enum CallWriter {
 }
 
 /// A template, with what rendering a sample conversation has shown about it.
-struct ProbedTemplate {
+pub(super) struct ProbedTemplate {
     template: Template,
     special_tokens: Map<String, Value>,
     knows_developer: bool,
@@ -131,79 +31,15 @@ struct ProbedTemplate {
     /// The template takes a call's arguments as JSON text, where others take an object.
     text_arguments: bool,
     call_writer: CallWriter,
-}
-
-pub(crate) struct Prompter {
-    default: ProbedTemplate,
-    for_tools: Option<ProbedTemplate>,
-    reasoning: ReasoningFormat,
-    pub tool_format: Option<ToolFormat>,
-}
-
-impl Prompter {
-    pub(crate) fn new(
-        default: &str,
-        for_tools: Option<&str>,
-        special_tokens: Map<String, Value>,
-        has_token: impl Fn(&str) -> bool,
-        options: &TextOptions,
-    ) -> Result<Self, minijinja::Error> {
-        let tool_format = options.tool_format.or_else(|| ToolFormat::detect(for_tools.unwrap_or(default), &has_token));
-        let tool_format = tool_format.map(|format| format.for_vocabulary(&has_token));
-        let thinks = default.contains(THINK) || default.contains(END_THINK);
-        let probed =
-            |source| ProbedTemplate::new(source, special_tokens.clone(), tool_format, options.max_template_work);
-        Ok(Self {
-            default: probed(default)?,
-            for_tools: for_tools.map(probed).transpose()?,
-            reasoning: options.reasoning.unwrap_or(if thinks { ReasoningFormat::Tagged } else { ReasoningFormat::Off }),
-            tool_format,
-        })
-    }
-
-    pub(crate) fn prompt(&self, chat: &Chat) -> Result<Prompt, ChatError> {
-        chat.check_tools()?;
-        let may_call = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
-        let tools = may_call.then(|| self.tool_format.ok_or(ChatError::NoToolFormat)).transpose()?;
-        let probed = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default);
-        let text = probed.render(chat, self.tool_format)?;
-        let layout = ReplyLayout { thinking: self.thinking(chat, &text), tools, one_call: chat.one_call };
-        Ok(Prompt { text, layout })
-    }
-
-    fn thinking(&self, chat: &Chat, prompt: &str) -> Thinking {
-        let begun = chat.messages.last().filter(|_| chat.ending == Ending::Continue).map_or("", |last| &last.content);
-        let prompt = prompt.trim_end();
-        match self.reasoning {
-            ReasoningFormat::Off => Thinking::Never,
-            _ if prompt.ends_with(THINK) || begun.rfind(THINK) > begun.rfind(END_THINK) => Thinking::Already,
-            _ if prompt.ends_with(END_THINK) || !begun.is_empty() => Thinking::Never,
-            ReasoningFormat::Tagged => Thinking::Maybe,
-            ReasoningFormat::Leading => Thinking::Already,
-        }
-    }
-}
-
-impl Chat {
-    fn check_tools(&self) -> Result<(), ChatError> {
-        let is_name =
-            |name: &str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.trim() == name && !name.contains(ends_name);
-        match &self.tool_choice {
-            _ if !self.tools.iter().all(|tool| is_name(&tool.name)) => Err(ChatError::ToolName),
-            ToolChoice::Required if self.tools.is_empty() => Err(ChatError::UnlistedTool),
-            ToolChoice::Named(name) if !self.tools.iter().any(|tool| tool.name == *name) => {
-                Err(ChatError::UnlistedTool)
-            }
-            _ => Ok(()),
-        }
-    }
+    order: Order,
+    order_with_tools: Order,
 }
 
 /// Marks the end of a message to be continued. Whether its space survives shows whether the template trims.
 const OPEN_END: &str = "OCTAVO_OPEN_END ";
 
 impl ProbedTemplate {
-    fn new(
+    pub(super) fn new(
         source: &str,
         special_tokens: Map<String, Value>,
         format: Option<ToolFormat>,
@@ -217,6 +53,8 @@ impl ProbedTemplate {
             reads_calls: source.contains("tool_calls"),
             text_arguments: false,
             call_writer: CallWriter::Template,
+            order: Order::ANY,
+            order_with_tools: Order::ANY,
         };
         let shows = |probed: &Self, rounds, calls, wanted: &[&str]| {
             let prompt = probed.render(&sample_chat(rounds, calls), format);
@@ -235,16 +73,32 @@ impl ProbedTemplate {
                 _ => CallWriter::Template,
             };
         }
-        Ok(probed)
+        let order = |tools: &[Tool]| {
+            Order::probe(|messages| {
+                probed.render(&Chat { messages, tools: tools.into(), ..Chat::default() }, format).ok()
+            })
+        };
+        let plain = order(&[]);
+        // Where octavo lists the tools, the template sees no more than a system message.
+        let with_tools = if probed.lists_tools { order(&sample_chat(0, 0).tools) } else { plain };
+        Ok(Self { order: plain, order_with_tools: with_tools, ..probed })
     }
 
-    fn render(&self, chat: &Chat, format: Option<ToolFormat>) -> Result<String, ChatError> {
+    pub(super) fn render(&self, chat: &Chat, format: Option<ToolFormat>) -> Result<String, ChatError> {
         let mut messages = chat.messages.clone();
         for message in &mut messages {
             self.adapt(message, format)?;
         }
-        if !chat.tools.is_empty() && !self.lists_tools {
-            describe_tools(&chat.tools, format.ok_or(ChatError::NoToolFormat)?, &mut messages);
+        let tools = chat.listed_tools();
+        if !tools.is_empty() && !self.lists_tools {
+            describe_tools(&tools, format.ok_or(ChatError::NoToolFormat)?, &mut messages);
+        }
+        let mut messages = if tools.is_empty() { self.order } else { self.order_with_tools }.arrange(messages);
+        if let Some(format) = format.filter(|_| self.call_writer == CallWriter::Inline) {
+            for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
+                let calls = std::mem::take(&mut message.tool_calls);
+                message.content += &format.syntax().write(calls.iter().map(|call| (&*call.name, &*call.arguments)));
+            }
         }
         if let Some(last) = messages.last_mut().filter(|_| chat.ending == Ending::Continue) {
             last.content += OPEN_END;
@@ -254,7 +108,7 @@ impl ProbedTemplate {
         variables.insert("documents".into(), Value::Null);
         variables.extend(chat.variables.clone());
         variables.insert("messages".into(), messages.iter().map(|message| self.message_json(message)).collect());
-        let tools = chat.tools.iter().map(tool_json).collect();
+        let tools = tools.into_iter().map(tool_json).collect();
         variables.insert("tools".into(), if chat.tools.is_empty() { Value::Null } else { tools });
         variables.insert("add_generation_prompt".into(), (chat.ending == Ending::NewTurn).into());
         let mut prompt = self.template.render(Serde(&variables))?;
@@ -272,6 +126,8 @@ impl ProbedTemplate {
     fn adapt(&self, message: &mut Message, format: Option<ToolFormat>) -> Result<(), ChatError> {
         if message.role == "developer" && !self.knows_developer {
             message.role = "system".into();
+        } else if message.role == "ipython" {
+            message.role = "tool".into();
         }
         for call in message.tool_calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
             call.arguments = "{}".into();
@@ -280,14 +136,8 @@ impl ProbedTemplate {
             let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
             ids.for_each(|id| *id = nine_characters(id));
         }
-        match format {
-            _ if message.tool_calls.is_empty() => {}
-            Some(format) if self.call_writer == CallWriter::Inline => {
-                let calls = std::mem::take(&mut message.tool_calls);
-                message.content += &format.syntax().write(calls.iter().map(|call| (&*call.name, &*call.arguments)));
-            }
-            None if !self.reads_calls => return Err(ChatError::NoToolFormat),
-            _ => {}
+        if format.is_none() && !self.reads_calls && !message.tool_calls.is_empty() {
+            return Err(ChatError::NoToolFormat);
         }
         Ok(())
     }
@@ -330,13 +180,9 @@ fn tool_json(tool: &Tool) -> Value {
 }
 
 /// Adds the tools, and how to call them, to the system message.
-fn describe_tools(tools: &[Tool], format: ToolFormat, messages: &mut Vec<Message>) {
+fn describe_tools(tools: &[&Tool], format: ToolFormat, messages: &mut Vec<Message>) {
     let mut text = String::from("## Tools\nThese tools are available to you.\n");
-    for Tool { name, description, parameters, .. } in tools {
-        let description = description.as_deref().unwrap_or_default();
-        let parameters = dumps(&parameters.clone().unwrap_or_default().into());
-        text += &format!("\n### {name}\nDescription: {description}\n\nParameters: {parameters}\n");
-    }
+    text.extend(tools.iter().map(|tool| format!("\n{}", tool.describe())));
     text += "\nTo call one or more tools, write exactly this form, with each call's arguments as a JSON object:\n";
     text += &format.syntax().write([("first_tool", "{\"key\": \"value\"}"), ("second_tool", "{}")]);
     match messages.first_mut() {

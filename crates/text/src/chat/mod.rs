@@ -1,0 +1,211 @@
+//! A conversation, and how it becomes a prompt.
+
+mod order;
+mod render;
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value};
+
+use crate::TextOptions;
+use crate::format::{END_THINK, MAX_NAME_BYTES, ReasoningFormat, ReplyLayout, THINK, Thinking, ToolFormat, ends_name};
+use crate::template::dumps;
+use render::ProbedTemplate;
+
+#[derive(Clone, Debug, Default)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    /// Tools that the head of the prompt leaves out, since a message describes each when it is needed.
+    pub deferred_tools: HashSet<String>,
+    pub tool_choice: ToolChoice,
+    /// The only tools that the reply may call. The model still sees the others.
+    pub allowed_tools: Option<HashSet<String>>,
+    /// The reply holds at most one call.
+    pub one_call: bool,
+    /// More variables for the template, such as `thinking` or `documents`.
+    pub variables: Map<String, Value>,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+    pub name: Option<String>,
+    pub reasoning: Option<String>,
+    pub tool_calls: Vec<ToolCall>,
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into(), ..Self::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// JSON text.
+    pub arguments: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    /// A JSON schema.
+    pub parameters: Option<Map<String, Value>>,
+    /// Arguments must fit the schema even when the call was not forced.
+    pub strict: bool,
+}
+
+impl Tool {
+    /// The tool's definition, as text for the model.
+    pub fn describe(&self) -> String {
+        let description = self.description.as_deref().unwrap_or_default();
+        let parameters = dumps(&self.parameters.clone().unwrap_or_default().into());
+        format!("### {}\nDescription: {description}\n\nParameters: {parameters}\n", self.name)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolChoice {
+    /// The model sees the tools, but its reply is read as text.
+    None,
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+}
+
+/// How the prompt ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Ending {
+    /// With the start of an assistant's turn.
+    #[default]
+    NewTurn,
+    /// In the middle of the last message.
+    Continue,
+    /// After the last message.
+    Closed,
+}
+
+#[derive(Debug)]
+pub struct Prompt {
+    pub text: String,
+    pub layout: ReplyLayout,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ChatError {
+    #[error("this model has no chat template; send a text completion, or start the server with --chat-template")]
+    NoTemplate,
+    #[error("the chat template refused the conversation: {0}")]
+    Template(String),
+    #[error("the chat template needs more work than --max-template-work allows")]
+    TooMuchWork,
+    #[error("this model's tool call format is not known; start the server with --tool-call-parser")]
+    NoToolFormat,
+    #[error("a tool's name must be 1 to 256 bytes, with no outer space, control character or any of < [ {{ \" ` \\")]
+    ToolName,
+    #[error("a forced or allowed call needs its tool in `tools`, and a hosted tool does not count")]
+    UnlistedTool,
+    #[error("the chat template does not show the last message, so it cannot be continued")]
+    CannotContinue,
+}
+
+impl From<minijinja::Error> for ChatError {
+    fn from(error: minijinja::Error) -> Self {
+        match error.kind() {
+            minijinja::ErrorKind::OutOfFuel => Self::TooMuchWork,
+            kind => Self::Template(error.detail().map_or_else(|| kind.to_string(), str::to_owned)),
+        }
+    }
+}
+
+pub(crate) struct Prompter {
+    default: ProbedTemplate,
+    for_tools: Option<ProbedTemplate>,
+    reasoning: ReasoningFormat,
+    pub tool_format: Option<ToolFormat>,
+}
+
+impl Prompter {
+    pub(crate) fn new(
+        default: &str,
+        for_tools: Option<&str>,
+        special_tokens: Map<String, Value>,
+        has_token: impl Fn(&str) -> bool,
+        options: &TextOptions,
+    ) -> Result<Self, minijinja::Error> {
+        let tool_format = options.tool_format.or_else(|| ToolFormat::detect(for_tools.unwrap_or(default), &has_token));
+        let tool_format = tool_format.map(|format| format.for_vocabulary(&has_token));
+        let thinks = default.contains(THINK) || default.contains(END_THINK);
+        let probed =
+            |source| ProbedTemplate::new(source, special_tokens.clone(), tool_format, options.max_template_work);
+        Ok(Self {
+            default: probed(default)?,
+            for_tools: for_tools.map(probed).transpose()?,
+            reasoning: options.reasoning.unwrap_or(if thinks { ReasoningFormat::Tagged } else { ReasoningFormat::Off }),
+            tool_format,
+        })
+    }
+
+    pub(crate) fn prompt(&self, chat: &Chat) -> Result<Prompt, ChatError> {
+        chat.check_tools()?;
+        let may_call = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
+        let tools = may_call.then(|| self.tool_format.ok_or(ChatError::NoToolFormat)).transpose()?;
+        let probed = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default);
+        let text = probed.render(chat, self.tool_format)?;
+        Ok(Prompt { layout: ReplyLayout { tools, one_call: chat.one_call, ..self.thinking(chat, &text) }, text })
+    }
+
+    fn thinking(&self, chat: &Chat, prompt: &str) -> ReplyLayout {
+        let begun = chat.messages.last().filter(|_| chat.ending == Ending::Continue).map_or("", |last| &last.content);
+        let prompt = prompt.trim_end();
+        let follows_result = chat.messages.last().is_some_and(|last| last.role == "tool");
+        let thinking = match self.reasoning {
+            ReasoningFormat::Off => Thinking::Never,
+            _ if prompt.ends_with(THINK) || begun.rfind(THINK) > begun.rfind(END_THINK) => Thinking::Already,
+            _ if prompt.ends_with(END_THINK) || !begun.is_empty() => Thinking::Never,
+            ReasoningFormat::Tagged => Thinking::Maybe,
+            // DeepSeek-V3.1 goes on after a result in the same turn, whose reasoning has been closed.
+            ReasoningFormat::Leading if follows_result && prompt.contains(END_THINK) => Thinking::Maybe,
+            ReasoningFormat::Leading => {
+                return ReplyLayout { thinking: Thinking::Already, unopened: true, ..ReplyLayout::default() };
+            }
+        };
+        ReplyLayout { thinking, ..ReplyLayout::default() }
+    }
+}
+
+impl Chat {
+    /// Drops the tools that the reply may not call, which is for its grammar, once the prompt is written.
+    pub fn keep_allowed_tools(&mut self) {
+        if let Some(allowed) = &self.allowed_tools {
+            self.tools.retain(|tool| allowed.contains(&tool.name));
+        }
+    }
+
+    /// The tools for the head of the prompt. With none there, the model would not learn how to write a call.
+    fn listed_tools(&self) -> Vec<&Tool> {
+        let listed: Vec<_> = self.tools.iter().filter(|tool| !self.deferred_tools.contains(&tool.name)).collect();
+        if listed.is_empty() { self.tools.iter().collect() } else { listed }
+    }
+
+    fn check_tools(&self) -> Result<(), ChatError> {
+        let is_name =
+            |name: &str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.trim() == name && !name.contains(ends_name);
+        let names: HashSet<_> = self.tools.iter().map(|tool| &tool.name).collect();
+        match &self.tool_choice {
+            _ if !self.tools.iter().all(|tool| is_name(&tool.name)) => Err(ChatError::ToolName),
+            ToolChoice::Required if self.tools.is_empty() => Err(ChatError::UnlistedTool),
+            ToolChoice::Named(name) if !names.contains(name) => Err(ChatError::UnlistedTool),
+            _ if self.allowed_tools.iter().flatten().any(|name| !names.contains(name)) => Err(ChatError::UnlistedTool),
+            _ => Ok(()),
+        }
+    }
+}
