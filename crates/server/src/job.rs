@@ -43,7 +43,7 @@ impl JobSpec {
         let is_forced = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let (source, answer) = answer.filter(|_| !is_forced).unzip();
         let source = source.unwrap_or("tools");
-        let grammar = Grammar::for_chat(&chat, layout, answer.as_ref(), &context.served.text.tokenizer);
+        let grammar = Grammar::for_chat(&chat, layout, answer.as_ref(), &context.served.text);
         let grammar = grammar.map_err(|error| ApiError::invalid(source, error))?.map(|grammar| (source, grammar));
         Ok(Self { prompts: vec![prompt], prompt_field: field, layout, grammar, ..Self::default() })
     }

@@ -8,6 +8,7 @@ mod control;
 mod files;
 mod format;
 mod grammar;
+mod offsets;
 mod parse;
 mod reader;
 mod template;
@@ -21,7 +22,8 @@ use std::sync::Arc;
 pub use chat::{Chat, ChatError, Ending, Message, Prompt, Tool, ToolCall, ToolChoice};
 pub use files::{LoadError, SamplingDefaults};
 pub use format::{ReasoningFormat, ReplyLayout, ToolFormat};
-pub use grammar::{Answer, Constraint, Grammar, GrammarError, Grammars};
+pub use grammar::{Answer, Constraint, Grammar, GrammarError, Grammars, JsonWhitespace};
+pub use offsets::{ReplyOffsets, prompt_offsets};
 pub use parse::Delta;
 pub use reader::{ReaderOptions, ReplyReader};
 pub use tokenizer::{TokenId, Tokenizer, TokenizerError};
@@ -36,6 +38,7 @@ pub struct TextOptions {
     pub chat_template: Option<String>,
     pub tool_format: Option<ToolFormat>,
     pub reasoning: Option<ReasoningFormat>,
+    pub json_whitespace: JsonWhitespace,
     /// The work that one rendering may do: a unit is an instruction, or 64 bytes of text.
     pub max_template_work: u64,
     /// The spelling of a control token in a client's text stays text.
@@ -48,6 +51,7 @@ impl Default for TextOptions {
             chat_template: None,
             tool_format: None,
             reasoning: None,
+            json_whitespace: JsonWhitespace::Free,
             max_template_work: 20_000_000,
             escape_control_tokens: false,
         }
@@ -60,6 +64,7 @@ pub struct TextModel {
     /// Every token that ends a reply.
     pub end_tokens: Vec<TokenId>,
     pub sampling_defaults: SamplingDefaults,
+    json_whitespace: JsonWhitespace,
     /// None for a base model, which has no chat template.
     prompter: Option<Prompter>,
 }
@@ -84,6 +89,7 @@ impl TextModel {
         Ok(Self {
             end_tokens: files.end_tokens(&tokenizer)?,
             sampling_defaults: files.sampling_defaults()?,
+            json_whitespace: options.json_whitespace,
             prompter: prompter.transpose().map_err(|error| LoadError::new("the chat template", error))?,
             tokenizer,
         })

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use octavo_text::{ReasoningFormat, SamplingDefaults, TextOptions, ToolFormat};
+use octavo_text::{JsonWhitespace, ReasoningFormat, SamplingDefaults, TextOptions, ToolFormat};
 use serde_json::{Map, Value};
 
 /// The settings of `generation_config.json` that act, with the least and the most that each may be.
@@ -37,12 +37,38 @@ pub(crate) struct TextArgs {
     /// The format of reasoning [default: found from the tokenizer and template]
     #[arg(long, value_name = "NAME")]
     pub(crate) reasoning_parser: Option<ReasoningFormat>,
+    /// {"disable_any_whitespace":true} makes JSON under a schema compact
+    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = structured_outputs)]
+    pub(crate) structured_outputs_config: StructuredOutputsConfig,
     /// Sampling defaults: `auto` for the model's, `vllm` for none, or a folder with a generation_config.json
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
     generation_config: String,
     /// Sampling defaults that outrank --generation-config, such as {"temperature":0.6}; max_new_tokens is also a ceiling
     #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = overrides)]
     pub(crate) override_generation_config: SamplingDefaults,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct StructuredOutputsConfig {
+    pub(crate) json_whitespace: JsonWhitespace,
+    pub(crate) reasoning_parser: Option<ReasoningFormat>,
+}
+
+fn structured_outputs(text: &str) -> Result<StructuredOutputsConfig> {
+    let mut config = StructuredOutputsConfig::default();
+    for (key, value) in json_object(text)? {
+        match (key.as_str(), &value) {
+            // octavo has one grammar engine, and other keys may have the value that asks for nothing.
+            ("backend" | "disable_fallback", _) | (_, Value::Bool(false) | Value::Null) => {}
+            (_, Value::String(text)) if text.is_empty() => {}
+            ("disable_any_whitespace", Value::Bool(true)) => config.json_whitespace = JsonWhitespace::Compact,
+            ("reasoning_parser", Value::String(name)) => {
+                config.reasoning_parser = Some(name.parse().map_err(anyhow::Error::msg)?);
+            }
+            _ => bail!("{key}={value} is not supported; only disable_any_whitespace and reasoning_parser act"),
+        }
+    }
+    Ok(config)
 }
 
 fn json_object(text: &str) -> Result<Map<String, Value>> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use octavo_protocol::TokenId;
-use octavo_text::{Delta, Grammar};
+use octavo_text::{Delta, Grammar, ReplyOffsets, prompt_offsets};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -70,7 +70,7 @@ struct TextReply {
     /// Each prompt's text, under `echo`.
     echoes: Option<Vec<String>>,
     /// Each choice's `text_offset` so far.
-    offsets: Vec<usize>,
+    offsets: Vec<ReplyOffsets>,
 }
 
 impl ReplyWriter for TextReply {
@@ -83,7 +83,7 @@ impl ReplyWriter for TextReply {
         let (prompts, texts) = prompt.encode(context, fields.add_special_tokens != Some(false))?;
         let logprobs = context.alternatives("logprobs", logprobs)?;
         let prompt_logprobs = context.alternatives("prompt_logprobs", fields.prompt_logprobs)?;
-        let grammar = answer.map(|(field, answer)| match Grammar::for_answer(&answer) {
+        let grammar = answer.map(|(field, answer)| match Grammar::for_answer(&answer, &context.served.text) {
             Ok(grammar) => Ok((field, grammar)),
             Err(error) => Err(ApiError::invalid(field, error)),
         });
@@ -106,7 +106,7 @@ impl ReplyWriter for TextReply {
             fields.echo.then(|| if is_verbatim { Ok(texts) } else { job.prompts.iter().map(decode).collect() });
         Ok(Self {
             echoes: echoes.transpose()?,
-            offsets: vec![0; job.choices()],
+            offsets: vec![ReplyOffsets::default(); job.choices()],
             envelope: Envelope::new(job, &fields, "cmpl", "text_completion")?,
         })
     }
@@ -116,14 +116,14 @@ impl ReplyWriter for TextReply {
     }
 
     fn whole(self, outputs: Vec<Output>, usage: Usage) -> Response {
-        let choices = outputs.iter().map(|output| self.choice(output, &mut 0)).collect();
+        let choices = outputs.iter().map(|output| self.choice(output, &mut ReplyOffsets::default())).collect();
         self.envelope.whole(choices, PromptDetails::default(), usage)
     }
 
     fn stream(&mut self, output: Output, usage: Usage, events: &mut Events) {
-        let mut offset = self.offsets[output.index];
-        self.envelope.chunk(self.choice(&output, &mut offset), PromptDetails::default(), usage, events);
-        self.offsets[output.index] = offset;
+        let mut offsets = std::mem::take(&mut self.offsets[output.index]);
+        self.envelope.chunk(self.choice(&output, &mut offsets), PromptDetails::default(), usage, events);
+        self.offsets[output.index] = offsets;
     }
 
     fn close(&mut self, usage: Usage, events: &mut Events) {
@@ -136,22 +136,30 @@ impl ReplyWriter for TextReply {
 }
 
 impl TextReply {
-    fn choice(&self, output: &Output, offset: &mut usize) -> TextChoice<'_> {
+    fn choice(&self, output: &Output, offsets: &mut ReplyOffsets) -> TextChoice<'_> {
         let job = self.job();
         let (mut text, prompt) = match &self.echoes {
             Some(echoes) if output.is_first => (echoes[output.index / job.n].clone(), job.prompt_of(output.index)),
             _ => (String::new(), &[][..]),
         };
+        let logprobs = job.request.sampling.logprobs.map(|alternatives| {
+            let tokenizer = &job.served.text.tokenizer;
+            if output.is_first {
+                *offsets = ReplyOffsets::after(&text);
+            }
+            let mut places = prompt_offsets(tokenizer, &text, prompt);
+            places.extend(
+                output.tokens.iter().map(|token| offsets.next(tokenizer, token.id, job.reader.keep_special_tokens)),
+            );
+            let scores = std::iter::once(None).chain(output.prompt_scores.iter().map(Some));
+            let generated = output.tokens.iter().map(|token| (token.id, token.logprobs.as_ref()));
+            self.envelope.speller().text(prompt.iter().copied().zip(scores).chain(generated), alternatives, places)
+        });
         for delta in &output.deltas {
             if let Delta::Content(more) = delta {
                 text += more;
             }
         }
-        let logprobs = job.request.sampling.logprobs.map(|alternatives| {
-            let scores = std::iter::once(None).chain(output.prompt_scores.iter().map(Some));
-            let generated = output.tokens.iter().map(|token| (token.id, token.logprobs.as_ref()));
-            self.envelope.speller().text(prompt.iter().copied().zip(scores).chain(generated), alternatives, offset)
-        });
         TextChoice {
             text,
             logprobs,

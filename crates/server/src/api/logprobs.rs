@@ -35,7 +35,7 @@ struct ChatLogprob<'a> {
 pub(super) struct TextLogprobs<'a> {
     tokens: Vec<Cow<'a, str>>,
     token_logprobs: Vec<Option<f32>>,
-    /// In characters.
+    /// Where each token begins in the choice's text, in characters.
     text_offset: Vec<usize>,
     /// The likeliest tokens and the actual one.
     #[schema(value_type = Vec<Option<std::collections::BTreeMap<String, f32>>>)]
@@ -96,19 +96,15 @@ impl<'a> Speller<'a> {
         ChatLogprobs { content: tokens.iter().filter_map(position).collect() }
     }
 
-    /// `offset` runs on from one chunk to the next.
     pub(super) fn text<'s>(
         self,
         tokens: impl Iterator<Item = (TokenId, Option<&'s Logprobs>)>,
         alternatives: usize,
-        offset: &mut usize,
+        text_offset: Vec<usize>,
     ) -> TextLogprobs<'a> {
-        let mut lists = TextLogprobs::default();
+        let mut lists = TextLogprobs { text_offset, ..TextLogprobs::default() };
         for (id, scores) in tokens {
-            let text = self.spell(id);
-            lists.text_offset.push(*offset);
-            *offset += text.chars().count();
-            lists.tokens.push(text);
+            lists.tokens.push(self.spell(id));
             lists.token_logprobs.push(scores.map(|scores| scores.logprob.max(FLOOR)));
             lists.top_logprobs.push(scores.map(|scores| {
                 ranked(id, scores, alternatives).map(|(id, logprob, _)| (self.spell(id), logprob)).collect()

@@ -160,7 +160,9 @@ impl SamplingFields {
     }
 
     pub(crate) fn reader(self, context: &Context, layout: ReplyLayout, min_tokens: usize) -> Result<ReaderOptions> {
-        let stops = self.stop.map(Vec::from).unwrap_or_default();
+        // As in vLLM, a lone empty string asks for nothing.
+        let stop = self.stop.filter(|stop| !matches!(stop, Strings::One(text) if text.is_empty()));
+        let stops = stop.map(Vec::from).unwrap_or_default();
         check_size("stop", stops.len(), "strings", context.limits().stop_strings, "--max-stop-strings")?;
         if stops.iter().any(|stop| !(1..=MAX_STOP_STRING_BYTES).contains(&stop.len())) {
             return Err(ApiError::invalid("stop", format!("each must have 1 to {MAX_STOP_STRING_BYTES} bytes")));

@@ -15,6 +15,10 @@ pub(crate) struct OutputFormat {
     json_schema: Option<NamedSchema>,
     #[schema(value_type = Option<Object>)]
     schema: Option<JsonObject>,
+    /// A structural tag has `format`, or else `structures` and `triggers`.
+    format: Option<Value>,
+    structures: Option<Value>,
+    triggers: Option<Value>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -23,6 +27,7 @@ enum FormatKind {
     Text,
     JsonObject,
     JsonSchema,
+    StructuralTag,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -39,6 +44,7 @@ pub(crate) struct StructuredFields {
     guided_regex: Option<String>,
     guided_choice: Option<Vec<String>>,
     guided_grammar: Option<String>,
+    structural_tag: Option<Schema>,
 }
 
 /// Give one of these.
@@ -48,18 +54,19 @@ struct StructuredOutputs {
     json_object: Option<bool>,
     regex: Option<String>,
     choice: Option<Vec<String>>,
-    /// In Lark's notation.
+    /// In Lark's notation or in GBNF.
     grammar: Option<String>,
+    structural_tag: Option<Schema>,
     /// Not supported.
     whitespace_pattern: Option<String>,
-    /// Not supported.
+    /// Not supported in a request; see `--structured-outputs-config`.
     disable_any_whitespace: Option<bool>,
     /// Not supported.
     disable_additional_properties: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a JSON schema, as an object or as a string")]
+#[serde(untagged, expecting = "expected a JSON object, or a string that holds one")]
 enum Schema {
     #[schema(value_type = Object)]
     Object(JsonObject),
@@ -81,23 +88,28 @@ impl StructuredFields {
             let problem = "whitespace_pattern and the disable_ options are not supported; leave them out";
             return Err(ApiError::invalid("structured_outputs", problem));
         }
-        let StructuredOutputs { json, json_object, regex, choice, grammar, .. } = outputs;
+        let StructuredOutputs { json, json_object, regex, choice, grammar, structural_tag, .. } = outputs;
         let asked = [
-            ("structured_outputs.json", json.map(Schema::answer)),
+            ("structured_outputs.json", json.map(|schema| schema.object().map(Answer::Json))),
             ("structured_outputs.json_object", json_object.filter(|&wanted| wanted).map(|_| Ok(any_object()))),
             ("structured_outputs.regex", regex.map(Answer::Regex).map(Ok)),
             ("structured_outputs.choice", choice.map(Answer::Choice).map(Ok)),
-            ("structured_outputs.grammar", grammar.map(Answer::Lark).map(Ok)),
-            ("guided_json", self.guided_json.map(Schema::answer)),
+            ("structured_outputs.grammar", grammar.map(Answer::Grammar).map(Ok)),
+            ("structured_outputs.structural_tag", structural_tag.map(|tag| tag.object().map(Answer::StructuralTag))),
+            ("guided_json", self.guided_json.map(|schema| schema.object().map(Answer::Json))),
             ("guided_regex", self.guided_regex.map(Answer::Regex).map(Ok)),
             ("guided_choice", self.guided_choice.map(Answer::Choice).map(Ok)),
-            ("guided_grammar", self.guided_grammar.map(Answer::Lark).map(Ok)),
+            ("guided_grammar", self.guided_grammar.map(Answer::Grammar).map(Ok)),
+            ("structural_tag", self.structural_tag.map(|tag| tag.object().map(Answer::StructuralTag))),
             (field, format.and_then(OutputFormat::answer)),
         ];
         let mut asked = asked.into_iter().filter_map(|(field, answer)| Some((field, answer?)));
         let first = asked.next();
         if has_outputs && !first.as_ref().is_some_and(|(field, _)| field.starts_with("structured_outputs")) {
-            return Err(ApiError::invalid("structured_outputs", "needs json, json_object, regex, choice or grammar"));
+            return Err(ApiError::invalid(
+                "structured_outputs",
+                "needs json, json_object, regex, choice, grammar or structural_tag",
+            ));
         }
         let Some((field, answer)) = first else { return Ok(None) };
         if let Some((other, _)) = asked.next() {
@@ -105,8 +117,10 @@ impl StructuredFields {
         }
         let answer = answer.map_err(|problem| ApiError::invalid(field, problem))?;
         let bytes = match &answer {
-            Answer::Json(schema) => serde_json::to_string(schema).map_err(ApiError::internal)?.len(),
-            Answer::Regex(text) | Answer::Lark(text) => text.len(),
+            Answer::Json(object) | Answer::StructuralTag(object) => {
+                serde_json::to_string(object).map_err(ApiError::internal)?.len()
+            }
+            Answer::Regex(text) | Answer::Grammar(text) => text.len(),
             Answer::Choice(choices) if choices.is_empty() => return Err(ApiError::invalid(field, "is empty")),
             Answer::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
         };
@@ -122,15 +136,20 @@ impl OutputFormat {
             FormatKind::Text => None,
             FormatKind::JsonObject => Some(Ok(any_object())),
             FormatKind::JsonSchema => Some(schema.map(Answer::Json).ok_or("has type json_schema but no schema".into())),
+            FormatKind::StructuralTag => {
+                let fields = [("format", self.format), ("structures", self.structures), ("triggers", self.triggers)];
+                let given = fields.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+                Some(Ok(Answer::StructuralTag(given.collect())))
+            }
         }
     }
 }
 
 impl Schema {
-    fn answer(self) -> Result<Answer, String> {
+    fn object(self) -> Result<JsonObject, String> {
         match self {
-            Self::Object(schema) => Ok(Answer::Json(schema)),
-            Self::Text(text) => serde_json::from_str(&text).map(Answer::Json).map_err(|error| error.to_string()),
+            Self::Object(object) => Ok(object),
+            Self::Text(text) => serde_json::from_str(&text).map_err(|error| error.to_string()),
         }
     }
 }

@@ -3,7 +3,7 @@ use octavo_server::{Fallback, KernelChoice};
 use octavo_text::{ReasoningFormat, ToolFormat};
 use serde_json::{Value, json};
 
-use crate::rig::{CHAT, CONTEXT, MIXTRAL, Rig, TEXT, chat, merge, text};
+use crate::rig::{CHAT, CONTEXT, DEEPSEEK, MIXTRAL, Rig, TEXT, chat, merge, text};
 
 fn tools() -> Value {
     json!({"tools": [{"type": "function", "function": {"name": "f"}}]})
@@ -48,6 +48,7 @@ fn each_way_to_end_is_reported() {
         (json!({}), json!(["12345", "stop", null, 6])),
         (json!({"max_tokens": 2}), json!(["12", "length", null, 2])),
         (json!({"max_tokens": 9, "ignore_eos": true}), json!(["12345", "length", null, 9])),
+        (json!({"stop": ""}), json!(["12345", "stop", null, 6])),
         (json!({"stop": "34"}), json!(["12", "stop", "34", 4])),
         (json!({"stop": ["34"], "include_stop_str_in_output": true}), json!(["1234", "stop", "34", 4])),
         (json!({"stop": "34", "max_tokens": 3}), json!(["123", "length", null, 3])),
@@ -186,6 +187,35 @@ fn logprobs_have_the_shapes_that_clients_read() {
     let scores = json!({"50": {"logprob": -0.5, "rank": 1, "decoded_token": likeliest}, one.to_string(): actual});
     assert_eq!(choice["prompt_logprobs"], json!([null, scores]));
     assert_eq!((&choice["prompt_token_ids"], &choice["token_ids"][0]), (&json!([0, one]), &json!(one)));
+}
+
+#[test]
+fn text_offsets_index_the_returned_text_in_characters() {
+    for model in [DEEPSEEK, MIXTRAL] {
+        let rig = Rig::with(|setup| setup.model = model);
+        let spell = |text| rig.tokenizer.encode(text, false).unwrap();
+        let bos = rig.tokenizer.encode("", true).unwrap();
+        rig.script().tokens = [spell("é川 7"), bos.clone(), spell("8"), spell("川")[..2].into(), spell("9")].concat();
+        let prompts = [json!("山川 3 é4"), json!([bos, spell("山")[..2].into(), spell("3山4")].concat())];
+        for (prompt, echo) in prompts.iter().flat_map(|prompt| [(prompt, true), (prompt, false)]) {
+            let body = json!({"prompt": prompt, "echo": echo, "logprobs": 1, "max_tokens": 30});
+            let choice = rig.choice(TEXT, body.clone());
+            let (text, scores) = (Vec::from_iter(choice["text"].as_str().unwrap().chars()), &choice["logprobs"]);
+            let offsets: Vec<usize> = serde_json::from_value(scores["text_offset"].clone()).unwrap();
+            let mut digits = String::new();
+            for (token, &offset) in scores["tokens"].as_array().unwrap().iter().zip(&offsets) {
+                let token = token.as_str().unwrap();
+                if token.ends_with(|last: char| last.is_ascii_digit()) {
+                    assert!(String::from_iter(&text[offset..]).starts_with(token), "{token:?} in {choice}");
+                    digits += token.trim();
+                }
+            }
+            assert_eq!(digits, if echo { "34789" } else { "789" });
+            assert!(offsets.is_sorted() && offsets[0] == 0, "{choice}");
+            let as_ids = rig.choice(TEXT, merge(body, json!({"return_tokens_as_token_ids": true})));
+            assert_eq!(as_ids["logprobs"]["text_offset"], scores["text_offset"]);
+        }
+    }
 }
 
 #[test]

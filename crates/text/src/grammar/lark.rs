@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Answer;
+use super::schema::Schema;
+use super::{Answer, GrammarError, JsonWhitespace, gbnf, tags};
 use crate::chat::{Chat, Tool, ToolChoice};
 use crate::format::{Head, Syntax};
 use crate::tokenizer::Tokenizer;
@@ -10,37 +11,73 @@ use crate::tokenizer::Tokenizer;
 /// Models like a space or a blank line before JSON and calls, above all after `</think>`.
 const LEAD: &str = r"/[ \n]{1,2}/?";
 
-pub(super) fn answer(answer: &Answer) -> String {
-    match answer {
-        Answer::Lark(grammar) => grammar.clone(),
-        _ => format!("start: answer\n{}", answer_rule(answer)),
+/// A grammar whose JSON schemas are kept apart, so that each can be tried alone when the whole does not compile.
+#[derive(Default)]
+pub(super) struct Lark {
+    pub rules: String,
+    pub schemas: Vec<Schema>,
+}
+
+impl Lark {
+    pub(super) fn define(&mut self, name: &str, body: &str) {
+        self.rules += &format!("{name}: {body}\n");
+    }
+
+    /// The name of a rule for the schema's instances.
+    pub(super) fn json(&mut self, schema: Schema) -> String {
+        self.schemas.push(schema);
+        format!("json_{}", self.schemas.len() - 1)
+    }
+
+    pub(super) fn text(&self, whitespace: JsonWhitespace) -> Result<String, GrammarError> {
+        let rule = |(index, schema): (usize, &Schema)| Ok(format!("\njson_{index}: {}", schema.rule(whitespace)?));
+        let schemas: Result<String, String> = self.schemas.iter().enumerate().map(rule).collect();
+        Ok(self.rules.clone() + &schemas.map_err(GrammarError)?)
+    }
+
+    /// An expression for an answer that is not a whole grammar by itself.
+    fn answer(&mut self, answer: &Answer, whitespace: JsonWhitespace) -> Result<String, GrammarError> {
+        Ok(match answer {
+            Answer::Json(schema) => {
+                let schema = Schema { source: schema.clone(), label: None, is_strict: true, head: Some(String::new()) };
+                format!("{} {}", if whitespace == JsonWhitespace::Free { LEAD } else { "" }, self.json(schema))
+            }
+            Answer::Regex(pattern) => regex(pattern),
+            Answer::Choice(choices) => {
+                let choices: Vec<_> = choices.iter().map(|choice| json!(choice).to_string()).collect();
+                self.define("CHOICE", &choices.join(" | "));
+                "CHOICE".into()
+            }
+            Answer::Grammar(_) | Answer::StructuralTag(_) => {
+                return Err(GrammarError("a Lark or GBNF grammar cannot be combined with tools".into()));
+            }
+        })
+    }
+
+    fn starting_with(mut self, start: &str) -> Self {
+        self.define("start", start);
+        self
     }
 }
 
-fn answer_rule(answer: &Answer) -> String {
-    match answer {
-        Answer::Json(schema) => format!("answer: {LEAD} json\njson: {}\n", json_rule(schema.clone(), true)),
-        Answer::Regex(regex) => format!("answer: /{}/\n", llguidance::regex_to_lark(regex, "dw")),
-        Answer::Choice(choices) => {
-            let choices: Vec<_> = choices.iter().map(|choice| json!(choice).to_string()).collect();
-            format!("answer: CHOICE\nCHOICE: {}\n", choices.join(" | "))
-        }
-        Answer::Lark(_) => unreachable!("a Lark grammar stands alone"),
-    }
+pub(super) fn regex(pattern: &str) -> String {
+    format!("/{}/", llguidance::regex_to_lark(pattern, "dw"))
 }
 
-/// Where a schema is not `exact`, keywords that llguidance lacks are passed over.
-fn json_rule(mut schema: Map<String, Value>, exact: bool) -> String {
-    // Without a cap on whitespace, a model that dislikes every allowed token writes spaces for ever.
-    let options = json!({"whitespace_pattern": r"[ \t\n]{1,40}", "lenient": !exact, "coerce_one_of": !exact});
-    schema.insert("x-guidance".into(), options);
-    format!("%json {}", Value::Object(schema))
+pub(super) fn answer(answer: &Answer, tokenizer: &Tokenizer, whitespace: JsonWhitespace) -> Result<Lark, GrammarError> {
+    let mut lark = Lark::default();
+    match answer {
+        Answer::Grammar(grammar) if gbnf::is_gbnf(grammar) => Ok(Lark { rules: gbnf::to_lark(grammar)?, ..lark }),
+        Answer::Grammar(grammar) => Ok(Lark { rules: grammar.clone(), ..lark }),
+        Answer::StructuralTag(tag) => tags::to_lark(tag, tokenizer),
+        _ => lark.answer(answer, whitespace).map(|start| lark.starting_with(&start)),
+    }
 }
 
 pub(super) struct Calls {
     opener: String,
     /// Defines `calls`, which is all that follows the opener.
-    rules: String,
+    lark: Lark,
 }
 
 impl Calls {
@@ -48,31 +85,34 @@ impl Calls {
         let literal = |text: &str| literal(text, syntax.markers, tokenizer);
         let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
         let mut alternatives = Vec::new();
-        let mut rules = String::new();
-        for (index, tool) in chat.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)).enumerate() {
-            let head = literal(&[syntax.before_name, &tool.name, syntax.before_arguments].concat());
-            alternatives.push(format!("{head} arguments_{index}"));
-            rules += &format!("arguments_{index}: {}\n", json_rule(arguments_schema(tool), tool.strict));
+        let mut lark = Lark::default();
+        for tool in chat.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)) {
+            let head = [syntax.before_name, &tool.name, syntax.before_arguments].concat();
+            let name = literal(&head);
+            let label = Some(format!("the parameters of `{}`", tool.name));
+            let schema = Schema { source: arguments_schema(tool), label, is_strict: tool.strict, head: Some(head) };
+            alternatives.push(format!("{name} {}", lark.json(schema)));
         }
-        rules += &format!("call: ({}) {}\n", alternatives.join(" | "), literal(syntax.after_arguments));
+        lark.define("call", &format!("({}) {}", alternatives.join(" | "), literal(syntax.after_arguments)));
 
         let is_single = chat.one_call || named.is_some();
         let more = if is_single { String::new() } else { format!("({} call)*", literal(syntax.separator)) };
         let space = if matches!(syntax.head, Head::Object) && syntax.open == "[" { "\" \"?" } else { "" };
-        rules += &format!("calls: {space} {} call {more} {}\n", literal(syntax.open), literal(syntax.close));
-        Self { opener: literal(syntax.opener), rules }
+        lark.define("calls", &format!("{space} {} call {more} {}", literal(syntax.open), literal(syntax.close)));
+        Self { opener: literal(syntax.opener), lark }
     }
 
-    pub(super) fn alone(&self) -> String {
-        format!("start: {LEAD} {} calls\n{}", self.opener, self.rules)
+    pub(super) fn alone(self) -> Lark {
+        self.lark.starting_with(&format!("{LEAD} {} calls", self.opener))
     }
 
-    pub(super) fn or(&self, answer: &Answer) -> String {
-        format!("start: answer | {LEAD} {} calls\n{}{}", self.opener, answer_rule(answer), self.rules)
+    pub(super) fn or(mut self, answer: &Answer, whitespace: JsonWhitespace) -> Result<Lark, GrammarError> {
+        let answer = self.lark.answer(answer, whitespace)?;
+        Ok(self.lark.starting_with(&format!("{answer} | {LEAD} {} calls", self.opener)))
     }
 
-    pub(super) fn after_opener(&self) -> String {
-        format!("start: calls\n{}", self.rules)
+    pub(super) fn after_opener(self) -> Lark {
+        self.lark.starting_with("calls")
     }
 }
 

@@ -2,11 +2,16 @@
 //!
 //! A grammar binds the answer only. Until the reasoning ends, a reply may hold anything but an end token.
 
+mod gbnf;
 mod lark;
+mod schema;
+mod sets;
 mod size;
+mod tags;
 
 use std::sync::Arc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -17,12 +22,16 @@ use crate::TextModel;
 use crate::chat::{Chat, ToolChoice};
 use crate::format::{END_THINK, ReplyLayout, THINK, Thinking};
 use crate::tokenizer::{TokenId, Tokenizer};
+use lark::Lark;
+use sets::{SetTokens, SetWatch};
 
 /// One bit a token, set where the token is allowed.
 type Mask = Arc<[u32]>;
 
 const BASE_STACK_BYTES: usize = 8 << 20;
 const STACK_BYTES_PER_PART: usize = 32 << 10;
+/// How long a grammar that does not compile is searched for the keywords at fault.
+const REPAIR_TIME: Duration = Duration::from_secs(5);
 
 /// What a reply's content must be.
 #[derive(Clone, Debug)]
@@ -31,8 +40,18 @@ pub enum Answer {
     Json(Map<String, Value>),
     Regex(String),
     Choice(Vec<String>),
-    /// A grammar in Lark's notation.
-    Lark(String),
+    /// A grammar in Lark's notation or in GBNF.
+    Grammar(String),
+    /// xgrammar's structural tag, in either of its forms.
+    StructuralTag(Map<String, Value>),
+}
+
+/// What may stand between the tokens of JSON under a schema.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum JsonWhitespace {
+    #[default]
+    Free,
+    Compact,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -43,15 +62,12 @@ impl GrammarError {
     /// llguidance points into the grammar and quotes it, which is of no help where we wrote it.
     fn new(cause: impl ToString) -> Self {
         let cause = cause.to_string();
-        // Two of llguidance's messages speak of its insides, and of an option that requests cannot set.
         if cause.contains("u16::MAX") {
             return Self("is too large to compile".into());
         }
-        if cause.contains("coerce_one_of") {
-            return Self("has a oneOf whose branches may overlap; use anyOf".into());
-        }
         let first = cause.lines().next().unwrap_or_default();
-        let start = first.find("failed to compile JSON schema").or(first.find("invalid regex")).unwrap_or(0);
+        let first = first.split_once("failed to compile JSON schema: ").map_or(first, |(_, reason)| reason);
+        let start = first.find("invalid regex").unwrap_or(0);
         let detail = cause.lines().skip(1).find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
         Self([&first[start..], detail].concat())
     }
@@ -59,7 +75,7 @@ impl GrammarError {
 
 /// What a request demands of a reply, not yet compiled.
 pub struct Grammar {
-    lark: String,
+    lark: Lark,
     parts: usize,
     thinking: Thinking,
     /// The answer is free until one of these. With none, the grammar binds all of it.
@@ -68,9 +84,9 @@ pub struct Grammar {
 
 impl Grammar {
     /// The grammar of a text completion, which has no reasoning and no calls.
-    pub fn for_answer(answer: &Answer) -> Result<Self, GrammarError> {
-        let lark = lark::answer(answer);
-        Ok(Self { parts: size::count_parts(&lark, Some(answer), &[])?, lark, thinking: Thinking::Never, triggers: &[] })
+    pub fn for_answer(answer: &Answer, model: &TextModel) -> Result<Self, GrammarError> {
+        let lark = lark::answer(answer, &model.tokenizer, model.json_whitespace)?;
+        Ok(Self { parts: size::count_parts(&lark, Some(answer))?, lark, thinking: Thinking::Never, triggers: &[] })
     }
 
     /// The grammar of a chat's reply, or none if the reply may be anything. A forced call outranks `answer`.
@@ -78,23 +94,25 @@ impl Grammar {
         chat: &Chat,
         layout: ReplyLayout,
         answer: Option<&Answer>,
-        tokenizer: &Tokenizer,
+        model: &TextModel,
     ) -> Result<Option<Self>, GrammarError> {
-        let grammar = |lark: String, triggers| {
-            let parts = size::count_parts(&lark, answer, layout.tools.map_or(&[][..], |_| &chat.tools))?;
-            Ok(Some(Self { lark, parts, thinking: layout.thinking, triggers }))
+        let grammar = |lark: Lark, triggers| {
+            Ok(Some(Self { parts: size::count_parts(&lark, answer)?, lark, thinking: layout.thinking, triggers }))
         };
-        let Some(syntax) = layout.tools.map(|format| format.syntax()) else {
-            return answer.map_or(Ok(None), |answer| grammar(lark::answer(answer), &[]));
-        };
-        let calls = lark::Calls::new(chat, syntax, tokenizer);
+        let whitespace = model.json_whitespace;
+        let alone = |answer| grammar(lark::answer(answer, &model.tokenizer, whitespace)?, &[]);
+        let Some(syntax) = layout.tools.map(|format| format.syntax()) else { return answer.map_or(Ok(None), alone) };
+        let calls = || lark::Calls::new(chat, syntax, &model.tokenizer);
         match answer {
-            _ if chat.tool_choice != ToolChoice::Auto => grammar(calls.alone(), &[]),
-            Some(Answer::Lark(_)) => Err(GrammarError::new("a Lark grammar cannot be combined with tools")),
-            Some(answer) => grammar(calls.or(answer), &[]),
+            _ if chat.tool_choice != ToolChoice::Auto => grammar(calls().alone(), &[]),
+            // Such a tag is how a client spells out the calls itself.
+            Some(tag @ Answer::StructuralTag(_)) => alone(tag),
+            Some(answer) => grammar(calls().or(answer, whitespace)?, &[]),
             None if chat.allowed_tools.is_none() && !chat.tools.iter().any(|tool| tool.strict) => Ok(None),
-            None if syntax.opener.is_empty() => grammar(calls.or(&Answer::Regex(r"\s*[^\s{](?s:.*)".into())), &[]),
-            None => grammar(calls.after_opener(), syntax.openers),
+            None if syntax.opener.is_empty() => {
+                grammar(calls().or(&Answer::Regex(r"\s*[^\s{](?s:.*)".into()), whitespace)?, &[])
+            }
+            None => grammar(calls().after_opener(), syntax.openers),
         }
     }
 }
@@ -102,6 +120,7 @@ impl Grammar {
 /// Compiles grammars for one model. Making it takes some tenths of a second on a large vocabulary.
 pub struct Grammars {
     factory: ParserFactory,
+    whitespace: JsonWhitespace,
     vocabulary: Arc<Vocabulary>,
 }
 
@@ -110,6 +129,7 @@ struct Vocabulary {
     tokenizer: Arc<Tokenizer>,
     any_token: Mask,
     any_but_end: Mask,
+    set_tokens: SetTokens,
 }
 
 impl TokenizerEnv for Vocabulary {
@@ -141,41 +161,60 @@ impl Grammars {
         ends.iter().for_each(|&token| allowed.disallow_token(token));
         let any_but_end = to_mask(&allowed);
 
-        let vocabulary = Arc::new(Vocabulary { trie, tokenizer: model.tokenizer.clone(), any_token, any_but_end });
+        let tokenizer = model.tokenizer.clone();
+        let set_tokens = SetTokens::new(tokenizer.clone(), width);
+        let vocabulary = Arc::new(Vocabulary { trie, tokenizer, any_token, any_but_end, set_tokens });
         let mut factory = ParserFactory::new_simple(&(vocabulary.clone() as TokEnv)).map_err(GrammarError::new)?;
         let limits = factory.quiet().limits_mut();
         limits.verbose_errors = false;
         // Each optional property takes four items, and a reply fails midway if they run out.
         limits.max_items_in_row = 8 * size::MAX_PROPERTIES;
-        Ok(Self { factory, vocabulary })
+        Ok(Self { factory, whitespace: model.json_whitespace, vocabulary })
     }
 
-    pub fn compile(&self, grammar: Grammar) -> Result<Constraint, GrammarError> {
-        let matcher = self.matcher(grammar.lark, grammar.parts)?;
+    pub fn compile(&self, mut grammar: Grammar) -> Result<Constraint, GrammarError> {
+        let matcher = with_stack_for(grammar.parts, || self.matcher(&mut grammar.lark))?;
+        let with_sets = grammar.lark.schemas.into_iter().filter(|schema| schema.has_sets());
+        let sets = with_sets.filter_map(|schema| Some(SetWatch::new(schema.source, &schema.head?))).collect();
         let phase = match (grammar.thinking, self.vocabulary.tokenizer.id_of(THINK)) {
             (Thinking::Already, _) => Phase::Reasoning,
             (Thinking::Maybe, Some(think)) => Phase::First { think },
             _ => Phase::answer(grammar.triggers),
         };
         let vocabulary = self.vocabulary.clone();
-        Ok(Constraint { vocabulary, matcher, triggers: grammar.triggers, phase, recent: Vec::new() })
+        Ok(Constraint { vocabulary, matcher, sets, triggers: grammar.triggers, phase, recent: Vec::new() })
     }
 
-    /// llguidance recurses along a chain of rules, `$ref`s or properties, and running out of stack would end the
-    /// process. Each level takes a part of the grammar, so it compiles on a thread with room for them all.
-    fn matcher(&self, lark: String, parts: usize) -> Result<Matcher, GrammarError> {
-        let compile = || {
-            let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
+    fn matcher(&self, lark: &mut Lark) -> Result<Matcher, GrammarError> {
+        let parse = |text: String| {
+            let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(text)));
             // Brings out a bad grammar now, even if it will bind only after the reasoning.
             matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
             Ok(matcher)
         };
-        thread::scope(|scope| {
-            let builder = thread::Builder::new().stack_size(BASE_STACK_BYTES + parts * STACK_BYTES_PER_PART);
-            let compiler = builder.spawn_scoped(scope, compile).map_err(GrammarError::new)?;
-            compiler.join().map_err(|_| GrammarError::new("the grammar compiler panicked"))?
-        })
+        let deadline = Instant::now() + REPAIR_TIME;
+        let first_try = lark.text(self.whitespace).and_then(parse);
+        if first_try.is_ok() || lark.schemas.is_empty() || Instant::now() > deadline {
+            return first_try;
+        }
+        for schema in &mut lark.schemas {
+            schema.repair(self.whitespace, deadline, |rule| parse(format!("start: {rule}")).map(drop))?;
+        }
+        lark.text(self.whitespace).and_then(parse)
     }
+}
+
+/// llguidance recurses along a chain of rules, `$ref`s or properties, and running out of stack would end the process.
+/// Each level takes a part of the grammar, so it compiles on a thread with room for them all.
+fn with_stack_for(
+    parts: usize,
+    compile: impl FnOnce() -> Result<Matcher, GrammarError> + Send,
+) -> Result<Matcher, GrammarError> {
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(BASE_STACK_BYTES + parts * STACK_BYTES_PER_PART);
+        let compiler = builder.spawn_scoped(scope, compile).map_err(GrammarError::new)?;
+        compiler.join().map_err(|_| GrammarError::new("the grammar compiler panicked"))?
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -202,6 +241,7 @@ impl Phase {
 pub struct Constraint {
     vocabulary: Arc<Vocabulary>,
     matcher: Matcher,
+    sets: Vec<SetWatch>,
     triggers: &'static [&'static str],
     phase: Phase,
     /// The last free bytes, in which the marker that ends the phase may have begun.
@@ -212,7 +252,13 @@ impl Clone for Constraint {
     fn clone(&self) -> Self {
         // A plain clone would share its lexer, and a lock on it.
         let matcher = self.matcher.deep_clone();
-        Self { vocabulary: self.vocabulary.clone(), matcher, recent: self.recent.clone(), ..*self }
+        Self {
+            vocabulary: self.vocabulary.clone(),
+            matcher,
+            sets: self.sets.clone(),
+            recent: self.recent.clone(),
+            ..*self
+        }
     }
 }
 
@@ -226,6 +272,9 @@ impl Constraint {
             Phase::Ended => to_mask(&self.vocabulary.trie.eos_token_set()),
             Phase::First { .. } | Phase::Bound => {
                 let mut allowed = self.matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
+                for set in &self.sets {
+                    set.restrict(&mut allowed, &self.matcher, &self.vocabulary.set_tokens)?;
+                }
                 if let Phase::First { think } = self.phase
                     && (think as usize) < allowed.len()
                 {
@@ -245,7 +294,10 @@ impl Constraint {
             }
             Phase::Ended => {}
             Phase::Bound if self.vocabulary.trie.eos_tokens().contains(&token) => self.phase = Phase::Ended,
-            Phase::Bound => self.matcher.consume_token(token).map_err(GrammarError::new)?,
+            Phase::Bound => {
+                self.matcher.consume_token(token).map_err(GrammarError::new)?;
+                self.sets.iter_mut().try_for_each(|set| set.accept(self.vocabulary.tokenizer.bytes(token)))?;
+            }
             Phase::Reasoning => self.watch(token, &[END_THINK], Phase::answer(self.triggers))?,
             Phase::Prose => self.watch(token, self.triggers, Phase::Bound)?,
         }

@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use super::lark::Lark;
 use super::{Answer, GrammarError};
-use crate::chat::Tool;
 
 const MAX_PARTS: usize = 20_000;
 /// llguidance's time grows with the square of an object's properties.
@@ -11,16 +11,17 @@ pub(super) const MAX_PROPERTIES: usize = 1000;
 /// With `minProperties` or `maxProperties`, llguidance's time grows with the cube of an object's properties.
 const MAX_COUNTED_PROPERTIES: usize = 100;
 
-/// The most that llguidance can recurse on `lark`, which was written from this answer and these tools.
-pub(super) fn count_parts(lark: &str, answer: Option<&Answer>, tools: &[Tool]) -> Result<usize, GrammarError> {
-    let count = |marks: &[u8]| lark.bytes().filter(|byte| marks.contains(byte)).count();
-    let of_answer = match answer {
-        Some(Answer::Json(schema)) => values_in(schema)?,
-        Some(Answer::Lark(_)) => lark.split_whitespace().count() + count(b"([{?*+|,\"/"),
+/// The most that llguidance can recurse on `lark`, which was written from this answer and any tools.
+pub(super) fn count_parts(lark: &Lark, answer: Option<&Answer>) -> Result<usize, GrammarError> {
+    let count = |marks: &[u8]| lark.rules.bytes().filter(|byte| marks.contains(byte)).count();
+    let of_rules = match answer {
+        Some(Answer::Grammar(_) | Answer::StructuralTag(_)) => {
+            lark.rules.split_whitespace().count() + count(b"([{?*+|,\"/")
+        }
         _ => 0,
     };
-    let of_tools: Result<usize, _> = tools.iter().flat_map(|tool| &tool.parameters).map(values_in).sum();
-    let parts = (of_answer + of_tools?).max(count(b"([{\n"));
+    let of_schemas: Result<usize, _> = lark.schemas.iter().map(|schema| values_in(&schema.source)).sum();
+    let parts = (of_rules + of_schemas?).max(count(b"([{\n") + lark.schemas.len());
     if parts > MAX_PARTS {
         return Err(GrammarError(format!("has {parts} parts, but the limit is {MAX_PARTS}")));
     }

@@ -10,22 +10,22 @@ use crate::{
 const WIDTH: usize = 640;
 const END: TokenId = 1;
 
-struct Rig {
+pub(super) struct Rig {
     model: TextModel,
     layout: ReplyLayout,
     constraint: Constraint,
 }
 
 impl Rig {
-    fn new(model: TextModel, chat: Chat, answer: Option<Answer>) -> Result<Self, GrammarError> {
+    pub(super) fn new(model: TextModel, chat: Chat, answer: Option<Answer>) -> Result<Self, GrammarError> {
         let chat = Chat { messages: vec![Message::new("user", "a")], ..chat };
         let layout = model.prompt(&chat).unwrap().layout;
-        let grammar = Grammar::for_chat(&chat, layout, answer.as_ref(), &model.tokenizer)?.unwrap();
+        let grammar = Grammar::for_chat(&chat, layout, answer.as_ref(), &model)?.unwrap();
         Ok(Self { constraint: Grammars::new(&model, WIDTH)?.compile(grammar)?, model, layout })
     }
 
     /// Whether the grammar takes this text and then the end token.
-    fn takes(&self, text: &str) -> bool {
+    pub(super) fn takes(&self, text: &str) -> bool {
         self.takes_tokens(&self.model.tokenizer.encode(text, false).unwrap())
     }
 
@@ -36,7 +36,7 @@ impl Rig {
     }
 
     /// A reply whose every token is drawn evenly from those allowed.
-    fn wander(&self, seed: u64) -> Vec<Delta> {
+    pub(super) fn wander(&self, seed: u64) -> Vec<Delta> {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut constraint = self.constraint.clone();
         let options = ReaderOptions { layout: self.layout, ..ReaderOptions::default() };
@@ -60,7 +60,7 @@ fn allowed(constraint: &mut Constraint) -> Vec<TokenId> {
     (0..WIDTH as TokenId).filter(|token| mask[*token as usize / 32] >> (token % 32) & 1 == 1).collect()
 }
 
-fn schema(schema: Value) -> Option<Answer> {
+pub(super) fn schema(schema: Value) -> Option<Answer> {
     schema.as_object().cloned().map(Answer::Json)
 }
 
@@ -143,7 +143,7 @@ fn regexes_choices_and_lark_are_matched_exactly() {
     let choice = rig(Answer::Choice(choices.map(String::from).into()));
     assert!((0..20).all(|seed| choices.iter().any(|text| choice.wander(seed) == [content(text)])));
     assert!(regex.takes("1/2") && !regex.takes(" 1/2") && !regex.takes("1/"));
-    assert!(rig(Answer::Lark("start: \"(\" start? \")\"".into())).takes("(())"));
+    assert!(rig(Answer::Grammar("start: \"(\" start? \")\"".into())).takes("(())"));
 }
 
 #[test]
@@ -155,16 +155,13 @@ fn whitespace_in_json_is_bounded_whatever_the_schema_says() {
 
 #[test]
 fn a_bad_grammar_is_refused_before_the_reasoning() {
-    for answer in [
-        schema(json!({"type": "object", "properties": {"k": "oops"}})),
-        schema(json!({"type": "integer", "minimum": 2, "maximum": 1})),
-        schema(json!({"type": "array", "uniqueItems": true})),
-        schema(json!({"$ref": "other.json"})),
-        Some(Answer::Regex("(".into())),
-        Some(Answer::Lark("root ::= \"a\"".into())),
+    for (answer, fault) in [
+        (schema(json!({"type": "strng"})), "`type` at #"),
+        (Some(Answer::Regex("(".into())), "unclosed group"),
+        (Some(Answer::Grammar("start: word".into())), "unknown name: \"word\""),
     ] {
-        let error = Rig::new(deepseek(), Chat::default(), answer.clone()).err();
-        assert!(error.is_some(), "{answer:?}");
+        let error = Rig::new(deepseek(), Chat::default(), answer).err().unwrap().to_string();
+        assert!(error.contains(fault), "{error}");
     }
 }
 
@@ -177,7 +174,7 @@ fn a_long_chain_of_references_cannot_overflow_the_stack() {
     };
     let rules = |name: &str, length| {
         let links: String = (0..length).map(|index| format!("{name}{index}: {name}{}\n", index + 1)).collect();
-        Some(Answer::Lark(format!("start: {name}0\n{links}{name}{length}: \"1\"")))
+        Some(Answer::Grammar(format!("start: {name}0\n{links}{name}{length}: \"1\"")))
     };
     for chain in [references(9900), rules("rule", 9900), rules("TOKEN", 9900)] {
         assert!(Rig::new(mixtral(), Chat::default(), chain).unwrap().takes("1"));
@@ -197,7 +194,7 @@ fn a_grammar_that_would_take_minutes_to_compile_is_refused() {
         (schema(json!({"properties": properties(101), "minProperties": 1})), 100),
         (schema(json!({"allOf": vec![required(1000); 20]})), 20_000),
         (schema(json!({"prefixItems": vec![true; 20_000]})), 20_000),
-        (Some(Answer::Lark(format!("start: {}", "\"a\"?".repeat(10_000)))), 20_000),
+        (Some(Answer::Grammar(format!("start: {}", "\"a\"?".repeat(10_000)))), 20_000),
     ] {
         let error = Rig::new(mixtral(), Chat::default(), answer).err().unwrap();
         assert!(error.to_string().ends_with(&format!("the limit is {limit}")), "{error}");

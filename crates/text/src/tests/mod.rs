@@ -1,9 +1,11 @@
 mod grammars;
 mod loading;
+mod notations;
 mod ordering;
 mod parsing;
 mod prompts;
 mod reading;
+mod schemas;
 
 use std::path::{Path, PathBuf};
 

@@ -40,7 +40,8 @@ pub(super) fn load_text(setup: &Setup, folder: &Path) -> Result<TextModel> {
     let options = TextOptions {
         chat_template: setup.chat_template.clone(),
         tool_format: args.tool_call_parser,
-        reasoning: args.reasoning_parser,
+        reasoning: args.reasoning_parser.or(args.structured_outputs_config.reasoning_parser),
+        json_whitespace: args.structured_outputs_config.json_whitespace,
         max_template_work: args.max_template_work,
         escape_control_tokens: args.escape_control_tokens,
     };
