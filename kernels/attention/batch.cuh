@@ -10,6 +10,7 @@ struct BatchParams {
   const float2* rotations;
   const int* block_tables;
   int table_stride, decodes;
+  int fold_rows;  // the most rows in a fold; see `split_kv.cuh`
 };
 
 struct StridedRows {

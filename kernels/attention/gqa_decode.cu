@@ -2,35 +2,45 @@
 // partial results for `gqa_merge.cu`.
 // Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, STAGES, HOPPER.
 //
-// A block is one warp, with one split (x) of one KV head (y); the query heads of that KV head are the MMA's rows.
-// Earlier steps' KV loads ahead of the PDL wait. This step's comes straight from the projections, so no block waits for
-// another.
+// A block is one warp, with one split (x) of one KV head (y); the MMA's rows are that KV head's query heads, for
+// each row of a fold. Earlier steps' KV loads ahead of the PDL wait. This step's comes straight from the projections,
+// so no block waits for another.
 #include "attention/gqa.cuh"
 #include "attention/gemms.cuh"
 #include "attention/queries.cuh"
 #include "attention/split_kv.cuh"
 #include "common/pdl.cuh"
 
-constexpr int HALVES = ceil_div(GQA_GROUP, 8);
+constexpr int HALVES = FOLDS ? 2 : ceil_div(GQA_GROUP, 8);
 constexpr int TILE_BYTES = plane_bytes(HEAD_DIM, TILE_TOKENS);
 constexpr int LOAD_BYTES = in_cache(TILE_BYTES);
 constexpr int VALUES_START = in_cache(plane_bytes(HEAD_DIM));
 static_assert(HALVES <= 2);
 
-// Writes a warp's partial result and its LSE: some columns from `first_column` on, of `heads` heads from `first_head`
-// on.
-template <int HEADS, int WIDTH, int HALVES, int COUNT>
-INLINE void store_partial(const SplitKvParams& split_kv, int partial, int first_head, int heads, int first_column,
-                          const OnlineSoftmax<HALVES>& softmax, const float (&sums)[COUNT], float value_scale) {
+// A lane's upper or lower row of the MMA. Spare rows repeat one that is real.
+struct FoldQuery {
+  int in_fold, head;
+  bool real;
+
+  INLINE FoldQuery(const TileCursor& tile, int half) {
+    const int index = 8 * half + lane_id() / 4;
+    real = index < tile.rows * GQA_GROUP;
+    in_fold = min(index / GQA_GROUP, tile.rows - 1);
+    head = blockIdx.y * GQA_GROUP + index % GQA_GROUP;
+  }
+};
+
+// Writes the fold's partial results, from number `partial` on, and their LSE.
+INLINE void store_partials(const SplitKvParams& split_kv, const TileCursor& tile, int partial,
+                           const OnlineSoftmax<HALVES>& softmax, const float (&sums)[HEAD_DIM / 2], float value_scale) {
 #pragma unroll
   for (int half = 0; half < HALVES; ++half) {
     const float row_sum = warp_sum<4>(softmax.row_sum[half]);
-    const int head = 8 * half + lane_id() / 4;
-    if (head >= heads) continue;
-    const i64 at = i64(partial) * HEADS + first_head + head;
-    store_sums(split_kv.outputs + at * WIDTH + first_column, sums, half,
-               __fdividef(FP8_KV_CACHE ? value_scale : 1.0f, row_sum));
-    if (first_column == 0 && lane_id() % 4 == 0) split_kv.lse[at] = softmax.row_max[half] + __log2f(row_sum);
+    const FoldQuery query(tile, half);
+    if (!query.real) continue;
+    const i64 at = i64(partial + query.in_fold) * KV_HEADS * GQA_GROUP + query.head;
+    store_sums(split_kv.outputs + at * HEAD_DIM, sums, half, __fdividef(FP8_KV_CACHE ? value_scale : 1.0f, row_sum));
+    if (lane_id() % 4 == 0) split_kv.lse[at] = softmax.row_max[half] + __log2f(row_sum);
   }
 }
 
@@ -76,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
 #pragma unroll 1
   for (int index = 0; index < STAGES; ++index) load_ahead(index);
 
-  // Waits for the tile, and adds this step's tokens to it. A row's own token also goes to the KV cache.
+  // Waits for the tile, and adds this step's tokens to it. The fold's own tokens also go to the KV cache.
   const auto complete = [&](int index) {
     if constexpr (HOPPER) tile_barriers.wait(index);
     cp_async_wait<STAGES - 1>();
@@ -96,20 +106,21 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       const CachedPiece piece = fresh.as_stored(kv_scales);
       *reinterpret_cast<uint4*>(pair_of(index) + fresh.offset(token, TILE_TOKENS)) = from_cached(piece);
       u8* page = head_planes(cache, tile.page, kv_head);
-      if (row == tile.row) store_cached(page, fresh.offset(tile.position % PAGE_TOKENS), piece);
+      if (row >= tile.first_row()) store_cached(page, fresh.offset(tile.first_token % PAGE_TOKENS + token), piece);
     }
     __syncwarp();
   };
 
   for (int index = 0; tile.tiles_left > 0;) {
+    const FoldQuery own[] = {{tile, 0}, {tile, 1}};
     Queries<HEAD_DIM, false, HALVES> raw;
 #pragma unroll
-    for (int half = 0; half < HALVES; ++half) raw.load_cos_sin(half, batch.rotations, tile.row);
+    for (int half = 0; half < HALVES; ++half)
+      raw.load_cos_sin(half, batch.rotations, tile.first_row() + own[half].in_fold);
     pdl_wait();
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
-      raw.load(half,
-               queries[tile.row] + (kv_head * GQA_GROUP + min(8 * half + lane_id() / 4, GQA_GROUP - 1)) * HEAD_DIM);
+      raw.load(half, queries[tile.first_row() + own[half].in_fold] + own[half].head * HEAD_DIM);
     }
     complete(index);
     u32 query[HEAD_DIM / 16][4];
@@ -121,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       const u32 planes = shared_address(pair_of(index));
       float scores[TILE_TOKENS / 2] = {};
       gemm_qk<HEAD_DIM>(scores, query, planes);
-      causal_mask(scores, tile.position - tile.first_token, tile.position - tile.first_token);
+      causal_mask(scores, tile.last_key(own[0].in_fold), tile.last_key(own[1].in_fold));
       softmax.update(scores, scale);
       softmax.rescale(sums);
       u32 probs[TILE_TOKENS / 16][4];
@@ -131,10 +142,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       load_ahead(STAGES + index++);
 
       ended = tile.ends_partial();
-      if (ended) {
-        store_partial<KV_HEADS * GQA_GROUP, HEAD_DIM>(split_kv, split + tile.row, kv_head * GQA_GROUP, GQA_GROUP, 0,
-                                                      softmax, sums, kv_scales.value);
-      }
+      if (ended) store_partials(split_kv, tile, tile.partial(batch, split), softmax, sums, kv_scales.value);
       tile.advance(batch);
       if (!ended) complete(index);
     }

@@ -2,20 +2,21 @@
 #pragma once
 #include "attention/split_kv.cuh"
 
-// Which partial results are a row's. A padding row has none.
+// Which partial results are a row's. A padding row has none, and a row of a fold none that start past its own token.
 struct RowPartials {
-  int first, count;
+  int first, count, stride;
 
-  INLINE RowPartials(const BatchParams& batch, const SplitKvParams& split_kv, int split_size, int row) {
+  INLINE RowPartials(const BatchParams& batch, const SplitKvParams& split_kv, int split_size, int row)
+      : stride(fold_rows(batch)) {
     if constexpr (SPLIT_BY_ROW) {
       first = row * split_kv.splits + row;
       count = ceil_div(tiles_of(batch, row), split_tiles(split_kv, tiles_of(batch, row)));
       return;
     }
     const int start = tiles_before(batch, min(row, batch.decodes));
-    const int tiles = tiles_of(batch, row);
-    first = start / split_size + row;
-    count = tiles > 0 ? (start + tiles - 1) / split_size + row + 1 - first : 0;
+    const int tiles = context_tiles(batch, row);
+    first = start / split_size * stride + row;
+    count = tiles > 0 ? (start + tiles - 1) / split_size + 1 - start / split_size : 0;
   }
 };
 
@@ -40,7 +41,7 @@ INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int hea
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
       const int partial = first + i * spread;
-      const int at = (row.first + partial) * HEADS + head;
+      const int at = (row.first + partial * row.stride) * HEADS + head;
       pieces[i] = partial < row.count ? load_piece(split_kv.outputs + i64(at) * WIDTH, piece) : uint4{};
       lse[i] = partial < row.count ? split_kv.lse[at] : -infinity();
       new_max = fmaxf(new_max, lse[i]);

@@ -18,7 +18,7 @@ constexpr int TOKEN_BYTES = in_cache(plane_bytes(KV_LORA_RANK, 1));
 constexpr int OWN_BYTES = plane_bytes(COLUMNS, 8);
 constexpr int KEYS_START = TOKEN_BYTES * TILE_TOKENS;
 constexpr int STAGE_BYTES = KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, TILE_TOKENS);
-static_assert(EIGHTS == WARPS);
+static_assert(EIGHTS == WARPS && !FOLDS);
 // With more than 16 heads, other blocks read the same tiles from L2.
 constexpr CacheHint CACHE_HINT = HEADS <= 16 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 

@@ -24,8 +24,8 @@ struct alignas(16) QueryTile {
   int keys;            // how many the last token sees
   int first_entry;     // index into the block tables
   int first_expanded;  // page of `expanded`
-  int resumes;         // starts from `carried`, where the context chunk before left its state
-  int finishes;        // writes the output; otherwise it leaves its state in `carried`
+  int resumes_at;      // the row of `carried` where the context chunk before left its state, or -1
+  int leaves_at;       // the row of `carried` for its own state, or -1 to write the output
 };
 
 struct PrefillParams {
@@ -100,8 +100,8 @@ struct AttentionState {
     for (int half = 0; half < 2; ++half) {
       const QueryRow query_row(job, half);
       last_key[half] = min(job.tile.first_position + query_row.token, job.tile.keys - 1);
-      if (!CHUNKED_CONTEXT || !job.tile.resumes || !query_row.real) continue;
-      const float2* from = carried(prefill, query_row);
+      if (!CHUNKED_CONTEXT || job.tile.resumes_at < 0 || !query_row.real) continue;
+      const float2* from = carried(prefill, job.tile.resumes_at, query_row);
 #pragma unroll
       for (int i = 0; i < SUMS; i += 4) sums[i + 2 * half] = from[i].x, sums[i + 2 * half + 1] = from[i].y;
       softmax.row_max[half] = from[SUMS].x, softmax.row_sum[half] = from[SUMS].y;
@@ -120,10 +120,10 @@ struct AttentionState {
       const QueryRow query_row(job, half);
       const float factor = __fdividef(FP8_KV_CACHE ? prefill.value_scale : 1.0f, warp_sum<4>(softmax.row_sum[half]));
       if (!query_row.real) continue;
-      if (!CHUNKED_CONTEXT || job.tile.finishes) {
+      if (job.tile.leaves_at < 0) {
         store_sums(prefill.output[query_row.row] + query_row.head * HEAD_DIM, sums, half, factor);
       } else {
-        float2* to = carried(prefill, query_row);
+        float2* to = carried(prefill, job.tile.leaves_at, query_row);
 #pragma unroll
         for (int i = 0; i < SUMS; i += 4) to[i] = {sums[i + 2 * half], sums[i + 2 * half + 1]};
         to[SUMS] = {softmax.row_max[half], softmax.row_sum[half]};
@@ -132,7 +132,8 @@ struct AttentionState {
   }
 
  private:
-  static INLINE float2* carried(const PrefillParams& prefill, const QueryRow& query_row) {
-    return prefill.carried + (i64(query_row.row) * KV_HEADS * GQA_GROUP + query_row.head) * (SUMS + 4) + lane_id() % 4;
+  static INLINE float2* carried(const PrefillParams& prefill, int first_row, const QueryRow& query_row) {
+    const i64 head = i64(first_row + query_row.token) * KV_HEADS * GQA_GROUP + query_row.head;
+    return prefill.carried + head * (SUMS + 4) + lane_id() % 4;
   }
 };

@@ -2,10 +2,14 @@
 // equal *split* of that line, however uneven the rows are. What a split finds for one row is a *partial result*,
 // numbered split + row.
 //
+// With FOLDS, up to `fold_rows` neighbouring rows of one sequence, such as a token and its drafts, make a *fold*, which
+// reads their context once. Only its last row has tiles in the line, and partial results are numbered
+// split * fold_rows + row. No fold crosses a multiple of `fold_rows`, so a row's neighbours alone tell where it stands.
+//
 // Every warp works the schedule out for itself from the positions, while earlier kernels still run.
 //
 // With SPLIT_BY_ROW, for batch invariance, each row is a line of its own, so that its splits follow from its position
-// alone, and all of its context is read from the KV cache. Constants: TILE_TOKENS, SPLIT_BY_ROW.
+// alone, and all of its context is read from the KV cache. Constants: TILE_TOKENS, SPLIT_BY_ROW, FOLDS.
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/batch.cuh"
@@ -19,8 +23,23 @@ struct SplitKvParams {
   int min_tiles;  // in a split
 };
 
-INLINE int tiles_of(const BatchParams& batch, int row) {
+INLINE int fold_rows(const BatchParams& batch) { return FOLDS ? batch.fold_rows : 1; }
+
+// Whether a row is in the fold of the row before it.
+INLINE bool continues_fold(const BatchParams& batch, int row) {
+  if (row % fold_rows(batch) == 0 || row >= batch.decodes) return false;
+  const int before = batch.positions[row - 1];
+  return before >= 0 & batch.positions[row] == before + 1 & batch.slots[row] == batch.slots[row - 1];
+}
+
+INLINE int context_tiles(const BatchParams& batch, int row) {
   return row < batch.decodes ? (batch.positions[row] + TILE_TOKENS) / TILE_TOKENS : 0;
+}
+
+// A row's tiles in the line.
+INLINE int tiles_of(const BatchParams& batch, int row) {
+  const int tiles = context_tiles(batch, row);
+  return continues_fold(batch, row + 1) ? 0 : tiles;
 }
 
 INLINE int tiles_before(const BatchParams& batch, int end_row) {
@@ -37,8 +56,9 @@ INLINE int split_tiles(const SplitKvParams& split_kv, int all_tiles) {
 // Walks through a split's tiles. The whole warp moves together.
 struct TileCursor {
   int tiles_left;
-  int row, first_token;
-  int position;
+  int row, position;  // the fold's last
+  int rows = 1;       // in the fold
+  int first_token;
   int cached;       // the row's tokens from earlier steps; the others are this step's rows up to its own
   int table, page;  // the row's first entry in the block tables, and the tile's page
 
@@ -49,6 +69,14 @@ struct TileCursor {
       start_in_line(batch, split_kv, split);
     }
   }
+
+  INLINE int first_row() const { return row + 1 - rows; }
+
+  // The number of the partial result for the fold's first row. The other rows' follow it.
+  INLINE int partial(const BatchParams& batch, int split) const { return split * fold_rows(batch) + first_row(); }
+
+  // The last key that the fold's `index`th row sees, counted from the tile's first. Spare rows repeat the last.
+  INLINE int last_key(int index) const { return position - first_token - max(rows - 1 - index, 0); }
 
   INLINE int partial_tiles() const { return min(tiles_left, (position - first_token) / TILE_TOKENS + 1); }
   INLINE bool ends_partial() const { return tiles_left == 1 || first_token + TILE_TOKENS > position; }
@@ -62,7 +90,7 @@ struct TileCursor {
     if (--tiles_left <= 0) return;
     if (first_token > position) {
       do ++row;
-      while (batch.positions[row] < 0);
+      while (batch.positions[row] < 0 || continues_fold(batch, row + 1));
       enter_row(batch);
     }
     find_page(batch);
@@ -118,6 +146,7 @@ struct TileCursor {
     first_token = 0;
     cached = position = batch.positions[row];
     table = slot * batch.table_stride;
+    for (rows = 1; continues_fold(batch, first_row());) ++rows;
     for (int earlier = row - 1; earlier >= 0 && cached > 0; --earlier, --cached) {
       if (batch.slots[earlier] != slot || batch.positions[earlier] != cached - 1) break;
     }
@@ -135,7 +164,7 @@ INLINE void copy_eight(u32 to, const u8* from, int real) {
   }
 }
 
-// On Hopper TMA loads a split's tiles, and these mbarriers tell when each has landed.
+// An mbarrier for each stage of a ring of tiles: most often, to tell that TMA has filled it.
 template <int STAGES>
 struct TileBarriers {
   u64 barriers[STAGES];
@@ -143,8 +172,8 @@ struct TileBarriers {
   INLINE Mbarrier of(u32 tile) const { return {shared_address(&barriers[tile % STAGES])}; }
   INLINE void wait(u32 tile) const { of(tile).wait(tile / STAGES % 2); }
 
-  INLINE void init() const {
-    for (int stage = 0; stage < STAGES; ++stage) of(stage).init(1);
+  INLINE void init(int arrivals = 1) const {
+    for (int stage = 0; stage < STAGES; ++stage) of(stage).init(arrivals);
     fence_mbarrier_init();
   }
 };

@@ -14,6 +14,8 @@ pub enum Constant {
     PdlWaitNanos,
     /// A prefill of at most this many tokens runs on the decode kernels, since a prefill tile would be mostly empty.
     ShortPrefillTokens,
+    /// After a long context, so does a prefill of at most this many under MLA on Hopper, which spares expanding it.
+    AbsorbedPrefillTokens,
     /// Gathering tokens as it loads them slows a grouped GEMM by about a tenth. With more gate and up rows than this,
     /// a permuted copy of the input costs less.
     PermuteAboveRows,
@@ -25,9 +27,10 @@ pub enum Constant {
 }
 
 impl Constant {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::PdlWaitNanos,
         Self::ShortPrefillTokens,
+        Self::AbsorbedPrefillTokens,
         Self::PermuteAboveRows,
         Self::L2SectionMib,
         Self::ExpertsMaySpill,
@@ -38,6 +41,7 @@ impl Constant {
         match self {
             Self::PdlWaitNanos => "pdl_wait_nanos",
             Self::ShortPrefillTokens => "short_prefill_tokens",
+            Self::AbsorbedPrefillTokens => "absorbed_prefill_tokens",
             Self::PermuteAboveRows => "permute_above_rows",
             Self::L2SectionMib => "l2_section_mib",
             Self::ExpertsMaySpill => "experts_may_spill",
@@ -49,6 +53,7 @@ impl Constant {
         match self {
             Self::PdlWaitNanos => &[0, 1000, 2000, 3000, 4000],
             Self::ShortPrefillTokens => &[4, 8, 16, 32],
+            Self::AbsorbedPrefillTokens => &[0, 64, 128, 192, 256],
             Self::PermuteAboveRows => &[0, 3072, 1 << 20],
             Self::L2SectionMib => &[12, 24, 48, 96],
             Self::ExpertsMaySpill => &[0, 1],
@@ -65,6 +70,7 @@ impl Constant {
         match self {
             Self::PdlWaitNanos => 2000,
             Self::ShortPrefillTokens => 8,
+            Self::AbsorbedPrefillTokens => 128,
             Self::PermuteAboveRows => 3072,
             Self::L2SectionMib => 24,
             // Only Hopper's machine code is known to keep the spills out of the main loops.

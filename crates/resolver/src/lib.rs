@@ -15,6 +15,7 @@ mod support;
 mod tuned;
 
 pub use attention::decode::{DecodeConfig, DecodeKernel};
+pub use attention::short_prefills::ShortPrefills;
 pub use attention::{AttentionBackend, AttentionPlan, AttentionProblem, AttentionShape};
 pub use card::Card;
 pub use comm::{AllReduceProblem, CommBackend, CommPlan};

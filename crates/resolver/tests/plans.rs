@@ -271,7 +271,11 @@ fn a_config_sets_attention_the_all_reduce_and_the_constants() {
 fn damage_beyond_the_gemms_is_named_too() {
     let (_, text) = config_beyond_gemms();
     for (old, new, fault) in [
-        ("\"mma\"", "\"wgmma\"", "`attention.mla 16 heads, bf16 cache, hopper kernels[0]`: there is no such kernel"),
+        (
+            "\"stages\":3",
+            "\"stages\":2",
+            "`attention.mla 16 heads, bf16 cache, hopper kernels[0]`: there is no such kernel",
+        ),
         ("\"tokens\":1", "\"tokens\":3", "`tokens` must be a power of two"),
         ("1234", "123456", "`constants.pdl_wait_nanos`: it is 123456, and must be from 0 to 4000"),
         ("pdl_wait_nanos", "pdl_wait", "unknown variant `pdl_wait`"),

@@ -214,8 +214,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
         let cache = self.model.kv_caches[op.cache.0];
         let operands = GqaOperands { queries, keys, values, output, cache };
-        AttentionConfig::of(&self.model.plan, AttentionShape::gqa(op), self.batch.decodes)
-            .gqa(self.queue, self.batch, op, operands);
+        self.attention(AttentionShape::gqa(op)).gqa(self.queue, self.batch, op, operands);
         self.pdl_waits = 2;
     }
 
@@ -226,12 +225,15 @@ impl<'a, 'card> Pass<'a, 'card> {
         let up_projection = up_projections[&op.cache];
         let cache = kv_caches[op.cache.0];
         let operands = MlaOperands { queries, latent, output, latent_norm, up_projection, cache };
-        AttentionConfig::of(&self.model.plan, AttentionShape::mla(op), self.batch.decodes)
-            .mla(self.queue, self.batch, op, operands);
+        self.attention(AttentionShape::mla(op)).mla(self.queue, self.batch, op, operands);
         // With more rows its blocks fill the SMs, and the projection starts late.
         if self.batch.tokens <= 2 {
             self.pdl_waits = 3;
         }
+    }
+
+    fn attention(&self, shape: AttentionShape) -> AttentionConfig {
+        AttentionConfig::of(&self.model.plan, shape, self.batch.decodes, self.batch.longest_run)
     }
 
     fn choice(&self, problem: GemmProblem) -> GemmConfig {

@@ -15,6 +15,8 @@ pub(crate) struct Batch {
     /// How many rows, at the front, take the decode kernels. Neighbours may be consecutive tokens of one sequence. Only
     /// the device knows their positions, so that one CUDA graph serves every step of this size.
     pub(crate) decodes: usize,
+    /// The most decode rows that one sequence has.
+    pub(crate) longest_run: usize,
     /// The prefill chunks, whose rows follow the decode rows in order. A CUDA graph has none.
     pub(crate) chunks: Vec<Chunk>,
     /// `int [tokens]`.

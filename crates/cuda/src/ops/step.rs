@@ -106,6 +106,7 @@ impl Slots {
         Batch {
             tokens,
             decodes,
+            longest_run: 1,
             chunks,
             token_ids,
             positions,

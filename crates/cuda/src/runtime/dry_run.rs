@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use octavo_ops::Program;
 use octavo_protocol::{Capacity, Row, Work};
-use octavo_resolver::{Constant, Plan};
+use octavo_resolver::{Plan, ShortPrefills};
 use rayon::prelude::*;
 
 use super::footprint::MAX_PAGES;
@@ -39,7 +39,7 @@ impl RankPlan {
             launches.extend(others);
             (size.max(other_size), launches)
         };
-        let steps = extreme_steps(&dry.capacity, plan.constants[Constant::ShortPrefillTokens]);
+        let steps = extreme_steps(&dry.capacity, ShortPrefills::of(&plan));
         let (peak, mut launches) = steps.into_par_iter().with_max_len(1).map(needs_of).reduce(Default::default, merge);
         let model = &dry.runner.model;
         launches.extend(model.after_load.iter().cloned().map(by_kernel));
@@ -85,7 +85,7 @@ impl DryModel {
     /// All the launches of a step of these rows.
     pub(crate) fn queue(&self, rows: &[Row]) -> Queue<'_> {
         let slot_states = vec![SlotState::empty(); rows.len()];
-        let inputs = InputBatch::new(rows, 0, &slot_states, &self.capacity, self.runner.short_prefill_tokens());
+        let inputs = InputBatch::new(rows, 0, &slot_states, &self.capacity, self.runner.short_prefills());
         let mut queue = self.runner.new_queue(self.workspace);
         self.runner.step(&mut queue, &inputs, self.capacity.draft_tokens, HostAddresses::default());
         queue
@@ -105,17 +105,18 @@ pub(crate) fn graph_sizes(capacity: &Capacity) -> impl Iterator<Item = usize> {
 }
 
 /// Each CUDA graph's step; then, at both ends of each range of the plan, the mixtures of rows that need the most.
-fn extreme_steps(capacity: &Capacity, short_prefill: usize) -> Vec<Vec<Row>> {
+fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills) -> Vec<Vec<Row>> {
     let Capacity { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *capacity;
+    let ShortPrefills { tokens: short_prefill, absorbed_tokens } = short_prefills;
     let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: None };
     let decodes = |count| (0..count).map(|slot| row(slot, Work::Decode { max_position: context_tokens - 1 }));
-    // `decoding` sequences decode, and prefills of up to `longest` tokens fill the rest, at the context's end if `late`.
-    let mixture = |tokens: usize, decoding: usize, longest: usize, late: bool| {
+    // `decoding` sequences decode, and prefills of up to `longest` tokens fill the rest, after up to `cached` tokens.
+    let mixture = |tokens: usize, decoding: usize, longest: usize, cached: usize| {
         let prefilled = tokens - decoding * (1 + draft_tokens);
         let longest = longest.min(context_tokens);
         let prefill = |(slot, done): (usize, usize)| {
             let length = longest.min(prefilled - done);
-            let start = if late { context_tokens - length } else { 0 };
+            let start = cached.min(context_tokens - length);
             // A prompt that goes on has one more token to score, and none to sample.
             let next = (longest >= tokens).then_some(0);
             row(slot, Work::Prefill { start, tokens: vec![0; length], next, score: Some(0) })
@@ -128,11 +129,15 @@ fn extreme_steps(capacity: &Capacity, short_prefill: usize) -> Vec<Vec<Row>> {
     for tokens in ends.filter(|&tokens| tokens < step_tokens).chain([step_tokens]) {
         let most_decodes = (tokens.saturating_sub(short_prefill + 1) / (1 + draft_tokens)).min(max_num_seqs - 1);
         let lengths = [tokens, tokens.div_ceil(max_num_seqs), short_prefill + 1, short_prefill];
-        steps.extend(lengths.map(|longest| mixture(tokens, 0, longest, false)));
-        steps.push(mixture(tokens, most_decodes, tokens, false));
+        steps.extend(lengths.map(|longest| mixture(tokens, 0, longest, 0)));
+        steps.push(mixture(tokens, most_decodes, tokens, 0));
+        if tokens > short_prefill && absorbed_tokens > 0 && context_tokens > ShortPrefills::ABSORBED_CONTEXT {
+            let longest = absorbed_tokens.min(context_tokens - ShortPrefills::ABSORBED_CONTEXT);
+            steps.push(mixture(tokens, 0, longest, ShortPrefills::ABSORBED_CONTEXT));
+        }
     }
     // Long contexts are slow to queue, and need the most in the largest steps.
     let lengths = [step_tokens, step_tokens.div_ceil(max_num_seqs).max(short_prefill + 1)];
-    steps.extend(lengths.map(|longest| mixture(step_tokens, 0, longest, true)));
+    steps.extend(lengths.map(|longest| mixture(step_tokens, 0, longest, context_tokens)));
     steps
 }

@@ -54,8 +54,8 @@ impl GpuExecutor {
         let only_decodes = step.rows.iter().all(|row| matches!(row.work, Work::Decode { .. }));
         let graph = buffers.graphs.iter().find(|(size, _)| only_decodes && step.rows.len() <= *size);
         let padding = graph.map_or(0, |(size, _)| size - step.rows.len());
-        let short_prefill = self.runner.short_prefill_tokens();
-        let inputs = InputBatch::new(&step.rows, padding, &self.slot_states, &self.capacity, short_prefill);
+        let short_prefills = self.runner.short_prefills();
+        let inputs = InputBatch::new(&step.rows, padding, &self.slot_states, &self.capacity, short_prefills);
 
         let mut queue = self.runner.new_queue(self.workspace);
         match graph {

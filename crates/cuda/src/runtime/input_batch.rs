@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use octavo_protocol::{Admission, Capacity, Row, RowOutput, Token, TokenId, Work};
+use octavo_resolver::ShortPrefills;
 
 use crate::driver::Ptr;
 use crate::ops::batch::Chunk;
@@ -91,6 +92,8 @@ impl LogitRows {
 pub(crate) struct InputBatch {
     /// The rows before the first chunk.
     pub(crate) decodes: usize,
+    /// The most of those rows that one sequence has.
+    pub(crate) longest_run: usize,
     pub(crate) chunks: Vec<Chunk>,
     /// With no prefill, every row is sampled and the launches depend on the number of sequences alone.
     pub(crate) has_prefill: bool,
@@ -124,13 +127,13 @@ pub(crate) struct LogitRowTables {
 }
 
 impl InputBatch {
-    /// `padding` counts sequences. A prefill of at most `short_prefill` tokens attends as decode rows do.
+    /// `padding` counts sequences.
     pub(crate) fn new(
         rows: &[Row],
         padding: usize,
         slot_states: &[SlotState],
         capacity: &Capacity,
-        short_prefill: usize,
+        short_prefills: ShortPrefills,
     ) -> Self {
         let mut inputs = Self { output_ranges: vec![OutputRanges::default(); rows.len()], ..Self::default() };
         let mut prefills = Vec::new();
@@ -147,13 +150,20 @@ impl InputBatch {
             inputs.decode(&SlotState::empty(), false, capacity);
         }
         inputs.has_prefill = !prefills.is_empty();
-        prefills.sort_by_key(|(_, _, tokens, ..)| tokens.len() > short_prefill);
-        for (index, start, tokens, next, score) in prefills {
+        let mut decodes = inputs.entries.len();
+        let (short, long): (Vec<_>, Vec<_>) = prefills.into_iter().partition(|&(_, start, tokens, ..)| {
+            let is_short = short_prefills.takes(start, tokens.len(), decodes);
+            decodes += if is_short { tokens.len() } else { 0 };
+            is_short
+        });
+        inputs.decodes = decodes;
+        inputs.longest_run = short.iter().map(|(_, _, tokens, ..)| tokens.len()).fold(inputs.longest_run, usize::max);
+        for (index, start, tokens, next, score) in short.into_iter().chain(long) {
             let row = &rows[index];
             let first_row = inputs.entries.len();
             let chunk = Chunk { first_row, tokens: tokens.len(), start, slot: row.slot };
             inputs.prefill(chunk, tokens, next);
-            inputs.chunks.extend((chunk.tokens > short_prefill).then_some(chunk));
+            inputs.chunks.extend((first_row >= decodes).then_some(chunk));
             if let Some(alternatives) = score {
                 let following = tokens[1..].iter().copied().chain(next);
                 let queries = following.map(|token| LogprobsQuery::known(token, alternatives, capacity.vocabulary));
@@ -164,13 +174,13 @@ impl InputBatch {
                     inputs.sample_last_rows(&slot_states[row.slot], row.mask.is_some(), 1);
             }
         }
-        inputs.decodes = inputs.chunks.first().map_or(inputs.entries.len(), |chunk| chunk.first_row);
         inputs
     }
 
     fn decode(&mut self, slot_state: &SlotState, masked: bool, capacity: &Capacity) -> Range<usize> {
         self.entries
             .extend((0..=capacity.draft_tokens as i32).map(|depth| BatchRow::held(slot_state.params.slot, depth)));
+        self.longest_run = 1 + capacity.draft_tokens;
         self.sample_last_rows(slot_state, masked, 1 + capacity.draft_tokens)
     }
 

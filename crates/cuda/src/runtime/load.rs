@@ -108,7 +108,7 @@ impl GpuExecutor {
             graphs: Vec::new(),
         };
         for size in graph_sizes(&self.capacity) {
-            let all_padding = InputBatch::new(&[], size, &[], &self.capacity, self.runner.short_prefill_tokens());
+            let all_padding = InputBatch::new(&[], size, &[], &self.capacity, self.runner.short_prefills());
             let mut queue = self.runner.new_queue(self.workspace);
             self.runner.step(&mut queue, &all_padding, self.capacity.draft_tokens, buffers.addresses());
             let graph = self.launcher.capture(&queue.launches)?;

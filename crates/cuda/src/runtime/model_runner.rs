@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use octavo_ops::Program;
 use octavo_protocol::Capacity;
-use octavo_resolver::{Constant, LM_HEAD_TOKENS};
+use octavo_resolver::{LM_HEAD_TOKENS, ShortPrefills};
 
 use super::input_batch::{InputBatch, LogitRowTables, Tables};
 use crate::driver::{Memory, Ptr};
@@ -49,14 +49,15 @@ impl ModelRunner {
         Queue::new(&self.model.plan.card, self.model.plan.constants, workspace)
     }
 
-    pub(super) fn short_prefill_tokens(&self) -> usize {
-        self.model.plan.constants[Constant::ShortPrefillTokens]
+    pub(super) fn short_prefills(&self) -> ShortPrefills {
+        ShortPrefills::of(&self.model.plan)
     }
 
     /// Fills an empty queue with the step's launches.
     pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, drafts: usize, host: HostAddresses) {
         let tables = inputs.place(queue, drafts);
         let batch = self.slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
+        let batch = Batch { longest_run: inputs.longest_run, ..batch };
         after_earlier_launches(queue, |queue| self.model.forward(queue, &batch));
         self.score(queue, inputs.scored.len(), tables.scored, host.reports.add::<LogprobsReport>(inputs.sampled.len()));
         let last_rows = (!inputs.sequences.is_empty()).then(|| self.sample(queue, inputs, &tables, host));

@@ -63,7 +63,7 @@ impl Tuner {
         let mut all_heads = Vec::from_iter(program.ops.iter().filter_map(|op| AttentionHeads::of(program, op)));
         all_heads.dedup();
         for heads in all_heads {
-            let method = AttentionConfig::of(plan, heads.shape(), rows);
+            let method = AttentionConfig::of(plan, heads.shape(), rows, 1);
             let name = format!("{:?} for {} at {rows} rows", method.decode, heads.shape());
             if !self.matches_reference(&attention::step_case(name, method, heads, rows))? {
                 return Ok(false);

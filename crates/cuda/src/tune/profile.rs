@@ -35,8 +35,16 @@ impl Profiler {
         &self.0.gpu.card
     }
 
-    pub fn profile(&mut self, program: &Program, plan: &Plan, shape: StepShape) -> Result<Profile> {
-        let staged = self.0.stage(&|fixture| RandomStep::new(fixture, program, plan, shape), 0)?;
+    /// Either part of the step may have no sequences.
+    pub fn profile(
+        &mut self,
+        program: &Program,
+        plan: &Plan,
+        decodes: StepShape,
+        prefills: StepShape,
+    ) -> Result<Profile> {
+        let mut staged = self.0.stage(&|fixture| RandomStep::mixed(fixture, program, plan, decodes, prefills), 0)?;
+        staged.launches.retain(|launch| launch.gemm_before.is_some() || !launch.grid.contains(&0));
         let harness = &self.0;
         let launches = &staged.launches;
         let names: Vec<_> = launches.iter().map(name).collect();

@@ -1,7 +1,7 @@
 //! One step of a model on random weights and a random KV cache, for timing.
 
 use octavo_ops::{Matrix, MatrixId, Op, Program, VectorId};
-use octavo_resolver::{Constant, LM_HEAD_TOKENS, Plan};
+use octavo_resolver::{LM_HEAD_TOKENS, Plan, ShortPrefills};
 
 use crate::error::Result;
 use crate::lower::{DeviceWeights, LoweredModel};
@@ -14,11 +14,21 @@ use crate::verify::{Fixture, SequenceShape};
 const LAYERS: usize = 7;
 
 /// Sequences that each add `tokens` to a context; one token each makes a decode step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct StepShape {
     pub sequences: usize,
     pub tokens: usize,
     pub context: usize,
+}
+
+impl StepShape {
+    pub fn rows(self) -> usize {
+        self.sequences * self.tokens
+    }
+
+    fn sequences(self) -> impl Iterator<Item = SequenceShape> {
+        std::iter::repeat_n(SequenceShape { start: self.context, tokens: self.tokens }, self.sequences)
+    }
 }
 
 pub(crate) struct RandomStep {
@@ -27,13 +37,28 @@ pub(crate) struct RandomStep {
 }
 
 impl RandomStep {
-    /// Queues the step, from token ids to logits.
+    /// Queues a step of one kind of sequence, from token ids to logits.
     pub(crate) fn new(fixture: &mut Fixture, program: &Program, plan: &Plan, shape: StepShape) -> Result<Self> {
-        let sequences = vec![SequenceShape { start: shape.context, tokens: shape.tokens }; shape.sequences];
+        Self::mixed(fixture, program, plan, StepShape::default(), shape)
+    }
+
+    /// Queues a step in which some sequences decode, with any drafts, beside others that prefill.
+    pub(crate) fn mixed(
+        fixture: &mut Fixture,
+        program: &Program,
+        plan: &Plan,
+        decoding: StepShape,
+        prefilling: StepShape,
+    ) -> Result<Self> {
         fixture.queue.constants = plan.constants;
-        let attends_as_decodes = shape.tokens <= plan.constants[Constant::ShortPrefillTokens];
-        let (decodes, chunks) = sequences.split_at(if attends_as_decodes { shape.sequences } else { 0 });
-        let (mut batch, tables) = fixture.batch(decodes, 0, chunks, &program.rope)?;
+        let mut decodes = Vec::from_iter(decoding.sequences());
+        let mut chunks = Vec::new();
+        for sequence in prefilling.sequences() {
+            let rows = decodes.iter().map(|sequence| sequence.tokens).sum();
+            let is_short = ShortPrefills::of(plan).takes(sequence.start, sequence.tokens, rows);
+            if is_short { &mut decodes } else { &mut chunks }.push(sequence);
+        }
+        let (mut batch, tables) = fixture.batch(&decodes, 0, &chunks, &program.rope)?;
         let vocabulary = program.matrix(program.head.weight).rows;
         let ids: Vec<_> = (0..batch.tokens).map(|_| fixture.rng.u32(..vocabulary as u32)).collect();
         batch.token_ids = fixture.upload(&ids)?;
@@ -47,7 +72,7 @@ impl RandomStep {
         fixture.end_setup();
 
         model.forward(&mut fixture.queue, &batch);
-        let rows = shape.sequences.min(LM_HEAD_TOKENS);
+        let rows = (decoding.rows() + prefilling.sequences).min(LM_HEAD_TOKENS);
         let stride = vocabulary.next_multiple_of(4);
         let logits = Logits { start: fixture.queue.scratch::<f32>(rows * stride), stride };
         model.logits(&mut fixture.queue, model.hidden(), rows, logits);

@@ -143,6 +143,7 @@ impl<'a> Fixture<'a> {
         let batch = Batch {
             tokens: rows.len(),
             decodes: decode_rows,
+            longest_run: decodes.iter().map(|sequence| sequence.tokens).max().unwrap_or(1),
             chunks: placed,
             token_ids: self.memory.zeroed(rows.len() * 4)?,
             positions: self.upload(&column(0))?,

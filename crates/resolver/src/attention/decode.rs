@@ -24,7 +24,7 @@ pub enum DecodeKernel {
     /// `gqa_decode.cu` or `mla_decode.cu`.
     #[default]
     Mma,
-    /// `mla_decode_wgmma.cu`, which reads the cache once for 64 heads.
+    /// `mla_decode_wgmma.cu`, which reads the cache once for 64 queries: of one row's heads, or of a fold's.
     Wgmma,
 }
 
@@ -38,6 +38,12 @@ pub struct DecodeConfig {
     pub blocks_per_sm: usize,
     /// The warps in a block of the kernel that merges the splits.
     pub merge_warps: usize,
+}
+
+impl DecodeConfig {
+    fn wgmma(merge_warps: usize) -> Self {
+        Self { kernel: DecodeKernel::Wgmma, stages: 3, blocks_per_sm: 1, merge_warps }
+    }
 }
 
 impl DecodeKernel {
@@ -56,7 +62,7 @@ impl AttentionShape {
         match (self, kernel) {
             (Self::Gqa { kv_heads, .. }, _) => kv_heads,
             (Self::Mla { heads }, DecodeKernel::Mma) => heads.div_ceil(MMA_HEADS),
-            (Self::Mla { heads }, DecodeKernel::Wgmma) => heads / WGMMA_HEADS,
+            (Self::Mla { heads }, DecodeKernel::Wgmma) => heads.div_ceil(WGMMA_HEADS),
         }
     }
 
@@ -68,16 +74,19 @@ impl AttentionShape {
     /// A decode block's dynamic shared memory.
     pub fn decode_shared_bytes(self, config: DecodeConfig, fp8_kv_cache: bool) -> usize {
         let [kv_lora_rank, _, qk_rope_head_dim, _] = Self::MLA_DIMS;
+        let tile_tokens = config.kernel.tile_tokens();
+        if config.kernel == DecodeKernel::Wgmma {
+            // An FP8 page is widened where it lands. The queries' last columns and the barriers follow the ring.
+            let queries = 2 * WGMMA_HEADS * (qk_rope_head_dim + 16);
+            return config.stages * tile_tokens * 2 * (kv_lora_rank + qk_rope_head_dim) + queries + 1024;
+        }
         let (quantised, always_bf16) = match self {
             Self::Gqa { head_dim, .. } => (2 * head_dim, 0),
             Self::Mla { .. } => (kv_lora_rank, qk_rope_head_dim),
         };
         let token_bytes = if fp8_kv_cache { quantised } else { 2 * quantised } + 2 * always_bf16;
-        let tile_tokens = config.kernel.tile_tokens();
         let widened_tile = if fp8_kv_cache { 2 * quantised * tile_tokens } else { 0 };
-        // One warpgroup hands the other its probabilities and their scales.
-        let handed_over = if config.kernel == DecodeKernel::Wgmma { 2 * WGMMA_HEADS * tile_tokens + 1024 } else { 0 };
-        config.stages * tile_tokens * token_bytes + widened_tile + handed_over
+        config.stages * tile_tokens * token_bytes + widened_tile
     }
 }
 
@@ -114,7 +123,7 @@ impl AttentionProblem {
             DecodeConfig { blocks_per_sm: 2 * blocks_per_sm, stages: 2, ..guess },
             DecodeConfig { blocks_per_sm: blocks_per_sm / 2, ..guess },
             DecodeConfig { kernel: DecodeKernel::Mma, ..guess },
-            DecodeConfig { kernel: DecodeKernel::Wgmma, stages: 3, blocks_per_sm: 1, ..guess },
+            DecodeConfig::wgmma(guess.merge_warps),
         ];
         neighbours.extend(MLA_MERGE_WARPS.map(|merge_warps| DecodeConfig { merge_warps, ..guess }));
         let mut seen = std::collections::HashSet::new();
@@ -136,8 +145,8 @@ impl AttentionProblem {
     fn guess_mla(&self, card: &Card, heads: usize, rows: usize) -> DecodeConfig {
         // Few warps take narrow slices of the outputs, which reach every SM; many repeat less of the merging.
         let merge_warps = MLA_MERGE_WARPS[usize::from(rows * heads > 256)];
-        if self.has_wgmma() && rows > 4 {
-            return DecodeConfig { kernel: DecodeKernel::Wgmma, stages: 3, blocks_per_sm: 1, merge_warps };
+        if self.has_wgmma() && heads >= WGMMA_HEADS {
+            return DecodeConfig::wgmma(merge_warps);
         }
         let config =
             |blocks_per_sm, stages| DecodeConfig { kernel: DecodeKernel::Mma, stages, blocks_per_sm, merge_warps };
@@ -149,9 +158,22 @@ impl AttentionProblem {
         deepest(2).filter(|_| is_busy).or(deepest(1)).unwrap_or(config(1, 2))
     }
 
-    fn has_wgmma(&self) -> bool {
-        let fills_wgmma = matches!(self.shape, AttentionShape::Mla { heads } if heads.is_multiple_of(WGMMA_HEADS));
-        fills_wgmma && self.backend == AttentionBackend::Hopper && !self.fp8_kv_cache
+    /// The most neighbouring rows of one sequence whose queries fit one MMA, and so read their context once.
+    pub fn max_fold_rows(&self) -> usize {
+        match self.shape {
+            AttentionShape::Gqa { heads, kv_heads, .. } => MMA_HEADS / (heads / kv_heads),
+            AttentionShape::Mla { heads } if self.has_wgmma() => (WGMMA_HEADS / heads).max(1),
+            AttentionShape::Mla { .. } => 1,
+        }
+    }
+
+    /// What takes the place of `config` in a step whose rows fold.
+    pub fn folded(&self, config: DecodeConfig) -> DecodeConfig {
+        if self.has_wgmma() { DecodeConfig::wgmma(config.merge_warps) } else { config }
+    }
+
+    pub(super) fn has_wgmma(&self) -> bool {
+        matches!(self.shape, AttentionShape::Mla { .. }) && self.backend == AttentionBackend::Hopper
     }
 
     /// A block's static and dynamic shared memory together.

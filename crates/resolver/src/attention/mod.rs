@@ -1,6 +1,7 @@
 //! Which kernels run GQA and MLA, and how each number of decode rows is split over the SMs.
 
 pub(crate) mod decode;
+pub(crate) mod short_prefills;
 
 use std::fmt;
 
@@ -184,6 +185,10 @@ impl AttentionPlan {
             AttentionShape::Mla { .. } => "over keys and values expanded from the latents; decode is absorbed",
         };
         writeln!(f, "    prefill: {prefill}")?;
+        if let (rows @ 2.., false) = (self.problem.max_fold_rows(), batch_invariant) {
+            let kernel = self.problem.folded(self.decode_config(1)).kernel;
+            writeln!(f, "    drafts and short prefills: {kernel}, up to {rows} rows to one reading of their context")?;
+        }
         for BatchRange { max_tokens, choice, .. } in plan::runs(&self.decode, |&config| config) {
             let DecodeConfig { kernel, stages, merge_warps, .. } = choice;
             let splits = match batch_invariant {

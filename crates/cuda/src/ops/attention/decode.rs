@@ -7,7 +7,7 @@ use octavo_resolver::{AttentionShape, DecodeConfig, DecodeKernel};
 use super::params::{BatchParams, MlaAppendParams, SplitKvParams, kv_scales, score_scale};
 use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, V_HEAD_DIM};
 use crate::driver::Kernel;
-use crate::ops::batch::Batch;
+use crate::ops::batch::{Batch, PAGE_TOKENS};
 use crate::ops::queue::Queue;
 
 const PIECE: usize = 8;
@@ -25,8 +25,9 @@ pub(super) enum SplitSchedule {
 }
 
 impl SplitSchedule {
-    fn kernel(self, file: &'static str, tile_tokens: usize) -> Kernel {
-        Kernel::new(file).with("TILE_TOKENS", tile_tokens).flag("SPLIT_BY_ROW", self != Self::Even)
+    fn kernel(self, file: &'static str, config: AttentionConfig) -> Kernel {
+        let kernel = Kernel::new(file).with("TILE_TOKENS", config.decode.kernel.tile_tokens());
+        kernel.flag("SPLIT_BY_ROW", self != Self::Even).flag("FOLDS", config.fold_rows > 1)
     }
 
     /// Gives the blocks along x, and reserves room for their partial results. An even schedule has `even_splits` splits
@@ -47,15 +48,16 @@ impl SplitSchedule {
             Self::Even => (splits, splits),
             Self::ByRow { .. } => (batch.decodes * splits, batch.decodes * MAX_ROW_SPLITS),
         };
-        let count = (max_blocks + batch.decodes) * shape.heads;
+        let count = (max_blocks * shape.fold_rows + batch.decodes) * shape.heads;
         let outputs = queue.scratch::<u16>(count * shape.width);
         let lse = queue.scratch::<f32>(count);
         (blocks, SplitKvParams { outputs, lse, splits: splits as u32, min_tiles: min_tiles as u32 })
     }
 
     /// How many threads share the merging of one piece: more when few rows have many splits.
-    fn spread(self, batch: &Batch, splits: usize, most: usize) -> usize {
-        if self == Self::Even { (splits / (4 * batch.decodes)).next_power_of_two().min(most) } else { 1 }
+    fn spread(self, batch: &Batch, config: AttentionConfig, splits: usize, most: usize) -> usize {
+        let folds = batch.decodes.div_ceil(config.fold_rows);
+        if self == Self::Even { (splits / (4 * folds)).next_power_of_two().min(most) } else { 1 }
     }
 }
 
@@ -63,6 +65,7 @@ struct PartialShape {
     heads: usize,
     width: usize,
     tile_tokens: usize,
+    fold_rows: usize,
 }
 
 pub(super) fn gqa(
@@ -78,26 +81,27 @@ pub(super) fn gqa(
     let tile_tokens = config.decode.kernel.tile_tokens();
     let shared_bytes = heads.decode_shared_bytes(config.decode, config.fp8_kv_cache);
     let splits = heads.kv_splits(queue.card, config.decode);
-    let shape = PartialShape { heads: op.heads, width: op.head_dim, tile_tokens };
+    let shape = PartialShape { heads: op.heads, width: op.head_dim, tile_tokens, fold_rows: config.fold_rows };
     let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, 1);
+    let params = BatchParams::folded(batch, config.fold_rows);
 
     let kernel =
-        schedule.kernel("attention/gqa_decode.cu", tile_tokens).with("KV_HEADS", op.kv_heads).with("STAGES", stages);
+        schedule.kernel("attention/gqa_decode.cu", config).with("KV_HEADS", op.kv_heads).with("STAGES", stages);
     let kernel =
         kernel.flag("HOPPER", config.hopper).with("GQA_GROUP", op.heads / op.kv_heads).with("HEAD_DIM", op.head_dim);
     let launch = config.on_kv_cache(kernel).launch([splits, op.kv_heads, 1], 32).shared(shared_bytes);
-    let launch = launch.value(BatchParams::of(batch)).value(split_kv);
+    let launch = launch.value(params).value(split_kv);
     let launch =
         launch.value(operands.queries.strided()).value(operands.keys.strided()).value(operands.values.strided());
     let launch = launch.ptr(operands.cache.start).float(score_scale(op.softmax_scale, operands.cache));
     queue.push(launch.value(kv_scales(operands.cache.scales)));
 
     let threads = 32 * merge_warps;
-    let spread = schedule.spread(batch, splits, 32);
+    let spread = schedule.spread(batch, config, splits, 32);
     let blocks = (op.heads * op.head_dim / PIECE * spread).div_ceil(threads);
     let kernel =
-        schedule.kernel("attention/gqa_merge.cu", tile_tokens).with("HEADS", op.heads).with("HEAD_DIM", op.head_dim);
-    let launch = kernel.launch([blocks, batch.decodes, 1], threads).value(BatchParams::of(batch)).value(split_kv);
+        schedule.kernel("attention/gqa_merge.cu", config).with("HEADS", op.heads).with("HEAD_DIM", op.head_dim);
+    let launch = kernel.launch([blocks, batch.decodes, 1], threads).value(params).value(split_kv);
     queue.push(launch.value(operands.output.strided()).int(spread));
 }
 
@@ -121,31 +125,31 @@ pub(super) fn mla(
     let DecodeConfig { stages, merge_warps: warps, .. } = config.decode;
     let tile_tokens = config.decode.kernel.tile_tokens();
     let splits = heads.kv_splits(queue.card, config.decode);
-    let shape = PartialShape { heads: op.heads, width: KV_LORA_RANK, tile_tokens };
-    let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, 2);
-    let kernel = |file| schedule.kernel(file, tile_tokens).with("HEADS", op.heads);
-    let grid = [splits, heads.head_groups(config.decode.kernel), 1];
+    let shape = PartialShape { heads: op.heads, width: KV_LORA_RANK, tile_tokens, fold_rows: config.fold_rows };
+    let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, PAGE_TOKENS / tile_tokens);
+    let params = BatchParams::folded(batch, config.fold_rows);
+    let kernel = |file| schedule.kernel(file, config).with("HEADS", op.heads);
+    let head_groups = heads.head_groups(config.decode.kernel);
     let launch = match config.decode.kernel {
-        DecodeKernel::Wgmma => config.on_kv_cache(kernel("attention/mla_decode_wgmma.cu")).launch(grid, 384),
+        DecodeKernel::Wgmma => {
+            let cluster = if head_groups.is_multiple_of(2) { 2 } else { 1 };
+            let kernel = kernel("attention/mla_decode_wgmma.cu").with("CLUSTER", cluster);
+            config.on_kv_cache(kernel).launch([head_groups, splits, 1], 384).cluster(cluster)
+        }
         DecodeKernel::Mma => {
             let kernel = kernel("attention/mla_decode.cu").with("STAGES", stages).flag("HOPPER", config.hopper);
-            config.on_kv_cache(kernel).launch(grid, 128)
+            config.on_kv_cache(kernel).launch([splits, head_groups, 1], 128)
         }
     };
     let launch = launch.shared(heads.decode_shared_bytes(config.decode, config.fp8_kv_cache));
-    let launch = launch.value(BatchParams::of(batch)).value(split_kv).ptr(absorbed).ptr(operands.cache.start);
-    let launch = launch.float(score_scale(op.softmax_scale, operands.cache));
-    queue.push(match config.decode.kernel {
-        DecodeKernel::Mma => launch.float(operands.cache.scales.key),
-        // It reads only a bf16 KV cache.
-        DecodeKernel::Wgmma => launch,
-    });
+    let launch = launch.value(params).value(split_kv).ptr(absorbed).ptr(operands.cache.start);
+    queue.push(launch.float(score_scale(op.softmax_scale, operands.cache)).float(operands.cache.scales.key));
 
     let slices = V_HEAD_DIM / (2 * warps);
-    let spread = schedule.spread(batch, splits, 4);
+    let spread = schedule.spread(batch, config, splits, 4);
     let row_blocks = (queue.card.sms / (slices * op.heads)).clamp(1, batch.decodes.div_ceil(warps / 2 / spread));
     let kernel = kernel("attention/mla_merge.cu").with("WARPS", warps);
     let launch = kernel.launch([slices, op.heads, row_blocks], 32 * warps);
-    let launch = launch.value(BatchParams::of(batch)).value(split_kv).ptr(operands.up_projection.kv_b_proj);
+    let launch = launch.value(params).value(split_kv).ptr(operands.up_projection.kv_b_proj);
     queue.push(launch.value(operands.output.strided()).int(spread));
 }

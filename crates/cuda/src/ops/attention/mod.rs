@@ -5,9 +5,10 @@ mod decode;
 mod invariant;
 mod params;
 mod prefill;
+mod schedule;
 
 use octavo_ops::{Gqa, KvCacheId, Mla, Op};
-use octavo_resolver::{AttentionBackend, AttentionShape, Card, DecodeConfig, Plan};
+use octavo_resolver::{AttentionBackend, AttentionProblem, AttentionShape, Card, DecodeConfig, Plan};
 use serde::{Deserialize, Serialize};
 
 use self::decode::SplitSchedule;
@@ -73,6 +74,10 @@ pub(crate) struct AttentionConfig {
     pub(crate) batch_invariant: bool,
     pub(crate) fp8_kv_cache: bool,
     pub(crate) decode: DecodeConfig,
+    /// The most neighbouring decode rows of one sequence that read their context together.
+    pub(crate) fold_rows: usize,
+    /// A prefill splits its longest tile's keys into at least this many parts, and into more if SMs would be idle.
+    pub(crate) min_key_parts: usize,
     /// The most scratch memory for one context chunk's expanded keys and values or, under batch invariance, for the
     /// partial results of the rows that run together.
     pub(crate) scratch_limit: usize,
@@ -86,24 +91,36 @@ impl AttentionConfig {
             batch_invariant: false,
             fp8_kv_cache: false,
             decode: DecodeConfig::default(),
+            fold_rows: 1,
+            min_key_parts: 1,
             scratch_limit: 256 << 20,
         }
     }
 
-    pub(crate) fn of(plan: &Plan, shape: AttentionShape, decode_rows: usize) -> Self {
+    /// For a step of `decode_rows`, of which one sequence has at most `longest_run`.
+    pub(crate) fn of(plan: &Plan, shape: AttentionShape, decode_rows: usize, longest_run: usize) -> Self {
         let planned = plan.attention(shape);
-        Self {
+        let config = Self {
             hopper: planned.problem.backend == AttentionBackend::Hopper,
             batch_invariant: plan.batch_invariant,
             fp8_kv_cache: plan.fp8_kv_cache,
             decode: planned.decode_config(decode_rows),
             ..Self::best(&plan.card)
+        };
+        config.folding(&planned.problem, longest_run)
+    }
+
+    /// Folds runs of rows where the kernels can. Batch invariance forbids it, as a fold is split by its last row.
+    pub(crate) fn folding(self, problem: &AttentionProblem, longest_run: usize) -> Self {
+        match longest_run.min(problem.max_fold_rows()) {
+            fold_rows @ 2.. if !self.batch_invariant => Self { fold_rows, decode: problem.folded(self.decode), ..self },
+            _ => self,
         }
     }
 
     /// An attention's KV cache, and the bytes that a token takes there.
     pub(crate) fn token_bytes(plan: &Plan, op: &Op) -> Option<(KvCacheId, usize)> {
-        let config = Self::of(plan, AttentionShape::of(op)?, 0);
+        let config = Self::of(plan, AttentionShape::of(op)?, 0, 1);
         match op {
             Op::Gqa(op) => Some((op.cache, config.cached_bytes(2 * op.kv_heads * op.head_dim, 1))),
             Op::Mla(op) => Some((op.cache, config.mla_cached_bytes(1))),

@@ -18,6 +18,8 @@ pub(super) struct BatchParams {
     block_tables: Ptr,
     table_stride: u32,
     decodes: u32,
+    fold_rows: u32,
+    padding: u32,
 }
 
 impl BatchParams {
@@ -31,7 +33,13 @@ impl BatchParams {
             block_tables,
             table_stride: table_stride as u32,
             decodes: decodes as u32,
+            fold_rows: 1,
+            padding: 0,
         }
+    }
+
+    pub(super) fn folded(batch: &Batch, fold_rows: usize) -> Self {
+        Self { fold_rows: fold_rows as u32, ..Self::of(batch) }
     }
 }
 
@@ -83,8 +91,21 @@ pub(super) struct QueryTile {
     pub(super) keys: u32,
     pub(super) first_entry: u32,
     pub(super) first_expanded: u32,
-    pub(super) resumes: u32,
-    pub(super) finishes: u32,
+    pub(super) resumes_at: i32,
+    pub(super) leaves_at: i32,
+}
+
+/// In place of a row of `carried`.
+pub(super) const NOT_CARRIED: i32 = -1;
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct SplitTile {
+    pub(super) first_row: u32,
+    pub(super) tokens: u32,
+    pub(super) parts_at: u32,
+    pub(super) parts: u32,
+    pub(super) leaves_at: i32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use octavo_ops::Rope;
 use octavo_protocol::{Admission, Capacity, Row, Sampling, Work};
+use octavo_resolver::ShortPrefills;
 
 use crate::error::{Error, Result};
 use crate::ops::batch::PAGE_TOKENS;
@@ -69,7 +70,13 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         row(1, Work::Decode { max_position: FAR as usize }),
         row(2, Work::Decode { max_position: 5 }),
     ];
-    let inputs = InputBatch::new(&rows, 1, &Vec::from_iter((0..5).map(slot_state)), &capacity, 8);
+    let inputs = InputBatch::new(
+        &rows,
+        1,
+        &Vec::from_iter((0..5).map(slot_state)),
+        &capacity,
+        ShortPrefills { tokens: 8, absorbed_tokens: 0 },
+    );
     let key = |token: i32| if token < 0 { u64::MAX } else { 0x8000_0000 << 32 | u64::from(!token as u32) };
     let winners = fixture.upload(&[11, 12, 13, 21, 77, 78, 31, 32, 33, -1, -1, -1, -1].map(key))?;
     let draft_winners = fixture.upload(&[90, 91, 92, 93, -1].map(key))?;

@@ -123,6 +123,9 @@ impl fmt::Display for Check {
                 write!(f, "{} {} with its norm, {tokens} tokens", choice.backend, GemmProblem::Linear(*matrix))
             }
             Self::Attention { heads, decodes: 0, .. } => write!(f, "attention of a prompt, {heads}"),
+            Self::Attention { heads, decodes, method } if method.fold_rows > 1 => {
+                write!(f, "attention of {decodes} folded decode rows, {heads}")
+            }
             Self::Attention { heads, decodes, .. } => write!(f, "attention of {decodes} decode rows, {heads}"),
             Self::Sampling { vocabulary } => write!(f, "sampling from {vocabulary} tokens"),
             Self::Step(_) => f.write_str("the kernels around a step"),
@@ -204,11 +207,15 @@ fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
     }
 }
 
-/// A chunk of a prompt, and the fewest decode rows of each of the plan's ranges whose choice is new.
+/// A prompt with its keys split, and the fewest decode rows of each of the plan's ranges whose choice is new: one to a
+/// sequence, and folded.
 fn attention_checks(plan: &Plan, heads: AttentionHeads) -> Vec<Check> {
     let runs = plan.attention(heads.shape()).decode.chunk_by(|a, b| a.choice == b.choice);
-    let decode_rows = std::iter::once(0).chain(runs.map(|run| run[0].max_tokens / 2 + 1));
-    let check =
-        |decodes| Check::Attention { method: AttentionConfig::of(plan, heads.shape(), decodes), heads, decodes };
-    decode_rows.map(check).collect()
+    let check = |decodes: usize, longest_run| {
+        let method = AttentionConfig::of(plan, heads.shape(), decodes, longest_run);
+        let method = AttentionConfig { min_key_parts: 2, ..method };
+        Check::Attention { method, heads, decodes: if decodes > 0 { decodes.max(method.fold_rows) } else { 0 } }
+    };
+    let decodes = runs.flat_map(|run| [1, usize::MAX].map(|longest_run| check(run[0].max_tokens / 2 + 1, longest_run)));
+    std::iter::once(check(0, 1)).chain(decodes).collect()
 }

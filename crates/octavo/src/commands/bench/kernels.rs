@@ -20,9 +20,18 @@ pub(crate) struct KernelsArgs {
     /// The tokens that each sequence of a decode step holds already
     #[arg(long, requires = "model", default_value_t = 1152, value_parser = 0..=1 << 20)]
     context: i64,
+    /// The drafts that each sequence of a decode step checks; the time to make them is left out
+    #[arg(long, requires = "model", default_value_t = 0, value_parser = 0..=7)]
+    drafts: i64,
     /// The lengths of prompts to time as well
     #[arg(long, requires = "model", value_delimiter = ',', value_parser = 2..=1 << 15)]
     prefill: Vec<i64>,
+    /// The cached tokens that come before each of those prompts
+    #[arg(long, requires = "prefill", default_value_t = 0, value_parser = 0..=1 << 20)]
+    cached: i64,
+    /// Time each prompt in one step with each number of decodes, and neither alone
+    #[arg(long, requires = "prefill")]
+    mixed: bool,
     /// A file from `octavo tune`
     #[arg(long, requires = "model", value_name = "FILE")]
     tuned_config: Option<std::path::PathBuf>,
@@ -74,22 +83,34 @@ fn time_steps(model: &str, args: &KernelsArgs) -> Result<()> {
         tuned: args.tuned_config.as_deref().map(read_tuned_config).transpose()?,
         ..PlanOptions::default()
     };
-    let decodes = args.decode.iter().map(|&count| StepShape {
-        sequences: count as usize,
-        tokens: 1,
-        context: args.context as usize,
-    });
-    let prefills = args.prefill.iter().map(|&tokens| StepShape { sequences: 1, tokens: tokens as usize, context: 0 });
     let mut profiler = Profiler::open(args.selection.device()?)?;
-    for shape in decodes.chain(prefills) {
-        let StepShape { sequences, tokens, context } = shape;
-        let step_tokens = (sequences * tokens).next_power_of_two();
+    for (decodes, prefills) in steps(args) {
+        let step_tokens = (decodes.rows() + prefills.rows()).next_power_of_two();
         let plan = resolve(PlanInputs { card: profiler.card(), program: &program, step_tokens, options: &options })?;
-        let profile = profiler.profile(&program, &plan, shape)?;
+        let profile = profiler.profile(&program, &plan, decodes, prefills)?;
         let total = 1e3 * profile.total.as_secs_f64();
-        println!("{sequences} x {tokens} tokens after {context}: {total:.3} ms to the logits. One layer, in µs:");
+        let parts = [decodes, prefills].into_iter().filter(|part| part.sequences > 0);
+        let parts = parts.map(|it| format!("{} x {} tokens after {}", it.sequences, it.tokens, it.context));
+        println!("{}: {total:.3} ms to the logits. One layer, in µs:", Vec::from_iter(parts).join(", and "));
         profile.layer.iter().for_each(|(launch, micros)| println!("{micros:9.1}  {launch}"));
         println!("{:9.1}  in all\n", profile.layer.iter().map(|(_, micros)| micros).sum::<f64>());
     }
     Ok(())
+}
+
+/// The sequences that decode in each step, and those that prefill.
+fn steps(args: &KernelsArgs) -> Vec<(StepShape, StepShape)> {
+    let shape = |sequences: i64, tokens: i64, context: i64| StepShape {
+        sequences: sequences as usize,
+        tokens: tokens as usize,
+        context: context as usize,
+    };
+    let none = StepShape::default();
+    let decodes = args.decode.iter().map(|&sequences| shape(sequences, 1 + args.drafts, args.context));
+    let prefills = args.prefill.iter().map(|&tokens| shape(1, tokens, args.cached));
+    if args.mixed {
+        decodes.flat_map(|decodes| prefills.clone().map(move |prefills| (decodes, prefills))).collect()
+    } else {
+        decodes.map(|decodes| (decodes, none)).chain(prefills.map(|prefills| (none, prefills))).collect()
+    }
 }

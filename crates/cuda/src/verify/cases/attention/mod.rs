@@ -51,7 +51,8 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         let decode_rows = step.padding + step.decodes.iter().map(|sequence| sequence.tokens).sum::<usize>();
         // A card on which no kernel fits is refused a plan, so there is nothing to check.
         let Some(decode) = problem.guess(card, decode_rows, config.batch_invariant) else { return };
-        let config = AttentionConfig { decode, ..config };
+        let longest_run = step.decodes.iter().map(|sequence| sequence.tokens).max().unwrap_or(1);
+        let config = AttentionConfig { decode, ..config }.folding(&problem, longest_run);
         let case = AttentionCase { config, heads, step: step.clone(), thorough: size == Size::Small };
         cases.push(Case::new(name, size, move |fixture| case.build(fixture)));
     };
@@ -60,6 +61,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     // Contexts end on and beside the edges of tiles and pages, and drafts cross them.
     let edges = [(0, 1), (31, 1), (32, 1), (62, 4), (0, 3), (300, 2), (127, 1)];
     let decodes = StepRows::new("uneven", &edges, 3, &[]);
+    let unfolded = StepRows::new("one row each", &edges.map(|(cached, _)| (cached, 1)), 3, &[]);
     let mixed = StepRows::new("uneven", &[(70, 2)], 1, &[(0, 9), (100, 157), (64, 64)]);
     for heads in [
         AttentionHeads::Gqa { heads: 4, kv_heads: 2, head_dim: 128 },
@@ -69,6 +71,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     ] {
         configs.iter().for_each(|&config| add(Size::Small, config, heads, &decodes));
         configs.iter().for_each(|&config| add(Size::Small, config, heads, &mixed));
+        add(Size::Small, best, heads, &unfolded);
     }
     let one_head = AttentionHeads::Mla { heads: 1, format: Format::Fp8Row };
     let three_pages = 96 << 10;
@@ -76,6 +79,15 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     for &config in &configs {
         add(Size::Small, AttentionConfig { scratch_limit: three_pages, ..config }, one_head, &in_rounds);
     }
+    let split = StepRows::new("keys split", &[], 0, &[(0, 20), (700, 40)]);
+    for heads in [AttentionHeads::Gqa { heads: 3, kv_heads: 1, head_dim: 64 }, one_head] {
+        for &config in &configs {
+            add(Size::Small, AttentionConfig { min_key_parts: 2, scratch_limit: 7 << 15, ..config }, heads, &split);
+        }
+    }
+    let absorbed = StepRows::new("a long run", &[(40, 1), (120, 11)], 1, &[]);
+    add(Size::Small, best, AttentionHeads::Mla { heads: 20, format: Format::Bf16 }, &absorbed);
+    add(Size::Small, best, DEEPSEEK, &StepRows::new("2 uneven", &[(700, 1), (63, 2)], 0, &[]));
     add(Size::Small, best, AttentionHeads::Mla { heads: 20, format: Format::Bf16 }, &StepRows::decodes(2, 100));
     add(Size::Small, best, AttentionHeads::Mla { heads: 64, format: Format::Fp8Block }, &decodes);
     add(Size::Small, best, one_head, &StepRows::new("only padding", &[], 2, &[]));
@@ -93,7 +105,10 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let crowd = StepRows::new("1024 uneven rows", &crowd, 223, &[]);
     let long = StepRows::new("after 128000", &[(128_000, 2)], 0, &[(128_000, 200)]);
     let busy = StepRows::new("128 decodes and 3 chunks", &[(1100, 1); 128], 0, &[(0, 1024), (700, 324), (0, 1001)]);
+    let turns = [(32_000, 4), (9_000, 4), (20_001, 100), (5_000, 37)];
+    let turns = StepRows::new("agents' turns", &turns, 4, &[(40_000, 500), (0, 300), (7_000, 140)]);
     for heads in [LLAMA, GRANITE, DEEPSEEK_RANK, DEEPSEEK] {
+        add(Size::Full, best, heads, &turns);
         add(Size::Full, best, heads, &crowd);
         [&crowd, &busy].into_iter().for_each(|step| add(Size::Full, invariant, heads, step));
         configs.iter().for_each(|&config| add(Size::Full, config, heads, &busy));
@@ -109,10 +124,13 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         for (chunks, cached, tokens) in [(1, 0, 1024), (8, 0, 1024), (1, 0, 8192), (1, 60_000, 500)] {
             add(Size::Timed, best, heads, &StepRows::chunks(chunks, cached, tokens));
         }
+        add(Size::Timed, best, heads, &StepRows::new("8 x 64000 with 3 drafts", &[(64_000, 4); 8], 0, &[]));
         add(Size::Timed, invariant, heads, &StepRows::decodes(32, 1152));
         add(Size::Timed, invariant, heads, &StepRows::chunks(1, 0, 1024));
     }
-    add(Size::Timed, best, DEEPSEEK, &StepRows::decodes(128, 4096));
+    for (rows, context) in [(1, 1152), (1, 64_000), (128, 4096)] {
+        add(Size::Timed, best, DEEPSEEK, &StepRows::decodes(rows, context));
+    }
 
     if !card.converts_fp8() {
         return cases;
@@ -125,8 +143,11 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
             add(Size::Small, fp8(AttentionConfig { scratch_limit, ..config }), heads, &in_rounds);
         }
     }
+    add(Size::Small, fp8(best), DEEPSEEK, &StepRows::new("2 uneven", &[(700, 1), (63, 2)], 0, &[]));
+    add(Size::Full, fp8(best), DEEPSEEK, &crowd);
     for heads in [LLAMA, DEEPSEEK_RANK] {
         add(Size::Full, fp8(best), heads, &crowd);
+        add(Size::Full, fp8(best), heads, &turns);
         add(Size::Full, fp8(best), heads, &StepRows::new("after 70000", &[(70_000, 2)], 0, &[(70_000, 200)]));
         configs.iter().chain([&invariant]).for_each(|&config| add(Size::Full, fp8(config), heads, &busy));
         for step in [StepRows::decodes(1, 4096), StepRows::decodes(128, 4096), StepRows::chunks(1, 0, 8192)] {
@@ -137,10 +158,12 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     cases
 }
 
-/// For the self-check: that many decode rows of uneven lengths, or else a chunk that crosses tiles of both kinds.
+/// For the self-check: that many decode rows of uneven lengths, or else chunks that cross tiles of both kinds.
 pub(crate) fn step_case(name: String, config: AttentionConfig, heads: AttentionHeads, decodes: usize) -> Case {
-    let lengths: Vec<_> = (0..decodes).map(|row| (if row == 0 { 600 } else { 29 * row % 150 }, 1)).collect();
-    let step = StepRows::new("", &lengths, 0, if decodes == 0 { &[(150, 131)] } else { &[] });
+    // The first fold's rows lie on both sides of a page's edge.
+    let sequence = |row| (if row == 0 { 639 } else { 29 * row % 150 }, config.fold_rows.min(decodes - row));
+    let lengths: Vec<_> = (0..decodes).step_by(config.fold_rows).map(sequence).collect();
+    let step = StepRows::new("", &lengths, 0, if decodes == 0 { &[(150, 110), (0, 20)] } else { &[] });
     let case = AttentionCase { config, heads, step, thorough: false };
     Case::new(name, Size::Full, move |fixture| case.build(fixture))
 }

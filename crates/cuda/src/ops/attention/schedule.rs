@@ -1,0 +1,331 @@
+//! Divides a prefill's attention among the SMs. The host knows the chunks' lengths, so it lists the work;
+//! `kernels/attention/prefill.cuh` explains query tiles and jobs.
+//!
+//! A short chunk after a long context has too few jobs for the card. Its tiles are then *split*: each part takes some of
+//! the keys and leaves its state in spare rows of `carried`, from which `prefill_merge.cu` combines them in order.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+
+use super::params::{NOT_CARRIED, QueryTile, SplitTile};
+use super::plane_bytes;
+use crate::ops::batch::{Chunk, PAGE_TOKENS};
+
+const JOB_ROWS: usize = 128;
+/// The keys of one turn of a job's main loop, which is also the unit of cost.
+pub(super) const TILE_KEYS: usize = 2 * PAGE_TOKENS;
+/// Starting and ending a job.
+const JOB_COST: usize = 1;
+/// Writing a part's state, and merging it.
+const PART_COST: usize = 3;
+/// The jobs of split tiles that `carried` has room for, for each SM.
+const SPARE_WAVES: usize = 6;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct PrefillShape {
+    pub(super) kv_heads: usize,
+    pub(super) group: usize,
+    pub(super) head_dim: usize,
+    pub(super) is_mla: bool,
+}
+
+impl PrefillShape {
+    pub(super) fn tile_tokens(self) -> usize {
+        JOB_ROWS / self.group
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) sms: usize,
+    /// The KV that L2 holds for the jobs that run together.
+    pub(super) section_bytes: usize,
+    pub(super) min_key_parts: usize,
+}
+
+/// The most parts that a launch's split tiles may have together.
+fn spare_parts(shape: PrefillShape, sms: usize) -> usize {
+    (SPARE_WAVES * sms).div_ceil(shape.kv_heads).max(4)
+}
+
+/// The rows at the front of `carried` that hold parts.
+pub(super) fn spare_rows(shape: PrefillShape, sms: usize) -> usize {
+    spare_parts(shape, sms) * shape.tile_tokens()
+}
+
+/// A prefill chunk and some pages of its context, which includes its own tokens.
+#[derive(Clone, Debug)]
+pub(super) struct ContextPages {
+    chunk: Chunk,
+    pages: Range<usize>,
+}
+
+impl ContextPages {
+    /// The pages' indices in the block tables.
+    pub(super) fn entries(&self, table_stride: usize) -> Range<u32> {
+        let table = self.chunk.slot * table_stride;
+        (table + self.pages.start) as u32..(table + self.pages.end) as u32
+    }
+
+    /// The chunk's tokens in tiles, less the tiles that come before all of these pages.
+    fn query_tiles(&self, tile_tokens: usize, spare_rows: usize) -> impl Iterator<Item = QueryTile> {
+        let chunk = self.chunk;
+        let first_key = self.pages.start * PAGE_TOKENS;
+        let end_key = self.pages.end * PAGE_TOKENS;
+        (0..chunk.tokens).step_by(tile_tokens).filter_map(move |first| {
+            let tokens = tile_tokens.min(chunk.tokens - first);
+            let end = chunk.start + first + tokens;
+            let carried_if =
+                |is_carried| if is_carried { (spare_rows + chunk.first_row + first) as i32 } else { NOT_CARRIED };
+            (end > first_key).then(|| QueryTile {
+                first_row: (chunk.first_row + first) as u32,
+                tokens: tokens as u32,
+                first_position: (chunk.start + first) as i32 - first_key as i32,
+                keys: (end.min(end_key) - first_key) as u32,
+                first_entry: 0,
+                first_expanded: 0,
+                resumes_at: carried_if(first_key > 0),
+                leaves_at: carried_if(end > end_key),
+            })
+        })
+    }
+}
+
+/// The chunks' contexts, end to end, in groups of at most `max_pages`.
+pub(super) fn context_chunks(chunks: &[Chunk], max_pages: usize) -> Vec<Vec<ContextPages>> {
+    let mut context_chunks = Vec::<Vec<ContextPages>>::new();
+    let mut room = 0;
+    for &chunk in chunks {
+        let pages = (chunk.start + chunk.tokens).div_ceil(PAGE_TOKENS);
+        let mut first = 0;
+        while first < pages {
+            if room == 0 {
+                context_chunks.push(Vec::new());
+                room = max_pages;
+            }
+            let end = first + room.min(pages - first);
+            context_chunks.last_mut().expect("a context chunk is open").push(ContextPages { chunk, pages: first..end });
+            room -= end - first;
+            first = end;
+        }
+    }
+    context_chunks
+}
+
+/// One launch's work.
+pub(super) struct Schedule {
+    pub(super) query_tiles: Vec<QueryTile>,
+    /// Each job's successor on its block, or -1.
+    pub(super) next_jobs: Vec<i32>,
+    pub(super) blocks: usize,
+    pub(super) split_tiles: Vec<SplitTile>,
+}
+
+impl Schedule {
+    pub(super) fn new(contexts: &[ContextPages], table_stride: usize, shape: PrefillShape, limits: Limits) -> Self {
+        let whole_tiles = ordered_query_tiles(contexts, table_stride, shape, limits);
+        let longest_part = longest_part(&whole_tiles, shape, limits);
+        let mut query_tiles = Vec::new();
+        let mut split_tiles = Vec::new();
+        let mut parts_at = 0;
+        for tile in whole_tiles {
+            let parts = length(&tile).div_ceil(longest_part) as u32;
+            if parts == 1 {
+                query_tiles.push(tile);
+                continue;
+            }
+            let QueryTile { first_row, tokens, leaves_at, .. } = tile;
+            query_tiles.extend((0..parts).map(|index| part(tile, index, parts, parts_at + index * tokens)));
+            split_tiles.push(SplitTile { first_row, tokens, parts_at, parts, leaves_at });
+            parts_at += parts * tokens;
+        }
+        if !split_tiles.is_empty() {
+            // Parts with the same keys run together, and the short whole tiles even out the end.
+            query_tiles.sort_by_key(|tile| (2 * length(tile) <= longest_part, tile.first_expanded));
+        }
+        let blocks = limits.sms.min(query_tiles.len() * shape.kv_heads);
+        Self { next_jobs: next_jobs(&query_tiles, shape.kv_heads, blocks), query_tiles, blocks, split_tiles }
+    }
+}
+
+/// A tile's keys, in turns of the main loop.
+fn length(tile: &QueryTile) -> usize {
+    (tile.keys as usize).div_ceil(TILE_KEYS)
+}
+
+/// One of a tile's equal parts, which leaves its state at a row of `carried`.
+fn part(tile: QueryTile, index: u32, parts: u32, leaves_at: u32) -> QueryTile {
+    let start_of = |index: u32| length(&tile) as u32 * index / parts * TILE_KEYS as u32;
+    let first_key = start_of(index);
+    let pages_before = first_key / PAGE_TOKENS as u32;
+    QueryTile {
+        first_position: tile.first_position - first_key as i32,
+        keys: start_of(index + 1).min(tile.keys) - first_key,
+        first_entry: tile.first_entry + pages_before,
+        first_expanded: tile.first_expanded + pages_before,
+        resumes_at: if index == 0 { tile.resumes_at } else { NOT_CARRIED },
+        leaves_at: leaves_at as i32,
+        ..tile
+    }
+}
+
+/// The length above which a tile is split: the one that should end the launch soonest.
+fn longest_part(tiles: &[QueryTile], shape: PrefillShape, limits: Limits) -> usize {
+    let longest = tiles.iter().map(length).max().unwrap_or(1);
+    let cost = |longest_part: usize| {
+        let parts = |tile| length(tile).div_ceil(longest_part);
+        let split_parts: usize = tiles.iter().map(parts).filter(|&parts| parts > 1).sum();
+        let all: usize = tiles.iter().map(|tile| length(tile) + parts(tile) * JOB_COST).sum();
+        let evenly_shared = ((all + split_parts * PART_COST) * shape.kv_heads).div_ceil(limits.sms);
+        // No SM runs two jobs of more than half the limit in the time of one, so those go in waves.
+        let long_parts: usize = tiles.iter().filter(|tile| 2 * length(tile) > longest_part).map(parts).sum();
+        let waves = (long_parts * shape.kv_heads).div_ceil(limits.sms);
+        let wave = if split_parts > 0 { longest_part + JOB_COST + PART_COST } else { mean_long(tiles) + JOB_COST };
+        let merge = if split_parts > 0 { PART_COST } else { 0 };
+        let cost = evenly_shared.max(waves * wave).max(longest_part) + merge;
+        (split_parts <= spare_parts(shape, limits.sms)).then_some((cost, Reverse(longest_part)))
+    };
+    let most_parts = spare_parts(shape, limits.sms).min(longest / PART_COST).max(limits.min_key_parts);
+    let candidates = (limits.min_key_parts..=most_parts).map(|parts| longest.div_ceil(parts));
+    candidates.map_while(cost).min().map_or(longest, |(_, Reverse(longest_part))| longest_part)
+}
+
+/// The mean length of the tiles that are more than half as long as the longest.
+fn mean_long(tiles: &[QueryTile]) -> usize {
+    let longest = tiles.iter().map(length).max().unwrap_or(1);
+    let long = || tiles.iter().map(length).filter(|length| 2 * length > longest);
+    long().sum::<usize>() / long().count().max(1)
+}
+
+/// The longest tiles go first, so that the shortest even out the end; but only within sections whose KV fits L2.
+fn ordered_query_tiles(
+    contexts: &[ContextPages],
+    table_stride: usize,
+    shape: PrefillShape,
+    limits: Limits,
+) -> Vec<QueryTile> {
+    let all_pages: usize = contexts.iter().map(|context| context.pages.len()).sum();
+    let all_bytes = all_pages * shape.kv_heads * plane_bytes(2 * shape.head_dim, PAGE_TOKENS);
+    let sections = all_bytes.div_ceil(limits.section_bytes);
+    let mut query_tiles = Vec::new();
+    let mut first_expanded = 0;
+    for context in contexts {
+        let first_entry = context.entries(table_stride).start;
+        let tiles = context.query_tiles(shape.tile_tokens(), spare_rows(shape, limits.sms));
+        query_tiles.extend(tiles.map(|tile| QueryTile { first_entry, first_expanded, ..tile }));
+        first_expanded += context.pages.len() as u32;
+    }
+    query_tiles.sort_by_key(|tile| (tile.first_expanded as usize * sections / all_pages, Reverse(tile.keys)));
+    query_tiles
+}
+
+/// Gives each job in turn to the block that will be free first, and returns each job's successor there, or -1.
+fn next_jobs(query_tiles: &[QueryTile], kv_heads: usize, blocks: usize) -> Vec<i32> {
+    let cost = |job: usize| length(&query_tiles[job / kv_heads]) + JOB_COST;
+    let mut next_jobs = vec![-1; query_tiles.len() * kv_heads];
+    let mut ends: BinaryHeap<_> = (0..blocks).map(|job| Reverse((cost(job), job))).collect();
+    for job in blocks..next_jobs.len() {
+        let mut earliest = ends.peek_mut().expect("there is a block");
+        let Reverse((end, last_job)) = *earliest;
+        next_jobs[last_job] = job as i32;
+        *earliest = Reverse((end + cost(job), job));
+    }
+    next_jobs
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    const H100: Limits = Limits { sms: 132, section_bytes: 24 << 20, min_key_parts: 1 };
+    const DEEPSEEK_RANK: PrefillShape = PrefillShape { kv_heads: 16, group: 1, head_dim: 128, is_mla: true };
+
+    /// A row of the batch, and the keys that it has met.
+    type State = (u32, Vec<usize>);
+
+    /// Plays a launch and its merge on lists of keys, in place of sums.
+    fn play(schedule: &Schedule, carried: &mut HashMap<i32, State>, output: &mut HashMap<u32, Vec<usize>>) {
+        let mut leave = |carried: &mut HashMap<_, _>, at: i32, token: u32, (row, keys): State| match at {
+            NOT_CARRIED => assert!(output.insert(row, keys).is_none()),
+            _ => assert!(carried.insert(at + token as i32, (row, keys)).is_none()),
+        };
+        for tile in &schedule.query_tiles {
+            for token in 0..tile.tokens {
+                let (row, mut keys) = match tile.resumes_at {
+                    NOT_CARRIED => (tile.first_row + token, Vec::new()),
+                    at => carried.remove(&(at + token as i32)).unwrap(),
+                };
+                assert_eq!(row, tile.first_row + token);
+                let seen = (tile.first_position + token as i32 + 1).clamp(0, tile.keys as i32) as usize;
+                keys.extend((0..seen).map(|key| tile.first_entry as usize * PAGE_TOKENS + key));
+                leave(carried, tile.leaves_at, token, (row, keys));
+            }
+        }
+        for tile in &schedule.split_tiles {
+            for token in 0..tile.tokens {
+                let at = |part| (tile.parts_at + part * tile.tokens + token) as i32;
+                let parts = Vec::from_iter((0..tile.parts).map(|part| carried.remove(&at(part)).unwrap()));
+                assert!(parts.iter().all(|(row, _)| *row == tile.first_row + token));
+                let keys = parts.into_iter().flat_map(|(_, keys)| keys).collect();
+                leave(carried, tile.leaves_at, token, (tile.first_row + token, keys));
+            }
+        }
+    }
+
+    #[test]
+    fn each_token_meets_each_of_its_keys_once_and_in_order() {
+        const TABLE_STRIDE: usize = 64;
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut split = 0;
+        for _ in 0..100 {
+            let first = Chunk { first_row: 3, tokens: rng.usize(1..200), start: rng.usize(..3000), slot: 1 };
+            let second =
+                Chunk { first_row: 3 + first.tokens, tokens: rng.usize(1..50), start: rng.usize(..900), slot: 0 };
+            let shape = PrefillShape { kv_heads: rng.usize(1..20), group: rng.usize(1..=16), ..DEEPSEEK_RANK };
+            let limits = Limits { sms: rng.usize(1..150), min_key_parts: rng.usize(1..4), ..H100 };
+            let (mut carried, mut output) = Default::default();
+            for contexts in context_chunks(&[first, second], rng.usize(1..60)) {
+                let schedule = Schedule::new(&contexts, TABLE_STRIDE, shape, limits);
+                let end_of_parts = schedule.split_tiles.last().map_or(0, |it| it.parts_at + it.parts * it.tokens);
+                assert!(end_of_parts as usize <= spare_rows(shape, limits.sms));
+                split += schedule.split_tiles.len();
+                play(&schedule, &mut carried, &mut output);
+            }
+            assert!(carried.is_empty() && output.len() == first.tokens + second.tokens);
+            for Chunk { first_row, tokens, start, slot } in [first, second] {
+                let first_key = slot * TABLE_STRIDE * PAGE_TOKENS;
+                for token in 0..tokens {
+                    assert!(
+                        output[&((first_row + token) as u32)].iter().copied().eq(first_key..=first_key + start + token)
+                    );
+                }
+            }
+        }
+        assert!(split > 100);
+    }
+
+    #[test]
+    fn keys_are_split_only_where_sms_would_be_idle() {
+        let schedule = |start, tokens| {
+            let contexts = context_chunks(&[Chunk { first_row: 0, tokens, start, slot: 0 }], usize::MAX).concat();
+            Schedule::new(&contexts, 0, DEEPSEEK_RANK, H100)
+        };
+        for tokens in [20, 200, 500, 600, 1100] {
+            let schedule = schedule(32_000, tokens);
+            let jobs = schedule.query_tiles.len() * DEEPSEEK_RANK.kv_heads;
+            assert!(100 * jobs >= 85 * jobs.next_multiple_of(H100.sms), "{tokens} tokens make {jobs} jobs");
+        }
+        for (start, tokens) in [(0, 100), (0, 1024), (0, 8192), (32_000, 1024), (32_000, 8192)] {
+            assert!(schedule(start, tokens).split_tiles.is_empty(), "{tokens} after {start}");
+        }
+    }
+
+    #[test]
+    fn a_long_job_keeps_its_block_while_another_takes_the_short_ones() {
+        let query_tiles = [1000, 100, 100, 100].map(|keys| QueryTile { keys, ..bytemuck::Zeroable::zeroed() });
+        assert_eq!(next_jobs(&query_tiles, 1, 2), [-1, 2, 3, -1]);
+    }
+}

@@ -1,0 +1,54 @@
+// What the warpgroups of `mla_decode_wgmma.cu` share: a ring of pages, and the barriers that pass each one along.
+#pragma once
+#include "attention/kv_cache.cuh"
+#include "attention/gemms.cuh"
+#include "attention/split_kv.cuh"
+#include "common/wgmma_f16.cuh"
+
+constexpr int THREADS = 3 * WARPGROUP;
+constexpr int STAGES = 3;
+constexpr int BLOCK_QUERIES = 64;
+constexpr int VALUE_WARPS = 8;
+static_assert(TILE_TOKENS == PAGE_TOKENS);
+
+// Named barriers: one among the warps that score, and one for each stage, at which they hand its P over.
+constexpr int AMONG_SCORERS = 1, HANDED_OVER = 2;
+
+// A page in 16 bits: bf16, but for an FP8 cache's latents, which are widened to f16.
+struct Stage {
+  u8 latents[plane_bytes(KV_LORA_RANK)];
+  // The RoPE keys, and once they are scored, P.
+  u8 keys[plane_bytes(QK_ROPE_HEAD_DIM)];
+};
+
+// What the block does with a page. The loader works it out, since the other roles have no registers for a cursor.
+struct PageWork {
+  int first_query, first_result;  // counted in heads
+  int queries;
+  int rows;       // in the fold
+  int last_key;   // of the fold's last row, counted from the page's first
+  int is_ending;  // whether it is a partial result's last page
+
+  INLINE PageWork(const BatchParams& batch, const TileCursor& tile)
+      : first_query(tile.first_row() * HEADS + BLOCK_QUERIES * blockIdx.x),
+        first_result(tile.partial(batch, blockIdx.y) * HEADS + BLOCK_QUERIES * blockIdx.x),
+        queries(min(tile.rows * HEADS - BLOCK_QUERIES * int(blockIdx.x), BLOCK_QUERIES)),
+        rows(tile.rows),
+        last_key(tile.last_key(tile.rows - 1)),
+        is_ending(tile.ends_partial()) {}
+
+  INLINE int last_key_of(int query) const { return last_key - max(rows - 1 - query / HEADS, 0); }
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  u8 rope_queries[plane_bytes(QK_ROPE_HEAD_DIM, BLOCK_QUERIES)];
+  u32 last_fragments[4][4][32];  // of the queries' last 16 columns, by warp: the scorers have no registers for these
+  float corrections[STAGES][BLOCK_QUERIES];  // by which a page rescales the sums before it
+  PageWork work[STAGES];
+  TileBarriers<STAGES> landed, widened, released;
+  TileCursor ahead;  // the next page to load
+};
+
+// Which of the block's queries is this lane's upper or lower row.
+INLINE int own_query(int half) { return threadIdx.x % WARPGROUP / 32 * 16 + 8 * half + lane_id() / 4; }
