@@ -273,7 +273,7 @@ fn damage_beyond_the_gemms_is_named_too() {
     for (old, new, fault) in [
         (
             "\"stages\":3",
-            "\"stages\":2",
+            "\"stages\":9",
             "`attention.mla 16 heads, bf16 cache, hopper kernels[0]`: there is no such kernel",
         ),
         ("\"tokens\":1", "\"tokens\":3", "`tokens` must be a power of two"),
