@@ -24,13 +24,25 @@ pub(crate) enum Part {
         text: String,
     },
     Thinking {
-        #[schema(no_recursion)]
-        thinking: Content,
+        thinking: Thinking,
     },
     /// Refused by name.
     Other {
         r#type: String,
     },
+}
+
+/// vLLM's clients send a string, and Mistral's a list.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+pub(crate) enum Thinking {
+    Text(String),
+    Parts(Vec<ThinkingPart>),
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(crate) struct ThinkingPart {
+    text: String,
 }
 
 impl Content {
@@ -51,7 +63,10 @@ impl Content {
     fn into_parts(self, field: &dyn Display) -> Result<Vec<(bool, String)>> {
         let read = |part| match part {
             Part::Bare(text) | Part::Text { text } => Ok((false, text)),
-            Part::Thinking { thinking } => Ok((true, thinking.into_text(field)?)),
+            Part::Thinking { thinking: Thinking::Text(text) } => Ok((true, text)),
+            Part::Thinking { thinking: Thinking::Parts(parts) } => {
+                Ok((true, parts.into_iter().map(|part| part.text).collect()))
+            }
             Part::Other { r#type } if r#type.ends_with("text") => {
                 Err(ApiError::invalid(field, format!("a part of type `{type}` needs a string as its `text`")))
             }

@@ -89,12 +89,14 @@ fn a_referenced_tool_is_described_in_place_and_documents_are_text() {
             {"type": "tool_use", "id": "c", "name": "search", "input": {}},
         ]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [reference, reference]}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "d", "content": "none", "is_error": true}]},
     ]);
     rig.say(&format!("</think>{}", calls(&[("f", "{}")])));
     let reply = rig.post(MESSAGES, json!({"messages": messages, "tools": tools, "max_tokens": 99})).json();
     assert_eq!(reply["content"][0]["name"], "f");
     let prompt = rig.last_prompt();
     assert!(prompt.contains("Tools: search\n<｜User｜>Title\nBody\nBlock\nHit\nUrl\nText<"), "{prompt}");
+    assert!(prompt.contains("<｜tool▁output▁begin｜>Error: none"), "{prompt}");
     assert_eq!(prompt.matches("### f\nDescription: Found.").count(), 1, "{prompt}");
 
     tools.push(json!({"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}));

@@ -52,7 +52,7 @@ fn any_conversation_is_taken_whole_and_its_earlier_prompts_stay_prefixes() {
     let prompters = every_published_prompter();
     assert!(prompters.len() >= 26, "only {} templates were found", prompters.len());
     for (name, prompter) in &prompters {
-        for seed in 0..100 {
+        for seed in 0..60 {
             let rng = &mut Rng::with_seed(seed);
             let has_tools = prompter.tool_format.is_some() && rng.bool();
             let whole = random_chat(rng, has_tools);

@@ -68,6 +68,7 @@ enum PastBlock {
     ToolResult {
         tool_use_id: String,
         content: Option<Blocks>,
+        is_error: Option<bool>,
     },
     ToolReference {
         tool_name: String,
@@ -195,9 +196,11 @@ impl TurnReader<'_> {
                 PastBlock::ToolUse { id, name, input } => {
                     message.tool_calls.push(ToolCall { id, name, arguments: input.to_string() });
                 }
-                PastBlock::ToolResult { tool_use_id, content } => {
+                PastBlock::ToolResult { tool_use_id, content, is_error } => {
                     let text = content.map(|content| self.texts(content, &format!("{path}.content"))).transpose()?;
-                    let result = Message::new("tool", text.unwrap_or_default());
+                    // No template has a word for a failed call.
+                    let label = if is_error == Some(true) { "Error: " } else { "" };
+                    let result = Message::new("tool", label.to_owned() + &text.unwrap_or_default());
                     messages.push(Message { tool_call_id: Some(tool_use_id), ..result });
                 }
                 block => texts.push(self.text(block, &path)?),

@@ -191,6 +191,7 @@ impl Toolbox {
 fn custom_tool(name: String, description: Option<String>, format: Option<InputFormat>) -> Tool {
     let mut about = String::from("The tool's whole input, as plain text.");
     if let Some(InputFormat { syntax, definition: Some(definition) }) = format {
+        pass_over("enforcement of the grammar of the custom tool", &name);
         about += &format!(" It must follow this {} grammar:\n{definition}", syntax.unwrap_or_default());
     }
     let input = json!({"type": "string", "description": about});
