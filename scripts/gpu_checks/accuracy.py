@@ -33,6 +33,9 @@ from .schedule import Job
 LEAST_ACCEPTED = 0.95
 DOCTOR_GB = 10
 SANITIZER_GB = 6
+# After a long context MLA keeps the first size absorbed, and the second has its keys split.
+TURN_TOKENS = (100, 300)
+TURN_CUTS = ("deepseek-v3-rank", "deepseek-v3-wide", "llama-3-8b")
 
 
 def doctor(rig: Rig, name: str, flags: Sequence[str] = ()) -> Job:
@@ -112,6 +115,13 @@ def cuts(rig: Rig, shapes: list[str]) -> list[Job]:
     jobs += [cut(rig, f"{shape} cut, FP8 cache", shape, FP8_CACHE, SETS) for shape in shapes if shape in FP8_CACHE_CUTS]
     for path, flags in DECODE_PATHS.items():
         jobs += [cut(rig, f"{shape} cut, {path}", shape, flags, ["short"]) for shape in shapes]
+    for tokens in TURN_TOKENS:
+        flags = ["--max-num-batched-tokens", str(tokens)]
+        jobs += [
+            cut(rig, f"{shape} cut, chunks of {tokens}", shape, flags, ["long"])
+            for shape in shapes
+            if shape in TURN_CUTS
+        ]
     return jobs
 
 

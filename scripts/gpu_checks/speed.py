@@ -1,22 +1,21 @@
-"""Speed on full-size checkpoints: the load, start-up and an agent's turn."""
+"""Speed on full-size checkpoints: the load, start-up, drafts and long contexts."""
 
 import json
-import random
 import re
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
-from . import checkpoints
+from . import checkpoints, long_contexts
 from .report import Line, Status, last_line
-from .rig import YARDSTICK, Rig, complete, first_drafts_accepted
+from .rig import YARDSTICK, Rig
 from .schedule import ALONE, Job
 
 CONTEXT = ["--max-model-len", "16384"]
-ONE_DRAFT = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}']
+THREE_DRAFTS = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 STANDARD_CASES = ["c1", "c8", "c32", "c128", "prefill"]
+AGENTS_CASES = ["agent", "long", "grammar"]
 
 Figures = dict[str, float]
 
@@ -53,15 +52,6 @@ def under_load(rig: Rig, folder: Path, flags: list[str], cases: list[str], name:
     return [Line(name, Status.NOTE, note), *hold_cases(rig, name, results)]
 
 
-def with_one_draft(rig: Rig, folder: Path, name: str) -> list[Line]:
-    """The time of a step is gated, since the share of a random draft layer's tokens that are accepted is luck."""
-    with rig.serve(name, folder, CONTEXT + ONE_DRAFT) as url:
-        figures = run_load(rig, name, url, ["c1"])["c1"]
-        share = first_drafts_accepted(url)
-    figures |= {"accepted": round(share, 3), "step_ms": round(figures["tpot_ms"] * (1 + share), 2)}
-    return [rig.speed.hold(f"{name} c1", figures, ["step_ms"])]
-
-
 def start_up(rig: Rig, folder: Path, name: str) -> list[Line]:
     """With empty kernel caches, and then with warm ones."""
     figures = {}
@@ -73,17 +63,16 @@ def start_up(rig: Rig, folder: Path, name: str) -> list[Line]:
     return [rig.speed.hold(name, figures, list(figures))]
 
 
-def agents_turn(rig: Rig, folder: Path, name: str) -> list[Line]:
-    """The time to the first token of 60,500 new ones, and of 500 after 60,000 that are cached."""
-    history = random.choices(range(16, 16_000), k=60_000)
-    figures = {}
-    with rig.serve(name, folder, ["--max-model-len", "65536"]) as url:
-        for figure in ("cold_turn_ms", "cached_turn_ms"):
-            prompt = history + random.choices(range(16, 16_000), k=500)
-            began = time.monotonic()
-            complete(url, prompt)
-            figures[figure] = round(1e3 * (time.monotonic() - began))
-    return [rig.speed.hold(name, figures, list(figures))]
+def agents_work(rig: Rig, folder: Path, shape: str, name: str) -> list[Line]:
+    with rig.serve(name, folder, long_contexts.CONTEXT) as url:
+        turns = long_contexts.turns(url)
+        results = run_load(rig, name, url, AGENTS_CASES)
+        beside = long_contexts.stream_beside_long_prompt(url)
+    return [
+        rig.speed.hold(f"{shape}, an agent's turn", turns, list(turns)),
+        *hold_cases(rig, shape, results),
+        rig.speed.hold(f"{shape}, a stream beside a long prompt", beside, ["longest_gap_ms"]),
+    ]
 
 
 def shape_jobs(rig: Rig, shape: str, early: bool) -> list[Job]:
@@ -93,12 +82,12 @@ def shape_jobs(rig: Rig, shape: str, early: bool) -> list[Job]:
     if shape in checkpoints.DRAFT_LAYER:
         runs |= {
             f"{shape}, start-up": partial(start_up, rig, folder),
-            f"{shape}, one draft": partial(with_one_draft, rig, folder),
+            f"{shape}, three drafts": partial(under_load, rig, folder, THREE_DRAFTS, ["c1", "c32"]),
             f"{shape}, batch-invariant": partial(under_load, rig, folder, ["--batch-invariant"], ["c32"]),
             f"{shape}, forced latency": partial(
                 under_load, rig, folder, ["--moe-backend", "latency"], ["c128", "prefill"]
             ),
-            f"{shape}, an agent's turn": partial(agents_turn, rig, folder),
+            f"{shape}, agents' work": partial(agents_work, rig, folder, shape),
         }
     return [Job(name, run, ALONE, (checkpoint.job,)) for name, run in runs.items()]
 

@@ -15,11 +15,12 @@ HOST_BOUND = 0.3
 # The share by which each figure may be worse than its record. First tokens under load and the p99 gap vary too much.
 TOLERANCES = {
     "tpot_ms": GPU_BOUND,
-    "step_ms": GPU_BOUND,
     "output_tok_s": GPU_BOUND,
     "input_tok_s": GPU_BOUND,
     "cold_turn_ms": GPU_BOUND,
     "cached_turn_ms": HOST_BOUND,
+    "short_turn_ms": HOST_BOUND,
+    "longest_gap_ms": HOST_BOUND,
     "cold_start_s": HOST_BOUND,
     "warm_start_s": HOST_BOUND,
 }
