@@ -50,9 +50,9 @@ impl Launcher {
             if let Some(gemm) = &launch.gemm_before {
                 self.cublaslt.as_ref().ok_or_else(|| launch.failure(NOT_LOADED))?.queue(gemm, stream)?;
                 follows_cublaslt = true;
-                if launch.grid.contains(&0) {
-                    continue;
-                }
+            }
+            if launch.grid.contains(&0) {
+                continue;
             }
             let function = self.functions.get(&launch.kernel).ok_or_else(|| launch.failure(NOT_LOADED))?;
             function.launch(&self.gpu, launch, launch.pdl && !follows_cublaslt)?;
