@@ -1,12 +1,14 @@
 //! A streaming client for any OpenAI-compatible server, which `chat` and `bench serve` share.
 
+use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use reqwest::{RequestBuilder, Response, StatusCode, Url};
+use reqwest::{ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const READY_POLL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
@@ -14,9 +16,21 @@ pub(crate) struct ClientArgs {
     /// The server's address
     #[arg(long, visible_alias = "base-url", default_value = "http://127.0.0.1:8000", value_parser = http_url)]
     url: Url,
+    /// The server's host, in place of --url [default: 127.0.0.1]
+    #[arg(long, conflicts_with = "url")]
+    host: Option<String>,
+    /// The server's port, in place of --url [default: 8000]
+    #[arg(long, conflicts_with = "url")]
+    port: Option<u16>,
     /// The model to ask for [default: the first that the server lists]
     #[arg(long)]
     model: Option<String>,
+    /// The name to ask for, where it is not --model
+    #[arg(long, value_name = "NAME")]
+    served_model_name: Option<String>,
+    /// Wait this long for a server that is still starting
+    #[arg(long, value_name = "SECONDS", default_value_t = 0)]
+    ready_check_timeout_sec: u32,
     /// The server's key
     #[arg(long, env = "OPENAI_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
@@ -30,6 +44,19 @@ fn http_url(text: &str) -> Result<Url, &'static str> {
     url.ok_or("expected an address such as http://127.0.0.1:8000")
 }
 
+pub(crate) fn url_of(host: &str, port: u16) -> Result<Url> {
+    let bracketed = host.parse::<Ipv6Addr>().map_or(host.into(), |address| format!("[{address}]"));
+    let url = Url::parse(&format!("http://{bracketed}:{port}")).ok().filter(|url| url.path() == "/");
+    url.with_context(|| format!("--host {host:?} is not a host's name or address"))
+}
+
+pub(crate) fn http_builder() -> ClientBuilder {
+    // An error only means that a provider is installed already.
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT)
+}
+
 pub(crate) struct Client {
     pub(crate) model: String,
     http: reqwest::Client,
@@ -40,21 +67,37 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) async fn connect(args: ClientArgs) -> Result<Self> {
-        // An error only means that a provider is installed already.
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let silence = Duration::from_secs(args.timeout.into());
-        let mut http = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(silence);
-        if matches!(args.url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+        let url = match (args.host.as_deref(), args.port) {
+            (None, None) => args.url,
+            (host, port) => url_of(host.unwrap_or("127.0.0.1"), port.unwrap_or(8000))?,
+        };
+        let mut http = http_builder().read_timeout(Duration::from_secs(args.timeout.into()));
+        if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]" | "0.0.0.0" | "[::]")) {
             http = http.no_proxy();
         }
-        let base = args.url.as_str().trim_end_matches('/').trim_end_matches("/v1").to_owned();
+        let base = url.as_str().trim_end_matches('/').trim_end_matches("/v1").to_owned();
         let mut client = Self { model: String::new(), http: http.build()?, base, api_key: args.api_key };
-        client.model = match args.model {
+        if args.ready_check_timeout_sec > 0 {
+            client.wait_until_ready(Duration::from_secs(args.ready_check_timeout_sec.into())).await;
+        }
+        client.model = match args.served_model_name.or(args.model) {
             Some(model) => model,
             None => client.first_model().await?,
         };
         Ok(client)
+    }
+
+    /// Ends quietly when `patience` runs out, since the next request will say what is wrong.
+    async fn wait_until_ready(&self, patience: Duration) {
+        let ready = async {
+            loop {
+                match self.http.get(format!("{}/v1/models", self.base)).send().await {
+                    Ok(reply) if !reply.status().is_server_error() => break,
+                    _ => tokio::time::sleep(READY_POLL).await,
+                }
+            }
+        };
+        let _ = tokio::time::timeout(patience, ready).await;
     }
 
     async fn first_model(&self) -> Result<String> {
@@ -146,7 +189,7 @@ fn error_message(body: &Value) -> Option<String> {
     Some(error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned))
 }
 
-fn root_cause(error: reqwest::Error) -> String {
+pub(crate) fn root_cause(error: reqwest::Error) -> String {
     anyhow::Error::from(error).root_cause().to_string()
 }
 

@@ -1,20 +1,19 @@
-//! `octavo bench serve`: sends requests at each rate and concurrency, and times their chunks.
+//! `octavo bench serve`: starts conversations at each rate and concurrency.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
 use indicatif::{ProgressBar, ProgressStyle};
-use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
+use super::output::OutputArgs;
 use super::prompts::{PromptArgs, Prompts};
-use super::report;
-use super::results::{self, Load, Point, RequestTiming, Results};
+use super::results::{self, Load, Point, Results};
+use super::timing::converse;
 use crate::client::{Client, ClientArgs};
 
 #[derive(clap::Args)]
@@ -23,7 +22,7 @@ pub(crate) struct LoadArgs {
     #[arg(long, value_name = "RATES", value_delimiter = ',', default_value = "inf", value_parser = rate)]
     request_rate: Vec<f64>,
     /// The most requests in flight. A list is a sweep [default: no limit]
-    #[arg(long, value_name = "COUNTS", value_delimiter = ',')]
+    #[arg(long, alias = "multi-turn-concurrency", value_name = "COUNTS", value_delimiter = ',')]
     max_concurrency: Vec<NonZeroUsize>,
     /// Requests at each point of the sweep [default: 4 for each concurrent client, or else 256]
     #[arg(long, value_name = "COUNT")]
@@ -31,19 +30,36 @@ pub(crate) struct LoadArgs {
     /// Fixes prompts and arrival times; a second run with one seed can hit the prefix cache [default: random]
     #[arg(long)]
     seed: Option<u32>,
-    /// Names this run in reports [default: the model]
+    /// Requests to send one by one before measuring; at least one is sent
+    #[arg(long, value_name = "COUNT", default_value_t = 1)]
+    num_warmups: usize,
+    /// The pause between a reply and the next turn
+    #[arg(long, value_name = "MS", default_value_t = 0, requires = "multi_turn")]
+    multi_turn_delay_ms: u32,
+    /// Show no progress bar
     #[arg(long)]
-    label: Option<String>,
-    /// Write the results as JSON
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
-    /// Write an HTML report
-    #[arg(long, value_name = "FILE")]
-    report: Option<PathBuf>,
+    disable_tqdm: bool,
     #[command(flatten)]
     prompts: PromptArgs,
     #[command(flatten)]
+    output: OutputArgs,
+    #[command(flatten)]
     server: ClientArgs,
+    #[command(flatten)]
+    _needless: NeedlessArgs,
+}
+
+/// Flags of `vllm bench serve` that change nothing here: replies always run to their length, and there is no tokenizer.
+#[derive(clap::Args)]
+struct NeedlessArgs {
+    #[arg(long, hide = true)]
+    ignore_eos: bool,
+    #[arg(long, hide = true)]
+    trust_remote_code: bool,
+    #[arg(long, hide = true)]
+    tokenizer: Option<String>,
+    #[arg(long, hide = true)]
+    tokenizer_mode: Option<String>,
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {
@@ -53,20 +69,25 @@ fn rate(text: &str) -> Result<f64, &'static str> {
 pub(super) async fn run(args: LoadArgs) -> Result<()> {
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..));
     let mut rng = Rng::with_seed(seed.into());
-    let mut prompts = Prompts::new(args.prompts, rng.fork())?;
-    let client = Arc::new(Client::connect(args.server).await?);
-    while let Err(error) = time_request(&client, prompts.path(), prompts.next_body()).await {
-        ensure!(prompts.narrow_ids(), "the warm-up request failed: {error:#}");
+    let files = args.output.files(seed, args.prompts.dataset_path())?;
+    let mut bench = Benchmark {
+        prompts: Prompts::new(args.prompts, rng.fork())?,
+        client: Arc::new(Client::connect(args.server).await?),
+        rng,
+        pause: Duration::from_millis(args.multi_turn_delay_ms.into()),
+        percentiles: args.output.metric_percentiles.clone(),
+        shows_progress: !args.disable_tqdm,
+    };
+    for _ in 0..args.num_warmups.max(1) {
+        bench.warm_up().await?;
     }
 
-    let label = args.label.unwrap_or_else(|| client.model.clone());
-    let mut results = Results::new(label, client.model.clone(), prompts.describe(), seed);
-    let save = |results: &Results| -> Result<()> {
-        args.output.iter().try_for_each(|path| results.write(path))?;
-        args.report.iter().try_for_each(|path| report::write(std::slice::from_ref(results), path))
-    };
+    let model = bench.client.model.clone();
+    let label = args.output.label.clone().unwrap_or_else(|| model.clone());
+    let mut results = Results::new(label, model, bench.prompts.describe(), seed);
+    results.metadata.extend(args.output.metadata.iter().cloned());
     // Saved first and after each point, so that neither a bad path nor an interruption loses a measurement.
-    save(&results)?;
+    files.save(&results)?;
     println!("{}: {}\n{}", results.model, results.workload, results::text_header());
 
     let limits = args.max_concurrency.iter().map(|&limit| Some(limit.get()));
@@ -75,54 +96,78 @@ pub(super) async fn run(args: LoadArgs) -> Result<()> {
         for &rate in &args.request_rate {
             let load = Load { request_rate: rate.is_finite().then_some(rate), max_concurrency };
             let count = args.num_prompts.map_or(max_concurrency.map_or(256, |it| it.saturating_mul(4)), usize::from);
-            let (point, error) = measure(&client, &mut prompts, load, count, &mut rng).await?;
-            println!("{}", point.text_row());
+            let (point, error) = bench.measure(load, count).await?;
+            print!("{}\n{}", point.text_row(), args.output.details(&point));
             first_error = first_error.or(error);
             results.points.push(point);
-            save(&results)?;
+            files.save(&results)?;
         }
     }
     let failed: usize = results.points.iter().map(|point| point.failed).sum();
-    first_error.map_or(Ok(()), |error| bail!("{failed} requests failed; the first because {error:#}"))
+    if let Some(error) = first_error {
+        bail!("{failed} requests failed; the first because {error:#}");
+    }
+    files.results().inspect(|path| eprintln!("wrote {}", path.display()));
+    Ok(())
 }
 
-/// Measures one point of the sweep, and also gives the first error of its requests.
-async fn measure(
-    client: &Arc<Client>,
-    prompts: &mut Prompts,
-    load: Load,
-    count: usize,
-    rng: &mut Rng,
-) -> Result<(Point, Option<anyhow::Error>)> {
-    let bodies: Vec<_> = (0..count).map(|_| prompts.next_body()).collect();
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left")?;
-    let progress = ProgressBar::new(count as u64).with_style(style).with_message(load.to_string());
-    let places = Arc::new(Semaphore::new(load.max_concurrency.unwrap_or(count).min(count)));
-    let mut requests = JoinSet::new();
+struct Benchmark {
+    client: Arc<Client>,
+    prompts: Prompts,
+    /// For the arrival times.
+    rng: Rng,
+    /// Between a reply and the next turn.
+    pause: Duration,
+    percentiles: Vec<f64>,
+    shows_progress: bool,
+}
 
-    let began = Instant::now();
-    for (body, due) in bodies.into_iter().zip(arrival_times(load.request_rate, count, rng)) {
-        if due > began.elapsed() {
-            tokio::time::sleep_until((began + due).into()).await;
+impl Benchmark {
+    async fn warm_up(&mut self) -> Result<()> {
+        loop {
+            let mut first_turn = self.prompts.next_conversation();
+            first_turn.truncate(1);
+            let (_, Some(error)) = converse(&self.client, self.prompts.path(), first_turn, self.pause).await else {
+                return Ok(());
+            };
+            ensure!(self.prompts.narrow_ids(), "the warm-up request failed: {error:#}");
         }
-        let place = places.clone().acquire_owned().await?;
-        let client = client.clone();
-        let path = prompts.path();
-        let progress = progress.clone();
-        requests.spawn(async move {
-            let timing = time_request(&client, path, body).await;
-            drop(place);
-            progress.inc(1);
-            timing
-        });
     }
-    let outcomes = requests.join_all().await;
-    let duration = began.elapsed();
-    progress.finish_and_clear();
 
-    let timings: Vec<_> = outcomes.iter().flatten().collect();
-    let point = Point::new(load, duration, &timings, count - timings.len());
-    Ok((point, outcomes.into_iter().find_map(Result::err)))
+    /// Measures one point of the sweep, and also gives the first error of its requests.
+    async fn measure(&mut self, load: Load, count: usize) -> Result<(Point, Option<anyhow::Error>)> {
+        let conversations: Vec<_> = (0..count).map(|_| self.prompts.next_conversation()).collect();
+        let requests: usize = conversations.iter().map(Vec::len).sum();
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left")?;
+        let progress = if self.shows_progress { ProgressBar::new(count as u64) } else { ProgressBar::hidden() };
+        let progress = progress.with_style(style).with_message(load.to_string());
+        let places = Arc::new(Semaphore::new(load.max_concurrency.unwrap_or(count).min(count)));
+        let mut running = JoinSet::new();
+
+        let began = Instant::now();
+        for (conversation, due) in conversations.into_iter().zip(arrival_times(load.request_rate, count, &mut self.rng))
+        {
+            if due > began.elapsed() {
+                tokio::time::sleep_until((began + due).into()).await;
+            }
+            let place = places.clone().acquire_owned().await?;
+            let (client, progress) = (self.client.clone(), progress.clone());
+            let (path, pause) = (self.prompts.path(), self.pause);
+            running.spawn(async move {
+                let outcome = converse(&client, path, conversation, pause).await;
+                drop(place);
+                progress.inc(1);
+                outcome
+            });
+        }
+        let outcomes = running.join_all().await;
+        let duration = began.elapsed();
+        progress.finish_and_clear();
+
+        let timings: Vec<_> = outcomes.iter().flat_map(|(timings, _)| timings).collect();
+        let point = Point::new(load, duration, &timings, requests - timings.len(), &self.percentiles);
+        Ok((point, outcomes.into_iter().find_map(|(_, error)| error)))
+    }
 }
 
 /// A Poisson process, stretched so that its mean rate is exactly the one asked for.
@@ -136,34 +181,8 @@ fn arrival_times(rate: Option<f64>, count: usize, rng: &mut Rng) -> Vec<Duration
     times.collect()
 }
 
-async fn time_request(client: &Client, path: &str, body: Value) -> Result<RequestTiming> {
-    let sent = Instant::now();
-    let mut chunks = client.stream(path, body).await?;
-    let mut arrivals = Vec::new();
-    let mut usage = Value::Null;
-    while let Some(mut chunk) = chunks.next().await? {
-        if chunk["choices"].get(0).is_some_and(|choice| !only_names_the_role(choice)) {
-            arrivals.push(sent.elapsed());
-        }
-        if let Some(counts) = chunk.get_mut("usage").filter(|counts| counts.is_object()) {
-            usage = counts.take();
-        }
-    }
-    ensure!(!arrivals.is_empty(), "the reply held no token");
-    let count = |name: &str| usage[name].as_u64().context("the server's stream reports no usage");
-    Ok(RequestTiming { arrivals, input_tokens: count("prompt_tokens")?, output_tokens: count("completion_tokens")? })
-}
-
-fn only_names_the_role(choice: &Value) -> bool {
-    let Some(delta) = choice["delta"].as_object().filter(|_| choice["finish_reason"].is_null()) else { return false };
-    let is_empty = |value: &Value| value.is_null() || value == "";
-    delta.get("role").is_some_and(Value::is_string) && delta.iter().all(|(key, value)| key == "role" || is_empty(value))
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -171,12 +190,5 @@ mod tests {
         let times = arrival_times(Some(4.0), 100, &mut Rng::with_seed(1));
         assert!(times.is_sorted() && (times[99].as_secs_f64() - 25.0).abs() < 1e-6);
         assert_eq!(arrival_times(None, 3, &mut Rng::with_seed(1)), [Duration::ZERO; 3]);
-    }
-
-    #[test]
-    fn a_chunk_that_only_names_the_role_is_not_a_token() {
-        assert!(only_names_the_role(&json!({"delta": {"role": "assistant", "content": ""}})));
-        assert!(!only_names_the_role(&json!({"delta": {"role": "assistant", "content": "a"}})));
-        assert!(!only_names_the_role(&json!({"text": ""})));
     }
 }
