@@ -40,9 +40,11 @@ RUN [ "${FLAVOUR}" = slim ] || { apt-get update \
 COPY --from=libraries /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=libraries /cuda /opt/cuda
 COPY --from=binary /octavo /usr/local/bin/
+COPY docker/entrypoint /usr/local/bin/octavo-entrypoint
 COPY LICENSE /usr/share/doc/octavo/
-# Writable by any user id.
-RUN install -d -m 1777 /cache/huggingface /cache/octavo
+# Any user id may write to the caches, and reach one that is mounted where vLLM's image has it.
+RUN install -d -m 1777 /cache/huggingface /cache/octavo && install -d -m 711 /root /root/.cache \
+    && chmod 755 /usr/local/bin/octavo-entrypoint && ln -s octavo-entrypoint /usr/local/bin/vllm
 ENV OCTAVO_HOST=0.0.0.0 \
     OCTAVO_CUDA_LIBS=/opt/cuda \
     OCTAVO_CACHE_DIR=/cache/octavo \
@@ -52,7 +54,6 @@ VOLUME ["/cache/huggingface", "/cache/octavo"]
 USER 1000:1000
 EXPOSE 8000
 # A first download of a large model can take hours.
-HEALTHCHECK --interval=10s --timeout=5s --start-period=6h CMD ["bash", "-c", \
-    "exec 3<>/dev/tcp/127.0.0.1/8000 && printf 'GET /health HTTP/1.0\\r\\n\\r\\n' >&3 && grep -q '^HTTP/1.. 200' <&3"]
-ENTRYPOINT ["octavo"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=6h CMD ["octavo", "health"]
+ENTRYPOINT ["octavo-entrypoint"]
 CMD ["serve"]

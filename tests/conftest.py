@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from mock_hub import Hub
 
 ROOT = Path(__file__).resolve().parent.parent
 OCTAVO = Path(os.environ.get("OCTAVO_BIN", ROOT / "target/debug/octavo")).resolve()
@@ -151,6 +153,14 @@ def octavo() -> Callable[..., subprocess.CompletedProcess[str]]:
         )
 
     return run
+
+
+@pytest.fixture
+def hub(tmp_path: Path) -> Iterator[Hub]:
+    with Hub(tmp_path / "hub-cache") as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        yield hub
+        hub.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,9 @@
 """`octavo serve` takes vLLM's launch commands and says what it cannot do; `plan` and `tune` share its flags."""
 
-import hashlib
 import json
 import shlex
+import shutil
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import openai
@@ -29,6 +27,16 @@ RECIPES = [
         {},
     ),
     ("DeepSeek-V3.1", "--enable-expert-parallel --tensor-parallel-size 8 --served-model-name ds31", {}),
+    ("DeepSeek-V3.1", "-tp 8 --chat-template examples/tool_chat_template_deepseekv31.jinja", {}),
+    # SGLang's.
+    ("DeepSeek-R1", "--tp 8 --trust-remote-code --reasoning-parser deepseek-r1 --tool-call-parser deepseekv3", {}),
+    ("DeepSeek-V3", "--tp 16 --dist-init-addr localhost:5000 --nnodes 2 --node-rank 1 --enable-torch-compile", {}),
+    (
+        "DeepSeek-V3",
+        "--tp-size 8 --speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1"
+        " --speculative-num-draft-tokens 4 --mem-fraction-static 0.9 --cuda-graph-max-bs 32",
+        {},
+    ),
 ]
 
 # Short steps are quicker to plan.
@@ -40,11 +48,12 @@ def errors(result):
 
 
 @pytest.mark.parametrize(("model", "flags", "env"), RECIPES)
-def test_published_launch_commands_pass_a_dry_run(octavo, model, flags, env):
-    folders = [PUBLISHED / model] if PUBLISHED.is_dir() else []
-    for name in [f"deepseek-ai/{model}", *folders]:
-        result = octavo("serve", name, *shlex.split(flags), "--dry-run", env=env)
-        assert (result.returncode, result.stdout) == (0, "no problem found\n"), result.stderr
+def test_published_launch_commands_pass_a_dry_run(octavo, hub, deepseek_mini, model, flags, env):
+    name = f"deepseek-ai/{model}"
+    if PUBLISHED.is_dir():
+        hub.publish(name, deepseek_mini, {"config.json": (PUBLISHED / model / "config.json").read_bytes()})
+    result = octavo("serve", name, *shlex.split(flags), "--dry-run", env=env | (hub.env if hub.models else hub.offline))
+    assert result.returncode == 0 and ("not checked" in result.stdout) != PUBLISHED.is_dir(), result.stderr
 
 
 def test_a_dry_run_lists_every_problem_at_once(octavo, deepseek_mini):
@@ -57,7 +66,7 @@ def test_a_dry_run_lists_every_problem_at_once(octavo, deepseek_mini):
         "--enforce-eager=1": "--enforce-eager takes no value",
         "--moe-backend aiter": "--moe-backend",
         "--max-logprobs 21": "--max-logprobs can be at most 20",
-        "--chat-template examples/tool_chat_template_deepseekr1.jinja": "vLLM's repository",
+        "--chat-template examples/tool_chat_template_mistral.jinja": "vLLM's repository",
         "--override-generation-config.temprature 1": '"temprature" is not one of',
         "-sc.num_speculative_tokens 9": "num_speculative_tokens is 9",
         "--max-model-len 1G": "the model takes at most",
@@ -138,12 +147,51 @@ def test_a_wrong_setting_stops_start_up_with_its_name(octavo, mixtral_mini, flag
     assert "ready after" not in result.stderr and "backtrace" not in result.stderr.lower()
 
 
-def test_a_folder_that_the_api_key_has_swallowed_is_refused(octavo, mixtral_mini):
-    result = octavo("serve", "--api-key", "SECRET", mixtral_mini, "--dry-run")
-    assert result.returncode == 2 and "SECRET" not in result.stderr
-    assert "no model is named, and a value of --api-key is a folder" in errors(result)[0]
-    for flags in [(mixtral_mini, "--api-key", "SECRET", mixtral_mini), ("--api-key", "one-key", "another-key")]:
-        assert octavo("serve", *flags, "--dry-run").returncode == 0
+@pytest.mark.parametrize("flag", ["--api-key", "--served-model-name"])
+def test_a_model_that_a_list_has_swallowed_is_refused(octavo, hub, mixtral_mini, flag):
+    for model in [mixtral_mini, "./mistyped", "owner/name"]:
+        result = octavo("serve", flag, "SECRET", model, "--dry-run", env=hub.offline)
+        assert result.returncode == 2 and "SECRET" not in result.stderr
+        assert f"names no model, and a value of {flag} looks like one" in errors(result)[0]
+    for flags in [(mixtral_mini, flag, "SECRET", mixtral_mini), (flag, "one", "another"), (flag, "with/slash")]:
+        assert octavo("serve", *flags, "--dry-run", env=hub.offline).returncode == 0
+
+
+def test_sglang_s_flags_act_as_ours(launch, deepseek_mini):
+    flags = ["--model-path", deepseek_mini, "--tp", 2, "--ep", 2, "--context-length", 300, "--disable-radix-cache"]
+    server = launch("replaced", *flags, "--max-running-requests", 3, "--reasoning-parser", "deepseek-r1")
+    server.wait_for_log("context 300, 3 requests at once")
+    for _ in range(2):
+        server.post("/v1/completions", {"prompt": [5] * 200, "max_tokens": 1})
+    assert server.metric("vllm:prefix_cache_hits_total") == 0
+
+
+def test_hf_overrides_act_as_an_edit_of_the_config_would(octavo, launch, mixtral_mini, tmp_path):
+    overrides = {"rope_theta": 50.0, "max_position_embeddings": 123}
+    edited = shutil.copytree(mixtral_mini, tmp_path / "edited")
+    (edited / "config.json").write_text(json.dumps(json.loads((edited / "config.json").read_text()) | overrides))
+    servers = [launch(mixtral_mini), launch(edited), launch(mixtral_mini, "--hf-overrides", json.dumps(overrides))]
+    body = {"prompt": list(range(5, 50)), "max_tokens": 1, "temperature": 0, "logprobs": 5}
+    plain, by_file, by_flag = (it.post("/v1/completions", body)["choices"][0]["logprobs"] for it in servers)
+    assert plain != by_file == by_flag
+    assert json.loads(servers[2].request("/v1/models")[1])["data"][0]["max_model_len"] == 123
+
+    result = octavo("serve", mixtral_mini, "--hf-overrides.num_hidden_layers", 0, "--dry-run")
+    assert "config.json with --hf-overrides: `num_hidden_layers` is 0" in errors(result)[0]
+
+
+def test_vllm_s_example_template_for_deepseek_gives_way_to_the_model_s_own(launch, deepseek_mini):
+    server = launch(deepseek_mini, "--chat-template", "examples/tool_chat_template_deepseekr1.jinja")
+    server.wait_for_log("WARN.* is not here, and is not needed")
+    case = json.loads((deepseek_mini / "chats.jsonl").read_text().splitlines()[0])
+    reply = server.post("/v1/chat/completions", {"messages": case["messages"], "max_tokens": 1})
+    assert reply["usage"]["prompt_tokens"] == case["reply"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("flags", ["-tp 16", "--distributed-executor-backend ray"])
+def test_a_line_written_for_ray_is_told_of_nnodes(octavo, hub, flags):
+    result = octavo("serve", "owner/model", *flags.split(), "--dry-run", env=hub.offline)
+    assert result.returncode == 0 and "with --nnodes, --node-rank and --master-addr" in result.stderr
 
 
 def test_batch_sharded_sampling_is_not_claimed(octavo, mixtral_mini):
@@ -151,42 +199,40 @@ def test_batch_sharded_sampling_is_not_claimed(octavo, mixtral_mini):
     assert result.returncode == 0 and "every rank gathers all logits and samples every row" in result.stderr
 
 
-@pytest.fixture
-def moving_hub(mixtral_mini):
-    """A hub on loopback whose `main` is a new commit at every look. It gives its URL and the token of each look."""
-    looks = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if self.path.startswith("/api/"):
-                looks.append(self.headers["Authorization"])
-                files = [{"rfilename": path.name} for path in mixtral_mini.iterdir()]
-                body = json.dumps({"sha": f"{len(looks):040}", "siblings": files}).encode()
-            else:
-                body = (mixtral_mini / Path(self.path).name).read_bytes()
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        def do_HEAD(self):
-            self.do_GET()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{hub.server_port}", looks
-        hub.shutdown()
-
-
-def test_a_revision_is_resolved_once_with_the_flags_token_and_folder(launch, moving_hub, tmp_path):
-    url, looks = moving_hub
-    env = {"HF_ENDPOINT": url, "HF_TOKEN": "variable", "HF_HUB_CACHE": str(tmp_path / "variable")}
-    env |= {"HF_HUB_OFFLINE": "0", "TRANSFORMERS_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+def test_a_revision_is_resolved_once_with_the_flags_token_and_folder(launch, hub, mixtral_mini, tmp_path):
+    hub.publish("owner/model", mixtral_mini)
+    env = hub.env | {"HF_TOKEN": "variable"}
     launch("owner/model", "--hf-token", "flag", "--download-dir", tmp_path / "flag", env=env)
-    assert looks == ["Bearer flag"]
+    assert hub.looks == ["Bearer flag"]
     assert [path.name for path in tmp_path.glob("*/models--owner--model/snapshots/*")] == [f"{1:040}"]
-    assert not (tmp_path / "variable").exists()
+    assert not Path(env["HF_HUB_CACHE"]).exists()
+
+
+def test_plan_takes_a_whole_launch_command(octavo, deepseek_mini):
+    def plan(line):
+        result = octavo("plan", *line.format(deepseek_mini).split(), "--gpu", "h100", "--json", *SHORT_STEPS)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    plain = plan("{} -tp 2 -ep")
+    assert plain["collectives"]
+    for line in [
+        "vllm serve {} -tp 2 -ep --trust-remote-code --port 8001 --api-key key --tool-call-parser deepseek_v3",
+        "serve --model {} --tensor_parallel_size=2 --enable_expert_parallel --no-enable-prefix-caching",
+        "python3 -m sglang.launch_server --model-path {} --tp 2 --ep-size 2",
+    ]:
+        assert plan(line) == plain
+    refused = octavo("plan", deepseek_mini, "--enable-lora")
+    assert refused.returncode == 2 and "--enable-lora is not supported" in refused.stderr
+
+
+def test_plan_says_when_the_context_is_cut(octavo, deepseek_mini):
+    command = ("plan", deepseek_mini, "--gpu", "h100", *SHORT_STEPS)
+    assert octavo(*command).stdout.endswith("the model fits\n")
+    cramped = (*command, "--kv-cache-memory-bytes", "4M")
+    context = json.loads(octavo(*cramped, "--json").stdout)["context"]
+    assert 0 < context["tokens"] < context["wanted_tokens"]
+    assert f"cut from {context['wanted_tokens']} tokens to the {context['tokens']} " in octavo(*cramped).stdout
 
 
 def test_plan_is_batch_invariant_by_the_flag_or_the_variable(octavo, deepseek_mini):

@@ -165,7 +165,7 @@ def test_sampling_gives_what_the_cpu_gives_without_drafts(launch, launch_on_gpu,
         (("--moe-backend", "deepgemm"), "l40", "--moe-backend deepgemm asks for"),
         (("--moe-backend", "deepgemm"), "h100 as b200", "it needs a GPU with WGMMA (sm_90) or tcgen05"),
         ((), "l40 as b200", "lacks instructions that the plan of NVIDIA B200 needs"),
-        (("--tensor-parallel-size", 2), "h100", "GPU 1 was asked for, but 1 were found"),
+        (("--tensor-parallel-size", 2), "h100", "which has 1; lower it, or run this command on each of several"),
     ],
 )
 def test_what_cannot_run_is_refused_before_a_weight_is_read(octavo, simulator, flags, card, message):

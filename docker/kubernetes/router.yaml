@@ -29,6 +29,8 @@ spec:
             - http://octavo-1.octavo:8000
           ports:
             - { name: http, containerPort: 8000 }
+          resources:
+            requests: { cpu: "2", memory: 2Gi }
           startupProbe:
             tcpSocket: { port: http }
             failureThreshold: 360

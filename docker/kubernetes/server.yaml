@@ -1,4 +1,4 @@
-# One server on one node. Set the image, the model, the GPUs and the volume's size.
+# A small model on one GPU. Set the image, the model, the resources and the volume's size.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -17,6 +17,8 @@ spec:
       # Longer than the preStop pause and --shutdown-timeout together.
       terminationGracePeriodSeconds: 320
       securityContext: { runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch }
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       containers:
         - name: octavo
           image: octavo:0.1.0
@@ -31,6 +33,7 @@ spec:
           ports:
             - { name: http, containerPort: 8000 }
           resources:
+            requests: { cpu: "4", memory: 16Gi }
             limits: { nvidia.com/gpu: 1 }
           # The server is alive, and not ready, while it loads and while it drains.
           livenessProbe:
@@ -50,6 +53,11 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /cache/huggingface, subPath: huggingface }
             - { name: cache, mountPath: /cache/octavo, subPath: octavo }
+            - { name: shared-memory, mountPath: /dev/shm }
+      volumes:
+        # With several GPUs, NCCL needs more than a container's default.
+        - name: shared-memory
+          emptyDir: { medium: Memory, sizeLimit: 4Gi }
   volumeClaimTemplates:
     - metadata:
         name: cache

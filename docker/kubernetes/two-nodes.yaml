@@ -16,6 +16,8 @@ spec:
       spec:
         terminationGracePeriodSeconds: 320
         securityContext: &pod-security { runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch }
+        tolerations: &tolerations
+          - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
         containers:
           - name: octavo
             image: &image octavo:0.1.0
@@ -38,6 +40,7 @@ spec:
             ports:
               - { name: http, containerPort: 8000 }
             resources: &resources
+              requests: { cpu: "32", memory: 128Gi }
               limits: { nvidia.com/gpu: 8 }
             # Only node 0 serves HTTP, and it ends when the other does.
             livenessProbe:
@@ -62,6 +65,7 @@ spec:
       spec:
         terminationGracePeriodSeconds: 320
         securityContext: *pod-security
+        tolerations: *tolerations
         containers:
           - { name: octavo, image: *image, args: *args, env: *env, resources: *resources, volumeMounts: *mounts }
         volumes: *volumes

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -15,7 +15,8 @@ const MAX_SIZE: usize = 1 << 24;
 /// A JSON object, or one nested in it. A null reads as an absent key, and `32.0` as `32`.
 #[derive(Clone, Debug)]
 pub struct Config {
-    path: PathBuf,
+    /// What errors call the file.
+    origin: String,
     /// The keys that lead here, each followed by a dot.
     prefix: String,
     entries: Map<String, Value>,
@@ -26,7 +27,23 @@ impl Config {
         let text = std::fs::read_to_string(path).map_err(|error| CheckpointError::at(path, error))?;
         let entries = serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|error| CheckpointError::at(path, format!("not a JSON object: {error}")))?;
-        Ok(Self { path: path.into(), prefix: String::new(), entries })
+        Ok(Self { origin: path.display().to_string(), prefix: String::new(), entries })
+    }
+
+    /// Replaces whole top-level values, as the flag named `source` asks.
+    pub fn overridden(mut self, overrides: &Map<String, Value>, source: &str) -> Self {
+        // RoPE's settings have several spellings, and the file's must not outrank an override in another.
+        if overrides.contains_key("rope_parameters") {
+            self.entries.remove("rope_scaling");
+        }
+        if overrides.contains_key("rope_theta") {
+            let sections = self.entries.iter_mut().filter(|(key, _)| key.starts_with("rope_"));
+            for section in sections.filter_map(|(_, value)| value.as_object_mut()) {
+                section.remove("rope_theta");
+            }
+        }
+        self.entries.extend(overrides.clone());
+        Self { origin: format!("{} with {source}", self.origin), ..self }
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
@@ -44,7 +61,7 @@ impl Config {
 
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         let prefix = format!("{}{key}.", self.prefix);
-        Ok(self.optional(key)?.map(|entries| Self { path: self.path.clone(), prefix, entries }))
+        Ok(self.optional(key)?.map(|entries| Self { origin: self.origin.clone(), prefix, entries }))
     }
 
     /// A width or a count of at least one.
@@ -79,7 +96,7 @@ impl Config {
     }
 
     pub fn error(&self, key: &str, problem: impl Display) -> CheckpointError {
-        CheckpointError::at(&self.path, format!("`{}{key}` {problem}", self.prefix))
+        CheckpointError(format!("{}: `{}{key}` {problem}", self.origin, self.prefix))
     }
 }
 
@@ -108,6 +125,21 @@ mod tests {
         assert_eq!(config.positive("a", None).unwrap(), 32.0);
         assert_eq!(config.optional_size("c").unwrap(), None);
         config.only("d", [128, 128]).unwrap();
+    }
+
+    #[test]
+    fn an_override_outranks_every_spelling_of_its_setting() {
+        let file = r#"{"rope_scaling": {"factor": 2}, "rope_parameters": {"rope_theta": 5, "factor": 2}}"#;
+        let with = |text| read(file).unwrap().overridden(&serde_json::from_str(text).unwrap(), "--flag");
+
+        let config = with(r#"{"rope_theta": 7}"#);
+        assert_eq!(config.size("rope_theta").unwrap(), 7);
+        assert_eq!(Vec::from_iter(config.section("rope_parameters").unwrap().unwrap().keys()), ["factor"]);
+
+        let config = with(r#"{"rope_parameters": {"factor": 0}}"#);
+        assert!(config.section("rope_scaling").unwrap().is_none());
+        let error = config.section("rope_parameters").unwrap().unwrap().size("factor").unwrap_err();
+        assert!(error.to_string().contains(" with --flag: `rope_parameters.factor` is 0"), "{error}");
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 pub use config::Config;
-pub use hub::{Files, HubOverrides, Snapshot, locate};
+pub use hub::{Files, HubOverrides, ResolveError, Snapshot, locate};
 pub use safetensors::Dtype;
 pub use tensors::{Tensor, Tensors};
 
@@ -24,7 +24,7 @@ impl CheckpointError {
     }
 }
 
-type Result<T> = std::result::Result<T, CheckpointError>;
+type Result<T, E = CheckpointError> = std::result::Result<T, E>;
 
 /// Whether a name that came from an index or a server stays inside the folder that it is joined to.
 fn stays_inside(name: &str) -> bool {

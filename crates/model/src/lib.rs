@@ -68,7 +68,11 @@ pub struct Model {
 
 impl Model {
     pub fn open(folder: &Path) -> Result<Self> {
-        let config = Config::read(&folder.join("config.json"))?;
+        Self::with_config(folder, Config::read(&folder.join("config.json"))?)
+    }
+
+    /// As [`Self::open`], with `config` in place of the folder's own.
+    pub fn with_config(folder: &Path, config: Config) -> Result<Self> {
         Ok(Self {
             folder: folder.into(),
             family: ModelFamily::of(&config)?,

@@ -11,7 +11,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 
-use self::commands::{bench, chat, doctor, plan, serve, tune};
+use self::commands::{bench, chat, doctor, health, plan, serve, tune};
 
 /// HTTP and tokenising gain nothing from more threads than this.
 const MAX_WORKER_THREADS: usize = 16;
@@ -45,6 +45,8 @@ enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
+    /// Succeed if this container's server is ready
+    Health(health::HealthArgs),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(octavo completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -72,19 +74,22 @@ fn run() -> Result<()> {
     {
         return octavo_cuda::run_worker(role).context("only octavo itself starts this command; try `octavo doctor`");
     }
-    // `serve` also takes vLLM's flags and spellings, so clap alone reads it only to show its help.
+    // `serve` and `plan` also take vLLM's flags and spellings, so clap alone reads them only to show their help.
     if let [_, command, rest @ ..] = words.as_slice()
-        && command == "serve"
         && !rest.iter().any(|word| word == "-h" || word.starts_with("--help"))
     {
-        return serve::run(rest);
+        match command.as_str() {
+            "serve" => return serve::run(rest),
+            "plan" => return plan::run(rest),
+            _ => {}
+        }
     }
-    let command = Command::parse_from(words.into_iter().map(|word| flags::lengthen(&word).unwrap_or(word)));
+    let command = Command::parse_from(words.into_iter().map(flags::respell));
     logging::start(&logging::LogArgs::default());
     match command {
-        Command::Serve(_) => Ok(Command::command().print_help()?),
+        Command::Serve(_) | Command::Plan(_) => Ok(Command::command().print_help()?),
         Command::Chat(args) => block_on(chat::run(*args)),
-        Command::Plan(args) => plan::run(&args),
+        Command::Health(args) => block_on(health::run(args)),
         Command::Tune(args) => tune::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Bench(bench) => bench::run(bench),

@@ -94,5 +94,9 @@ pub(super) fn create<T>(path: &Path, make: impl FnOnce(&Path) -> io::Result<T>) 
 }
 
 pub(super) fn unwritable(path: &Path, error: &io::Error) -> CheckpointError {
-    CheckpointError::at(path, format!("{error}; make room here, or set HF_HOME to a writable disk that has it"))
+    let fix = match error.kind() {
+        ErrorKind::PermissionDenied => "run as this folder's owner, or set HF_HOME to a writable one",
+        _ => "make room here, or set HF_HOME to a writable disk that has it",
+    };
+    CheckpointError::at(path, format!("{error}; {fix}"))
 }

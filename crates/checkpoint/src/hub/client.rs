@@ -8,7 +8,7 @@ use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, header};
 use serde::Deserialize;
 
-use super::{HubSettings, is_hash};
+use super::{HubSettings, ResolveError, is_hash};
 use crate::{CheckpointError, Result, stays_inside};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,11 +31,6 @@ impl Listing {
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
         self.siblings.iter().map(|file| file.rfilename.as_str()).filter(|name| stays_inside(name))
     }
-}
-
-pub(super) enum ListingError {
-    Refused(String),
-    Unreachable(String),
 }
 
 pub(super) struct RemoteFile<'a> {
@@ -76,13 +71,13 @@ impl<'a> Client<'a> {
         Ok(Self { settings, id, following: build(Policy::default())?, staying: build(within_the_hub)? })
     }
 
-    pub(super) fn list(&self, revision: &str) -> std::result::Result<Listing, ListingError> {
+    pub(super) fn list(&self, revision: &str) -> Result<Listing, ResolveError> {
         let url = format!("{}/api/models/{}/revision/{}", self.endpoint(), self.id, revision.replace('/', "%2F"));
-        let unreachable = |cause| ListingError::Unreachable(format!("{} cannot be reached: {cause}", self.endpoint()));
+        let unreachable = |cause| ResolveError::Unreachable(format!("{} cannot be reached: {cause}", self.endpoint()));
         let request = self.request(&self.following, Method::GET, &url).timeout(2 * CONNECT_TIMEOUT);
         let response = request.send().map_err(|error| unreachable(root_cause(&error)))?;
         if let Some(reason) = self.refusal(response.status(), &format!("{} at revision {revision}", self.id)) {
-            return Err(ListingError::Refused(reason));
+            return Err(ResolveError::Refused(reason));
         }
         let listing = response.error_for_status().and_then(Response::json::<Listing>);
         let listing = listing.map_err(|error| unreachable(root_cause(&error)))?;

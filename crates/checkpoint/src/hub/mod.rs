@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use self::cache::Cache;
-use self::client::{Client, Listing, ListingError};
+use self::client::{Client, Listing};
 use crate::tensors::{INDEX, SINGLE_FILE, read_index};
 use crate::{CheckpointError, Result, stays_inside};
 
@@ -45,6 +45,17 @@ pub struct HubOverrides {
     pub token: Option<String>,
 }
 
+/// Why a name leads to no files.
+#[derive(Debug, thiserror::Error)]
+pub enum ResolveError {
+    /// The name is wrong, or the hub does not give that model.
+    #[error("{0}")]
+    Refused(String),
+    /// The hub was not heard, so nothing is known of the model.
+    #[error("{0}")]
+    Unreachable(String),
+}
+
 /// A folder, or one commit of a model on the hub. The revision is resolved once, so every file comes from that commit
 /// even if its branch moves meanwhile.
 ///
@@ -64,7 +75,7 @@ struct Remote {
 
 impl Snapshot {
     /// `model` is a folder or a Hugging Face id; `revision` applies to an id alone.
-    pub fn resolve(model: &str, revision: Option<&str>, overrides: &HubOverrides) -> Result<Self> {
+    pub fn resolve(model: &str, revision: Option<&str>, overrides: &HubOverrides) -> Result<Self, ResolveError> {
         if Path::new(model).is_dir() {
             return Ok(Self::local(model.into()));
         }
@@ -76,32 +87,48 @@ impl Snapshot {
         Self { folder, remote: None }
     }
 
-    fn on_hub(settings: &HubSettings, id: &str, revision: &str) -> Result<Self> {
+    fn on_hub(settings: &HubSettings, id: &str, revision: &str) -> Result<Self, ResolveError> {
+        use ResolveError::{Refused, Unreachable};
         if !is_model_id(id) {
-            return Err(CheckpointError(format!(
-                "{id:?} is neither a folder nor a Hugging Face id such as OWNER/NAME"
-            )));
+            let fix = if id.contains("://") { "; copy the model to a folder, or mount its bucket as one" } else { "" };
+            return Err(Refused(format!("{id:?} is neither a folder nor a Hugging Face id such as OWNER/NAME{fix}")));
         }
         if !stays_inside(revision) {
-            return Err(CheckpointError(format!("{revision:?} is not a branch, a tag or a commit")));
+            return Err(Refused(format!("{revision:?} is not a branch, a tag or a commit")));
         }
         let cache = Cache::new(&settings.cache, id);
         let cached = cache.find(revision).map(Self::local);
-        let not_cached = |reason| CheckpointError(format!("{id} is not in {}, and {reason}", settings.cache.display()));
+        let not_cached = |reason| Unreachable(format!("{id} is not in {}, and {reason}", settings.cache.display()));
         if settings.offline {
             return cached.ok_or_else(|| not_cached("HF_HUB_OFFLINE forbids downloading it".into()));
         }
-        match (Client::new(settings, id)?.list(revision), cached) {
+        let client = Client::new(settings, id).map_err(|error| Unreachable(error.0))?;
+        match (client.list(revision), cached) {
             (Ok(listing), _) => Ok(Self {
                 folder: cache.snapshot(&listing.commit),
                 remote: Some(Remote { settings: settings.clone(), id: id.into(), revision: revision.into(), listing }),
             }),
-            (Err(ListingError::Refused(reason) | ListingError::Unreachable(reason)), Some(snapshot)) => {
+            (Err(reason), Some(snapshot)) => {
                 tracing::warn!("using the cached copy of {id}: {reason}");
                 Ok(snapshot)
             }
-            (Err(ListingError::Refused(reason)), None) => Err(CheckpointError(reason)),
-            (Err(ListingError::Unreachable(reason)), None) => Err(not_cached(reason)),
+            (Err(Unreachable(reason)), None) => Err(not_cached(reason)),
+            (Err(refusal), None) => Err(refusal),
+        }
+    }
+
+    /// False for a folder, and for a cached copy that has to be used as it is.
+    pub fn can_download(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// Fails if the hub lists no weights that can be read, which spares downloading the rest to find that out.
+    pub fn ensure_weights_listed(&self) -> Result<()> {
+        match &self.remote {
+            Some(Remote { id, listing, .. }) if !listing.names().any(|name| name == INDEX || name == SINGLE_FILE) => {
+                Err(CheckpointError(format!("{id} has no {SINGLE_FILE} or {INDEX}; only safetensors are read")))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -122,7 +149,8 @@ impl Snapshot {
 
 /// Resolves a [`Snapshot`] and fetches from it once.
 pub fn locate(model: &str, revision: Option<&str>, files: Files) -> Result<PathBuf> {
-    Snapshot::resolve(model, revision, &HubOverrides::default())?.fetch(files).map(Path::to_owned)
+    let snapshot = Snapshot::resolve(model, revision, &HubOverrides::default());
+    snapshot.map_err(|error| CheckpointError(error.to_string()))?.fetch(files).map(Path::to_owned)
 }
 
 #[derive(Clone)]

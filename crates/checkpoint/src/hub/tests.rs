@@ -70,7 +70,7 @@ impl Hub {
     }
 
     fn resolve(&self, id: &str, revision: &str) -> std::result::Result<Snapshot, String> {
-        Snapshot::on_hub(&self.settings, id, revision).map_err(|error| error.0)
+        Snapshot::on_hub(&self.settings, id, revision).map_err(|error| error.to_string())
     }
 
     fn fetch(&self, files: Files) -> std::result::Result<PathBuf, String> {

@@ -3,6 +3,7 @@
 pub(crate) mod bench;
 pub(crate) mod chat;
 pub(crate) mod doctor;
+pub(crate) mod health;
 pub(crate) mod plan;
 pub(crate) mod serve;
 pub(crate) mod tune;

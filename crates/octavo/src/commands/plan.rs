@@ -1,8 +1,9 @@
 //! `octavo plan`: the kernels and the memory that `serve` would use, from `config.json` alone.
 
 use std::io::Write;
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use octavo_cuda::Footprint;
 use octavo_model::{Layout, Model};
@@ -12,13 +13,18 @@ use octavo_resolver::{
 };
 use serde_json::{Value, json};
 
-use crate::flags::{CapacityArgs, CommArgs, Device, Findings, KernelArgs, ModelArgs, Sizes, Variables};
+use crate::flags::{self, Device, Dtype, Findings, ServeArgs, Sizes, Variables};
+use crate::logging;
 
 const FALLBACK_GPU: &str = "h100";
 const MAX_SUGGESTED_RANKS: usize = 32;
+const SERVERS: [&str; 3] = ["octavo", "vllm", "sglang"];
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
+#[command(mut_args = hide_unless_it_changes_the_plan)]
+#[command(after_help = "It takes every flag of `octavo serve`, so a launch command can be pasted after it.
+
+Examples:
   octavo plan deepseek-ai/DeepSeek-R1 --gpu h200 -tp 8
   octavo plan ./my-checkpoint --moe-backend cutlass --json")]
 pub(crate) struct PlanArgs {
@@ -29,18 +35,17 @@ pub(crate) struct PlanArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    model: ModelArgs,
-    #[command(flatten)]
-    capacity: CapacityArgs,
-    #[command(flatten)]
-    comm: CommArgs,
-    #[command(flatten)]
-    kernels: KernelArgs,
+    serve: ServeArgs,
+}
+
+fn hide_unless_it_changes_the_plan(flag: clap::Arg) -> clap::Arg {
+    let is_for_serving = matches!(flag.get_help_heading(), Some("Server" | "Limits" | "Chat" | "Log"));
+    if is_for_serving || flag.get_id() == "dry_run" { flag.hide(true) } else { flag }
 }
 
 /// Plans one model under one set of flags, for any card and number of ranks.
 struct Planner<'a> {
-    args: &'a PlanArgs,
+    args: &'a ServeArgs,
     model: Model,
     options: PlanOptions,
     sizes: Sizes,
@@ -50,23 +55,38 @@ struct PlanReport {
     plan: Plan,
     footprint: Footprint,
     kv_tokens: usize,
+    /// The context that the flags and the model ask for, and the part of it that the KV cache holds.
+    context_wanted: usize,
+    context_tokens: usize,
     fits: bool,
     /// Flags with which the model would fit, if it does not.
     would_fit: Vec<String>,
 }
 
-pub(crate) fn run(args: &PlanArgs) -> Result<()> {
-    let ranks = args.model.shape.tensor_parallel_size;
+pub(crate) fn run(words: &[String]) -> Result<()> {
+    let mut findings = Findings::default();
+    let PlanArgs { gpu, json, serve: args } = &flags::parse(without_serve_command(words), &mut findings)?;
+    logging::start(&args.log);
+    findings.log_or_exit();
+    ensure!(
+        args.device.named() != Some(Device::Cpu) && args.device.dtype != Dtype::Float32,
+        "--device cpu and --dtype float32 serve on the CPU, which has no plan; drop them to plan for a GPU"
+    );
+    let cards = &args.device.cards.devices;
+    if cards.iter().enumerate().any(|(rank, card)| cards[..rank].contains(card)) {
+        tracing::warn!("--devices repeats a card, but this plan is for a whole card on each rank");
+    }
+    let ranks = args.shape.tensor_parallel_size;
     args.comm.check_ranks(ranks)?;
-    let draft_tokens = args.model.draft_tokens()?;
-    let model = args.model.open()?;
+    let draft_tokens = Findings::heed(|findings| args.shape.speculation.draft_tokens(findings))?;
+    let model = args.hub.open_config(args.model())?;
     let options =
         Findings::heed(|findings| args.kernels.plan_options(&args.comm, &mut Variables::of_process(), findings))?;
     args.capacity.check_context(&model)?;
-    let sizes = args.capacity.sizes(Device::Gpu, &model, &args.model.shape, draft_tokens);
+    let sizes = args.capacity.sizes(Device::Gpu, &model, &args.shape, draft_tokens);
     let planner = Planner { args, model, options, sizes };
-    let card = match args.gpu.as_deref() {
-        None if octavo_cuda::gpu_count()? > 0 => octavo_cuda::describe_gpu(0)?,
+    let card = match gpu.as_deref() {
+        None if octavo_cuda::gpu_count()? > 0 => octavo_cuda::describe_gpu(args.device.cards.first())?,
         name => Card {
             has_cublaslt: octavo_cuda::cublaslt_version().is_some(),
             ..Card::named(name.unwrap_or(FALLBACK_GPU)).context("--gpu names no known card")?
@@ -76,21 +96,33 @@ pub(crate) fn run(args: &PlanArgs) -> Result<()> {
     if !report.fits {
         report.would_fit = planner.flags_that_fit(&card, ranks);
     }
-    let text = if args.json { format!("{:#}", report.json()) } else { report.text() };
+    let text = if *json { format!("{:#}", report.json()) } else { report.text() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+/// A pasted line may still begin with the command that launches the server.
+fn without_serve_command(words: &[String]) -> &[String] {
+    match words {
+        [program, serve, rest @ ..] if serve == "serve" && SERVERS.contains(&program.as_str()) => rest,
+        [python, flag, _module, rest @ ..] if python.starts_with("python") && flag == "-m" => rest,
+        [serve, rest @ ..] if serve == "serve" && !Path::new(serve).is_dir() => rest,
+        _ => words,
+    }
 }
 
 impl Planner<'_> {
     /// Plans rank 0, whose shard of the model is never smaller than another rank's.
     fn report(&self, card: &Card, ranks: usize) -> Result<PlanReport> {
         let Self { args, model, options, sizes } = self;
-        let program = model.program(Layout { ranks, ..args.model.shape.layout(sizes.draft_tokens) }, 0)?;
+        let program = model.program(Layout { ranks, ..args.shape.layout(sizes.draft_tokens) }, 0)?;
         let settings = args.capacity.gpu_settings(*sizes);
         let plan = resolve(PlanInputs { card, program: &program, step_tokens: sizes.step_tokens, options })?;
         let footprint = Footprint::of(&program, &plan, &settings)?;
         let kv_tokens = footprint.kv_tokens(card, &settings);
-        let fits = kv_tokens >= args.capacity.max_model_len().unwrap_or(1) + 2 * sizes.draft_tokens;
-        Ok(PlanReport { plan, footprint, kv_tokens, fits, would_fit: Vec::new() })
+        let context_wanted = sizes.context_tokens;
+        let context_tokens = context_wanted.min(kv_tokens.saturating_sub(2 * sizes.draft_tokens));
+        let fits = context_tokens >= args.capacity.max_model_len().unwrap_or(1);
+        Ok(PlanReport { plan, footprint, kv_tokens, context_wanted, context_tokens, fits, would_fit: Vec::new() })
     }
 
     /// The fewest ranks that would do on this card, and the larger cards that would do with these ranks.
@@ -106,12 +138,16 @@ impl Planner<'_> {
 
 impl PlanReport {
     fn text(&self) -> String {
-        let Self { plan, footprint, kv_tokens, fits, would_fit } = self;
+        let Self { plan, footprint, kv_tokens, context_wanted, context_tokens, fits, would_fit } = self;
         let gibibytes = |bytes: usize| format!("{:8.2} GiB", bytes as f64 / f64::from(1 << 30));
         let weights = gibibytes(footprint.weight_bytes);
         let working = gibibytes(footprint.working_bytes);
         let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token);
         let verdict = match (fits, kv_tokens) {
+            (true, _) if context_tokens < context_wanted => &format!(
+                "the model fits, but its context is cut from {context_wanted} tokens to the {context_tokens} that the \
+                 KV cache holds"
+            ),
             (true, _) => "the model fits",
             (false, 0) => "the model does not fit; it needs more GPUs, a larger one, or other memory flags",
             (false, _) => "the model does not fit with this --max-model-len, which is more than the KV cache holds",
@@ -124,7 +160,7 @@ impl PlanReport {
     }
 
     fn json(&self) -> Value {
-        let Self { plan, footprint, kv_tokens, fits, .. } = self;
+        let Self { plan, footprint, kv_tokens, context_wanted, context_tokens, fits, .. } = self;
         let moe = plan.experts().into_iter().flat_map(GemmPlan::backends);
         let constants = plan
             .constants()
@@ -132,6 +168,7 @@ impl PlanReport {
         json!({
             "moe": Value::from_iter(moe.map(|(tokens, backend)| json!({"max_tokens": tokens, "backend": backend}))),
             "fits": fits,
+            "context": {"wanted_tokens": context_wanted, "tokens": context_tokens},
             "card": plan.card,
             "memory": {
                 "weight_bytes": footprint.weight_bytes,

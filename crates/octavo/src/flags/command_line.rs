@@ -1,16 +1,15 @@
-//! Reads the command line of `octavo serve` as vLLM's parser would, and finds all of its faults at once.
+//! Reads the command line of `octavo serve` or `plan` as vLLM's parser would, and finds all of its faults at once.
 //!
 //! Words become [`GivenFlag`]s, with one spelling each. Those that act go on to clap; `vllm` judges the others.
 
 use std::collections::VecDeque;
 use std::path::Path;
 
-use clap::{Args, Command, FromArgMatches};
+use clap::{Args, Command};
 use serde_json::Value;
 
 use super::findings::Findings;
-use super::serve::ServeArgs;
-use super::{config_file, vllm};
+use super::{config_file, sglang, vllm};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Arity {
@@ -31,33 +30,47 @@ pub(super) struct GivenFlag {
 impl GivenFlag {
     pub(super) fn new(name: &str, on: bool, values: Vec<String>) -> Self {
         let name = name.replace('_', "-");
+        let name = sglang::our_name(&name);
         match name.strip_prefix("no-") {
             Some(name) => Self { name: name.into(), on: !on, values },
-            None => Self { name, on, values },
+            None => Self { name: name.into(), on, values },
         }
     }
 }
 
-pub(super) fn serve_command() -> Command {
-    let mut command = ServeArgs::augment_args(Command::new("octavo serve").no_binary_name(true));
+pub(super) fn command<A: Args>() -> Command {
+    let mut command = A::augment_args(Command::new("octavo").no_binary_name(true));
     command.build();
     command
 }
 
-/// Spells out `-tp` and its kin for the commands that clap reads by itself.
-pub(crate) fn lengthen(word: &str) -> Option<String> {
-    let (short, value) = word.strip_prefix('-')?.split_at(word.find('=').unwrap_or(word.len()) - 1);
-    vllm::long_name(short).filter(|_| short.len() > 1).map(|name| format!("--{name}{value}"))
+/// Gives a flag its one spelling, for the commands that clap reads by itself: `-tp` in full, and `-` for `_`.
+pub(crate) fn respell(word: String) -> String {
+    let (flag, value) = word.split_at(word.find('=').unwrap_or(word.len()));
+    if flag.starts_with("--") {
+        return flag.replace('_', "-") + value;
+    }
+    match flag.strip_prefix('-').filter(|short| short.len() > 1).and_then(vllm::long_name) {
+        Some(name) => format!("--{name}{value}"),
+        None => word,
+    }
 }
 
 /// The settings that could be read, with the default for each that could not.
-pub(crate) fn parse_serve(words: &[String], findings: &mut Findings) -> anyhow::Result<ServeArgs> {
-    let mut reader = FlagReader { command: serve_command(), flags: Vec::new(), findings };
+pub(crate) fn parse<A: Args>(words: &[String], findings: &mut Findings) -> anyhow::Result<A> {
+    let mut reader = FlagReader { command: command::<A>(), flags: Vec::new(), findings };
     reader.read_words(words.iter().map(String::as_str).collect());
+    let swallowed = reader.swallowed_model();
     reader.read_config_file();
-    reader.refuse_a_model_among_the_keys();
+    if let Some((name, _)) = swallowed.filter(|&(_, is_folder)| is_folder || !reader.names_model()) {
+        // The value stays out of the log, since it may be a real key.
+        reader.findings.problems.push(format!(
+            "the command line names no model, and a value of --{name} looks like one; --{name} takes every word that \
+             follows it, so name the model first"
+        ));
+    }
     let accepted: Vec<_> = std::mem::take(&mut reader.flags).iter().flat_map(|flag| reader.judge(flag)).collect();
-    let args = reader.command.try_get_matches_from(accepted).and_then(|matches| ServeArgs::from_arg_matches(&matches));
+    let args = reader.command.try_get_matches_from(accepted).and_then(|matches| A::from_arg_matches(&matches));
     args.map_err(|error| anyhow::Error::msg(one_line(error)))
 }
 
@@ -90,13 +103,19 @@ impl FlagReader<'_> {
 
     /// The later of two flags wins.
     fn add(&mut self, flag: GivenFlag) {
-        self.take(&flag.name);
-        self.flags.push(flag);
+        let flags = sglang::our_flags(flag).map_err(anyhow::Error::msg);
+        for flag in self.findings.keep(flags).into_iter().flatten() {
+            self.take(&flag.name);
+            self.flags.push(flag);
+        }
     }
 
     fn read_words(&mut self, mut words: VecDeque<&str>) {
         let is_value = |word: &&str| !word.starts_with('-') || word.parse::<f64>().is_ok();
         while let Some(word) = words.pop_front() {
+            if word == "--" {
+                continue;
+            }
             if is_value(&word) {
                 if self.take("model").is_some() {
                     self.findings.problems.push(format!("{word:?} follows no flag, and the model is named already"));
@@ -138,16 +157,20 @@ impl FlagReader<'_> {
         from_file.into_iter().chain(from_words).for_each(|flag| self.add(flag));
     }
 
-    /// In `--api-key SECRET ./model`, the folder would become a second valid key, and the default model be served.
-    fn refuse_a_model_among_the_keys(&mut self) {
-        let names_model = self.flags.iter().any(|flag| flag.name == "model");
-        let mut keys = self.flags.iter().filter(|flag| flag.name == "api-key").flat_map(|flag| &flag.values);
-        if !names_model && keys.any(|key| Path::new(key).is_dir()) {
-            // The value stays out of the log, since it may be a real key.
-            let problem = "no model is named, and a value of --api-key is a folder; --api-key takes every word that \
-                           follows it, so name the model first";
-            self.findings.problems.push(problem.into());
-        }
+    fn names_model(&self) -> bool {
+        self.flags.iter().any(|flag| flag.name == "model")
+    }
+
+    /// In `--api-key SECRET ./model`, the model would become a second valid key, and the default one be served. Gives
+    /// a flag that seems to have taken the model so, and whether what it took is a folder.
+    fn swallowed_model(&self) -> Option<(String, bool)> {
+        let lists = self.flags.iter().filter(|flag| self.arity(&flag.name) == Some(Arity::Several));
+        lists.filter(|_| !self.names_model()).find_map(|GivenFlag { name, values, .. }| {
+            // `--api-key $KEY ./model` has one value where the variable is empty.
+            let is_folder = values.iter().skip(usize::from(name != "api-key")).any(|value| Path::new(value).is_dir());
+            let is_id_or_path = values.iter().skip(1).any(|value| value.contains('/'));
+            (is_folder || is_id_or_path).then(|| (name.clone(), is_folder))
+        })
     }
 
     /// The words that hand a flag to clap, if it acts and is sound.

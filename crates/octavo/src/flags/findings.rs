@@ -15,8 +15,17 @@ impl Findings {
         result.map_err(|error| self.problems.push(format!("{error:#}"))).ok()
     }
 
-    pub(crate) fn log_notes(&self) {
+    fn log_notes(&self) {
         self.notes.iter().for_each(|note| tracing::warn!("{note}"));
+    }
+
+    /// Logs the notes. If there are problems, it logs each and ends the process as clap does for a wrong flag.
+    pub(crate) fn log_or_exit(self) {
+        self.log_notes();
+        if !self.problems.is_empty() {
+            self.problems.iter().for_each(|problem| crate::logging::fatal(problem));
+            crate::exit(2);
+        }
     }
 
     /// Runs `read`, logs its notes, and turns its problems into one error.

@@ -1,8 +1,11 @@
 //! Where a model comes from, and what decides the shapes that each of its ranks runs.
 
-use anyhow::Result;
-use octavo_checkpoint::{Files, HubOverrides, Snapshot};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use octavo_checkpoint::{Config, Files, HubOverrides, Snapshot};
 use octavo_model::{Layout, Model};
+use serde_json::{Map, Value};
 
 use super::device::Device;
 use super::findings::Findings;
@@ -21,6 +24,16 @@ pub(crate) struct HubArgs {
     /// A Hugging Face token, in place of HF_TOKEN
     #[arg(long, value_name = "TOKEN")]
     hf_token: Option<String>,
+    /// Values that replace those of config.json, such as {"max_position_embeddings":65536}
+    #[arg(long, value_name = "JSON", value_parser = config_overrides)]
+    hf_overrides: Option<Map<String, Value>>,
+}
+
+fn config_overrides(text: &str) -> Result<Map<String, Value>> {
+    let overrides: Map<String, Value> = serde_json::from_str(text).context("expected a JSON object")?;
+    // The text side gathers end tokens from three files, so replacing one file's would not act as it does in vLLM.
+    ensure!(!overrides.contains_key("eos_token_id"), "eos_token_id cannot be replaced; send `stop_token_ids`");
+    Ok(overrides)
 }
 
 impl HubArgs {
@@ -32,6 +45,22 @@ impl HubArgs {
     pub(crate) fn resolve_at(&self, name: &str, revision: Option<&str>) -> Result<Snapshot> {
         let overrides = HubOverrides { cache: self.download_dir.clone(), token: self.hf_token.clone() };
         Ok(Snapshot::resolve(name, revision, &overrides)?)
+    }
+
+    /// The folder's `config.json`, with `--hf-overrides`.
+    pub(crate) fn config(&self, folder: &Path) -> Result<Config> {
+        let config = Config::read(&folder.join("config.json"))?;
+        Ok(match &self.hf_overrides {
+            Some(overrides) => config.overridden(overrides, "--hf-overrides"),
+            None => config,
+        })
+    }
+
+    /// A model that is known by its `config.json` alone.
+    pub(crate) fn open_config(&self, name: &str) -> Result<Model> {
+        let snapshot = self.resolve(name)?;
+        let folder = snapshot.fetch(Files::Config)?;
+        Ok(Model::with_config(folder, self.config(folder)?)?)
     }
 }
 
@@ -65,7 +94,7 @@ impl ShapeArgs {
     }
 }
 
-/// A model that `plan` and `tune` know by its `config.json` alone.
+/// A model that `tune` knows by its `config.json` alone.
 #[derive(clap::Args)]
 pub(crate) struct ModelArgs {
     /// A folder or a Hugging Face id; only its config.json is read
@@ -78,7 +107,7 @@ pub(crate) struct ModelArgs {
 
 impl ModelArgs {
     pub(crate) fn open(&self) -> Result<Model> {
-        Ok(Model::open(self.hub.resolve(&self.model)?.fetch(Files::Config)?)?)
+        self.hub.open_config(&self.model)
     }
 
     pub(crate) fn draft_tokens(&self) -> Result<usize> {

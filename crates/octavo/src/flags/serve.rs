@@ -16,7 +16,7 @@ const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
 #[derive(clap::Args)]
 #[command(after_help = "Other flags of `vllm serve` are either accepted with a line in the log or refused by name;
---dry-run shows which.
+--dry-run shows which. SGLang's common flags are read too.
 
 Examples:
   octavo serve
@@ -32,7 +32,7 @@ pub(crate) struct ServeArgs {
     /// Read flags from a YAML file of `flag: value` lines; the command line outranks it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Check the flags and list every problem, with no GPU and no download
+    /// Check the flags and the model's small files, and list every problem; needs no GPU and fetches no weights
     #[arg(long)]
     pub(crate) dry_run: bool,
     #[command(flatten)]

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use octavo_text::{JsonWhitespace, ReasoningFormat, SamplingDefaults, TextOptions, ToolFormat};
 use serde_json::{Map, Value};
 
+use super::findings::Findings;
+
 /// The settings of `generation_config.json` that act, with the least and the most that each may be.
 const SAMPLING_KEYS: [(&str, f64, f64); 6] = [
     ("temperature", 0.0, 2.0),
@@ -88,10 +90,18 @@ fn overrides(text: &str) -> Result<SamplingDefaults> {
 }
 
 impl TextArgs {
-    pub(crate) fn chat_template(&self) -> Result<Option<String>> {
+    pub(crate) fn chat_template(&self, findings: &mut Findings) -> Result<Option<String>> {
         let Some(given) = &self.chat_template else { return Ok(None) };
         if given.contains("{{") || given.contains("{%") {
             return Ok(Some(given.clone()));
+        }
+        // vLLM's and SGLang's examples for DeepSeek only add the tools to the model's own template.
+        if given.contains("tool_chat_template_deepseek") && !Path::new(given).exists() {
+            findings.notes.push(format!(
+                "--chat-template: {given} is not here, and is not needed: octavo uses the model's own template, and \
+                 describes tools to DeepSeek by itself"
+            ));
+            return Ok(None);
         }
         ensure!(
             !given.contains("tool_chat_template_") || Path::new(given).exists(),

@@ -49,11 +49,25 @@ const TABLE: &[(Verdict, &str, &str)] = &[
     (
         NotNeeded,
         "it tunes vLLM's processes or the traffic between them",
-        "distributed-executor-backend= api-server-count= renderer-num-workers= \
+        "api-server-count= renderer-num-workers= \
          cpu-distributed-timeout-seconds= numa-bind numa-bind-nodes=* numa-bind-cpus=* enable-dbo ubatch-size= \
          dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule= enable-eplb eplb-config= \
-         expert-placement-strategy= enable-shm-tensor-arena ray-workers-use-nsight watchdog-config= \
+         expert-placement-strategy= enable-shm-tensor-arena watchdog-config= \
          h11-max-incomplete-event-size= h11-max-header-count=",
+    ),
+    (
+        NotNeeded,
+        "octavo runs a node's ranks as threads, and uses no Ray; for several nodes, start it on each with --nnodes, \
+         --node-rank and --master-addr",
+        "distributed-executor-backend= ray-workers-use-nsight",
+    ),
+    (
+        NotNeeded,
+        "it tunes SGLang's kernels, scheduler, drafts or metrics",
+        "cuda-graph-max-bs= cuda-graph-bs=* disable-cuda-graph enable-torch-compile torch-compile-max-bs= \
+         enable-flashinfer-allreduce-fusion enable-symm-mem page-size= schedule-policy= schedule-conservativeness= \
+         max-prefill-tokens= scheduler-recv-interval= speculative-eagle-topk= speculative-num-draft-tokens= \
+         enable-metrics enable-cache-report decode-log-interval=",
     ),
     (
         NotNeeded,
@@ -115,7 +129,8 @@ const TABLE: &[(Verdict, &str, &str)] = &[
         Refused,
         "octavo has no data parallelism; use --tensor-parallel-size, or several servers behind a router",
         "data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 \
-         data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep",
+         data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep \
+         enable-dp-attention",
     ),
     (
         Refused,
@@ -147,8 +162,9 @@ const TABLE: &[(Verdict, &str, &str)] = &[
         Refused,
         "octavo reads safetensors, config.json and tokenizer.json as they are; change those files instead",
         "load-format=auto|safetensors|fastsafetensors|runai_streamer config-format=auto|hf tokenizer-mode=auto|hf \
-         hf-config-path= hf-overrides= rope-scaling= rope-theta= quantization-config=",
+         hf-config-path= quantization-config=",
     ),
+    (Refused, "use --hf-overrides", "rope-scaling= rope-theta="),
     (
         Refused,
         "octavo only generates text from text or tokens",
@@ -234,13 +250,13 @@ mod tests {
     use std::path::Path;
 
     use super::*;
-    use crate::flags::command_line::serve_command;
+    use crate::flags::{ServeArgs, command_line};
 
     const VLLM_FLAGS: &str = include_str!("../../../../tests/vllm-0.35.0-flags.txt");
 
     #[test]
     fn every_flag_of_vllm_has_exactly_one_verdict() {
-        let command = serve_command();
+        let command = command_line::command::<ServeArgs>();
         let acting = command
             .get_arguments()
             .flat_map(|arg| arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default()));

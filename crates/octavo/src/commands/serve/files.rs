@@ -24,6 +24,7 @@ impl ModelFiles {
         let snapshot = args.hub.resolve(args.model())?;
         let model = validation::open_model(setup, snapshot.fetch(Files::Config)?);
         let model = model.map_err(|problems| anyhow!(problems.join("; ")))?;
+        snapshot.ensure_weights_listed()?;
         let other = args.other_tokenizer().map(|(name, revision)| args.hub.resolve_at(name, revision)).transpose()?;
         let text_folder = other.as_ref().unwrap_or(&snapshot).fetch(Files::Text)?.to_owned();
         Ok(Self { model, text_folder, snapshot })

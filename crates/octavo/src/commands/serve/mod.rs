@@ -2,10 +2,11 @@
 //!
 //! The flags become a `setup`, which `validation` checks. Node 0 then runs the `server`, and any other node is a
 //! `follower`. Each fetches the model's `files`, comes to an `agreement` with the other nodes, and starts its `ranks`
-//! on the `cpu` or the `gpu`; node 0 puts an `engine` in front of them.
+//! on the `cpu` or the `gpu`; node 0 puts an `engine` in front of them. A `dry_run` stops before the weights.
 
 mod agreement;
 mod cpu;
+mod dry_run;
 mod engine;
 mod files;
 mod follower;
@@ -24,28 +25,23 @@ use anyhow::Result;
 
 use self::setup::Setup;
 use self::signals::StopSignals;
-use crate::flags::{self, Findings, Variables};
+use crate::flags::{self, Findings, ServeArgs, Variables};
 use crate::logging;
 
 pub(crate) fn run(words: &[String]) -> Result<()> {
     let began = Instant::now();
     let mut findings = Findings::default();
-    let args = flags::parse_serve(words, &mut findings)?;
+    let args = flags::parse::<ServeArgs>(words, &mut findings)?;
     logging::start(&args.log);
     let setup = Arc::new(Setup::new(args, Variables::of_process(), &mut findings));
     validation::check_flags(&setup, &mut findings);
     if setup.args.dry_run {
-        validation::check_without_loading(&setup, &mut findings);
-    }
-    findings.log_notes();
-    if !findings.problems.is_empty() {
-        findings.problems.iter().for_each(|problem| logging::fatal(problem));
-        crate::exit(2);
-    }
-    if setup.args.dry_run {
-        println!("no problem found");
+        let verdict = dry_run::check(&setup, &mut findings);
+        findings.log_or_exit();
+        println!("{verdict}");
         return Ok(());
     }
+    findings.log_or_exit();
     if setup.layout().ranks > 1 {
         // SAFETY: the process has one thread.
         unsafe { octavo_cuda::export_group_variables(&setup.args.device.cards.devices) };

@@ -20,6 +20,9 @@ pub(super) fn prepare(setup: &Setup) -> Result<(Device, ModelFiles)> {
     let device = setup.args.device.choose()?;
     let problems = validation::device_problems(setup, device);
     ensure!(problems.is_empty(), problems.join("; "));
+    if device == Device::Gpu {
+        validation::check_gpu_count(setup)?;
+    }
     Ok((device, ModelFiles::open(setup)?))
 }
 

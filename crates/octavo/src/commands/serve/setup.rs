@@ -29,11 +29,12 @@ impl Setup {
         let progress = Arc::<Progress>::default();
         // Waiting for a live node counts as progress, since that node watches its own.
         let waiting = progress.clone();
+        let chat_template = args.text.chat_template(findings);
         let setup = Self {
             server: args.api.settings(args.model(), &args.text, &mut variables),
             plan_options: args.kernels.plan_options(&args.comm, &mut variables, findings),
             draft_tokens: args.shape.speculation.draft_tokens(findings),
-            chat_template: findings.keep(args.text.chat_template()).flatten(),
+            chat_template: findings.keep(chat_template).flatten(),
             generation_config: findings.keep(args.text.generation_config()).flatten(),
             cluster: Cluster::new(args.nodes.settings(args.comm.nnodes), move || waiting.tick()),
             progress,

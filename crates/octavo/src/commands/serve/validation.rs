@@ -3,12 +3,16 @@
 
 use std::path::Path;
 
-use anyhow::Result;
-use octavo_checkpoint::{Config, Files};
+use anyhow::{Result, ensure};
+use octavo_checkpoint::Config;
 use octavo_model::Model;
 
 use super::setup::Setup;
 use crate::flags::{Device, Dtype, Findings};
+
+const USUAL_GPUS_ON_A_NODE: usize = 8;
+const SPREAD_OVER_NODES: &str =
+    "run this command on each of several nodes, with --nnodes, --node-rank and --master-addr";
 
 /// The checks that need neither a GPU nor the model.
 pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
@@ -23,6 +27,12 @@ pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
         let problem = format!("--devices names {cards} cards, so --tensor-parallel-size must be {wanted}, not {ranks}");
         findings.problems.push(problem);
     }
+    let here = ranks_on_each_node(setup);
+    if here > USUAL_GPUS_ON_A_NODE && cards == 0 && args.device.named() != Some(Device::Cpu) {
+        let note =
+            format!("--tensor-parallel-size {ranks} needs {here} GPUs on one node; otherwise {SPREAD_OVER_NODES}");
+        findings.notes.push(note);
+    }
     let least = setup.draft_tokens + 1;
     if args.shape.max_num_batched_tokens.is_some_and(|tokens| tokens < least) {
         let problem = format!("--max-num-batched-tokens must be at least {least}, for a token and its drafts");
@@ -33,20 +43,20 @@ pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
     }
 }
 
-/// `--dry-run` looks for no GPU and downloads nothing, so it checks a model only if that is a folder.
-pub(super) fn check_without_loading(setup: &Setup, findings: &mut Findings) {
-    if setup.args.device.named().is_none() {
-        for problem in device_problems(setup, Device::Gpu) {
-            findings.notes.push(format!("where there is a GPU, this will stop start-up: {problem}"));
-        }
-    }
-    let name = setup.args.model();
-    let locate = || -> Result<_> { Ok(setup.args.hub.resolve(name)?.fetch(Files::Config)?.to_owned()) };
-    if !Path::new(name).is_dir() && !name.starts_with(['/', '.', '~']) {
-        findings.notes.push(format!("{name} is not a folder, so only the flags were checked"));
-    } else if let Some(folder) = findings.keep(locate()) {
-        findings.problems.extend(open_model(setup, &folder).err().into_iter().flatten());
-    }
+/// Finds too few GPUs before the download, and not after it. Cards that `--devices` names are checked as they open.
+pub(super) fn check_gpu_count(setup: &Setup) -> Result<()> {
+    let (needed, found) = (ranks_on_each_node(setup), octavo_cuda::gpu_count()?);
+    // With no GPU at all, the driver's own error says more.
+    ensure!(
+        needed <= found || found == 0 || !setup.args.device.cards.devices.is_empty(),
+        "--tensor-parallel-size {} needs {needed} GPUs on this node, which has {found}; lower it, or {SPREAD_OVER_NODES}",
+        setup.layout().ranks
+    );
+    Ok(())
+}
+
+fn ranks_on_each_node(setup: &Setup) -> usize {
+    setup.layout().ranks / setup.args.comm.nnodes
 }
 
 /// The settings that a device cannot honour.
@@ -67,7 +77,9 @@ pub(super) fn device_problems(setup: &Setup, device: Device) -> Vec<String> {
 /// The model, or every way in which its `config.json` contradicts the flags.
 pub(super) fn open_model(setup: &Setup, folder: &Path) -> Result<Model, Vec<String>> {
     let args = &setup.args;
-    let model = Model::open(folder).map_err(|error| vec![error.to_string()])?;
+    let config = args.hub.config(folder).map_err(|error| vec![error.to_string()])?;
+    let is_float16 = is_float16(&config);
+    let model = Model::with_config(folder, config).map_err(|error| vec![error.to_string()])?;
     let mut problems = Vec::new();
     match (model.program(setup.layout(), 0), &args.files.quantization) {
         (Err(error), _) => problems.push(error.to_string()),
@@ -78,14 +90,12 @@ pub(super) fn open_model(setup: &Setup, folder: &Path) -> Result<Model, Vec<Stri
         _ => {}
     }
     problems.extend(args.capacity.check_context(&model).err().map(|error| error.to_string()));
-    if args.device.dtype == Dtype::Float16 && !is_float16(folder) {
+    if args.device.dtype == Dtype::Float16 && !is_float16 {
         problems.push("--dtype float16 does not match this checkpoint; use auto".into());
     }
     if problems.is_empty() { Ok(model) } else { Err(problems) }
 }
 
-fn is_float16(folder: &Path) -> bool {
-    let says_so = |config: &Config, key| config.required::<String>(key).is_ok_and(|dtype| dtype == "float16");
-    Config::read(&folder.join("config.json"))
-        .is_ok_and(|config| says_so(&config, "dtype") || says_so(&config, "torch_dtype"))
+fn is_float16(config: &Config) -> bool {
+    ["dtype", "torch_dtype"].iter().any(|key| config.required::<String>(key).is_ok_and(|dtype| dtype == "float16"))
 }
