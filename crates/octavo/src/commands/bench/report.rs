@@ -22,7 +22,7 @@ const MEASURES: [Measure; 4] = [
 type OptionalColumn = (&'static str, fn(&Point) -> Option<String>);
 
 const OPTIONAL_COLUMNS: [OptionalColumn; 2] = [
-    ("later turns' TTFT ms", |point| point.later_ttft_ms.as_ref().map(Latency::cell)),
+    ("later TTFT ms", |point| point.later_ttft_ms.as_ref().map(Latency::cell)),
     ("cached", |point| point.cached_share().filter(|&share| share > 0.0).map(|share| figure(100.0 * share) + "%")),
 ];
 

@@ -98,7 +98,11 @@ impl Load {
 
     /// For a label in a chart.
     pub(super) fn short(&self) -> String {
-        self.to_string().replace("all at once", "all").replace(" at once", "×")
+        match (self.request_rate, self.max_concurrency) {
+            (None, Some(clients)) => format!("c{clients}"),
+            (Some(rate), Some(clients)) => format!("{rate}/s, c{clients}"),
+            (_, None) => self.to_string(),
+        }
     }
 }
 
