@@ -363,7 +363,7 @@ def test_a_report_marks_failures_names_its_runs_and_joins_loads_in_order(browser
         f"{MARKUP} (a.json), 128 at once: 64 of 64 failed",
     ]
     first = "figure:first-child g:first-of-type"
-    assert browser.texts(f"{first} text") == ["8×", "1×", "64×: 60 of 64 failed", "2×"]
+    assert browser.texts(f"{first} text") == ["c8", "c1", "c64: 60 of 64 failed", "c2"]
     assert [len(browser.texts(f"{first} {mark}")) for mark in ("circle", ".failed")] == [3, 1]
     line = browser.run("return [...document.querySelector('polyline').points].map(it => it.x)")
     assert len(line) == 3 and line == sorted(set(line))

@@ -25,7 +25,8 @@ function explain(error, text, earlier) {
   const context = `the model's context${card ? ` of ${whole(card.max_model_len)} tokens` : ""}`;
   if (!earlier.length) return `This message does not fit in ${context}. Shorten it.`;
   const isMostOfIt = text.length > earlier.reduce((length, message) => length + message.content.length, 0);
-  return `The chat has outgrown ${context}. Clear the chat${isMostOfIt ? ", or shorten this message" : " to go on"}.`;
+  if (isMostOfIt) return `This message does not fit in what is left of ${context}. Shorten it, or clear the chat.`;
+  return `The chat has outgrown ${context}. Clear the chat to go on.`;
 }
 
 // Streams the reply to `text` into `view`. Gives the answer, or nothing if the message has to be sent again.
