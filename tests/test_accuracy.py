@@ -19,8 +19,8 @@ MINI_16_BIT_LIMIT = 0.25
 REAL_16_BIT_LIMIT = 0.05
 
 
-def drafts(count):
-    return "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": count})
+def drafts(count, method="mtp"):
+    return "--speculative-config", json.dumps({"method": method, "num_speculative_tokens": count})
 
 
 def check(server, file, *options):
@@ -74,11 +74,22 @@ def test_drafts_keep_the_replies_and_nearly_all_first_ones_are_accepted(launch, 
     assert share >= 0.95
 
 
+@pytest.mark.parametrize(("model", "method"), [("mixtral-mini", "suffix"), ("deepseek-v3-mini", "ngram")])
+def test_drafts_from_a_request_s_own_tokens_keep_the_replies(launch, model, method):
+    server = launch(MODELS / model, *drafts(7, method))
+    check(server, MODELS / model / "chats.jsonl", "--min-share", 1)
+    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+
+
 def test_drafts_do_not_change_sampled_output(launch, deepseek_mini):
     def choices(server):
         body = {"prompt": "What is 123 + 456?", "max_tokens": 48, "ignore_eos": True, "n": 8, "seed": 1, "logprobs": 1}
         body |= {"model": json.loads(server.request("/v1/models")[1])["data"][0]["id"]}
         settings = [{"temperature": 1.5}, {"temperature": 1.2, "top_p": 0.9, "frequency_penalty": 0.3}]
+        settings += [
+            {"structured_outputs": {"regex": r"(\d\+\d\+\d=\d\d, ){9}"}},
+            {"allowed_token_ids": [*range(20, 99)]},
+        ]
         return [server.post("/v1/completions", body | setting)["choices"] for setting in settings]
 
     drafting = launch(deepseek_mini, *FLOAT32, *drafts(3))

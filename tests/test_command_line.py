@@ -78,6 +78,21 @@ def test_a_dry_run_lists_every_problem_at_once(octavo, deepseek_mini):
     assert [said for said in faults.values() if said not in result.stderr] == []
 
 
+@pytest.mark.parametrize(
+    ("config", "status", "said"),
+    [
+        ({"method": "suffix", "num_speculative_tokens": 32}, 0, "is 32; octavo drafts up to 7"),
+        ({"method": "suffix", "suffix_decoding_max_cached_requests": 9}, 0, 'cached_requests" has no effect'),
+        ({"model": "[ngram]", "prompt_lookup_max": 99}, 0, "prompt_lookup_max is 99; octavo compares up to 64"),
+        ({"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 2}, 2, "must not be above prompt_lookup_max"),
+        ({"method": "ngram", "prompt_lookup_max": "4"}, 2, "must be a whole number"),
+    ],
+)
+def test_the_keys_of_looked_up_drafts_are_checked(octavo, mixtral_mini, config, status, said):
+    result = octavo("serve", mixtral_mini, "--speculative-config", json.dumps(config), "--dry-run")
+    assert (result.returncode, said in result.stderr) == (status, True), result.stderr
+
+
 def test_a_dry_run_warns_of_what_only_a_gpu_would_refuse(octavo, deepseek_mini):
     result = octavo("serve", deepseek_mini, "--dtype", "float32", "--dry-run")
     assert result.returncode == 0 and "this will stop start-up: --dtype float32" in result.stderr
@@ -85,8 +100,8 @@ def test_a_dry_run_warns_of_what_only_a_gpu_would_refuse(octavo, deepseek_mini):
 
 def test_what_is_not_needed_gets_one_line_each(octavo, deepseek_mini):
     flags = ["--trust_remote_code", deepseek_mini, "-pp", "1", "--no-enable-lora", "-cc.mode=3", "-cc.x", "y"]
-    result = octavo("serve", *flags, "--spec-method", "ngram", "--dry-run", env={"VLLM_PORT": "1"})
-    names = ["--trust-remote-code", "--pipeline-parallel-size", "lora", "--compilation-config", "ngram", "VLLM_PORT"]
+    result = octavo("serve", *flags, "--spec-method", "eagle", "--dry-run", env={"VLLM_PORT": "1"})
+    names = ["--trust-remote-code", "--pipeline-parallel-size", "lora", "--compilation-config", "eagle", "VLLM_PORT"]
     lines = result.stderr.splitlines()
     assert result.returncode == 0 and all(name in line for name, line in zip(names, lines, strict=True))
 

@@ -124,6 +124,15 @@ def test_drafts_are_accepted_and_leave_replies_unchanged(launch_on_gpu):
     assert accepted >= 0.9 * server.metric("vllm:spec_decode_num_drafts_total") > 0
 
 
+def test_looked_up_drafts_are_accepted_under_a_grammar(launch_on_gpu):
+    server = launch_on_gpu("mixtral-mini", "--speculative-config", '{"method":"suffix"}', step_tokens=16)
+    words = "rain green cloud tiger basil red salt amber silk lemon."
+    body = {"model": "mini", "messages": [{"role": "user", "content": f"Repeat: {words}"}], "temperature": 0}
+    reply = server.post("/v1/chat/completions", body | {"structured_outputs": {"regex": r" Here:( [a-z]+)+\."}})
+    assert reply["choices"][0]["message"]["content"] == f" Here: {words}"
+    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+
+
 @pytest.mark.parametrize(
     ("model", "question", "seed", "flags"),
     [

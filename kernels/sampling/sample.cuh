@@ -5,7 +5,7 @@
 struct SampleParams {
   int slot;      // -1 for padding
   int depth;     // how many of the slot's drafts come before this token
-  int masked;    // the slot's mask applies
+  int mask;      // its place in `Masks`; -1 for none
   int adjusted;  // the slot's adjustments apply
   u32 seed_low, seed_high;
   int held_back_until;  // the position from which HELD_BACK tokens are allowed (`min_tokens`)
@@ -14,6 +14,15 @@ struct SampleParams {
   float log_min_p;
   int top_k;  // zero keeps every token
   float top_p;
+};
+
+// A step's grammar masks. A place holds one bit a token, and then a word that is zero if the mask did not come.
+struct Masks {
+  const u32* start;
+  i64 stride;
+
+  INLINE const u32* at(int place) const { return start + place * stride; }
+  INLINE bool is_missing(int place) const { return place >= 0 && at(place)[stride - 1] == 0; }
 };
 
 // One sequence's logit bias for one token, and the marks that its penalties need.

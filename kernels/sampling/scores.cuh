@@ -8,9 +8,8 @@
 struct SlotTables {
   const Slot* slots;
   const Adjustment* adjustments;  // [slots, adjustment_stride]
-  const u32* masks;               // [slots, mask_stride]
-  int adjustment_stride;
-  int mask_stride;
+  i64 adjustment_stride;
+  Masks masks;
 };
 
 struct Scores {
@@ -23,8 +22,8 @@ struct Scores {
   // It reads the slot, so it must come after `pdl_wait`.
   INLINE Scores(const SampleParams& params, const SlotTables& tables)
       : params(params),
-        adjustments(tables.adjustments + i64(params.slot) * tables.adjustment_stride),
-        mask(tables.masks + i64(params.slot) * tables.mask_stride) {
+        adjustments(tables.adjustments + params.slot * tables.adjustment_stride),
+        mask(tables.masks.at(max(params.mask, 0))) {
     const Slot& slot = tables.slots[params.slot];
     position = slot.position + params.depth + 1;
 #pragma unroll
@@ -41,7 +40,7 @@ struct Scores {
         values[i + 1] = adjust(values[i + 1], first + i + 1, {__uint_as_float(two.z), two.w});
       }
     }
-    if (params.masked) {
+    if (params.mask >= 0) {
       const u32 allowed = mask[first / 32] >> (first % 32);
 #pragma unroll
       for (int i = 0; i < 4; ++i) values[i] = allowed >> i & 1 ? values[i] : -infinity();

@@ -1,6 +1,6 @@
-// Commits the sampled tokens, and verifies MTP's drafts: a sequence moves on by its new token, and by one more for each
+// Commits the sampled tokens, and verifies the drafts: a sequence moves on by its new token, and by one more for each
 // draft that equals what was sampled in its place. Every sample has its own position's noise, so drafts never change
-// the output. A thread takes a sequence.
+// the output. It stops before a sample whose mask is missing, which may be the first. A thread takes a sequence.
 #include "common/pdl.cuh"
 #include "sampling/sample.cuh"
 #include "step/slot.cuh"
@@ -17,8 +17,8 @@ struct SampledSequence {
 // `sampled` [samples] is in the host's memory. `next_ids` [tokens] and `last_rows` [sequences] feed the MTP layer.
 extern "C" __global__ void accept_tokens(const SampledSequence* sequences, int sequence_count,
                                          const SampleParams* samples, const u64* winners, Slot* slots,
-                                         Adjustment* adjustments, int adjustment_stride, int* sampled, int* next_ids,
-                                         int* last_rows) {
+                                         Adjustment* adjustments, i64 adjustment_stride, Masks masks, int* sampled,
+                                         int* next_ids, int* last_rows) {
   pdl_launch_dependents();
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= sequence_count) return;
@@ -36,14 +36,15 @@ extern "C" __global__ void accept_tokens(const SampledSequence* sequences, int s
   for (int depth = 0; depth < sequence.samples; ++depth) {
     const int outcome = winning_token(winners[sequence.first_sample + depth]);
     const int token = max(outcome, 0);
+    accepting = accepting && !masks.is_missing(samples[sequence.first_sample + depth].mask);
     sampled[sequence.first_sample + depth] = accepting ? outcome : REJECTED;
     next_ids[sequence.first_row + depth] = token;
     if (!accepting) continue;
-    if (first.adjusted) ++adjustments[i64(first.slot) * adjustment_stride + token].marks;
+    if (first.adjusted) ++adjustments[first.slot * adjustment_stride + token].marks;
     slot.tokens[0] = token;
     ++accepted;
-    accepting = !first.masked && depth + 1 < sequence.samples && outcome == slot.tokens[depth + 1];
+    accepting = depth + 1 < sequence.samples && outcome == slot.tokens[depth + 1];
   }
   slot.position += accepted;
-  last_rows[index] = sequence.first_row + accepted - 1;
+  last_rows[index] = sequence.first_row + max(accepted - 1, 0);
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/types.cuh"
 
-constexpr int MAX_DRAFTS = 3;
+constexpr int MAX_DRAFTS = 7;
 
 struct Slot {
   int position;                // of tokens[0]

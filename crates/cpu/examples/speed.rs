@@ -59,7 +59,11 @@ fn time_sequence(executor: &mut CpuExecutor, probe: &[u64]) -> Result<Seconds, D
     let capacity = executor.capacity();
     let mut time = |admitted, new_pages, work| {
         let start = Instant::now();
-        executor.submit(&Step { admitted, rows: vec![Row { slot: 0, new_pages, work, mask: None }] })?;
+        executor.submit(&Step {
+            admitted,
+            rows: vec![Row { slot: 0, new_pages, work, mask: None }],
+            ..Step::default()
+        })?;
         executor.collect(Duration::from_secs(600)).map(|_| start.elapsed().as_secs_f64())
     };
     let tokens: Vec<u32> = (0..PROMPT_TOKENS).map(|_| fastrand::u32(..capacity.vocabulary as u32)).collect();

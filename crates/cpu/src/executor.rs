@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use octavo_distributed::{FanOut, HostGroup, NodeGroup, catch_panic};
 use octavo_ops::{Program, WeightSource};
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::gemm::Arithmetic;
@@ -30,7 +30,7 @@ pub struct CpuSettings {
     pub max_num_seqs: usize,
     pub step_tokens: usize,
     pub context_tokens: usize,
-    /// MTP drafts for each decode row. With any, the programs need a draft layer.
+    /// The most drafts for a decode row. The programs' draft layer makes them, if they have one.
     pub draft_tokens: usize,
     /// The KV cache's size for all ranks together. The default is half of the memory that the weights leave free.
     pub kv_cache_bytes: Option<usize>,
@@ -69,8 +69,9 @@ impl CpuExecutor {
             let start = move || {
                 let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
                 let pool = pool.build().map_err(failure)?;
+                let runs_draft_layer = capacity.draft_tokens > 0 && program.draft.is_some();
                 let model = pool.install(|| Interpreter::load(program, &source, group, arithmetic, capacity.pages));
-                let worker = Worker::new(model.map_err(failure)?, capacity.max_num_seqs, capacity.draft_tokens);
+                let worker = Worker::new(model.map_err(failure)?, capacity.max_num_seqs, runs_draft_layer);
                 CpuRank::start(rank, capacity, pool, worker)
             };
             (rank, start)
@@ -88,6 +89,10 @@ impl Executor for CpuExecutor {
         self.0.submit(step)
     }
 
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        self.0.supply_masks(masks)
+    }
+
     fn collect(&mut self, deadline: Duration) -> Outcome {
         self.0.collect(deadline)
     }
@@ -98,17 +103,22 @@ impl Executor for CpuExecutor {
 struct CpuRank {
     capacity: Capacity,
     steps: Sender<Step>,
+    masks: Sender<Vec<RowMasks>>,
     outcomes: Receiver<Outcome>,
 }
 
 impl CpuRank {
     fn start(rank: usize, capacity: Capacity, pool: ThreadPool, mut worker: Worker) -> Result<Self, DeviceError> {
         let (steps, queued) = channel();
+        let (masks, mut supplied) = channel();
         let (report, outcomes) = channel();
         let failed = move |error| DeviceError(format!("CPU rank {rank} failed: {error}"));
         let run = move || {
             for step in queued {
-                let outcome = catch_panic(rank, || pool.install(|| worker.step(&step)).map_err(failed));
+                let supplied = &mut supplied;
+                // The wait ends with the executor too, and nothing reads the outcome then.
+                let await_masks = move || supplied.recv().unwrap_or_default();
+                let outcome = catch_panic(rank, || pool.install(|| worker.step(&step, await_masks)).map_err(failed));
                 let has_failed = outcome.is_err();
                 if report.send(outcome).is_err() || has_failed {
                     return;
@@ -116,7 +126,7 @@ impl CpuRank {
             }
         };
         std::thread::Builder::new().name(format!("cpu-steps-{rank}")).spawn(run).map_err(failure)?;
-        Ok(Self { capacity, steps, outcomes })
+        Ok(Self { capacity, steps, masks, outcomes })
     }
 }
 
@@ -131,6 +141,11 @@ impl Executor for CpuRank {
         Ok(())
     }
 
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        let _ = self.masks.send(masks.to_vec());
+        Ok(())
+    }
+
     fn collect(&mut self, deadline: Duration) -> Outcome {
         self.outcomes.recv_timeout(deadline).map_err(|error| match error {
             RecvTimeoutError::Timeout => DeviceError(format!("a step on the CPU took over {deadline:?}")),
@@ -141,8 +156,8 @@ impl Executor for CpuRank {
 
 fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usize>) -> Result<Capacity, DeviceError> {
     let &CpuSettings { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = settings;
-    let Some(first) = programs.first().filter(|first| draft_tokens == 0 || first.draft.is_some()) else {
-        return Err(DeviceError("the CPU needs at least one rank, and a draft layer in order to draft".into()));
+    let Some(first) = programs.first() else {
+        return Err(DeviceError("the CPU needs at least one rank".into()));
     };
     let weight_bytes: usize = programs.iter().map(|program| Interpreter::weight_bytes(program)).sum();
     let kv_caches = programs.iter().flat_map(|program| program.all_ops().filter_map(CacheShape::of));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use octavo_ops::reference::{self, History};
-use octavo_protocol::{Admission, RowOutput, Sampling, Token, TokenId};
+use octavo_protocol::{Admission, RowOutput, Sampling, Token, TokenId, TokenMask};
 
 #[derive(Default)]
 pub(crate) struct CpuSlot {
@@ -24,11 +24,15 @@ impl CpuSlot {
 
     /// Samples from the logits of the last token, and from each draft's as long as the draft is the very token that
     /// was sampled. The noise depends on the position alone, so drafts change nothing but the pace.
-    pub(crate) fn extend<'a>(&mut self, logits: impl Iterator<Item = &'a [f32]>, mask: Option<&[u32]>) -> RowOutput {
+    pub(crate) fn extend<'a>(
+        &mut self,
+        logits: impl Iterator<Item = &'a [f32]>,
+        masks: &[Option<TokenMask>],
+    ) -> RowOutput {
         let mut output = RowOutput::default();
         let drafts = std::mem::take(&mut self.drafts);
-        for (index, logits) in logits.enumerate() {
-            let sampled = self.sample(logits, &self.tokens, mask);
+        for (index, (logits, mask)) in logits.zip(masks).enumerate() {
+            let sampled = self.sample(logits, &self.tokens, mask.as_deref());
             // A failed row still gets a token, since its next step may be on the way already.
             let id = sampled.unwrap_or(0);
             let logprobs = self.sampling.logprobs.map(|top| reference::logprobs(logits, id, top));

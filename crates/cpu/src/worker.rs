@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 use octavo_ops::reference;
-use octavo_protocol::{Row, RowOutput, Step, TokenId, Work};
+use octavo_protocol::{Row, RowMasks, RowOutput, Step, TokenId, Work};
 use rayon::prelude::*;
 
 use crate::interpreter::{ForwardBatch, Interpreter};
@@ -18,7 +18,7 @@ const LOGIT_ROWS: usize = 64;
 pub(crate) struct Worker {
     model: Interpreter,
     slots: Vec<CpuSlot>,
-    draft_tokens: usize,
+    runs_draft_layer: bool,
 }
 
 /// A row of the step as it runs. It holds its slot's state until the step ends.
@@ -32,41 +32,50 @@ struct RowState<'a> {
     first_row: usize,
     /// How many of the last `tokens` have hidden states.
     row_count: usize,
+    masks: RowMasks,
     output: RowOutput,
 }
 
 impl Worker {
-    pub(crate) fn new(model: Interpreter, slots: usize, draft_tokens: usize) -> Self {
-        Self { model, slots: (0..slots).map(|_| CpuSlot::default()).collect(), draft_tokens }
+    pub(crate) fn new(model: Interpreter, slots: usize, runs_draft_layer: bool) -> Self {
+        Self { model, slots: (0..slots).map(|_| CpuSlot::default()).collect(), runs_draft_layer }
     }
 
-    pub(crate) fn step(&mut self, step: &Step) -> Result<Vec<RowOutput>> {
+    pub(crate) fn step(&mut self, step: &Step, await_masks: impl FnOnce() -> Vec<RowMasks>) -> Result<Vec<RowOutput>> {
         for admission in &step.admitted {
             self.slots[admission.slot] = CpuSlot::new(admission);
         }
-        let mut jobs: Vec<_> =
-            step.rows.iter().map(|row| RowState::new(row, std::mem::take(&mut self.slots[row.slot]))).collect();
+        for guess in &step.guesses {
+            let slot = &mut self.slots[guess.slot];
+            slot.drafts = guess.drafts(slot.tokens.len(), step.drafts).into();
+        }
+        let slots = step.rows.iter().map(|row| (row, std::mem::take(&mut self.slots[row.slot])));
+        let mut jobs: Vec<_> = slots.map(|(row, slot)| RowState::new(row, slot, step.drafts)).collect();
         let mut batch = ForwardBatch::default();
         let mut wanted = Vec::new();
         for job in &mut jobs {
             let end = batch.push(job.start, &job.tokens, &job.sequence.block_table) + job.tokens.len();
-            let needs_only_last = self.draft_tokens == 0 && matches!(job.row.work, Work::Prefill { score: None, .. });
+            let needs_only_last = !self.runs_draft_layer && matches!(job.row.work, Work::Prefill { score: None, .. });
             job.first_row = wanted.len();
             job.row_count = if needs_only_last { 1 } else { job.tokens.len() };
             wanted.extend(end - job.row_count..end);
         }
         let hidden = self.model.forward(&batch, &wanted)?;
 
+        if !step.awaited.is_empty() {
+            step.awaited.iter().zip(await_masks()).for_each(|(&index, masks)| jobs[index].masks = masks);
+        }
         self.sample(&mut jobs, &hidden)?;
         for job in &mut jobs {
             self.score(job, &hidden)?;
         }
-        if self.draft_tokens > 0 {
-            self.draft(&mut jobs, &hidden)?;
+        if self.runs_draft_layer {
+            self.draft(&mut jobs, &hidden, step.drafts)?;
         }
         let finish = |job: RowState<'_>| {
+            let drafts = job.sequence.drafts.clone();
             self.slots[job.row.slot] = job.sequence;
-            job.output
+            RowOutput { drafts, ..job.output }
         };
         Ok(jobs.into_iter().map(finish).collect())
     }
@@ -74,7 +83,7 @@ impl Worker {
     fn sample(&self, jobs: &mut [RowState<'_>], hidden: &Tensor) -> Result<()> {
         let mut jobs: Vec<_> = jobs.iter_mut().filter(|job| !job.sampled_rows().is_empty()).collect();
         self.with_logits(&mut jobs, hidden, RowState::sampled_rows, |job, logits, rows| {
-            job.output = job.sequence.extend(rows.map(|row| logits.row(row)), job.row.mask.as_deref());
+            job.output = job.sequence.extend(rows.map(|row| logits.row(row)), &job.masks);
         })
     }
 
@@ -94,23 +103,26 @@ impl Worker {
 
     /// Runs the draft (MTP) layer over every position whose next token is now known, to fill its cache, and then once more
     /// for each further draft, on its own last guess.
-    fn draft(&mut self, jobs: &mut [RowState<'_>], hidden: &Tensor) -> Result<()> {
+    fn draft(&mut self, jobs: &mut [RowState<'_>], hidden: &Tensor, drafts: usize) -> Result<()> {
         let mut batch = ForwardBatch::default();
         let mut kept_rows = Vec::new();
-        for job in &mut *jobs {
+        for job in jobs.iter_mut().filter(|job| !job.masks.is_empty()) {
             let following = job.following_tokens();
             kept_rows.extend(job.first_row..job.first_row + following.len());
             job.first_row = batch.push(job.start, &following, &job.sequence.block_table) + following.len() - 1;
         }
+        if kept_rows.is_empty() {
+            return Ok(());
+        }
         let mut hidden = self.model.draft(&batch, select_rows(hidden, kept_rows)?)?;
 
         let mut jobs: Vec<_> = jobs.iter_mut().filter(|job| !job.output.sampled.is_empty()).collect();
-        for guessed in 1..=self.draft_tokens {
+        for guessed in 1..=drafts {
             let own_row = |job: &RowState<'_>| job.first_row..job.first_row + 1;
             self.with_logits(&mut jobs, &hidden, own_row, |job, logits, rows| {
                 job.sequence.guess(logits.row(rows.start))
             })?;
-            if guessed == self.draft_tokens || jobs.is_empty() {
+            if guessed == drafts || jobs.is_empty() {
                 break;
             }
             let mut batch = ForwardBatch::default();
@@ -148,11 +160,9 @@ impl Worker {
 }
 
 impl<'a> RowState<'a> {
-    fn new(row: &'a Row, mut sequence: CpuSlot) -> Self {
+    fn new(row: &'a Row, mut sequence: CpuSlot, drafts: usize) -> Self {
         sequence.block_table.extend(&row.new_pages);
-        if row.mask.is_some() {
-            sequence.drafts.clear();
-        }
+        sequence.drafts.truncate(drafts);
         let (start, tokens) = match &row.work {
             Work::Prefill { start, tokens, .. } => (*start, tokens.clone()),
             Work::Decode { .. } => {
@@ -160,7 +170,8 @@ impl<'a> RowState<'a> {
                 (start, [&sequence.tokens[start..], &sequence.drafts].concat())
             }
         };
-        Self { row, sequence, start, tokens, first_row: 0, row_count: 0, output: RowOutput::default() }
+        let masks = vec![row.mask.clone(); 1 + drafts];
+        Self { row, sequence, start, tokens, first_row: 0, row_count: 0, masks, output: RowOutput::default() }
     }
 
     /// The hidden states that the row may sample from.

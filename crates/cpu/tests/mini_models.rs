@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use octavo_cpu::{CpuExecutor, CpuSettings};
 use octavo_model::{Layout, Model};
-use octavo_protocol::{Admission, Executor, Row, RowOutput, Sampling, Step, Token, TokenId, Work};
+use octavo_protocol::{Admission, Executor, Guess, Row, RowOutput, Sampling, Step, Token, TokenId, Work};
 
 const MODELS: [&str; 2] = ["deepseek-v3-mini", "mixtral-mini"];
 const SLOT_PAGES: u32 = 16;
@@ -24,7 +24,7 @@ fn folder(model: &str) -> PathBuf {
 }
 
 fn try_start(model: &str, ranks: usize, settings: CpuSettings) -> Result<CpuExecutor, String> {
-    let layout = Layout { ranks, expert_parallel: ranks > 1, draft: settings.draft_tokens > 0 };
+    let layout = Layout { ranks, expert_parallel: ranks > 1, draft: settings.draft_tokens > 0 && model == MODELS[0] };
     let ranks = Model::open(&folder(model)).unwrap().load(layout).unwrap();
     CpuExecutor::new(ranks, settings).map_err(|error| error.0)
 }
@@ -58,7 +58,8 @@ fn decode(slot: usize) -> Row {
 }
 
 fn run(executor: &mut CpuExecutor, admitted: Vec<Admission>, rows: Vec<Row>) -> Vec<RowOutput> {
-    executor.submit(&Step { admitted, rows }).unwrap();
+    let drafts = executor.capacity().draft_tokens;
+    executor.submit(&Step { admitted, rows, drafts, ..Step::default() }).unwrap();
     executor.collect(Duration::from_secs(120)).unwrap()
 }
 
@@ -134,7 +135,7 @@ fn drafts_save_steps_and_change_no_token() {
     let prompt = &recorded(MODELS[0]).0[..20];
     let greedy = Sampling { temperature: 0.0, logprobs: Some(1), ..Sampling::default() };
     let warm = Sampling { temperature: 1.5, top_k: 50, frequency_penalty: 0.5, seed: 7, ..greedy.clone() };
-    for (ranks, draft_tokens) in [(1, 1), (1, 3), (2, 2)] {
+    for (ranks, draft_tokens) in [(1, 1), (1, 7), (2, 2)] {
         let mut plain = start(MODELS[0], ranks, SETTINGS);
         let mut drafting = start(MODELS[0], ranks, CpuSettings { draft_tokens, ..SETTINGS });
         for sampling in [&greedy, &warm] {
@@ -146,7 +147,7 @@ fn drafts_save_steps_and_change_no_token() {
 }
 
 #[test]
-fn a_masked_row_accepts_no_drafts_and_fails_alone_when_nothing_is_allowed() {
+fn a_masked_row_keeps_to_its_mask_and_fails_alone_when_nothing_is_allowed() {
     let prompt = &recorded(MODELS[0]).0[..20];
     let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
     let mut executor = start(MODELS[0], 1, CpuSettings { draft_tokens: 2, ..SETTINGS });
@@ -156,7 +157,28 @@ fn a_masked_row_accepts_no_drafts_and_fails_alone_when_nothing_is_allowed() {
         let masked = |slot, word| Row { mask: Some([word; 20].into()), ..decode(slot) };
         let outputs = run(&mut executor, Vec::new(), vec![masked(0, u32::MAX), masked(1, 0), masked(2, 1 << 5)]);
         assert_eq!(outputs.iter().map(|output| output.not_finite).collect::<Vec<_>>(), [false, true, false]);
-        assert_eq!((outputs[0].sampled.len(), outputs[2].sampled[0].id % 32), (1, 5));
+        assert!(outputs[2].sampled.iter().all(|token| token.id % 32 == 5));
+    }
+}
+
+#[test]
+fn right_guesses_are_accepted_as_far_as_the_masks_reach() {
+    let prompt = &recorded(MODELS[1]).0[..20];
+    let sampling = Sampling { temperature: 1.5, frequency_penalty: 0.5, ..Sampling::default() };
+    let mut executor = start(MODELS[1], 2, CpuSettings { draft_tokens: 7, ..SETTINGS });
+    let (expected, _) = generate(&mut executor, prompt, &sampling, 30);
+    let mut tokens = run_alone(&mut executor, prompt, &sampling).sampled;
+    // The masks that come, the draft that is wrong, and the tokens that the row must give.
+    for (masks, wrong, count) in [(8, 7, 8), (0, 7, 0), (3, 7, 3), (8, 4, 5), (8, 0, 1)] {
+        let mut guessed: Vec<_> = expected[tokens.len() - 1..][..9].iter().map(|token| token.id).collect();
+        guessed[1 + wrong] ^= 1;
+        let guesses = vec![Guess { slot: 0, start: prompt.len() + tokens.len() - 1, tokens: guessed }];
+        let step = Step { rows: vec![decode(0)], drafts: 7, guesses, awaited: vec![0], ..Step::default() };
+        executor.submit(&step).unwrap();
+        executor.supply_masks(&[vec![None; masks]]).unwrap();
+        let sampled = executor.collect(Duration::from_secs(120)).unwrap().remove(0).sampled;
+        assert_eq!(sampled, expected[tokens.len()..][..count]);
+        tokens.extend(sampled);
     }
 }
 
@@ -174,7 +196,8 @@ fn a_cache_that_cannot_be_had_is_refused() {
 fn a_rank_that_fails_is_reported_and_nothing_waits_for_it() {
     let mut executor = start(MODELS[1], 2, SETTINGS);
     let row = Row { new_pages: vec![u32::MAX], ..prefill(0, &[1, 2], 0, 2) };
-    executor.submit(&Step { admitted: vec![admit(0, &[1, 2], &Sampling::default())], rows: vec![row] }).unwrap();
+    let admitted = vec![admit(0, &[1, 2], &Sampling::default())];
+    executor.submit(&Step { admitted, rows: vec![row], ..Step::default() }).unwrap();
     let error = executor.collect(Duration::from_secs(120)).unwrap_err().0;
     assert!(error.contains("has panicked") && error.contains("out of range"), "{error}");
 }

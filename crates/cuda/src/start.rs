@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use octavo_distributed::FanOut;
 use octavo_ops::{Program, WeightSource};
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step};
 use octavo_resolver::{CommBackend, Fault, GemmProblem, KernelFamily, Plan, PlanInputs, PlanOptions, resolve};
 
 use crate::driver::Gpu;
@@ -260,6 +260,10 @@ impl Executor for NeverFreed {
 
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
         self.0.submit(step)
+    }
+
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        self.0.supply_masks(masks)
     }
 
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, TokenId};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, TokenId};
 
 use crate::host_group::PEER_STOPPED;
 use crate::nodes::Followers;
@@ -26,6 +26,7 @@ pub struct FanOut {
 #[derive(Clone)]
 pub(crate) enum Order {
     Submit(Arc<Step>),
+    SupplyMasks(Arc<[RowMasks]>),
     Collect(Duration),
 }
 
@@ -95,6 +96,10 @@ impl Executor for FanOut {
         self.order(&Order::Submit(Arc::new(step.clone()))).map(drop)
     }
 
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        self.order(&Order::SupplyMasks(masks.into())).map(drop)
+    }
+
     /// Each rank keeps the deadline itself.
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
         let outputs = self.order(&Order::Collect(deadline))?;
@@ -109,6 +114,7 @@ fn obey(rank: usize, mut executor: impl Executor, orders: &Receiver<Order>, answ
     for order in orders {
         let answer = catch_panic(rank, || match order {
             Order::Submit(step) => executor.submit(&step).map(|()| Vec::new()),
+            Order::SupplyMasks(masks) => executor.supply_masks(&masks).map(|()| Vec::new()),
             Order::Collect(deadline) => executor.collect(deadline),
         });
         let _ = answers.send(answer);

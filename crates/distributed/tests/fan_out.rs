@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use octavo_distributed::{Cluster, FanOut, HostGroup, NodeSettings};
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, Token, TokenId};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, Token, TokenId};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 /// Long enough that a rank which pauses for it answers after the others.
@@ -46,6 +46,10 @@ impl Executor for FakeRank {
 
     fn submit(&mut self, _: &Step) -> Result<(), DeviceError> {
         (self.on_submit)()
+    }
+
+    fn supply_masks(&mut self, _: &[RowMasks]) -> Result<(), DeviceError> {
+        Ok(())
     }
 
     fn collect(&mut self, _: Duration) -> Result<Vec<RowOutput>, DeviceError> {

@@ -6,10 +6,11 @@ use std::task::{Context, Poll};
 use std::thread;
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Executor, TokenMask};
+use octavo_protocol::{Capacity, DeviceError, Executor};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::request::{Event, Finish, Request};
+use crate::request::{Allowed, Event, Finish, Request};
+use crate::scheduler::drafts::Lookup;
 use crate::scheduler::{Sequence, SequenceKey};
 use crate::stats::Stats;
 use crate::step_loop::Shared;
@@ -19,11 +20,13 @@ pub struct EngineSettings {
     pub prefix_caching: bool,
     /// A step that takes longer ends the engine.
     pub step_deadline: Duration,
+    /// Takes drafts from each request's own tokens. Without it, any drafts are those of the device's MTP layer.
+    pub lookup: Option<Lookup>,
 }
 
 impl Default for EngineSettings {
     fn default() -> Self {
-        Self { prefix_caching: true, step_deadline: Duration::from_secs(60) }
+        Self { prefix_caching: true, step_deadline: Duration::from_secs(60), lookup: None }
     }
 }
 
@@ -59,7 +62,7 @@ impl Engine {
             match built {
                 Err(error) => drop(report.send(Err(error))),
                 Ok((capacity, mut executor)) => {
-                    let shared = Arc::new(Shared::new(capacity));
+                    let shared = Arc::new(Shared::new(capacity, settings.lookup));
                     drop(report.send(Ok(Self(Arc::new(Handle { shared: shared.clone(), capacity, settings })))));
                     // Reported before the executor is dropped, since a dead device may never finish tearing down.
                     if let Err(error) = catch_panic::<_, DeviceError>(|| shared.run_steps(&mut *executor, deadline)) {
@@ -171,11 +174,11 @@ impl Generation {
         self.events.len()
     }
 
-    /// Limits the next token. Call it once after each [`Event::Token`] of a request that had a first mask.
-    pub fn allow(&self, mask: TokenMask) {
-        let fault = fault_in_mask(&mask, &self.engine.0.capacity);
+    /// Answers an [`Event::MaskWanted`].
+    pub fn allow(&self, allowed: Allowed) {
+        let fault = fault_in_masks(&allowed, &self.engine.0.capacity);
         self.engine.0.shared.update(|state| match fault {
-            None => state.scheduler.allow(self.key, mask),
+            None => state.scheduler.allow(self.key, allowed),
             Some(fault) => state.scheduler.end(self.key, Some(Finish::Failed(fault))),
         });
     }
@@ -200,13 +203,13 @@ fn fault_in_request(request: &Request, capacity: &Capacity) -> Option<String> {
     } else if let Some(id) = ids.find(|&&id| id as usize >= vocabulary) {
         Some(format!("token {id} is outside the vocabulary of {vocabulary}"))
     } else {
-        fault_in_mask(request.first_mask.as_ref()?, capacity)
+        fault_in_masks(request.allowed.as_ref()?, capacity)
     }
 }
 
-fn fault_in_mask(mask: &TokenMask, capacity: &Capacity) -> Option<String> {
-    (mask.len() < capacity.vocabulary.div_ceil(32))
-        .then(|| format!("a mask of {} words cannot cover a vocabulary of {}", mask.len(), capacity.vocabulary))
+fn fault_in_masks(allowed: &Allowed, capacity: &Capacity) -> Option<String> {
+    let narrow = allowed.masks().find(|mask| mask.len() < capacity.vocabulary.div_ceil(32))?;
+    Some(format!("a mask of {} words cannot cover a vocabulary of {}", narrow.len(), capacity.vocabulary))
 }
 
 fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<(), DeviceError> {

@@ -13,5 +13,6 @@ mod step_loop;
 mod tests;
 
 pub use handle::{Engine, EngineSettings, Generation};
-pub use request::{Event, Finish, Request};
+pub use request::{Allowed, Event, Finish, Request};
+pub use scheduler::drafts::Lookup;
 pub use stats::{STEP_TIME_BUCKETS, STEP_TOKEN_BUCKETS, Stats};

@@ -13,12 +13,39 @@ pub struct Request {
     pub stop_tokens: Vec<TokenId>,
     /// Score the prompt with this many alternatives. Such a request does not read the prefix cache.
     pub prompt_logprobs: Option<usize>,
-    /// Limits the first token. Each later token then waits for a mask of its own.
-    pub first_mask: Option<TokenMask>,
+    /// Limits the first tokens. When those have been sampled, [`Event::MaskWanted`] asks about the next.
+    pub allowed: Option<Allowed>,
     /// Only requests with equal salts share cached prefixes.
     pub cache_salt: Option<String>,
     /// Lower runs first.
     pub priority: i32,
+}
+
+/// Which tokens may come next.
+#[derive(Clone, Debug)]
+pub enum Allowed {
+    /// One mask, or none, for this many tokens, which is at least one. They wait for nothing.
+    Run { mask: Option<TokenMask>, tokens: usize },
+    /// The next token's mask, and then those that would follow the first few drafts.
+    AlongDrafts { next: TokenMask, after_drafts: Vec<TokenMask> },
+}
+
+impl Allowed {
+    pub fn once(mask: TokenMask) -> Self {
+        Self::Run { mask: Some(mask), tokens: 1 }
+    }
+
+    pub fn always(mask: TokenMask) -> Self {
+        Self::Run { mask: Some(mask), tokens: usize::MAX }
+    }
+
+    pub(crate) fn masks(&self) -> impl Iterator<Item = &TokenMask> {
+        let (first, rest) = match self {
+            Self::Run { mask, .. } => (mask.as_ref(), &[][..]),
+            Self::AlongDrafts { next, after_drafts } => (Some(next), after_drafts.as_slice()),
+        };
+        first.into_iter().chain(rest)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +57,11 @@ pub enum Event {
     /// The next prompt tokens' scores, in order, starting from the second token.
     PromptScores(Vec<Logprobs>),
     Token(Token),
+    /// The next token waits for [`Generation::allow`](crate::Generation::allow). The step that will sample it may have
+    /// begun, and then it verifies these drafts.
+    MaskWanted {
+        drafts: Vec<TokenId>,
+    },
     /// Always the last event.
     Finished(Finish),
 }

@@ -31,8 +31,11 @@ pub struct Stats {
     pub steps_by_time: [u64; STEP_TIME_BUCKETS.len() + 1],
     /// Steps that left prefill for later, so as not to hold up streams.
     pub steps_cut_short: u64,
-    /// Rows that verified drafts; each verified [`Capacity::draft_tokens`](octavo_protocol::Capacity::draft_tokens) of them.
+    /// Rows that sampled nothing, because their masks came too late.
+    pub late_masks: u64,
+    /// Rows that verified drafts, and those drafts.
     pub drafts: u64,
+    pub draft_tokens: u64,
     /// How often the first, second, … draft was accepted.
     pub accepted_by_position: Vec<u64>,
     /// Requests that failed because their logits were not finite.
@@ -50,8 +53,9 @@ impl Stats {
         self.steps_by_time[STEP_TIME_BUCKETS.partition_point(|&edge| edge < time.as_secs_f64())] += 1;
     }
 
-    pub(crate) fn count_draft(&mut self, accepted: usize) {
-        self.drafts += 1;
+    pub(crate) fn count_drafts(&mut self, verified: usize, accepted: usize) {
+        self.drafts += u64::from(verified > 0);
+        self.draft_tokens += verified as u64;
         self.accepted_by_position[..accepted].iter_mut().for_each(|count| *count += 1);
     }
 }

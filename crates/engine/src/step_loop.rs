@@ -8,9 +8,13 @@ use tokio::sync::watch;
 
 use crate::request::Finish;
 use crate::scheduler::Scheduler;
+use crate::scheduler::drafts::Lookup;
 
-/// How long planning waits for the masks of tokens just sent. Well under a step, which is running meanwhile.
-const MASK_PATIENCE: Duration = Duration::from_micros(400);
+/// Sampling waits for masks for this share of a decode step's time, while the model runs, so the device does not idle.
+const MASK_PATIENCE_SHARE: f64 = 0.75;
+const SHORTEST_MASK_PATIENCE: Duration = Duration::from_micros(400);
+/// It waits this much longer if no other request is held up by that.
+const LONE_MASK_PATIENCE: Duration = Duration::from_millis(50);
 
 /// The watchdog's period. It also gives the device this long past the deadline to report a better error itself.
 const WATCHDOG_TICK: Duration = Duration::from_millis(250);
@@ -33,8 +37,9 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn new(capacity: Capacity) -> Self {
-        let state = State { scheduler: Scheduler::new(capacity), refusal: None, stopped: false, device_called: None };
+    pub(crate) fn new(capacity: Capacity, lookup: Option<Lookup>) -> Self {
+        let state =
+            State { scheduler: Scheduler::new(capacity, lookup), refusal: None, stopped: false, device_called: None };
         Self { state: Mutex::new(state), changed: Condvar::new(), failure: watch::Sender::new(None) }
     }
 
@@ -67,7 +72,14 @@ impl Shared {
         let mut began = Instant::now();
         while !state.stopped {
             let in_flight = state.scheduler.steps_in_flight();
-            if in_flight < STEPS_IN_FLIGHT
+            if state.scheduler.masks_are_due() {
+                let patience = state.scheduler.decode_time().mul_f64(MASK_PATIENCE_SHARE);
+                let patience = patience.saturating_sub(began.elapsed()).max(SHORTEST_MASK_PATIENCE);
+                state = self.wait_while(state, patience, Scheduler::lacks_masks);
+                state = self.wait_while(state, LONE_MASK_PATIENCE, Scheduler::all_requests_lack_masks);
+                let masks = state.scheduler.take_masks();
+                (state, ()) = self.call_device(state, || executor.supply_masks(&masks))?;
+            } else if in_flight < STEPS_IN_FLIGHT
                 && let Some(step) = state.scheduler.plan()
             {
                 if in_flight == 0 {
@@ -80,13 +92,21 @@ impl Shared {
                 let time = began.elapsed();
                 began += time;
                 state.scheduler.commit(outputs, time)?;
-                let masks = self.changed.wait_timeout_while(state, MASK_PATIENCE, |it| it.scheduler.expects_masks());
-                (state, _) = masks.unwrap_or_else(PoisonError::into_inner);
             } else {
                 state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
             }
         }
         Ok(())
+    }
+
+    fn wait_while<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        patience: Duration,
+        condition: fn(&Scheduler) -> bool,
+    ) -> MutexGuard<'a, State> {
+        let waited = self.changed.wait_timeout_while(state, patience, |state| condition(&state.scheduler));
+        waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
     fn call_device<T>(

@@ -13,6 +13,9 @@ use crate::sampling::{Logprobs, Sampling, Token, TokenId, TokenMask};
 /// The most steps that are submitted and not yet collected: the scheduler plans one while the device runs another.
 pub const STEPS_IN_FLIGHT: usize = 2;
 
+/// The most drafts that a row can verify.
+pub const MAX_DRAFTS: usize = 7;
+
 /// What a device has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Capacity {
@@ -20,14 +23,14 @@ pub struct Capacity {
     pub pages: usize,
     pub page_tokens: usize,
     pub max_num_seqs: usize,
-    /// Tokens in one step. A decode row counts as `1 + draft_tokens`.
+    /// Tokens in one step. A decode row counts as one and its drafts.
     pub step_tokens: usize,
     /// The longest sequence, counting both prompt and output.
     pub context_tokens: usize,
     /// The width of the logits.
     pub vocabulary: usize,
-    /// MTP drafts verified by each decode row. With `n` of them, a row that ends at position `p` may also write the
-    /// KV of the next `n` positions, even past `context_tokens`, and its block table must cover them.
+    /// The most drafts in a step. With `n` of them, a row that ends at position `p` may also write the KV of the next
+    /// `n` positions, even past `context_tokens`, and its block table must cover them.
     pub draft_tokens: usize,
 }
 
@@ -36,6 +39,12 @@ impl Capacity {
     /// those that it makes. No table is longer than that of `context_tokens`.
     pub fn pages_for(&self, tokens: usize) -> usize {
         (tokens + 2 * self.draft_tokens).div_ceil(self.page_tokens)
+    }
+
+    /// The numbers of drafts that a step may have, in rising order. They are few, since each needs CUDA graphs.
+    pub fn draft_lengths(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        let most = self.draft_tokens;
+        std::iter::successors(Some(0), move |&drafts| (drafts < most).then(|| most.min(2 * drafts + 1)))
     }
 
     /// Shortens the context to what the KV cache holds, so that a sequence that runs alone can always finish.
@@ -65,6 +74,10 @@ pub trait Executor {
     /// Starts a step and returns without waiting for it.
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError>;
 
+    /// Lets the newest step go on to sample, with the masks of each of its [`Step::awaited`] rows. It is called once for
+    /// a step that has such rows, when the step before has been collected.
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError>;
+
     /// Waits for the oldest step in flight, and gives one output for each of its rows.
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError>;
 }
@@ -76,6 +89,10 @@ impl<E: Executor + ?Sized> Executor for Box<E> {
 
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
         E::submit(self, step)
+    }
+
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        E::supply_masks(self, masks)
     }
 
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
@@ -95,7 +112,38 @@ pub struct Step {
     pub admitted: Vec<Admission>,
     /// A step has at least one row, and no two of its rows share a slot.
     pub rows: Vec<Row>,
+    /// How many drafts each decode row verifies, and how many an MTP layer makes for each row that samples. It is one of
+    /// [`Capacity::draft_lengths`]. Where a slot has fewer drafts, the device may make up the rest.
+    pub drafts: usize,
+    /// The decode rows' drafts, for a model with no MTP layer.
+    pub guesses: Vec<Guess>,
+    /// The indices of the decode rows whose masks depend on the step before. The model runs without them, and sampling
+    /// waits for [`Executor::supply_masks`].
+    pub awaited: Vec<usize>,
 }
+
+/// What the host expects a sequence's tokens to be. It starts before any that are still being sampled, and the device
+/// takes the drafts from wherever the sequence has got to.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Guess {
+    pub slot: usize,
+    /// The position of the first of `tokens`.
+    pub start: usize,
+    /// At most `1 + 2 * MAX_DRAFTS`: those of the step in flight, and then the drafts.
+    pub tokens: Vec<TokenId>,
+}
+
+impl Guess {
+    /// Up to `count` drafts for the sequence when it has `length` tokens.
+    pub fn drafts(&self, length: usize, count: usize) -> &[TokenId] {
+        let rest = self.tokens.get(length - self.start..).unwrap_or_default();
+        &rest[..count.min(rest.len())]
+    }
+}
+
+/// The mask, if any, of a row's next token and of the token after each draft. The row samples no more tokens than this
+/// has entries; with none it leaves its sequence where it was.
+pub type RowMasks = Vec<Option<TokenMask>>;
 
 /// Gives a slot to a new or resumed sequence, and empties its block table. The sequence's first row is a
 /// [`Work::Prefill`].
@@ -115,7 +163,7 @@ pub struct Row {
     /// Appended to the slot's block table.
     pub new_pages: Vec<u32>,
     pub work: Work,
-    /// Limits the token that this row samples. A masked row accepts no drafts.
+    /// Limits every token that this row samples.
     pub mask: Option<TokenMask>,
 }
 
@@ -140,8 +188,10 @@ pub enum Work {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct RowOutput {
-    /// Empty for an unfinished prefill. Otherwise one token, and one more for each accepted draft.
+    /// One token, and one more for each accepted draft. Empty for an unfinished prefill, and where masks were late.
     pub sampled: Vec<Token>,
+    /// The MTP layer's guesses at the tokens that follow `sampled`.
+    pub drafts: Vec<TokenId>,
     /// One for each scored prompt token.
     pub scores: Vec<Logprobs>,
     /// The row's logits held a NaN or an infinity, or nothing was allowed, so its output means nothing.

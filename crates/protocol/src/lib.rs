@@ -3,5 +3,8 @@
 mod executor;
 mod sampling;
 
-pub use executor::{Admission, Capacity, DeviceError, Executor, Row, RowOutput, STEPS_IN_FLIGHT, Step, Work};
+pub use executor::{
+    Admission, Capacity, DeviceError, Executor, Guess, MAX_DRAFTS, Row, RowMasks, RowOutput, STEPS_IN_FLIGHT, Step,
+    Work,
+};
 pub use sampling::{Logprobs, MAX_TOP_LOGPROBS, Sampling, Token, TokenId, TokenMask};

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use octavo_engine::Engine;
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, Token, TokenId, Work};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, Token, TokenId, Work};
 use octavo_server::{LoadedModel, Server, ServerSettings};
 use octavo_text::{TextModel, TextOptions};
 use serde_json::{Value, json};
@@ -42,6 +42,10 @@ impl Executor for Parrot {
             _ => RowOutput { sampled: vec![token.clone()], ..RowOutput::default() },
         });
         self.results.push_back(outputs.collect());
+        Ok(())
+    }
+
+    fn supply_masks(&mut self, _: &[RowMasks]) -> Result<(), DeviceError> {
         Ok(())
     }
 

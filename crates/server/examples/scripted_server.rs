@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use octavo_engine::Engine;
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, Token, TokenId, Work};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, Token, TokenId, Work};
 use octavo_server::{LoadedModel, Server, ServerSettings};
 use octavo_text::{TextModel, TextOptions, Tokenizer};
 use serde_json::json;
@@ -26,6 +26,8 @@ struct Scripted {
     /// What each slot has still to write.
     replies: HashMap<usize, VecDeque<TokenId>>,
     results: VecDeque<Vec<RowOutput>>,
+    /// The index and slot of each row of the newest step that waits for masks.
+    awaited: Vec<(usize, usize)>,
 }
 
 impl Scripted {
@@ -65,6 +67,16 @@ impl Executor for Scripted {
             }
         }
         self.results.push_back(outputs);
+        self.awaited = step.awaited.iter().map(|&index| (index, step.rows[index].slot)).collect();
+        Ok(())
+    }
+
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        let outputs = self.results.back_mut().ok_or_else(|| DeviceError("no step is in flight".into()))?;
+        for (&(index, slot), _) in self.awaited.iter().zip(masks).filter(|(_, masks)| masks.is_empty()) {
+            let unsampled = outputs[index].sampled.remove(0);
+            self.replies.entry(slot).or_default().push_front(unsampled.id);
+        }
         Ok(())
     }
 
@@ -82,7 +94,13 @@ async fn main() -> Result<()> {
     let options = TextOptions { chat_template: Some(std::fs::read_to_string(template)?), ..TextOptions::default() };
     let text = TextModel::load(Path::new(folder), options)?;
     let end = *text.end_tokens.first().ok_or("the model has no end token")?;
-    let scripted = Scripted { tokenizer: text.tokenizer.clone(), end, replies: [].into(), results: [].into() };
+    let scripted = Scripted {
+        tokenizer: text.tokenizer.clone(),
+        end,
+        replies: [].into(),
+        results: [].into(),
+        awaited: Vec::new(),
+    };
     let engine = Engine::start::<DeviceError>(Default::default(), || Ok(Box::new(scripted)))?;
 
     let settings = ServerSettings { model_names: names.into(), ..ServerSettings::default() };

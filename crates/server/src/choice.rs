@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use octavo_engine::{Event, Finish, Generation, Request};
-use octavo_protocol::{Logprobs, Token, TokenId, TokenMask};
-use octavo_text::{Constraint, Delta, ReplyReader};
+use octavo_protocol::{Logprobs, Token, TokenId};
+use octavo_text::{Delta, ReplyReader};
 
 use crate::error::{ApiError, Result};
 use crate::job::Job;
+use crate::masks::MaskSource;
 use crate::metrics::Timeline;
 use crate::state::compute;
 
@@ -49,13 +50,6 @@ pub(crate) enum End {
     StopString(String),
 }
 
-/// The source of each next token's mask.
-#[derive(Clone)]
-pub(crate) enum MaskSource {
-    Fixed(TokenMask),
-    Grammar(Box<Constraint>),
-}
-
 pub(crate) struct Choice {
     job: Arc<Job>,
     index: usize,
@@ -63,6 +57,8 @@ pub(crate) struct Choice {
     max_tokens: usize,
     reader: ReplyReader,
     mask_source: Option<MaskSource>,
+    /// The tokens that the mask source has yet to hear of.
+    tokens_since_mask: Vec<TokenId>,
     timeline: Timeline,
 }
 
@@ -75,7 +71,8 @@ impl Choice {
         let mut request = Request { prompt, max_tokens, ..job.request.clone() };
         request.sampling.seed = request.sampling.seed.wrapping_add((index % job.n) as u64);
         let reader = ReplyReader::new(served.text.tokenizer.clone(), job.reader.clone());
-        Self { generation: served.engine.submit(request), mask_source, job, index, max_tokens, reader, timeline }
+        let generation = served.engine.submit(request);
+        Self { generation, mask_source, tokens_since_mask: Vec::new(), job, index, max_tokens, reader, timeline }
     }
 
     /// Ends after an error or the last output, and frees the sequence as it hands that over.
@@ -109,12 +106,11 @@ impl Choice {
                 Some(Event::Token(token)) => {
                     self.timeline.token();
                     output.end = self.read(token.id, &mut output);
-                    if output.end.is_none() {
-                        self.allow_after(token.id).await?;
-                    }
+                    self.tokens_since_mask.extend(self.mask_source.is_some().then_some(token.id));
                     output.tokens.push(token);
                     break;
                 }
+                Some(Event::MaskWanted { drafts }) => self.allow_next(drafts).await?,
                 // `read` sees every other end at its last token, so this request asked for no tokens.
                 Some(Event::Finished(Finish::Length | Finish::Stop)) => {
                     output.end = Some(End::Length);
@@ -151,20 +147,17 @@ impl Choice {
         }
     }
 
-    async fn allow_after(&mut self, token: TokenId) -> Result<()> {
-        let (mask, mask_source) = match self.mask_source.take() {
-            None => return Ok(()),
-            Some(MaskSource::Fixed(mask)) => (mask.clone(), MaskSource::Fixed(mask)),
-            Some(MaskSource::Grammar(mut constraint)) => {
-                let advance = move || match constraint.accept(token).and_then(|()| constraint.mask()) {
-                    Ok(mask) => Ok((mask, MaskSource::Grammar(constraint))),
-                    Err(error) => Err(ApiError::bad_request(format!("the grammar cannot go on: {error}"))),
-                };
-                compute(advance).await?
-            }
+    async fn allow_next(&mut self, drafts: Vec<TokenId>) -> Result<()> {
+        let mut source =
+            self.mask_source.take().ok_or_else(|| ApiError::internal("a mask was wanted of no grammar"))?;
+        let new_tokens = std::mem::take(&mut self.tokens_since_mask);
+        let advance = move || match source.allowed_after(&new_tokens, &drafts) {
+            Ok(allowed) => Ok((allowed, source)),
+            Err(error) => Err(ApiError::bad_request(format!("the grammar cannot go on: {error}"))),
         };
-        self.generation.allow(mask);
-        self.mask_source = Some(mask_source);
+        let (allowed, source) = compute(advance).await?;
+        self.generation.allow(allowed);
+        self.mask_source = Some(source);
         Ok(())
     }
 }

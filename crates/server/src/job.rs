@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use octavo_engine::Request;
+use octavo_engine::{Allowed, Request};
 use octavo_protocol::TokenId;
 use octavo_text::{Answer, Chat, Constraint, Grammar, ReaderOptions, ReplyLayout, ToolChoice};
 
-use crate::choice::{Choice, MaskSource, Output};
+use crate::choice::{Choice, Output};
 use crate::error::{ApiError, Result};
+use crate::masks::MaskSource;
 use crate::request::{Context, Int, SamplingFields, check_size};
 use crate::state::Served;
 
@@ -86,10 +87,8 @@ impl Job {
         request.sampling.logprobs = spec.logprobs;
         request.prompt_logprobs = spec.prompt_logprobs;
         let mask_source = match spec.grammar {
-            Some((field, grammar)) => {
-                Some(MaskSource::Grammar(Box::new(compile(served, field, grammar, &mut request)?)))
-            }
-            None => request.first_mask.clone().map(MaskSource::Fixed),
+            Some((field, grammar)) => Some(MaskSource::new(compile(served, field, grammar, &mut request)?)),
+            None => None,
         };
         let stream = fields.stream;
         let reader = fields.reader(context, spec.layout, request.sampling.min_tokens)?;
@@ -158,12 +157,12 @@ fn check_prompt(context: &Context, field: &str, prompt: &[TokenId], max_tokens: 
 
 fn compile(served: &Served, field: &str, grammar: Grammar, request: &mut Request) -> Result<Constraint> {
     // Together with a grammar, either of these fields could leave a step with no token to choose.
-    let rivals = [("allowed_token_ids", request.first_mask.is_some()), ("min_tokens", request.sampling.min_tokens > 0)];
+    let rivals = [("allowed_token_ids", request.allowed.is_some()), ("min_tokens", request.sampling.min_tokens > 0)];
     if let Some((rival, _)) = rivals.into_iter().find(|&(_, is_set)| is_set) {
         return Err(ApiError::invalid(rival, format!("cannot be combined with the grammar of {field}")));
     }
     let invalid = |error| ApiError::invalid(field, error);
     let mut constraint = served.grammars().and_then(|grammars| grammars.compile(grammar)).map_err(invalid)?;
-    request.first_mask = Some(constraint.mask().map_err(invalid)?);
+    request.allowed = Some(Allowed::once(constraint.mask().map_err(invalid)?));
     Ok(constraint)
 }

@@ -8,6 +8,7 @@ mod choice;
 mod error;
 mod http;
 mod job;
+mod masks;
 mod metrics;
 mod plan_metrics;
 mod reply;

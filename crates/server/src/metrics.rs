@@ -236,6 +236,8 @@ fn register_steps(registry: &mut Registry, stats: &Stats) {
     registry.register("octavo_step_seconds", "A step's time on the device", times);
     let help = "Steps that left prefill for later, so as not to hold up streams";
     registry.register("octavo_steps_cut_short", help, ConstCounter::new(stats.steps_cut_short));
+    let help = "Times that a request lost a step because its grammar's mask came too late";
+    registry.register("octavo_late_masks", help, ConstCounter::new(stats.late_masks));
 }
 
 fn register_engine(registry: &mut Registry, served: &Served, stats: Stats) {
@@ -257,7 +259,7 @@ fn register_engine(registry: &mut Registry, served: &Served, stats: Stats) {
     if served.capacity.draft_tokens > 0 {
         counters.extend([
             ("spec_decode_num_drafts", "Rounds of drafting", stats.drafts),
-            ("spec_decode_num_draft_tokens", "Tokens drafted", stats.drafts * served.capacity.draft_tokens as u64),
+            ("spec_decode_num_draft_tokens", "Tokens drafted", stats.draft_tokens),
             ("spec_decode_num_accepted_tokens", "Drafts accepted", stats.accepted_by_position.iter().sum()),
         ]);
         let accepted = Family::<_, Counter>::default();

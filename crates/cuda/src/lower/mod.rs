@@ -98,6 +98,13 @@ impl LoweredModel {
         queue.scope(|queue| Pass::new(self, queue, batch).run(&draft.ops));
     }
 
+    /// Queues as much of the MTP layer as fills its KV cache, for a step that wants no drafts.
+    pub(crate) fn fill_draft_cache(&self, queue: &mut Queue, batch: &Batch) {
+        let ops = self.program.draft.as_ref().map_or(&[][..], |draft| &draft.ops);
+        let end = ops.iter().rposition(|op| matches!(op, Op::Gqa(_) | Op::Mla(_))).map_or(0, |last| last + 1);
+        queue.scope(|queue| Pass::new(self, queue, batch).run(&ops[..end]));
+    }
+
     pub(crate) fn hidden(&self) -> Rows {
         self.rows(self.program.head.input)
     }

@@ -4,6 +4,7 @@ pub(crate) mod attention;
 pub(crate) mod batch;
 pub(crate) mod comm;
 pub(crate) mod gemm;
+pub(crate) mod masks;
 pub(crate) mod moe;
 pub(crate) mod norm;
 pub(crate) mod queue;

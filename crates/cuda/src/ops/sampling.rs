@@ -3,9 +3,13 @@
 use bytemuck::{Pod, Zeroable};
 use octavo_protocol::{Admission, Logprobs, MAX_TOP_LOGPROBS, TokenId};
 
-use crate::driver::{Kernel, Ptr};
+use crate::driver::{Kernel, Launch, Ptr};
+use crate::ops::masks::MaskTable;
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
+
+const FIND_THRESHOLDS: &str = "sampling/find_thresholds.cu";
+const SAMPLE_TOKENS: &str = "sampling/sample_tokens.cu";
 
 /// The sampling parameters of one row of logits.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -14,7 +18,8 @@ pub(crate) struct SampleParams {
     pub(crate) slot: i32,
     /// How many of the slot's drafts come before this token.
     depth: i32,
-    masked: i32,
+    /// Its place in the step's [`MaskTable`], or -1.
+    mask: i32,
     adjusted: i32,
     seed: [u32; 2],
     held_back_until: i32,
@@ -29,7 +34,7 @@ pub(crate) struct SampleParams {
 
 impl SampleParams {
     pub(crate) fn padding() -> Self {
-        Self { slot: -1, ..Self::default() }
+        Self { slot: -1, mask: -1, ..Self::default() }
     }
 
     /// The sequence's parameters with no drafts before the token and no mask.
@@ -40,7 +45,7 @@ impl SampleParams {
         Self {
             slot: admission.slot as i32,
             depth: 0,
-            masked: 0,
+            mask: -1,
             adjusted: i32::from(penalties != [1.0, 0.0, 0.0] || holds_back || !sampling.logit_bias.is_empty()),
             seed: [sampling.seed as u32, (sampling.seed >> 32) as u32],
             held_back_until: admission.prompt_len.saturating_add(sampling.min_tokens).try_into().unwrap_or(i32::MAX),
@@ -55,8 +60,8 @@ impl SampleParams {
     }
 
     /// The parameters of the token that follows this many drafts.
-    pub(crate) fn after(self, drafts: usize, masked: bool) -> Self {
-        Self { depth: drafts as i32, masked: masked.into(), ..self }
+    pub(crate) fn after(self, drafts: usize, mask_place: Option<usize>) -> Self {
+        Self { depth: drafts as i32, mask: mask_place.map_or(-1, |place| place as i32), ..self }
     }
 
     pub(crate) fn needs_adjustments(&self) -> bool {
@@ -89,7 +94,7 @@ impl Adjustment {
     }
 }
 
-/// The per-slot tables that sampling reads.
+/// The tables that sampling reads.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct SlotTables {
@@ -97,10 +102,8 @@ pub(crate) struct SlotTables {
     pub(crate) slots: Ptr,
     /// `Adjustment [slots, adjustment_stride]`.
     pub(crate) adjustments: Ptr,
-    /// `u32 [slots, mask_stride]`.
-    pub(crate) masks: Ptr,
-    pub(crate) adjustment_stride: i32,
-    pub(crate) mask_stride: i32,
+    pub(crate) adjustment_stride: u64,
+    pub(crate) masks: MaskTable,
 }
 
 /// Asks for a row's log-probabilities.
@@ -176,11 +179,15 @@ impl Sampler {
         let row_blocks =
             (BLOCKS_AN_SM * queue.card.sms / rows).clamp(1, (self.logits.vocabulary as usize).div_ceil(4 * THREADS));
         for launch in [
-            Kernel::new("sampling/find_thresholds.cu").launch([rows, 1, 1], 1024),
-            Kernel::new("sampling/sample_tokens.cu").launch([row_blocks, rows, 1], THREADS),
+            Kernel::new(FIND_THRESHOLDS).launch([rows, 1, 1], 1024),
+            Kernel::new(SAMPLE_TOKENS).launch([row_blocks, rows, 1], THREADS),
         ] {
             queue.push(launch.value(self.logits).ptr(samples).value(tables).ptr(thresholds).ptr(winners));
         }
+    }
+
+    pub(crate) fn reads_masks(launch: &Launch) -> bool {
+        [FIND_THRESHOLDS, SAMPLE_TOKENS].contains(&launch.kernel.file)
     }
 
     /// Answers each row's [`LogprobsQuery`] with a [`LogprobsReport`].

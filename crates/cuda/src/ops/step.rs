@@ -2,16 +2,16 @@
 
 use bytemuck::{Pod, Zeroable};
 use octavo_ops::Rope;
-use octavo_protocol::{Admission, Capacity};
+use octavo_protocol::{Admission, Capacity, Guess, MAX_DRAFTS};
 
 use crate::driver::{Kernel, Memory, Ptr, Stream};
 use crate::error::Result;
 use crate::ops::batch::{Batch, Chunk, PAGE_TOKENS};
+use crate::ops::masks::MaskTable;
 use crate::ops::queue::Queue;
 use crate::ops::sampling::{Adjustment, SlotTables};
 use crate::ops::tensor::Rows;
 
-pub(crate) const MAX_DRAFTS: usize = 3;
 const THREADS: usize = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
@@ -21,6 +21,24 @@ pub(crate) struct Slot {
     pub(crate) position: i32,
     /// The token sampled last, then its drafts.
     pub(crate) tokens: [i32; 1 + MAX_DRAFTS],
+}
+
+/// A [`Guess`] as `kernels/step/take_guesses.cu` reads it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct GuessRow {
+    slot: i32,
+    start: i32,
+    tokens: [u32; 1 + 2 * MAX_DRAFTS],
+}
+
+impl GuessRow {
+    pub(crate) const NONE: Self = Self { slot: -1, start: 0, tokens: [0; _] };
+
+    pub(crate) fn of(guess: &Guess) -> Self {
+        let tokens = std::array::from_fn(|index| guess.tokens.get(index).copied().unwrap_or(0));
+        Self { slot: guess.slot as i32, start: guess.start as i32, tokens }
+    }
 }
 
 /// The arrays of a [`Batch`], which every pass fills anew, and what they are worked out from.
@@ -50,15 +68,13 @@ impl Slots {
     pub(crate) fn new(memory: &mut Memory, capacity: &Capacity, rope: &Rope) -> Result<Self> {
         let Capacity { max_num_seqs: slots, step_tokens, vocabulary, .. } = *capacity;
         let adjustment_stride = vocabulary.next_multiple_of(4);
-        let mask_stride = vocabulary.div_ceil(32);
         let table_stride = capacity.pages_for(capacity.context_tokens);
         let rope_pairs = rope.frequencies.len();
         let sequences = SlotTables {
             slots: memory.zeroed(slots * size_of::<Slot>())?,
             adjustments: memory.zeroed(slots * adjustment_stride * size_of::<Adjustment>())?,
-            masks: memory.zeroed(slots * mask_stride * size_of::<u32>())?,
-            adjustment_stride: adjustment_stride as i32,
-            mask_stride: mask_stride as i32,
+            masks: MaskTable::new(memory, capacity)?,
+            adjustment_stride: adjustment_stride as u64,
         };
         let mut words = |count: usize| memory.zeroed(count * size_of::<i32>());
         let arrays = BatchArrays {
@@ -82,15 +98,16 @@ impl Slots {
         stream.write(self.adjustments(admission.slot), &Adjustment::table(admission, self.vocabulary))
     }
 
-    pub(crate) fn write_mask(&self, stream: &Stream, slot: usize, mask: &[u32]) -> Result<()> {
-        let words = self.sequences.mask_stride as usize;
-        stream.write(self.sequences.masks.add::<u32>(slot * words), &mask[..words])
-    }
-
     /// Sets the entries of a slot's block table from `first` on.
     pub(crate) fn write_pages(&self, stream: &Stream, slot: usize, first: usize, pages: &[u32]) -> Result<()> {
         assert!(first + pages.len() <= self.table_stride, "a block table holds no more than the context");
         stream.write(self.arrays.block_tables.add::<u32>(slot * self.table_stride + first), pages)
+    }
+
+    /// Sets slots' drafts from `count` [`GuessRow`]s.
+    pub(crate) fn take_guesses(&self, queue: &mut Queue, guesses: Ptr, count: usize) {
+        let launch = Kernel::new("step/take_guesses.cu").launch([count.div_ceil(THREADS), 1, 1], THREADS);
+        queue.push(launch.ptr(guesses).int(count).ptr(self.sequences.slots));
     }
 
     /// Fills the batch from one `BatchRow` for each of its rows.
@@ -133,18 +150,19 @@ impl Slots {
         samples: Samples,
         sampled: Ptr,
     ) -> Ptr {
-        let SlotTables { slots, adjustments, adjustment_stride, .. } = self.sequences;
+        let SlotTables { slots, adjustments, adjustment_stride, masks } = self.sequences;
         let last_rows = queue.scratch::<i32>(count);
         let launch = Kernel::new("step/accept_tokens.cu").launch([count.div_ceil(THREADS), 1, 1], THREADS);
         let launch =
             launch.ptr(sequences).int(count).ptr(samples.params).ptr(samples.winners).ptr(slots).ptr(adjustments);
-        queue.push(launch.value(adjustment_stride).ptr(sampled).ptr(self.arrays.next_ids).ptr(last_rows));
+        queue.push(launch.value(adjustment_stride).value(masks).ptr(sampled).ptr(self.arrays.next_ids).ptr(last_rows));
         last_rows
     }
 
-    pub(crate) fn keep_drafts(&self, queue: &mut Queue, samples: Samples, count: usize) {
+    /// Makes each sample its slot's next draft, and writes it to `reported`, `int [count]`.
+    pub(crate) fn keep_drafts(&self, queue: &mut Queue, samples: Samples, count: usize, reported: Ptr) {
         let launch = Kernel::new("step/keep_drafts.cu").launch([count.div_ceil(THREADS), 1, 1], THREADS);
-        queue.push(launch.ptr(samples.params).int(count).ptr(samples.winners).ptr(self.sequences.slots));
+        queue.push(launch.ptr(samples.params).int(count).ptr(samples.winners).ptr(self.sequences.slots).ptr(reported));
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use octavo_ops::Program;
-use octavo_protocol::{Capacity, Row, Work};
+use octavo_protocol::{Capacity, Row, Step, Work};
 use octavo_resolver::{Plan, ShortPrefills};
 use rayon::prelude::*;
 
@@ -31,15 +31,23 @@ impl RankPlan {
     pub(crate) fn new(program: &Program, plan: Plan, settings: &GpuSettings) -> Result<Self> {
         let dry = DryModel::new(program, &plan, settings)?;
         let by_kernel = |launch: Launch| (launch.kernel.clone(), launch);
-        let needs_of = |rows: Vec<Row>| {
-            let queue = dry.queue(&rows);
+        let needs_of = |(rows, drafts): (Vec<Row>, usize)| {
+            let queue = dry.queue(rows, drafts);
             (queue.needs(), HashMap::from_iter(queue.launches.into_iter().map(by_kernel)))
         };
         let merge = |(size, mut launches): (WorkspaceSize, HashMap<_, _>), (other_size, others)| {
             launches.extend(others);
             (size.max(other_size), launches)
         };
-        let steps = extreme_steps(&dry.capacity, ShortPrefills::of(&plan));
+        let mut steps = Vec::new();
+        for drafts in dry.capacity.draft_lengths() {
+            // Steps with fewer drafts differ only if they decode, or if the MTP layer then stops early.
+            let all_differ = drafts == dry.capacity.draft_tokens || drafts == 0 && dry.runner.has_draft_layer;
+            let extremes = extreme_steps(&Capacity { draft_tokens: drafts, ..dry.capacity }, ShortPrefills::of(&plan));
+            let differing =
+                extremes.into_iter().filter(|rows| all_differ || matches!(rows[0].work, Work::Decode { .. }));
+            steps.extend(differing.map(|rows| (rows, drafts)));
+        }
         let (peak, mut launches) = steps.into_par_iter().with_max_len(1).map(needs_of).reduce(Default::default, merge);
         let model = &dry.runner.model;
         launches.extend(model.after_load.iter().cloned().map(by_kernel));
@@ -83,17 +91,24 @@ impl DryModel {
     }
 
     /// All the launches of a step of these rows.
-    pub(crate) fn queue(&self, rows: &[Row]) -> Queue<'_> {
+    pub(crate) fn queue(&self, rows: Vec<Row>, drafts: usize) -> Queue<'_> {
         let slot_states = vec![SlotState::empty(); rows.len()];
-        let inputs = InputBatch::new(rows, 0, &slot_states, &self.capacity, self.runner.short_prefills());
+        let step = Step { rows, drafts, ..Step::default() };
+        let inputs = InputBatch::new(&step, 0, &slot_states, &self.capacity, self.runner.short_prefills());
         let mut queue = self.runner.new_queue(self.workspace);
-        self.runner.step(&mut queue, &inputs, self.capacity.draft_tokens, HostAddresses::default());
+        self.runner.step(&mut queue, &inputs, HostAddresses::default());
         queue
     }
 }
 
-/// The numbers of sequences for which a decode step has a CUDA graph.
-pub(crate) fn graph_sizes(capacity: &Capacity) -> impl Iterator<Item = usize> {
+/// The numbers of sequences and of drafts for which a decode step has CUDA graphs.
+pub(crate) fn graph_shapes(capacity: &Capacity) -> impl Iterator<Item = (usize, usize)> {
+    let sizes = |draft_tokens| graph_sizes(&Capacity { draft_tokens, ..*capacity });
+    capacity.draft_lengths().flat_map(move |drafts| sizes(drafts).map(move |sequences| (sequences, drafts)))
+}
+
+/// Those numbers of sequences, at the capacity's most drafts.
+pub(crate) fn graph_sizes(capacity: &Capacity) -> impl Iterator<Item = usize> + use<> {
     let most = capacity.max_num_seqs.min(capacity.step_tokens / (1 + capacity.draft_tokens));
     let gap = |size: usize| match size {
         ..8 => size,

@@ -1,15 +1,18 @@
-//! Keeps steps in flight on one GPU: a step of decodes replays a CUDA graph, and any other is launched directly.
+//! Keeps steps in flight on one GPU: a step of decodes replays CUDA graphs, and any other is launched directly.
+//!
+//! A step has two parts, and the second begins with sampling. So it can be queued when its masks have come, while the
+//! first runs, and no kernel ever waits for the host.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step, Work};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, Work};
 
 use super::Communicator;
 use super::input_batch::{InputBatch, SlotState};
 use super::model_runner::{HostAddresses, ModelRunner};
-use crate::driver::{Event, Gpu, Graph, Launcher, Memory, Pinned};
+use crate::driver::{Event, Gpu, Graph, Launch, Launcher, Memory, Pinned};
 use crate::error::{Error, Result};
 use crate::ops::queue::Workspace;
 
@@ -24,6 +27,8 @@ pub(crate) struct GpuExecutor {
     pub(super) slot_states: Vec<SlotState>,
     pub(super) idle: Vec<StepBuffers>,
     pub(super) in_flight: VecDeque<(StepBuffers, InputBatch)>,
+    /// The second part of the newest step, while that awaits its masks.
+    pub(super) held_back: Option<SecondPart>,
     /// Absent for a single rank.
     pub(super) communicator: Option<Communicator>,
     pub(super) _memory: Memory,
@@ -35,15 +40,41 @@ pub(super) struct StepBuffers {
     pub(super) tables: Pinned,
     pub(super) sampled: Pinned,
     pub(super) reports: Pinned,
+    pub(super) drafts: Pinned,
+    pub(super) masks: Pinned,
     pub(super) done: Event,
-    /// By the number of sequences that they decode, in rising order.
-    pub(super) graphs: Vec<(usize, Graph)>,
+    /// For each number of drafts, in rising order of size.
+    pub(super) graphs: Vec<DecodeGraphs>,
+}
+
+pub(super) struct DecodeGraphs {
+    pub(super) sequences: usize,
+    pub(super) drafts: usize,
+    pub(super) parts: [Graph; 2],
+    /// Both parts in one, for steps so short that the gap between two graphs would show.
+    pub(super) whole: Option<Graph>,
+}
+
+pub(super) enum SecondPart {
+    /// An index into [`StepBuffers::graphs`].
+    Graph(usize),
+    Launches(Vec<Launch>),
+}
+
+/// The second part is queued on its own, perhaps after a copy, so its first launch overlaps nothing.
+pub(super) fn split_off_second_part(launches: &mut Vec<Launch>, first_part: usize) -> Vec<Launch> {
+    let mut second_part = launches.split_off(first_part);
+    if let Some(first) = second_part.first_mut() {
+        first.pdl = false;
+    }
+    second_part
 }
 
 impl StepBuffers {
     pub(super) fn addresses(&self) -> HostAddresses {
-        let [tables, sampled, reports] = [&self.tables, &self.sampled, &self.reports].map(Pinned::device_ptr);
-        HostAddresses { tables, sampled, reports }
+        let [tables, sampled, reports, drafts] =
+            [&self.tables, &self.sampled, &self.reports, &self.drafts].map(Pinned::device_ptr);
+        HostAddresses { tables, sampled, reports, drafts }
     }
 }
 
@@ -52,28 +83,70 @@ impl GpuExecutor {
         self.update_slots(step)?;
         let mut buffers = self.idle.pop().expect("at most two steps are in flight");
         let only_decodes = step.rows.iter().all(|row| matches!(row.work, Work::Decode { .. }));
-        let graph = buffers.graphs.iter().find(|(size, _)| only_decodes && step.rows.len() <= *size);
-        let padding = graph.map_or(0, |(size, _)| size - step.rows.len());
+        let suits = |it: &DecodeGraphs| only_decodes && it.drafts == step.drafts && step.rows.len() <= it.sequences;
+        let graphs = buffers.graphs.iter().position(suits);
+        let padding = graphs.map_or(0, |index| buffers.graphs[index].sequences - step.rows.len());
         let short_prefills = self.runner.short_prefills();
-        let inputs = InputBatch::new(&step.rows, padding, &self.slot_states, &self.capacity, short_prefills);
+        let inputs = InputBatch::new(step, padding, &self.slot_states, &self.capacity, short_prefills);
 
         let mut queue = self.runner.new_queue(self.workspace);
-        match graph {
-            Some(_) => drop(inputs.place(&mut queue, self.capacity.draft_tokens)),
-            None => self.runner.step(&mut queue, &inputs, self.capacity.draft_tokens, buffers.addresses()),
-        }
+        let second_part = match graphs {
+            Some(index) => {
+                inputs.place(&mut queue, self.runner.has_draft_layer);
+                SecondPart::Graph(index)
+            }
+            None => {
+                let first_part = self.runner.step(&mut queue, &inputs, buffers.addresses());
+                SecondPart::Launches(split_off_second_part(&mut queue.launches, first_part))
+            }
+        };
         if !self.workspace.size.covers(queue.needs()) {
             let cause = format!("it needs {:?}, and start-up provided {:?}", queue.needs(), self.workspace.size);
             return Err(Error::Driver { action: "launching a step".into(), cause });
         }
         buffers.tables.as_mut_slice()[..queue.tables.len()].copy_from_slice(&queue.tables);
-        match graph {
-            Some((_, graph)) => graph.replay()?,
-            None => self.launcher.run(&queue.launches)?,
+        let awaits_masks = !step.awaited.is_empty();
+        // Ahead of every kernel, so that on a shared card no rank's copy waits behind one that needs that rank.
+        if !awaits_masks {
+            self.upload_masks(&mut buffers, &inputs)?;
         }
-        self.gpu.stream().record(&buffers.done)?;
+        let graphs = graphs.map(|index| &buffers.graphs[index]);
+        if let Some(whole) = graphs.and_then(|graphs| graphs.whole.as_ref()).filter(|_| !awaits_masks) {
+            whole.replay()?;
+            self.gpu.stream().record(&buffers.done)?;
+        } else {
+            graphs.map_or_else(|| self.launcher.run(&queue.launches), |graphs| graphs.parts[0].replay())?;
+            match awaits_masks {
+                true => self.held_back = Some(second_part),
+                false => self.launch_second_part(&buffers, &second_part)?,
+            }
+        }
         self.in_flight.push_back((buffers, inputs));
         Ok(())
+    }
+
+    fn resume(&mut self, masks: &[RowMasks]) -> Result<()> {
+        let second_part = self.held_back.take().expect("a step awaits its masks");
+        let (mut buffers, mut inputs) = self.in_flight.pop_back().expect("a step is in flight");
+        inputs.fill_awaited_masks(masks);
+        let launched =
+            self.upload_masks(&mut buffers, &inputs).and_then(|()| self.launch_second_part(&buffers, &second_part));
+        self.in_flight.push_back((buffers, inputs));
+        launched
+    }
+
+    fn upload_masks(&self, buffers: &mut StepBuffers, inputs: &InputBatch) -> Result<()> {
+        let table = self.runner.slots.sequences.masks;
+        let bytes = table.encode(&inputs.masks, buffers.masks.as_mut_slice());
+        self.gpu.stream().upload(table.start, &buffers.masks, bytes)
+    }
+
+    fn launch_second_part(&self, buffers: &StepBuffers, part: &SecondPart) -> Result<()> {
+        match part {
+            SecondPart::Graph(index) => buffers.graphs[*index].parts[1].replay()?,
+            SecondPart::Launches(launches) => self.launcher.run(launches)?,
+        }
+        self.gpu.stream().record(&buffers.done)
     }
 
     pub(super) fn finish(&mut self, deadline: Duration) -> Result<Vec<RowOutput>> {
@@ -81,7 +154,9 @@ impl GpuExecutor {
         buffers.done.wait(deadline)?;
         self.communicator.iter().try_for_each(Communicator::ensure_peers_answered)?;
         let (buffers, inputs) = self.in_flight.pop_front().expect("a step is in flight");
-        let outputs = inputs.outputs(buffers.sampled.as_slice(), buffers.reports.as_slice());
+        let drafts = if self.runner.has_draft_layer { inputs.drafts * inputs.sequences.len() } else { 0 };
+        let drafts = &buffers.drafts.as_slice()[..drafts];
+        let outputs = inputs.outputs(buffers.sampled.as_slice(), buffers.reports.as_slice(), drafts);
         self.idle.push(buffers);
         Ok(outputs)
     }
@@ -100,9 +175,6 @@ impl GpuExecutor {
             let slot_state = &mut self.slot_states[row.slot];
             slots.write_pages(stream, row.slot, slot_state.pages, &row.new_pages)?;
             slot_state.pages += row.new_pages.len();
-            if let Some(mask) = &row.mask {
-                slots.write_mask(stream, row.slot, mask)?;
-            }
         }
         Ok(())
     }
@@ -119,6 +191,10 @@ impl Executor for GpuExecutor {
 
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
         self.launch(step).map_err(|error| self.blame(&error))
+    }
+
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        self.resume(masks).map_err(|error| self.blame(&error))
     }
 
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {

@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use octavo_protocol::{Admission, Capacity, Row, RowOutput, Token, TokenId, Work};
+use octavo_protocol::{Admission, Capacity, RowMasks, RowOutput, Step, Token, TokenId, TokenMask, Work};
 use octavo_resolver::ShortPrefills;
 
 use crate::driver::Ptr;
 use crate::ops::batch::Chunk;
+use crate::ops::masks::MaskPlace;
 use crate::ops::queue::Queue;
 use crate::ops::sampling::{LogprobsQuery, LogprobsReport, SampleParams};
+use crate::ops::step::GuessRow;
 
 /// What the device writes in place of a sampled token if the logits are not finite. It writes -2 for the samples that
-/// follow a rejected draft.
+/// follow a rejected draft or lack their mask.
 const NOT_FINITE: i32 = -1;
 
 /// What the host keeps for a slot.
@@ -67,6 +69,16 @@ pub(crate) struct SampledSequence {
 struct OutputRanges {
     samples: Range<usize>,
     scored: Range<usize>,
+    /// Its index among the sequences that sample.
+    sequence: usize,
+}
+
+/// Where a sequence's samples find their masks.
+#[derive(Clone, Copy)]
+enum MaskPlaces {
+    Shared(Option<usize>),
+    /// Each has its own, from this one on.
+    From(usize),
 }
 
 /// Rows of the batch that need logits, and what is asked about each.
@@ -102,6 +114,12 @@ pub(crate) struct InputBatch {
     pub(crate) sampled: LogitRows,
     /// The prompt rows whose next token is known, and only needs its log-probability.
     pub(crate) scored: LogitRows,
+    /// See [`Step::drafts`].
+    pub(crate) drafts: usize,
+    /// The places of the step's mask table. Those of awaited rows come first.
+    pub(crate) masks: Vec<MaskPlace>,
+    /// One for each decoding sequence, padding included.
+    pub(crate) guesses: Vec<GuessRow>,
     entries: Vec<BatchRow>,
     sample_params: Vec<SampleParams>,
     output_ranges: Vec<OutputRanges>,
@@ -114,6 +132,7 @@ pub(crate) struct Tables {
     pub(crate) sample_params: Ptr,
     pub(crate) sampled: LogitRowTables,
     pub(crate) scored: LogitRowTables,
+    pub(crate) guesses: Ptr,
     /// For each draft, a `SampleParams` for each sampled sequence.
     pub(crate) draft_params: Vec<Ptr>,
     /// For each draft but the first, a `BatchRow` for each sampled sequence.
@@ -129,26 +148,29 @@ pub(crate) struct LogitRowTables {
 impl InputBatch {
     /// `padding` counts sequences.
     pub(crate) fn new(
-        rows: &[Row],
+        step: &Step,
         padding: usize,
         slot_states: &[SlotState],
         capacity: &Capacity,
         short_prefills: ShortPrefills,
     ) -> Self {
-        let mut inputs = Self { output_ranges: vec![OutputRanges::default(); rows.len()], ..Self::default() };
+        let Step { ref rows, drafts, .. } = *step;
+        let mut inputs = Self { drafts, output_ranges: vec![OutputRanges::default(); rows.len()], ..Self::default() };
+        let masks = inputs.place_masks(step);
         let mut prefills = Vec::new();
         for (index, row) in rows.iter().enumerate() {
             match &row.work {
                 Work::Decode { .. } => {
-                    inputs.output_ranges[index].samples =
-                        inputs.decode(&slot_states[row.slot], row.mask.is_some(), capacity);
+                    inputs.output_ranges[index] = inputs.decode(&slot_states[row.slot], masks[index])
                 }
                 Work::Prefill { start, tokens, next, score } => prefills.push((index, *start, tokens, *next, *score)),
             }
         }
         for _ in 0..padding {
-            inputs.decode(&SlotState::empty(), false, capacity);
+            inputs.decode(&SlotState::empty(), MaskPlaces::Shared(None));
         }
+        inputs.guesses = step.guesses.iter().map(GuessRow::of).collect();
+        inputs.guesses.resize(inputs.sequences.len(), GuessRow::NONE);
         inputs.has_prefill = !prefills.is_empty();
         let mut decodes = inputs.entries.len();
         let (short, long): (Vec<_>, Vec<_>) = prefills.into_iter().partition(|&(_, start, tokens, ..)| {
@@ -170,18 +192,42 @@ impl InputBatch {
                 inputs.output_ranges[index].scored = inputs.score(first_row, queries);
             }
             if next.is_none() {
-                inputs.output_ranges[index].samples =
-                    inputs.sample_last_rows(&slot_states[row.slot], row.mask.is_some(), 1);
+                let scored = inputs.output_ranges[index].scored.clone();
+                let ranges = inputs.sample_last_rows(&slot_states[row.slot], masks[index], 1);
+                inputs.output_ranges[index] = OutputRanges { scored, ..ranges };
             }
         }
         inputs
     }
 
-    fn decode(&mut self, slot_state: &SlotState, masked: bool, capacity: &Capacity) -> Range<usize> {
-        self.entries
-            .extend((0..=capacity.draft_tokens as i32).map(|depth| BatchRow::held(slot_state.params.slot, depth)));
-        self.longest_run = 1 + capacity.draft_tokens;
-        self.sample_last_rows(slot_state, masked, 1 + capacity.draft_tokens)
+    /// Gives each row its places in the mask table.
+    fn place_masks(&mut self, step: &Step) -> Vec<MaskPlaces> {
+        let samples = 1 + self.drafts;
+        self.masks = vec![MaskPlace::Missing; step.awaited.len() * samples];
+        let mut share = |mask: &TokenMask| {
+            self.masks.push(MaskPlace::Only(mask.clone()));
+            self.masks.len() - 1
+        };
+        let mut places =
+            Vec::from_iter(step.rows.iter().map(|row| MaskPlaces::Shared(row.mask.as_ref().map(&mut share))));
+        for (index, &row) in step.awaited.iter().enumerate() {
+            places[row] = MaskPlaces::From(index * samples);
+        }
+        places
+    }
+
+    pub(crate) fn fill_awaited_masks(&mut self, masks: &[RowMasks]) {
+        for (places, masks) in self.masks.chunks_mut(1 + self.drafts).zip(masks) {
+            for (place, mask) in places.iter_mut().zip(masks) {
+                *place = mask.clone().map_or(MaskPlace::AnyToken, MaskPlace::Only);
+            }
+        }
+    }
+
+    fn decode(&mut self, slot_state: &SlotState, masks: MaskPlaces) -> OutputRanges {
+        self.entries.extend((0..=self.drafts as i32).map(|depth| BatchRow::held(slot_state.params.slot, depth)));
+        self.longest_run = 1 + self.drafts;
+        self.sample_last_rows(slot_state, masks, 1 + self.drafts)
     }
 
     fn prefill(&mut self, chunk: Chunk, tokens: &[TokenId], next: Option<TokenId>) {
@@ -202,7 +248,7 @@ impl InputBatch {
     }
 
     /// Has one sequence sample from each of the batch's last `count` rows, and gives those samples' indices.
-    fn sample_last_rows(&mut self, slot_state: &SlotState, masked: bool, count: usize) -> Range<usize> {
+    fn sample_last_rows(&mut self, slot_state: &SlotState, masks: MaskPlaces, count: usize) -> OutputRanges {
         let first_row = self.entries.len() - count;
         let first_sample = self.sample_params.len();
         self.sequences.push(SampledSequence {
@@ -211,17 +257,22 @@ impl InputBatch {
             sample_count: count as i32,
         });
         for depth in 0..count {
-            self.sample_params.push(slot_state.params.after(depth, masked));
+            let mask_place = match masks {
+                MaskPlaces::Shared(place) => place,
+                MaskPlaces::From(first) => Some(first + depth),
+            };
+            self.sample_params.push(slot_state.params.after(depth, mask_place));
             self.sampled.push(first_row + depth, slot_state.query);
         }
-        first_sample..first_sample + count
+        OutputRanges { samples: first_sample..first_sample + count, scored: 0..0, sequence: self.sequences.len() - 1 }
     }
 
     /// Adds the lists to the queue's tables. Lists of the same lengths get the same addresses, which is what lets a
     /// CUDA graph be replayed on new ones.
-    pub(crate) fn place(&self, queue: &mut Queue, drafts: usize) -> Tables {
+    pub(crate) fn place(&self, queue: &mut Queue, has_draft_layer: bool) -> Tables {
+        let (drafts, guesses) = if has_draft_layer { (self.drafts, &[][..]) } else { (0, &self.guesses[..]) };
         let first_params = || self.sequences.iter().map(|sequence| self.sample_params[sequence.first_sample as usize]);
-        let params_at = |depth| first_params().map(|params| params.after(depth, false)).collect::<Vec<_>>();
+        let params_at = |depth| first_params().map(|params| params.after(depth, None)).collect::<Vec<_>>();
         let entries_at = |depth| first_params().map(|params| BatchRow::held(params.slot, depth)).collect::<Vec<_>>();
         let mut place = |logit_rows: &LogitRows| LogitRowTables {
             rows: queue.new_table(&logit_rows.rows),
@@ -233,24 +284,28 @@ impl InputBatch {
             entries: queue.new_table(&self.entries),
             sequences: queue.new_table(&self.sequences),
             sample_params: queue.new_table(&self.sample_params),
+            guesses: queue.new_table(if self.drafts > 0 { guesses } else { &[] }),
             draft_params: (0..drafts).map(|depth| queue.new_table(&params_at(depth))).collect(),
             draft_entries: (0..drafts as i32 - 1).map(|depth| queue.new_table(&entries_at(depth))).collect(),
         }
     }
 
     /// The result for each of the step's rows. `sampled` has a token or a negative code for each sample; `reports` has
-    /// the samples' log-probabilities, and then the scored tokens'.
-    pub(crate) fn outputs(&self, sampled: &[i32], reports: &[LogprobsReport]) -> Vec<RowOutput> {
+    /// the samples' log-probabilities, and then the scored tokens'. `drafts` has each sequence's first draft, then
+    /// each one's second, and so on.
+    pub(crate) fn outputs(&self, sampled: &[i32], reports: &[LogprobsReport], drafts: &[TokenId]) -> Vec<RowOutput> {
         let (sample_reports, scored_reports) = reports.split_at(self.sample_params.len());
         let token = |sample: usize| {
             let id = sampled[sample].try_into().ok()?;
             Some(Token { id, logprobs: self.sampled.queries[sample].answer(&sample_reports[sample]) })
         };
         let score = |index: usize| self.scored.queries[index].answer(&scored_reports[index]);
-        let output = |OutputRanges { samples, scored }: OutputRanges| {
+        let output = |OutputRanges { samples, scored, sequence }: OutputRanges| {
             let scores: Vec<_> = scored.clone().map_while(score).collect();
             let not_finite = sampled[samples.clone()].contains(&NOT_FINITE) || scores.len() < scored.len();
-            RowOutput { sampled: samples.map_while(token).collect(), scores, not_finite }
+            let own_drafts = drafts.iter().skip(sequence).step_by(self.sequences.len().max(1));
+            let drafts = if samples.is_empty() { Vec::new() } else { own_drafts.copied().collect() };
+            RowOutput { sampled: samples.map_while(token).collect(), drafts, scores, not_finite }
         };
         self.output_ranges.iter().cloned().map(output).collect()
     }

@@ -5,23 +5,26 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use octavo_ops::{Program, WeightSource};
-use octavo_protocol::{Admission, Row, Step, Work};
+use octavo_protocol::{Admission, MAX_DRAFTS, Row, Step, Work};
 
-use super::dry_run::graph_sizes;
-use super::executor::StepBuffers;
+use super::dry_run::graph_shapes;
+use super::executor::{DecodeGraphs, StepBuffers, split_off_second_part};
 use super::footprint::gibibytes;
 use super::input_batch::{InputBatch, SlotState};
 use super::model_runner::ModelRunner;
 use super::{Communicator, GpuExecutor, GpuSettings, RankContext, RankPlan};
-use crate::driver::{Event, Gpu, Launcher, Memory};
+use crate::driver::{Event, Gpu, Launch, Launcher, Memory};
 use crate::error::{Error, Result};
 use crate::jit::Compiler;
 use crate::lower::{DeviceWeights, LoweredModel};
 use crate::ops::batch::PAGE_TOKENS;
+use crate::ops::masks::MaskTable;
 use crate::ops::queue::Workspace;
 use crate::ops::sampling::LogprobsReport;
 
 const STEPS_IN_FLIGHT: usize = 2;
+/// Steps of up to this many tokens also get one CUDA graph of both their parts.
+const WHOLE_GRAPH_TOKENS: usize = 8;
 const WARM_UP_TOKENS: usize = 12;
 const WARM_UP_DEADLINE: Duration = Duration::from_secs(120);
 
@@ -90,6 +93,7 @@ impl GpuExecutor {
             slot_states: vec![SlotState::empty(); capacity.max_num_seqs],
             idle: Vec::new(),
             in_flight: VecDeque::new(),
+            held_back: None,
             communicator,
             _memory: memory,
         };
@@ -98,21 +102,31 @@ impl GpuExecutor {
         Ok(executor)
     }
 
-    /// New buffers for one step in flight, with a CUDA graph over them for each size of decode step.
+    /// New buffers for one step in flight, with CUDA graphs over them for each shape of decode step.
     fn capture_graphs(&self) -> Result<StepBuffers> {
         let mut buffers = StepBuffers {
             tables: self.gpu.pinned(self.workspace.size.table_bytes)?,
             sampled: self.gpu.pinned(self.capacity.step_tokens * size_of::<i32>())?,
             reports: self.gpu.pinned(self.capacity.step_tokens * size_of::<LogprobsReport>())?,
+            drafts: self.gpu.pinned(self.capacity.max_num_seqs * MAX_DRAFTS * size_of::<i32>())?,
+            masks: self.gpu.pinned(MaskTable::most_bytes(&self.capacity))?,
             done: Event::new()?,
             graphs: Vec::new(),
         };
-        for size in graph_sizes(&self.capacity) {
-            let all_padding = InputBatch::new(&[], size, &[], &self.capacity, self.runner.short_prefills());
+        let capture = |launches: &[Launch]| {
+            let graph = self.launcher.capture(launches)?;
+            if self.communicator.is_some() { graph.uploaded() } else { Ok(graph) }
+        };
+        for (sequences, drafts) in graph_shapes(&self.capacity) {
+            let step = Step { drafts, ..Step::default() };
+            let all_padding = InputBatch::new(&step, sequences, &[], &self.capacity, self.runner.short_prefills());
             let mut queue = self.runner.new_queue(self.workspace);
-            self.runner.step(&mut queue, &all_padding, self.capacity.draft_tokens, buffers.addresses());
-            let graph = self.launcher.capture(&queue.launches)?;
-            buffers.graphs.push((size, if self.communicator.is_some() { graph.uploaded()? } else { graph }));
+            let first_part = self.runner.step(&mut queue, &all_padding, buffers.addresses());
+            let is_short = sequences * (1 + drafts) <= WHOLE_GRAPH_TOKENS;
+            let whole = is_short.then(|| capture(&queue.launches)).transpose()?;
+            let second_part = split_off_second_part(&mut queue.launches, first_part);
+            let parts = [capture(&queue.launches)?, capture(&second_part)?];
+            buffers.graphs.push(DecodeGraphs { sequences, drafts, parts, whole });
         }
         Ok(buffers)
     }
@@ -123,12 +137,16 @@ impl GpuExecutor {
         let tokens: Vec<_> = (0..length).map(|token| (token % self.capacity.vocabulary) as u32).collect();
         let admission =
             Admission { slot: 0, tokens: tokens.as_slice().into(), prompt_len: length, sampling: Arc::default() };
-        let row = |new_pages, work| vec![Row { slot: 0, new_pages, work, mask: None }];
+        let drafts = self.capacity.draft_tokens;
+        let step = |admitted, new_pages, work| {
+            let rows = vec![Row { slot: 0, new_pages, work, mask: None }];
+            Step { admitted, rows, drafts, ..Step::default() }
+        };
         let prefill = Work::Prefill { start: 0, tokens, next: None, score: None };
         context.barrier()?;
-        self.launch(&Step { admitted: vec![admission], rows: row(vec![0], prefill) })?;
+        self.launch(&step(vec![admission], vec![0], prefill))?;
         context.barrier()?;
-        self.launch(&Step { admitted: Vec::new(), rows: row(Vec::new(), Work::Decode { max_position: length }) })?;
+        self.launch(&step(Vec::new(), Vec::new(), Work::Decode { max_position: length }))?;
         for kind in ["prefill", "decode"] {
             if self.finish(WARM_UP_DEADLINE)?[0].not_finite {
                 let fix = "check the checkpoint's weights and scales, and run `octavo doctor`";

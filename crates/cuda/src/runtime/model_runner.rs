@@ -25,11 +25,15 @@ pub(super) struct HostAddresses {
     pub(super) sampled: Ptr,
     /// `LogprobsReport [samples + scored]`.
     pub(super) reports: Ptr,
+    /// `int [drafts, sequences]`.
+    pub(super) drafts: Ptr,
 }
 
 pub(super) struct ModelRunner {
     pub(super) model: LoweredModel,
     pub(super) slots: Slots,
+    /// Without one, any drafts are the host's guesses.
+    pub(super) has_draft_layer: bool,
     vocabulary: usize,
     head_scale: f32,
 }
@@ -42,7 +46,8 @@ impl ModelRunner {
         capacity: &Capacity,
     ) -> Result<Self> {
         let slots = Slots::new(memory, capacity, &program.rope)?;
-        Ok(Self { model, slots, vocabulary: program.vocabulary, head_scale: program.head.scale })
+        let has_draft_layer = capacity.draft_tokens > 0 && program.draft.is_some();
+        Ok(Self { model, slots, has_draft_layer, vocabulary: program.vocabulary, head_scale: program.head.scale })
     }
 
     pub(super) fn new_queue(&self, workspace: Workspace) -> Queue<'_> {
@@ -53,21 +58,27 @@ impl ModelRunner {
         ShortPrefills::of(&self.model.plan)
     }
 
-    /// Fills an empty queue with the step's launches.
-    pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, drafts: usize, host: HostAddresses) {
-        let tables = inputs.place(queue, drafts);
+    /// Fills an empty queue with the step's launches, and gives how many of them can run before the masks have come.
+    pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, host: HostAddresses) -> usize {
+        let tables = inputs.place(queue, self.has_draft_layer);
+        if !self.has_draft_layer && inputs.drafts > 0 && !inputs.guesses.is_empty() {
+            self.slots.take_guesses(queue, tables.guesses, inputs.guesses.len());
+        }
         let batch = self.slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
         let batch = Batch { longest_run: inputs.longest_run, ..batch };
         after_earlier_launches(queue, |queue| self.model.forward(queue, &batch));
         self.score(queue, inputs.scored.len(), tables.scored, host.reports.add::<LogprobsReport>(inputs.sampled.len()));
         let last_rows = (!inputs.sequences.is_empty()).then(|| self.sample(queue, inputs, &tables, host));
-        if drafts > 0 {
+        if self.has_draft_layer && inputs.drafts == 0 {
+            after_earlier_launches(queue, |queue| self.model.fill_draft_cache(queue, &self.slots.shifted(batch)));
+        } else if self.has_draft_layer {
             self.run_draft_layer(queue, batch);
             if let Some(last_rows) = last_rows {
-                self.draft(queue, inputs.sequences.len(), last_rows, &tables);
+                self.draft(queue, inputs.sequences.len(), last_rows, &tables, host.drafts);
             }
         }
         fetch_tables(queue, host.tables);
+        queue.launches.iter().position(Sampler::reads_masks).unwrap_or(queue.launches.len())
     }
 
     fn score(&self, queue: &mut Queue, count: usize, logit_rows: LogitRowTables, reports: Ptr) {
@@ -107,25 +118,31 @@ impl ModelRunner {
 
     /// Samples each sequence's first draft from the pass that has just run, and each later one from a pass of its own.
     /// A draft gets the noise that its position's real token will get, so the two agree as often as they can.
-    fn draft(&self, queue: &mut Queue, sequences: usize, last_rows: Ptr, tables: &Tables) {
+    fn draft(&self, queue: &mut Queue, sequences: usize, last_rows: Ptr, tables: &Tables, reported: Ptr) {
         let hidden = self.model.hidden();
         let winners = queue.scratch::<u64>(sequences);
-        let sample_from = |queue: &mut Queue, hidden: Rows, params: Ptr| {
+        let sample_from = |queue: &mut Queue, hidden: Rows, depth: usize| {
+            let params = tables.draft_params[depth];
             self.with_logits(queue, hidden, None, sequences, |queue, sampler, first| {
                 sampler.draw(queue, params.add::<SampleParams>(first), self.slots.sequences, winners.add::<u64>(first));
             });
-            self.slots.keep_drafts(queue, Samples { params, winners }, sequences);
+            self.slots.keep_drafts(
+                queue,
+                Samples { params, winners },
+                sequences,
+                reported.add::<i32>(depth * sequences),
+            );
         };
         let latest = queue.scratch_rows(sequences, hidden.width);
         gather_rows(queue, hidden, Some(last_rows), latest, sequences);
-        sample_from(queue, latest, tables.draft_params[0]);
+        sample_from(queue, latest, 0);
         if !tables.draft_entries.is_empty() {
             gather_rows(queue, latest, None, hidden, sequences);
         }
-        for (&entries, &params) in tables.draft_entries.iter().zip(&tables.draft_params[1..]) {
+        for (&entries, depth) in tables.draft_entries.iter().zip(1..) {
             let batch = self.slots.begin_pass(queue, entries, sequences, &[]);
             self.run_draft_layer(queue, batch);
-            sample_from(queue, hidden, params);
+            sample_from(queue, hidden, depth);
         }
     }
 

@@ -1,11 +1,10 @@
 //! The flags that size a GPU's work.
 
 use octavo_ops::Program;
-use octavo_protocol::Capacity;
+use octavo_protocol::{Capacity, MAX_DRAFTS};
 
 use crate::error::{Error, Result};
 use crate::ops::batch::PAGE_TOKENS;
-use crate::ops::step::MAX_DRAFTS;
 
 /// Kernels put tokens along grid dimensions that end just past this.
 const MAX_STEP_TOKENS: usize = 1 << 15;
@@ -17,7 +16,7 @@ pub struct GpuSettings {
     pub step_tokens: usize,
     /// `--max-model-len`.
     pub context_tokens: usize,
-    /// `num_speculative_tokens`.
+    /// `num_speculative_tokens`. The program's MTP layer makes the drafts, if it has one.
     pub draft_tokens: usize,
     /// The share of the card's memory that weights, working memory and the KV cache may take together.
     pub memory_utilization: f64,
@@ -29,9 +28,8 @@ impl GpuSettings {
     /// The capacity, before any KV page has been counted.
     pub(crate) fn capacity(&self, program: &Program) -> Result<Capacity> {
         let Self { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *self;
-        let most_drafts = if program.draft.is_some() { MAX_DRAFTS } else { 0 };
         let limits = [
-            ("num_speculative_tokens", draft_tokens, 0, most_drafts),
+            ("num_speculative_tokens", draft_tokens, 0, MAX_DRAFTS),
             ("--max-num-seqs", max_num_seqs, 1, MAX_STEP_TOKENS),
             ("--max-num-batched-tokens", step_tokens, 1 + draft_tokens, MAX_STEP_TOKENS),
             ("--max-model-len", context_tokens, 1, 1 << 24),

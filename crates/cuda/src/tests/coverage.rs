@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use octavo_model::Layout;
 use octavo_ops::Program;
-use octavo_protocol::{Capacity, Row, Work};
+use octavo_protocol::{Capacity, MAX_DRAFTS, Row, Work};
 use octavo_resolver::{Card, Constant, Fault, KernelFamily, PlanOptions, TunedConfig};
 use rayon::prelude::*;
 
@@ -32,7 +32,12 @@ fn unchecked(program: &Program, rank_plan: &RankPlan, exchanges: &[Exchange]) ->
 #[test]
 fn the_self_check_runs_every_kernel_that_serving_does() {
     for (index, (program, card)) in models_on_cards().iter().enumerate() {
-        let rank_plan = rank_plan(program, card, &options(card, index % 5 == 0), &settings(2048, 0));
+        let rank_plan = rank_plan(
+            program,
+            card,
+            &options(card, index % 5 == 0),
+            &settings(2048, if index % 7 == 0 { MAX_DRAFTS } else { 0 }),
+        );
         assert_eq!(unchecked(program, &rank_plan, &[]), [""; 0], "on {card}");
     }
 }
@@ -151,7 +156,7 @@ fn no_step_needs_more_than_the_dry_run_found() {
         let rng = &mut fastrand::Rng::with_seed(seed as u64);
         let model = shapes[seed % 4].open();
         let card = &cards[rng.usize(..cards.len())];
-        let draft_tokens = if seed % 4 < 2 { rng.usize(..4) } else { 0 };
+        let draft_tokens = if rng.bool() { rng.usize(..=MAX_DRAFTS) } else { 0 };
         let settings = match seed {
             ..8 => GpuSettings { context_tokens: model.context_tokens(), ..settings(8192, draft_tokens) },
             _ => GpuSettings {
@@ -160,12 +165,13 @@ fn no_step_needs_more_than_the_dry_run_found() {
                 ..settings(draft_tokens + up_to(rng, 8192), draft_tokens)
             },
         };
-        let layout = Layout { ranks: rng.usize(1..=2), expert_parallel: true, draft: draft_tokens > 0 };
+        let layout = Layout { ranks: rng.usize(1..=2), expert_parallel: true, draft: draft_tokens > 0 && seed % 4 < 2 };
         let program = &model.program(layout, rng.usize(..layout.ranks)).unwrap();
         let found = rank_plan(program, card, &random_options(rng, card, seed), &settings);
         let dry = DryModel::new(program, &found.plan, &settings).unwrap();
         for _ in 0..200 {
-            let queue = dry.queue(&random_step(rng, &dry.capacity));
+            let draft_tokens = rng.choice(Vec::from_iter(dry.capacity.draft_lengths())).unwrap();
+            let queue = dry.queue(random_step(rng, &Capacity { draft_tokens, ..dry.capacity }), draft_tokens);
             let needs = queue.needs();
             assert!(
                 found.workspace_size.covers(needs),

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 
-use octavo_protocol::Step;
+use octavo_protocol::{RowMasks, Step};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,7 @@ pub(super) enum Message {
     Heartbeat,
     Parts(#[serde(with = "as_byte_strings")] Parts),
     Submit(Arc<Step>),
+    SupplyMasks(Arc<[RowMasks]>),
     Collect {
         /// A digest of the tokens that node 0 drew in the step before.
         last_digest: u64,
@@ -84,7 +85,7 @@ mod as_byte_strings {
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
-    use octavo_protocol::{Admission, Row, Sampling, Work};
+    use octavo_protocol::{Admission, Guess, Row, Sampling, Work};
 
     use super::*;
 
@@ -131,7 +132,14 @@ mod tests {
             3 => Message::StopRequest,
             4 => Message::Stopped,
             5 => Message::Failed(some(rng, |rng| rng.char(..)).into_iter().collect()),
-            _ => Message::Submit(Arc::new(Step { admitted: some(rng, admission), rows: some(rng, row) })),
+            6 => Message::SupplyMasks(some(rng, |rng| some(rng, |rng| rng.bool().then(|| tokens(rng).into()))).into()),
+            _ => Message::Submit(Arc::new(Step {
+                admitted: some(rng, admission),
+                rows: some(rng, row),
+                drafts: number(rng),
+                guesses: some(rng, |rng| Guess { slot: number(rng), start: number(rng), tokens: tokens(rng) }),
+                awaited: some(rng, number),
+            })),
         }
     }
 

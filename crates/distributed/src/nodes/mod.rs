@@ -127,7 +127,9 @@ impl Cluster {
             match message::read(&mut stream).map_err(|error| error.kind()) {
                 Ok(Message::Heartbeat) => {}
                 Ok(Message::Parts(new)) => drop(parts.send(new)),
-                Ok(order @ (Message::Submit(_) | Message::Collect { .. })) if node == 0 => drop(orders.send(order)),
+                Ok(order @ (Message::Submit(_) | Message::SupplyMasks(_) | Message::Collect { .. })) if node == 0 => {
+                    drop(orders.send(order))
+                }
                 Ok(Message::StopRequest) => self.stop_request.notify_one(),
                 Ok(Message::Stopped) if node == 0 => return Ok(()),
                 Ok(Message::Stopped) => return Err(format!("node {node} was stopped")),

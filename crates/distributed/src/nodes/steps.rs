@@ -24,6 +24,7 @@ impl Followers {
     pub(crate) fn send(&self, order: &Order) {
         self.cluster.broadcast(&match order {
             Order::Submit(step) => Message::Submit(step.clone()),
+            Order::SupplyMasks(masks) => Message::SupplyMasks(masks.clone()),
             Order::Collect(_) => Message::Collect { last_digest: self.last_digest },
         });
     }
@@ -58,6 +59,7 @@ impl Cluster {
         loop {
             match self.receive(leader, &leader.orders)? {
                 Message::Submit(step) => own_ranks.submit(&step)?,
+                Message::SupplyMasks(masks) => own_ranks.supply_masks(&masks)?,
                 Message::Collect { last_digest } if last_digest != own_digest => {
                     return Err(DeviceError("this node and node 0 drew different tokens".into()));
                 }

@@ -25,7 +25,10 @@ impl NotFiniteGuard {
     pub(crate) fn note_failure(&mut self, sequence: &Sequence) -> Result<&'static str, DeviceError> {
         // A client can forbid every token at will, so that must not count against the device.
         let Sampling { min_tokens, logit_bias, .. } = &*sequence.sampling;
-        if sequence.constrained || *min_tokens > 0 || logit_bias.iter().any(|(_, bias)| bias.is_infinite()) {
+        if sequence.allowance.mask().is_some()
+            || *min_tokens > 0
+            || logit_bias.iter().any(|(_, bias)| bias.is_infinite())
+        {
             return Ok("the request's settings allow no next token, or the model's logits were not finite");
         }
         self.prompts.insert(self.hasher.hash_one(&sequence.tokens[..sequence.prompt_len]));

@@ -2,12 +2,14 @@
 //!
 //! A step spends one `budget` on sequences whose KV is missing: decodes first, then prefills by priority and
 //! arrival. A prompt that does not fit what is left goes on in later steps (chunked prefill). Step n+1 is planned
-//! before step n is committed.
+//! before step n is committed. It chooses its number of `drafts`, and its masks may follow that commit.
 //!
 //! A `sequence` waits in the queue until it is admitted to a slot, and is then `running` until it ends or is preempted.
 
+mod allowance;
 mod budget;
-pub(crate) mod cost;
+mod cost;
+pub(crate) mod drafts;
 pub(crate) mod guard;
 mod running;
 mod sequence;
@@ -16,15 +18,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Row, RowOutput, Step, TokenMask};
+use octavo_protocol::{Capacity, DeviceError, Row, RowMasks, RowOutput, Step};
 
 use self::budget::{Budget, NEW_STREAM_TOKENS, Streams};
 use self::cost::{CostModel, Load, SHORTEST_CHUNK};
+use self::drafts::{Drafter, Lookup};
 use self::guard::NotFiniteGuard;
-use self::running::{Exit, RowInFlight, RunningSequence};
+use self::running::{Exit, RunningSequence};
 pub(crate) use self::sequence::Sequence;
 use crate::kv::PagePool;
-use crate::request::{Event, Finish};
+use crate::request::{Allowed, Event, Finish};
 use crate::stats::Stats;
 
 /// A request waits for another's prefill if that will spare it this many pages.
@@ -44,19 +47,21 @@ pub(crate) struct SequenceKey {
 #[derive(Default)]
 struct StepBuilder {
     step: Step,
-    pending_rows: Vec<(SequenceKey, RowInFlight)>,
+    keys: Vec<SequenceKey>,
 }
 
 impl StepBuilder {
-    fn push(&mut self, key: SequenceKey, (row, pending): (Row, RowInFlight)) {
+    fn push(&mut self, key: SequenceKey, row: Row) {
         self.step.rows.push(row);
-        self.pending_rows.push((key, pending));
+        self.keys.push(key);
     }
 }
 
 struct StepInFlight {
-    rows: Vec<(SequenceKey, RowInFlight)>,
+    /// Each row's sequence.
+    keys: Vec<SequenceKey>,
     load: Load,
+    drafts: usize,
 }
 
 pub(crate) struct Scheduler {
@@ -72,15 +77,18 @@ pub(crate) struct Scheduler {
     /// Admission leaves room for every sequence to grow by this many tokens. It doubles with each preemption and
     /// shrinks as requests finish, so overload lengthens the queue and does not recompute the same work for ever.
     headroom: usize,
-    /// Sequences that need a mask because of the latest commit.
-    masks_asked: Vec<SequenceKey>,
+    /// The sequences whose masks the newest step has yet to be given.
+    awaited: Vec<SequenceKey>,
+    drafter: Drafter,
+    /// The time of the latest step that had no prefill.
+    decode_time: Duration,
     guard: NotFiniteGuard,
     arrivals: u64,
     stats: Stats,
 }
 
 impl Scheduler {
-    pub(crate) fn new(capacity: Capacity) -> Self {
+    pub(crate) fn new(capacity: Capacity, lookup: Option<Lookup>) -> Self {
         Self {
             capacity,
             pool: PagePool::new(capacity.pages),
@@ -90,7 +98,9 @@ impl Scheduler {
             in_flight: VecDeque::new(),
             cost: None,
             headroom: capacity.page_tokens,
-            masks_asked: Vec::new(),
+            awaited: Vec::new(),
+            drafter: Drafter::new(lookup),
+            decode_time: Duration::ZERO,
             guard: NotFiniteGuard::default(),
             arrivals: 0,
             stats: Stats { accepted_by_position: vec![0; capacity.draft_tokens], ..Stats::default() },
@@ -104,11 +114,10 @@ impl Scheduler {
         key
     }
 
-    pub(crate) fn allow(&mut self, key: SequenceKey, mask: TokenMask) {
-        self.masks_asked.retain(|&asked| asked != key);
+    pub(crate) fn allow(&mut self, key: SequenceKey, allowed: Allowed) {
         let running = self.running.get_mut(&key).map(|running| &mut running.sequence);
-        if let Some(sequence) = running.or(self.waiting.get_mut(&key)).filter(|sequence| sequence.constrained) {
-            sequence.mask = Some(mask);
+        if let Some(sequence) = running.or(self.waiting.get_mut(&key)) {
+            sequence.allowance.extend(allowed, sequence.tokens.len());
         }
     }
 
@@ -142,9 +151,31 @@ impl Scheduler {
         self.in_flight.len()
     }
 
-    /// Whether masks that the latest commit called for have yet to arrive.
-    pub(crate) fn expects_masks(&self) -> bool {
-        !self.masks_asked.is_empty()
+    pub(crate) fn decode_time(&self) -> Duration {
+        self.decode_time
+    }
+
+    /// Whether the only step in flight awaits masks. Nothing is planned or committed before [`Self::take_masks`] then.
+    pub(crate) fn masks_are_due(&self) -> bool {
+        !self.awaited.is_empty() && self.in_flight.len() == 1
+    }
+
+    pub(crate) fn lacks_masks(&self) -> bool {
+        self.awaited.iter().any(|key| self.running[key].lacks_mask())
+    }
+
+    pub(crate) fn all_requests_lack_masks(&self) -> bool {
+        self.waiting.is_empty() && self.running.values().all(RunningSequence::lacks_mask)
+    }
+
+    /// The masks of each awaited row. One whose masks have not come gets none, and runs again when they have.
+    pub(crate) fn take_masks(&mut self) -> Vec<RowMasks> {
+        let take = |key| {
+            let running = self.running.get_mut(&key).expect("a sequence runs until its rows have committed");
+            self.stats.late_masks += u64::from(running.lacks_mask());
+            running.take_masks()
+        };
+        self.awaited.drain(..).map(take).collect()
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -173,30 +204,26 @@ impl Scheduler {
             budget.take_back(&loan);
         }
         self.plan_prefills(&mut builder, &mut budget, usize::MAX);
-        if builder.pending_rows.is_empty() {
+        if builder.keys.is_empty() {
             return None;
         }
         self.stats.count_step(budget.load.tokens());
         self.stats.steps_cut_short += u64::from(budget.ran_out_of_time);
-        self.in_flight.push_back(StepInFlight { rows: builder.pending_rows, load: budget.load });
+        self.awaited = builder.step.awaited.iter().map(|&row| builder.keys[row]).collect();
+        self.in_flight.push_back(StepInFlight { keys: builder.keys, load: budget.load, drafts: builder.step.drafts });
         Some(builder.step)
     }
 
     /// Applies the outputs of the oldest step in flight, which kept the device busy for `time`.
     pub(crate) fn commit(&mut self, outputs: Vec<RowOutput>, time: Duration) -> Result<(), DeviceError> {
-        let StepInFlight { rows: pending_rows, load } = self.in_flight.pop_front().expect("a step is in flight");
-        self.stats.count_step_time(time);
-        if load.prefill_tokens >= SHORTEST_CHUNK && !time.is_zero() {
-            let seconds = time.as_secs_f64();
-            self.cost.get_or_insert_with(|| CostModel::new(load, seconds)).learn(load, seconds);
-        }
-        if outputs.len() != pending_rows.len() {
-            let message = format!("the device returned {} rows for a step of {}", outputs.len(), pending_rows.len());
+        let step = self.in_flight.pop_front().expect("a step is in flight");
+        self.learn_time(&step, time);
+        if outputs.len() != step.keys.len() {
+            let message = format!("the device returned {} rows for a step of {}", outputs.len(), step.keys.len());
             return Err(DeviceError(message));
         }
-        self.masks_asked.clear();
-        for ((key, pending), output) in pending_rows.into_iter().zip(outputs) {
-            match self.commit_row(key, pending, output)? {
+        for (key, output) in step.keys.into_iter().zip(outputs) {
+            match self.commit_row(key, output)? {
                 Some(finish) => self.end(key, Some(finish)),
                 None => self.release_if_left(key),
             }
@@ -204,14 +231,23 @@ impl Scheduler {
         Ok(())
     }
 
-    fn commit_row(
-        &mut self,
-        key: SequenceKey,
-        pending: RowInFlight,
-        output: RowOutput,
-    ) -> Result<Option<Finish>, DeviceError> {
+    fn learn_time(&mut self, &StepInFlight { load, drafts, .. }: &StepInFlight, time: Duration) {
+        self.stats.count_step_time(time);
+        let seconds = Some(time.as_secs_f64()).filter(|&seconds| seconds > 0.0);
+        if let Some(seconds) = seconds.filter(|_| load.prefill_tokens >= SHORTEST_CHUNK) {
+            self.cost.get_or_insert_with(|| CostModel::new(load, seconds)).learn(load, seconds);
+        }
+        // Launching a prefill can keep the host from seeing the step before it end.
+        let only_decodes = self.in_flight.iter().map(|next| next.load).chain([load]).all(|it| it.prefill_tokens == 0);
+        if only_decodes {
+            self.decode_time = time;
+        }
+        self.drafter.note_step(load, drafts, seconds.filter(|_| only_decodes));
+    }
+
+    fn commit_row(&mut self, key: SequenceKey, output: RowOutput) -> Result<Option<Finish>, DeviceError> {
         let running = self.running.get_mut(&key).expect("a sequence runs until its rows have committed");
-        running.note_row_returned(&pending);
+        let pending = running.rows_in_flight.pop_front().expect("the row is in flight");
         if running.exit == Some(Exit::Ended) {
             return Ok(None);
         }
@@ -222,15 +258,17 @@ impl Scheduler {
             return Ok(Some(Finish::Failed(self.guard.note_failure(&running.sequence)?.into())));
         }
         let sampled = output.sampled.len();
+        let verified = running.drafts_of(&pending).len();
+        let finish = running.accept(pending, output, self.capacity.page_tokens, &mut self.pool);
         if sampled > 0 {
             self.guard.note_good_token();
+            self.stats.count_drafts(verified, verified.min(sampled - 1));
         }
-        if pending.max_sampled > 1 {
-            self.stats.count_draft(sampled - 1);
-        }
-        let finish = running.accept(pending, output, self.capacity.page_tokens, &mut self.pool);
-        if finish.is_none() && sampled > 0 && running.sequence.constrained {
-            self.masks_asked.push(key);
+        if sampled > 0 && finish.is_none() {
+            self.drafter.note_row(running, verified, sampled);
+            if running.sequence.awaits_mask() {
+                running.ask_for_mask();
+            }
         }
         Ok(finish)
     }
@@ -257,14 +295,22 @@ impl Scheduler {
     }
 
     fn plan_decodes(&mut self, builder: &mut StepBuilder) -> Load {
-        let tokens = 1 + self.capacity.draft_tokens;
+        let decoding = self.running.values().filter(|running| running.decode_position(&self.capacity).is_some());
+        let drafts = self.drafter.choose(decoding, &self.capacity);
+        builder.step.drafts = drafts;
         let mut load = Load::default();
         for (&key, running) in &mut self.running {
-            if load.tokens() + tokens <= self.capacity.step_tokens
-                && let Some(row) = running.plan_decode(&self.capacity, &mut self.pool)
+            if load.tokens() + 1 + drafts > self.capacity.step_tokens {
+                break;
+            }
+            let guess = drafts::guess(running, drafts);
+            if let Some((row, awaits_masks)) =
+                running.plan_decode(&self.capacity, &mut self.pool, drafts, guess.clone())
             {
+                builder.step.guesses.extend(guess);
+                builder.step.awaited.extend(awaits_masks.then_some(builder.keys.len()));
                 builder.push(key, row);
-                load = load + Load::of_decode(tokens, running.sequence.tokens.len());
+                load = load + Load::of_decode(1 + drafts, running.sequence.tokens.len());
             }
         }
         load
@@ -343,8 +389,9 @@ impl Scheduler {
 
     /// Frees the slot and pages of a sequence that has left and has no row in flight. Nothing else frees them.
     fn release_if_left(&mut self, key: SequenceKey) {
-        let left =
-            |_: &SequenceKey, running: &mut RunningSequence| running.exit.is_some() && running.rows_in_flight == 0;
+        let left = |_: &SequenceKey, running: &mut RunningSequence| {
+            running.exit.is_some() && running.rows_in_flight.is_empty()
+        };
         let Some((_, running)) = self.running.extract_if(key..=key, left).next() else { return };
         self.pool.release(&running.block_table);
         self.free_slots.push(running.slot);

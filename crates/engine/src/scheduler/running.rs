@@ -1,12 +1,14 @@
 //! A sequence that holds a slot and a block table: which row it needs next, and what a finished row means for it.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
-use octavo_protocol::{Admission, Capacity, DeviceError, Row, RowOutput, Work};
+use octavo_protocol::{Admission, Capacity, DeviceError, Guess, Row, RowMasks, RowOutput, TokenId, Work};
 
+use super::drafts::Match;
 use super::sequence::Sequence;
 use crate::kv::PagePool;
-use crate::request::Finish;
+use crate::request::{Event, Finish};
 
 /// Why a sequence gets no more rows. It keeps its slot and pages until its rows in flight have committed.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,13 +18,17 @@ pub(crate) enum Exit {
 }
 
 /// What the scheduler expects of a row that it has given to the device.
+#[derive(Default)]
 pub(crate) struct RowInFlight {
     /// The positions of a prefill row.
     chunk: Option<Range<usize>>,
     /// The most tokens that the row can sample.
-    pub(crate) max_sampled: usize,
+    max_sampled: usize,
     /// How many prompt tokens the row scores.
     scores: usize,
+    /// How many drafts a decode row verifies, and where they are from if not from the MTP layer.
+    drafts: usize,
+    guess: Option<Guess>,
 }
 
 impl RowInFlight {
@@ -50,7 +56,12 @@ pub(crate) struct RunningSequence {
     /// The KV cache pages of its tokens, in order.
     pub(crate) block_table: Vec<u32>,
     pub(crate) exit: Option<Exit>,
-    pub(crate) rows_in_flight: usize,
+    /// Oldest first.
+    pub(crate) rows_in_flight: VecDeque<RowInFlight>,
+    /// Where its last tokens have occurred before, if drafts are looked up.
+    pub(super) matched: Option<Match>,
+    /// What the MTP layer expects to follow its known tokens.
+    layer_drafts: Vec<TokenId>,
     /// How much of the block table the device knows.
     pages_sent: usize,
     /// How much of the block table came from the prefix cache or have been offered to it.
@@ -59,9 +70,6 @@ pub(crate) struct RunningSequence {
     pub(crate) prefill: Range<usize>,
     /// How many of the tokens to prefill are cached or have a row.
     prefill_planned: usize,
-    /// The fewest and the most tokens that the rows in flight will add.
-    min_tokens_coming: usize,
-    max_tokens_coming: usize,
 }
 
 impl RunningSequence {
@@ -70,13 +78,13 @@ impl RunningSequence {
         Self {
             slot,
             exit: None,
-            rows_in_flight: 0,
+            rows_in_flight: VecDeque::new(),
+            matched: None,
+            layer_drafts: Vec::new(),
             pages_sent: 0,
             pages_offered: cached.len(),
             prefill: cached.len() * page_tokens..sequence.tokens.len(),
             prefill_planned: cached.len() * page_tokens,
-            min_tokens_coming: 0,
-            max_tokens_coming: 0,
             block_table: cached,
             sequence,
         }
@@ -91,6 +99,21 @@ impl RunningSequence {
         }
     }
 
+    /// The fewest tokens that the rows in flight will add.
+    fn min_tokens_coming(&self) -> usize {
+        self.rows_in_flight.iter().map(|row| row.max_sampled.min(1)).sum()
+    }
+
+    pub(crate) fn max_tokens_coming(&self) -> usize {
+        self.rows_in_flight.iter().map(|row| row.max_sampled).sum()
+    }
+
+    /// The tokens that the rows in flight will add if their guesses are right.
+    pub(crate) fn hoped_tokens_coming(&self) -> usize {
+        let hoped = |row: &RowInFlight| if row.guess.is_some() { row.max_sampled } else { row.max_sampled.min(1) };
+        self.rows_in_flight.iter().map(hoped).sum()
+    }
+
     /// The positions that could be prefilled now. The last one samples, so it waits for its mask.
     pub(crate) fn prefill_ready(&self) -> Range<usize> {
         let end = if self.exit.is_some() { 0 } else { self.prefill.end - usize::from(self.sequence.awaits_mask()) };
@@ -99,7 +122,7 @@ impl RunningSequence {
 
     /// How many tokens the output has or is sure to get, if it has begun and will need further rows.
     pub(crate) fn streamed_tokens(&self) -> Option<usize> {
-        let length = self.sequence.tokens.len() + self.min_tokens_coming;
+        let length = self.sequence.tokens.len() + self.min_tokens_coming();
         let streams = self.exit.is_none() && self.prefill_planned == self.prefill.end && length < self.sequence.max_len;
         streams.then(|| length - self.sequence.prompt_len)
     }
@@ -111,13 +134,13 @@ impl RunningSequence {
             && self.sequence.hashes().get(index) == other.hashes().get(index)
     }
 
-    /// The latest position at which a decode row would begin, if one can run now.
-    fn decode_position(&self, capacity: &Capacity) -> Option<usize> {
-        let known = self.sequence.tokens.len();
-        let ready = self.streamed_tokens().is_some()
-            && !self.sequence.awaits_mask()
-            && known + self.max_tokens_coming < capacity.context_tokens;
-        ready.then(|| known + self.max_tokens_coming - 1)
+    /// The latest position at which a decode row would begin, if one can run now. A sequence whose mask is overdue sits
+    /// out until that comes.
+    pub(crate) fn decode_position(&self, capacity: &Capacity) -> Option<usize> {
+        let longest = self.sequence.tokens.len() + self.max_tokens_coming();
+        let ready =
+            self.streamed_tokens().is_some() && !self.sequence.awaits_mask() && longest < capacity.context_tokens;
+        ready.then(|| longest - 1)
     }
 
     /// How many more pages the next decode row needs.
@@ -126,16 +149,24 @@ impl RunningSequence {
         wanted.saturating_sub(self.block_table.len())
     }
 
-    pub(crate) fn plan_decode(&mut self, capacity: &Capacity, pool: &mut PagePool) -> Option<(Row, RowInFlight)> {
+    /// Gives a decode row, and whether it must await its masks.
+    pub(crate) fn plan_decode(
+        &mut self,
+        capacity: &Capacity,
+        pool: &mut PagePool,
+        drafts: usize,
+        guess: Option<Guess>,
+    ) -> Option<(Row, bool)> {
         let max_position = self.decode_position(capacity)?;
         if !pool.grow(&mut self.block_table, capacity.pages_for(max_position + 1)) {
             return None;
         }
-        let max_sampled = if self.sequence.constrained { 1 } else { 1 + capacity.draft_tokens };
-        Some(self.issue_row(Work::Decode { max_position }, RowInFlight { chunk: None, max_sampled, scores: 0 }))
+        let awaits_masks = !self.sequence.allowance.covers(max_position + 1 + drafts);
+        let pending = RowInFlight { max_sampled: 1 + drafts, drafts, guess, ..RowInFlight::default() };
+        Some((self.issue_row(Work::Decode { max_position }, pending, awaits_masks), awaits_masks))
     }
 
-    pub(crate) fn plan_prefill(&mut self, tokens: usize) -> (Row, RowInFlight) {
+    pub(crate) fn plan_prefill(&mut self, tokens: usize) -> Row {
         let chunk = self.prefill_planned..self.prefill_planned + tokens;
         self.prefill_planned = chunk.end;
         let next = self.sequence.tokens.get(chunk.end).copied();
@@ -144,24 +175,44 @@ impl RunningSequence {
             Work::Prefill { start: chunk.start, tokens: self.sequence.tokens[chunk.clone()].into(), next, score };
         let max_sampled = usize::from(next.is_none());
         let scores = score.map_or(0, |_| tokens - max_sampled);
-        self.issue_row(work, RowInFlight { chunk: Some(chunk), max_sampled, scores })
+        self.issue_row(work, RowInFlight { chunk: Some(chunk), max_sampled, scores, ..RowInFlight::default() }, false)
     }
 
-    fn issue_row(&mut self, work: Work, pending: RowInFlight) -> (Row, RowInFlight) {
-        self.rows_in_flight += 1;
-        self.min_tokens_coming += pending.max_sampled.min(1);
-        self.max_tokens_coming += pending.max_sampled;
+    fn issue_row(&mut self, work: Work, pending: RowInFlight, awaits_masks: bool) -> Row {
         let new_pages = self.block_table[self.pages_sent..].to_vec();
         self.pages_sent = self.block_table.len();
-        let mask = self.sequence.mask.take_if(|_| pending.max_sampled > 0);
-        (Row { slot: self.slot, new_pages, work, mask }, pending)
+        let mask = self.sequence.allowance.mask().filter(|_| pending.max_sampled > 0 && !awaits_masks).cloned();
+        self.rows_in_flight.push_back(pending);
+        Row { slot: self.slot, new_pages, work, mask }
     }
 
-    /// Notes that the oldest row in flight is back, whatever becomes of its output.
-    pub(crate) fn note_row_returned(&mut self, pending: &RowInFlight) {
-        self.rows_in_flight -= 1;
-        self.min_tokens_coming -= pending.max_sampled.min(1);
-        self.max_tokens_coming -= pending.max_sampled;
+    /// The drafts of a row that follows the known tokens directly.
+    pub(crate) fn drafts_of<'a>(&'a self, row: &'a RowInFlight) -> &'a [TokenId] {
+        match &row.guess {
+            Some(guess) => guess.drafts(self.sequence.tokens.len(), row.drafts),
+            None => &self.layer_drafts[..row.drafts.min(self.layer_drafts.len())],
+        }
+    }
+
+    pub(crate) fn ask_for_mask(&mut self) {
+        let drafts = self.rows_in_flight.front().map_or(Vec::new(), |row| self.drafts_of(row).to_vec());
+        if !drafts.is_empty() {
+            self.sequence.allowance.expect_masks_after_drafts();
+        }
+        self.sequence.send(Event::MaskWanted { drafts });
+    }
+
+    /// Whether a client that is still there has yet to send the next token's mask.
+    pub(crate) fn lacks_mask(&self) -> bool {
+        self.exit != Some(Exit::Ended) && self.sequence.awaits_mask()
+    }
+
+    /// The masks that have come for its only row in flight, which then samples no more tokens than that.
+    pub(crate) fn take_masks(&mut self) -> RowMasks {
+        let row = self.rows_in_flight.front_mut().expect("an awaited row is in flight");
+        let masks = self.sequence.allowance.take_masks(self.sequence.tokens.len(), row.max_sampled);
+        row.max_sampled = masks.len();
+        masks
     }
 
     /// Reports a row's output to the client, and offers the pages that the row completed to the prefix cache.
@@ -172,6 +223,7 @@ impl RunningSequence {
         page_tokens: usize,
         pool: &mut PagePool,
     ) -> Option<Finish> {
+        self.layer_drafts = if output.sampled.is_empty() { Vec::new() } else { output.drafts };
         if let Some(chunk) = &pending.chunk {
             self.sequence.accept_scores(chunk.start, output.scores);
         }

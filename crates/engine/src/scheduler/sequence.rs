@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use octavo_protocol::{Capacity, Logprobs, Sampling, Token, TokenId, TokenMask};
+use octavo_protocol::{Capacity, Logprobs, Sampling, Token, TokenId};
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::allowance::Allowance;
 use crate::kv::{HashChain, PageHash};
 use crate::request::{Event, Finish, Request};
 
@@ -15,10 +16,7 @@ pub(crate) struct Sequence {
     /// The length of `tokens` at which the output ends.
     pub(crate) max_len: usize,
     pub(crate) sampling: Arc<Sampling>,
-    /// Whether each token needs a mask.
-    pub(crate) constrained: bool,
-    /// The next token's mask, from its arrival until a row takes it.
-    pub(crate) mask: Option<TokenMask>,
+    pub(super) allowance: Allowance,
     pub(crate) started: bool,
     stop_tokens: Vec<TokenId>,
     prompt_logprobs: Option<usize>,
@@ -44,10 +42,9 @@ impl Sequence {
         Self {
             prompt_len: request.prompt.len(),
             max_len: request.prompt.len().saturating_add(request.max_tokens).min(capacity.context_tokens),
+            allowance: Allowance::new(request.allowed, request.prompt.len()),
             tokens: request.prompt,
             sampling: Arc::new(request.sampling),
-            constrained: request.first_mask.is_some(),
-            mask: request.first_mask,
             started: false,
             stop_tokens: request.stop_tokens,
             prompt_logprobs: request.prompt_logprobs,
@@ -63,7 +60,7 @@ impl Sequence {
     }
 
     pub(crate) fn awaits_mask(&self) -> bool {
-        self.constrained && self.mask.is_none()
+        !self.allowance.covers(self.tokens.len())
     }
 
     /// The alternatives wanted for each prompt token, while some are still unscored.

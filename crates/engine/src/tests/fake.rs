@@ -8,17 +8,21 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use octavo_protocol::{
-    Capacity, DeviceError, Executor, Logprobs, Row, RowOutput, STEPS_IN_FLIGHT, Step, Token, TokenId, TokenMask, Work,
+    Capacity, DeviceError, Executor, Logprobs, MAX_DRAFTS, Row, RowMasks, RowOutput, STEPS_IN_FLIGHT, Step, Token,
+    TokenId, TokenMask, Work,
 };
 
 use super::Reply;
-use crate::{Finish, Request};
+use crate::{Allowed, Finish, Request};
 
 /// Logits are not finite wherever the context holds this token. It is never sampled.
 pub(super) const POISON: TokenId = 31;
 
 /// The fake model samples only ids below this, so that stop tokens and equal continuations are common.
 const SAMPLED_IDS: TokenId = 8;
+
+/// With this seed the model repeats the last ten tokens for ever.
+pub(super) const PARROT: u64 = u64::MAX;
 
 fn mix(state: u64, token: TokenId) -> u64 {
     let mixed = (state ^ u64::from(token + 1)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
@@ -30,8 +34,13 @@ fn kv_of(tokens: &[TokenId]) -> u64 {
 }
 
 fn sample(context: &[TokenId], seed: u64, mask: Option<&TokenMask>) -> TokenId {
-    let allowed: Vec<_> = (0..SAMPLED_IDS).filter(|id| mask.is_none_or(|mask| mask[0] >> id & 1 == 1)).collect();
-    allowed[(mix(kv_of(context) ^ seed, 0) % allowed.len() as u64) as usize]
+    if seed == PARROT {
+        return context[context.len() - 10];
+    }
+    // As with a real model, a mask changes the token only if it forbids it.
+    let wanted = (mix(kv_of(context) ^ seed, 0) % u64::from(SAMPLED_IDS)) as TokenId;
+    let mut ids = (wanted..SAMPLED_IDS).chain(0..wanted);
+    ids.find(|id| mask.is_none_or(|mask| mask[0] >> id & 1 == 1)).unwrap()
 }
 
 /// The score of the last of `tokens`.
@@ -39,9 +48,26 @@ fn score(tokens: &[TokenId]) -> Logprobs {
     Logprobs { logprob: -f32::from(kv_of(tokens) as u16), rank: 1, top: Vec::new() }
 }
 
-/// The grammar of every constrained request: a different mask for each output token.
-pub(super) fn mask_after(output_len: usize) -> TokenMask {
-    [1 << (output_len % 8) | 1 << (output_len * 3 % 7)].into()
+/// The grammar of every constrained request. In each twenty tokens, twelve have masks that depend on the output so far,
+/// four share one, and four are free.
+fn mask_after(output: &[TokenId]) -> Option<TokenMask> {
+    match output.len() % 20 {
+        ..12 => Some([0xff ^ 1 << (kv_of(output) % 8)].into()),
+        12..16 => Some([0x3f].into()),
+        _ => None,
+    }
+}
+
+/// That grammar's answer to the engine.
+pub(super) fn allowed_after(output: &[TokenId], drafts: &[TokenId]) -> Allowed {
+    let mask = mask_after(output);
+    match output.len() % 20 {
+        ..12 => {
+            let ahead = (1..=drafts.len()).map_while(|count| mask_after(&[output, &drafts[..count]].concat()));
+            Allowed::AlongDrafts { next: mask.unwrap(), after_drafts: ahead.collect() }
+        }
+        phase => Allowed::Run { mask, tokens: 4 - phase % 4 },
+    }
 }
 
 /// What a request must get, worked out with no engine.
@@ -51,7 +77,7 @@ pub(super) fn solo(request: &Request, capacity: &Capacity) -> Reply {
     let scores = request.prompt_logprobs.map(|_| (2..=prompt_len).map(|end| score(&tokens[..end])).collect());
     let mut finish = Finish::Length;
     while finish == Finish::Length && tokens.len() < capacity.context_tokens.min(prompt_len + request.max_tokens) {
-        let mask = request.first_mask.as_ref().map(|_| mask_after(tokens.len() - prompt_len));
+        let mask = request.allowed.as_ref().and_then(|_| mask_after(&tokens[prompt_len..]));
         let token = sample(&tokens, request.sampling.seed, mask.as_ref());
         tokens.push(token);
         if request.stop_tokens.contains(&token) {
@@ -70,6 +96,7 @@ struct Cell {
 #[derive(Clone, Default)]
 struct Slot {
     tokens: Vec<TokenId>,
+    drafts: Vec<TokenId>,
     seed: u64,
     pages: Vec<u32>,
 }
@@ -78,47 +105,69 @@ pub(super) struct Fake {
     capacity: Capacity,
     cells: Vec<Cell>,
     slots: Vec<Slot>,
-    in_flight: VecDeque<Step>,
+    /// Each step, and the masks that it has been supplied with.
+    in_flight: VecDeque<(Step, Vec<RowMasks>)>,
+    has_draft_layer: bool,
     luck: fastrand::Rng,
 }
 
 impl Fake {
     pub(super) fn new(capacity: Capacity) -> Self {
+        Self::with_draft_layer(capacity, capacity.draft_tokens > 0)
+    }
+
+    pub(super) fn with_draft_layer(capacity: Capacity, has_draft_layer: bool) -> Self {
         Self {
             capacity,
             cells: vec![Cell::default(); capacity.pages * capacity.page_tokens],
             slots: vec![Slot::default(); capacity.max_num_seqs],
             in_flight: VecDeque::new(),
+            has_draft_layer,
             luck: fastrand::Rng::with_seed(0),
         }
     }
 
-    fn run(&mut self, row: Row) -> RowOutput {
+    fn run(&mut self, row: Row, drafts: usize, masks: &RowMasks) -> RowOutput {
         let Capacity { page_tokens, context_tokens, draft_tokens, .. } = self.capacity;
         let slot = &mut self.slots[row.slot];
         slot.pages.extend(row.new_pages);
         assert!(slot.pages.len() <= self.capacity.pages_for(context_tokens));
         let mut output = RowOutput::default();
-        let (positions, samples, rejected) = match row.work {
+        let (start, known, verified) = match row.work {
             Work::Prefill { start, tokens, next, score: scoring } => {
                 let end = start + tokens.len();
                 assert_eq!((&tokens[..], next), (&slot.tokens[start..end], slot.tokens.get(end).copied()));
                 let scored = (start + 2..=slot.tokens.len().min(end + 1)).filter(|_| scoring.is_some());
                 output.scores = scored.map(|end| score(&slot.tokens[..end])).collect();
-                (start..end, usize::from(next.is_none()), 0)
+                (start, tokens.len(), next.is_none().then_some(0))
             }
             Work::Decode { max_position } => {
                 let position = slot.tokens.len() - 1;
                 assert!(position == max_position || draft_tokens > 0 && position < max_position);
                 assert!(max_position < context_tokens);
-                let accepted = if row.mask.is_some() { 0 } else { self.luck.usize(..=draft_tokens) };
-                (position..position + 1 + accepted, 1 + accepted, draft_tokens - accepted)
+                (position, 1, Some(drafts))
             }
         };
-        for _ in 0..samples {
-            let id = sample(&slot.tokens, slot.seed, row.mask.as_ref());
+        // As on a GPU, drafts that the slot lacks are made up.
+        slot.drafts.resize(drafts, 0);
+        for (depth, mask) in masks.iter().enumerate().take(verified.map_or(0, |drafts| 1 + drafts)) {
+            let id = sample(&slot.tokens, slot.seed, mask.as_ref());
             slot.tokens.push(id);
             output.sampled.push(Token { id, logprobs: None });
+            if slot.drafts.get(depth) != Some(&id) {
+                break;
+            }
+        }
+        let samples = output.sampled.len();
+        let positions = start..start + known + samples - usize::from(verified.is_some());
+        if self.has_draft_layer && verified.is_some() {
+            let mut ahead = slot.tokens.clone();
+            for _ in 0..drafts {
+                let right = sample(&ahead, slot.seed, None);
+                ahead.push(if self.luck.u8(..4) == 0 { self.luck.u32(..SAMPLED_IDS) } else { right });
+            }
+            slot.drafts = ahead.split_off(slot.tokens.len());
+            output.drafts = slot.drafts.clone();
         }
 
         let address =
@@ -126,14 +175,15 @@ impl Fake {
         let mut kv = kv_of(&[]);
         for position in 0..positions.end {
             kv = mix(kv, slot.tokens[position]);
-            let right = Cell { kv, draft_kv: if draft_tokens > 0 { mix(kv, slot.tokens[position + 1]) } else { 0 } };
+            let right =
+                Cell { kv, draft_kv: if self.has_draft_layer { mix(kv, slot.tokens[position + 1]) } else { 0 } };
             if positions.contains(&position) {
                 self.cells[address(position)] = right;
             }
             assert_eq!(self.cells[address(position)], right, "the KV of slot {} at {position}", row.slot);
         }
         // Rejected drafts, and the new ones, leave rubbish behind the row.
-        for position in positions.end..positions.end + rejected + draft_tokens {
+        for position in positions.end..start + known + verified.unwrap_or(0) + drafts {
             self.cells[address(position)] = Cell::default();
         }
         output.not_finite = samples > 0 && slot.tokens.contains(&POISON);
@@ -149,25 +199,44 @@ impl Executor for Fake {
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
         let tokens = step.rows.iter().map(|row| match &row.work {
             Work::Prefill { tokens, .. } => tokens.len(),
-            Work::Decode { .. } => 1 + self.capacity.draft_tokens,
+            Work::Decode { .. } => 1 + step.drafts,
         });
+        assert!(self.capacity.draft_lengths().any(|drafts| drafts == step.drafts));
+        assert!(step.guesses.iter().all(|guess| !self.has_draft_layer && guess.tokens.len() <= 1 + 2 * MAX_DRAFTS));
+        assert!(self.in_flight.iter().all(|(step, masks)| step.awaited.len() == masks.len()), "masks are owed");
         assert!(tokens.clone().all(|tokens| tokens > 0) && (1..=self.capacity.step_tokens).contains(&tokens.sum()));
         assert!(step.rows.iter().all(|row| step.rows.iter().filter(|other| other.slot == row.slot).count() == 1));
         for admission in &step.admitted {
             let rows_of = |step: &Step| step.rows.iter().any(|row| row.slot == admission.slot);
-            assert!(rows_of(step) && !self.in_flight.iter().any(rows_of), "a slot is reused only once it is idle");
+            assert!(
+                rows_of(step) && !self.in_flight.iter().any(|(step, _)| rows_of(step)),
+                "a slot is reused only once it is idle"
+            );
         }
-        self.in_flight.push_back(step.clone());
+        self.in_flight.push_back((step.clone(), Vec::new()));
         assert!(self.in_flight.len() <= STEPS_IN_FLIGHT);
         Ok(())
     }
 
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        let [(_, supplied)] = self.in_flight.make_contiguous() else { panic!("the step before has been collected") };
+        *supplied = masks.into();
+        Ok(())
+    }
+
     fn collect(&mut self, _deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
-        let step = self.in_flight.pop_front().expect("a step is in flight");
+        let (step, supplied) = self.in_flight.pop_front().expect("a step is in flight");
+        let mut masks: Vec<_> = step.rows.iter().map(|row| vec![row.mask.clone(); 1 + step.drafts]).collect();
+        assert_eq!(step.awaited.len(), supplied.len());
+        step.awaited.iter().zip(supplied).for_each(|(&row, supplied)| masks[row] = supplied);
         for admission in step.admitted {
             let tokens = admission.tokens.to_vec();
-            self.slots[admission.slot] = Slot { tokens, seed: admission.sampling.seed, pages: Vec::new() };
+            self.slots[admission.slot] = Slot { tokens, seed: admission.sampling.seed, ..Slot::default() };
         }
-        Ok(step.rows.into_iter().map(|row| self.run(row)).collect())
+        for guess in &step.guesses {
+            let slot = &mut self.slots[guess.slot];
+            slot.drafts = guess.drafts(slot.tokens.len(), step.drafts).into();
+        }
+        Ok(step.rows.into_iter().zip(masks).map(|(row, masks)| self.run(row, step.drafts, &masks)).collect())
     }
 }

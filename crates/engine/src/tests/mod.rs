@@ -1,6 +1,7 @@
 //! The engine against a `fake` device: `stories` of the scheduler, its `simulation`, and the `threads` around it.
-//! `pacing` runs it at full size against a model of a GPU's time.
+//! `pacing` and `drafting` run it against models of a GPU's time.
 
+mod drafting;
 mod fake;
 mod pacing;
 mod simulation;
@@ -10,8 +11,9 @@ mod threads;
 use octavo_protocol::{Capacity, Logprobs, TokenId};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+use self::fake::allowed_after;
 use crate::scheduler::{Scheduler, Sequence, SequenceKey};
-use crate::{Event, Finish, Request};
+use crate::{Allowed, Event, Finish, Request};
 
 const ROOMY: Capacity = Capacity {
     pages: 256,
@@ -28,6 +30,10 @@ fn request(tag: TokenId, prompt_len: usize, max_tokens: usize) -> Request {
     Request { prompt: (tag..).take(prompt_len).map(|id| id % 29).collect(), max_tokens, ..Request::default() }
 }
 
+fn constrained(request: Request) -> Request {
+    Request { allowed: Some(allowed_after(&[], &[])), ..request }
+}
+
 /// All that a client has heard.
 #[derive(Debug, Default, PartialEq)]
 struct Reply {
@@ -37,14 +43,17 @@ struct Reply {
 }
 
 impl Reply {
-    fn note(&mut self, event: Event) {
+    /// Gives the answer, if the event is a question.
+    fn note(&mut self, event: Event) -> Option<Allowed> {
         assert_eq!(self.finish, None, "{event:?} came after the end");
         match event {
             Event::Started { .. } => assert_eq!(*self, Self::default(), "a request starts first"),
             Event::PromptScores(scores) => self.scores.extend(scores),
             Event::Token(token) => self.tokens.push(token.id),
             Event::Finished(finish) => self.finish = Some(finish),
+            Event::MaskWanted { drafts } => return Some(allowed_after(&self.tokens, &drafts)),
         }
+        None
     }
 }
 
@@ -54,13 +63,15 @@ struct Client {
     events: UnboundedReceiver<Event>,
     cached_tokens: Option<usize>,
     reply: Reply,
+    /// The masks that it owes the scheduler.
+    answer: Option<Allowed>,
 }
 
 impl Client {
     fn join(scheduler: &mut Scheduler, capacity: &Capacity, request: Request) -> Self {
         let (sender, events) = unbounded_channel();
         let key = scheduler.add(Sequence::new(request.clone(), sender, capacity, true), request.priority);
-        Self { key, request, events, cached_tokens: None, reply: Reply::default() }
+        Self { key, request, events, cached_tokens: None, reply: Reply::default(), answer: None }
     }
 
     fn listen(&mut self) {
@@ -68,7 +79,13 @@ impl Client {
             if let Event::Started { cached_tokens } = event {
                 assert_eq!(self.cached_tokens.replace(cached_tokens), None, "a request starts once");
             }
-            self.reply.note(event);
+            if let Some(answer) = self.reply.note(event) {
+                assert!(self.answer.replace(answer).is_none(), "a client is asked one thing at a time");
+            }
         }
+    }
+
+    fn answer(&mut self, scheduler: &mut Scheduler) {
+        self.answer.take().into_iter().for_each(|allowed| scheduler.allow(self.key, allowed));
     }
 }

@@ -106,7 +106,7 @@ impl Outcome {
 fn serve(device: Device, timed: bool, clients: impl Iterator<Item = Client>) -> Outcome {
     let mut clients: Vec<_> = clients.collect();
     let mut rng = Rng::with_seed(0);
-    let mut scheduler = Scheduler::new(CAPACITY);
+    let mut scheduler = Scheduler::new(CAPACITY, None);
     let mut in_flight = VecDeque::new();
     let mut outcome = Outcome::default();
     while clients.iter().any(|client| client.events.is_some() || !client.turns.is_empty()) {

@@ -1,4 +1,4 @@
-//! Seeded runs of arrivals, cancels, late masks, resets and faults, on devices with too little of everything.
+//! Seeded runs of arrivals, cancels, late masks, drafts, resets and faults, on devices with too little of everything.
 
 use std::time::Duration;
 
@@ -6,17 +6,17 @@ use fastrand::Rng;
 use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT, Sampling};
 
 use super::Client;
-use super::fake::{Fake, POISON, mask_after, solo};
+use super::fake::{Fake, POISON, allowed_after, solo};
 use crate::scheduler::Scheduler;
-use crate::{Finish, Request, Stats};
+use crate::{Finish, Lookup, Request, Stats};
 
 const REQUESTS: usize = 30;
 
 fn random_capacity(rng: &mut Rng) -> Capacity {
     let page_tokens = rng.usize(1..=5);
-    let draft_tokens = rng.usize(0..=5).saturating_sub(2);
+    let draft_tokens = rng.choice([0, 0, 1, 2, 3, 7]).unwrap();
     let capacity = Capacity {
-        pages: rng.usize(30..120) / page_tokens,
+        pages: (2 * draft_tokens + rng.usize(30..120)) / page_tokens,
         page_tokens,
         max_num_seqs: rng.usize(1..10),
         step_tokens: draft_tokens + rng.choice([1, 2, 8, 40]).unwrap(),
@@ -40,7 +40,7 @@ fn random_request(rng: &mut Rng, capacity: &Capacity, earlier: &[Client]) -> Req
         max_tokens: rng.usize(..50),
         stop_tokens: if rng.u8(..3) == 0 { vec![7] } else { Vec::new() },
         prompt_logprobs: (rng.u8(..5) == 0).then_some(0),
-        first_mask: (rng.u8(..4) == 0).then(|| mask_after(0)),
+        allowed: (rng.u8(..3) == 0).then(|| allowed_after(&[], &[])),
         cache_salt: (rng.u8(..8) == 0).then(|| "salt".into()),
         priority: rng.i32(-1..=1),
     }
@@ -49,10 +49,10 @@ fn random_request(rng: &mut Rng, capacity: &Capacity, earlier: &[Client]) -> Req
 fn simulate(seed: u64) -> Result<Stats, DeviceError> {
     let mut rng = Rng::with_seed(seed);
     let capacity = random_capacity(&mut rng);
-    let mut scheduler = Scheduler::new(capacity);
-    let mut device = Fake::new(capacity);
+    let lookup = (rng.u8(..3) == 0).then_some(Lookup { shortest: 1, longest: 4 });
+    let mut scheduler = Scheduler::new(capacity, lookup);
+    let mut device = Fake::with_draft_layer(capacity, capacity.draft_tokens > 0 && lookup.is_none());
     let mut clients: Vec<Client> = Vec::new();
-    let mut masks_given = [1; REQUESTS];
     let cancelled = Finish::ShuttingDown;
     let died = Finish::Failed("the device died".into());
     let death = (seed.is_multiple_of(10)).then(|| rng.usize(..300));
@@ -72,14 +72,15 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
         if death == Some(turn) {
             scheduler.end_all(&died);
         }
-        for (client, given) in clients.iter_mut().zip(&mut masks_given) {
+        for client in &mut clients {
             client.listen();
-            if client.reply.tokens.len() == *given && rng.bool() {
-                scheduler.allow(client.key, mask_after(*given));
-                *given += 1;
+            if rng.u8(..4) > 0 {
+                client.answer(&mut scheduler);
             }
         }
-        if scheduler.steps_in_flight() < STEPS_IN_FLIGHT
+        if scheduler.masks_are_due() {
+            device.supply_masks(&scheduler.take_masks())?;
+        } else if scheduler.steps_in_flight() < STEPS_IN_FLIGHT
             && let Some(step) = scheduler.plan()
         {
             device.submit(&step)?;
@@ -116,7 +117,12 @@ fn every_request_gets_its_solo_output_and_no_page_is_lost() {
     let runs: Vec<_> = (0..500).map(run).collect();
     // The runs must reach the paths that they are meant to try.
     let runs_with = |count: fn(&Stats) -> u64| runs.iter().filter(|stats| count(stats) > 0).count();
-    let reached =
-        [|it: &Stats| it.preemptions, |it: &Stats| it.prefix_hits, |it: &Stats| it.drafts, |it: &Stats| it.not_finite];
+    let reached: [fn(&Stats) -> u64; _] = [
+        |it| it.preemptions,
+        |it| it.prefix_hits,
+        |it| it.accepted_by_position.iter().skip(1).sum(),
+        |it| it.late_masks,
+        |it| it.not_finite,
+    ];
     assert!(reached.map(runs_with).iter().all(|&runs| runs > 100), "{:?}", reached.map(runs_with));
 }

@@ -2,11 +2,11 @@ use std::time::Duration;
 
 use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Sampling, Token, Work};
 
-use super::fake::{Fake, POISON, mask_after, solo};
-use super::{Client, ROOMY, request};
+use super::fake::{Fake, POISON, solo};
+use super::{Client, ROOMY, constrained, request};
 use crate::scheduler::Scheduler;
 use crate::scheduler::guard::MAX_NOT_FINITE_PROMPTS;
-use crate::{Finish, Request};
+use crate::{Allowed, Finish, Request};
 
 /// A scheduler and a device, stepped by hand. Clients are numbered in order of arrival.
 struct Rig {
@@ -19,7 +19,7 @@ struct Rig {
 
 impl Rig {
     fn new(capacity: Capacity) -> Self {
-        let scheduler = Scheduler::new(capacity);
+        let scheduler = Scheduler::new(capacity, None);
         let device = Fake::new(capacity);
         Self { scheduler, device, clients: Vec::new(), holders: vec![0; capacity.max_num_seqs] }
     }
@@ -47,6 +47,12 @@ impl Rig {
         Ok(())
     }
 
+    fn supply_masks(&mut self) {
+        if self.scheduler.masks_are_due() {
+            self.device.supply_masks(&self.scheduler.take_masks()).unwrap();
+        }
+    }
+
     fn step(&mut self) -> Vec<(usize, usize)> {
         let rows = self.submit();
         self.commit().unwrap();
@@ -57,11 +63,15 @@ impl Rig {
     fn run(&mut self) -> usize {
         let mut steps = 0;
         loop {
-            while self.scheduler.steps_in_flight() < 2 && !self.submit().is_empty() {}
+            while self.scheduler.steps_in_flight() < 2 && !self.submit().is_empty() {
+                self.supply_masks();
+            }
             if self.scheduler.steps_in_flight() == 0 {
                 return steps;
             }
             self.commit().unwrap();
+            self.clients.iter_mut().for_each(|client| client.answer(&mut self.scheduler));
+            self.supply_masks();
             steps += 1;
         }
     }
@@ -199,15 +209,48 @@ fn requests_that_arrive_together_compute_their_common_prompt_once() {
 }
 
 #[test]
-fn a_row_whose_mask_is_late_sits_out_alone() {
+fn a_request_whose_masks_come_in_time_runs_in_every_step() {
     let mut rig = Rig::new(ROOMY);
-    let slow = rig.add(Request { first_mask: Some(mask_after(0)), ..request(0, 3, 2) });
-    let free = rig.add(request(1, 3, 3));
-    rig.step();
-    assert!(rig.scheduler.expects_masks());
+    rig.add(constrained(request(0, 3, 45)));
+    rig.add(request(1, 3, 45));
+    assert_eq!((rig.run(), rig.scheduler.stats().late_masks), (45, 0));
+    rig.assert_all_match_solo();
+}
+
+#[test]
+fn drafts_are_accepted_under_masks() {
+    let mut rig = Rig::new(Capacity { draft_tokens: 3, ..ROOMY });
+    // Each of these tokens has a mask of its own.
+    (0..4).for_each(|tag| _ = rig.add(constrained(request(tag, 3, 12))));
+    assert!(rig.run() < 11);
+    rig.assert_all_match_solo();
+}
+
+#[test]
+fn a_mask_that_never_changes_is_never_asked_for() {
+    let mut rig = Rig::new(Capacity { draft_tokens: 3, ..ROOMY });
+    let only = rig.add(Request { allowed: Some(Allowed::always([1 << 5].into())), ..request(0, 3, 9) });
+    while !rig.submit().is_empty() {
+        assert!(!rig.scheduler.masks_are_due());
+        rig.commit().unwrap();
+    }
+    assert_eq!(rig.clients[only].reply.tokens, [5; 9]);
+}
+
+#[test]
+fn a_row_whose_mask_is_late_samples_nothing_and_then_sits_out_alone() {
+    let mut rig = Rig::new(ROOMY);
+    let slow = rig.add(constrained(request(0, 3, 2)));
+    let free = rig.add(request(1, 3, 4));
+    rig.submit();
+    assert_eq!(rig.submit(), [(slow, 1), (free, 1)]);
+    rig.commit().unwrap();
+    assert!(rig.scheduler.lacks_masks() && !rig.scheduler.all_requests_lack_masks());
+    rig.supply_masks();
+    rig.commit().unwrap();
+    assert_eq!([slow, free].map(|client| rig.clients[client].reply.tokens.len()), [1, 2]);
     assert_eq!(rig.step(), [(free, 1)]);
-    assert!(!rig.scheduler.expects_masks());
-    rig.scheduler.allow(rig.clients[slow].key, mask_after(1));
+    rig.clients[slow].answer(&mut rig.scheduler);
     assert_eq!(rig.step(), [(slow, 1), (free, 1)]);
     rig.assert_all_match_solo();
 }
@@ -254,7 +297,7 @@ fn only_a_run_of_different_unconstrained_prompts_condemns_the_device() {
     }));
     assert!(survives(|_| vec![poisoned(0)]));
     assert!(survives(|tag| vec![poisoned(tag), request(tag, 2, 1)]));
-    assert!(survives(|tag| vec![Request { first_mask: Some(mask_after(0)), ..poisoned(tag) }]));
+    assert!(survives(|tag| vec![constrained(poisoned(tag))]));
 }
 
 #[test]

@@ -1,11 +1,11 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, Step};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step};
 
-use super::fake::{Fake, mask_after, solo};
-use super::{ROOMY, Reply, request};
-use crate::{Engine, EngineSettings, Event, Finish, Generation, Request};
+use super::fake::{Fake, solo};
+use super::{ROOMY, Reply, constrained, request};
+use crate::{Allowed, Engine, EngineSettings, Event, Finish, Generation, Request};
 
 /// Calls a hook before it collects each step.
 struct Hooked<F>(Fake, F);
@@ -17,6 +17,10 @@ impl<F: FnMut() -> Result<(), DeviceError>> Executor for Hooked<F> {
 
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
         self.0.submit(step)
+    }
+
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        self.0.supply_masks(masks)
     }
 
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
@@ -43,9 +47,8 @@ fn start_held(settings: EngineSettings) -> (Engine, mpsc::Sender<()>) {
 async fn reply_to(mut generation: Generation) -> Reply {
     let mut reply = Reply::default();
     while let Some(event) = generation.recv().await {
-        reply.note(event);
-        if !reply.tokens.is_empty() {
-            generation.allow(mask_after(reply.tokens.len()));
+        if let Some(allowed) = reply.note(event) {
+            generation.allow(allowed);
         }
     }
     reply
@@ -68,12 +71,21 @@ async fn started(engine: &Engine, request: Request) -> Generation {
 async fn concurrent_clients_get_their_solo_outputs() {
     let engine = start(Capacity { pages: 40, draft_tokens: 1, ..ROOMY }).unwrap();
     let requests =
-        (0..40).map(|tag| Request { first_mask: (tag % 3 == 0).then(|| mask_after(0)), ..request(tag, 20, 40) });
+        (0..40).map(|tag| if tag % 3 == 0 { constrained(request(tag, 20, 40)) } else { request(tag, 20, 40) });
     let clients: Vec<_> = requests.map(|it| (tokio::spawn(reply_to(engine.submit(it.clone()))), it)).collect();
     for (reply, request) in clients {
         assert_eq!(reply.await.unwrap(), solo(&request, &engine.capacity()));
     }
     assert!(engine.stats().accepted_by_position[0] > 0);
+}
+
+#[tokio::test]
+async fn a_client_that_never_sends_its_mask_holds_up_no_other() {
+    let engine = start(ROOMY).unwrap();
+    let silent = started(&engine, constrained(request(0, 3, 9))).await;
+    assert_eq!(reply_to(engine.submit(request(1, 3, 50))).await.tokens.len(), 50);
+    assert_eq!(engine.stats().late_masks, 1);
+    assert_eq!(reply_to(silent).await, solo(&constrained(request(0, 3, 9)), &ROOMY));
 }
 
 #[test]
@@ -95,7 +107,7 @@ async fn the_context_is_limited_to_what_the_pages_hold() {
 #[tokio::test]
 async fn a_request_that_would_harm_the_device_fails_alone() {
     let engine = start(ROOMY).unwrap();
-    let narrow = Request { first_mask: Some([].into()), ..request(0, 3, 1) };
+    let narrow = Request { allowed: Some(Allowed::once([].into())), ..request(0, 3, 1) };
     for bad in [request(0, 0, 1), request(0, 513, 1), Request { prompt: vec![32], ..request(0, 0, 1) }, narrow] {
         failure_of(engine.submit(bad)).await;
     }

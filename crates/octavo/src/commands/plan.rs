@@ -13,7 +13,7 @@ use octavo_resolver::{
 };
 use serde_json::{Value, json};
 
-use crate::flags::{self, Device, Dtype, Findings, ServeArgs, Sizes, Variables};
+use crate::flags::{self, Device, Drafts, Dtype, Findings, ServeArgs, Sizes, Variables};
 use crate::logging;
 
 const FALLBACK_GPU: &str = "h100";
@@ -49,6 +49,7 @@ struct Planner<'a> {
     model: Model,
     options: PlanOptions,
     sizes: Sizes,
+    drafts: Drafts,
 }
 
 struct PlanReport {
@@ -78,13 +79,13 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
     }
     let ranks = args.shape.tensor_parallel_size;
     args.comm.check_ranks(ranks)?;
-    let draft_tokens = Findings::heed(|findings| args.shape.speculation.draft_tokens(findings))?;
+    let drafts = Findings::heed(|findings| args.shape.speculation.drafts(findings))?;
     let model = args.hub.open_config(args.model())?;
     let options =
         Findings::heed(|findings| args.kernels.plan_options(&args.comm, &mut Variables::of_process(), findings))?;
     args.capacity.check_context(&model)?;
-    let sizes = args.capacity.sizes(Device::Gpu, &model, &args.shape, draft_tokens);
-    let planner = Planner { args, model, options, sizes };
+    let sizes = args.capacity.sizes(Device::Gpu, &model, &args.shape, drafts.tokens);
+    let planner = Planner { args, model, options, sizes, drafts };
     let card = match gpu.as_deref() {
         None if octavo_cuda::gpu_count()? > 0 => octavo_cuda::describe_gpu(args.device.cards.first())?,
         name => Card {
@@ -113,8 +114,8 @@ fn without_serve_command(words: &[String]) -> &[String] {
 impl Planner<'_> {
     /// Plans rank 0, whose shard of the model is never smaller than another rank's.
     fn report(&self, card: &Card, ranks: usize) -> Result<PlanReport> {
-        let Self { args, model, options, sizes } = self;
-        let program = model.program(Layout { ranks, ..args.shape.layout(sizes.draft_tokens) }, 0)?;
+        let Self { args, model, options, sizes, drafts } = self;
+        let program = model.program(Layout { ranks, ..args.shape.layout(*drafts) }, 0)?;
         let settings = args.capacity.gpu_settings(*sizes);
         let plan = resolve(PlanInputs { card, program: &program, step_tokens: sizes.step_tokens, options })?;
         let footprint = Footprint::of(&program, &plan, &settings)?;

@@ -68,7 +68,7 @@ struct Tuning<'a> {
 
 pub(crate) fn run(args: &TuneArgs) -> Result<()> {
     let started = Instant::now();
-    let layout = args.model.shape.layout(args.model.draft_tokens()?);
+    let layout = args.model.shape.layout(args.model.drafts()?);
     let parts = args.parts(layout.ranks)?;
     // SAFETY: the process has one thread.
     unsafe { octavo_cuda::export_group_variables(&args.cards.devices) };

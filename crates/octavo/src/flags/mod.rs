@@ -28,4 +28,5 @@ pub(crate) use self::findings::Findings;
 pub(crate) use self::kernels::{KvCacheArgs, override_sources, read_tuned_config};
 pub(crate) use self::model::ModelArgs;
 pub(crate) use self::serve::ServeArgs;
+pub(crate) use self::speculation::Drafts;
 pub(crate) use self::variables::Variables;

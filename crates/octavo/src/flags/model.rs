@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::device::Device;
 use super::findings::Findings;
-use super::speculation::SpeculationArgs;
+use super::speculation::{Drafts, SpeculationArgs};
 use super::values::{count_up_to, step_tokens};
 
 #[derive(clap::Args)]
@@ -81,11 +81,11 @@ pub(crate) struct ShapeArgs {
 }
 
 impl ShapeArgs {
-    pub(crate) fn layout(&self, draft_tokens: usize) -> Layout {
+    pub(crate) fn layout(&self, drafts: Drafts) -> Layout {
         Layout {
             ranks: self.tensor_parallel_size,
             expert_parallel: self.enable_expert_parallel,
-            draft: draft_tokens > 0,
+            draft: drafts.need_mtp_layer(),
         }
     }
 
@@ -110,7 +110,7 @@ impl ModelArgs {
         self.hub.open_config(&self.model)
     }
 
-    pub(crate) fn draft_tokens(&self) -> Result<usize> {
-        Findings::heed(|findings| self.shape.speculation.draft_tokens(findings))
+    pub(crate) fn drafts(&self) -> Result<Drafts> {
+        Findings::heed(|findings| self.shape.speculation.drafts(findings))
     }
 }

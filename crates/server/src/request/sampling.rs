@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use octavo_engine::Allowed;
 use octavo_protocol::{Sampling, TokenId, TokenMask};
 use octavo_text::{ReaderOptions, ReplyLayout};
 use serde::Deserialize;
@@ -91,7 +92,7 @@ impl SamplingFields {
         check_size("cache_salt", salt_bytes, "bytes", MAX_SALT_BYTES, "fixed")?;
         let priority = self.priority.unwrap_or_default().within("priority", i32::MIN..=i32::MAX)?;
         Ok(octavo_engine::Request {
-            first_mask: self.allowed_tokens(context, &held_back)?,
+            allowed: self.allowed_tokens(context, &held_back)?.map(Allowed::always),
             sampling: Sampling { min_tokens, held_back, ..self.sampling(context)? },
             max_tokens,
             stop_tokens,

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use octavo_engine::Engine;
-use octavo_protocol::{Admission, Capacity, DeviceError, Executor, Logprobs, RowOutput, Step, Token, TokenId, Work};
+use octavo_protocol::{
+    Admission, Capacity, DeviceError, Executor, Logprobs, RowMasks, RowOutput, Step, Token, TokenId, Work,
+};
 use octavo_server::{LoadedModel, Server, ServerSettings};
 use octavo_text::{TextModel, TextOptions, Tokenizer};
 use serde_json::{Value, json};
@@ -34,11 +36,14 @@ pub(crate) struct Script {
     pub admitted: Vec<Admission>,
 }
 
+#[derive(Default)]
 struct Scripted {
     script: Arc<Mutex<Script>>,
     slots: usize,
     generated: HashMap<usize, usize>,
     results: VecDeque<Vec<RowOutput>>,
+    /// The index and slot of each row of the newest step that waits for masks.
+    awaited: Vec<(usize, usize)>,
 }
 
 impl Executor for Scripted {
@@ -84,6 +89,16 @@ impl Executor for Scripted {
             output
         });
         self.results.push_back(outputs.collect());
+        self.awaited = step.awaited.iter().map(|&index| (index, step.rows[index].slot)).collect();
+        Ok(())
+    }
+
+    fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
+        let outputs = self.results.back_mut().unwrap();
+        for (&(index, slot), _) in self.awaited.iter().zip(masks).filter(|(_, masks)| masks.is_empty()) {
+            outputs[index].sampled.clear();
+            *self.generated.get_mut(&slot).unwrap() -= 1;
+        }
         Ok(())
     }
 
@@ -139,8 +154,7 @@ impl Rig {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models").join(setup.model);
         let text = TextModel::load(&folder, setup.text).unwrap();
         let script = Arc::<Mutex<Script>>::default();
-        let executor =
-            Scripted { script: script.clone(), slots: setup.slots, generated: [].into(), results: [].into() };
+        let executor = Scripted { script: script.clone(), slots: setup.slots, ..Scripted::default() };
         let engine = Engine::start::<DeviceError>(Default::default(), || Ok(Box::new(executor))).unwrap();
 
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();

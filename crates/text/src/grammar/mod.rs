@@ -251,7 +251,17 @@ pub struct Constraint {
 impl Clone for Constraint {
     fn clone(&self) -> Self {
         // A plain clone would share its lexer, and a lock on it.
-        let matcher = self.matcher.deep_clone();
+        self.with_matcher(self.matcher.deep_clone())
+    }
+}
+
+impl Constraint {
+    /// A cheap copy, for looking ahead on the same thread: it shares the lexer.
+    pub fn fork(&self) -> Self {
+        self.with_matcher(self.matcher.clone())
+    }
+
+    fn with_matcher(&self, matcher: Matcher) -> Self {
         Self {
             vocabulary: self.vocabulary.clone(),
             matcher,
@@ -260,9 +270,7 @@ impl Clone for Constraint {
             ..*self
         }
     }
-}
 
-impl Constraint {
     /// The tokens that may come next: token `t` is bit `t % 32` of word `t / 32`.
     pub fn mask(&mut self) -> Result<Mask, GrammarError> {
         Ok(match self.phase {

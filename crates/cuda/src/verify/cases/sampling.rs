@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use octavo_ops::Rope;
 use octavo_ops::reference::{self, History};
-use octavo_protocol::{Admission, Capacity, Logprobs, Sampling, TokenId};
+use octavo_protocol::{Admission, Capacity, Logprobs, MAX_DRAFTS, Sampling, TokenId};
 use rayon::prelude::*;
 
+use crate::driver::Stream;
 use crate::error::{Error, Result};
+use crate::ops::masks::{MaskPlace, MaskTable};
 use crate::ops::sampling::{LogprobsQuery, LogprobsReport, SampleParams, Sampler};
-use crate::ops::step::{MAX_DRAFTS, Slot, Slots};
+use crate::ops::step::{Slot, Slots};
 use crate::ops::tensor::Logits;
 use crate::verify::{Case, Cost, Expectation, Fixture, Size, sampled_rows};
 
@@ -85,7 +87,10 @@ fn every_setting(row: &mut SamplingRow, index: usize) {
         6 => (sampling.min_tokens, sampling.held_back, *drafts) = (3, best, vec![1, 2]),
         7 => (sampling.min_tokens, sampling.held_back, *drafts) = (2, best, vec![1, 2]),
         8 => (sampling.repetition_penalty, *prompt) = (2.0, best),
-        9 => (sampling.frequency_penalty, *output, *drafts) = (-1.5, vec![best[7]; 4], vec![best[6]; MAX_DRAFTS]),
+        9 => {
+            (sampling.frequency_penalty, *output, *drafts) =
+                (-1.5, vec![best[7]; MAX_DRAFTS - 1], vec![best[6]; MAX_DRAFTS])
+        }
         10 => (sampling.presence_penalty, *output, *drafts) = (9.0, best[2..].into(), best[..2].into()),
         11 => (sampling.top_k, *mask) = (5, Some((0..words).map(|word| 1 << (word % 32)).collect())),
         12 => *mask = Some(vec![0; words]),
@@ -157,6 +162,12 @@ fn are_close(got: &Logprobs, expected: &Logprobs) -> bool {
         && got.top.iter().zip(&expected.top).all(|(got, expected)| got.0 == expected.0 && near(got.1, expected.1))
 }
 
+pub(super) fn write_masks(stream: &Stream, slots: &Slots, capacity: &Capacity, places: &[MaskPlace]) -> Result<()> {
+    let mut words = vec![0; MaskTable::most_bytes(capacity) / size_of::<u32>()];
+    slots.sequences.masks.encode(places, &mut words);
+    stream.write(slots.sequences.masks.start, &words)
+}
+
 fn check_sampling(
     fixture: &mut Fixture,
     count: usize,
@@ -168,7 +179,7 @@ fn check_sampling(
         pages: 0,
         page_tokens: 1,
         max_num_seqs: count,
-        step_tokens: 1,
+        step_tokens: count,
         context_tokens: 1,
         vocabulary,
         draft_tokens: 0,
@@ -178,25 +189,26 @@ fn check_sampling(
     let mut rows = Vec::new();
     let mut draws = Vec::new();
     let mut queries = Vec::new();
+    let mut masks = Vec::new();
     if let Some(gpu) = fixture.memory.gpu() {
         for slot in 0..count {
             let mut row = SamplingRow::random(&mut fixture.rng, vocabulary);
             set_up(&mut row, slot);
             let stream = gpu.stream();
             let admission = row.admission(slot);
-            let draw = SampleParams::of(&admission, vocabulary).after(row.drafts.len(), row.mask.is_some());
+            let draw = SampleParams::of(&admission, vocabulary)
+                .after(row.drafts.len(), row.mask.is_some().then_some(masks.len()));
             stream.write(logits.start.add::<f32>(slot * stride), &row.logits)?;
             stream.write(slots.sequences.slots.add::<Slot>(slot), &[row.slot()])?;
             if draw.needs_adjustments() {
                 slots.write_adjustments(stream, &admission)?;
             }
-            if let Some(mask) = &row.mask {
-                slots.write_mask(stream, slot, mask)?;
-            }
+            masks.extend(row.mask.as_deref().map(|mask| MaskPlace::Only(mask.into())));
             draws.push(draw);
             queries.push(LogprobsQuery::drawn(row.sampling.logprobs, vocabulary));
             rows.push(row);
         }
+        write_masks(gpu.stream(), &slots, &capacity, &masks)?;
     }
 
     let winners = fixture.poisoned::<u64>(count)?;

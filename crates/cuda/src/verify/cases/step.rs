@@ -1,12 +1,14 @@
 //! The kernels of `kernels/step/`, on one small step that has every kind of row.
 
+use std::array::from_fn;
 use std::fmt::Debug;
 use std::sync::Arc;
 
 use octavo_ops::Rope;
-use octavo_protocol::{Admission, Capacity, Row, Sampling, Work};
+use octavo_protocol::{Admission, Capacity, Guess, Row, Sampling, Step, Work};
 use octavo_resolver::ShortPrefills;
 
+use super::sampling::write_masks;
 use crate::error::{Error, Result};
 use crate::ops::batch::PAGE_TOKENS;
 use crate::ops::step::{Samples, Slot, Slots, fetch_tables, gather_rows};
@@ -32,8 +34,9 @@ fn expect<T: PartialEq + Debug>(what: &str, got: &[T], expected: &[T]) -> Result
     }
 }
 
-/// With two drafts each, slot 0 accepts both, slot 1 rejects its second, and slot 2 is masked. Slot 3 has more prompt
-/// to come, and slot 4 ends its prompt with logits that are not finite.
+/// With two drafts each, slot 0 accepts both, slot 1 rejects its second, and slot 2 has only its first mask. Slot 3
+/// has more prompt to come, slot 4 ends its prompt with logits that are not finite, and slot 5's masks are late. Slots 0
+/// and 1 take their drafts from guesses.
 fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     const FAR: i32 = 150_000;
     let page_tokens = PAGE_TOKENS;
@@ -41,7 +44,7 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     let capacity = Capacity {
         pages: 0,
         page_tokens,
-        max_num_seqs: 5,
+        max_num_seqs: 6,
         step_tokens: 32,
         context_tokens: 160_000,
         vocabulary,
@@ -49,11 +52,13 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     };
     let rope = Rope { frequencies: (0..rotary_pairs).map(|pair| 0.8f32.powi(pair)).collect(), gain: 1.25 };
     let slots = Slots::new(&mut fixture.memory, &capacity, &rope)?;
-    let page = |slot: i32, index: i32| 5 * index + slot;
+    let page = |slot: i32, index: i32| 6 * index + slot;
     if let Some(gpu) = fixture.memory.gpu() {
-        let held = [(63, 10), (FAR, 20), (5, 30)].map(|(position, t)| Slot { position, tokens: [t, t + 1, t + 2, 0] });
+        let held = [(63, 10, 0), (FAR, 20, 0), (5, 30, 1), (0, 0, 0), (0, 0, 0), (9, 60, 1)];
+        let held =
+            held.map(|(position, token, rise)| Slot { position, tokens: from_fn(|at| token + rise * at as i32) });
         gpu.stream().write(slots.sequences.slots, &held)?;
-        for slot in 0..5 {
+        for slot in 0..6 {
             let pages: Vec<_> = (0..2_400).map(|index| page(slot, index) as u32).collect();
             slots.write_pages(gpu.stream(), slot as usize, 0, &pages)?;
         }
@@ -62,37 +67,58 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     let slot_state = |slot| {
         SlotState::of(&Admission { slot, tokens: [0].into(), prompt_len: 1, sampling: sampling.clone() }, vocabulary)
     };
-    let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: (slot == 2).then(|| [0; 4].into()) };
-    let rows = [
+    let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: (slot == 0).then(|| [0; 4].into()) };
+    let rows = vec![
         row(3, Work::Prefill { start: 60, tokens: (40..49).collect(), next: Some(49), score: None }),
         row(4, Work::Prefill { start: 0, tokens: vec![50, 51], next: None, score: None }),
         row(0, Work::Decode { max_position: 63 }),
         row(1, Work::Decode { max_position: FAR as usize }),
         row(2, Work::Decode { max_position: 5 }),
+        row(5, Work::Decode { max_position: 9 }),
     ];
-    let inputs = InputBatch::new(
-        &rows,
+    let guesses = vec![
+        Guess { slot: 0, start: 56, tokens: (3..18).collect() },
+        Guess { slot: 1, start: FAR as usize + 1, tokens: vec![21, 22] },
+    ];
+    let step = Step { admitted: Vec::new(), rows, drafts: 2, guesses, awaited: vec![3, 4, 5] };
+    let mut inputs = InputBatch::new(
+        &step,
         1,
-        &Vec::from_iter((0..5).map(slot_state)),
+        &Vec::from_iter((0..6).map(slot_state)),
         &capacity,
         ShortPrefills { tokens: 8, absorbed_tokens: 0 },
     );
+    inputs.fill_awaited_masks(&[vec![None; 3], vec![Some([0; 4].into())], Vec::new()]);
+    if let Some(gpu) = fixture.memory.gpu() {
+        write_masks(gpu.stream(), &slots, &capacity, &inputs.masks)?;
+    }
     let key = |token: i32| if token < 0 { u64::MAX } else { 0x8000_0000 << 32 | u64::from(!token as u32) };
-    let winners = fixture.upload(&[11, 12, 13, 21, 77, 78, 31, 32, 33, -1, -1, -1, -1].map(key))?;
-    let draft_winners = fixture.upload(&[90, 91, 92, 93, -1].map(key))?;
-    let sampled = fixture.poisoned::<i32>(13)?;
+    let winners = fixture.upload(&[11, 12, 13, 21, 77, 78, 31, 32, 33, 61, 62, 63, -1, -1, -1, -1].map(key))?;
+    let draft_winners = fixture.upload(&[90, 91, 92, 93, 94, -1].map(key))?;
+    let sampled = fixture.poisoned::<i32>(16)?;
+    let drafts = fixture.poisoned::<u32>(6)?;
 
     let queue = &mut fixture.queue;
-    let tables = inputs.place(queue, 2);
+    let guesses = inputs.place(queue, false).guesses;
+    let tables = inputs.place(queue, true);
+    slots.take_guesses(queue, guesses, inputs.guesses.len());
     let batch = slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
     let last_rows =
-        slots.accept_tokens(queue, tables.sequences, 5, Samples { params: tables.sample_params, winners }, sampled);
-    slots.keep_drafts(queue, Samples { params: tables.draft_params[0], winners: draft_winners }, 5);
+        slots.accept_tokens(queue, tables.sequences, 6, Samples { params: tables.sample_params, winners }, sampled);
+    slots.keep_drafts(queue, Samples { params: tables.draft_params[0], winners: draft_winners }, 6, drafts);
 
     Ok(Expectation::new(Cost::default(), move |read| {
         let ints = |start| read.values::<i32>(start, batch.tokens);
         // Each sequence's slot, first position, first token and rows.
-        let runs = [(0, 63, 10, 3), (1, FAR, 20, 3), (2, 5, 30, 3), (0, -1, 0, 3), (4, 0, 50, 2), (3, 60, 40, 9)];
+        let runs = [
+            (0, 63, 10, 3),
+            (1, FAR, 20, 3),
+            (2, 5, 30, 3),
+            (5, 9, 60, 3),
+            (0, -1, 0, 3),
+            (4, 0, 50, 2),
+            (3, 60, 40, 9),
+        ];
         let column = |value: &dyn Fn(i32, i32, i32) -> i32| {
             let run = |(slot, start, token, rows): (i32, i32, i32, i32)| {
                 (0..rows).map(move |i| if start < 0 { value(0, -1, 0) } else { value(slot, start + i, token + i) })
@@ -106,18 +132,32 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         expect("the tokens", &ints(batch.token_ids)?, &column(&|_, _, token| token))?;
         expect("the slots", &ints(batch.slots)?, &column(&|slot, _, _| slot))?;
         expect("the cache rows", &ints(batch.cache_rows)?, &column(&cache_row))?;
-        let next: Vec<_> = [11, 12, 13, 21, 77, 78, 31, 32, 33, 0, 0, 0, 51, 0].into_iter().chain(41..50).collect();
+        let next: Vec<_> =
+            [11, 12, 13, 21, 77, 78, 31, 32, 33, 61, 62, 63, 0, 0, 0, 51, 0].into_iter().chain(41..50).collect();
         expect("the next tokens", &ints(slots.shifted(batch.clone()).token_ids)?, &next)?;
-        expect("the last rows", &read.values(last_rows, 5)?, &[2, 4, 6, 9, 13])?;
+        expect("the last rows", &read.values(last_rows, 6)?, &[2, 4, 6, 9, 12, 16])?;
 
-        let outputs = inputs.outputs(&read.values(sampled, 13)?, &[bytemuck::Zeroable::zeroed(); 13]);
+        let outputs =
+            inputs.outputs(&read.values(sampled, 16)?, &[bytemuck::Zeroable::zeroed(); 16], &read.values(drafts, 6)?);
+        let drafts: Vec<_> = outputs.iter().flat_map(|it| it.drafts.clone()).collect();
+        expect("the reported drafts", &drafts, &[0, 90, 91, 92, 93])?;
         let outputs = outputs.iter().map(|it| (it.sampled.iter().map(|token| token.id).collect(), it.not_finite));
-        let expected =
-            [(vec![], false), (vec![], true), (vec![11, 12, 13], false), (vec![21, 77], false), (vec![31], false)];
+        let expected = [
+            (vec![], false),
+            (vec![], true),
+            (vec![11, 12, 13], false),
+            (vec![21, 77], false),
+            (vec![31], false),
+            (vec![], false),
+        ];
         expect("the outputs", &outputs.collect::<Vec<_>>(), &expected)?;
-        let held = read.values::<Slot>(slots.sequences.slots, 5)?;
+        let held = read.values::<Slot>(slots.sequences.slots, 6)?;
         let held: Vec<_> = held.iter().map(|slot| [slot.position, slot.tokens[0], slot.tokens[1]]).collect();
-        expect("the slots' states", &held, &[[66, 13, 90], [FAR + 2, 77, 91], [6, 31, 92], [0, 0, 0], [2, 0, 0]])?;
+        expect(
+            "the slots' states",
+            &held,
+            &[[66, 13, 90], [FAR + 2, 77, 91], [6, 31, 92], [0, 0, 0], [2, 0, 0], [9, 60, 93]],
+        )?;
         let counts = read.values::<[u32; 2]>(slots.adjustments(1), vocabulary)?;
         let counted: Vec<_> = (0..vocabulary).filter(|&token| counts[token] == [0, 1]).collect();
         expect("the counted tokens", &counted, &[21, 77])?;

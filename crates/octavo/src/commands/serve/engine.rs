@@ -31,6 +31,7 @@ fn start_engine(setup: &Arc<Setup>, device: Device, files: &ModelFiles) -> Resul
     let settings = EngineSettings {
         prefix_caching: !setup.args.engine.no_enable_prefix_caching,
         step_deadline: setup.args.engine.step_deadline(device),
+        lookup: setup.drafts.lookup,
     };
     let for_engine = setup.clone();
     let engine = Engine::start(settings, move || start_executor(for_engine, device, ranks, sizes))?;

@@ -9,13 +9,13 @@ use octavo_server::{PlanMetrics, ServerSettings};
 use octavo_text::SamplingDefaults;
 
 use super::progress::Progress;
-use crate::flags::{Device, Findings, ServeArgs, Sizes, Variables};
+use crate::flags::{Device, Drafts, Findings, ServeArgs, Sizes, Variables};
 
 pub(super) struct Setup {
     pub(super) args: ServeArgs,
     pub(super) server: ServerSettings,
     pub(super) plan_options: PlanOptions,
-    pub(super) draft_tokens: usize,
+    pub(super) drafts: Drafts,
     pub(super) chat_template: Option<String>,
     pub(super) generation_config: Option<SamplingDefaults>,
     pub(super) cluster: Arc<Cluster>,
@@ -33,7 +33,7 @@ impl Setup {
         let setup = Self {
             server: args.api.settings(args.model(), &args.text, &mut variables),
             plan_options: args.kernels.plan_options(&args.comm, &mut variables, findings),
-            draft_tokens: args.shape.speculation.draft_tokens(findings),
+            drafts: args.shape.speculation.drafts(findings),
             chat_template: findings.keep(chat_template).flatten(),
             generation_config: findings.keep(args.text.generation_config()).flatten(),
             cluster: Cluster::new(args.nodes.settings(args.comm.nnodes), move || waiting.tick()),
@@ -46,11 +46,11 @@ impl Setup {
     }
 
     pub(super) fn layout(&self) -> Layout {
-        self.args.shape.layout(self.draft_tokens)
+        self.args.shape.layout(self.drafts)
     }
 
     pub(super) fn sizes(&self, device: Device, model: &Model) -> Sizes {
-        self.args.capacity.sizes(device, model, &self.args.shape, self.draft_tokens)
+        self.args.capacity.sizes(device, model, &self.args.shape, self.drafts.tokens)
     }
 
     /// Waits until ranks that are loading have made no progress for too long.

@@ -33,7 +33,7 @@ pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
             format!("--tensor-parallel-size {ranks} needs {here} GPUs on one node; otherwise {SPREAD_OVER_NODES}");
         findings.notes.push(note);
     }
-    let least = setup.draft_tokens + 1;
+    let least = setup.drafts.tokens + 1;
     if args.shape.max_num_batched_tokens.is_some_and(|tokens| tokens < least) {
         let problem = format!("--max-num-batched-tokens must be at least {least}, for a token and its drafts");
         findings.problems.push(problem);
