@@ -69,7 +69,10 @@ impl Job {
         let JobSpec { mut prompts, prompt_field, .. } = spec;
         let served = &context.served;
         let limit = context.limits().choices;
-        let n = spec.n.unwrap_or(Int(1)).within("n", 1..=limit)?;
+        let n = spec.n.unwrap_or(Int(1)).within("n", 1..=limit).map_err(|mut error| {
+            error.message += " (--max-choices)";
+            error
+        })?;
         check_size(prompt_field, prompts.len().saturating_mul(n), "choices in all", limit, "--max-choices")?;
 
         let context_tokens = served.capacity.context_tokens;
@@ -144,12 +147,7 @@ fn check_prompt(context: &Context, field: &str, prompt: &[TokenId], max_tokens: 
         return Err(ApiError::invalid(field, "comes to no tokens"));
     }
     if length + max_tokens.min(1) > limit {
-        // Clients recognise this error by the words "maximum context length".
-        let problem = format!(
-            "this model's maximum context length is {limit} tokens, and a prompt of {length} leaves no room for a \
-             reply; shorten it, or raise --max-model-len"
-        );
-        return Err(ApiError::invalid(field, problem));
+        return Err(context.too_long(field, length));
     }
     // A tokenizer can have more tokens than its model.
     prompt.iter().try_for_each(|&id| context.token(field, Int(id.into())).map(drop))

@@ -17,7 +17,6 @@ mod settings;
 mod state;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use octavo_engine::Engine;
@@ -73,7 +72,7 @@ impl Server {
 
     /// Refuses queued and new requests, gives the running ones up to `grace`, and closes the port.
     pub async fn shut_down(&self, grace: Duration) {
-        self.app.draining.store(true, Ordering::Relaxed);
+        self.app.draining.send_replace(true);
         if let Some(served) = self.app.served.get() {
             served.engine.drain(grace).await;
         }

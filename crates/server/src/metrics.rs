@@ -200,6 +200,8 @@ pub(crate) fn render(app: &App) -> Result<String, fmt::Error> {
     registry.register("octavo_build_info", "This build", facts([build]));
     registry.register("octavo_ready", "1 when taking requests", ConstGauge::new(i64::from(app.ready().is_ok())));
     registry.register("octavo_http_errors", "Requests answered with an error status", app.metrics.errors.clone());
+    let help = "The memory set aside for requests that are not yet queued";
+    registry.register("octavo_prepare_bytes", help, ConstGauge::new(app.budget.used_bytes() as i64));
     let dropped = ConstCounter::new((app.settings.dropped_log_lines)());
     registry.register("octavo_log_lines_dropped", "Lines that stderr did not take", dropped);
     if let Some(served) = app.served.get() {

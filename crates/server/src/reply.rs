@@ -79,9 +79,10 @@ impl Events {
     }
 }
 
-pub(crate) async fn respond<R: ReplyWriter>(call: Call) -> Result<Response> {
+pub(crate) async fn respond<R: ReplyWriter>(mut call: Call) -> Result<Response> {
     // Under overload, refuse before the cost of tokenising.
     call.context.served.check_queue(1, 1)?;
+    call.context.must_fit = true;
     let mut run = call.prepare(Run::<R>::start).await?;
     if !run.reply.job().stream {
         return run.collect().await;

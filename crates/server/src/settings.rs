@@ -58,6 +58,8 @@ impl Default for ServerSettings {
 pub struct Limits {
     /// `--max-body-bytes`: a request's body.
     pub body_bytes: usize,
+    /// `--max-prepare-bytes`: the memory that requests take together before they are queued.
+    pub prepare_bytes: usize,
     /// `--max-json-depth`: arrays and objects inside each other, up to 127.
     pub json_depth: usize,
     /// `--max-prompt-bytes`: the text of one prompt, after the chat template.
@@ -86,6 +88,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             body_bytes: 32 << 20,
+            prepare_bytes: 2 << 30,
             json_depth: 64,
             prompt_bytes: 8 << 20,
             messages: 16_384,

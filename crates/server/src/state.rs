@@ -1,6 +1,5 @@
 //! What handlers share: the [`App`] from the start, and the [`Served`] model once it has loaded.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -8,23 +7,30 @@ use axum::http::StatusCode;
 use octavo_engine::Engine;
 use octavo_protocol::Capacity;
 use octavo_text::{GrammarError, Grammars, TextModel};
-use tokio::sync::Semaphore;
+use tokio::sync::watch;
 
 use crate::error::ApiError;
 use crate::metrics::{HttpMetrics, ModelMetrics};
+use crate::request::PrepareBudget;
 use crate::{LoadedModel, ServerSettings};
 
 pub(crate) struct App {
     pub settings: Arc<ServerSettings>,
     pub served: OnceLock<Arc<Served>>,
-    pub draining: AtomicBool,
+    pub draining: watch::Sender<bool>,
     pub metrics: HttpMetrics,
+    pub budget: PrepareBudget,
 }
 
 impl App {
     pub(crate) fn new(settings: ServerSettings) -> Self {
-        let metrics = HttpMetrics::default();
-        Self { settings: Arc::new(settings), served: OnceLock::new(), draining: AtomicBool::new(false), metrics }
+        Self {
+            budget: PrepareBudget::new(settings.limits.prepare_bytes),
+            settings: Arc::new(settings),
+            served: OnceLock::new(),
+            draining: watch::Sender::new(false),
+            metrics: HttpMetrics::default(),
+        }
     }
 
     /// Fails if the engine has died. Never waits for the engine.
@@ -37,7 +43,7 @@ impl App {
 
     pub(crate) fn ready(&self) -> Result<&Arc<Served>, ApiError> {
         self.alive()?;
-        if self.draining.load(Ordering::Relaxed) {
+        if *self.draining.borrow() {
             return Err(ApiError::shutting_down());
         }
         self.served.get().ok_or_else(|| ApiError::unavailable("the model is still loading"))
@@ -51,8 +57,6 @@ pub(crate) struct Served {
     pub capacity: Capacity,
     pub metrics: ModelMetrics,
     pub created: u64,
-    /// Tokenising takes a core and far more memory than its text, so large requests take turns.
-    pub large_requests: Arc<Semaphore>,
     /// Held from a look at the queue until the request is in it.
     pub admission: Mutex<()>,
     pub seeds: Mutex<fastrand::Rng>,
@@ -63,11 +67,9 @@ impl Served {
     pub(crate) fn new(settings: Arc<ServerSettings>, model: LoadedModel) -> Self {
         let LoadedModel { text, engine, plan } = model;
         let capacity = engine.capacity();
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             metrics: ModelMetrics::new(capacity.context_tokens, plan),
             created: unix_time(),
-            large_requests: Arc::new(Semaphore::new(cores.div_ceil(2))),
             admission: Mutex::default(),
             seeds: Mutex::new(settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
             grammars: OnceLock::new(),

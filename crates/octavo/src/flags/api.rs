@@ -51,6 +51,9 @@ struct LimitArgs {
     /// The size of a request's body
     #[arg(long, value_name = "BYTES", value_parser = size, default_value_t = Limits::default().body_bytes)]
     max_body_bytes: usize,
+    /// The memory that requests take together while they are read, parsed and tokenised
+    #[arg(long, value_name = "BYTES", value_parser = size, default_value_t = Limits::default().prepare_bytes)]
+    max_prepare_bytes: usize,
     /// Arrays and objects inside each other
     #[arg(long, value_name = "DEPTH", value_parser = size, default_value_t = Limits::default().json_depth)]
     max_json_depth: usize,
@@ -125,6 +128,7 @@ impl ApiArgs {
             development_routes: variables.is_on("VLLM_SERVER_DEV_MODE"),
             limits: Limits {
                 body_bytes: limits.max_body_bytes,
+                prepare_bytes: limits.max_prepare_bytes,
                 json_depth: limits.max_json_depth,
                 prompt_bytes: limits.max_prompt_bytes,
                 messages: limits.max_messages,

@@ -112,6 +112,7 @@ impl ReplyWriter for ChatReply {
             ..JobSpec::for_chat(context, "messages", chat, answer, fields.add_special_tokens == Some(true))?
         };
         let job = Job::new(context, body.take()?, spec)?;
+        context.check_echo(echo.as_ref().map_or(0, String::len), job.n)?;
         let calls = vec![0; job.choices()];
         let object = if job.stream { "chat.completion.chunk" } else { "chat.completion" };
         let envelope = Envelope::new(job, &fields, "chatcmpl", object)?;

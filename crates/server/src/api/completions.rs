@@ -104,8 +104,10 @@ impl ReplyWriter for TextReply {
         let decode = |prompt: &Vec<_>| context.served.text.tokenizer.decode(prompt, false).map_err(ApiError::internal);
         let echoes =
             fields.echo.then(|| if is_verbatim { Ok(texts) } else { job.prompts.iter().map(decode).collect() });
+        let echoes: Option<Vec<String>> = echoes.transpose()?;
+        context.check_echo(echoes.iter().flatten().map(String::len).sum(), job.n)?;
         Ok(Self {
-            echoes: echoes.transpose()?,
+            echoes,
             offsets: vec![ReplyOffsets::default(); job.choices()],
             envelope: Envelope::new(job, &fields, "cmpl", "text_completion")?,
         })

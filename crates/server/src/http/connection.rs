@@ -16,6 +16,9 @@ use tokio::time::{Sleep, sleep};
 
 use crate::Limits;
 
+#[cfg(target_os = "linux")]
+const UNSENT_BYTES: u32 = 128 << 10;
+
 pub(crate) async fn listen(listener: TcpListener, router: Router, limits: Limits, mut closing: watch::Receiver<bool>) {
     loop {
         let accepted = tokio::select! {
@@ -38,6 +41,11 @@ async fn serve_connection(stream: TcpStream, router: Router, limits: Limits, mut
     // Each token is a small write that must not wait for the last one's acknowledgement.
     if stream.set_nodelay(true).is_err() {
         return;
+    }
+    // Otherwise megabytes wait unsent in the kernel, and a slow reader seems to have stopped.
+    #[cfg(target_os = "linux")]
+    if socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES).is_err() {
+        tracing::debug!("cannot limit a connection's unsent bytes");
     }
     let socket = TokioIo::new(WriteTimeout { stream, patience: limits.idle_timeout, stalled: None });
     let mut http = http1::Builder::new();

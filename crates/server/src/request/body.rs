@@ -42,7 +42,7 @@ pub(crate) struct Body<'a> {
 }
 
 impl<'a> Body<'a> {
-    pub(super) fn parse(bytes: &'a [u8], max_depth: usize) -> Result<Self> {
+    pub(super) fn parse(bytes: &'a [u8], max_depth: usize, max_bytes: usize) -> Result<Self> {
         if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
             return Err(ApiError::bad_request("the body is in UTF-16; send it in UTF-8"));
         }
@@ -51,8 +51,20 @@ impl<'a> Body<'a> {
         let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(text)
             .map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))?;
         fields.retain(|_, value| value.get() != "null");
-        if let Some((name, _)) = fields.iter().find(|(_, value)| depth(value.get()) >= max_depth) {
-            return Err(ApiError::invalid(name, format!("is nested more than {max_depth} deep (--max-json-depth)")));
+        let mut parsed_bytes = 0;
+        for (name, value) in &fields {
+            let extent = Extent::of(value.get());
+            if extent.depth >= max_depth {
+                return Err(ApiError::invalid(
+                    name,
+                    format!("is nested more than {max_depth} deep (--max-json-depth)"),
+                ));
+            }
+            parsed_bytes += extent.bytes;
+            if parsed_bytes > max_bytes {
+                let problem = format!("has too many values to parse in {max_bytes} bytes, half of --max-prepare-bytes");
+                return Err(ApiError::invalid(name, problem));
+            }
         }
         Ok(Self { fields })
     }
@@ -122,22 +134,38 @@ fn explain(outer_path: &str, error: &serde_path_to_error::Error<serde_json::Erro
     ApiError::invalid(path.collect::<Vec<_>>().join("."), missing.map_or(problem, |_| "is required"))
 }
 
-/// How deep the arrays and objects of valid JSON go.
-fn depth(json: &str) -> usize {
-    let mut depth = 0;
-    let mut deepest = 0;
-    let mut in_string = false;
-    let mut escaped = false;
-    for byte in json.bytes() {
-        match byte {
-            _ if escaped => escaped = false,
-            b'"' => in_string = !in_string,
-            _ if in_string => escaped = byte == b'\\',
-            b'[' | b'{' => depth += 1,
-            b']' | b'}' => depth -= 1,
-            _ => {}
+/// What valid JSON will cost to parse.
+#[derive(Default)]
+struct Extent {
+    /// Of its arrays and objects.
+    depth: usize,
+    /// About what it takes as a `Value`, but for its strings' text.
+    bytes: usize,
+}
+
+impl Extent {
+    fn of(json: &str) -> Self {
+        const VALUE_BYTES: usize = size_of::<Value>();
+        let mut extent = Self::default();
+        let mut depth = 0;
+        let mut in_string = false;
+        let mut escaped = false;
+        for byte in json.bytes() {
+            match byte {
+                _ if escaped => escaped = false,
+                b'"' => in_string = !in_string,
+                _ if in_string => escaped = byte == b'\\',
+                b'[' | b'{' => {
+                    depth += 1;
+                    extent.depth = extent.depth.max(depth);
+                    // A list starts with room for four.
+                    extent.bytes += 4 * VALUE_BYTES;
+                }
+                b']' | b'}' => depth -= 1,
+                b',' | b':' => extent.bytes += VALUE_BYTES,
+                _ => {}
+            }
         }
-        deepest = deepest.max(depth);
+        extent
     }
-    deepest
 }

@@ -1,19 +1,20 @@
 //! Reading a request: its body, and the groups of fields that several routes share.
 
 mod body;
+mod budget;
 mod content;
 mod conversation;
 mod sampling;
 mod structured;
 mod unhonoured;
+mod upload;
 mod values;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use axum::extract::{FromRequest, Request};
-use axum::http::{HeaderMap, StatusCode, header};
-use futures_util::StreamExt;
+use axum::http::{HeaderMap, header};
 use octavo_protocol::TokenId;
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -23,15 +24,20 @@ use crate::error::{ApiError, Result};
 use crate::http::RequestId;
 use crate::state::{App, Served, compute};
 pub(crate) use body::{Body, parse, type_of};
+pub(crate) use budget::PrepareBudget;
 pub(crate) use content::{Content, Part};
 pub(crate) use conversation::{ConversationFields, ToolMode, allow_tools, set_thinking};
 pub(crate) use sampling::SamplingFields;
 pub(crate) use structured::{OutputFormat, StructuredFields};
 pub(crate) use unhonoured::{pass_over, refuse, refuse_content};
+use upload::Upload;
 pub(crate) use values::{Int, JsonObject, Strings, check_size};
 
-/// Bodies above this size take turns to be prepared.
-const LARGE_BODY_BYTES: usize = 256 << 10;
+/// A text with more bytes than this for each token of the context has its tokens counted first, a piece at a time.
+const USUAL_TOKEN_BYTES: usize = 5;
+const PIECE_BYTES: usize = 64 << 10;
+/// More tokens than a cut between two pieces can add.
+const CUT_TOKENS: usize = 64;
 
 /// Fields that every request may have.
 #[derive(Deserialize, ToSchema)]
@@ -45,7 +51,10 @@ pub(crate) struct CommonFields {
 /// A POST to a server that is ready, with its body read but not parsed.
 pub(crate) struct Call {
     pub context: Context,
-    body: Vec<u8>,
+    upload: Upload,
+    app: Arc<App>,
+    /// Dropped with the handler, when the client leaves.
+    _client: Arc<()>,
 }
 
 pub(crate) struct Context {
@@ -54,6 +63,9 @@ pub(crate) struct Context {
     pub arrived: Instant,
     /// From `X-Vllm-Priority`, which outranks the body's.
     pub priority: Option<i32>,
+    /// A prompt that is longer than the model's context will be refused, so its length need not be found.
+    pub must_fit: bool,
+    client: Weak<()>,
 }
 
 impl FromRequest<Arc<App>> for Call {
@@ -63,15 +75,23 @@ impl FromRequest<Arc<App>> for Call {
         let arrived = Instant::now();
         let (mut head, body) = request.into_parts();
         // The body comes first, because a client that is still sending may never see a refusal.
-        let body = read_body(body, &app.settings.limits).await?;
+        let upload = Upload::read(&head.headers, body, &app.settings.limits, &app.budget).await?;
         check_content_type(&head.headers)?;
         let priority = head.headers.get("x-vllm-priority").map(|value| {
             let priority = value.to_str().ok().and_then(|text| text.parse().ok());
             priority.ok_or_else(|| ApiError::invalid("X-Vllm-Priority", "must be a 32-bit integer"))
         });
         let id = head.extensions.remove().ok_or_else(|| ApiError::internal("the request has no id"))?;
-        let context = Context { served: app.ready()?.clone(), id, arrived, priority: priority.transpose()? };
-        Ok(Self { context, body })
+        let _client = Arc::new(());
+        let context = Context {
+            served: app.ready()?.clone(),
+            id,
+            arrived,
+            priority: priority.transpose()?,
+            must_fit: false,
+            client: Arc::downgrade(&_client),
+        };
+        Ok(Self { context, upload, app: app.clone(), _client })
     }
 }
 
@@ -81,20 +101,28 @@ impl Call {
         self,
         work: impl FnOnce(&Context, &mut Body) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Self { mut context, body } = self;
-        let turn = match body.len() {
-            ..LARGE_BODY_BYTES => None,
-            _ => Some(context.served.large_requests.clone().acquire_owned().await.map_err(ApiError::internal)?),
+        let Self { mut context, upload, app, _client } = self;
+        let most_bytes = app.budget.most_work_bytes();
+        let prepared = async {
+            let share = app.budget.for_work(upload.bytes.len()).await?;
+            compute(move || {
+                // Both are held for as long as the work runs, even if the client has left.
+                let (_share, upload) = (share, upload);
+                let mut body = Body::parse(&upload.bytes, context.limits().json_depth, most_bytes)?;
+                context.must_fit &= body.json_of("truncate_prompt_tokens").is_none();
+                context.apply(body.take()?)?;
+                let prepared = work(&context, &mut body)?;
+                body.finish()?;
+                Ok(prepared)
+            })
+            .await
         };
-        compute(move || {
-            let _turn = turn;
-            let mut body = Body::parse(&body, context.limits().json_depth)?;
-            context.apply(body.take()?)?;
-            let prepared = work(&context, &mut body)?;
-            body.finish()?;
-            Ok(prepared)
-        })
-        .await
+        let mut draining = app.draining.subscribe();
+        tokio::select! {
+            biased;
+            prepared = prepared => prepared,
+            _ = draining.wait_for(|&draining| draining) => Err(ApiError::shutting_down()),
+        }
     }
 }
 
@@ -118,7 +146,48 @@ impl Context {
 
     pub(crate) fn encode(&self, field: &str, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
         check_size(field, text.len(), "bytes of text", self.limits().prompt_bytes, "--max-prompt-bytes")?;
+        if self.must_fit && text.len() > PIECE_BYTES.max(USUAL_TOKEN_BYTES * self.served.capacity.context_tokens) {
+            self.check_fit(field, text)?;
+        }
+        self.tokenise(field, text, add_special_tokens)
+    }
+
+    fn tokenise(&self, field: &str, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
+        if self.client.strong_count() == 0 {
+            return Err(ApiError::bad_request("the client has left"));
+        }
         self.served.text.tokenizer.encode(text, add_special_tokens).map_err(|error| ApiError::invalid(field, error))
+    }
+
+    /// Stops at the first piece that takes the text past the context.
+    fn check_fit(&self, field: &str, mut text: &str) -> Result<()> {
+        let limit = self.served.capacity.context_tokens;
+        let mut at_least = 0;
+        while !text.is_empty() {
+            let piece;
+            (piece, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            at_least += self.tokenise(field, piece, false)?.len().saturating_sub(CUT_TOKENS);
+            if at_least > limit {
+                return Err(self.too_long(field, format_args!("more than {at_least}")));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn too_long(&self, field: &str, tokens: impl std::fmt::Display) -> ApiError {
+        let limit = self.served.capacity.context_tokens;
+        // Clients recognise this error by the words "maximum context length".
+        let problem = format!(
+            "this model's maximum context length is {limit} tokens, and a prompt of {tokens} leaves no room for a \
+             reply; shorten it, or raise --max-model-len"
+        );
+        ApiError::invalid(field, problem)
+    }
+
+    /// Each of a prompt's `n` choices repeats it, and the whole reply is held in memory.
+    pub(crate) fn check_echo(&self, bytes: usize, n: usize) -> Result<()> {
+        let limit = self.limits().body_bytes;
+        check_size("echo", bytes.saturating_mul(n), "bytes to repeat in all", limit, "--max-body-bytes")
     }
 
     pub(crate) fn token(&self, field: &str, id: Int) -> Result<TokenId> {
@@ -144,19 +213,4 @@ fn check_content_type(headers: &HeaderMap) -> Result<()> {
         return Ok(());
     }
     Err(ApiError::bad_request("send the body as JSON, with the header `Content-Type: application/json`"))
-}
-
-async fn read_body(body: axum::body::Body, limits: &Limits) -> Result<Vec<u8>> {
-    let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body stopped coming (--idle-timeout)");
-    let mut pieces = body.into_data_stream();
-    let mut bytes = Vec::new();
-    while let Some(piece) = tokio::time::timeout(limits.idle_timeout, pieces.next()).await.map_err(stalled)? {
-        let piece = piece.map_err(|error| ApiError::bad_request(format!("cannot read the body: {error}")))?;
-        if bytes.len() + piece.len() > limits.body_bytes {
-            let message = format!("the body is larger than {} bytes (--max-body-bytes)", limits.body_bytes);
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
-        bytes.extend_from_slice(&piece);
-    }
-    Ok(bytes)
 }

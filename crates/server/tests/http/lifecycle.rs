@@ -69,6 +69,15 @@ fn a_drain_finishes_running_streams_and_refuses_the_rest() {
 }
 
 #[test]
+fn a_drain_refuses_a_request_that_is_still_being_tokenised() {
+    let rig = Rig::new();
+    let tokenising = rig.send("/tokenize", json!({"prompt": "oak ".repeat(100_000)}));
+    eventually("the work to start", || rig.metric("octavo_prepare_bytes") > 1e7);
+    rig.runtime.block_on(rig.server.shut_down(Duration::ZERO));
+    assert_eq!(tokenising.reply().error(503)["message"], "the server is shutting down");
+}
+
+#[test]
 fn a_stream_that_outlasts_the_grace_period_ends_with_an_error() {
     let rig = one_slow_slot();
     let mut stream = rig.send(TEXT, endless(true));

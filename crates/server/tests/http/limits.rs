@@ -1,3 +1,4 @@
+use std::io::{Read, Write};
 use std::time::Duration;
 
 use octavo_server::{Limits, ServerSettings};
@@ -35,6 +36,7 @@ fn each_size_limit_takes_its_value_and_names_its_flag_past_it() {
     check(TEXT, "--max-prompt-bytes", 400, 200, &|size| json!({"prompt": "a".repeat(size)}).to_string());
     check(CHAT, "--max-messages", 400, 3, &|n| json!({"messages": vec![json!({"role": "user"}); n]}).to_string());
     check(TEXT, "--max-choices", 400, 2, &|n| json!({"prompt": ["a", "b"], "n": n}).to_string());
+    check(TEXT, "--max-choices", 400, 4, &|n| text(json!({"n": n})).to_string());
     check(TEXT, "--max-stop-strings", 400, 2, &|n| text(json!({"stop": vec!["a"; n]})).to_string());
     check(TEXT, "--max-schema-bytes", 400, 60, &|size| text(json!({"guided_regex": "a".repeat(size)})).to_string());
     let tools = |size: usize| json!({"tools": [{"function": {"name": "a".repeat(size - 26)}}]});
@@ -63,6 +65,91 @@ fn a_full_queue_refuses_at_once_and_serves_the_rest_by_priority() {
     rig.script().paused = false;
     assert_eq!([running, queued, urgent].map(|request| request.reply().status), [200; 3]);
     assert_eq!(Vec::from_iter(rig.script().admitted.iter().map(|admitted| admitted.tokens[0])), [20, 23, 21]);
+}
+
+#[test]
+fn an_echo_of_too_many_bytes_is_refused() {
+    let rig = Rig::with(|setup| setup.settings.limits.body_bytes = 1000);
+    let messages = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "a".repeat(250)}]);
+    for (path, body) in [(TEXT, json!({"prompt": "a".repeat(250)})), (CHAT, json!({"messages": messages}))] {
+        rig.post(path, merge(body.clone(), json!({"echo": true, "n": 4}))).json();
+        let error = rig.post(path, merge(body, json!({"echo": true, "n": 5}))).error(400);
+        assert_eq!(error["message"], "echo: has 1250 bytes to repeat in all, but the limit is 1000 (--max-body-bytes)");
+    }
+}
+
+#[test]
+fn an_upload_that_is_too_large_is_refused_before_it_is_sent() {
+    let head = "POST /v1/completions HTTP/1.1\r\nContent-Length: 10000000000\r\nExpect: 100-continue\r\n\r\n";
+    let rig = Rig::new();
+    assert_names(rig.send_bytes(head.as_bytes()).reply(), 413, "--max-body-bytes");
+}
+
+#[test]
+fn unfinished_uploads_keep_out_only_requests_of_their_own_size() {
+    let rig = Rig::with(|setup| setup.settings.limits.prepare_bytes = 16 << 20);
+    let padded = |size: usize| r#"{"prompt": "a"}"#.to_owned() + &" ".repeat(size);
+    let head = b"POST /v1/completions HTTP/1.0\r\nContent-Length: 1048576\r\n\r\n{";
+    let unfinished = [(); 2].map(|()| rig.send_bytes(head));
+    eventually("both to have room", || rig.metric("octavo_prepare_bytes") == f64::from(2 << 20));
+    assert_names(rig.post(TEXT, padded(1 << 20)), 429, "--max-prepare-bytes");
+    for size in [0, 100 << 10] {
+        rig.post(TEXT, padded(size)).json();
+    }
+    drop(unfinished);
+    rig.post(TEXT, padded(3 << 20)).json();
+    eventually("all room to be free", || rig.metric("octavo_prepare_bytes") == 0.0);
+}
+
+#[test]
+fn a_body_of_unknown_length_grows_to_its_limit() {
+    let rig =
+        Rig::with(|setup| (setup.settings.limits.body_bytes, setup.settings.limits.prepare_bytes) = (1 << 20, 1 << 20));
+    let head = "POST /v1/completions HTTP/1.1\r\nContent-Type: application/json\r\nConnection: close\r\n\
+                Transfer-Encoding: chunked\r\n\r\nf\r\n{\"prompt\": \"a\"}\r\n";
+    let send = |chunks| {
+        let mut connection = rig.send_bytes(head.as_bytes());
+        let body = format!("8000\r\n{}\r\n", " ".repeat(0x8000)).repeat(chunks) + "0\r\n\r\n";
+        connection.0.get_mut().write_all(body.as_bytes()).unwrap();
+        connection.reply()
+    };
+    assert_eq!(send(31).status, 200);
+    assert_names(send(32), 413, "--max-body-bytes");
+}
+
+#[test]
+fn json_that_would_outgrow_the_budget_is_not_parsed() {
+    let rig = Rig::with(|setup| setup.settings.limits.prepare_bytes = 16 << 20);
+    rig.post(CHAT, chat(json!({"documents": vec![[0]; 10_000]}))).json();
+    let error = rig.post(CHAT, chat(json!({"documents": vec![[0]; 100_000]}))).error(400);
+    let expected = "documents: has too many values to parse in 8388608 bytes, half of --max-prepare-bytes";
+    assert_eq!(error["message"], expected);
+}
+
+#[test]
+fn a_prompt_far_past_the_context_is_not_tokenised_to_its_end() {
+    let rig = Rig::with(|setup| setup.context_tokens = 1000);
+    let prompt = "山 oak ".repeat(20_000);
+    let all = rig.post("/tokenize", json!({"prompt": prompt})).json()["count"].as_u64().unwrap();
+    let error = rig.post(TEXT, json!({"prompt": prompt})).error(400);
+    let start = "prompt: this model's maximum context length is 1000 tokens, and a prompt of more than ";
+    let counted = error["message"].as_str().unwrap().strip_prefix(start).unwrap().split(' ').next().unwrap();
+    assert!((1000..all / 2).contains(&counted.parse().unwrap()), "{error}");
+    rig.post(TEXT, json!({"prompt": prompt, "truncate_prompt_tokens": 10})).json();
+}
+
+#[test]
+fn a_slow_reader_gets_the_whole_of_a_large_reply() {
+    let rig = Rig::with(|setup| setup.settings.limits.idle_timeout = Duration::from_secs(2));
+    let messages = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "a".repeat(100_000)}]);
+    let body = json!({"messages": messages, "echo": true, "n": 100, "truncate_prompt_tokens": 10});
+    let mut connection = rig.send(CHAT, body);
+    // At this pace the kernel's default buffers take longer than the timeout to have room again.
+    for _ in 0..60 {
+        connection.0.read_exact(&mut [0; 20 << 10]).unwrap();
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    assert!(connection.rest().contains(r#""usage":"#));
 }
 
 fn impatient() -> Rig {

@@ -40,6 +40,7 @@ pub(crate) struct Script {
 struct Scripted {
     script: Arc<Mutex<Script>>,
     slots: usize,
+    context_tokens: usize,
     generated: HashMap<usize, usize>,
     results: VecDeque<Vec<RowOutput>>,
     /// The index and slot of each row of the newest step that waits for masks.
@@ -49,7 +50,7 @@ struct Scripted {
 impl Executor for Scripted {
     fn capacity(&self) -> Capacity {
         let slots = self.slots;
-        let context_tokens = CONTEXT;
+        let context_tokens = self.context_tokens;
         let vocabulary = VOCABULARY;
         Capacity {
             pages: CONTEXT / 8,
@@ -119,12 +120,13 @@ pub(crate) struct Setup {
     pub text: TextOptions,
     pub settings: ServerSettings,
     pub slots: usize,
+    pub context_tokens: usize,
 }
 
 impl Default for Setup {
     fn default() -> Self {
         let settings = ServerSettings { model_names: vec!["mini".into()], ..ServerSettings::default() };
-        Self { model: DEEPSEEK, text: TextOptions::default(), settings, slots: 8 }
+        Self { model: DEEPSEEK, text: TextOptions::default(), settings, slots: 8, context_tokens: CONTEXT }
     }
 }
 
@@ -154,7 +156,12 @@ impl Rig {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models").join(setup.model);
         let text = TextModel::load(&folder, setup.text).unwrap();
         let script = Arc::<Mutex<Script>>::default();
-        let executor = Scripted { script: script.clone(), slots: setup.slots, ..Scripted::default() };
+        let executor = Scripted {
+            script: script.clone(),
+            slots: setup.slots,
+            context_tokens: setup.context_tokens,
+            ..Scripted::default()
+        };
         let engine = Engine::start::<DeviceError>(Default::default(), || Ok(Box::new(executor))).unwrap();
 
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
@@ -247,7 +254,7 @@ impl Rig {
     }
 }
 
-pub(crate) struct Connection(BufReader<TcpStream>);
+pub(crate) struct Connection(pub BufReader<TcpStream>);
 
 impl Connection {
     pub(crate) fn skip_to(&mut self, start: &str) {

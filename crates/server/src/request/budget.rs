@@ -1,0 +1,105 @@
+//! The memory that requests may take before they are queued: their bodies, and the work of preparing them.
+//!
+//! Bodies go in lanes by size. Each lane has its own share, so that no request waits behind a much larger one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::{ApiError, Result};
+
+/// A body of up to this size costs little more than its connection, and is not counted.
+const SMALL_BODY_BYTES: usize = 16 << 10;
+const MEDIUM_BODY_BYTES: usize = 512 << 10;
+/// About the most that parsing or tokenising takes for a byte of a body.
+const WORK_PER_BYTE: usize = 160;
+/// Pools count in these, since a semaphore gives at most 2^32 permits at once.
+const UNIT_BYTES: usize = 4096;
+
+pub(crate) struct PrepareBudget {
+    medium: Lane,
+    large: Lane,
+    /// Large requests take long, so they leave half of the cores to the rest.
+    large_turns: Arc<Semaphore>,
+}
+
+struct Lane {
+    bodies: Pool,
+    work: Pool,
+}
+
+struct Pool {
+    units: u32,
+    free: Arc<Semaphore>,
+}
+
+/// Goes back to the budget when dropped.
+#[derive(Default)]
+pub(crate) struct Share {
+    _permits: Vec<OwnedSemaphorePermit>,
+}
+
+impl PrepareBudget {
+    pub(crate) fn new(bytes: usize) -> Self {
+        let eighths = |count| Pool::new(bytes / 8 * count);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            medium: Lane { bodies: eighths(1), work: eighths(2) },
+            large: Lane { bodies: eighths(1), work: eighths(4) },
+            large_turns: Arc::new(Semaphore::new(cores.div_ceil(2))),
+        }
+    }
+
+    fn lane(&self, body_bytes: usize) -> Option<&Lane> {
+        match body_bytes {
+            ..=SMALL_BODY_BYTES => None,
+            _ if body_bytes <= MEDIUM_BODY_BYTES => Some(&self.medium),
+            _ => Some(&self.large),
+        }
+    }
+
+    /// Room for a body, if there is some within `patience`.
+    pub(crate) async fn for_body(&self, bytes: usize, patience: Duration) -> Result<Share> {
+        let Some(lane) = self.lane(bytes) else { return Ok(Share::default()) };
+        let permit = tokio::time::timeout(patience, lane.bodies.take(bytes)).await.map_err(|_| {
+            let message = "too many large requests are being read (--max-prepare-bytes); try again soon";
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
+        })?;
+        Ok(Share { _permits: vec![permit?] })
+    }
+
+    /// Waits for room to prepare a body.
+    pub(crate) async fn for_work(&self, body_bytes: usize) -> Result<Share> {
+        let Some(lane) = self.lane(body_bytes) else { return Ok(Share::default()) };
+        let mut permits = vec![lane.work.take(body_bytes.saturating_mul(WORK_PER_BYTE)).await?];
+        if body_bytes > MEDIUM_BODY_BYTES {
+            permits.push(self.large_turns.clone().acquire_owned().await.map_err(ApiError::internal)?);
+        }
+        Ok(Share { _permits: permits })
+    }
+
+    /// The most that one request's JSON may take once it is parsed.
+    pub(crate) fn most_work_bytes(&self) -> usize {
+        self.large.work.units as usize * UNIT_BYTES
+    }
+
+    pub(crate) fn used_bytes(&self) -> usize {
+        let pools = [&self.medium, &self.large].into_iter().flat_map(|lane| [&lane.bodies, &lane.work]);
+        pools.map(|pool| (pool.units as usize - pool.free.available_permits()) * UNIT_BYTES).sum()
+    }
+}
+
+impl Pool {
+    fn new(bytes: usize) -> Self {
+        let units = bytes.div_ceil(UNIT_BYTES).clamp(1, u32::MAX as usize);
+        Self { units: units as u32, free: Arc::new(Semaphore::new(units)) }
+    }
+
+    /// A need larger than the pool takes all of it, so that every request has its turn.
+    async fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let units = bytes.div_ceil(UNIT_BYTES).min(self.units as usize);
+        self.free.clone().acquire_many_owned(units as u32).await.map_err(ApiError::internal)
+    }
+}
