@@ -42,6 +42,7 @@ PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
     "disk": lambda rig, _: disk.jobs(rig),
     "breakages": lambda rig, _: breakages.jobs(rig),
     "cards": lambda rig, _: accuracy.other_cards(rig),
+    "budget": lambda rig, _: [Job("reasoning budgets", partial(promises.reasoning_budget, rig), MINI_GB)],
     "overload": lambda rig, _: [Job("three times the peak load", partial(promises.overload, rig), ALONE)],
     "strain": lambda rig, _: strain.jobs(rig),
     "nccl": lambda rig, _: ranks.nccl(rig),

@@ -123,6 +123,13 @@ def test_drafts_are_accepted_and_leave_replies_unchanged(launch_on_gpu):
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     assert accepted >= 0.9 * server.metric("vllm:spec_decode_num_drafts_total") > 0
 
+    # A budget ends the reasoning where a draft would have been accepted. It shares this server, whose start is slow.
+    question = {"role": "user", "content": "Bo has 220 coins and gets 607 more. How many coins does Bo have?"}
+    for budget, reasoning in [(2, "0+"), (3, "0+7")]:
+        body = {"messages": [question], "temperature": 0, "max_tokens": budget + 3, "thinking_token_budget": budget}
+        message = server.post("/v1/chat/completions", body)["choices"][0]["message"]
+        assert message["reasoning"] == reasoning and message["content"]
+
 
 def test_looked_up_drafts_are_accepted_under_a_grammar(launch_on_gpu):
     server = launch_on_gpu("mixtral-mini", "--speculative-config", '{"method":"suffix"}', step_tokens=16)

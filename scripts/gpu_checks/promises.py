@@ -3,17 +3,21 @@
 import json
 import re
 import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from . import checkpoints
 from .report import Line, last_line, verdict
-from .rig import DEEPSEEK_MINI, DRAFTS, MINI_GB, ROOT, Rig
+from .rig import DEEPSEEK_MINI, DRAFTS, MINI_GB, MODEST, PATIENCE_S, ROOT, Rig, first_drafts_accepted
 from .schedule import Job
 
 LEAST_SHARE_OF_PEAK = 0.9
 OVERLOAD_S = 6
+# In tokens; the mini model reasons for longer than any of them.
+BUDGETS = range(12)
 # Small enough to preempt.
 CRAMPED = ["--kv-cache-memory-bytes", "2M", *DRAFTS]
 
@@ -50,6 +54,35 @@ def overload(rig: Rig, name: str) -> list[Line]:
     passed = over["failed"] > 0 and over["output_throughput"] >= LEAST_SHARE_OF_PEAK * peak["output_throughput"]
     rates = f"{over['output_throughput']:.0f} tok/s against a peak of {peak['output_throughput']:.0f}"
     return [verdict(name, passed, f"{rates}; {over['failed']} of {over['failed'] + over['completed']} refused")]
+
+
+def reasoning_budget(rig: Rig, name: str) -> list[Line]:
+    """Requests with different budgets share steps with drafts, so that limits fall on every place of a row."""
+
+    def chat(url: str, budget: int) -> Any:
+        question = {"role": "user", "content": "Bo has 220 coins and gets 607 more. How many coins does Bo have?"}
+        body = {"messages": [question], "temperature": 0, "max_tokens": 80, "thinking_token_budget": budget}
+        data = json.dumps(body).encode()
+        request = urllib.request.Request(f"{url}/v1/chat/completions", data, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=PATIENCE_S) as reply:
+            return json.load(reply)
+
+    def is_kept(budget: int, reply: Any, free: Any) -> bool:
+        message = reply["choices"][0]["message"]
+        # The closing tag counts as reasoning.
+        return (
+            reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == budget + 1
+            and free["choices"][0]["message"]["reasoning"].startswith(message.get("reasoning", ""))
+            and bool(message["content"])
+        )
+
+    with rig.serve(name, DEEPSEEK_MINI, [*MODEST, *DRAFTS]) as url, ThreadPoolExecutor(len(BUDGETS)) as clients:
+        replies = list(clients.map(partial(chat, url), BUDGETS))
+        accepted = first_drafts_accepted(url)
+        free = chat(url, -1)
+    kept = sum(is_kept(budget, reply, free) for budget, reply in zip(BUDGETS, replies, strict=True))
+    result = f"{kept} of {len(BUDGETS)} closed at their budget and answered; {accepted:.0%} of first drafts accepted"
+    return [verdict(name, kept == len(BUDGETS) and accepted > 0, result)]
 
 
 def soak(rig: Rig, name: str) -> list[Line]:

@@ -148,13 +148,12 @@ impl Choice {
     }
 
     async fn allow_next(&mut self, drafts: Vec<TokenId>) -> Result<()> {
-        let mut source =
-            self.mask_source.take().ok_or_else(|| ApiError::internal("a mask was wanted of no grammar"))?;
+        let mut source = self
+            .mask_source
+            .take()
+            .ok_or_else(|| ApiError::internal("a mask was wanted for a request that has none"))?;
         let new_tokens = std::mem::take(&mut self.tokens_since_mask);
-        let advance = move || match source.allowed_after(&new_tokens, &drafts) {
-            Ok(allowed) => Ok((allowed, source)),
-            Err(error) => Err(ApiError::bad_request(format!("the grammar cannot go on: {error}"))),
-        };
+        let advance = move || Ok((source.allowed_after(&new_tokens, &drafts)?, source));
         let (allowed, source) = compute(advance).await?;
         self.generation.allow(allowed);
         self.mask_source = Some(source);

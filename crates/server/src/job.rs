@@ -89,10 +89,13 @@ impl Job {
         let mut request = fields.request(context, max_tokens)?;
         request.sampling.logprobs = spec.logprobs;
         request.prompt_logprobs = spec.prompt_logprobs;
-        let mask_source = match spec.grammar {
-            Some((field, grammar)) => Some(MaskSource::new(compile(served, field, grammar, &mut request)?)),
-            None => None,
-        };
+        let mut masks = fields.masks(context, spec.layout, &request)?;
+        if let Some((field, grammar)) = spec.grammar {
+            masks.grammar = Some(Box::new(compile(served, field, grammar, &masks, &request)?));
+        }
+        let (mask, tokens) = masks.next()?;
+        request.allowed = Some(Allowed::Run { mask, tokens });
+        let mask_source = (tokens < usize::MAX).then_some(masks);
         let stream = fields.stream;
         let reader = fields.reader(context, spec.layout, request.sampling.min_tokens)?;
 
@@ -153,14 +156,18 @@ fn check_prompt(context: &Context, field: &str, prompt: &[TokenId], max_tokens: 
     prompt.iter().try_for_each(|&id| context.token(field, Int(id.into())).map(drop))
 }
 
-fn compile(served: &Served, field: &str, grammar: Grammar, request: &mut Request) -> Result<Constraint> {
+fn compile(
+    served: &Served,
+    field: &str,
+    grammar: Grammar,
+    masks: &MaskSource,
+    request: &Request,
+) -> Result<Constraint> {
     // Together with a grammar, either of these fields could leave a step with no token to choose.
-    let rivals = [("allowed_token_ids", request.allowed.is_some()), ("min_tokens", request.sampling.min_tokens > 0)];
+    let rivals =
+        [("allowed_token_ids", masks.allowed_tokens.is_some()), ("min_tokens", request.sampling.min_tokens > 0)];
     if let Some((rival, _)) = rivals.into_iter().find(|&(_, is_set)| is_set) {
         return Err(ApiError::invalid(rival, format!("cannot be combined with the grammar of {field}")));
     }
-    let invalid = |error| ApiError::invalid(field, error);
-    let mut constraint = served.grammars().and_then(|grammars| grammars.compile(grammar)).map_err(invalid)?;
-    request.allowed = Some(Allowed::once(constraint.mask().map_err(invalid)?));
-    Ok(constraint)
+    served.grammars().and_then(|grammars| grammars.compile(grammar)).map_err(|error| ApiError::invalid(field, error))
 }

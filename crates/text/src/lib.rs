@@ -3,6 +3,8 @@
 //! On the way in, a [`Chat`] goes through the model's template and the [`Tokenizer`]. On the way out, a [`ReplyReader`]
 //! turns tokens into reasoning, content and tool calls, and a [`Constraint`] says which token may come next.
 
+mod bad_words;
+mod budget;
 mod chat;
 mod control;
 mod files;
@@ -19,6 +21,8 @@ mod tokenizer;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use bad_words::BadWords;
+pub use budget::{BudgetStep, ReasoningBudget};
 pub use chat::{Chat, ChatError, Ending, Message, Prompt, Tool, ToolCall, ToolChoice};
 pub use files::{LoadError, SamplingDefaults};
 pub use format::{ReasoningFormat, ReplyLayout, ToolFormat};

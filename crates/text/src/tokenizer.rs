@@ -80,6 +80,12 @@ impl Tokenizer {
         inner.post_process(pieces.into_encoding(None, 0, OffsetType::None)?, None, add_special_tokens)
     }
 
+    /// Tokens whose bytes are just this ASCII text, one a character. Encoding it might put a space in front.
+    pub(crate) fn spell(&self, text: &str) -> Vec<TokenId> {
+        let token = |byte| self.table.iter().rposition(|bytes| *bytes == [byte]);
+        text.bytes().filter_map(token).map(|token| token as TokenId).collect()
+    }
+
     /// Decodes a whole text, which for some tokenizers drops a leading space. Replies go through a [`crate::ReplyReader`].
     pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> Result<String, TokenizerError> {
         self.inner.decode(tokens, skip_special_tokens).map_err(TokenizerError::new)

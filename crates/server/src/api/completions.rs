@@ -78,6 +78,12 @@ impl ReplyWriter for TextReply {
         let TextFields { prompt, logprobs } = body.take()?;
         let mut fields: CompletionFields = body.take()?;
         let sampling: SamplingFields = body.take()?;
+        if sampling.thinking_token_budget.is_some_and(|budget| budget != Int(-1)) {
+            return Err(ApiError::invalid(
+                "thinking_token_budget",
+                "needs a chat, since a text completion has no reasoning",
+            ));
+        }
         let answer =
             body.take::<StructuredFields>()?.answer(context, "response_format", fields.response_format.take())?;
         let (prompts, texts) = prompt.encode(context, fields.add_special_tokens != Some(false))?;

@@ -17,7 +17,6 @@ use crate::error::{ApiError, Result};
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("audio", &[]),
     ("background", &["false"]),
-    ("bad_words", &["[]"]),
     ("best_of", &["1"]),
     ("chat_template", &[]),
     ("conversation", &[]),
@@ -30,7 +29,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("modalities", &["[\"text\"]"]),
     ("prompt_embeds", &[]),
     ("suffix", &["\"\""]),
-    ("thinking_token_budget", &[]),
     ("top_logprobs", &["0"]),
     ("use_beam_search", &["false"]),
     ("web_search_options", &[]),

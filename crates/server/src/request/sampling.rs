@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use octavo_engine::Allowed;
 use octavo_protocol::{Sampling, TokenId, TokenMask};
-use octavo_text::{ReaderOptions, ReplyLayout};
+use octavo_text::{BadWords, ReaderOptions, ReasoningBudget, ReplyLayout};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::values::number_within;
 use super::{Context, Int, Strings, check_size};
 use crate::error::{ApiError, Result};
+use crate::masks::{MaskSource, mask_of};
 
 const MAX_STOP_TOKENS: usize = 128;
 const MAX_STOP_STRING_BYTES: usize = 1024;
+const MAX_BAD_WORDS: usize = 1024;
+const MAX_BAD_WORD_BYTES: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
 
 /// Fields of every route that generates. Those with no default here take the model's, then OpenAI's.
@@ -45,6 +47,11 @@ pub(crate) struct SamplingFields {
     #[serde(default)]
     logit_bias: BTreeMap<String, f64>,
     allowed_token_ids: Option<Vec<Int>>,
+    /// Words whose last token is banned after their other tokens.
+    #[serde(default)]
+    bad_words: Vec<String>,
+    /// Close the reasoning after so many tokens; -1 sets no limit. Not for text completions.
+    pub thinking_token_budget: Option<Int>,
     pub stop: Option<Strings>,
     stop_token_ids: Option<Vec<Int>>,
     #[serde(default)]
@@ -75,7 +82,7 @@ enum Side {
 }
 
 impl SamplingFields {
-    /// The engine's request, but for its prompt, its length and its log-probabilities.
+    /// The engine's request, but for its prompt, its masks and its log-probabilities.
     pub(crate) fn request(&self, context: &Context, max_tokens: usize) -> Result<octavo_engine::Request> {
         let served = &context.served;
         let mut stop_tokens = context.tokens("stop_token_ids", self.stop_token_ids.as_deref().unwrap_or_default())?;
@@ -92,7 +99,6 @@ impl SamplingFields {
         check_size("cache_salt", salt_bytes, "bytes", MAX_SALT_BYTES, "fixed")?;
         let priority = self.priority.unwrap_or_default().within("priority", i32::MIN..=i32::MAX)?;
         Ok(octavo_engine::Request {
-            allowed: self.allowed_tokens(context, &held_back)?.map(Allowed::always),
             sampling: Sampling { min_tokens, held_back, ..self.sampling(context)? },
             max_tokens,
             stop_tokens,
@@ -149,15 +155,63 @@ impl SamplingFields {
         Ok(distinct.into_iter().collect())
     }
 
+    /// What limits the tokens of `request`, but for a grammar.
+    pub(crate) fn masks(
+        &self,
+        context: &Context,
+        layout: ReplyLayout,
+        request: &octavo_engine::Request,
+    ) -> Result<MaskSource> {
+        Ok(MaskSource {
+            vocabulary: context.served.capacity.vocabulary,
+            allowed_tokens: self.allowed_tokens(context, &request.sampling.held_back)?,
+            grammar: None,
+            bad_words: self.bad_words(context)?,
+            budget: self.budget(context, layout, request)?,
+        })
+    }
+
+    fn bad_words(&self, context: &Context) -> Result<Option<BadWords>> {
+        let words = &self.bad_words;
+        check_size("bad_words", words.len(), "words", MAX_BAD_WORDS, "fixed")?;
+        if words.iter().any(|word| word.trim().is_empty() || word.len() > MAX_BAD_WORD_BYTES) {
+            return Err(ApiError::invalid(
+                "bad_words",
+                format!("each must have 1 to {MAX_BAD_WORD_BYTES} bytes, and not only spaces"),
+            ));
+        }
+        let words = (!words.is_empty()).then(|| BadWords::new(&context.served.text.tokenizer, words));
+        words.transpose().map_err(|error| ApiError::invalid("bad_words", error))
+    }
+
+    fn budget(
+        &self,
+        context: &Context,
+        layout: ReplyLayout,
+        request: &octavo_engine::Request,
+    ) -> Result<Option<ReasoningBudget>> {
+        const FIELD: &str = "thinking_token_budget";
+        let limit = self.thinking_token_budget.unwrap_or(Int(-1)).within(FIELD, -1..=i64::MAX)?;
+        let limit = usize::try_from(limit).ok().filter(|&limit| limit < request.max_tokens);
+        let budget = limit.and_then(|limit| ReasoningBudget::new(context.served.text.tokenizer.clone(), layout, limit));
+        for &token in budget.iter().flat_map(ReasoningBudget::closer) {
+            if request.sampling.held_back.contains(&context.token(FIELD, Int(token.into()))?) {
+                return Err(ApiError::invalid(
+                    FIELD,
+                    "cannot close the reasoning with a stop token that min_tokens holds back",
+                ));
+            }
+        }
+        Ok(budget)
+    }
+
     fn allowed_tokens(&self, context: &Context, held_back: &[TokenId]) -> Result<Option<TokenMask>> {
         let Some(ids) = &self.allowed_token_ids else { return Ok(None) };
         let tokens = context.tokens("allowed_token_ids", ids)?;
         if tokens.iter().all(|token| held_back.contains(token)) {
             return Err(ApiError::invalid("allowed_token_ids", "leaves no token to start with"));
         }
-        let mut mask = vec![0; context.served.capacity.vocabulary.div_ceil(32)];
-        tokens.iter().for_each(|token| mask[*token as usize / 32] |= 1 << (token % 32));
-        Ok(Some(mask.into()))
+        Ok(Some(mask_of(&tokens, context.served.capacity.vocabulary)))
     }
 
     pub(crate) fn reader(self, context: &Context, layout: ReplyLayout, min_tokens: usize) -> Result<ReaderOptions> {

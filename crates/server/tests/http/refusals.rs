@@ -10,6 +10,7 @@ fn a_bad_field_gets_a_400_that_names_it_and_harms_nobody() {
     bystander.skip_to("data: ");
 
     let bad_schema = json!({"name": "t", "schema": {"type": "object", "properties": {"k": "oops"}}});
+    let [seven, closer] = ["7", "</think>"].map(|text| rig.tokenizer.id_of(text).unwrap());
     let on_both = [
         ("logit_bias", json!({"logit_bias": {VOCABULARY.to_string(): 1}})),
         ("logit_bias", json!({"logit_bias": {"x": 1}})),
@@ -45,7 +46,11 @@ fn a_bad_field_gets_a_400_that_names_it_and_harms_nobody() {
         ("use_beam_search", json!({"use_beam_search": true})),
         ("logprob_token_ids", json!({"logprob_token_ids": [5]})),
         ("best_of", json!({"best_of": 2})),
-        ("bad_words", json!({"bad_words": ["a"]})),
+        ("bad_words", json!({"bad_words": [" "]})),
+        ("bad_words", json!({"bad_words": vec!["a"; 1025]})),
+        ("bad_words", json!({"bad_words": ["7"], "allowed_token_ids": [seven]})),
+        ("thinking_token_budget", json!({"thinking_token_budget": -2})),
+        ("thinking_token_budget", json!({"thinking_token_budget": 1, "min_tokens": 2, "stop_token_ids": [closer]})),
     ];
     let image = json!([{"type": "image_url", "image_url": {"url": "data:,"}}]);
     let on_chat = [

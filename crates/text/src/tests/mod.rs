@@ -1,3 +1,4 @@
+mod budgets;
 mod grammars;
 mod loading;
 mod notations;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::error::{ApiError, Result};
-use crate::request::{Content, JsonObject, Part, parse, pass_over, refuse, refuse_content, set_thinking, type_of};
+use crate::request::{Content, Int, JsonObject, Part, parse, pass_over, refuse, refuse_content, set_thinking, type_of};
 
 /// How the types of the tools that Anthropic's own servers run begin.
 const SERVER_TOOLS: [&str; 5] = ["web_search_", "web_fetch_", "code_execution_", TOOL_SEARCH, "advisor_"];
@@ -115,9 +115,16 @@ enum ToolUse {
 struct ThinkingSwitch {
     /// `disabled` turns thinking off where the template can, and anything else turns it on.
     r#type: String,
+    /// The reasoning is closed after so many tokens.
+    budget_tokens: Option<Int>,
 }
 
 impl DialogueFields {
+    pub(super) fn reasoning_budget(&self) -> Result<Option<Int>> {
+        let budget = self.thinking.as_ref().and_then(|thinking| thinking.budget_tokens);
+        budget.map(|budget| budget.within("thinking.budget_tokens", -1..=i64::MAX).map(Int)).transpose()
+    }
+
     pub(super) fn into_chat(self) -> Result<Chat> {
         let mut chat = Chat { variables: self.chat_template_kwargs.unwrap_or_default(), ..Chat::default() };
         add_tools(self.tools.unwrap_or_default(), &mut chat)?;

@@ -105,10 +105,13 @@ struct MessageReply {
 impl ReplyWriter for MessageReply {
     fn prepare(context: &Context, body: &mut Body) -> Result<Self> {
         context.check_tool_sizes(body)?;
-        let chat = body.take::<DialogueFields>()?.into_chat()?;
+        let dialogue: DialogueFields = body.take()?;
+        let budget = dialogue.reasoning_budget()?;
+        let chat = dialogue.into_chat()?;
         let fields: MessageFields = body.take()?;
         let mut sampling: SamplingFields = body.take()?;
         sampling.stop = fields.stop_sequences.map(Strings::Many).or(sampling.stop);
+        sampling.thinking_token_budget = budget.or(sampling.thinking_token_budget);
         if fields.output_config.as_ref().is_some_and(|config| config.effort.is_some()) {
             pass_over("hint", "output_config.effort");
         }
