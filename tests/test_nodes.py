@@ -29,8 +29,9 @@ def test_two_nodes_of_two_ranks_sample_what_one_node_of_four_does(launch, launch
     body = {"prompt": "What is", "max_tokens": 12, "n": 3, "temperature": 2, "seed": 3, "logit_bias": {"300": 2}}
     body |= {"frequency_penalty": 1, "top_k": 40, "logprobs": 1}
     servers = [launch_nodes(mixtral_mini, "-tp", 4, "-ep")[0], launch(mixtral_mini, "-tp", 4, "-ep")]
-    spread, together = (server.post("/v1/completions", body)["choices"] for server in servers)
-    assert spread == together
+    for grammar in ({}, {"structured_outputs": {"regex": "( [a-z]+){20}"}}):
+        spread, together = (server.post("/v1/completions", body | grammar)["choices"] for server in servers)
+        assert spread == together
 
 
 @pytest.mark.parametrize("victim", [0, 1])

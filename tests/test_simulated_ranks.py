@@ -1,6 +1,7 @@
 """Several ranks on the simulator: on one card, on two, and on two nodes. Its NCCL is a stand-in."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,6 +32,8 @@ def test_two_ranks_on_one_card_give_the_recorded_replies_with_drafts(launch, sim
     assert_shortest_replies(server, "deepseek-v3-mini")
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     assert accepted >= 0.8 * server.metric("vllm:spec_decode_num_drafts_total") > 0
+    body = {"model": "mini", "prompt": "Say", "structured_outputs": {"regex": "[a-c]{3}[0-9]"}}
+    assert re.fullmatch("[a-c]{3}[0-9]", server.post("/v1/completions", body)["choices"][0]["text"])
 
 
 def test_nccl_takes_over_from_an_all_reduce_that_fails_its_check(launch, simulator):

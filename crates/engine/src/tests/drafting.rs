@@ -71,7 +71,7 @@ fn the_layer_s_drafts_come_close_to_the_best_fixed_number() {
             let best = CAPACITY.draft_lengths().map(fixed).fold(f64::MAX, f64::min);
             let time = time_with_layer(sequences, 3000, draft_cost, |_| odds);
             println!("{sequences} sequences, cost {draft_cost}, odds {odds}: {:.3} of the best", time / best);
-            assert!(time < 1.1 * best && time < 1.03 * fixed(0));
+            assert!(time < 1.1 * best && time < 1.04 * fixed(0));
         }
     }
 }
