@@ -130,7 +130,7 @@ fn unindexed_files(folder: &Path) -> Result<BTreeSet<String>> {
 }
 
 /// A file is the header's length in eight bytes, the header in JSON, and then the tensors end to end.
-fn read_header(path: &Path) -> Result<Vec<Tensor>> {
+pub(crate) fn read_header(path: &Path) -> Result<Vec<Tensor>> {
     let unreadable = |error: std::io::Error| CheckpointError::at(path, error);
     let damaged = |problem: String| CheckpointError::at(path, format!("{problem}; download the file again"));
     let shard = Arc::new(Shard { path: path.into(), file: File::open(path).map_err(unreadable)? });

@@ -1,8 +1,13 @@
 //! From a folder or a Hugging Face id to a folder, through the cache that Hugging Face's own tools use.
+//!
+//! The `hf-hub` crate (1.0.0) is not used. Its plain downloads neither resume nor are checked, it trusts any blob that
+//! exists, and it needs symlinks and locks that exclude. A model of 163 files on a shared disk meets all of these.
 
 mod cache;
+mod checksum;
 mod client;
 mod download;
+mod retry;
 #[cfg(test)]
 mod tests;
 
@@ -10,9 +15,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use self::cache::Cache;
+use self::checksum::Condition;
 use self::client::{Client, Listing};
+use self::retry::{FIRST_PAUSE, Patience};
 use crate::tensors::{INDEX, SINGLE_FILE, read_index};
-use crate::{CheckpointError, Result, stays_inside};
+use crate::{CheckpointError, Result, Tensors, stays_inside};
 
 const CONFIG_FILES: [&str; 2] = ["config.json", "hf_quant_config.json"];
 const TEXT_FILES: [&str; 7] = [
@@ -75,19 +82,35 @@ struct Remote {
 
 impl Snapshot {
     /// `model` is a folder or a Hugging Face id; `revision` applies to an id alone.
-    pub fn resolve(model: &str, revision: Option<&str>, overrides: &HubOverrides) -> Result<Self, ResolveError> {
+    ///
+    /// `needed` is the most that will be fetched. If the cache holds that much of an older commit, the newer one is
+    /// downloaded here, while the older can still take its place.
+    pub fn resolve(
+        model: &str,
+        revision: Option<&str>,
+        needed: Files,
+        overrides: &HubOverrides,
+    ) -> Result<Self, ResolveError> {
         if Path::new(model).is_dir() {
             return Ok(Self::local(model.into()));
         }
         let settings = HubSettings::new(overrides, |name| std::env::var(name).ok());
-        Self::on_hub(&settings, model, revision.unwrap_or("main"))
+        Self::on_hub(&settings, model, revision.unwrap_or("main"), needed)
     }
 
     fn local(folder: PathBuf) -> Self {
         Self { folder, remote: None }
     }
 
-    fn on_hub(settings: &HubSettings, id: &str, revision: &str) -> Result<Self, ResolveError> {
+    /// A cached copy that nothing can mend.
+    fn as_cached(folder: PathBuf) -> Self {
+        for path in damaged_files(&folder) {
+            tracing::warn!("{} differs from what was downloaded, and cannot be fetched again", path.display());
+        }
+        Self::local(folder)
+    }
+
+    fn on_hub(settings: &HubSettings, id: &str, revision: &str, needed: Files) -> Result<Self, ResolveError> {
         use ResolveError::{Refused, Unreachable};
         if !is_model_id(id) {
             let fix = if id.contains("://") { "; copy the model to a folder, or mount its bucket as one" } else { "" };
@@ -97,24 +120,34 @@ impl Snapshot {
             return Err(Refused(format!("{revision:?} is not a branch, a tag or a commit")));
         }
         let cache = Cache::new(&settings.cache, id);
-        let cached = cache.find(revision).map(Self::local);
+        let cached = cache.find(revision);
         let not_cached = |reason| Unreachable(format!("{id} is not in {}, and {reason}", settings.cache.display()));
         if settings.offline {
-            return cached.ok_or_else(|| not_cached("HF_HUB_OFFLINE forbids downloading it".into()));
+            return cached
+                .map(Self::as_cached)
+                .ok_or_else(|| not_cached("HF_HUB_OFFLINE forbids downloading it".into()));
         }
-        let client = Client::new(settings, id).map_err(|error| Unreachable(error.0))?;
-        match (client.list(revision), cached) {
-            (Ok(listing), _) => Ok(Self {
-                folder: cache.snapshot(&listing.commit),
-                remote: Some(Remote { settings: settings.clone(), id: id.into(), revision: revision.into(), listing }),
-            }),
-            (Err(reason), Some(snapshot)) => {
+        let fallback = cached.clone().filter(|folder| holds(folder, needed));
+        let patience = if fallback.is_some() { settings.patience.brief() } else { settings.patience };
+        let client = Client::new(settings, id, patience).map_err(|error| Unreachable(error.0))?;
+        let listing = match (client.list(revision), cached) {
+            (Ok(listing), _) => listing,
+            (Err(reason), Some(folder)) => {
                 tracing::warn!("using the cached copy of {id}: {reason}");
-                Ok(snapshot)
+                return Ok(Self::as_cached(folder));
             }
-            (Err(Unreachable(reason)), None) => Err(not_cached(reason)),
-            (Err(refusal), None) => Err(refusal),
+            (Err(Unreachable(reason)), None) => return Err(not_cached(reason)),
+            (Err(refusal), None) => return Err(refusal),
+        };
+        let folder = cache.snapshot(&listing.commit);
+        if let Some(older) = fallback.filter(|older| *older != folder)
+            && let Err(reason) = download_snapshot(&client, &cache, &listing, needed)
+        {
+            tracing::warn!("using the cached copy of {id}, not the newer commit {}: {reason}", listing.commit);
+            return Ok(Self::local(older));
         }
+        let remote = Remote { settings: settings.clone(), id: id.into(), revision: revision.into(), listing };
+        Ok(Self { folder, remote: Some(remote) })
     }
 
     /// False for a folder, and for a cached copy that has to be used as it is.
@@ -132,15 +165,17 @@ impl Snapshot {
         }
     }
 
-    /// Downloads those of `files` that are missing, and gives the snapshot's folder.
+    /// Downloads those of `files` that are missing or damaged, and gives the snapshot's folder.
     pub fn fetch(&self, files: Files) -> Result<&Path> {
         if let Some(Remote { settings, id, revision, listing }) = &self.remote {
             let cache = Cache::new(&settings.cache, id);
             let was_cached = cache.find(revision).is_some();
-            download_snapshot(&Client::new(settings, id)?, &cache, listing, files)?;
+            download_snapshot(&Client::new(settings, id, settings.patience)?, &cache, listing, files)?;
             // A look at a newer commit's config must not take a whole older copy away from offline use.
-            if files == Files::All || !was_cached {
-                cache.record(revision, &listing.commit)?;
+            if (files == Files::All || !was_cached)
+                && let Err(reason) = cache.record(revision, &listing.commit)
+            {
+                tracing::warn!("this commit of {id} will not be found offline: {reason}");
             }
         }
         Ok(&self.folder)
@@ -149,7 +184,7 @@ impl Snapshot {
 
 /// Resolves a [`Snapshot`] and fetches from it once.
 pub fn locate(model: &str, revision: Option<&str>, files: Files) -> Result<PathBuf> {
-    let snapshot = Snapshot::resolve(model, revision, &HubOverrides::default());
+    let snapshot = Snapshot::resolve(model, revision, files, &HubOverrides::default());
     snapshot.map_err(|error| CheckpointError(error.to_string()))?.fetch(files).map(Path::to_owned)
 }
 
@@ -159,6 +194,7 @@ struct HubSettings {
     endpoint: String,
     token: Option<String>,
     offline: bool,
+    patience: Patience,
 }
 
 impl HubSettings {
@@ -185,6 +221,7 @@ impl HubSettings {
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
+            patience: Patience::full(FIRST_PAUSE),
         }
     }
 }
@@ -207,6 +244,20 @@ fn download_snapshot(client: &Client, cache: &Cache, listing: &Listing, files: F
     Ok(())
 }
 
+/// Whether a cached snapshot has `files`, as far as that shows without the hub's list of them.
+fn holds(folder: &Path, files: Files) -> bool {
+    let has = |name: &str| folder.join(name).exists();
+    (files < Files::Text || has("tokenizer.json") || has("tiktoken.model"))
+        && damaged_files(folder).next().is_none()
+        && (files < Files::All || Tensors::open(folder).is_ok())
+}
+
+/// Leaves out the weights, whose damage loading reports.
+fn damaged_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let names = CONFIG_FILES.into_iter().chain(TEXT_FILES).chain([INDEX]);
+    names.map(|name| folder.join(name)).filter(|path| Condition::of(path) == Condition::Damaged)
+}
+
 fn is_model_id(id: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
@@ -215,7 +266,7 @@ fn is_model_id(id: &str) -> bool {
     id.split('/').count() <= 2 && id.split('/').all(is_name)
 }
 
-/// Commits and blobs are named by their hashes, and those names become paths.
-fn is_hash(name: &str) -> bool {
+/// A commit's name becomes a path.
+fn is_commit(name: &str) -> bool {
     matches!(name.len(), 40 | 64) && name.bytes().all(|digit| digit.is_ascii_hexdigit())
 }

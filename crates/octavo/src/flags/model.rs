@@ -38,13 +38,13 @@ fn config_overrides(text: &str) -> Result<Map<String, Value>> {
 
 impl HubArgs {
     /// Resolves a folder or an id at `--revision`.
-    pub(crate) fn resolve(&self, name: &str) -> Result<Snapshot> {
-        self.resolve_at(name, self.revision.as_deref())
+    pub(crate) fn resolve(&self, name: &str, needed: Files) -> Result<Snapshot> {
+        self.resolve_at(name, self.revision.as_deref(), needed)
     }
 
-    pub(crate) fn resolve_at(&self, name: &str, revision: Option<&str>) -> Result<Snapshot> {
+    pub(crate) fn resolve_at(&self, name: &str, revision: Option<&str>, needed: Files) -> Result<Snapshot> {
         let overrides = HubOverrides { cache: self.download_dir.clone(), token: self.hf_token.clone() };
-        Ok(Snapshot::resolve(name, revision, &overrides)?)
+        Ok(Snapshot::resolve(name, revision, needed, &overrides)?)
     }
 
     /// The folder's `config.json`, with `--hf-overrides`.
@@ -58,7 +58,7 @@ impl HubArgs {
 
     /// A model that is known by its `config.json` alone.
     pub(crate) fn open_config(&self, name: &str) -> Result<Model> {
-        let snapshot = self.resolve(name)?;
+        let snapshot = self.resolve(name, Files::Config)?;
         let folder = snapshot.fetch(Files::Config)?;
         Ok(Model::with_config(folder, self.config(folder)?)?)
     }

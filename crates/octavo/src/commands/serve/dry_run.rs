@@ -26,10 +26,10 @@ pub(super) fn check(setup: &Setup, findings: &mut Findings) -> String {
         }
         snapshot => findings.keep(snapshot),
     };
-    let model = reach("the model", args.hub.resolve(args.model()), findings);
+    let model = reach("the model", args.hub.resolve(args.model(), Files::Text), findings);
     let other_tokenizer = args
         .other_tokenizer()
-        .map(|(name, revision)| reach("the tokenizer", args.hub.resolve_at(name, revision), findings));
+        .map(|(name, revision)| reach("the tokenizer", args.hub.resolve_at(name, revision, Files::Text), findings));
 
     if let Some(snapshot) = &model {
         check_model(setup, snapshot, findings);

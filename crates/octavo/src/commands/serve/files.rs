@@ -18,14 +18,17 @@ pub(super) struct ModelFiles {
 }
 
 impl ModelFiles {
-    /// Fetches everything but the weights.
+    /// Fetches everything but the weights, which come too if they replace a cached commit's.
     pub(super) fn open(setup: &Setup) -> Result<Self> {
         let args = &setup.args;
-        let snapshot = args.hub.resolve(args.model())?;
+        let snapshot = args.hub.resolve(args.model(), Files::All)?;
         let model = validation::open_model(setup, snapshot.fetch(Files::Config)?);
         let model = model.map_err(|problems| anyhow!(problems.join("; ")))?;
         snapshot.ensure_weights_listed()?;
-        let other = args.other_tokenizer().map(|(name, revision)| args.hub.resolve_at(name, revision)).transpose()?;
+        let other = args
+            .other_tokenizer()
+            .map(|(name, revision)| args.hub.resolve_at(name, revision, Files::Text))
+            .transpose()?;
         let text_folder = other.as_ref().unwrap_or(&snapshot).fetch(Files::Text)?.to_owned();
         Ok(Self { model, text_folder, snapshot })
     }
