@@ -29,6 +29,7 @@ pub(super) struct Streams {
 struct TimeLimit {
     cost: CostModel,
     seconds: f64,
+    usual_seconds: f64,
     longest_seconds: f64,
 }
 
@@ -51,7 +52,7 @@ impl Budget {
             let longest_seconds = LONGEST_GAP_SECONDS.max(with(step_tokens) * 9.0 / 8.0);
             let usual_seconds = USUAL_GAP_SECONDS.max(with(USUAL_PREFILL_TOKENS)).min(longest_seconds);
             let seconds = if 2 * streams.new > streams.all { longest_seconds } else { usual_seconds };
-            TimeLimit { cost, seconds, longest_seconds }
+            TimeLimit { cost, seconds, usual_seconds, longest_seconds }
         });
         Self { load: decodes, ran_out_of_time: false, step_tokens, time, owes_chunk: true }
     }
@@ -61,11 +62,15 @@ impl Budget {
         self.load.tokens() < self.step_tokens && !self.ran_out_of_time
     }
 
-    /// Lengthens the step if it is to serve a prefill of all these positions, and that is a long one.
+    /// Lengthens the step if it is to serve a prefill of all these positions: for a long one, and by the time to read
+    /// its context, which every cut would only spend again.
     pub(super) fn stretch_for(&mut self, prefill: Range<usize>) {
         if let Some(time) = &mut self.time {
-            let share = time.cost.seconds(Load::of_chunk(prefill)) / MOST_CUTS;
-            time.seconds = share.clamp(time.seconds, time.longest_seconds);
+            let chunk = Load::of_chunk(prefill);
+            let whole = time.cost.seconds(chunk);
+            let reading = whole - time.cost.seconds(Load { chunk_context: 0, ..chunk });
+            time.seconds =
+                (whole / MOST_CUTS).max(time.usual_seconds + reading).clamp(time.seconds, time.longest_seconds);
         }
     }
 
@@ -105,5 +110,23 @@ impl Budget {
 
     pub(super) fn take_back(&mut self, loan: &Self) {
         self.load = loan.load;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agents_usual_turn_is_not_cut_but_a_long_one_is() {
+        let cost = CostModel::new(Load::default(), 0.01);
+        let first_chunk = |tokens: usize| {
+            let streams = Streams { all: 15, new: 0 };
+            let mut budget = Budget::new(8192, Load::of_decode(15, 15 * 32_000), streams, Some(cost));
+            budget.stretch_for(32_000..32_000 + tokens);
+            budget.take(32_000..32_000 + tokens)
+        };
+        assert_eq!(first_chunk(600), 600);
+        assert_eq!(first_chunk(2000), 640 - 15);
     }
 }
