@@ -50,14 +50,20 @@ impl Profiler {
         let names: Vec<_> = launches.iter().map(name).collect();
 
         // A layer ends with an add-and-norm, and a model's last layers are alike.
-        let end = launches.iter().rposition(|launch| launch.kernel.entry() == "add_norm").map_or(0, |last| last + 1);
+        let is_add_norm = |launch: &Launch| launch.kernel.entry() == "add_norm";
+        let end = launches.iter().rposition(is_add_norm).map_or(0, |last| last + 1);
         let repeats = |&length: &usize| names[end - length..end] == names[end - 2 * length..end - length];
         let length = (2..=end / 2).find(repeats).unwrap_or(end);
         let layers = LAYERS.min(program.kv_caches.len() / 2).max(1);
         let first = end - layers * length;
-        // One more layer fills the pipeline before the layers that are measured.
-        let time_to =
-            |end: usize| Ok(1e6 * harness.time_launches(&launches[first.saturating_sub(length)..end])?.as_secs_f64());
+        // The embedding and its norm give the router real tokens, and one more layer fills the pipeline.
+        let embedded = launches.iter().position(is_add_norm).map_or(0, |norm| norm + 1);
+        let time_to = |end: usize| {
+            let timed =
+                [&launches[..embedded], &launches[first.saturating_sub(length).max(embedded)..end.max(embedded)]]
+                    .concat();
+            Ok(1e6 * harness.time_launches(&timed)?.as_secs_f64())
+        };
         let times = (first..=end).map(time_to).collect::<Result<Vec<_>>>()?;
         let added =
             |index: usize| (index..layers * length).step_by(length).map(|at| times[at + 1] - times[at]).sum::<f64>();
