@@ -1,8 +1,8 @@
-// The split-KV combine of MLA decode, fused with the GEMM by each head's W_UV. Constants: HEADS, WARPS.
+// The split-KV combine of MLA decode, fused with the GEMM by each head's W_UV. Constants: HEADS, WARPS, TERMS.
 //
 // `kv_b_proj` is [head, QK_NOPE_HEAD_DIM + V_HEAD_DIM, KV_LORA_RANK]. A block makes OUTPUTS values (x) of one head (y),
-// for a few rows at a time (z): as many as leave `spread` threads for each piece. A warp then takes eight outputs and a
-// quarter of the sum.
+// for a few rows at a time (z): as many as leave `spread` threads for each piece. A warp then takes eight outputs and
+// one of the TERMS parts of their sums.
 #include "attention/merge.cuh"
 #include "common/pdl.cuh"
 #include "common/mma.cuh"
@@ -10,9 +10,10 @@
 constexpr int THREADS = 32 * WARPS;
 constexpr int PIECES = KV_LORA_RANK / PIECE;
 constexpr int MOST_ROWS = THREADS / PIECES;
-constexpr int TERMS = 4;
 constexpr int RUNS = KV_LORA_RANK / RUN / TERMS;
 constexpr int OUTPUTS = 8 * WARPS / TERMS;
+// The runs of weights that stay in registers. Any others are read again from L1 for each pass over rows.
+constexpr int KEPT_RUNS = 4;
 static_assert(MOST_ROWS <= 16, "the rows of one MMA");
 
 extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
@@ -28,8 +29,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
       kv_b_proj +
       (head * (QK_NOPE_HEAD_DIM + V_HEAD_DIM) + QK_NOPE_HEAD_DIM + blockIdx.x * OUTPUTS + 8 * eight + g) * KV_LORA_RANK;
   uint4 weights[RUNS];
+  const auto load_weights = [&](int run) { weights[run] = load_piece(w_uv, 4 * (term * RUNS + run) + t); };
 #pragma unroll
-  for (int run = 0; run < RUNS; ++run) weights[run] = load_piece(w_uv, 4 * (term * RUNS + run) + t);
+  for (int run = 0; run < KEPT_RUNS; ++run) load_weights(run);
 
   const int rows = MOST_ROWS / spread;
   const int own_row = threadIdx.x / spread / PIECES;
@@ -40,6 +42,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
     pdl_wait();
     const uint4 own = merge_piece<HEADS, KV_LORA_RANK, 3>(split_kv, partials, head, piece, spread);
     if ((threadIdx.x & spread - 1) == 0) merged[own_row][piece] = own;
+#pragma unroll
+    for (int run = KEPT_RUNS; run < RUNS; ++run) load_weights(run);
     __syncthreads();
 
     float sums[2][4] = {};

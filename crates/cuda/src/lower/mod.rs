@@ -102,7 +102,7 @@ impl LoweredModel {
     pub(crate) fn fill_draft_cache(&self, queue: &mut Queue, batch: &Batch) {
         let ops = self.program.draft.as_ref().map_or(&[][..], |draft| &draft.ops);
         let end = ops.iter().rposition(|op| matches!(op, Op::Gqa(_) | Op::Mla(_))).map_or(0, |last| last + 1);
-        queue.scope(|queue| Pass::new(self, queue, batch).run(&ops[..end]));
+        queue.scope(|queue| Pass::new(self, queue, batch).only_storing_kv().run(&ops[..end]));
     }
 
     pub(crate) fn hidden(&self) -> Rows {

@@ -26,6 +26,8 @@ pub(super) struct Pass<'a, 'card> {
     fp8: Option<(Columns, Fp8Rows)>,
     /// How long the next GEMM of a small step will wait for its input, in units of [`Constant::PdlWaitNanos`].
     pdl_waits: usize,
+    /// Whether nothing reads the attention's output, so that it need only fill its KV cache.
+    only_stores_kv: bool,
 }
 
 impl<'a, 'card> Pass<'a, 'card> {
@@ -36,7 +38,11 @@ impl<'a, 'card> Pass<'a, 'card> {
         };
         let widest = model.program.all_ops().map(normed_width).max().unwrap_or(0);
         let fp8_room = queue.scratch::<u8>(Fp8Rows::bytes(batch.tokens, widest));
-        Self { model, queue, batch, fp8_room, fp8: None, pdl_waits: 1 }
+        Self { model, queue, batch, fp8_room, fp8: None, pdl_waits: 1, only_stores_kv: false }
+    }
+
+    pub(super) fn only_storing_kv(self) -> Self {
+        Self { only_stores_kv: true, ..self }
     }
 
     pub(super) fn run(&mut self, mut ops: &[Op]) {
@@ -225,7 +231,11 @@ impl<'a, 'card> Pass<'a, 'card> {
         let up_projection = up_projections[&op.cache];
         let cache = kv_caches[op.cache.0];
         let operands = MlaOperands { queries, latent, output, latent_norm, up_projection, cache };
-        self.attention(AttentionShape::mla(op)).mla(self.queue, self.batch, op, operands);
+        let attention = self.attention(AttentionShape::mla(op));
+        if self.only_stores_kv {
+            return attention.mla_store_kv(self.queue, self.batch, op, operands);
+        }
+        attention.mla(self.queue, self.batch, op, operands);
         // With more rows its blocks fill the SMs, and the projection starts late.
         if self.batch.tokens <= 2 {
             self.pdl_waits = 3;

@@ -6,7 +6,7 @@ use octavo_resolver::{AttentionShape, DecodeConfig, DecodeKernel};
 
 use super::params::{BatchParams, MlaAppendParams, SplitKvParams, kv_scales, score_scale};
 use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, V_HEAD_DIM};
-use crate::driver::Kernel;
+use crate::driver::{Kernel, Ptr};
 use crate::ops::batch::{Batch, PAGE_TOKENS};
 use crate::ops::queue::Queue;
 
@@ -105,6 +105,31 @@ pub(super) fn gqa(
     queue.push(launch.value(operands.output.strided()).int(spread));
 }
 
+/// Appends the decode rows to the KV cache, and gives their absorbed queries.
+pub(super) fn mla_absorb(
+    queue: &mut Queue,
+    config: AttentionConfig,
+    batch: &Batch,
+    op: &Mla,
+    operands: MlaOperands,
+) -> Ptr {
+    // Each block of rows reads the weights again, which is only worth it while heads alone leave SMs idle.
+    let block_rows = if has_many_heads(queue, op) { 128 } else { 32 };
+    let absorbed = queue.scratch::<u16>(batch.decodes * op.heads * (KV_LORA_RANK + QK_ROPE_HEAD_DIM));
+    let grid = [KV_LORA_RANK / 64 + 1, op.heads + 1, batch.decodes.div_ceil(block_rows)];
+    let kernel = config.on_kv_cache(Kernel::new("attention/mla_absorb.cu")).with("HEADS", op.heads);
+    let launch = kernel.with("ROWS", block_rows).launch(grid, 128).value(BatchParams::of(batch));
+    let launch =
+        launch.value(MlaAppendParams::new(op, operands)).ptr(operands.cache.start).value(operands.queries.strided());
+    queue.push(launch.ptr(operands.up_projection.w_uk_t).ptr(absorbed));
+    absorbed
+}
+
+/// Whether two blocks for each head would be more than the SMs.
+fn has_many_heads(queue: &Queue, op: &Mla) -> bool {
+    2 * op.heads > queue.card.sms
+}
+
 pub(super) fn mla(
     queue: &mut Queue,
     config: AttentionConfig,
@@ -113,14 +138,7 @@ pub(super) fn mla(
     op: &Mla,
     operands: MlaOperands,
 ) {
-    let absorbed = queue.scratch::<u16>(batch.decodes * op.heads * (KV_LORA_RANK + QK_ROPE_HEAD_DIM));
-    let grid = [KV_LORA_RANK / 64 + 1, op.heads + 1, batch.decodes.div_ceil(32)];
-    let kernel = config.on_kv_cache(Kernel::new("attention/mla_absorb.cu")).with("HEADS", op.heads);
-    let launch = kernel.launch(grid, 128).value(BatchParams::of(batch));
-    let launch =
-        launch.value(MlaAppendParams::new(op, operands)).ptr(operands.cache.start).value(operands.queries.strided());
-    queue.push(launch.ptr(operands.up_projection.w_uk_t).ptr(absorbed));
-
+    let absorbed = mla_absorb(queue, config, batch, op, operands);
     let heads = AttentionShape::mla(op);
     let DecodeConfig { stages, merge_warps: warps, .. } = config.decode;
     let tile_tokens = config.decode.kernel.tile_tokens();
@@ -145,10 +163,16 @@ pub(super) fn mla(
     let launch = launch.value(params).value(split_kv).ptr(absorbed).ptr(operands.cache.start);
     queue.push(launch.float(score_scale(op.softmax_scale, operands.cache)).float(operands.cache.scales.key));
 
-    let slices = V_HEAD_DIM / (2 * warps);
-    let spread = schedule.spread(batch, config, splits, 4);
-    let row_blocks = (queue.card.sms / (slices * op.heads)).clamp(1, batch.decodes.div_ceil(warps / 2 / spread));
-    let kernel = kernel("attention/mla_merge.cu").with("WARPS", warps);
+    // Every slice of a head's outputs repeats the merging.
+    let terms = if has_many_heads(queue, op) { 2 } else { 4 };
+    let slices = V_HEAD_DIM * terms / (8 * warps);
+    let most_rows = warps / 2;
+    let row_blocks = (queue.card.sms / (slices * op.heads)).max(1);
+    // A second pass over rows costs more than wider spreading gains.
+    let spread_in_one_pass = 1 << (most_rows / batch.decodes.div_ceil(row_blocks)).max(1).ilog2();
+    let spread = schedule.spread(batch, config, splits, spread_in_one_pass);
+    let row_blocks = row_blocks.min(batch.decodes.div_ceil(most_rows / spread));
+    let kernel = kernel("attention/mla_merge.cu").with("WARPS", warps).with("TERMS", terms);
     let launch = kernel.launch([slices, op.heads, row_blocks], 32 * warps);
     let launch = launch.value(params).value(split_kv).ptr(operands.up_projection.kv_b_proj);
     queue.push(launch.value(operands.output.strided()).int(spread));

@@ -171,6 +171,19 @@ impl AttentionConfig {
             queue.scope(|queue| prefill::mla(queue, self, batch, op, operands));
         }
     }
+
+    /// As much of [`Self::mla`] as fills the KV cache.
+    pub(crate) fn mla_store_kv(self, queue: &mut Queue, batch: &Batch, op: &Mla, operands: MlaOperands) {
+        if self.batch_invariant {
+            return self.mla(queue, batch, op, operands);
+        }
+        if batch.decodes > 0 {
+            queue.scope(|queue| decode::mla_absorb(queue, self, batch, op, operands));
+        }
+        if !batch.chunks.is_empty() {
+            prefill::mla_store_kv(queue, self, batch, op, operands);
+        }
+    }
 }
 
 /// The bytes of `tokens` rows of `width` bf16 values.

@@ -49,8 +49,7 @@ pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
     }
 }
 
-/// Prefill does not absorb `kv_b_proj`: it expands the latents into each head's keys and values.
-pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Mla, operands: MlaOperands) {
+pub(super) fn mla_store_kv(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Mla, operands: MlaOperands) {
     const WARPS: usize = 4;
     let rows = batch.tokens - batch.decodes;
     let cache = operands.cache;
@@ -63,6 +62,12 @@ pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
             .ptr(cache.start)
             .int(batch.tokens),
     );
+}
+
+/// Prefill does not absorb `kv_b_proj`: it expands the latents into each head's keys and values.
+pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Mla, operands: MlaOperands) {
+    mla_store_kv(queue, config, batch, op, operands);
+    let cache = operands.cache;
 
     let page_bytes = op.heads * plane_bytes(QK_NOPE_HEAD_DIM + V_HEAD_DIM, PAGE_TOKENS);
     let widened_bytes = config.widened_bytes(KV_LORA_RANK, PAGE_TOKENS);
