@@ -5,9 +5,9 @@
 // One-shot, for few tokens: every rank sends its rows to all, which takes one hop. TWO_SHOT, for many: rank `token %
 // RANKS` sums a token and sends the result to all, which takes two hops and the fewest bytes; the whole grid must be
 // resident.
-// Constants: WIDTH, THREADS, TERMS, RANKS, TWO_SHOT, SHARES_CARD.
+// Constants: RANKS, TWO_SHOT, SHARES_CARD, and those of `add_norm.cu`.
 #include "comm/inbox.cuh"
-#include "norm/row.cuh"
+#include "norm/terms.cuh"
 
 constexpr int ROW_PLACES = WIDTH / 8;
 
@@ -25,13 +25,13 @@ INLINE uint4 sum(const uint4* terms) {
 }
 
 INLINE void sum_terms(const StridedRows& terms, const int* places, int token, Row& sums) {
-  int rows[TERMS];
-  find_terms(places, token, rows);
-  uint4 added[CHUNKS][TERMS];
+  const Terms added(terms, places, token);
 #pragma unroll
-  for (int i = 0; i < CHUNKS * TERMS; ++i) added[i / TERMS][i % TERMS] = terms.load(rows[i % TERMS], i / TERMS);
-#pragma unroll
-  for (int chunk = 0; chunk < CHUNKS; ++chunk) sums[chunk] = sum<TERMS>(added[chunk]);
+  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    float values[8] = {};
+    added.add_to(values, chunk, 1.0f);
+    sums[chunk] = pack(values);
+  }
 }
 
 INLINE void send_row(const PeerBuffers& peers, int to, int row, const Row& values) {

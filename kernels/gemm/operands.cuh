@@ -4,9 +4,10 @@
 #include "common/formats.cuh"
 
 // The values of RESULT.
-constexpr int ROWS = 0;    // bf16 [tokens, n]
-constexpr int LOGITS = 1;  // f32 [tokens, n]
-constexpr int SWIGLU = 2;  // [tokens, n / 2] in the input's format, from n / 2 gate rows and then as many up rows
+constexpr int ROWS = 0;       // bf16 [tokens, n]
+constexpr int LOGITS = 1;     // f32 [tokens, n]
+constexpr int SWIGLU = 2;     // [tokens, n / 2] in the input's format, from n / 2 gate rows and then as many up rows
+constexpr int INT8_ROWS = 3;  // [tokens, n] as in `common/int8_rows.cuh`; only `deepgemm` writes these
 
 // A stage holds one *k-block*, which is this much of each weight row: one scale's worth in FP8.
 constexpr int BLOCK_K_BYTES = 128;

@@ -1,8 +1,8 @@
 // Fused residual add and RMSNorm, a block for each token: residual += scale x (the sum of the token's terms), and then
-// out = rms_norm(residual) x weight, in bf16 and, where `fp8` is given, quantised to E4M3 too. A token's terms are its
-// experts' outputs, or one row. With no residual it is the plain RMSNorm of their sum.
-// Constants: WIDTH, THREADS, TERMS.
-#include "norm/row.cuh"
+// out = rms_norm(residual) x weight, in bf16 and, where `fp8` is given, quantised to E4M3 too. With no residual it is
+// the plain RMSNorm of the terms' sum.
+// Constants: those of `row.cuh` and `terms.cuh`.
+#include "norm/terms.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     add_norm(StridedRows terms, const int* places, float scale, StridedRows residual, int starts_residual,
@@ -14,22 +14,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   load_weights(weight, weights);
   pdl_wait();
 
-  int rows[TERMS];
-  find_terms(places, token, rows);
-  uint4 old[CHUNKS], added[CHUNKS][TERMS];
+  uint4 old[CHUNKS];
 #pragma unroll
-  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-    old[chunk] = residual.load(starts_residual ? -1 : token, chunk);
-#pragma unroll
-    for (int term = 0; term < TERMS; ++term) added[chunk][term] = terms.load(rows[term], chunk);
-  }
+  for (int chunk = 0; chunk < CHUNKS; ++chunk) old[chunk] = residual.load(starts_residual ? -1 : token, chunk);
+  const Terms added(terms, places, token);
   float values[CHUNKS][8];
   float squares = 0.0f;
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     unpack(old[chunk], values[chunk]);
-#pragma unroll
-    for (uint4 term : added[chunk]) add_scaled(values[chunk], scale, term);
+    added.add_to(values[chunk], chunk, scale);
     add_squares(squares, values[chunk]);
   }
   norm_and_store(values, squares, weights, epsilon, token, residual, out, fp8, warp_squares);

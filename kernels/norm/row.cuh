@@ -1,5 +1,5 @@
 // A block's RMSNorm of one token's row, of which each thread holds CHUNKS chunks of eight values.
-// Constants: WIDTH, THREADS, TERMS.
+// Constants: WIDTH, THREADS.
 #pragma once
 #include "common/formats.cuh"
 #include "common/pdl.cuh"
@@ -34,11 +34,6 @@ INLINE void load_weights(const float* weight, uint4 (&weights)[CHUNKS][2]) {
   for (int i = 0; i < 2 * CHUNKS; ++i) {
     weights[i / 2][i % 2] = load_or_zero(weight + column(i / 2) + i % 2 * 4, column(i / 2) < WIDTH);
   }
-}
-
-INLINE void find_terms(const int* places, int token, int (&rows)[TERMS]) {
-#pragma unroll
-  for (int term = 0; term < TERMS; ++term) rows[term] = places ? places[token * TERMS + term] : token * TERMS + term;
 }
 
 INLINE void add_scaled(float (&sums)[8], float scale, uint4 packed) {

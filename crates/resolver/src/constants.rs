@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Card, TunedConfig};
 
+/// A threshold that nothing passes.
+pub(crate) const NEVER: usize = 1 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Constant {
@@ -19,6 +22,9 @@ pub enum Constant {
     /// Gathering tokens as it loads them slows a grouped GEMM by about a tenth. With more gate and up rows than this,
     /// a permuted copy of the input costs less.
     PermuteAboveRows,
+    /// In a step of more tokens than this, `deepgemm` stores narrow FP8 experts' outputs as INT8, which halves the
+    /// traffic from the down GEMM to their sum.
+    Int8OutputsAboveTokens,
     /// Prefill attention orders its work so that what runs together reads at most this much KV, which L2 then holds.
     L2SectionMib,
     /// 1 lets the `latency` experts' gate and up kernels spill registers outside their main loops, so that an SM holds
@@ -27,11 +33,12 @@ pub enum Constant {
 }
 
 impl Constant {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::PdlWaitNanos,
         Self::ShortPrefillTokens,
         Self::AbsorbedPrefillTokens,
         Self::PermuteAboveRows,
+        Self::Int8OutputsAboveTokens,
         Self::L2SectionMib,
         Self::ExpertsMaySpill,
     ];
@@ -43,6 +50,7 @@ impl Constant {
             Self::ShortPrefillTokens => "short_prefill_tokens",
             Self::AbsorbedPrefillTokens => "absorbed_prefill_tokens",
             Self::PermuteAboveRows => "permute_above_rows",
+            Self::Int8OutputsAboveTokens => "int8_outputs_above_tokens",
             Self::L2SectionMib => "l2_section_mib",
             Self::ExpertsMaySpill => "experts_may_spill",
         }
@@ -54,7 +62,8 @@ impl Constant {
             Self::PdlWaitNanos => &[0, 1000, 2000, 3000, 4000],
             Self::ShortPrefillTokens => &[4, 8, 16, 32],
             Self::AbsorbedPrefillTokens => &[0, 64, 128, 192, 256],
-            Self::PermuteAboveRows => &[0, 3072, 1 << 20],
+            Self::PermuteAboveRows => &[0, 3072, NEVER],
+            Self::Int8OutputsAboveTokens => &[512, 1024, 2048, 4096, NEVER],
             Self::L2SectionMib => &[12, 24, 48, 96],
             Self::ExpertsMaySpill => &[0, 1],
         }
@@ -72,6 +81,7 @@ impl Constant {
             Self::ShortPrefillTokens => 8,
             Self::AbsorbedPrefillTokens => 128,
             Self::PermuteAboveRows => 3072,
+            Self::Int8OutputsAboveTokens => 1024,
             Self::L2SectionMib => 24,
             // Only Hopper's machine code is known to keep the spills out of the main loops.
             Self::ExpertsMaySpill => (card.hardware() == 90).into(),

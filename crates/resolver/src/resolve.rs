@@ -1,7 +1,10 @@
 //! Puts a plan together from its parts.
 
+use crate::constants::NEVER;
 use crate::plan::RULE_OF_THUMB;
-use crate::{Constants, KernelFamily, Override, Plan, PlanInputs, TunedConfig, attention, comm, gemm, support};
+use crate::{
+    Constant, Constants, KernelFamily, Override, Plan, PlanInputs, TunedConfig, attention, comm, gemm, support,
+};
 
 /// Names the operation or the file at fault, with every reason.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -25,6 +28,10 @@ pub fn resolve(inputs: PlanInputs<'_>) -> Result<Plan, PlanError> {
         faults: options.faults.clone(),
         notes: Vec::new(),
     };
+    if options.batch_invariant {
+        plan.constants[Constant::Int8OutputsAboveTokens] = NEVER;
+        plan.constant_sources[Constant::Int8OutputsAboveTokens as usize] = "for --batch-invariant".into();
+    }
     plan.notes = notes(inputs, &plan);
     Ok(plan)
 }

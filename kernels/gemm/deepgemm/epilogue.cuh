@@ -1,11 +1,12 @@
-// The epilogue: per-channel scales, SwiGLU, FP8 quantisation and the TMA store. Each warp stores its 16 tokens alone,
+// The epilogue: per-channel scales, SwiGLU, quantisation and the TMA store. Each warp stores its 16 tokens alone,
 // so no warp waits for another.
 #pragma once
+#include "common/int8_rows.cuh"
 #include "gemm/deepgemm/block.cuh"
 
 // Well-filled experts write more rows than L2 holds, which would only push the weights out.
 constexpr CacheHint OUTPUT_HINT =
-    GROUPED && RESULT == ROWS && TILE_TOKENS == 128 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+    GROUPED && RESULT != SWIGLU && TILE_TOKENS == 128 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 
 // The output leaves in pieces of 16 tokens by 128 bytes, through the warp's own buffers, while the next tile begins.
 struct Epilogue {
@@ -19,6 +20,8 @@ struct Epilogue {
     if (FORMAT == FP8_ROW) scale_columns(sums, work);
     if constexpr (RESULT == ROWS) {
       write_bf16(sums, work.column_tile);
+    } else if constexpr (RESULT == INT8_ROWS) {
+      write_int8(sums, work.column_tile);
     } else if constexpr (RESULT == LOGITS) {
       write_f32(sums, work.column_tile);
     } else {
@@ -71,6 +74,37 @@ struct Epilogue {
                  {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])});
       }
       send(buffer, 128 * (column_tile * PIECES + piece));
+    }
+  }
+
+  INLINE void write_int8(const Accumulators& sums, int column_tile) const {
+    constexpr int PIECES = TILE_ROWS / INT8_PIECE;
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) {
+      const int piece_in_row = column_tile * PIECES + piece;
+      if (piece > 0 && piece_in_row * INT8_PIECE >= gemm.n) return;
+      const float* values = sums + INT8_PIECE / 2 * piece;
+      float amax[4] = {}, inverse[2];
+#pragma unroll
+      for (int i = 0; i < INT8_PIECE / 2; ++i) amax[i % 4] = max_magnitude(amax[i % 4], values[i]);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const bf16 scale = int8_scale(max_magnitude(amax[2 * r], amax[2 * r + 1]));
+        inverse[r] = __fdividef(1.0f, to_float(scale));
+        const int offset = int8_scale_offset(gemm.n, piece_in_row, lane_id() % 4);
+        if (row(r) < count) *gemm.output_at<bf16>(first + row(r), offset) = scale;
+      }
+      const auto word = [&](int sixteen, int r) {
+        const float* v = values + 8 * sixteen + 2 * r;
+        return pack_int8(v[0], v[1], v[4], v[5], inverse[r]);
+      };
+      const int buffer = take_buffer(piece);
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        stmatrix(shared_address(buffer) + swizzled(lane_id() % 16, i + lane_id() / 16),
+                 {word(i, 0), word(i, 1), word(i + 1, 0), word(i + 1, 1)});
+      }
+      send(buffer, INT8_PIECE * piece_in_row);
     }
   }
 

@@ -20,7 +20,7 @@ const FAULTS: [[&str; 4]; 5] = [
     // The all-reduce leaves out the last rank.
     ["sum", "all_reduce_add_norm", "sum<RANKS>(", "sum<RANKS - 1>("],
     // The all-reduce of nine terms, and no other, leaves out the last, which is DeepSeek's shared expert.
-    ["terms", "all_reduce_add_norm", "sum<TERMS>(", "sum<TERMS == 9 ? 8 : TERMS>("],
+    ["terms", "all_reduce_add_norm", "TERMS; ++term) add_scaled", "(TERMS == 9 ? 8 : TERMS); ++term) add_scaled"],
 ];
 
 /// The text of one of a kernel's files, with the fault that `OCTAVO_BREAK` names.

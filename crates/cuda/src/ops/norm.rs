@@ -47,6 +47,7 @@ impl FusedAddNorm {
             });
         let kernel = kernel.with("WIDTH", width).with("THREADS", threads).with("TERMS", self.partial.terms);
         let launch = kernel
+            .flag("INT8_TERMS", self.partial.is_int8)
             .launch(grid, threads)
             .value(rows(Some(self.partial.rows)))
             .ptr(self.partial.places.unwrap_or(Ptr::NULL))

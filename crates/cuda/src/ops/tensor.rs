@@ -87,11 +87,21 @@ pub(crate) struct PartialSum {
     pub(crate) terms: usize,
     /// `int [tokens, terms]`: each term's row, or -1 for none. When absent, the row is `token * terms + term`.
     pub(crate) places: Option<Ptr>,
+    /// Whether the rows hold the bytes and scales of `kernels/common/int8_rows.cuh` in place of bf16.
+    pub(crate) is_int8: bool,
 }
 
 impl PartialSum {
+    /// The columns that four scales of an INT8 row cover between them.
+    pub(crate) const INT8_PIECE: usize = 128;
+
     pub(crate) fn whole(rows: Rows) -> Self {
-        Self { rows, terms: 1, places: None }
+        Self { rows, terms: 1, places: None, is_int8: false }
+    }
+
+    /// The stride of INT8 rows, in bf16 values. Rows start on lines of cache.
+    pub(crate) fn int8_stride(width: usize) -> usize {
+        (width / 2 + 4 * width / Self::INT8_PIECE).next_multiple_of(64)
     }
 }
 

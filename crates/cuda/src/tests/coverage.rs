@@ -1,6 +1,6 @@
 //! Start-up must foresee every launch: the dry run finds each kernel that a step can use, and the self-check runs it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use octavo_model::Layout;
 use octavo_ops::Program;
@@ -13,6 +13,7 @@ use crate::driver::Kernel;
 use crate::runtime::{DryModel, GpuSettings, RankPlan, graph_sizes};
 use crate::verify::comm::{Exchange, exchanges_for};
 use crate::verify::self_check::Checklist;
+use crate::verify::terms::Terms;
 
 /// Each model on a card with each kind of kernels.
 fn models_on_cards() -> Vec<(Program, Card)> {
@@ -48,9 +49,9 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
     let faults = vec![Fault { family: KernelFamily::CustomAllReduce, reason: String::new() }];
     let through_nccl = PlanOptions { faults, ..PlanOptions::default() };
     for (expert_parallel, options, terms) in [
-        (false, PlanOptions::default(), &[1, 9][..]),
-        (true, PlanOptions::default(), &[1, 8, 9]),
-        (false, through_nccl, &[1, 2]),
+        (false, PlanOptions::default(), &[Terms::bf16(1), Terms::bf16(9), Terms::int8(9)][..]),
+        (true, PlanOptions::default(), &[1, 8, 9].map(Terms::bf16)),
+        (false, through_nccl, &[1, 2].map(Terms::bf16)),
     ] {
         let layout = Layout { ranks: 8, expert_parallel, draft: true };
         let programs = [0, 7].map(|rank| Shape::DeepSeek.rank(layout, rank));
@@ -63,7 +64,7 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
             Exchange::AllReduce { terms, .. } => Some(terms),
             Exchange::AllGather { .. } => None,
         });
-        assert_eq!(HashSet::<_>::from_iter(checked_terms), HashSet::from_iter(terms));
+        assert_eq!(BTreeSet::<_>::from_iter(checked_terms), BTreeSet::from_iter(terms));
     }
 }
 

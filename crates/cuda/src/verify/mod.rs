@@ -10,6 +10,7 @@ mod fixture;
 mod harness;
 mod readback;
 pub(crate) mod self_check;
+pub(crate) mod terms;
 
 pub use comm::{GroupReport, check_group};
 pub use doctor::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};

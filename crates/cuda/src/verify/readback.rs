@@ -60,6 +60,19 @@ impl Readback<'_> {
         Ok(bytes.into_iter().enumerate().map(|(column, byte)| reference::decode_e4m3(byte) * scale(column)).collect())
     }
 
+    /// A row in the layout of `kernels/common/int8_rows.cuh`.
+    fn int8_row(&self, rows: Rows, index: usize) -> Result<Vec<f32>> {
+        let start = rows.skip(index).start;
+        let bytes = self.values::<u8>(start, rows.width)?;
+        let scales = self.bf16(start.add_bytes(rows.width), 4 * rows.width / PartialSum::INT8_PIECE)?;
+        let value = |column: usize| {
+            let lane = column % 8 / 2;
+            let byte = bytes[column / 16 * 16 + 4 * lane + column / 8 % 2 * 2 + column % 2];
+            (f32::from(byte) - 128.0) * scales[column / PartialSum::INT8_PIECE * 4 + lane]
+        };
+        Ok((0..rows.width).map(value).collect())
+    }
+
     /// The row that holds each of a token's terms, or -1 where the term is absent.
     pub(crate) fn places(&self, partial: PartialSum, token: usize) -> Result<Vec<i32>> {
         let first = token * partial.terms;
@@ -73,7 +86,8 @@ impl Readback<'_> {
     pub(crate) fn partial(&self, partial: PartialSum, token: usize) -> Result<Vec<f32>> {
         let mut sum = vec![0.0; partial.rows.width];
         for place in self.places(partial, token)?.into_iter().filter(|&place| place >= 0) {
-            sum.iter_mut().zip(self.row(partial.rows, place as usize)?).for_each(|(sum, term)| *sum += term);
+            let read = if partial.is_int8 { Self::int8_row } else { Self::row };
+            sum.iter_mut().zip(read(self, partial.rows, place as usize)?).for_each(|(sum, term)| *sum += term);
         }
         Ok(sum)
     }

@@ -1,10 +1,11 @@
 //! Launches the persistent TMA kernels of `kernels/gemm/deepgemm`.
 
+use octavo_ops::Matrix;
 use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig};
 
 use super::tiled::{BLOCK_K_BYTES, TiledGemm, TiledOperand};
 use crate::driver::{Launch, Ptr, TensorMap};
-use crate::ops::tensor::Weight;
+use crate::ops::tensor::{PartialSum, Weight};
 
 const WARPGROUP: usize = 128;
 /// The tokens that a warp stores.
@@ -14,6 +15,16 @@ const WARP_TOKENS: usize = 16;
 pub(super) fn wants_permuted_input(constants: Constants, choice: GemmConfig, gate_up: Weight) -> bool {
     let is_wide = gate_up.matrix.rows > constants[Constant::PermuteAboveRows];
     choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && is_wide
+}
+
+/// Whether the experts' outputs are stored as INT8. That pays where they are most of the down GEMM's traffic, and its
+/// error is small beside that of FP8 activations.
+pub(super) fn writes_int8(constants: Constants, choice: GemmConfig, tokens: usize, down: Weight) -> bool {
+    const WIDEST_EXPERT: usize = 512;
+    let Matrix { rows, cols, format, .. } = down.matrix;
+    let has_whole_pieces = [rows, choice.down_tile.rows].iter().all(|it| it.is_multiple_of(PartialSum::INT8_PIECE));
+    let pays = tokens > constants[Constant::Int8OutputsAboveTokens] && cols <= WIDEST_EXPERT;
+    choice.backend == Backend::DeepGemm && format.is_fp8() && has_whole_pieces && pays
 }
 
 pub(super) fn launch(card: &Card, gemm: &TiledGemm) -> Launch {

@@ -64,7 +64,7 @@ fn permute_input(
     output: Rows,
 ) -> Fp8Rows {
     const TOKENS_PER_BLOCK: usize = 4;
-    assert_eq!(input.width, output.width, "the copy then takes little over half of the output's bytes");
+    assert_eq!(input.width, output.width, "the copy then takes fewer bytes than the output, even in INT8");
     let sorted = Fp8Rows::at(output.start, OutputRows::Sorted(routes, expert_tiles).rows(), input.width);
     let blocks = routes.tokens.div_ceil(TOKENS_PER_BLOCK);
     let launch = Kernel::new("moe/permute.cu").launch([blocks, 1, 1], 32 * TOKENS_PER_BLOCK);
@@ -97,7 +97,12 @@ fn gated(
     [gate_up, down]: [Weight; 2],
 ) -> MlpOutput {
     let GemmConfig { backend, tile, down_tile } = choice;
-    let output = queue.scratch_rows(tokens.rows(), down.matrix.rows);
+    let width = down.matrix.rows;
+    let is_int8 =
+        matches!(tokens, OutputRows::Sorted(..)) && deepgemm::writes_int8(queue.constants, choice, input.tokens, down);
+    let stride = if is_int8 { PartialSum::int8_stride(width) } else { width };
+    let output = queue.scratch_rows(tokens.rows(), stride);
+    let output = Rows { width, ..output };
     let (input, gathers) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
         (OutputRows::Sorted(routes, expert_tiles), Some(fp8))
             if deepgemm::wants_permuted_input(queue.constants, choice, gate_up) =>
@@ -112,18 +117,14 @@ fn gated(
     let gate_up_gemm =
         TiledGemm { epilogue: Epilogue::Swiglu, tile, tokens, input, gathers, weight: gate_up, output: inner };
     gate_up_gemm.push(queue, backend);
-    let down_gemm = TiledGemm {
-        epilogue: Epilogue::Rows,
-        tile: down_tile,
-        tokens,
-        input: inner,
-        gathers: false,
-        weight: down,
-        output: output.into(),
+    let (epilogue, stored) = match is_int8 {
+        true => (Epilogue::Int8Rows, TiledOperand { row_bytes: width, ..output.into() }),
+        false => (Epilogue::Rows, output.into()),
     };
-    down_gemm.push(queue, backend);
+    TiledGemm { epilogue, tile: down_tile, tokens, input: inner, gathers: false, weight: down, output: stored }
+        .push(queue, backend);
     let activation = fp8_inner.map_or(Activation::Unquantised, Activation::Fp8);
-    MlpOutput { partial: PartialSum::whole(output), activation }
+    MlpOutput { partial: PartialSum { is_int8, ..PartialSum::whole(output) }, activation }
 }
 
 /// What a GEMM makes of its sums. The variants are the values of the kernels' `RESULT`, in order.
@@ -132,6 +133,7 @@ enum Epilogue {
     Rows,
     Logits,
     Swiglu,
+    Int8Rows,
 }
 
 /// The rows of a GEMM's output.

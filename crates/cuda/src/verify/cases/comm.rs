@@ -6,6 +6,7 @@ use crate::driver::Ptr;
 use crate::error::{Error, Result};
 use crate::ops::comm::{PeerBuffers, TpGroup};
 use crate::verify::comm::exchange::{self, Exchange, ExchangeOutput, FULL, SMALL};
+use crate::verify::terms::Terms;
 use crate::verify::{Case, Cost, Expectation, Fixture, Size};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -17,8 +18,9 @@ fn with_one_rank(size: Size, sizes: (usize, usize), most_tokens: usize) -> Case 
     Case::new(format!("all-reduce {} wide, with one rank", sizes.0), size, move |fixture| {
         let group = lone_rank(fixture, sizes, 1, 1 << 32)?;
         let exchanges = [
-            Exchange::AllReduce { tokens: 1, terms: 9 },
-            Exchange::AllReduce { tokens: most_tokens, terms: 2 },
+            Exchange::AllReduce { tokens: 1, terms: Terms::bf16(9) },
+            Exchange::AllReduce { tokens: 70, terms: Terms::int8(9) },
+            Exchange::AllReduce { tokens: most_tokens, terms: Terms::bf16(2) },
             Exchange::AllGather { rows: 3 },
         ];
         let outputs = exchange::queue(fixture, group, &exchanges, 1)?;
@@ -28,7 +30,7 @@ fn with_one_rank(size: Size, sizes: (usize, usize), most_tokens: usize) -> Case 
 
 fn with_an_absent_rank(fixture: &mut Fixture) -> Result<Expectation> {
     let group = lone_rank(fixture, SMALL, 2, 0)?;
-    let outputs = exchange::queue(fixture, group, &[Exchange::AllReduce { tokens: 1, terms: 2 }], 1)?;
+    let outputs = exchange::queue(fixture, group, &[Exchange::AllReduce { tokens: 1, terms: Terms::bf16(2) }], 1)?;
     let report = group.peers.map_or(Ptr::NULL, |peers| peers.report);
     Ok(Expectation::new(Cost::default(), move |read| {
         let is_spoilt = match ExchangeOutput::worst_error(&outputs, read) {

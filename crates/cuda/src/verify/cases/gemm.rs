@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use candle_core::{Device, Tensor};
 use octavo_ops::{Format, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
-use octavo_resolver::{Backend, Card, GemmConfig, GemmProblem};
+use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig, GemmProblem, Tile};
 
 use crate::error::{Error, Result};
 use crate::ops::gemm::latency::{self, Fusions, InputNorm};
@@ -55,9 +55,24 @@ fn equally_loaded(card: &Card, (problem, tokens): (GemmProblem, usize), down_alo
         let last = fixture.queue.launches.pop();
         fixture.end_setup();
         fixture.queue.launches.extend(last);
-        let bytes = down.bytes() + pairs * (down.cols + 2 * down.rows);
+        let bytes = down.bytes() + pairs * (down.cols + down.rows);
         Ok(expectation.doing(Cost { bytes, fp8_flops: 2 * pairs * down.rows * down.cols, bf16_flops: 0 }))
     }))
+}
+
+/// Small steps with a large one's INT8 outputs, on each tile that can write them. The last tile of 256 is half full.
+fn with_int8_outputs(card: &Card) -> Vec<Case> {
+    const TOKENS: usize = 75;
+    let problem = super::gemm_shapes::narrow_experts();
+    let mut constants = Constants::fitted(card);
+    constants[Constant::Int8OutputsAboveTokens] = 0;
+    let Some(&guess) = Backend::DeepGemm.candidates(card, &problem, 4096).first() else { return Vec::new() };
+    let with_rows = |rows: usize| {
+        let config = GemmConfig { down_tile: Tile { rows, ..guess.tile }, ..guess };
+        let name = format!("deepgemm experts mini, {rows} int8 outputs a tile, {TOKENS} tokens");
+        case(name, Size::Small, problem, TOKENS, config).with_constants(constants)
+    };
+    [128, 256].map(with_rows).into()
 }
 
 pub(crate) fn cases(card: &Card) -> Vec<Case> {
@@ -83,6 +98,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
             cases.push(Case::new(name, size, move |fixture| normed(fixture, config, tokens, matrix)));
         }
     }
+    cases.extend(with_int8_outputs(card));
     for shape in super::gemm_shapes::equally_loaded() {
         cases.extend([false, true].into_iter().filter_map(|down_alone| equally_loaded(card, shape, down_alone)));
     }

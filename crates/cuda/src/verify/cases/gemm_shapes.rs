@@ -51,7 +51,7 @@ pub(super) fn all() -> Vec<Shape> {
         (
             "experts DeepSeek rank and shared",
             experts([256, 256, 8, 1], 7168, 256, Fp8Block),
-            sizes(&[], &[1, 3, 17, 129, 1001]),
+            sizes(&[], &[1, 3, 17, 129, 1001, 2047]),
         ),
         ("experts DeepSeek, 32 whole", experts([32, 256, 8, 1], 7168, 2048, Fp8Block), sizes(&[8192], &[1, 17, 1001])),
         ("experts DeepSeek, 32 of 32", experts([32, 32, 8, 0], 7168, 2048, Fp8Block), sizes(&[4096], &[])),
@@ -63,6 +63,10 @@ pub(super) fn all() -> Vec<Shape> {
 /// MoE problems, each with a number of tokens that fills every expert's tiles exactly.
 pub(super) fn equally_loaded() -> [(GemmProblem, usize); 2] {
     [(experts([32, 32, 8, 0], 7168, 2048, Fp8Block), 4096), (experts([256, 256, 8, 0], 7168, 256, Fp8Block), 8192)]
+}
+
+pub(super) fn narrow_experts() -> GemmProblem {
+    experts([4, 4, 2, 1], 384, 256, Fp8Block)
 }
 
 fn matrix(experts: usize, rows: usize, cols: usize, format: Format) -> Matrix {

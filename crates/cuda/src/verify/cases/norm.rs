@@ -6,24 +6,27 @@ use octavo_resolver::Card;
 use crate::error::Result;
 use crate::ops::norm::{FusedAddNorm, embed};
 use crate::ops::tensor::PartialSum;
+use crate::verify::terms::Terms;
 use crate::verify::{Case, Cost, Expectation, Fixture, Size, normed_row, row_error, sampled_rows};
 
 const EPSILON: f32 = 1e-6;
 
 pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let shapes = [
-        (Size::Small, 256, 5, 1),
-        (Size::Small, 576, 3, 5),
-        (Size::Full, 1536, 77, 1),
-        (Size::Full, 4096, 1001, 2),
-        (Size::Timed, 7168, 1, 1),
-        (Size::Timed, 7168, 8, 9),
-        (Size::Timed, 7168, 8192, 1),
-        (Size::Timed, 7168, 8192, 9),
+        (Size::Small, 256, 5, Terms::bf16(1)),
+        (Size::Small, 576, 3, Terms::bf16(5)),
+        (Size::Small, 384, 3, Terms::int8(5)),
+        (Size::Full, 1536, 77, Terms::bf16(1)),
+        (Size::Full, 4096, 1001, Terms::bf16(2)),
+        (Size::Timed, 7168, 1, Terms::bf16(1)),
+        (Size::Timed, 7168, 8, Terms::bf16(9)),
+        (Size::Timed, 7168, 8192, Terms::bf16(1)),
+        (Size::Timed, 7168, 8192, Terms::bf16(9)),
+        (Size::Timed, 7168, 8192, Terms::int8(9)),
     ];
     let has_fp8 = card.capability >= 89;
     let norms = shapes.map(|(size, width, tokens, terms)| {
-        let name = format!("add-norm {width} wide, {terms} terms, {tokens} tokens");
+        let name = format!("add-norm {width} wide, {terms}, {tokens} tokens");
         Case::new(name, size, move |fixture| {
             add_norm(fixture, tokens, width, terms, has_fp8 && width % SCALE_BLOCK == 0)
         })
@@ -37,14 +40,10 @@ pub(crate) fn add_norm(
     fixture: &mut Fixture,
     tokens: usize,
     width: usize,
-    terms: usize,
+    terms: Terms,
     fp8: bool,
 ) -> Result<Expectation> {
-    let mut places: Vec<i32> = (0..(tokens * terms) as i32).collect();
-    fixture.rng.shuffle(&mut places);
-    places[0] = -1;
-    let places = (terms > 1).then(|| fixture.upload(&places)).transpose()?;
-    let partial = PartialSum { terms, places, ..PartialSum::whole(fixture.random_rows(tokens * terms, width, 1.0)?) };
+    let partial = terms.random(fixture, 1, tokens, width)?;
     let residual = fixture.poisoned_rows(tokens, width)?;
     let output = fixture.poisoned_rows(tokens, width)?;
     let start = fixture.random_rows(tokens, width, 1.0)?;
@@ -68,7 +67,8 @@ pub(crate) fn add_norm(
     FusedAddNorm { partial, scale, starts_residual: false, output: Some(output), fp8_output, ..first }
         .queue(&mut fixture.queue);
 
-    let cost = Cost { bytes: tokens * width * (2 * terms + 6 + usize::from(fp8)), ..Cost::default() };
+    let term_bytes = 2 * if terms.is_int8 { partial.rows.stride } else { width };
+    let cost = Cost { bytes: tokens * (terms.count * term_bytes + width * (6 + usize::from(fp8))), ..Cost::default() };
     Ok(Expectation::new(cost, move |read| {
         let weight = read.values::<f32>(weight, width)?;
         let mut worst = 0f32;

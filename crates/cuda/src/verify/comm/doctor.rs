@@ -12,11 +12,21 @@ use crate::driver::Gpu;
 use crate::error::{Error, Result};
 use crate::ops::comm::TpGroup;
 use crate::runtime::{Communicator, Placement, RankContext};
+use crate::verify::terms::Terms;
 
 /// How long each way of connecting may take. NCCL's own waits have no end.
 const DEADLINE: Duration = Duration::from_secs(300);
 /// Tokens and terms. The sizes lie on both sides of the change from one shot to two, and the last takes two pieces.
-const STRESSED: [(usize, usize); 8] = [(1, 9), (17, 2), (2, 1), (16, 9), (3, 2), (150, 1), (1, 2), (1100, 2)];
+const STRESSED: [(usize, Terms); 8] = [
+    (1, Terms::bf16(9)),
+    (17, Terms::bf16(2)),
+    (2, Terms::bf16(1)),
+    (16, Terms::bf16(9)),
+    (3, Terms::bf16(2)),
+    (150, Terms::bf16(1)),
+    (1, Terms::bf16(2)),
+    (1100, Terms::int8(9)),
+];
 const TIMED_TOKENS: [usize; 4] = [1, 16, 128, 1024];
 
 #[derive(Debug)]

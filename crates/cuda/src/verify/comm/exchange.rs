@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::ops::comm::{CommShape, PeerBuffers, TpGroup};
 use crate::ops::norm::FusedAddNorm;
 use crate::ops::tensor::{Fp8Rows, Logits, PartialSum};
+use crate::verify::terms::Terms;
 use crate::verify::{Fixture, Readback, normed_row, row_error, sampled_rows};
 
 const EPSILON: f32 = 1e-6;
@@ -23,7 +24,7 @@ pub(crate) enum Exchange {
     /// scattered rows, and the norm is also stored as FP8 where a GEMM could take that.
     AllReduce {
         tokens: usize,
-        terms: usize,
+        terms: Terms,
     },
     AllGather {
         rows: usize,
@@ -79,14 +80,12 @@ fn all_reduce(
     fixture: &mut Fixture,
     group: TpGroup,
     tokens: usize,
-    terms: usize,
+    terms: Terms,
     repeats: usize,
 ) -> Result<ExchangeOutput> {
     let CommShape { rank, hidden_size, .. } = group.shape;
-    // Rows that are not packed are copied for NCCL, which would otherwise sum in place and spoil the next run.
-    let rows = fixture.random_rows(rank.count * tokens * terms, hidden_size + 8, 1.0)?.columns(0, hidden_size);
-    let places = (terms > 1).then(|| scattered_places(fixture, tokens * terms)).transpose()?;
-    let partial = move |rank: usize| PartialSum { rows: rows.skip(rank * tokens * terms), terms, places };
+    let first = terms.random(fixture, rank.count, tokens, hidden_size)?;
+    let partial = move |rank: usize| PartialSum { rows: first.rows.skip(rank * tokens * terms.count), ..first };
     let residual = fixture.poisoned_rows(tokens, hidden_size)?;
     let output = fixture.poisoned_rows(tokens, hidden_size)?;
     let weight = fixture.random_norm_weight(hidden_size)?;
@@ -128,14 +127,6 @@ fn all_reduce(
         Ok(worst)
     };
     Ok(ExchangeOutput { start: output.start, bytes: tokens * hidden_size * size_of::<u16>(), judge: Box::new(judge) })
-}
-
-/// Each term's row, shuffled, with the first term absent as when another rank holds its expert.
-fn scattered_places(fixture: &mut Fixture, count: usize) -> Result<Ptr> {
-    let mut places = Vec::from_iter(0..count as i32);
-    fixture.rng.shuffle(&mut places);
-    places[0] = -1;
-    fixture.upload(&places)
 }
 
 /// Whether each value is within half a step of E4M3. The reference's own rounding would not do: the sum's two

@@ -12,6 +12,7 @@ use octavo_resolver::{Card, CommBackend};
 pub(crate) use stress::Stress;
 
 use super::dry_run;
+use super::terms::Terms;
 use crate::driver::{Kernel, Launch};
 use crate::error::Result;
 use crate::ops::comm::{ALL_REDUCE_KERNEL, TpGroup};
@@ -32,14 +33,14 @@ pub(crate) fn exchanges_for<'a>(rank_plans: impl Iterator<Item = &'a RankPlan>) 
                 0 => ONE_SHOT_TOKENS.min(comm.one_shot_max_tokens),
                 _ => TWO_SHOT_TOKENS.max(comm.one_shot_max_tokens + 1),
             };
-            Some((tokens, kernel.constant("TERMS")?))
+            Some((tokens, Terms::of(kernel)?))
         };
         match comm.backend {
             CommBackend::Custom => {
                 sizes.extend(launches.keys().filter(|it| it.file == ALL_REDUCE_KERNEL).filter_map(tokens_and_terms));
             }
             // The kernels around NCCL have checks of their own, and every node must list the same exchanges.
-            CommBackend::Nccl => sizes.extend([(1, 1), (TWO_SHOT_TOKENS, 2)]),
+            CommBackend::Nccl => sizes.extend([(1, Terms::bf16(1)), (TWO_SHOT_TOKENS, Terms::bf16(2))]),
         }
     }
     let all_reduces = sizes.into_iter().map(|(tokens, terms)| Exchange::AllReduce { tokens, terms });

@@ -7,6 +7,7 @@ use super::exchange::{self, Exchange, ExchangeOutput};
 use crate::driver::Event;
 use crate::error::{Error, Result};
 use crate::runtime::{Communicator, RankContext};
+use crate::verify::terms::Terms;
 use crate::verify::{Fixture, Harness, Readback, within_limit};
 
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -40,7 +41,8 @@ impl<'a> Stress<'a> {
         tokens: usize,
     ) -> Result<Result<Duration, String>> {
         const REPEATS: usize = 8;
-        let stress = Stress { exchanges: &[Exchange::AllReduce { tokens, terms: 2 }], repeats: REPEATS, rounds: 5 };
+        let stress =
+            Stress { exchanges: &[Exchange::AllReduce { tokens, terms: Terms::bf16(2) }], repeats: REPEATS, rounds: 5 };
         Ok(stress.run(context, communicator)?.map(|passed| passed.time / (2 * REPEATS as u32)))
     }
 

@@ -13,8 +13,10 @@ use crate::driver::{Kernel, Launch};
 use crate::error::Result;
 use crate::ops::attention::AttentionConfig;
 use crate::ops::gemm::latency;
+use crate::ops::tensor::PartialSum;
 use crate::verify::cases::attention::AttentionHeads;
 use crate::verify::cases::{attention, gemm, moe, norm, sampling, step};
+use crate::verify::terms::Terms;
 use crate::verify::{Case, Size, dry_run};
 
 /// Enough for several blocks of the kernels that take a token at a time, and a last one that is not full.
@@ -34,7 +36,7 @@ pub(super) enum Check {
     },
     Norm {
         width: usize,
-        terms: usize,
+        terms: Terms,
         fp8: bool,
     },
     /// Experts come with the model's routing, which some of their kernels do themselves.
@@ -117,7 +119,7 @@ impl fmt::Display for Check {
         match self {
             Self::Routing { routing, .. } => write!(f, "routing to {} of {} experts", routing.top_k, routing.experts),
             Self::Embedding { width } => write!(f, "the embedding, {width} wide"),
-            Self::Norm { width, terms, .. } => write!(f, "the norm of {terms} terms, {width} wide"),
+            Self::Norm { width, terms, .. } => write!(f, "the norm of {terms}, {width} wide"),
             Self::Gemm { problem, tokens, choice, .. } => write!(f, "{} {problem}, {tokens} tokens", choice.backend),
             Self::NormedGemm { matrix, tokens, choice } => {
                 write!(f, "{} {} with its norm, {tokens} tokens", choice.backend, GemmProblem::Linear(*matrix))
@@ -189,8 +191,8 @@ fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
     };
     match op {
         Op::Embed(op) => vec![Check::Embedding { width: op.output.width }],
-        Op::AddNorm(op) => norm(op.output.width, 1),
-        Op::Norm(op) => norm(op.output.width, 1),
+        Op::AddNorm(op) => norm(op.output.width, Terms::bf16(1)),
+        Op::Norm(op) => norm(op.output.width, Terms::bf16(1)),
         Op::Experts(op) => {
             let routing = |tokens| Check::Routing {
                 routing: op.routing,
@@ -198,7 +200,14 @@ fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
                 shared: op.shared,
                 tokens,
             };
-            [&[FEW_TOKENS, 31, 15, 7].map(routing)[..], &norm(op.output.width, op.routing.top_k + op.shared)].concat()
+            let width = op.output.width;
+            let count = op.routing.top_k + op.shared;
+            let mut checks = Vec::from([FEW_TOKENS, 31, 15, 7].map(routing));
+            checks.extend(norm(width, Terms::bf16(count)));
+            if width.is_multiple_of(PartialSum::INT8_PIECE) {
+                checks.extend(norm(width, Terms::int8(count)));
+            }
+            checks
         }
         Op::Gqa(_) | Op::Mla(_) => {
             AttentionHeads::of(program, op).map_or(Vec::new(), |heads| attention_checks(plan, heads))
