@@ -1,4 +1,4 @@
-// MLA's weight absorption for the decode rows, fused with RoPE and the append to the KV cache. Constants: HEADS, ROWS.
+// MLA's weight absorption for the decode rows, fused with RoPE and the append to the KV cache. Constant: HEADS.
 //
 // `absorbed` [row, head, KV_LORA_RANK + QK_ROPE_HEAD_DIM] is q_nope times the head's W_UK, and then q_rope after RoPE.
 // `w_uk_t` is [head, KV_LORA_RANK, QK_NOPE_HEAD_DIM]. A block takes ROWS rows (z) of one head (y): 64 outputs (x), or
@@ -7,7 +7,9 @@
 #include "common/mma.cuh"
 
 constexpr int WARPS = 4;
+constexpr int ROWS = 32;
 constexpr int SLICES = KV_LORA_RANK / (16 * WARPS);
+static_assert(SLICES * WARPS >= ROWS, "a warp stores one row");
 
 struct HeadRows {
   StridedRows queries, absorbed;
@@ -76,10 +78,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
                       first_row,
                       min(first_row + ROWS, batch.decodes)};
   if (head == HEADS) {
-#pragma unroll 1
-    for (int row = first_row + warp; row < rows.end; row += (SLICES + 1) * WARPS) {
-      store_latent_row(batch, latents, cache, row, 0);
-    }
+    if (first_row + warp < rows.end) store_latent_row(batch, latents, cache, first_row + warp, 0);
   } else if (blockIdx.x == SLICES) {
     rotate_queries(batch, rows);
   } else {

@@ -4,14 +4,15 @@
 // Constants: those of `row.cuh` and `terms.cuh`.
 #include "norm/terms.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, INT8_TERMS ? 2 : 0)
     add_norm(StridedRows terms, const int* places, float scale, StridedRows residual, int starts_residual,
              const float* weight, float epsilon, StridedRows out, Fp8RowsParams fp8) {
   __shared__ float warp_squares[THREADS / 32];
   pdl_launch_dependents();
   const int token = blockIdx.x;
   uint4 weights[CHUNKS][2];
-  load_weights(weight, weights);
+  // INT8 terms take so long to sum that two blocks share an SM, which leaves no registers for the weights until then.
+  if (!INT8_TERMS) load_weights(weight, weights);
   pdl_wait();
 
   uint4 old[CHUNKS];
@@ -26,5 +27,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     added.add_to(values[chunk], chunk, scale);
     add_squares(squares, values[chunk]);
   }
+  if (INT8_TERMS) load_weights(weight, weights);
   norm_and_store(values, squares, weights, epsilon, token, residual, out, fp8, warp_squares);
 }

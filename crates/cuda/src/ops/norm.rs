@@ -32,7 +32,8 @@ struct Fp8RowsParams {
 impl FusedAddNorm {
     pub(crate) fn queue(self, queue: &mut Queue) {
         // The same threads for any number of tokens, since they decide the order in which squares are summed.
-        queue.push(self.launch(Kernel::new("norm/add_norm.cu"), [self.tokens, 1, 1], 1024));
+        let most_threads = if self.partial.is_int8 { 512 } else { 1024 };
+        queue.push(self.launch(Kernel::new("norm/add_norm.cu"), [self.tokens, 1, 1], most_threads));
     }
 
     /// The launch of a kernel that is built on `kernels/norm/row.cuh`, and whose first arguments are `add_norm`'s.

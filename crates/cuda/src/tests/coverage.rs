@@ -1,6 +1,6 @@
 //! Start-up must foresee every launch: the dry run finds each kernel that a step can use, and the self-check runs it.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use octavo_model::Layout;
 use octavo_ops::Program;

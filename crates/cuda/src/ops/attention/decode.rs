@@ -113,21 +113,14 @@ pub(super) fn mla_absorb(
     op: &Mla,
     operands: MlaOperands,
 ) -> Ptr {
-    // Each block of rows reads the weights again, which is only worth it while heads alone leave SMs idle.
-    let block_rows = if has_many_heads(queue, op) { 128 } else { 32 };
     let absorbed = queue.scratch::<u16>(batch.decodes * op.heads * (KV_LORA_RANK + QK_ROPE_HEAD_DIM));
-    let grid = [KV_LORA_RANK / 64 + 1, op.heads + 1, batch.decodes.div_ceil(block_rows)];
+    let grid = [KV_LORA_RANK / 64 + 1, op.heads + 1, batch.decodes.div_ceil(32)];
     let kernel = config.on_kv_cache(Kernel::new("attention/mla_absorb.cu")).with("HEADS", op.heads);
-    let launch = kernel.with("ROWS", block_rows).launch(grid, 128).value(BatchParams::of(batch));
+    let launch = kernel.launch(grid, 128).value(BatchParams::of(batch));
     let launch =
         launch.value(MlaAppendParams::new(op, operands)).ptr(operands.cache.start).value(operands.queries.strided());
     queue.push(launch.ptr(operands.up_projection.w_uk_t).ptr(absorbed));
     absorbed
-}
-
-/// Whether two blocks for each head would be more than the SMs.
-fn has_many_heads(queue: &Queue, op: &Mla) -> bool {
-    2 * op.heads > queue.card.sms
 }
 
 pub(super) fn mla(
@@ -163,8 +156,9 @@ pub(super) fn mla(
     let launch = launch.value(params).value(split_kv).ptr(absorbed).ptr(operands.cache.start);
     queue.push(launch.float(score_scale(op.softmax_scale, operands.cache)).float(operands.cache.scales.key));
 
-    // Every slice of a head's outputs repeats the merging.
-    let terms = if has_many_heads(queue, op) { 2 } else { 4 };
+    // Every slice of a head's outputs repeats the merging, which only pays while heads alone leave SMs idle. Blackwell's
+    // registers do not hold the wider slice.
+    let terms = if config.hopper && 2 * op.heads > queue.card.sms { 2 } else { 4 };
     let slices = V_HEAD_DIM * terms / (8 * warps);
     let most_rows = warps / 2;
     let row_blocks = (queue.card.sms / (slices * op.heads)).max(1);
