@@ -8,20 +8,21 @@
 
 mod allowance;
 mod budget;
+mod commit;
 mod cost;
 pub(crate) mod drafts;
 pub(crate) mod guard;
+mod prefills;
 mod running;
 mod sequence;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Row, RowMasks, RowOutput, Step};
+use octavo_protocol::{Capacity, Row, RowMasks, Step};
 
 use self::budget::{Budget, NEW_STREAM_TOKENS, Streams};
-use self::cost::{CostModel, Load, SHORTEST_CHUNK};
+use self::cost::{CostModel, Load};
 use self::drafts::{Drafter, Lookup};
 use self::guard::NotFiniteGuard;
 use self::running::{Exit, RunningSequence};
@@ -29,12 +30,6 @@ pub(crate) use self::sequence::Sequence;
 use crate::kv::PagePool;
 use crate::request::{Allowed, Event, Finish};
 use crate::stats::Stats;
-
-/// A request waits for another's prefill if that will spare it this many pages.
-const PAGES_WORTH_WAITING_FOR: usize = 4;
-
-/// How many queued requests one step may pass over, which bounds the time that planning takes.
-const MAX_PASSED_OVER: usize = 256;
 
 /// Names a request and orders it: the lowest is served first and preempted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -214,65 +209,6 @@ impl Scheduler {
         Some(builder.step)
     }
 
-    /// Applies the outputs of the oldest step in flight, which kept the device busy for `time`.
-    pub(crate) fn commit(&mut self, outputs: Vec<RowOutput>, time: Duration) -> Result<(), DeviceError> {
-        let step = self.in_flight.pop_front().expect("a step is in flight");
-        self.learn_time(&step, time);
-        if outputs.len() != step.keys.len() {
-            let message = format!("the device returned {} rows for a step of {}", outputs.len(), step.keys.len());
-            return Err(DeviceError(message));
-        }
-        for (key, output) in step.keys.into_iter().zip(outputs) {
-            match self.commit_row(key, output)? {
-                Some(finish) => self.end(key, Some(finish)),
-                None => self.release_if_left(key),
-            }
-        }
-        Ok(())
-    }
-
-    fn learn_time(&mut self, &StepInFlight { load, drafts, .. }: &StepInFlight, time: Duration) {
-        self.stats.count_step_time(time);
-        let seconds = Some(time.as_secs_f64()).filter(|&seconds| seconds > 0.0);
-        if let Some(seconds) = seconds.filter(|_| load.prefill_tokens >= SHORTEST_CHUNK) {
-            self.cost.get_or_insert_with(|| CostModel::new(load, seconds)).learn(load, seconds);
-        }
-        // Launching a prefill can keep the host from seeing the step before it end.
-        let only_decodes = self.in_flight.iter().map(|next| next.load).chain([load]).all(|it| it.prefill_tokens == 0);
-        if only_decodes {
-            self.decode_time = time;
-        }
-        self.drafter.note_step(load, drafts, seconds.filter(|_| only_decodes));
-    }
-
-    fn commit_row(&mut self, key: SequenceKey, output: RowOutput) -> Result<Option<Finish>, DeviceError> {
-        let running = self.running.get_mut(&key).expect("a sequence runs until its rows have committed");
-        let pending = running.rows_in_flight.pop_front().expect("the row is in flight");
-        if running.exit == Some(Exit::Ended) {
-            return Ok(None);
-        }
-        pending.check(&output, self.capacity.vocabulary)?;
-        if output.not_finite {
-            self.stats.not_finite += 1;
-            running.block_table.iter().for_each(|&page| self.pool.forget(page));
-            return Ok(Some(Finish::Failed(self.guard.note_failure(&running.sequence)?.into())));
-        }
-        let sampled = output.sampled.len();
-        let verified = running.drafts_of(&pending).len();
-        let finish = running.accept(pending, output, self.capacity.page_tokens, &mut self.pool);
-        if sampled > 0 {
-            self.guard.note_good_token();
-            self.stats.count_drafts(verified, verified.min(sampled - 1));
-        }
-        if sampled > 0 && finish.is_none() {
-            self.drafter.note_row(running, verified, sampled);
-            if running.sequence.awaits_mask() {
-                running.ask_for_mask();
-            }
-        }
-        Ok(finish)
-    }
-
     /// Preempts the last sequence while those before it lack pages. If only the last lacks them, it sits out.
     fn preempt_for_pages(&mut self) {
         // Pages that are already on their way back may be enough.
@@ -314,77 +250,6 @@ impl Scheduler {
             }
         }
         load
-    }
-
-    /// Continues, then starts, the prefills that have at most `longest` tokens to go. Chunked prefill: each takes as
-    /// many of its missing tokens as the budget still allows.
-    fn plan_prefills(&mut self, builder: &mut StepBuilder, budget: &mut Budget, longest: usize) {
-        for (&key, running) in &mut self.running {
-            let ready = running.prefill_ready();
-            if (1..=longest).contains(&ready.len())
-                && builder.step.rows.iter().all(|row| row.slot != running.slot)
-                && let tokens @ 1.. = budget.take(ready)
-            {
-                builder.push(key, running.plan_prefill(tokens));
-            }
-        }
-        let mut after = Unbounded;
-        let mut passed_over = 0;
-        while budget.is_open() && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
-            let Some((&key, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
-            after = Excluded(key);
-            let cached = self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens));
-            let missing = cached.len() * self.capacity.page_tokens..sequence.tokens.len();
-            if missing.len() > longest || sequence.awaits_mask() || self.prefix_is_coming(sequence, cached.len()) {
-                passed_over += 1;
-                continue;
-            }
-            if !self.has_room(sequence, &cached) {
-                return;
-            }
-            budget.stretch_for(missing.clone());
-            if let tokens @ 1.. = budget.take(missing) {
-                self.admit(key, cached, tokens, builder);
-            }
-        }
-    }
-
-    /// Whether a running prefill is about to cache enough of this sequence's prefix to be worth waiting for.
-    fn prefix_is_coming(&self, sequence: &Sequence, cached_pages: usize) -> bool {
-        let index = cached_pages + PAGES_WORTH_WAITING_FOR - 1;
-        let page_tokens = self.capacity.page_tokens;
-        index < sequence.reusable_hashes(page_tokens).len()
-            && self.running.values().any(|running| running.will_offer(sequence, index, page_tokens))
-    }
-
-    /// Whether the pool holds all of a sequence's known tokens, and headroom for it and for those that run.
-    fn has_room(&self, sequence: &Sequence, cached: &[u32]) -> bool {
-        let growth = |sequence: &Sequence, held: usize| {
-            let tokens = (sequence.tokens.len() + self.headroom).min(sequence.max_len);
-            self.capacity.pages_for(tokens).saturating_sub(held)
-        };
-        let staying = self.running.values().filter(|running| running.exit != Some(Exit::Ended));
-        let reserved: usize = staying.map(|running| growth(&running.sequence, running.block_table.len())).sum();
-        reserved + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
-    }
-
-    /// Gives a queued sequence a slot, and a first chunk of `tokens`.
-    fn admit(&mut self, key: SequenceKey, cached: Vec<u32>, tokens: usize, builder: &mut StepBuilder) {
-        let mut sequence = self.dequeue(key).expect("the key came from the queue");
-        let slot = self.free_slots.pop().expect("a slot is free");
-        if !std::mem::replace(&mut sequence.started, true) {
-            let cached_tokens = cached.len() * self.capacity.page_tokens;
-            self.stats.prefix_queries += sequence.tokens.len() as u64;
-            self.stats.prefix_hits += cached_tokens as u64;
-            sequence.send(Event::Started { cached_tokens });
-        }
-        let pages = self.capacity.pages_for(sequence.tokens.len());
-        self.pool.share(&cached);
-        let mut running = RunningSequence::new(sequence, slot, cached, self.capacity.page_tokens);
-        assert!(self.pool.grow(&mut running.block_table, pages), "there is room for an admitted sequence");
-        builder.step.admitted.push(running.admission());
-        builder.push(key, running.plan_prefill(tokens));
-        self.running.insert(key, running);
     }
 
     /// Frees the slot and pages of a sequence that has left and has no row in flight. Nothing else frees them.
