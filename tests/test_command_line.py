@@ -125,6 +125,17 @@ def test_a_config_file_acts_and_the_command_line_outranks_it(launch, mixtral_min
     assert server.metric("vllm:prefix_cache_hits_total") == 0
 
 
+@pytest.mark.parametrize(("key", "value"), [("temperature", 3), ("top_p", 0)])
+def test_a_sampling_default_out_of_range_stops_start_up(octavo, mixtral_mini, tmp_path, key, value):
+    shutil.copytree(mixtral_mini, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps({key: value}))
+    result = octavo("serve", tmp_path, "--device", "cpu", "--port", 0)
+    assert result.returncode == 1 and f"generation_config.json: `{key}` is {value}, but must be" in result.stderr
+    assert "--override-generation-config" in result.stderr
+    mended = octavo("serve", tmp_path, "--dry-run", "--override-generation-config", json.dumps({key: 1}))
+    assert mended.returncode == 0, mended.stderr
+
+
 @pytest.mark.parametrize("keys", ["12e34", "[other, 12e34]"])
 def test_a_config_files_keys_and_names_stay_as_typed(launch, mixtral_mini, tmp_path, keys):
     (config := tmp_path / "config.yaml").write_text(f"api_key: {keys}\nserved-model-name: [3.10, 0x1F]\nseed: 0x1F")

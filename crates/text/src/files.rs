@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::tokenizer::{TokenId, Tokenizer};
@@ -24,7 +24,7 @@ impl LoadError {
 }
 
 /// What `generation_config.json` recommends for the fields that a request leaves out.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct SamplingDefaults {
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,

@@ -122,15 +122,26 @@ impl TextArgs {
         serde_json::from_str(&text).with_context(|| format!("--generation-config: {}", path.display()))
     }
 
-    pub(crate) fn overridden(&self, defaults: &SamplingDefaults) -> SamplingDefaults {
+    /// Fails on a default that would make every request that leaves it out fail.
+    pub(crate) fn overridden(&self, defaults: &SamplingDefaults) -> Result<SamplingDefaults> {
         let given = &self.override_generation_config;
-        SamplingDefaults {
+        let merged = SamplingDefaults {
             temperature: given.temperature.or(defaults.temperature),
             top_p: given.top_p.or(defaults.top_p),
             top_k: given.top_k.or(defaults.top_k),
             min_p: given.min_p.or(defaults.min_p),
             repetition_penalty: given.repetition_penalty.or(defaults.repetition_penalty),
             max_new_tokens: given.max_new_tokens.or(defaults.max_new_tokens),
+        };
+        let values = serde_json::to_value(&merged)?;
+        for (key, least, most) in SAMPLING_KEYS {
+            if let Some(value) = values[key].as_f64().filter(|value| !(least..=most).contains(value)) {
+                bail!(
+                    "generation_config.json: `{key}` is {value}, but must be from {least} to {most}; correct the file, or \
+                     set it in --override-generation-config"
+                );
+            }
         }
+        Ok(merged)
     }
 }

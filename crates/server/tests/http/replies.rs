@@ -266,15 +266,6 @@ fn sampling_comes_from_the_request_then_the_model() {
 }
 
 #[test]
-fn a_bad_default_is_blamed_on_its_file() {
-    let (rig, mut model) = Rig::loading(|_| {});
-    model.text.sampling_defaults.temperature = Some(5.0);
-    rig.serve(model);
-    assert!(rig.post(TEXT, text(json!({}))).body.contains("but is 5.0 in generation_config.json"));
-    rig.post(TEXT, text(json!({"temperature": 1}))).json();
-}
-
-#[test]
 fn a_prompt_is_truncated_on_request() {
     let rig = Rig::new();
     for (fields, kept) in [

@@ -50,6 +50,6 @@ pub(super) fn load_text(setup: &Setup, folder: &Path) -> Result<TextModel> {
         escape_control_tokens: args.escape_control_tokens,
     };
     let mut text = TextModel::load(folder, options)?;
-    text.sampling_defaults = args.overridden(setup.generation_config.as_ref().unwrap_or(&text.sampling_defaults));
+    text.sampling_defaults = args.overridden(setup.generation_config.as_ref().unwrap_or(&text.sampling_defaults))?;
     Ok(text)
 }
