@@ -4,12 +4,14 @@ import http.client
 import json
 import os
 import re
+import resource
 import shutil
 import signal
+import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -111,6 +113,26 @@ def test_a_drain_refuses_queued_and_new_requests_and_a_second_signal_ends_it(lau
     assert [server.request(path)[0] for path in ("/health", "/health/live")] == [503, 200]
     server.process.terminate()
     assert "error" in last_event(reply) and server.process.wait(60) == 0
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
+def test_probes_are_answered_with_no_descriptors_left(launch, mixtral_mini):
+    server = launch(mixtral_mini)
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (100, 100))
+    host, port = server.url.removeprefix("http://").split(":")
+    body = {"prompt": [7], "max_tokens": 1}
+    with closing(send(server, body)) as earlier, ExitStack() as silent:
+        earlier.getresponse().read()
+        for _ in range(200):
+            silent.enter_context(socket.create_connection((host, port)))
+        assert [server.request(path)[0] for path in ("/health/live", "/health", "/metrics")] == [200] * 3
+        status, text = server.request("/v1/completions", body)
+        assert status == 429 and "`ulimit -n`" in text
+        earlier.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        assert earlier.getresponse().status == 200
+    deadline = time.monotonic() + 120
+    while server.request("/v1/completions", body)[0] != 200:
+        assert time.monotonic() < deadline
 
 
 def test_a_step_past_its_deadline_fails_the_request_and_ends_the_process(launch, deepseek_mini):

@@ -74,6 +74,12 @@ fn run() -> Result<()> {
     {
         return octavo_cuda::run_worker(role).context("only octavo itself starts this command; try `octavo doctor`");
     }
+    if let [_, command] = words.as_slice()
+        && command == octavo_server::GRAMMAR_COMMAND
+    {
+        // SAFETY: the process has one thread.
+        return unsafe { octavo_server::fork_grammar_workers() }.context("only `octavo serve` starts this command");
+    }
     // `serve` and `plan` also take vLLM's flags and spellings, so clap alone reads them only to show their help.
     if let [_, command, rest @ ..] = words.as_slice()
         && !rest.iter().any(|word| word == "-h" || word.starts_with("--help"))

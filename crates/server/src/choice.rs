@@ -1,17 +1,18 @@
 //! One sequence on the engine: its events become [`Output`]s, one a token.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use octavo_engine::{Event, Finish, Generation, Request};
+use octavo_engine::{Allowed, Event, Finish, Generation, Request};
 use octavo_protocol::{Logprobs, Token, TokenId};
 use octavo_text::{Delta, ReplyReader};
 
 use crate::error::{ApiError, Result};
+use crate::grammar::Matcher;
 use crate::job::Job;
 use crate::masks::MaskSource;
 use crate::metrics::Timeline;
-use crate::state::compute;
 
 /// A piece of one choice, or all of it.
 #[derive(Default)]
@@ -57,22 +58,39 @@ pub(crate) struct Choice {
     max_tokens: usize,
     reader: ReplyReader,
     mask_source: Option<MaskSource>,
-    /// The tokens that the mask source has yet to hear of.
+    matcher: Option<Matcher>,
+    /// The tokens that those two have yet to hear of.
     tokens_since_mask: Vec<TokenId>,
     timeline: Timeline,
 }
 
 impl Choice {
-    pub(crate) fn submit(job: Arc<Job>, index: usize, mask_source: Option<MaskSource>) -> Self {
+    pub(crate) fn submit(
+        job: Arc<Job>,
+        index: usize,
+        first: Allowed,
+        mask_source: Option<MaskSource>,
+        matcher: Option<Matcher>,
+    ) -> Self {
         let served = &job.served;
         let prompt = job.prompt_of(index).to_vec();
         let max_tokens = job.request.max_tokens.min(served.capacity.context_tokens - prompt.len());
         let timeline = Timeline::new(served.clone(), job.arrived, prompt.len(), max_tokens);
-        let mut request = Request { prompt, max_tokens, ..job.request.clone() };
+        let mut request = Request { prompt, max_tokens, allowed: Some(first), ..job.request.clone() };
         request.sampling.seed = request.sampling.seed.wrapping_add((index % job.n) as u64);
         let reader = ReplyReader::new(served.text.tokenizer.clone(), job.reader.clone());
         let generation = served.engine.submit(request);
-        Self { generation, mask_source, tokens_since_mask: Vec::new(), job, index, max_tokens, reader, timeline }
+        Self {
+            generation,
+            mask_source,
+            matcher,
+            tokens_since_mask: Vec::new(),
+            job,
+            index,
+            max_tokens,
+            reader,
+            timeline,
+        }
     }
 
     /// Ends after an error or the last output, and frees the sequence as it hands that over.
@@ -97,8 +115,9 @@ impl Choice {
     async fn next(&mut self) -> Result<Output> {
         let mut output = Output { index: self.index, is_first: self.timeline.tokens() == 0, ..Output::default() };
         loop {
-            match self.generation.recv().await {
+            match self.next_event().await? {
                 Some(Event::Started { cached_tokens }) => {
+                    self.job.has_started.store(true, Relaxed);
                     self.timeline.start(cached_tokens);
                     output.cached_tokens = cached_tokens;
                 }
@@ -129,6 +148,16 @@ impl Choice {
         Ok(output)
     }
 
+    async fn next_event(&mut self) -> Result<Option<Event>> {
+        if !self.job.has_started.load(Relaxed) {
+            let event = self.job.served.until_drain(async { Ok(self.generation.recv().await) }).await;
+            if event.is_ok() || !self.job.has_started.load(Relaxed) {
+                return event;
+            }
+        }
+        Ok(self.generation.recv().await)
+    }
+
     /// Knowing the end here, and not an event later, lets the last token and the finish reason share a chunk.
     fn read(&mut self, token: TokenId, output: &mut Output) -> Option<End> {
         let stops = self.job.request.stop_tokens.contains(&token);
@@ -148,15 +177,16 @@ impl Choice {
     }
 
     async fn allow_next(&mut self, drafts: Vec<TokenId>) -> Result<()> {
-        let mut source = self
+        let source = self
             .mask_source
-            .take()
+            .as_mut()
             .ok_or_else(|| ApiError::internal("a mask was wanted for a request that has none"))?;
         let new_tokens = std::mem::take(&mut self.tokens_since_mask);
-        let advance = move || Ok((source.allowed_after(&new_tokens, &drafts)?, source));
-        let (allowed, source) = compute(advance).await?;
-        self.generation.allow(allowed);
-        self.mask_source = Some(source);
+        let of_grammar = match &mut self.matcher {
+            Some(matcher) => matcher.masks_after(&new_tokens, &drafts).await?,
+            None => Vec::new(),
+        };
+        self.generation.allow(source.allowed_after(&new_tokens, &drafts, &of_grammar)?);
         Ok(())
     }
 }

@@ -1,18 +1,23 @@
 //! The one checked request that every generating route comes to.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use octavo_engine::{Allowed, Request};
-use octavo_protocol::TokenId;
-use octavo_text::{Answer, Chat, Constraint, Grammar, ReaderOptions, ReplyLayout, ToolChoice};
+use octavo_protocol::{TokenId, TokenMask};
+use octavo_text::{Answer, Chat, Grammar, ReaderOptions, ReplyLayout, ToolChoice};
 
 use crate::choice::{Choice, Output};
 use crate::error::{ApiError, Result};
+use crate::grammar::{GrammarSource, Matcher};
 use crate::masks::MaskSource;
 use crate::request::{Context, Int, SamplingFields, check_size};
 use crate::state::Served;
+
+/// Behind this many in the queue, a request gives up its grammar's process, and compiles again when it starts.
+const SHORT_QUEUE: usize = 64;
 
 /// What a route asks for. Names are those of the request's fields, for errors.
 #[derive(Default)]
@@ -58,10 +63,13 @@ pub(crate) struct Job {
     pub prompts: Vec<Vec<TokenId>>,
     pub n: usize,
     pub stream: bool,
-    /// Each choice runs a copy of this request, with its own prompt and seed.
+    /// Each choice runs a copy of this request, with its own prompt, seed and masks.
     pub request: Request,
     pub reader: ReaderOptions,
-    mask_source: Option<MaskSource>,
+    pub grammar: Option<Arc<GrammarSource>>,
+    /// Set once any choice has left the queue. A drain then lets them all finish.
+    pub has_started: AtomicBool,
+    masks: MaskSource,
 }
 
 impl Job {
@@ -89,13 +97,12 @@ impl Job {
         let mut request = fields.request(context, max_tokens)?;
         request.sampling.logprobs = spec.logprobs;
         request.prompt_logprobs = spec.prompt_logprobs;
-        let mut masks = fields.masks(context, spec.layout, &request)?;
-        if let Some((field, grammar)) = spec.grammar {
-            masks.grammar = Some(Box::new(compile(served, field, grammar, &masks, &request)?));
-        }
-        let (mask, tokens) = masks.next()?;
-        request.allowed = Some(Allowed::Run { mask, tokens });
-        let mask_source = (tokens < usize::MAX).then_some(masks);
+        let masks = fields.masks(context, spec.layout, &request)?;
+        let grammar = spec.grammar.map(|(field, grammar)| {
+            check_rivals(field, &masks, &request)?;
+            GrammarSource::new(served.clone(), field, &grammar).map(Arc::new)
+        });
+        let grammar = grammar.transpose()?;
         let stream = fields.stream;
         let reader = fields.reader(context, spec.layout, request.sampling.min_tokens)?;
 
@@ -113,7 +120,9 @@ impl Job {
             stream,
             request,
             reader,
-            mask_source,
+            grammar,
+            has_started: AtomicBool::new(false),
+            masks,
         })
     }
 
@@ -129,15 +138,24 @@ impl Job {
         self.prompts.iter().map(Vec::len).sum()
     }
 
-    /// Queues every choice or none. Dropping the stream cancels them.
-    pub(crate) fn submit(self: &Arc<Self>) -> Result<BoxStream<'static, Result<Output>>> {
-        // Copying a large grammar is slow, so it comes before the lock.
-        let mask_sources = vec![self.mask_source.clone(); self.choices()];
+    /// Queues every choice or none. Dropping the stream cancels them. A job with a grammar needs it `compiled`.
+    pub(crate) fn submit(
+        self: &Arc<Self>,
+        compiled: Option<(Matcher, TokenMask)>,
+    ) -> Result<BoxStream<'static, Result<Output>>> {
+        let (compiled, first_mask) = compiled.unzip();
+        let mut compiled = compiled.filter(|_| self.served.engine.stats().waiting < SHORT_QUEUE);
+        let (mask, tokens) = self.masks.next(first_mask.as_ref())?;
         let _admission = self.served.admission.lock().map_err(ApiError::internal)?;
         self.served.check_queue(self.choices(), self.prompt_tokens() * self.n)?;
         self.served.metrics.n.observe(self.n as f64);
-        let start = |(index, mask_source)| Choice::submit(self.clone(), index, mask_source).outputs();
-        let mut choices: Vec<_> = mask_sources.into_iter().enumerate().map(start).collect();
+        let start = |index| {
+            let first = Allowed::Run { mask: mask.clone(), tokens };
+            let masks = (tokens < usize::MAX).then(|| self.masks.clone());
+            let matcher = compiled.take().or_else(|| self.grammar.clone().map(Matcher::new));
+            Choice::submit(self.clone(), index, first, masks, matcher).outputs()
+        };
+        let mut choices: Vec<_> = (0..self.choices()).map(start).collect();
         // Merging costs an allocation a token, which the usual single choice is spared.
         Ok(if choices.len() == 1 { choices.remove(0) } else { stream::select_all(choices).boxed() })
     }
@@ -156,18 +174,12 @@ fn check_prompt(context: &Context, field: &str, prompt: &[TokenId], max_tokens: 
     prompt.iter().try_for_each(|&id| context.token(field, Int(id.into())).map(drop))
 }
 
-fn compile(
-    served: &Served,
-    field: &str,
-    grammar: Grammar,
-    masks: &MaskSource,
-    request: &Request,
-) -> Result<Constraint> {
+fn check_rivals(field: &str, masks: &MaskSource, request: &Request) -> Result<()> {
     // Together with a grammar, either of these fields could leave a step with no token to choose.
     let rivals =
         [("allowed_token_ids", masks.allowed_tokens.is_some()), ("min_tokens", request.sampling.min_tokens > 0)];
     if let Some((rival, _)) = rivals.into_iter().find(|&(_, is_set)| is_set) {
         return Err(ApiError::invalid(rival, format!("cannot be combined with the grammar of {field}")));
     }
-    served.grammars().and_then(|grammars| grammars.compile(grammar)).map_err(|error| ApiError::invalid(field, error))
+    Ok(())
 }

@@ -1,11 +1,13 @@
 //! The HTTP front end.
 //!
 //! A request comes in through `http`, is read and checked in `request`, and is turned by its module in `api` into a
-//! `job`. The job's `choice`s run on the engine, and `reply` sends what they make, whole or as a stream.
+//! `job`. The job's `choice`s run on the engine, and `reply` sends what they make, whole or as a stream. A
+//! `grammar` runs in a process of its own.
 
 mod api;
 mod choice;
 mod error;
+mod grammar;
 mod http;
 mod job;
 mod masks;
@@ -17,13 +19,14 @@ mod settings;
 mod state;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use octavo_engine::Engine;
 use octavo_text::TextModel;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+pub use grammar::{GRAMMAR_COMMAND, fork_grammar_workers};
 pub use plan_metrics::{Fallback, KernelChoice, PlanMetrics, PlanSetting};
 pub use settings::{Limits, ServerSettings, SettingsError};
 use state::{App, Served};
@@ -63,7 +66,7 @@ impl Server {
 
     /// Becomes ready. A server serves one model, so a second call is a bug and panics.
     pub fn serve(&self, model: LoadedModel) {
-        let served = Arc::new(Served::new(self.app.settings.clone(), model));
+        let served = Arc::new(Served::new(&self.app, model));
         if let Some(interval) = self.app.settings.status_interval {
             tokio::spawn(metrics::log_status(Arc::downgrade(&served), interval));
         }
@@ -74,7 +77,12 @@ impl Server {
     pub async fn shut_down(&self, grace: Duration) {
         self.app.draining.send_replace(true);
         if let Some(served) = self.app.served.get() {
-            served.engine.drain(grace).await;
+            // Requests that have not started leave the queue by themselves. The rest of a started one's choices stay.
+            let began = Instant::now();
+            while served.engine.stats().waiting > 0 && began.elapsed() < grace {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            served.engine.drain(grace.saturating_sub(began.elapsed())).await;
         }
         self.closing.send_replace(true);
         if tokio::time::timeout(FLUSH_TIME, self.closing.closed()).await.is_err() {

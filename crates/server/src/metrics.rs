@@ -59,6 +59,8 @@ pub(crate) struct ModelMetrics {
     output_length: Histogram,
     max_tokens: Histogram,
     pub n: Histogram,
+    pub grammar_workers: Gauge,
+    stopped_grammars: Family<[(&'static str, &'static str); 1], Counter>,
     plan: PlanMetrics,
 }
 
@@ -85,13 +87,22 @@ impl ModelMetrics {
             output_length: one_two_five(context_tokens),
             max_tokens: one_two_five(context_tokens),
             n: one_two_five(20),
+            grammar_workers: Gauge::default(),
+            stopped_grammars: Family::default(),
             plan,
         };
         // A rate needs the zero before the first event.
         for reason in ["stop", "length", "abort", "error"] {
             drop(metrics.finished.get_or_create(&[("finished_reason", reason)]));
         }
+        for cause in ["time", "memory", "crash"] {
+            drop(metrics.stopped_grammars.get_or_create(&[("cause", cause)]));
+        }
         metrics
+    }
+
+    pub(crate) fn count_stopped_grammar(&self, cause: &'static str) {
+        self.stopped_grammars.get_or_create(&[("cause", cause)]).inc();
     }
 
     fn register(&self, registry: &mut Registry) {
@@ -210,6 +221,9 @@ pub(crate) fn render(app: &App) -> Result<String, fmt::Error> {
         let help = "Requests that failed on logits that were not finite";
         registry.register("octavo_not_finite_requests", help, ConstCounter::new(stats.not_finite));
         register_steps(&mut registry, &stats);
+        let ModelMetrics { grammar_workers, stopped_grammars, .. } = &served.metrics;
+        registry.register("octavo_grammar_workers", "Processes that hold a grammar", grammar_workers.clone());
+        registry.register("octavo_grammars_stopped", "Grammars that cost too much", stopped_grammars.clone());
 
         let labels = [("model_name", served.name().to_owned()), ("engine", "0".to_owned())];
         let labels = labels.into_iter().map(|(name, value)| (Cow::from(name), Cow::from(value)));

@@ -9,10 +9,12 @@ use std::time::Duration;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt};
+use octavo_protocol::TokenMask;
 use serde::Serialize;
 
 use crate::choice::Output;
 use crate::error::{ApiError, Result};
+use crate::grammar::{GrammarSource, Matcher};
 use crate::job::Job;
 use crate::request::{Body, Call, Context};
 use crate::state::compute;
@@ -83,7 +85,7 @@ pub(crate) async fn respond<R: ReplyWriter>(mut call: Call) -> Result<Response> 
     // Under overload, refuse before the cost of tokenising.
     call.context.served.check_queue(1, 1)?;
     call.context.must_fit = true;
-    let mut run = call.prepare(Run::<R>::start).await?;
+    let mut run = Run::<R>::start(call).await?;
     if !run.reply.job().stream {
         return run.collect().await;
     }
@@ -116,6 +118,12 @@ struct Run<R> {
     is_over: bool,
 }
 
+enum Prepared<R> {
+    Queued(Run<R>),
+    /// A grammar may wait long for its turn, so it is compiled after the request has left its body's lane.
+    Uncompiled(R, Arc<GrammarSource>),
+}
+
 enum Next {
     Output(Output),
     Silence,
@@ -124,12 +132,29 @@ enum Next {
 }
 
 impl<R: ReplyWriter> Run<R> {
-    fn start(context: &Context, body: &mut Body) -> Result<Self> {
-        let reply = R::prepare(context, body)?;
-        // Unsupported fields are refused before anything is queued.
-        body.finish()?;
+    async fn start(call: Call) -> Result<Self> {
+        let _room = call.room();
+        let prepared = call.prepare(|context, body| {
+            let reply = R::prepare(context, body)?;
+            // Unsupported fields are refused before anything is queued.
+            body.finish()?;
+            match reply.job().grammar.clone() {
+                Some(grammar) => Ok(Prepared::Uncompiled(reply, grammar)),
+                None => Self::queue(reply, None).map(Prepared::Queued),
+            }
+        });
+        match prepared.await? {
+            Prepared::Queued(run) => Ok(run),
+            Prepared::Uncompiled(reply, grammar) => {
+                let compiled = reply.job().served.until_drain(Matcher::compile(grammar)).await?;
+                compute(move || Self::queue(reply, Some(compiled))).await
+            }
+        }
+    }
+
+    fn queue(reply: R, compiled: Option<(Matcher, TokenMask)>) -> Result<Self> {
         let usage = Usage { prompt: reply.job().prompt_tokens(), ..Usage::default() };
-        Ok(Self { outputs: reply.job().submit()?, reply, usage, is_over: false })
+        Ok(Self { outputs: reply.job().submit(compiled)?, reply, usage, is_over: false })
     }
 
     async fn next_within(&mut self, patience: Option<Duration>) -> Next {

@@ -31,6 +31,9 @@ pub struct ServerSettings {
     pub dropped_log_lines: fn() -> u64,
     /// `VLLM_SERVER_DEV_MODE=1`: serve `/reset_prefix_cache`.
     pub development_routes: bool,
+    /// Run grammars in processes, by starting this program again with [`crate::GRAMMAR_COMMAND`]. Otherwise they run on
+    /// threads, and nothing bounds them.
+    pub grammar_processes: bool,
     pub limits: Limits,
 }
 
@@ -49,6 +52,7 @@ impl Default for ServerSettings {
             log_prompts: false,
             dropped_log_lines: || 0,
             development_routes: false,
+            grammar_processes: false,
             limits: Limits::default(),
         }
     }
@@ -72,6 +76,10 @@ pub struct Limits {
     pub stop_strings: usize,
     /// `--max-schema-bytes`: a schema, regex or grammar, or all of a request's tools.
     pub schema_bytes: usize,
+    /// `--max-grammar-seconds`: the CPU time to compile a grammar, or to make one token's mask.
+    pub grammar_time: Duration,
+    /// `--max-grammar-bytes`: the memory of one sequence's grammar.
+    pub grammar_bytes: usize,
     /// `--max-logprobs`: alternatives at each position, up to 20.
     pub logprobs: usize,
     /// `--max-num-queued-reqs`: sequences that wait to start.
@@ -95,6 +103,8 @@ impl Default for Limits {
             choices: 1024,
             stop_strings: 64,
             schema_bytes: 1 << 20,
+            grammar_time: Duration::from_secs(1),
+            grammar_bytes: 128 << 20,
             logprobs: MAX_TOP_LOGPROBS,
             queued_requests: 8192,
             queued_tokens: 32 << 20,
@@ -132,6 +142,8 @@ impl ServerSettings {
             format!("--max-logprobs can be at most {MAX_TOP_LOGPROBS}")
         } else if json_depth > MAX_JSON_DEPTH {
             format!("--max-json-depth can be at most {MAX_JSON_DEPTH}")
+        } else if self.limits.grammar_time.is_zero() || self.limits.grammar_bytes == 0 {
+            "--max-grammar-seconds and --max-grammar-bytes must be above 0".into()
         } else if !times.iter().flatten().all(is_time) {
             "--sse-keep-alive-interval, --header-timeout and --idle-timeout must be above 0 and below 2^32 s".into()
         } else {

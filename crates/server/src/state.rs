@@ -6,10 +6,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use axum::http::StatusCode;
 use octavo_engine::Engine;
 use octavo_protocol::Capacity;
-use octavo_text::{GrammarError, Grammars, TextModel};
+use octavo_text::TextModel;
 use tokio::sync::watch;
 
 use crate::error::ApiError;
+use crate::grammar::Launcher;
 use crate::metrics::{HttpMetrics, ModelMetrics};
 use crate::request::PrepareBudget;
 use crate::{LoadedModel, ServerSettings};
@@ -19,13 +20,13 @@ pub(crate) struct App {
     pub served: OnceLock<Arc<Served>>,
     pub draining: watch::Sender<bool>,
     pub metrics: HttpMetrics,
-    pub budget: PrepareBudget,
+    pub budget: Arc<PrepareBudget>,
 }
 
 impl App {
     pub(crate) fn new(settings: ServerSettings) -> Self {
         Self {
-            budget: PrepareBudget::new(settings.limits.prepare_bytes),
+            budget: Arc::new(PrepareBudget::new(&settings.limits)),
             settings: Arc::new(settings),
             served: OnceLock::new(),
             draining: watch::Sender::new(false),
@@ -60,11 +61,14 @@ pub(crate) struct Served {
     /// Held from a look at the queue until the request is in it.
     pub admission: Mutex<()>,
     pub seeds: Mutex<fastrand::Rng>,
-    grammars: OnceLock<Result<Grammars, GrammarError>>,
+    pub budget: Arc<PrepareBudget>,
+    pub launcher: Launcher,
+    draining: watch::Receiver<bool>,
 }
 
 impl Served {
-    pub(crate) fn new(settings: Arc<ServerSettings>, model: LoadedModel) -> Self {
+    pub(crate) fn new(app: &App, model: LoadedModel) -> Self {
+        let settings = app.settings.clone();
         let LoadedModel { text, engine, plan } = model;
         let capacity = engine.capacity();
         Self {
@@ -72,7 +76,9 @@ impl Served {
             created: unix_time(),
             admission: Mutex::default(),
             seeds: Mutex::new(settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
-            grammars: OnceLock::new(),
+            budget: app.budget.clone(),
+            launcher: Launcher::new(settings.grammar_processes),
+            draining: app.draining.subscribe(),
             settings,
             text,
             engine,
@@ -93,10 +99,14 @@ impl Served {
         Err(ApiError::invalid("model", problem).with_status(StatusCode::NOT_FOUND))
     }
 
-    /// The grammar compiler is made by the first request that needs it, so that it costs start-up nothing.
-    pub(crate) fn grammars(&self) -> Result<&Grammars, GrammarError> {
-        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.text, self.capacity.vocabulary));
-        grammars.as_ref().map_err(GrammarError::clone)
+    /// Gives up on `work` when a drain begins.
+    pub(crate) async fn until_drain<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+        let mut draining = self.draining.clone();
+        tokio::select! {
+            biased;
+            result = work => result,
+            _ = draining.wait_for(|&draining| draining) => Err(ApiError::shutting_down()),
+        }
     }
 
     /// An empty queue takes a request of any size, so that trying again can always succeed.

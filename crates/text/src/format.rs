@@ -38,7 +38,7 @@ impl ReplyLayout {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Thinking {
     #[default]
     Never,

@@ -26,7 +26,7 @@ pub use budget::{BudgetStep, ReasoningBudget};
 pub use chat::{Chat, ChatError, Ending, Message, Prompt, Tool, ToolCall, ToolChoice};
 pub use files::{LoadError, SamplingDefaults};
 pub use format::{ReasoningFormat, ReplyLayout, ToolFormat};
-pub use grammar::{Answer, Constraint, Grammar, GrammarError, Grammars, JsonWhitespace};
+pub use grammar::{Answer, Constraint, Grammar, GrammarError, GrammarSetup, Grammars, JsonWhitespace};
 pub use offsets::{ReplyOffsets, prompt_offsets};
 pub use parse::Delta;
 pub use reader::{ReaderOptions, ReplyReader};

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use llguidance::toktrie::TokTrie;
+use serde::{Deserialize, Serialize};
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
 
 use crate::control::{BREAK, ControlTokens};
@@ -19,10 +20,24 @@ impl TokenizerError {
     }
 }
 
+/// Each token's bytes. A special token's follow a marker byte, as the grammar engine wants them.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TokenTable(pub Vec<Vec<u8>>);
+
+impl TokenTable {
+    pub(crate) fn bytes(&self, token: TokenId) -> &[u8] {
+        let bytes = self.0.get(token as usize).map_or(&[][..], Vec::as_slice);
+        &bytes[usize::from(self.is_special(token))..]
+    }
+
+    fn is_special(&self, token: TokenId) -> bool {
+        matches!(self.0.get(token as usize).map(Vec::as_slice), Some([TokTrie::SPECIAL_TOKEN_MARKER, _, ..]))
+    }
+}
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    /// Each token's bytes. A special token's follow a marker byte, as the grammar engine wants them.
-    table: Vec<Vec<u8>>,
+    pub(crate) table: TokenTable,
     bos: Option<TokenId>,
     /// `tokenizer_config.json` asks for a BOS, which `tokenizer.json` does not always add.
     adds_bos: bool,
@@ -35,7 +50,7 @@ impl Tokenizer {
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(TokenizerError::new)?;
         inner.with_padding(None).with_truncation(None).map_err(TokenizerError::new)?;
         let json = serde_json::from_str(json).map_err(TokenizerError::new)?;
-        let table = llguidance::token_bytes_from_tokenizer_json(&json).map_err(|error| {
+        let table = llguidance::token_bytes_from_tokenizer_json(&json).map(TokenTable).map_err(|error| {
             TokenizerError(format!("only byte-level and byte-fallback tokenizers are read: {error}"))
         })?;
         Ok(Self { bos: bos.and_then(|text| inner.token_to_id(text)), inner, table, adds_bos, escaped: None })
@@ -82,7 +97,7 @@ impl Tokenizer {
 
     /// Tokens whose bytes are just this ASCII text, one a character. Encoding it might put a space in front.
     pub(crate) fn spell(&self, text: &str) -> Vec<TokenId> {
-        let token = |byte| self.table.iter().rposition(|bytes| *bytes == [byte]);
+        let token = |byte| self.table.0.iter().rposition(|bytes| *bytes == [byte]);
         text.bytes().filter_map(token).map(|token| token as TokenId).collect()
     }
 
@@ -93,8 +108,7 @@ impl Tokenizer {
 
     /// A token's bytes. An id that only pads the model's vocabulary has none.
     pub fn bytes(&self, token: TokenId) -> &[u8] {
-        let bytes = self.table.get(token as usize).map_or(&[][..], Vec::as_slice);
-        &bytes[usize::from(self.is_special(token))..]
+        self.table.bytes(token)
     }
 
     /// One token by itself, with U+FFFD for a part of a character.
@@ -112,10 +126,6 @@ impl Tokenizer {
     }
 
     pub(crate) fn is_special(&self, token: TokenId) -> bool {
-        matches!(self.table.get(token as usize).map(Vec::as_slice), Some([TokTrie::SPECIAL_TOKEN_MARKER, _, ..]))
-    }
-
-    pub(crate) fn table(&self) -> &[Vec<u8>] {
-        &self.table
+        self.table.is_special(token)
     }
 }

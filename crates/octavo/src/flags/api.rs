@@ -51,7 +51,7 @@ struct LimitArgs {
     /// The size of a request's body
     #[arg(long, value_name = "BYTES", value_parser = size, default_value_t = Limits::default().body_bytes)]
     max_body_bytes: usize,
-    /// The memory that requests take together while they are read, parsed and tokenised
+    /// The memory that requests take together while they are read, parsed and tokenised, and their grammars compiled
     #[arg(long, value_name = "BYTES", value_parser = size, default_value_t = Limits::default().prepare_bytes)]
     max_prepare_bytes: usize,
     /// Arrays and objects inside each other
@@ -72,6 +72,12 @@ struct LimitArgs {
     /// A schema, regex or grammar, or all of a request's tools
     #[arg(long, value_name = "BYTES", value_parser = size, default_value_t = Limits::default().schema_bytes)]
     max_schema_bytes: usize,
+    /// The CPU time to compile a grammar, or to make one token's mask
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = in_seconds(Limits::default().grammar_time))]
+    max_grammar_seconds: Duration,
+    /// The memory of one sequence's grammar
+    #[arg(long, value_name = "BYTES", value_parser = size, default_value_t = Limits::default().grammar_bytes)]
+    max_grammar_bytes: usize,
     /// Alternatives at each position
     #[arg(long, value_name = "COUNT", default_value_t = Limits::default().logprobs)]
     max_logprobs: usize,
@@ -126,6 +132,7 @@ impl ApiArgs {
             status_interval: ServerSettings::default().status_interval.filter(|_| !self.disable_log_stats),
             log_prompts: self.enable_log_requests,
             development_routes: variables.is_on("VLLM_SERVER_DEV_MODE"),
+            grammar_processes: true,
             limits: Limits {
                 body_bytes: limits.max_body_bytes,
                 prepare_bytes: limits.max_prepare_bytes,
@@ -135,6 +142,8 @@ impl ApiArgs {
                 choices: limits.max_choices,
                 stop_strings: limits.max_stop_strings,
                 schema_bytes: limits.max_schema_bytes,
+                grammar_time: limits.max_grammar_seconds,
+                grammar_bytes: limits.max_grammar_bytes,
                 logprobs: limits.max_logprobs,
                 queued_requests: limits.max_num_queued_reqs,
                 queued_tokens: limits.max_num_queued_tokens,

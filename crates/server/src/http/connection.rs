@@ -1,4 +1,4 @@
-//! Accepts connections, and bounds the time that a silent client can hold one.
+//! Serves one connection, and bounds the time that a silent client can hold it.
 
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
@@ -10,7 +10,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{Sleep, sleep};
 
@@ -19,25 +19,14 @@ use crate::Limits;
 #[cfg(target_os = "linux")]
 const UNSENT_BYTES: u32 = 128 << 10;
 
-pub(crate) async fn listen(listener: TcpListener, router: Router, limits: Limits, mut closing: watch::Receiver<bool>) {
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            _ = closing.changed() => return,
-        };
-        match accepted {
-            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, router.clone(), limits, closing.clone()))),
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            Err(error) => {
-                tracing::warn!("cannot accept a connection (is `ulimit -n` too low?): {error}");
-                sleep(Duration::from_millis(500)).await;
-            }
-        }
-    }
-}
-
 /// When the connection ends, the reply in progress is dropped, which cancels its request.
-async fn serve_connection(stream: TcpStream, router: Router, limits: Limits, mut closing: watch::Receiver<bool>) {
+pub(super) async fn serve(
+    stream: TcpStream,
+    router: Router,
+    limits: Limits,
+    keep_alive: bool,
+    mut closing: watch::Receiver<bool>,
+) {
     // Each token is a small write that must not wait for the last one's acknowledgement.
     if stream.set_nodelay(true).is_err() {
         return;
@@ -49,7 +38,7 @@ async fn serve_connection(stream: TcpStream, router: Router, limits: Limits, mut
     }
     let socket = TokioIo::new(WriteTimeout { stream, patience: limits.idle_timeout, stalled: None });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout);
+    http.timer(TokioTimer::new()).keep_alive(keep_alive).header_read_timeout(limits.header_timeout);
     let mut connection = pin!(http.serve_connection(socket, TowerToHyperService::new(router)));
     let result = tokio::select! {
         result = &mut connection => result,

@@ -1,6 +1,7 @@
 //! The routes, and what every request passes on its way to one: CORS, a request id and the API key.
 
 mod connection;
+mod listener;
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use crate::SettingsError;
 use crate::api::{chat, completions, messages, openapi, page, responses, status, tokenize};
 use crate::error::{ApiError, Result};
 use crate::state::App;
-pub(crate) use connection::listen;
+pub(crate) use listener::{Crowded, listen};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 

@@ -1,6 +1,7 @@
 //! The memory that requests may take before they are queued: their bodies, and the work of preparing them.
 //!
-//! Bodies go in lanes by size. Each lane has its own share, so that no request waits behind a much larger one.
+//! Bodies go in lanes by size. Each lane has its own share, so that no request waits behind a much larger one. Grammars go
+//! in lanes by what they have cost so far, since their size says little of that.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::Limits;
 use crate::error::{ApiError, Result};
 
 /// A body of up to this size costs little more than its connection, and is not counted.
@@ -17,12 +19,45 @@ const MEDIUM_BODY_BYTES: usize = 512 << 10;
 const WORK_PER_BYTE: usize = 160;
 /// Pools count in these, since a semaphore gives at most 2^32 permits at once.
 const UNIT_BYTES: usize = 4096;
+const SMALL_GRAMMAR_TIME: Duration = Duration::from_millis(20);
+const MEDIUM_GRAMMAR_TIME: Duration = Duration::from_millis(200);
+const MEDIUM_GRAMMAR_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct GrammarCost {
+    /// The CPU time of the compilation or the mask in hand.
+    pub time: Duration,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum GrammarLane {
+    Small,
+    Medium,
+    Large,
+}
+
+impl GrammarCost {
+    pub(crate) fn lane(self) -> GrammarLane {
+        match self.time {
+            time if time <= SMALL_GRAMMAR_TIME => GrammarLane::Small,
+            time if time <= MEDIUM_GRAMMAR_TIME && self.bytes <= MEDIUM_GRAMMAR_BYTES => GrammarLane::Medium,
+            _ => GrammarLane::Large,
+        }
+    }
+}
 
 pub(crate) struct PrepareBudget {
     medium: Lane,
     large: Lane,
     /// Large requests take long, so they leave half of the cores to the rest.
     large_turns: Arc<Semaphore>,
+    small_grammar_turns: Arc<Semaphore>,
+    medium_grammars: Pool,
+    large_grammars: Pool,
+    grammar_bytes: usize,
+    /// Grammars that are not small take turns on half of the cores, a slice of time each.
+    pub grammar_slices: Semaphore,
 }
 
 struct Lane {
@@ -42,13 +77,18 @@ pub(crate) struct Share {
 }
 
 impl PrepareBudget {
-    pub(crate) fn new(bytes: usize) -> Self {
-        let eighths = |count| Pool::new(bytes / 8 * count);
+    pub(crate) fn new(limits: &Limits) -> Self {
+        let sixteenths = |count| Pool::new(limits.prepare_bytes / 16 * count);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            medium: Lane { bodies: eighths(1), work: eighths(2) },
-            large: Lane { bodies: eighths(1), work: eighths(4) },
+            medium: Lane { bodies: sixteenths(1), work: sixteenths(3) },
+            large: Lane { bodies: sixteenths(2), work: sixteenths(8) },
             large_turns: Arc::new(Semaphore::new(cores.div_ceil(2))),
+            small_grammar_turns: Arc::new(Semaphore::new(cores)),
+            medium_grammars: sixteenths(1),
+            large_grammars: sixteenths(1),
+            grammar_bytes: limits.grammar_bytes,
+            grammar_slices: Semaphore::new(cores.div_ceil(2)),
         }
     }
 
@@ -80,6 +120,16 @@ impl PrepareBudget {
         Ok(Share { _permits: permits })
     }
 
+    /// Waits for room for the most that a grammar may take in this lane.
+    pub(crate) async fn for_grammar(&self, lane: GrammarLane) -> Result<Share> {
+        let permit = match lane {
+            GrammarLane::Small => self.small_grammar_turns.clone().acquire_owned().await.map_err(ApiError::internal),
+            GrammarLane::Medium => self.medium_grammars.take(MEDIUM_GRAMMAR_BYTES).await,
+            GrammarLane::Large => self.large_grammars.take(self.grammar_bytes).await,
+        };
+        Ok(Share { _permits: vec![permit?] })
+    }
+
     /// The most that one request's JSON may take once it is parsed.
     pub(crate) fn most_work_bytes(&self) -> usize {
         self.large.work.units as usize * UNIT_BYTES
@@ -87,6 +137,7 @@ impl PrepareBudget {
 
     pub(crate) fn used_bytes(&self) -> usize {
         let pools = [&self.medium, &self.large].into_iter().flat_map(|lane| [&lane.bodies, &lane.work]);
+        let pools = pools.chain([&self.medium_grammars, &self.large_grammars]);
         pools.map(|pool| (pool.units as usize - pool.free.available_permits()) * UNIT_BYTES).sum()
     }
 }

@@ -21,10 +21,10 @@ use utoipa::ToSchema;
 
 use crate::Limits;
 use crate::error::{ApiError, Result};
-use crate::http::RequestId;
+use crate::http::{Crowded, RequestId};
 use crate::state::{App, Served, compute};
 pub(crate) use body::{Body, parse, type_of};
-pub(crate) use budget::PrepareBudget;
+pub(crate) use budget::{GrammarCost, GrammarLane, PrepareBudget, Share};
 pub(crate) use content::{Content, Part};
 pub(crate) use conversation::{ConversationFields, ToolMode, allow_tools, set_thinking};
 pub(crate) use sampling::SamplingFields;
@@ -52,7 +52,6 @@ pub(crate) struct CommonFields {
 pub(crate) struct Call {
     pub context: Context,
     upload: Upload,
-    app: Arc<App>,
     /// Dropped with the handler, when the client leaves.
     _client: Arc<()>,
 }
@@ -76,6 +75,7 @@ impl FromRequest<Arc<App>> for Call {
         let (mut head, body) = request.into_parts();
         // The body comes first, because a client that is still sending may never see a refusal.
         let upload = Upload::read(&head.headers, body, &app.settings.limits, &app.budget).await?;
+        Crowded::refuse(&head.extensions)?;
         check_content_type(&head.headers)?;
         let priority = head.headers.get("x-vllm-priority").map(|value| {
             let priority = value.to_str().ok().and_then(|text| text.parse().ok());
@@ -91,20 +91,26 @@ impl FromRequest<Arc<App>> for Call {
             must_fit: false,
             client: Arc::downgrade(&_client),
         };
-        Ok(Self { context, upload, app: app.clone(), _client })
+        Ok(Self { context, upload, _client })
     }
 }
 
 impl Call {
+    /// The body's share of the budget, for what is made of it and has yet to be queued.
+    pub(crate) fn room(&self) -> Arc<Share> {
+        self.upload.room.clone()
+    }
+
     /// Parses the body and hands it to `work`, off the threads that serve connections.
     pub(crate) async fn prepare<T: Send + 'static>(
         self,
         work: impl FnOnce(&Context, &mut Body) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Self { mut context, upload, app, _client } = self;
-        let most_bytes = app.budget.most_work_bytes();
+        let Self { mut context, upload, _client } = self;
+        let served = context.served.clone();
+        let most_bytes = served.budget.most_work_bytes();
         let prepared = async {
-            let share = app.budget.for_work(upload.bytes.len()).await?;
+            let share = served.budget.for_work(upload.bytes.len()).await?;
             compute(move || {
                 // Both are held for as long as the work runs, even if the client has left.
                 let (_share, upload) = (share, upload);
@@ -117,12 +123,7 @@ impl Call {
             })
             .await
         };
-        let mut draining = app.draining.subscribe();
-        tokio::select! {
-            biased;
-            prepared = prepared => prepared,
-            _ = draining.wait_for(|&draining| draining) => Err(ApiError::shutting_down()),
-        }
+        served.until_drain(prepared).await
     }
 }
 

@@ -111,13 +111,7 @@ impl SamplingFields {
     fn sampling(&self, context: &Context) -> Result<Sampling> {
         let defaults = &context.served.text.sampling_defaults;
         let number = |field, given: Option<f64>, default: Option<f64>, neutral, range| {
-            let value = number_within(field, given.or(default).unwrap_or(neutral), range);
-            value.map_err(|mut error| {
-                if given.is_none() {
-                    error.message += " in generation_config.json; set it here or in --override-generation-config";
-                }
-                error
-            })
+            number_within(field, given.or(default).unwrap_or(neutral), range)
         };
         let temperature = number("temperature", self.temperature, defaults.temperature, 1.0, 0.0..=2.0)?;
         let top_p = number("top_p", self.top_p, defaults.top_p, 1.0, 0.0..=1.0)?;
@@ -165,7 +159,6 @@ impl SamplingFields {
         Ok(MaskSource {
             vocabulary: context.served.capacity.vocabulary,
             allowed_tokens: self.allowed_tokens(context, &request.sampling.held_back)?,
-            grammar: None,
             bad_words: self.bad_words(context)?,
             budget: self.budget(context, layout, request)?,
         })

@@ -1,5 +1,6 @@
 //! Reads a request's body, within its limits and the budget.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
@@ -15,14 +16,14 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Upload {
     pub(super) bytes: Vec<u8>,
-    _room: Share,
+    pub(super) room: Arc<Share>,
 }
 
 impl Upload {
     pub(super) async fn read(headers: &HeaderMap, body: Body, limits: &Limits, budget: &PrepareBudget) -> Result<Self> {
         let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         let mut pieces = body.into_data_stream();
-        let mut upload = Self { bytes: Vec::new(), _room: Share::default() };
+        let mut upload = Self { bytes: Vec::new(), room: Arc::default() };
         if let Err(refusal) = upload.make_room(declared, limits, budget).await {
             // A client that asked first has sent nothing yet.
             if !headers.contains_key(header::EXPECT) {
@@ -51,8 +52,8 @@ impl Upload {
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         // A growing body would otherwise wait for the room that it holds itself.
-        self._room = Share::default();
-        self._room = budget.for_body(size, PATIENCE).await?;
+        self.room = Arc::default();
+        self.room = budget.for_body(size, PATIENCE).await?.into();
         self.bytes.reserve_exact(size - self.bytes.len());
         Ok(())
     }

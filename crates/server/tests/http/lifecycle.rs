@@ -69,6 +69,24 @@ fn a_drain_finishes_running_streams_and_refuses_the_rest() {
 }
 
 #[test]
+fn a_drain_finishes_every_choice_of_a_request_that_has_started() {
+    let rig = Rig::with(|setup| setup.slots = 2);
+    rig.say("123");
+    rig.script().paused = true;
+    let half_started = rig.send(TEXT, text(json!({"n": 4})));
+    eventually("two choices to start", || rig.metric("vllm:prompt_tokens_total") > 0.0);
+    let queued = rig.send(TEXT, text(json!({"n": 2})));
+    eventually("both to be taken", || matches!(rig.engine.stats(), stats if stats.running + stats.waiting == 6));
+    std::thread::scope(|scope| {
+        scope.spawn(|| rig.runtime.block_on(rig.server.shut_down(Duration::from_secs(60))));
+        assert_eq!(queued.reply().error(503)["message"], "the server is shutting down");
+        rig.script().paused = false;
+        let reply = half_started.reply().json();
+        assert_eq!(Vec::from_iter(reply["choices"].as_array().unwrap().iter().map(|it| &it["text"])), ["123"; 4]);
+    });
+}
+
+#[test]
 fn a_drain_refuses_a_request_that_is_still_being_tokenised() {
     let rig = Rig::new();
     let tokenising = rig.send("/tokenize", json!({"prompt": "oak ".repeat(100_000)}));

@@ -1,5 +1,6 @@
 //! Writes answers and tool calls as grammars in llguidance's Lark notation.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::schema::Schema;
@@ -12,7 +13,7 @@ use crate::tokenizer::Tokenizer;
 const LEAD: &str = r"/[ \n]{1,2}/?";
 
 /// A grammar whose JSON schemas are kept apart, so that each can be tried alone when the whole does not compile.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Lark {
     pub rules: String,
     pub schemas: Vec<Schema>,

@@ -1,37 +1,34 @@
 //! Structured output: which tokens may come next, by llguidance.
 //!
 //! A grammar binds the answer only. Until the reasoning ends, a reply may hold anything but an end token.
+//!
+//! Nothing here bounds llguidance's time, memory or stack. A [`GrammarSetup`] and a [`Grammar`] are plain data, so that a
+//! caller can hand them to a process that it can end.
 
 mod gbnf;
 mod lark;
 mod schema;
 mod sets;
-mod size;
 mod tags;
 
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::TextModel;
 use crate::chat::{Chat, ToolChoice};
 use crate::format::{END_THINK, ReplyLayout, THINK, Thinking};
-use crate::tokenizer::{TokenId, Tokenizer};
+use crate::tokenizer::{TokenId, TokenTable};
 use lark::Lark;
+use schema::{MAX_PROPERTIES, Schema};
 use sets::{SetTokens, SetWatch};
 
 /// One bit a token, set where the token is allowed.
 type Mask = Arc<[u32]>;
-
-const BASE_STACK_BYTES: usize = 8 << 20;
-const STACK_BYTES_PER_PART: usize = 32 << 10;
-/// How long a grammar that does not compile is searched for the keywords at fault.
-const REPAIR_TIME: Duration = Duration::from_secs(5);
 
 /// What a reply's content must be.
 #[derive(Clone, Debug)]
@@ -47,7 +44,7 @@ pub enum Answer {
 }
 
 /// What may stand between the tokens of JSON under a schema.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum JsonWhitespace {
     #[default]
     Free,
@@ -74,19 +71,19 @@ impl GrammarError {
 }
 
 /// What a request demands of a reply, not yet compiled.
+#[derive(Serialize, Deserialize)]
 pub struct Grammar {
     lark: Lark,
-    parts: usize,
     thinking: Thinking,
     /// The answer is free until one of these. With none, the grammar binds all of it.
-    triggers: &'static [&'static str],
+    triggers: Arc<[String]>,
 }
 
 impl Grammar {
     /// The grammar of a text completion, which has no reasoning and no calls.
     pub fn for_answer(answer: &Answer, model: &TextModel) -> Result<Self, GrammarError> {
         let lark = lark::answer(answer, &model.tokenizer, model.json_whitespace)?;
-        Ok(Self { parts: size::count_parts(&lark, Some(answer))?, lark, thinking: Thinking::Never, triggers: &[] })
+        Ok(Self { lark, thinking: Thinking::Never, triggers: Arc::default() })
     }
 
     /// The grammar of a chat's reply, or none if the reply may be anything. A forced call outranks `answer`.
@@ -96,8 +93,9 @@ impl Grammar {
         answer: Option<&Answer>,
         model: &TextModel,
     ) -> Result<Option<Self>, GrammarError> {
-        let grammar = |lark: Lark, triggers| {
-            Ok(Some(Self { parts: size::count_parts(&lark, answer)?, lark, thinking: layout.thinking, triggers }))
+        let grammar = |lark: Lark, triggers: &[&str]| {
+            let triggers = triggers.iter().map(|&trigger| trigger.into()).collect();
+            Ok(Some(Self { lark, thinking: layout.thinking, triggers }))
         };
         let whitespace = model.json_whitespace;
         let alone = |answer| grammar(lark::answer(answer, &model.tokenizer, whitespace)?, &[]);
@@ -117,16 +115,36 @@ impl Grammar {
     }
 }
 
+/// What grammars need to know of a model.
+#[derive(Serialize, Deserialize)]
+pub struct GrammarSetup {
+    table: TokenTable,
+    end_tokens: Vec<TokenId>,
+    think: Option<TokenId>,
+    whitespace: JsonWhitespace,
+}
+
+impl GrammarSetup {
+    /// `width` is that of the model's logits, which may differ from the tokenizer's size.
+    pub fn new(model: &TextModel, width: usize) -> Self {
+        let mut table = model.tokenizer.table.clone();
+        table.0.resize(width, Vec::new());
+        let end_tokens = model.end_tokens.iter().copied().filter(|&token| (token as usize) < width).collect();
+        Self { table, end_tokens, think: model.tokenizer.id_of(THINK), whitespace: model.json_whitespace }
+    }
+}
+
 /// Compiles grammars for one model. Making it takes some tenths of a second on a large vocabulary.
 pub struct Grammars {
     factory: ParserFactory,
     whitespace: JsonWhitespace,
+    think: Option<TokenId>,
     vocabulary: Arc<Vocabulary>,
 }
 
 struct Vocabulary {
     trie: TokTrie,
-    tokenizer: Arc<Tokenizer>,
+    table: Arc<TokenTable>,
     any_token: Mask,
     any_but_end: Mask,
     set_tokens: SetTokens,
@@ -148,73 +166,58 @@ impl TokenizerEnv for Vocabulary {
 }
 
 impl Grammars {
-    /// `width` is that of the model's logits, which may differ from the tokenizer's size.
-    pub fn new(model: &TextModel, width: usize) -> Result<Self, GrammarError> {
-        let ends: Vec<_> = model.end_tokens.iter().copied().filter(|&token| (token as usize) < width).collect();
+    pub fn new(setup: GrammarSetup) -> Result<Self, GrammarError> {
+        let GrammarSetup { table, end_tokens: ends, think, whitespace } = setup;
         let end = *ends.first().ok_or_else(|| GrammarError::new("this model has no end-of-sequence token"))?;
-        let mut table = model.tokenizer.table().to_vec();
-        table.resize(width, Vec::new());
-        let trie = TokTrie::from(&TokRxInfo::new(width as u32, end), &table).with_eos_tokens(&ends);
+        let trie = TokTrie::from(&TokRxInfo::new(table.0.len() as u32, end), &table.0).with_eos_tokens(&ends);
 
-        let mut allowed = SimpleVob::from_slice(&table.iter().map(|bytes| !bytes.is_empty()).collect::<Vec<_>>());
+        let mut allowed = SimpleVob::from_slice(&table.0.iter().map(|bytes| !bytes.is_empty()).collect::<Vec<_>>());
         let any_token = to_mask(&allowed);
         ends.iter().for_each(|&token| allowed.disallow_token(token));
         let any_but_end = to_mask(&allowed);
 
-        let tokenizer = model.tokenizer.clone();
-        let set_tokens = SetTokens::new(tokenizer.clone(), width);
-        let vocabulary = Arc::new(Vocabulary { trie, tokenizer, any_token, any_but_end, set_tokens });
+        let table = Arc::new(table);
+        let set_tokens = SetTokens::new(table.clone());
+        let vocabulary = Arc::new(Vocabulary { trie, table, any_token, any_but_end, set_tokens });
         let mut factory = ParserFactory::new_simple(&(vocabulary.clone() as TokEnv)).map_err(GrammarError::new)?;
         let limits = factory.quiet().limits_mut();
         limits.verbose_errors = false;
         // Each optional property takes four items, and a reply fails midway if they run out.
-        limits.max_items_in_row = 8 * size::MAX_PROPERTIES;
-        Ok(Self { factory, whitespace: model.json_whitespace, vocabulary })
+        limits.max_items_in_row = 8 * MAX_PROPERTIES;
+        Ok(Self { factory, whitespace, think, vocabulary })
     }
 
-    pub fn compile(&self, mut grammar: Grammar) -> Result<Constraint, GrammarError> {
-        let matcher = with_stack_for(grammar.parts, || self.matcher(&mut grammar.lark))?;
+    /// A schema that does not compile is searched for the keywords at fault, until `is_late`.
+    pub fn compile(&self, mut grammar: Grammar, is_late: &dyn Fn() -> bool) -> Result<Constraint, GrammarError> {
+        grammar.lark.schemas.iter().try_for_each(Schema::check_width)?;
+        let matcher = self.matcher(&mut grammar.lark, is_late)?;
         let with_sets = grammar.lark.schemas.into_iter().filter(|schema| schema.has_sets());
         let sets = with_sets.filter_map(|schema| Some(SetWatch::new(schema.source, &schema.head?))).collect();
-        let phase = match (grammar.thinking, self.vocabulary.tokenizer.id_of(THINK)) {
+        let phase = match (grammar.thinking, self.think) {
             (Thinking::Already, _) => Phase::Reasoning,
             (Thinking::Maybe, Some(think)) => Phase::First { think },
-            _ => Phase::answer(grammar.triggers),
+            _ => Phase::answer(&grammar.triggers),
         };
         let vocabulary = self.vocabulary.clone();
         Ok(Constraint { vocabulary, matcher, sets, triggers: grammar.triggers, phase, recent: Vec::new() })
     }
 
-    fn matcher(&self, lark: &mut Lark) -> Result<Matcher, GrammarError> {
+    fn matcher(&self, lark: &mut Lark, is_late: &dyn Fn() -> bool) -> Result<Matcher, GrammarError> {
         let parse = |text: String| {
             let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(text)));
             // Brings out a bad grammar now, even if it will bind only after the reasoning.
             matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
             Ok(matcher)
         };
-        let deadline = Instant::now() + REPAIR_TIME;
         let first_try = lark.text(self.whitespace).and_then(parse);
-        if first_try.is_ok() || lark.schemas.is_empty() || Instant::now() > deadline {
+        if first_try.is_ok() || lark.schemas.is_empty() {
             return first_try;
         }
         for schema in &mut lark.schemas {
-            schema.repair(self.whitespace, deadline, |rule| parse(format!("start: {rule}")).map(drop))?;
+            schema.repair(self.whitespace, is_late, |rule| parse(format!("start: {rule}")).map(drop))?;
         }
         lark.text(self.whitespace).and_then(parse)
     }
-}
-
-/// llguidance recurses along a chain of rules, `$ref`s or properties, and running out of stack would end the process.
-/// Each level takes a part of the grammar, so it compiles on a thread with room for them all.
-fn with_stack_for(
-    parts: usize,
-    compile: impl FnOnce() -> Result<Matcher, GrammarError> + Send,
-) -> Result<Matcher, GrammarError> {
-    thread::scope(|scope| {
-        let builder = thread::Builder::new().stack_size(BASE_STACK_BYTES + parts * STACK_BYTES_PER_PART);
-        let compiler = builder.spawn_scoped(scope, compile).map_err(GrammarError::new)?;
-        compiler.join().map_err(|_| GrammarError::new("the grammar compiler panicked"))?
-    })
 }
 
 #[derive(Clone, Copy)]
@@ -232,45 +235,25 @@ enum Phase {
 }
 
 impl Phase {
-    fn answer(triggers: &[&str]) -> Self {
+    fn answer(triggers: &[String]) -> Self {
         if triggers.is_empty() { Self::Bound } else { Self::Prose }
     }
 }
 
 /// One reply's place in a grammar. Its methods compute, for a millisecond or more on a hard grammar.
+/// Copies share their lexer, and a lock on it.
+#[derive(Clone)]
 pub struct Constraint {
     vocabulary: Arc<Vocabulary>,
     matcher: Matcher,
     sets: Vec<SetWatch>,
-    triggers: &'static [&'static str],
+    triggers: Arc<[String]>,
     phase: Phase,
     /// The last free bytes, in which the marker that ends the phase may have begun.
     recent: Vec<u8>,
 }
 
-impl Clone for Constraint {
-    fn clone(&self) -> Self {
-        // A plain clone would share its lexer, and a lock on it.
-        self.with_matcher(self.matcher.deep_clone())
-    }
-}
-
 impl Constraint {
-    /// A cheap copy, for looking ahead on the same thread: it shares the lexer.
-    pub fn fork(&self) -> Self {
-        self.with_matcher(self.matcher.clone())
-    }
-
-    fn with_matcher(&self, matcher: Matcher) -> Self {
-        Self {
-            vocabulary: self.vocabulary.clone(),
-            matcher,
-            sets: self.sets.clone(),
-            recent: self.recent.clone(),
-            ..*self
-        }
-    }
-
     /// The tokens that may come next: token `t` is bit `t % 32` of word `t / 32`.
     pub fn mask(&mut self) -> Result<Mask, GrammarError> {
         Ok(match self.phase {
@@ -297,27 +280,27 @@ impl Constraint {
         match self.phase {
             Phase::First { think } if token == think => self.phase = Phase::Reasoning,
             Phase::First { .. } => {
-                self.phase = Phase::answer(self.triggers);
+                self.phase = Phase::answer(&self.triggers);
                 return self.accept(token);
             }
             Phase::Ended => {}
             Phase::Bound if self.vocabulary.trie.eos_tokens().contains(&token) => self.phase = Phase::Ended,
             Phase::Bound => {
                 self.matcher.consume_token(token).map_err(GrammarError::new)?;
-                self.sets.iter_mut().try_for_each(|set| set.accept(self.vocabulary.tokenizer.bytes(token)))?;
+                self.sets.iter_mut().try_for_each(|set| set.accept(self.vocabulary.table.bytes(token)))?;
             }
-            Phase::Reasoning => self.watch(token, &[END_THINK], Phase::answer(self.triggers))?,
-            Phase::Prose => self.watch(token, self.triggers, Phase::Bound)?,
+            Phase::Reasoning => self.watch(token, &[END_THINK], Phase::answer(&self.triggers))?,
+            Phase::Prose => self.watch(token, &self.triggers.clone(), Phase::Bound)?,
         }
         Ok(())
     }
 
     /// Markers are found in the text, as the parser finds them, since a model may spell one with several tokens.
-    fn watch(&mut self, token: TokenId, markers: &[&str], next: Phase) -> Result<(), GrammarError> {
-        self.recent.extend_from_slice(self.vocabulary.tokenizer.bytes(token));
-        let ends_a_marker = |&end: &usize| markers.iter().any(|marker| self.recent[..end].ends_with(marker.as_bytes()));
+    fn watch(&mut self, token: TokenId, markers: &[impl AsRef<[u8]>], next: Phase) -> Result<(), GrammarError> {
+        self.recent.extend_from_slice(self.vocabulary.table.bytes(token));
+        let ends_a_marker = |&end: &usize| markers.iter().any(|marker| self.recent[..end].ends_with(marker.as_ref()));
         let Some(end) = (1..=self.recent.len()).find(ends_a_marker) else {
-            let longest = markers.iter().map(|marker| marker.len()).max().unwrap_or(0);
+            let longest = markers.iter().map(|marker| marker.as_ref().len()).max().unwrap_or(0);
             self.recent.drain(..self.recent.len().saturating_sub(longest));
             return Ok(());
         };

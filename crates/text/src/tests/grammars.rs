@@ -2,8 +2,8 @@ use serde_json::{Value, json};
 
 use super::{FORMATS, content, deepseek, mini, mixtral, weather_tool};
 use crate::{
-    Answer, Chat, Constraint, Delta, Grammar, GrammarError, Grammars, Message, ReaderOptions, ReasoningFormat,
-    ReplyLayout, ReplyReader, TextModel, TextOptions, TokenId, Tool, ToolChoice, ToolFormat,
+    Answer, Chat, Constraint, Delta, Grammar, GrammarError, GrammarSetup, Grammars, Message, ReaderOptions,
+    ReasoningFormat, ReplyLayout, ReplyReader, TextModel, TextOptions, TokenId, Tool, ToolChoice, ToolFormat,
 };
 
 /// The mini models' logits, of which the DeepSeek tokenizer fills 629.
@@ -21,7 +21,8 @@ impl Rig {
         let chat = Chat { messages: vec![Message::new("user", "a")], ..chat };
         let layout = model.prompt(&chat).unwrap().layout;
         let grammar = Grammar::for_chat(&chat, layout, answer.as_ref(), &model)?.unwrap();
-        Ok(Self { constraint: Grammars::new(&model, WIDTH)?.compile(grammar)?, model, layout })
+        let constraint = Grammars::new(GrammarSetup::new(&model, WIDTH))?.compile(grammar, &|| false)?;
+        Ok(Self { constraint, model, layout })
     }
 
     /// Whether the grammar takes this text and then the end token.
@@ -166,38 +167,13 @@ fn a_bad_grammar_is_refused_before_the_reasoning() {
 }
 
 #[test]
-fn a_long_chain_of_references_cannot_overflow_the_stack() {
-    let references = |length: usize| {
-        let link = |index| (format!("d{index}"), json!({"$ref": format!("#/$defs/d{}", index + 1)}));
-        let links = (0..length).map(link).chain([(format!("d{length}"), json!({"const": 1}))]);
-        schema(json!({"$ref": "#/$defs/d0", "$defs": links.collect::<Value>()}))
-    };
-    let rules = |name: &str, length| {
-        let links: String = (0..length).map(|index| format!("{name}{index}: {name}{}\n", index + 1)).collect();
-        Some(Answer::Grammar(format!("start: {name}0\n{links}{name}{length}: \"1\"")))
-    };
-    for chain in [references(9900), rules("rule", 9900), rules("TOKEN", 9900)] {
-        assert!(Rig::new(mixtral(), Chat::default(), chain).unwrap().takes("1"));
-    }
-    let error = Rig::new(mixtral(), Chat::default(), references(10_100)).err().unwrap();
-    assert!(error.to_string().contains("the limit is 20000"), "{error}");
-}
-
-#[test]
-fn a_grammar_that_would_take_minutes_to_compile_is_refused() {
+fn an_object_may_have_a_thousand_properties() {
     let names = |count: usize| (0..count).map(|index| format!("k{index}"));
     let properties = |count| names(count).map(|name| (name, json!(true))).collect::<Value>();
     let required = |count| json!({"required": Vec::from_iter(names(count))});
-    for (answer, limit) in [
-        (schema(required(1001)), 1000),
-        (schema(json!({"items": {"properties": properties(1001)}})), 1000),
-        (schema(json!({"properties": properties(101), "minProperties": 1})), 100),
-        (schema(json!({"allOf": vec![required(1000); 20]})), 20_000),
-        (schema(json!({"prefixItems": vec![true; 20_000]})), 20_000),
-        (Some(Answer::Grammar(format!("start: {}", "\"a\"?".repeat(10_000)))), 20_000),
-    ] {
+    for answer in [schema(required(1001)), schema(json!({"items": {"properties": properties(1001)}}))] {
         let error = Rig::new(mixtral(), Chat::default(), answer).err().unwrap();
-        assert!(error.to_string().ends_with(&format!("the limit is {limit}")), "{error}");
+        assert!(error.to_string().ends_with("the limit is 1000"), "{error}");
     }
     let tool = Tool { name: "f".into(), parameters: required(1001).as_object().cloned(), ..Tool::default() };
     let forced = Chat { tools: vec![tool], tool_choice: ToolChoice::Required, ..Chat::default() };

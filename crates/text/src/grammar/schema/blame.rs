@@ -1,7 +1,6 @@
 //! Finds the keyword that keeps a schema from compiling, since llguidance does not say where its errors lie.
 
 use std::collections::HashSet;
-use std::time::Instant;
 
 use serde_json::Value;
 
@@ -30,7 +29,7 @@ pub(super) struct Culprit<'a> {
 pub(super) fn blame<'a>(
     root: &'a Node,
     mut reason: String,
-    deadline: Instant,
+    is_late: &dyn Fn() -> bool,
     compile: impl Fn(&Node) -> Result<(), String>,
 ) -> Option<Culprit<'a>> {
     let nodes = tree::nodes(root);
@@ -46,7 +45,7 @@ pub(super) fn blame<'a>(
     // With fewer than `cleared` suspects the schema compiles, and with `failing` it does not.
     let (mut cleared, mut failing) = (0, suspects.len());
     while cleared < failing {
-        if Instant::now() > deadline {
+        if is_late() {
             return None;
         }
         let kept = cleared.midpoint(failing);

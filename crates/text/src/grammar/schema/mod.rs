@@ -6,8 +6,7 @@ mod rewrite;
 mod strings;
 pub(super) mod tree;
 
-use std::time::Instant;
-
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{GrammarError, JsonWhitespace};
@@ -15,7 +14,10 @@ use blame::{Culprit, blame};
 use one_of::Proof;
 use tree::Node;
 
-#[derive(Clone)]
+/// The parser's rows are sized for an object with this many properties.
+pub(super) const MAX_PROPERTIES: usize = 1000;
+
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Schema {
     pub source: Node,
     /// Names the schema in errors, where a request has several.
@@ -30,6 +32,19 @@ impl Schema {
     /// The right side of a Lark rule.
     pub(super) fn rule(&self, whitespace: JsonWhitespace) -> Result<String, String> {
         self.rule_of(&self.source, whitespace, false)
+    }
+
+    pub(super) fn check_width(&self) -> Result<(), GrammarError> {
+        let width = |node: &Node| {
+            let listed = node.get("properties").and_then(Value::as_object).map_or(0, Node::len);
+            listed.max(tree::listed(node, "required").len())
+        };
+        match tree::nodes(&self.source).into_iter().map(width).find(|&width| width > MAX_PROPERTIES) {
+            Some(width) => {
+                Err(GrammarError(format!("has an object of {width} properties, but the limit is {MAX_PROPERTIES}")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Whether it has `uniqueItems`, which no grammar can hold, in a form that `sets` enforces.
@@ -78,11 +93,11 @@ impl Schema {
     }
 
     /// If `compile` refuses this schema's rule, fails with the keyword and its path, or drops the keyword if the schema
-    /// is not strict. The search for keywords stops at `deadline`.
+    /// is not strict. The search for keywords stops when `is_late`.
     pub(super) fn repair(
         &mut self,
         whitespace: JsonWhitespace,
-        deadline: Instant,
+        is_late: &dyn Fn() -> bool,
         compile: impl Fn(String) -> Result<(), GrammarError>,
     ) -> Result<(), GrammarError> {
         loop {
@@ -95,7 +110,7 @@ impl Schema {
                     let reason = "its branches may overlap; use anyOf, or give each a property with its own const";
                     Some(Culprit { node, keyword: "oneOf", reason: reason.into() })
                 }
-                _ => blame(&self.source, reason.clone(), deadline, |root| attempt(root, true)),
+                _ => blame(&self.source, reason.clone(), is_late, |root| attempt(root, true)),
             };
             if self.is_strict {
                 let label = self.label.as_ref().map(|label| format!("{label}: ")).unwrap_or_default();

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::GrammarError;
 use super::schema::tree::Node;
-use crate::tokenizer::{TokenId, Tokenizer};
+use crate::tokenizer::{TokenId, TokenTable};
 use scan::Scan;
 
 /// Bounds on the look-ahead for one mask, in bytes and in states. Beyond them a token is allowed, and a reply that
@@ -39,7 +39,7 @@ pub(super) fn are_equal(one: &Value, other: &Value) -> bool {
 
 /// The few tokens that can matter at most places, so that a mask seldom takes a pass over the vocabulary.
 pub(super) struct SetTokens {
-    tokenizer: Arc<Tokenizer>,
+    table: Arc<TokenTable>,
     /// Tokens that may end a string.
     quoting: Vec<TokenId>,
     /// Tokens that may open an array and get to its second item.
@@ -48,14 +48,15 @@ pub(super) struct SetTokens {
 }
 
 impl SetTokens {
-    pub(super) fn new(tokenizer: Arc<Tokenizer>, width: usize) -> Self {
+    pub(super) fn new(table: Arc<TokenTable>) -> Self {
+        let width = table.0.len();
         let such_that =
-            |test: fn(&[u8]) -> bool| (0..width as TokenId).filter(|&token| test(tokenizer.bytes(token))).collect();
+            |test: fn(&[u8]) -> bool| (0..width as TokenId).filter(|&token| test(table.bytes(token))).collect();
         Self {
             quoting: such_that(|bytes| bytes.contains(&b'"')),
             listing: such_that(|bytes| bytes.contains(&b'[') && bytes.contains(&b',')),
             single_bytes: such_that(|bytes| bytes.len() == 1),
-            tokenizer,
+            table,
         }
     }
 }
@@ -110,7 +111,7 @@ impl SetWatch {
             (true, true) if repeats.is_empty() => tokens.quoting.clone(),
             (true, true) => {
                 let may_repeat = |bytes: &[u8]| bytes.contains(&b'"') || repeats.iter().any(|it| it.starts_with(bytes));
-                allowed.iter().filter(|&token| may_repeat(tokens.tokenizer.bytes(token))).collect()
+                allowed.iter().filter(|&token| may_repeat(tokens.table.bytes(token))).collect()
             }
         };
         let mut search = Search { tokens, known: HashMap::new() };
@@ -135,9 +136,9 @@ struct Search<'a> {
 impl Search<'_> {
     /// Whether the grammar allows something after `token` that is no repeat.
     fn leads_on(&mut self, scan: &Scan, matcher: &Matcher, token: TokenId, depth: usize) -> bool {
-        let SetTokens { tokenizer, single_bytes, .. } = self.tokens;
+        let SetTokens { table, single_bytes, .. } = self.tokens;
         let mut scan = scan.clone();
-        if !tokenizer.bytes(token).iter().all(|&byte| scan.push(byte)) {
+        if !table.bytes(token).iter().all(|&byte| scan.push(byte)) {
             return false;
         }
         if let Some(&known) = self.known.get(&scan.text) {
@@ -150,11 +151,11 @@ impl Search<'_> {
         // A failed matcher gives no mask below, which rules the token out.
         drop(matcher.consume_token(token));
         // Free text takes any letter, which is far cheaper to try than its mask is to compute.
-        let letter = single_bytes.iter().copied().find(|&token| tokenizer.bytes(token) == b"q");
+        let letter = single_bytes.iter().copied().find(|&token| table.bytes(token) == b"q");
         let letter = letter.filter(|&letter| matcher.validate_tokens(&[letter]).is_ok_and(|valid| valid == 1));
         let leads_on = letter.is_some_and(|letter| self.leads_on(&scan, &matcher, letter, depth + 1))
             || matcher.compute_mask_or_eos().is_ok_and(|allowed| {
-                let is_filler = |token| !scan.is_in_string() && tokenizer.bytes(token)[0].is_ascii_whitespace();
+                let is_filler = |token| !scan.is_in_string() && table.bytes(token)[0].is_ascii_whitespace();
                 let mut next = single_bytes.iter().filter(|&&token| allowed.is_allowed(token) && !is_filler(token));
                 next.any(|&token| self.leads_on(&scan, &matcher, token, depth + 1))
             });
