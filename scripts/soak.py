@@ -3,10 +3,10 @@
 
 Passes if every request got the right kind of answer, the KV cache was short enough to preempt and ends up free, and,
 given --pid, the server's memory stayed flat. Start the server on a mini model with a cache of 300 to 500 tokens.
+--costly-every mixes in the requests of costly.py, in turn.
 """
 
 import argparse
-import http.client
 import json
 import random
 import re
@@ -14,10 +14,11 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from costly import INPUTS, connect
 
 TOOL = {"name": "get_weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 SCHEMA = {"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"]}
@@ -35,6 +36,8 @@ FAULTS: list[dict[str, Any]] = [
     {"structured_outputs": {"regex": "("}, "tool_choice": "none"},
     {"model": "another"},
 ]
+IN_USE = ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]
+IN_USE += ["octavo_prepare_bytes", "octavo_grammar_workers"]
 MAX_GROWTH = 1.15
 
 
@@ -54,12 +57,10 @@ def draw(rng: random.Random) -> tuple[str, dict[str, Any]]:
     return path, body | rng.choice(EXTRAS) | {"max_tokens": length, "stream": rng.random() < 0.5}
 
 
-def connect(port: int) -> "closing[http.client.HTTPConnection]":
-    return closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300))
-
-
-def send(port: int, number: int) -> str:
-    """What became of one request; it starts with FAILED if that was wrong."""
+def send(port: int, costly_every: int, number: int) -> str:
+    """What became of one request; it holds FAILED if that was wrong."""
+    if costly_every and number % costly_every == 1:
+        return "costly, " + list(INPUTS.values())[number // costly_every % len(INPUTS)].send(port)
     rng = random.Random(number)
     path, body = draw(rng)
     if number % 100 == 0:
@@ -90,7 +91,7 @@ def send(port: int, number: int) -> str:
 def metric(port: int, name: str) -> float:
     with connect(port) as connection:
         connection.request("GET", "/metrics")
-        return float(re.findall(rf"^vllm:{name}{{.*}} (\S+)$", connection.getresponse().read().decode(), re.M)[0])
+        return float(re.findall(rf"^{name}(?:{{.*}})? (\S+)$", connection.getresponse().read().decode(), re.M)[0])
 
 
 def resident_mb(pid: int) -> float:
@@ -99,9 +100,7 @@ def resident_mb(pid: int) -> float:
 
 def is_idle_soon(port: int) -> bool:
     for _ in range(600):
-        if not any(
-            metric(port, name) for name in ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
-        ):
+        if not any(metric(port, name) for name in IN_USE):
             return True
         time.sleep(0.05)
     return False
@@ -113,6 +112,7 @@ def main() -> int:
     parser.add_argument("--pid", type=int, help="the server's process, to watch its memory (Linux)")
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--costly-every", type=int, default=0, metavar="REQUESTS", help="0 is never")
     args = parser.parse_args()
 
     outcomes: Counter[str] = Counter()
@@ -120,13 +120,13 @@ def main() -> int:
     with ThreadPoolExecutor(args.clients) as pool:
         for quarter in range(4):
             numbers = range(quarter * args.requests // 4, (quarter + 1) * args.requests // 4)
-            outcomes.update(pool.map(partial(send, args.port), numbers))
+            outcomes.update(pool.map(partial(send, args.port, args.costly_every), numbers))
             memory += [round(resident_mb(args.pid), 1)] if args.pid else []
             print(f"{dict(outcomes)}" + (f"; {memory[-1]} MB resident" if memory else ""), flush=True)
 
-    preemptions = metric(args.port, "num_preemptions_total")
+    preemptions = metric(args.port, "vllm:num_preemptions_total")
     checks = {
-        "every request got the right kind of answer": not any(outcome.startswith("FAILED") for outcome in outcomes),
+        "every request got the right kind of answer": not any("FAILED" in outcome for outcome in outcomes),
         f"requests were preempted ({preemptions:.0f} times)": preemptions > 0,
         "every slot and page is free": is_idle_soon(args.port),
     }
