@@ -66,7 +66,8 @@ def main() -> int:
 
     print("| Request | Alone, s | Flood, s | Pace | Small, s | Peak, MB | Outcomes | |\n" + "| --- " * 8 + "|")
     failures = 0
-    with serve() as server:
+    # As on a GPU. Requests that fail in their replies hold slots until then, as any reply does.
+    with serve("--max-num-seqs", 256) as server:
         stream = Stream(server.port)
         stream.start()
         for name, costly in INPUTS.items():

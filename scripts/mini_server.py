@@ -73,4 +73,6 @@ def serve(*flags: object) -> Iterator[MiniServer]:
                 time.sleep(0.01)
             yield MiniServer(process, int(ready[1]))
         finally:
+            if process.poll() is not None:
+                print(f"the server ended with {process.poll()}:\n{Path(log.name).read_text()[-1000:]}")
             process.kill()

@@ -77,10 +77,7 @@ impl Job {
         let JobSpec { mut prompts, prompt_field, .. } = spec;
         let served = &context.served;
         let limit = context.limits().choices;
-        let n = spec.n.unwrap_or(Int(1)).within("n", 1..=limit).map_err(|mut error| {
-            error.message += " (--max-choices)";
-            error
-        })?;
+        let n = context.samples(spec.n)?;
         check_size(prompt_field, prompts.len().saturating_mul(n), "choices in all", limit, "--max-choices")?;
 
         let context_tokens = served.capacity.context_tokens;

@@ -101,6 +101,7 @@ impl ReplyWriter for ChatReply {
         }
         let last = chat.messages.last().filter(|last| fields.echo && last.role == "assistant");
         let echo = last.map(|last| last.content.clone());
+        context.check_echo(echo.as_ref().map_or(0, String::len), context.samples(fields.n)?)?;
         let named_call = matches!(chat.tool_choice, ToolChoice::Named(_));
 
         let newer_limit = own.max_completion_tokens.map(|count| ("max_completion_tokens", count));
@@ -112,7 +113,6 @@ impl ReplyWriter for ChatReply {
             ..JobSpec::for_chat(context, "messages", chat, answer, fields.add_special_tokens == Some(true))?
         };
         let job = Job::new(context, body.take()?, spec)?;
-        context.check_echo(echo.as_ref().map_or(0, String::len), job.n)?;
         let calls = vec![0; job.choices()];
         let object = if job.stream { "chat.completion.chunk" } else { "chat.completion" };
         let envelope = Envelope::new(job, &fields, "chatcmpl", object)?;

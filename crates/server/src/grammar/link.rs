@@ -69,7 +69,7 @@ impl Link {
             self.check_limits()?;
             if self.cost.lane() > lane {
                 lane = self.cost.lane();
-                match unconstrained(budget.for_grammar(lane)).now_or_never() {
+                match unconstrained(self.source.share_of(lane)).now_or_never() {
                     Some(share) => _share = share?,
                     None => return Ok(Progress::Outgrew(lane)),
                 }

@@ -19,7 +19,7 @@ use octavo_text::Grammar;
 use tokio::task::JoinSet;
 
 use crate::error::{ApiError, Result};
-use crate::request::GrammarLane;
+use crate::request::{GrammarLane, Share};
 use crate::state::Served;
 pub(crate) use launcher::Launcher;
 pub use launcher::{GRAMMAR_COMMAND, fork_grammar_workers};
@@ -41,11 +41,15 @@ impl GrammarSource {
         Ok(Self { served, field, question: message::frame(&Question::Compile { json, search_time }) })
     }
 
+    async fn share_of(&self, lane: GrammarLane) -> Result<Share> {
+        self.served.budget.for_grammar(lane, self.question.len()).await
+    }
+
     /// A worker that has compiled the grammar, and the first token's mask.
     async fn compile(self: &Arc<Self>) -> Result<(Link, TokenMask)> {
         let mut lane = GrammarLane::Small;
         loop {
-            let share = self.served.budget.for_grammar(lane).await?;
+            let share = self.share_of(lane).await?;
             let mut link = Link::open(self.clone()).await?;
             link.ask(&self.question).await?;
             match link.run(lane, share).await? {
@@ -63,14 +67,14 @@ impl GrammarSource {
             None => self.compile().await?.0,
         };
         link.ask(&question).await?;
-        let mut progress = link.run(GrammarLane::Small, Default::default()).await?;
+        let mut progress = link.run(GrammarLane::Small, Share::default()).await?;
         loop {
             progress = match progress {
                 Progress::Done(Ok(masks)) => return Ok((link, masks)),
                 Progress::Done(Err(problem)) => {
                     return Err(ApiError::bad_request(format!("the grammar cannot go on: {problem}")));
                 }
-                Progress::Outgrew(lane) => link.run(lane, self.served.budget.for_grammar(lane).await?).await?,
+                Progress::Outgrew(lane) => link.run(lane, self.share_of(lane).await?).await?,
             }
         }
     }

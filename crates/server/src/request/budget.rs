@@ -9,8 +9,10 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::threads::{LaneThreads, release_freed_memory};
 use crate::Limits;
 use crate::error::{ApiError, Result};
+use crate::state::compute;
 
 /// A body of up to this size costs little more than its connection, and is not counted.
 const SMALL_BODY_BYTES: usize = 16 << 10;
@@ -19,6 +21,7 @@ const MEDIUM_BODY_BYTES: usize = 512 << 10;
 const WORK_PER_BYTE: usize = 160;
 /// Pools count in these, since a semaphore gives at most 2^32 permits at once.
 const UNIT_BYTES: usize = 4096;
+const MOST_LANE_THREADS: usize = 16;
 const SMALL_GRAMMAR_TIME: Duration = Duration::from_millis(20);
 const MEDIUM_GRAMMAR_TIME: Duration = Duration::from_millis(200);
 const MEDIUM_GRAMMAR_BYTES: usize = 16 << 20;
@@ -50,9 +53,9 @@ impl GrammarCost {
 pub(crate) struct PrepareBudget {
     medium: Lane,
     large: Lane,
-    /// Large requests take long, so they leave half of the cores to the rest.
-    large_turns: Arc<Semaphore>,
-    small_grammar_turns: Arc<Semaphore>,
+    /// Any grammar starts as a small one, but a short text does not wait for long ones to prove themselves.
+    short_grammar_turns: Arc<Semaphore>,
+    long_grammar_turns: Arc<Semaphore>,
     medium_grammars: Pool,
     large_grammars: Pool,
     grammar_bytes: usize,
@@ -63,6 +66,7 @@ pub(crate) struct PrepareBudget {
 struct Lane {
     bodies: Pool,
     work: Pool,
+    threads: LaneThreads,
 }
 
 struct Pool {
@@ -80,15 +84,22 @@ impl PrepareBudget {
     pub(crate) fn new(limits: &Limits) -> Self {
         let sixteenths = |count| Pool::new(limits.prepare_bytes / 16 * count);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // The other half is left to the engine and the streams.
+        let half = cores.div_ceil(2);
+        let lane = |bodies, work| Lane {
+            bodies: sixteenths(bodies),
+            work: sixteenths(work),
+            threads: LaneThreads::new(half.min(MOST_LANE_THREADS)),
+        };
         Self {
-            medium: Lane { bodies: sixteenths(1), work: sixteenths(3) },
-            large: Lane { bodies: sixteenths(2), work: sixteenths(8) },
-            large_turns: Arc::new(Semaphore::new(cores.div_ceil(2))),
-            small_grammar_turns: Arc::new(Semaphore::new(cores)),
+            medium: lane(1, 3),
+            large: lane(2, 8),
+            short_grammar_turns: Arc::new(Semaphore::new(cores)),
+            long_grammar_turns: Arc::new(Semaphore::new(half)),
             medium_grammars: sixteenths(1),
             large_grammars: sixteenths(1),
             grammar_bytes: limits.grammar_bytes,
-            grammar_slices: Semaphore::new(cores.div_ceil(2)),
+            grammar_slices: Semaphore::new(half),
         }
     }
 
@@ -110,20 +121,30 @@ impl PrepareBudget {
         Ok(Share { _permits: vec![permit?] })
     }
 
-    /// Waits for room to prepare a body.
-    pub(crate) async fn for_work(&self, body_bytes: usize) -> Result<Share> {
-        let Some(lane) = self.lane(body_bytes) else { return Ok(Share::default()) };
-        let mut permits = vec![lane.work.take(body_bytes.saturating_mul(WORK_PER_BYTE)).await?];
-        if body_bytes > MEDIUM_BODY_BYTES {
-            permits.push(self.large_turns.clone().acquire_owned().await.map_err(ApiError::internal)?);
-        }
-        Ok(Share { _permits: permits })
+    /// Waits for room to prepare a body, and does so. Once begun, the work keeps its room even if its client leaves.
+    pub(crate) async fn work_on<T: Send + 'static>(
+        &self,
+        body_bytes: usize,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Some(lane) = self.lane(body_bytes) else { return compute(work).await };
+        let room = lane.work.take(body_bytes.saturating_mul(WORK_PER_BYTE)).await?;
+        let work = move || {
+            let result = work();
+            if body_bytes > MEDIUM_BODY_BYTES {
+                release_freed_memory();
+            }
+            drop(room);
+            result
+        };
+        lane.threads.run(work).await
     }
 
     /// Waits for room for the most that a grammar may take in this lane.
-    pub(crate) async fn for_grammar(&self, lane: GrammarLane) -> Result<Share> {
+    pub(crate) async fn for_grammar(&self, lane: GrammarLane, text_bytes: usize) -> Result<Share> {
+        let turns = if text_bytes <= SMALL_BODY_BYTES { &self.short_grammar_turns } else { &self.long_grammar_turns };
         let permit = match lane {
-            GrammarLane::Small => self.small_grammar_turns.clone().acquire_owned().await.map_err(ApiError::internal),
+            GrammarLane::Small => turns.clone().acquire_owned().await.map_err(ApiError::internal),
             GrammarLane::Medium => self.medium_grammars.take(MEDIUM_GRAMMAR_BYTES).await,
             GrammarLane::Large => self.large_grammars.take(self.grammar_bytes).await,
         };

@@ -6,6 +6,7 @@ mod content;
 mod conversation;
 mod sampling;
 mod structured;
+mod threads;
 mod unhonoured;
 mod upload;
 mod values;
@@ -22,7 +23,7 @@ use utoipa::ToSchema;
 use crate::Limits;
 use crate::error::{ApiError, Result};
 use crate::http::{Crowded, RequestId};
-use crate::state::{App, Served, compute};
+use crate::state::{App, Served};
 pub(crate) use body::{Body, parse, type_of};
 pub(crate) use budget::{GrammarCost, GrammarLane, PrepareBudget, Share};
 pub(crate) use content::{Content, Part};
@@ -109,20 +110,16 @@ impl Call {
         let Self { mut context, upload, _client } = self;
         let served = context.served.clone();
         let most_bytes = served.budget.most_work_bytes();
-        let prepared = async {
-            let share = served.budget.for_work(upload.bytes.len()).await?;
-            compute(move || {
-                // Both are held for as long as the work runs, even if the client has left.
-                let (_share, upload) = (share, upload);
-                let mut body = Body::parse(&upload.bytes, context.limits().json_depth, most_bytes)?;
-                context.must_fit &= body.json_of("truncate_prompt_tokens").is_none();
-                context.apply(body.take()?)?;
-                let prepared = work(&context, &mut body)?;
-                body.finish()?;
-                Ok(prepared)
-            })
-            .await
-        };
+        let prepared = served.budget.work_on(upload.bytes.len(), move || {
+            // Its room is held for as long as the work runs, even if the client has left.
+            let upload = upload;
+            let mut body = Body::parse(&upload.bytes, context.limits().json_depth, most_bytes)?;
+            context.must_fit &= body.json_of("truncate_prompt_tokens").is_none();
+            context.apply(body.take()?)?;
+            let prepared = work(&context, &mut body)?;
+            body.finish()?;
+            Ok(prepared)
+        });
         served.until_drain(prepared).await
     }
 }
@@ -183,6 +180,14 @@ impl Context {
              reply; shorten it, or raise --max-model-len"
         );
         ApiError::invalid(field, problem)
+    }
+
+    /// Checks `n`, which is one unless given.
+    pub(crate) fn samples(&self, n: Option<Int>) -> Result<usize> {
+        n.unwrap_or(Int(1)).within("n", 1..=self.limits().choices).map_err(|mut error| {
+            error.message += " (--max-choices)";
+            error
+        })
     }
 
     /// Each of a prompt's `n` choices repeats it, and the whole reply is held in memory.

@@ -1,0 +1,50 @@
+//! The few threads on which a lane's bodies are prepared.
+//!
+//! malloc keeps what a thread frees for that thread. On tokio's many blocking threads, bodies that came one at a time
+//! would leave behind many times the memory of one.
+
+use std::sync::{Arc, OnceLock};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::error::{ApiError, Result};
+
+pub(super) struct LaneThreads {
+    count: usize,
+    /// Work waits here and not in the pool, so that it is dropped if its client leaves.
+    turns: Arc<Semaphore>,
+    pool: OnceLock<ThreadPool>,
+}
+
+impl LaneThreads {
+    pub(super) fn new(count: usize) -> Self {
+        Self { count, turns: Arc::new(Semaphore::new(count)), pool: OnceLock::new() }
+    }
+
+    pub(super) async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        let turn = self.turns.clone().acquire_owned().await.map_err(ApiError::internal)?;
+        let (sender, result) = oneshot::channel();
+        self.pool()?.spawn(move || drop((sender.send(work()), turn)));
+        result.await.map_err(|_| ApiError::internal("preparing the request panicked"))?
+    }
+
+    fn pool(&self) -> Result<&ThreadPool> {
+        if let Some(pool) = self.pool.get() {
+            return Ok(pool);
+        }
+        // With no handler, a panic would end the process.
+        let builder = ThreadPoolBuilder::new().num_threads(self.count).panic_handler(drop);
+        let pool = builder.thread_name(|_| "prepare".into()).build().map_err(ApiError::internal)?;
+        Ok(self.pool.get_or_init(|| pool))
+    }
+}
+
+/// Gives freed memory back to the system, which glibc does by itself only at the end of a heap.
+pub(super) fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
