@@ -8,8 +8,8 @@ build.
 
 import argparse
 import json
+import multiprocessing
 import sys
-import threading
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -24,23 +24,25 @@ LEAST_PACE = 0.5
 WINDOW_S = 3
 
 
-class Stream(threading.Thread):
+class Stream(multiprocessing.Process):
+    """In a thread, it would wait for the interpreter behind the flood's senders."""
+
     def __init__(self, port: int) -> None:
         super().__init__(daemon=True)
-        self.port, self.tokens, self.is_wanted = port, 0, True
+        self.port, self.count = port, multiprocessing.RawValue("q", 0)
 
     def run(self) -> None:
         body = json.dumps(text(max_tokens=200, ignore_eos=True, stream=True))
         with connect(self.port) as connection:
-            while self.is_wanted:
+            while True:
                 connection.request("POST", TEXT, body, {"Content-Type": "application/json"})
                 for line in connection.getresponse():
-                    self.tokens += line.startswith(b'data: {"id"')
+                    self.count.value += line.startswith(b'data: {"id"')
 
     def calm_pace(self) -> float:
-        before, began = self.tokens, time.monotonic()
+        before, began = self.count.value, time.monotonic()
         time.sleep(WINDOW_S)
-        return (self.tokens - before) / (time.monotonic() - began)
+        return float(self.count.value - before) / (time.monotonic() - began)
 
 
 def flood(server: MiniServer, costly: Costly) -> tuple[Counter[str], float]:
@@ -81,10 +83,10 @@ def main() -> int:
             alone = costly.send(server.port)
             alone_s = time.monotonic() - began - costly.pause_s
 
-            before, began = stream.tokens, time.monotonic()
+            before, began = stream.count.value, time.monotonic()
             outcomes, small_s = flood(server, costly)
             flood_s = time.monotonic() - began
-            pace = (stream.tokens - before) / flood_s / calm
+            pace = (stream.count.value - before) / flood_s / calm
             outcomes[alone] += 1
             is_right = not any(outcome.startswith("FAILED") for outcome in outcomes)
             passed = is_right and alone_s <= LONGEST_S and pace >= LEAST_PACE and server.process.poll() is None
@@ -92,8 +94,7 @@ def main() -> int:
             figures = f"{alone_s:.2f} | {flood_s:.1f} | {pace:.0%} | {small_s:.2f} | {server.peak_mb():.0f}"
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
             print(f"| {name} | {figures} | {counts} | {'ok' if passed else 'FAILED'} |", flush=True)
-        stream.is_wanted = False
-        stream.join()
+        stream.kill()
     return int(failures > 0)
 
 
