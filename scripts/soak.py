@@ -10,6 +10,7 @@ import argparse
 import json
 import random
 import re
+import statistics
 import sys
 import time
 from collections import Counter
@@ -120,9 +121,13 @@ def main() -> int:
     with ThreadPoolExecutor(args.clients) as pool:
         for quarter in range(4):
             numbers = range(quarter * args.requests // 4, (quarter + 1) * args.requests // 4)
-            outcomes.update(pool.map(partial(send, args.port, args.costly_every), numbers))
-            memory += [round(resident_mb(args.pid), 1)] if args.pid else []
-            print(f"{dict(outcomes)}" + (f"; {memory[-1]} MB resident" if memory else ""), flush=True)
+            # malloc keeps some of what a large request frees, for a while, so one reading says little.
+            readings = []
+            for index, outcome in enumerate(pool.map(partial(send, args.port, args.costly_every), numbers)):
+                outcomes[outcome] += 1
+                readings += [resident_mb(args.pid)] if args.pid and index % 50 == 0 else []
+            memory += [round(statistics.median(readings), 1)] if readings else []
+            print(f"{dict(outcomes)}" + (f"; {memory[-1]} MB resident (median)" if memory else ""), flush=True)
 
     preemptions = metric(args.port, "vllm:num_preemptions_total")
     checks = {
