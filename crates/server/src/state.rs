@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use crate::error::ApiError;
 use crate::grammar::Launcher;
 use crate::metrics::{HttpMetrics, ModelMetrics};
-use crate::request::PrepareBudget;
+use crate::request::{PrepareBudget, TokenCache};
 use crate::{LoadedModel, ServerSettings};
 
 pub(crate) struct App {
@@ -54,6 +54,7 @@ impl App {
 pub(crate) struct Served {
     pub settings: Arc<ServerSettings>,
     pub text: TextModel,
+    pub token_cache: TokenCache,
     pub engine: Engine,
     pub capacity: Capacity,
     pub metrics: ModelMetrics,
@@ -71,7 +72,10 @@ impl Served {
         let settings = app.settings.clone();
         let LoadedModel { text, engine, plan } = model;
         let capacity = engine.capacity();
+        // It keeps about the histories that the prefix cache can.
+        let kv_tokens = if engine.settings().prefix_caching { capacity.pages * capacity.page_tokens } else { 0 };
         Self {
+            token_cache: TokenCache::new(2 * kv_tokens),
             metrics: ModelMetrics::new(capacity.context_tokens, plan),
             created: unix_time(),
             admission: Mutex::default(),

@@ -13,6 +13,7 @@ mod grammar;
 mod offsets;
 mod parse;
 mod reader;
+mod segments;
 mod template;
 #[cfg(test)]
 mod tests;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
 
 use crate::control::{BREAK, ControlTokens};
+use crate::segments::Segmenter;
 
 pub type TokenId = u32;
 
@@ -38,6 +39,7 @@ impl TokenTable {
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pub(crate) table: TokenTable,
+    segmenter: Segmenter,
     bos: Option<TokenId>,
     /// `tokenizer_config.json` asks for a BOS, which `tokenizer.json` does not always add.
     adds_bos: bool,
@@ -53,7 +55,8 @@ impl Tokenizer {
         let table = llguidance::token_bytes_from_tokenizer_json(&json).map(TokenTable).map_err(|error| {
             TokenizerError(format!("only byte-level and byte-fallback tokenizers are read: {error}"))
         })?;
-        Ok(Self { bos: bos.and_then(|text| inner.token_to_id(text)), inner, table, adds_bos, escaped: None })
+        let segmenter = Segmenter::new(&inner).map_err(TokenizerError::new)?;
+        Ok(Self { bos: bos.and_then(|text| inner.token_to_id(text)), inner, table, segmenter, adds_bos, escaped: None })
     }
 
     pub(crate) fn escape_control_tokens(&mut self) -> Result<(), TokenizerError> {
@@ -78,6 +81,11 @@ impl Tokenizer {
             }
         }
         Ok(tokens)
+    }
+
+    /// Cuts a text into parts whose tokens, end to end, are the whole's when no special tokens are added.
+    pub fn segments<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        self.segmenter.split(text)
     }
 
     /// The library's own stages, with the breaks dropped once the control tokens have been found.

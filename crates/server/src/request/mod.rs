@@ -7,6 +7,7 @@ mod conversation;
 mod sampling;
 mod structured;
 mod threads;
+mod token_cache;
 mod unhonoured;
 mod upload;
 mod values;
@@ -30,6 +31,8 @@ pub(crate) use content::{Content, Part};
 pub(crate) use conversation::{ConversationFields, ToolMode, allow_tools, set_thinking};
 pub(crate) use sampling::SamplingFields;
 pub(crate) use structured::{OutputFormat, StructuredFields};
+use token_cache::Salt;
+pub(crate) use token_cache::TokenCache;
 pub(crate) use unhonoured::{pass_over, refuse, refuse_content};
 use upload::Upload;
 pub(crate) use values::{Int, JsonObject, Strings, check_size};
@@ -65,6 +68,7 @@ pub(crate) struct Context {
     pub priority: Option<i32>,
     /// A prompt that is longer than the model's context will be refused, so its length need not be found.
     pub must_fit: bool,
+    salt: Salt,
     client: Weak<()>,
 }
 
@@ -90,6 +94,7 @@ impl FromRequest<Arc<App>> for Call {
             arrived,
             priority: priority.transpose()?,
             must_fit: false,
+            salt: Salt::default(),
             client: Arc::downgrade(&_client),
         };
         Ok(Self { context, upload, _client })
@@ -115,6 +120,7 @@ impl Call {
             let upload = upload;
             let mut body = Body::parse(&upload.bytes, context.limits().json_depth, most_bytes)?;
             context.must_fit &= body.json_of("truncate_prompt_tokens").is_none();
+            context.salt = body.json_of("cache_salt").map(Salt::new).unwrap_or_default();
             context.apply(body.take()?)?;
             let prepared = work(&context, &mut body)?;
             body.finish()?;
@@ -147,7 +153,11 @@ impl Context {
         if self.must_fit && text.len() > PIECE_BYTES.max(USUAL_TOKEN_BYTES * self.served.capacity.context_tokens) {
             self.check_fit(field, text)?;
         }
-        self.tokenise(field, text, add_special_tokens)
+        if add_special_tokens {
+            return self.tokenise(field, text, true);
+        }
+        let Served { token_cache, text: model, .. } = &*self.served;
+        token_cache.encode(&self.salt, model.tokenizer.segments(text), |segment| self.tokenise(field, segment, false))
     }
 
     fn tokenise(&self, field: &str, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {

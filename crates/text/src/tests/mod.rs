@@ -7,6 +7,7 @@ mod parsing;
 mod prompts;
 mod reading;
 mod schemas;
+mod segments;
 
 use std::path::{Path, PathBuf};
 
