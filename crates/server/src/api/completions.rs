@@ -5,7 +5,9 @@ use std::sync::Arc;
 use axum::response::Response;
 use octavo_protocol::TokenId;
 use octavo_text::{Delta, Grammar, ReplyOffsets, prompt_offsets};
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::logprobs::TextLogprobs;
@@ -30,13 +32,26 @@ pub(super) struct TextFields {
     logprobs: Option<Int>,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string or a list of token ids, or a list of either")]
+#[derive(ToSchema)]
+#[serde(untagged)]
 enum Prompts {
     Text(String),
     Tokens(Vec<Int>),
     Texts(Vec<String>),
     TokenLists(Vec<Vec<Int>>),
+}
+
+/// The derived form would first copy every token id into a tree, which takes several times as long.
+impl<'de> Deserialize<'de> for Prompts {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        let json = <&RawValue>::deserialize(deserializer)?.get();
+        serde_json::from_str(json)
+            .map(Self::Text)
+            .or_else(|_| serde_json::from_str(json).map(Self::Tokens))
+            .or_else(|_| serde_json::from_str(json).map(Self::Texts))
+            .or_else(|_| serde_json::from_str(json).map(Self::TokenLists))
+            .map_err(|_| D::Error::custom("expected a string or a list of token ids, or a list of either"))
+    }
 }
 
 impl Prompts {
