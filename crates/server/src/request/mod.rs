@@ -184,10 +184,10 @@ impl Context {
 
     pub(crate) fn too_long(&self, field: &str, tokens: impl std::fmt::Display) -> ApiError {
         let limit = self.served.capacity.context_tokens;
-        // Clients recognise this error by the words "maximum context length".
+        // Clients recognise this error by the words "maximum context length", or "prompt is too long".
         let problem = format!(
             "this model's maximum context length is {limit} tokens, and a prompt of {tokens} leaves no room for a \
-             reply; shorten it, or raise --max-model-len"
+             reply, so the prompt is too long; shorten it, or raise --max-model-len"
         );
         ApiError::invalid(field, problem)
     }

@@ -128,7 +128,9 @@ fn other_refusals_have_their_own_status_and_words() {
     says(rig.get(CHAT).error(405), "GET");
     says(rig.post(CHAT, chat(json!({}))).error(400), "refused the conversation: not today");
     says(rig.post(TEXT, text(json!({"stream_options": {}}))).error(400), "`stream`");
-    says(rig.post(TEXT, json!({"prompt": vec![9; CONTEXT]})).error(400), "maximum context length is 1048576 tokens");
+    for words in ["maximum context length is 1048576 tokens", "prompt is too long"] {
+        says(rig.post(TEXT, json!({"prompt": vec![9; CONTEXT]})).error(400), words);
+    }
     says(rig.post("/v1/responses", json!({"input": "a", "previous_response_id": "b"})).error(404), "not stored");
     assert!(rig.post(TEXT, text(json!({"stream": "é".repeat(100_000)}))).body.len() < 2000);
 
