@@ -155,7 +155,7 @@ pub(crate) fn read_header(path: &Path) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::with_capacity(entries.len());
     for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in entries {
         let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &side| bits.checked_mul(side));
-        if start != filled || bits.is_none_or(|bits| end.checked_sub(start) != Some(bits / 8)) {
+        if start != filled || bits.is_none_or(|bits| bits % 8 != 0 || end.checked_sub(start) != Some(bits / 8)) {
             return Err(damaged(format!("tensor `{name}` is {dtype} {shape:?}, which does not fit its place")));
         }
         if end as u64 > file_bytes - data_start {
@@ -222,6 +222,13 @@ mod tests {
         assert_refused(&[(SINGLE_FILE, b"version 1\noid sha256:0\n")], "git lfs pull");
         assert_refused(&[("1.safetensors", &whole), ("2.safetensors", &whole)], "is also in 2.safetensors");
         assert_refused(&[(INDEX, br#"{"weight_map": {"a": "../one"}}"#)], "outside the model's folder");
+    }
+
+    #[test]
+    fn a_tensor_that_ends_inside_a_byte_is_refused() {
+        let header = br#"{"a": {"dtype": "F4", "shape": [3], "data_offsets": [0, 1]}}"#;
+        let file = [&(header.len() as u64).to_le_bytes(), &header[..], &[0]].concat();
+        assert_refused(&[(SINGLE_FILE, &file)], "tensor `a` is F4 [3], which does not fit its place; download");
     }
 
     proptest! {
