@@ -81,9 +81,17 @@ impl Config {
         Ok(count)
     }
 
+    /// A number above zero that stays so, and finite, as the f32 that kernels take.
     pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64> {
         let number = self.optional(key)?.or(default).ok_or_else(|| self.error(key, "is missing"))?;
-        if number > 0.0 { Ok(number) } else { Err(self.error(key, format!("is {number}, but must be above zero"))) }
+        if number <= 0.0 {
+            return Err(self.error(key, format!("is {number}, but must be above zero")));
+        }
+        if !(number as f32).is_normal() {
+            let (least, most) = (f32::MIN_POSITIVE, f32::MAX);
+            return Err(self.error(key, format!("is {number:e}, but must fit an f32: from {least:.1e} to {most:.1e}")));
+        }
+        Ok(number)
     }
 
     /// Refuses any value but the one that is built. The key may be absent.

@@ -17,7 +17,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use octavo_checkpoint::{CheckpointError, Config, Tensors};
-use octavo_ops::Program;
+use octavo_ops::{Matrix, Program};
 use rayon::prelude::*;
 
 use crate::builder::{Builder, BuiltRank};
@@ -28,6 +28,8 @@ pub use crate::weights::Weights;
 
 /// The largest tensor-parallel size that an error suggests.
 const MAX_SUGGESTED_RANKS: usize = 64;
+/// Far above any real layer's experts together, and low enough that the bytes of a whole model cannot overflow.
+const MAX_MATRIX_VALUES: usize = 1 << 40;
 
 /// How a model is spread over a group of devices, and whether it drafts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,6 +121,15 @@ impl Model {
         if layout.draft && built.program.draft.is_none() {
             let problem = "is absent or zero: the model has no draft layer, so serve it without --speculative-config";
             return Err(self.config.error("num_nextn_predict_layers", problem).into());
+        }
+        for &Matrix { experts, rows, cols, .. } in &built.program.matrices {
+            if (experts * rows).saturating_mul(cols) > MAX_MATRIX_VALUES {
+                let problem = format!(
+                    "and the other sizes imply weights of the shape {:?}, which no device holds; restore the model's own",
+                    [experts, rows, cols]
+                );
+                return Err(self.config.error("hidden_size", problem).into());
+            }
         }
         Ok(built)
     }

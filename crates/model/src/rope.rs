@@ -16,6 +16,18 @@ pub(crate) struct RopeConfig {
 impl RopeConfig {
     /// Reads the RoPE of heads in which `width` values rotate.
     pub(crate) fn read(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
+        let read = Self::read_unchecked(config, width, default_theta)?;
+        // Settings that are each in range can still overflow together, and every logit would then be NaN.
+        let context = config.size("max_position_embeddings")? as f32;
+        let last_angles = read.rope.frequencies.iter().map(|frequency| frequency * context);
+        if !last_angles.chain([read.head_gain.powi(2) as f32]).all(f32::is_finite) {
+            let problem = "and RoPE's scaling give an angle or a gain that is not finite; restore the model's own";
+            return Err(config.error("rope_theta", problem).into());
+        }
+        Ok(read)
+    }
+
+    fn read_unchecked(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
         if !width.is_multiple_of(2) {
             return Err(config.error("head_dim", format!("comes to {width}, but rotation needs pairs")).into());
         }

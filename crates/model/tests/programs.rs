@@ -159,6 +159,26 @@ fn what_would_change_the_result_and_is_not_built_is_refused_by_name() {
 }
 
 #[test]
+fn numbers_that_would_overflow_are_refused() {
+    let yarn = |key: &str, value: f64| json!({"type": "yarn", "factor": 2, key: value});
+    let not_finite = "`rope_theta` and RoPE's scaling give an angle or a gain that is not finite; restore";
+    for (changes, said) in [
+        (json!({"rms_norm_eps": 1e39}), "`rms_norm_eps` is 1e39, but must fit an f32: from 1.2e-38 to 3.4e38"),
+        (json!({"routed_scaling_factor": 1e-60}), "`routed_scaling_factor` is 1e-60, but must fit an f32"),
+        (json!({"rope_theta": 1, "rope_scaling": yarn("factor", 2.0)}), not_finite),
+        (json!({"rope_theta": 1e-37, "rope_scaling": null}), not_finite),
+        (json!({"rope_scaling": yarn("mscale_all_dim", 1e30)}), not_finite),
+        (
+            json!({"num_attention_heads": 1 << 24, "q_lora_rank": 1 << 24, "qk_nope_head_dim": 1 << 23}),
+            "`hidden_size` and the other sizes imply weights of the shape [1, 140738562097152, 16777216], which no",
+        ),
+    ] {
+        let error = plan(DEEPSEEK, changes, ranks(1)).unwrap_err();
+        assert!(error.contains(said), "{error}");
+    }
+}
+
+#[test]
 fn no_value_of_any_key_panics() {
     let odd = [json!(null), json!(0), json!(-1), json!(1), json!(3), json!(1e18), json!("x"), json!([]), json!({})];
     for name in [DEEPSEEK, MIXTRAL] {
