@@ -259,6 +259,11 @@ impl Syntax {
 /// The longest name of a tool, in bytes.
 pub(crate) const MAX_NAME_BYTES: usize = 256;
 
+/// Whether every format can write this as a tool's name and read it back.
+pub(crate) fn is_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.trim() == name && !name.contains(ends_name)
+}
+
 /// Whether a character ends a tool's name in some format.
 pub(crate) fn ends_name(character: char) -> bool {
     character.is_control() || "<[{\"`\\".contains(character)

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 
 use crate::TextOptions;
-use crate::format::{END_THINK, MAX_NAME_BYTES, ReasoningFormat, ReplyLayout, THINK, Thinking, ToolFormat, ends_name};
+use crate::format::{END_THINK, ReasoningFormat, ReplyLayout, THINK, Thinking, ToolFormat, is_name};
 use crate::template::dumps;
 use render::ProbedTemplate;
 
@@ -197,8 +197,6 @@ impl Chat {
     }
 
     fn check_tools(&self) -> Result<(), ChatError> {
-        let is_name =
-            |name: &str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.trim() == name && !name.contains(ends_name);
         let names: HashSet<_> = self.tools.iter().map(|tool| &tool.name).collect();
         match &self.tool_choice {
             _ if !self.tools.iter().all(|tool| is_name(&tool.name)) => Err(ChatError::ToolName),

@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::Delta;
 use super::scan::{Cursor, Halt, ObjectEnd, partial_suffix};
-use crate::format::{Head, Syntax};
+use crate::format::{Head, Syntax, is_name};
 
 #[derive(Clone, Copy)]
 enum State {
@@ -142,7 +142,7 @@ impl CallParser {
         let implied = (!self.syntax.opener.is_empty()).then_some("{}");
         let call = serde_json::from_str::<Call>(&self.held[start..self.read]).ok().and_then(|call| {
             let arguments = call.arguments.map(RawValue::get).or(implied).filter(|text| text.starts_with('{'))?;
-            Some((call.name, arguments.to_owned()))
+            is_name(call.name.trim()).then(|| (call.name.trim().to_owned(), arguments.to_owned()))
         });
         let Some((name, arguments)) = call else { return self.give_up(start, self.read, deltas) };
         self.begin_call(name, self.read, deltas);

@@ -153,6 +153,19 @@ fn what_is_no_call_stays_content() {
     }
 }
 
+#[test]
+fn a_name_that_no_tool_can_have_is_no_call_wherever_its_key_stands() {
+    for name in ["", " ", "a[0]", r"a\nb", &"a".repeat(257)] {
+        for text in [
+            format!(r#"{{"name": "{name}", "arguments": {{}}}}"#),
+            format!(r#"{{"arguments": {{}}, "name": "{name}"}}"#),
+        ] {
+            assert_eq!(parse(calling(ToolFormat::Llama), &text), [content(&text)]);
+        }
+    }
+    assert_eq!(parse(calling(ToolFormat::Llama), r#"{"arguments": {}, "name": " f "}"#), call("f", "{}"));
+}
+
 /// Replies made of one format's own words and whole calls, with other text between them.
 fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
     let thinking = select(&[Thinking::Never, Thinking::Maybe, Thinking::Already]);
