@@ -177,6 +177,8 @@ impl FlagReader<'_> {
     fn judge(&mut self, flag: &GivenFlag) -> Vec<String> {
         let GivenFlag { name, on, values } = flag;
         let problem = match self.arity(name) {
+            // Clap would give its help as the problem.
+            _ if name == "help" && *on => Some("for help, type --help or -h on the command line".into()),
             None => self.clap_problem(&[format!("--{name}")]),
             Some(Arity::Switch) if !values.is_empty() => {
                 Some(format!("--{name} takes no value; --no-{name} turns it off"))
@@ -218,9 +220,10 @@ fn one_line(error: clap::Error) -> String {
     useful.collect::<Vec<_>>().join("; ").trim_start_matches("error: ").to_owned()
 }
 
-/// `--flag.a.b value` sets one key of the flag's JSON object.
+/// `--flag.a.b value` sets one key of the flag's JSON object. Text that is not JSON stays, for the flag to refuse.
 fn with_key(object: Option<&str>, keys: &str, value: &str) -> String {
-    let mut object = object.and_then(|text| serde_json::from_str(text).ok()).unwrap_or(Value::Null);
+    let text = object.unwrap_or("{}");
+    let Ok(mut object) = serde_json::from_str::<Value>(text) else { return text.into() };
     let place = keys.split('.').fold(&mut object, |place, key| {
         if !place.is_object() {
             *place = Value::Null;
@@ -229,4 +232,55 @@ fn with_key(object: Option<&str>, keys: &str, value: &str) -> String {
     });
     *place = serde_json::from_str(value).unwrap_or_else(|_| value.into());
     object.to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::flags::ServeArgs;
+
+    fn problems(words: &[String]) -> Vec<String> {
+        let mut findings = Findings::default();
+        parse::<ServeArgs>(words, &mut findings).unwrap();
+        findings.problems
+    }
+
+    #[test]
+    fn a_dotted_key_does_not_hide_broken_json_before_it() {
+        let words = ["--hf-overrides", r#"{"a": 5,"#, "--hf-overrides.b", "1"].map(String::from);
+        let said = r#"invalid value '{"a": 5,' for '--hf-overrides <JSON>': expected a JSON object"#;
+        assert_eq!(problems(&words), [said]);
+    }
+
+    #[test]
+    fn help_in_another_spelling_is_told_the_right_one() {
+        assert_eq!(problems(&["-help".into()]), ["for help, type --help or -h on the command line"]);
+    }
+
+    #[test]
+    fn any_words_give_settings_and_problems_that_name_a_flag_or_a_word() {
+        const TRIALS: usize = 300;
+        let command = command::<ServeArgs>();
+        let own = command.get_arguments().filter_map(clap::Arg::get_long).filter(|&name| name != "config");
+        let names = Vec::from_iter(own.chain(["tp", "ep", "dist-init-addr", "enable-lora", "block-size", "", "é"]));
+        let values =
+            ["", "0", "1", "-1", "0.5", "1e30", "nan", "4K", "auto", "a:1", "é🙂", "{", "{}", "[1]", "-", "--"];
+        let mut rng = Rng::with_seed(1);
+        let mut refused = 0;
+        for _ in 0..TRIALS {
+            let mut line = String::new();
+            for _ in 0..rng.usize(1..3) {
+                let parts = [&["--", "--", "--", "--no-", "-"], &names[..], &[" ", " ", "=", ".a.b ", ".="], &values];
+                line.extend(parts.map(|choices| *rng.choice(choices).unwrap()));
+                line.push(' ');
+            }
+            let problems = problems(&Vec::from_iter(line.split_terminator(' ').map(String::from)));
+            let names_its_cause = |problem: &String| problem.contains("--") || problem.contains("follows no flag");
+            assert!(problems.iter().all(names_its_cause), "{line}: {problems:?}");
+            refused += usize::from(!problems.is_empty());
+        }
+        assert!((TRIALS / 2..TRIALS * 19 / 20).contains(&refused), "{refused} were refused");
+    }
 }
