@@ -90,3 +90,11 @@ impl Server {
         }
     }
 }
+
+/// A ready server's routes with no port, for `fuzz/`.
+#[cfg(fuzzing)]
+pub fn router(settings: ServerSettings, model: LoadedModel) -> axum::Router {
+    let server = Server { app: Arc::new(App::new(settings)), closing: watch::Sender::new(false) };
+    server.serve(model);
+    http::router(server.app).unwrap()
+}

@@ -1,0 +1,49 @@
+//! Reasoning and tool calls in every dialect: however a reply is cut into tokens, it reads as it does whole.
+//!
+//! An input is a byte each for the dialect, the layout and the cuts, and then the reply.
+
+#![no_main]
+
+#[path = "../../crates/text/src/format.rs"]
+#[allow(dead_code)]
+mod format;
+#[path = "../../crates/text/src/parse/mod.rs"]
+#[allow(unused_imports)]
+mod parse;
+
+use format::ToolFormat::{DeepSeekV3, DeepSeekV31, Granite, Hermes, Llama, Mistral, MistralV11};
+use format::{ReplyLayout, Thinking};
+use parse::{Delta, Parser};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let [dialect, switches, cuts, text @ ..] = input else { return };
+    let text = &*String::from_utf8_lossy(text);
+    let dialects = [DeepSeekV3, DeepSeekV31, Mistral, MistralV11, Llama, Granite, Hermes];
+    let thinking = [Thinking::Never, Thinking::Maybe, Thinking::Already, Thinking::Already][usize::from(switches & 3)];
+    let tools = dialects.get(usize::from(dialect % 8)).copied();
+    let layout = ReplyLayout { thinking, unopened: switches & 3 == 3, tools, one_call: switches & 4 != 0 };
+    let finish = if switches & 8 == 0 { Parser::finish_turn } else { Parser::finish };
+    let parse = |pieces: &mut dyn Iterator<Item = &str>| {
+        let (mut parser, mut deltas) = (Parser::new(layout), Vec::new());
+        pieces.for_each(|piece| parser.push(piece, &mut deltas));
+        finish(&mut parser, &mut deltas);
+        deltas
+    };
+
+    let whole = parse(&mut [text].into_iter());
+    assert_eq!(parse(&mut text.split_inclusive(|_| true)), whole, "{layout:?} {text:?}");
+    let mut random = fastrand::Rng::with_seed((*cuts).into());
+    assert_eq!(parse(&mut text.split_inclusive(|_| random.u8(..8) == 0)), whole, "{layout:?} {text:?}");
+
+    // The routes add arguments to the delta before them.
+    for (index, _) in whole.iter().enumerate().filter(|(_, delta)| matches!(delta, Delta::Arguments(_))) {
+        assert!(matches!(whole[..index], [.., Delta::Call(_)]), "{layout:?} {text:?}: {whole:?}");
+    }
+    let names =
+        Vec::from_iter(whole.iter().filter_map(|it| if let Delta::Call(name) = it { Some(name) } else { None }));
+    assert!(names.len() <= 1 || !layout.one_call, "{layout:?} {text:?}: {whole:?}");
+    assert!(names.iter().all(|name| format::is_name(name)), "{layout:?} {text:?}: {whole:?}");
+    if thinking == Thinking::Never && names.is_empty() && !text.is_empty() {
+        assert_eq!(whole, [Delta::Content(text.into())], "{layout:?}");
+    }
+});
