@@ -54,15 +54,8 @@ def join(*parts: Any) -> bytes:
 
 def requests() -> Iterator[bytes]:
     chat: dict[str, Any] = {"messages": [{"role": "user", "content": "a"}]}
-    routes: list[dict[str, Any]] = [
-        chat,
-        {"prompt": "a"},
-        {"input": "a"},
-        chat | {"max_tokens": 48},
-        {"input": "a"},
-        chat,
-        chat,
-    ]
+    response: dict[str, Any] = {"input": "a"}
+    routes = [chat, {"prompt": "a"}, response, chat | {"max_tokens": 48}, response, chat, chat, {"tokens": [5, 6]}]
     fields = [value for value in json_literals(read("crates/server/tests/http/*.rs")) if isinstance(value, dict)]
     for item in [value for value in fields if "type" in value or "role" in value]:
         fields += [{"input": [item]}, {"messages": [item]}, {"messages": [{"role": "user", "content": [item]}]}]
@@ -74,7 +67,7 @@ def requests() -> Iterator[bytes]:
     for reply in filter(re.compile("<.*{|TOOL_CALLS.*{").search, strings(read("crates/text/src/tests/parsing.rs"))):
         said = [{"role": "user", "content": f"</think>{reply}"}]
         fields.append({"messages": said, "input": said, "tools": tools})
-    for route, body in enumerate([*routes, {"tokens": [5, 6]}]):
+    for route, body in enumerate(routes):
         for index, more in enumerate(fields):
             yield join(f"{route}{index % 4}", body | {"stream": index % 3 == 0} | more)
 
