@@ -51,10 +51,10 @@ class Server:
     def url(self) -> str:
         return self.wait_for_log(r"listening on (http://[\d.]+:\d+)")[1]
 
-    def request(self, path: str, body: object = None) -> tuple[int, str]:
+    def request(self, path: str, body: object = None, headers: dict[str, str] | None = None) -> tuple[int, str]:
         """GET, or POST where there is a body."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"} | (headers or {}))
         try:
             with HTTP.open(request, timeout=PATIENCE_S) as reply:
                 return reply.status, reply.read().decode()

@@ -58,7 +58,8 @@ def test_published_launch_commands_pass_a_dry_run(octavo, hub, deepseek_mini, mo
 
 def test_a_dry_run_lists_every_problem_at_once(octavo, deepseek_mini):
     faults = {
-        "-dp 8": "--data-parallel-size is not supported",
+        "-dcp 3": "--decode-context-parallel-size needs --device cpu",
+        "-pp 2": "--pipeline-parallel-size is not supported",
         "--enable-lora": "--enable-lora is not supported",
         "--port 99999": "--port",
         "--max-num-seq 4": "similar argument exists: '--max-num-seqs'",

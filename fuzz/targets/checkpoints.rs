@@ -12,7 +12,7 @@ use std::path::Path;
 
 use octavo_checkpoint::{Dtype, Tensors};
 use octavo_model::{Layout, Model, Weights};
-use octavo_ops::{KvCacheId, MatrixId, Op, Program, VectorId, WeightSource};
+use octavo_ops::{KvCacheId, MatrixId, Mesh, Op, Program, VectorId, WeightSource};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -38,8 +38,9 @@ libfuzzer_sys::fuzz_target!(
             fs::write(folder.join("model.safetensors.index.json"), index).unwrap();
         }
         write_shard(&folder.join("model.safetensors"), shard);
-        let ranks = usize::from(layout & 3) + 1;
-        open(folder, Layout { ranks, expert_parallel: layout & 4 != 0, draft: layout & 8 != 0 }, is_large(config));
+        let [tp, dp] = [layout & 3, layout >> 4 & 1].map(|bits| usize::from(bits) + 1);
+        let mesh = Mesh { dp, tp, dcp: 1, expert_parallel: layout & 4 != 0 };
+        open(folder, Layout { mesh, draft: layout & 8 != 0 }, is_large(config));
     }
 );
 
@@ -85,7 +86,7 @@ fn open(folder: &Path, layout: Layout, is_large: bool) -> Option<()> {
         }
     }
     let model = accepted(Model::open(folder)).filter(|_| !is_large)?;
-    check_numbers(&accepted(model.program(layout, layout.ranks - 1))?);
+    check_numbers(&accepted(model.program(layout, layout.mesh.ranks() - 1))?);
     let mut ranks = accepted(model.load(layout))?;
     let (program, weights) = ranks.pop().unwrap();
     read_weights(&program, &weights);

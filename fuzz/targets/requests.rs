@@ -110,6 +110,7 @@ struct Parrot {
 impl Executor for Parrot {
     fn capacity(&self) -> Capacity {
         Capacity {
+            dp_ranks: 1,
             pages: 256,
             page_tokens: 64,
             max_num_seqs: 4,

@@ -1,12 +1,13 @@
 //! Sizes the KV cache, and starts each rank behind a [`FanOut`].
 
 use std::num::NonZero;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
-use octavo_distributed::{FanOut, HostGroup, NodeGroup, catch_panic};
+use octavo_distributed::{FanOut, NodeGroup, catch_panic};
 use octavo_ops::{Program, WeightSource};
 use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -57,26 +58,26 @@ impl CpuExecutor {
     ) -> Result<Self, DeviceError> {
         let programs: Vec<&Program> = ranks.iter().map(|(program, _)| program).collect();
         let capacity = capacity(&programs, &settings, memory::available(Path::new("/")))?;
+        let mesh = programs[0].mesh;
+        let groups = Group::connect(&programs, nodes);
         memory::keep_freed_buffers();
         let arithmetic = Arithmetic { isa: Isa::best(), float32: settings.float32 };
         let threads = (cores() / ranks.len()).max(1);
         tracing::info!("running on {} CPU threads with {}", threads * ranks.len(), arithmetic.isa.name());
 
-        let host_groups = HostGroup::connect(ranks.len(), nodes);
-        let starts = ranks.into_iter().zip(host_groups).map(|((program, source), host_group)| {
+        let starts = ranks.into_iter().zip(groups).map(|((program, source), group)| {
             let rank = program.rank.index;
-            let group = Group((program.rank.count > 1).then_some(host_group));
             let start = move || {
                 let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
                 let pool = pool.build().map_err(failure)?;
                 let runs_draft_layer = capacity.draft_tokens > 0 && program.draft.is_some();
                 let model = pool.install(|| Interpreter::load(program, &source, group, arithmetic, capacity.pages));
                 let worker = Worker::new(model.map_err(failure)?, capacity.max_num_seqs, runs_draft_layer);
-                CpuRank::start(rank, capacity, pool, worker)
+                CpuRank::start(rank, capacity, capacity.slots(mesh.dp_rank(rank).index), pool, worker)
             };
             (rank, start)
         });
-        FanOut::spawn(starts.collect()).map(Self)
+        Ok(Self(FanOut::spawn(starts.collect())?.in_groups_of(mesh.tp)))
     }
 }
 
@@ -102,13 +103,23 @@ impl Executor for CpuExecutor {
 /// `collect` can give up on them.
 struct CpuRank {
     capacity: Capacity,
+    /// Those of its data-parallel rank.
+    slots: Range<usize>,
+    /// Which of the newest step's masks are for those slots.
+    own_masks: Range<usize>,
     steps: Sender<Step>,
     masks: Sender<Vec<RowMasks>>,
     outcomes: Receiver<Outcome>,
 }
 
 impl CpuRank {
-    fn start(rank: usize, capacity: Capacity, pool: ThreadPool, mut worker: Worker) -> Result<Self, DeviceError> {
+    fn start(
+        rank: usize,
+        capacity: Capacity,
+        slots: Range<usize>,
+        pool: ThreadPool,
+        mut worker: Worker,
+    ) -> Result<Self, DeviceError> {
         let (steps, queued) = channel();
         let (masks, mut supplied) = channel();
         let (report, outcomes) = channel();
@@ -126,7 +137,7 @@ impl CpuRank {
             }
         };
         std::thread::Builder::new().name(format!("cpu-steps-{rank}")).spawn(run).map_err(failure)?;
-        Ok(Self { capacity, steps, masks, outcomes })
+        Ok(Self { capacity, slots, own_masks: 0..0, steps, masks, outcomes })
     }
 }
 
@@ -136,13 +147,17 @@ impl Executor for CpuRank {
     }
 
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
+        let part;
+        (part, self.own_masks) = step.part(self.slots.clone());
         // A rank that has stopped has left its reason for `collect`.
-        let _ = self.steps.send(step.clone());
+        let _ = self.steps.send(part);
         Ok(())
     }
 
     fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError> {
-        let _ = self.masks.send(masks.to_vec());
+        if !self.own_masks.is_empty() {
+            let _ = self.masks.send(masks[self.own_masks.clone()].to_vec());
+        }
         Ok(())
     }
 
@@ -189,8 +204,9 @@ fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usi
     let pages = (kv_bytes / page_bytes).min(u32::MAX as usize);
     let vocabulary = first.vocabulary;
     Ok(Capacity {
+        dp_ranks: first.mesh.dp,
         pages,
-        page_tokens: PAGE_TOKENS,
+        page_tokens: PAGE_TOKENS * first.mesh.dcp,
         max_num_seqs,
         step_tokens,
         context_tokens,

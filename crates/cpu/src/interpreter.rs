@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
-use octavo_ops::{BufferId, Columns, KvCacheId, MatrixId, Op, Program, VectorId, WeightError, WeightSource};
+use octavo_ops::{BufferId, Columns, Experts, KvCacheId, MatrixId, Op, Program, VectorId, WeightError, WeightSource};
 use octavo_protocol::TokenId;
 
 use crate::gemm::{Arithmetic, PackedMatrix};
@@ -11,7 +11,8 @@ use crate::group::Group;
 use crate::kernels::elementwise::{add_weighted, rms_norm};
 use crate::kv_cache::{CacheShape, PagedKvCache, Qkv, Segment};
 use crate::mla::AbsorbedMla;
-use crate::mlp::{FeedForward, route};
+use crate::mlp::FeedForward;
+use crate::moe::MoeLayer;
 use crate::rope::RopeTable;
 use crate::rows::{RowSlices, select_rows, tensor_from_rows};
 
@@ -48,7 +49,7 @@ impl Interpreter {
     ) -> Result<Self> {
         let kv_caches = program.all_ops().filter_map(CacheShape::of);
         let kv_caches = kv_caches
-            .map(|(id, shape)| Ok((id, PagedKvCache::new(shape, arithmetic, pages)?)))
+            .map(|(id, shape)| Ok((id, PagedKvCache::new(shape, group.dcp_rank(), arithmetic, pages)?)))
             .collect::<Result<_>>()?;
         Ok(Self { weights: PackedWeights::load(&program, source, arithmetic)?, program, kv_caches, group })
     }
@@ -72,11 +73,32 @@ impl Interpreter {
         self.run(batch, Some(hidden), None)
     }
 
-    /// The logits of the whole vocabulary, gathered from all ranks.
+    /// In place of [`Self::forward`], for a rank that has no rows.
+    pub(crate) fn skip_forward(&self) -> Result<()> {
+        self.serve_other_ranks(&self.program.ops)
+    }
+
+    /// In place of [`Self::draft`], for a rank that has no rows.
+    pub(crate) fn skip_draft(&self) -> Result<()> {
+        self.program.draft.iter().try_for_each(|draft| self.serve_other_ranks(&draft.ops))
+    }
+
+    /// Other data-parallel ranks need this one's experts in every pass.
+    fn serve_other_ranks(&self, ops: &[Op]) -> Result<()> {
+        for op in ops.iter().filter(|_| self.program.mesh.dp > 1) {
+            if let Op::Experts(op) = op {
+                let no_rows = Tensor::zeros((0, op.input.width), DType::F32, &Device::Cpu)?;
+                self.weights.moe(op).apply(&self.group, &no_rows)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The logits of the whole vocabulary, gathered from the tensor-parallel group.
     pub(crate) fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         let head = &self.program.head;
         let own = self.weights.matrices[head.weight.0].apply(self.weights.arithmetic, hidden)?;
-        Tensor::cat(&self.group.gather(&own.affine(head.scale.into(), 0.0)?)?, 1)
+        Tensor::cat(&self.group.gather_tp(&own.affine(head.scale.into(), 0.0)?)?, 1)
     }
 
     fn run(&mut self, batch: &ForwardBatch<'_>, hidden: Option<Tensor>, only_rows: Option<&[usize]>) -> Result<Tensor> {
@@ -118,7 +140,6 @@ impl ForwardPass<'_> {
         let Self { weights, kv_caches, group, batch, rope, buffers } = self;
         let arithmetic = weights.arithmetic;
         let matrix = |id: MatrixId| &weights.matrices[id.0];
-        let feed_forward = |gate_up, down| FeedForward { arithmetic, gate_up: matrix(gate_up), down: matrix(down) };
 
         Ok(match op {
             Op::Embed(op) => {
@@ -131,7 +152,7 @@ impl ForwardPass<'_> {
             }
             Op::AddNorm(op) => {
                 let residual = (!op.starts_residual).then(|| buffers.get(op.residual)).transpose()?;
-                let residual = add_branch(residual.as_ref(), &group.gather(&buffers.get(op.partial)?)?, op.scale)?;
+                let residual = add_branch(residual.as_ref(), &group.gather_tp(&buffers.get(op.partial)?)?, op.scale)?;
                 buffers.set(op.residual, residual.clone())?;
                 (op.output, weights.norm(&residual, op.weight, op.epsilon)?)
             }
@@ -141,7 +162,7 @@ impl ForwardPass<'_> {
                 let queries = &rope.halves(&buffers.get(op.queries)?, op.head_dim)?;
                 let keys = &rope.halves(&buffers.get(op.keys)?, op.head_dim)?;
                 let heads = Qkv { queries, keys, values: &buffers.get(op.values)? };
-                (op.output, cache(kv_caches, op.cache).attend(&batch.segments, heads, op.softmax_scale)?)
+                (op.output, cache(kv_caches, op.cache).attend(&batch.segments, heads, op.softmax_scale)?.values)
             }
             Op::Mla(op) => {
                 let queries = rope.last_pairs(
@@ -155,16 +176,18 @@ impl ForwardPass<'_> {
                 let absorbed = &weights.absorbed[&op.kv_b_proj];
                 (
                     op.output,
-                    absorbed.attend(arithmetic, op, cache(kv_caches, op.cache), &batch.segments, [&queries, &keys])?,
+                    absorbed.attend(
+                        arithmetic,
+                        group,
+                        op,
+                        cache(kv_caches, op.cache),
+                        &batch.segments,
+                        [&queries, &keys],
+                    )?,
                 )
             }
-            Op::Mlp(op) => (op.output, feed_forward(op.gate_up, op.down).dense(&buffers.get(op.input)?)?),
-            Op::Experts(op) => {
-                let input = buffers.get(op.input)?;
-                let bias = op.bias.map(|bias| weights.vectors[bias.0].as_slice());
-                let choices = route(arithmetic, op, matrix(op.router), bias, &input)?;
-                (op.output, feed_forward(op.gate_up, op.down).moe(op, &input, &choices)?)
-            }
+            Op::Mlp(op) => (op.output, weights.feed_forward(op.gate_up, op.down).dense(&buffers.get(op.input)?)?),
+            Op::Experts(op) => (op.output, weights.moe(op).apply(group, &buffers.get(op.input)?)?),
         })
     }
 }
@@ -241,6 +264,19 @@ impl PackedWeights {
             }
         }
         Ok(Self { arithmetic, matrices, absorbed, vectors })
+    }
+
+    fn feed_forward(&self, gate_up: MatrixId, down: MatrixId) -> FeedForward<'_> {
+        FeedForward { arithmetic: self.arithmetic, gate_up: &self.matrices[gate_up.0], down: &self.matrices[down.0] }
+    }
+
+    fn moe<'a>(&'a self, op: &'a Experts) -> MoeLayer<'a> {
+        MoeLayer {
+            op,
+            router: &self.matrices[op.router.0],
+            bias: op.bias.map(|bias| self.vectors[bias.0].as_slice()),
+            experts: self.feed_forward(op.gate_up, op.down),
+        }
     }
 
     fn norm(&self, input: &Tensor, weight: VectorId, epsilon: f32) -> Result<Tensor> {

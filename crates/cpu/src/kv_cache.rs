@@ -1,9 +1,11 @@
 //! One layer's paged KV cache, and the attention over it.
+//!
+//! Under context parallelism the scheduler's page is as many times longer as there are ranks, and each keeps one part.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
 use half::bf16;
-use octavo_ops::{KvCacheId, Op};
+use octavo_ops::{KvCacheId, Op, Rank};
 use rayon::prelude::*;
 
 use crate::gemm::Arithmetic;
@@ -64,19 +66,27 @@ pub(crate) struct Qkv<'a> {
     pub(crate) values: &'a Tensor,
 }
 
+/// Attention over the tokens that this rank keeps.
+pub(crate) struct Attended {
+    pub(crate) values: Tensor,
+    /// For each token and head. It is minus infinity where there was nothing to attend to.
+    pub(crate) lse: Tensor,
+}
+
 pub(crate) struct PagedKvCache {
     shape: CacheShape,
+    dcp_rank: Rank,
     arithmetic: Arithmetic,
     bytes: Mapped<u8>,
 }
 
 impl PagedKvCache {
-    pub(crate) fn new(shape: CacheShape, arithmetic: Arithmetic, pages: usize) -> Result<Self> {
-        Ok(Self { shape, arithmetic, bytes: Mapped::zeroed(pages * shape.page_bytes(arithmetic.float32))? })
+    pub(crate) fn new(shape: CacheShape, dcp_rank: Rank, arithmetic: Arithmetic, pages: usize) -> Result<Self> {
+        Ok(Self { shape, dcp_rank, arithmetic, bytes: Mapped::zeroed(pages * shape.page_bytes(arithmetic.float32))? })
     }
 
     /// Stores the keys and values, then attends.
-    pub(crate) fn attend(&mut self, segments: &[Segment<'_>], heads: Qkv<'_>, scale: f32) -> Result<Tensor> {
+    pub(crate) fn attend(&mut self, segments: &[Segment<'_>], heads: Qkv<'_>, scale: f32) -> Result<Attended> {
         let queries = RowSlices::of(heads.queries)?;
         let keys = RowSlices::of(heads.keys)?;
         let values = RowSlices::of(heads.values)?;
@@ -90,35 +100,46 @@ impl PagedKvCache {
     }
 
     fn store<C: Cached>(&mut self, segments: &[Segment<'_>], keys: &RowSlices<'_>, values: &RowSlices<'_>) {
-        let shape = self.shape;
+        let Self { shape, dcp_rank, .. } = *self;
         let lines = cast_slice_mut::<u8, [C; LANES]>(&mut self.bytes);
         let tokens =
             segments.iter().flat_map(|segment| segment.positions().map(|position| (segment.block_table, position)));
         for (row, (block_table, position)) in tokens.enumerate() {
+            let place = kept_before(dcp_rank, position);
+            if kept_before(dcp_rank, position + 1) == place {
+                continue;
+            }
             let heads = keys.row(row).chunks(shape.head.key_dim).zip(values.row(row).chunks(shape.head.v_head_dim));
             for (kv_head, (key, value)) in heads.enumerate() {
-                let page = &mut lines[shape.lines(block_table[position / PAGE_TOKENS], kv_head)];
-                shape.head.store(page, position % PAGE_TOKENS, key, value);
+                let page = &mut lines[shape.lines(block_table[place / PAGE_TOKENS], kv_head)];
+                shape.head.store(page, place % PAGE_TOKENS, key, value);
             }
         }
     }
 
-    fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &RowSlices<'_>, scale: f32) -> Result<Tensor> {
+    fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &RowSlices<'_>, scale: f32) -> Result<Attended> {
         let CacheShape { kv_heads, head } = self.shape;
         let lines = cast_slice::<u8, [C; LANES]>(&self.bytes);
         let heads = queries.width / head.key_dim;
         let mut output = vec![0.0; queries.count * heads * head.v_head_dim];
+        let mut lse = vec![f32::NEG_INFINITY; queries.count * heads];
 
         // The queries that read the same keys go together: those of one segment and one KV head.
         let mut readers: Vec<Vec<Query<'_>>> = (0..segments.len() * kv_heads).map(|_| Vec::new()).collect();
         let tokens =
             segments.iter().enumerate().flat_map(|(index, segment)| segment.positions().map(move |at| (index, at)));
-        for (row, ((segment, position), outputs)) in tokens.zip(output.chunks_mut(heads * head.v_head_dim)).enumerate()
-        {
-            let vectors = queries.row(row).chunks(head.key_dim);
-            for (index, (vector, output)) in vectors.zip(outputs.chunks_mut(head.v_head_dim)).enumerate() {
+        let mut results = output.chunks_mut(head.v_head_dim).zip(&mut lse);
+        for (row, (segment, position)) in tokens.enumerate() {
+            let visible = kept_before(self.dcp_rank, position + 1);
+            for (index, (vector, (output, lse))) in queries.row(row).chunks(head.key_dim).zip(&mut results).enumerate()
+            {
                 let kv_head = index / (heads / kv_heads);
-                readers[segment * kv_heads + kv_head].push(Query { vector, visible: position + 1, output });
+                readers[segment * kv_heads + kv_head].extend((visible > 0).then_some(Query {
+                    vector,
+                    visible,
+                    output,
+                    lse,
+                }));
             }
         }
         readers.into_par_iter().enumerate().for_each(|(index, mut queries)| {
@@ -129,6 +150,15 @@ impl PagedKvCache {
             let tasks = queries.par_chunks_mut(QUERIES_PER_TASK);
             tasks.for_each(|queries| attend(self.arithmetic.isa, &pages, queries, scale));
         });
-        Tensor::from_vec(output, (queries.count, heads * head.v_head_dim), &Device::Cpu)
+        Ok(Attended {
+            values: Tensor::from_vec(output, (queries.count, heads * head.v_head_dim), &Device::Cpu)?,
+            lse: Tensor::from_vec(lse, (queries.count, heads), &Device::Cpu)?,
+        })
     }
+}
+
+/// How many of a sequence's positions below `end` a rank keeps.
+fn kept_before(Rank { index, count }: Rank, end: usize) -> usize {
+    let whole_page = count * PAGE_TOKENS;
+    end / whole_page * PAGE_TOKENS + (end % whole_page).saturating_sub(index * PAGE_TOKENS).min(PAGE_TOKENS)
 }

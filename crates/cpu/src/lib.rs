@@ -14,6 +14,7 @@ mod kv_cache;
 mod memory;
 mod mla;
 mod mlp;
+mod moe;
 mod rope;
 mod rows;
 mod slot;

@@ -5,8 +5,10 @@ use candle_core::{D, Result, Tensor};
 use octavo_ops::{Matrix, Mla};
 
 use crate::gemm::{Arithmetic, ExpertBatch, PackedMatrix};
-use crate::kv_cache::{PagedKvCache, Qkv, Segment};
-use crate::rows::tensor_from_rows;
+use crate::group::Group;
+use crate::kernels::elementwise::add_weighted;
+use crate::kv_cache::{Attended, PagedKvCache, Qkv, Segment};
+use crate::rows::{RowSlices, tensor_from_rows};
 
 /// The two halves of `kv_b_proj` in f32, with each head packed as an expert. `W_UK` is transposed, which its scales
 /// would not survive as stored.
@@ -34,6 +36,7 @@ impl AbsorbedMla {
     pub(crate) fn attend(
         &self,
         arithmetic: Arithmetic,
+        group: &Group,
         op: &Mla,
         cache: &mut PagedKvCache,
         segments: &[Segment<'_>],
@@ -54,7 +57,29 @@ impl AbsorbedMla {
         let rotary = queries.narrow(D::Minus1, op.qk_nope_head_dim, op.qk_rope_head_dim)?.contiguous()?;
         let queries = &Tensor::cat(&[plain, rotary], D::Minus1)?.flatten_from(1)?;
         let values = &keys.narrow(1, 0, op.kv_lora_rank)?;
-        let mixed = cache.attend(segments, Qkv { queries, keys, values }, op.softmax_scale)?;
+        let mut attend = |queries: &Tensor| cache.attend(segments, Qkv { queries, keys, values }, op.softmax_scale);
+        let mixed = match group.mesh.dcp {
+            1 => attend(queries)?.values,
+            _ => merge(group, op, &attend(&Tensor::cat(&group.gather_dcp(queries)?, 1)?.contiguous()?)?)?,
+        };
         each_head(&self.w_uv, &mixed.reshape((tokens * op.heads, op.kv_lora_rank))?)?.flatten_from(1)
     }
+}
+
+/// Joins what each rank of a context-parallel group has found for this rank's heads, weighing each by its LSE.
+fn merge(group: &Group, op: &Mla, own: &Attended) -> Result<Tensor> {
+    let (values, lses) = (group.gather_dcp(&own.values)?, group.gather_dcp(&own.lse)?);
+    let values: Vec<RowSlices<'_>> = values.iter().map(RowSlices::of).collect::<Result<_>>()?;
+    let lses: Vec<RowSlices<'_>> = lses.iter().map(RowSlices::of).collect::<Result<_>>()?;
+    let first_head = group.dcp_rank().index * op.heads;
+    tensor_from_rows(values[0].count * op.heads, op.kv_lora_rank, |row, sums| {
+        let (token, head) = (row / op.heads, first_head + row % op.heads);
+        let lses = lses.iter().map(|lse| lse.row(token)[head]);
+        let largest = lses.clone().fold(f32::NEG_INFINITY, f32::max);
+        let weights = lses.map(|lse| (lse - largest).exp());
+        let total: f32 = weights.clone().sum();
+        for (weight, values) in weights.zip(&values) {
+            add_weighted(sums, weight / total, &values.row(token)[head * op.kv_lora_rank..][..op.kv_lora_rank]);
+        }
+    })
 }

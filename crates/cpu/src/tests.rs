@@ -4,7 +4,7 @@ use candle_core::{Device, IndexOp, Tensor};
 use fastrand::Rng;
 use half::{bf16, f16};
 use octavo_ops::{
-    BufferId, Columns, Experts, Format, Gqa, KvCacheId, Matrix, MatrixId, Op, Rope, Routing, Scoring, reference,
+    BufferId, Columns, Experts, Format, Gqa, KvCacheId, Matrix, MatrixId, Op, Rank, Rope, Routing, Scoring, reference,
 };
 
 use crate::gemm::{Arithmetic, ExpertBatch, PackedMatrix};
@@ -138,10 +138,11 @@ fn attention_matches_the_reference_over_pages_that_held_nan() {
     let expected = expected.flatten_from(1).unwrap();
 
     for arithmetic in every_arithmetic() {
-        let mut cache = PagedKvCache::new(CacheShape::of(&op).unwrap().1, arithmetic, 3).unwrap();
+        let mut cache =
+            PagedKvCache::new(CacheShape::of(&op).unwrap().1, Rank { index: 0, count: 1 }, arithmetic, 3).unwrap();
         let mut attend = |start, length, [queries, keys, values]: &[Tensor; 3]| {
             let segment = Segment { start, length, block_table: &[2, 0, 1] };
-            cache.attend(&[segment], Qkv { queries, keys, values }, softmax_scale).unwrap()
+            cache.attend(&[segment], Qkv { queries, keys, values }, softmax_scale).unwrap().values
         };
         let not_numbers = |heads| Tensor::full(f32::NAN, (96, heads * head_dim), &Device::Cpu).unwrap();
         attend(0, 96, &[heads, kv_heads, kv_heads].map(not_numbers));

@@ -1,5 +1,5 @@
-//! One rank's step: a pass over the model, then scores, tokens and drafts. Every rank does all of it and, seeing the
-//! same logits, reaches the same tokens.
+//! One rank's step: a pass over the model, then scores, tokens and drafts. Every rank of a tensor-parallel group
+//! does all of it and, seeing the same logits, reaches the same tokens.
 
 use std::ops::Range;
 
@@ -42,6 +42,23 @@ impl Worker {
     }
 
     pub(crate) fn step(&mut self, step: &Step, await_masks: impl FnOnce() -> Vec<RowMasks>) -> Result<Vec<RowOutput>> {
+        let (outputs, draft_passes) = match step.rows.len() {
+            0 => self.model.skip_forward().map(|()| (Vec::new(), 0))?,
+            _ => self.run_rows(step, await_masks)?,
+        };
+        // The step alone decides how many passes every rank makes.
+        for _ in (draft_passes..step.drafts.max(1)).filter(|_| self.runs_draft_layer) {
+            self.model.skip_draft()?;
+        }
+        Ok(outputs)
+    }
+
+    /// Gives the rows' outputs, and how many passes the draft layer has made.
+    fn run_rows(
+        &mut self,
+        step: &Step,
+        await_masks: impl FnOnce() -> Vec<RowMasks>,
+    ) -> Result<(Vec<RowOutput>, usize)> {
         for admission in &step.admitted {
             self.slots[admission.slot] = CpuSlot::new(admission);
         }
@@ -69,15 +86,13 @@ impl Worker {
         for job in &mut jobs {
             self.score(job, &hidden)?;
         }
-        if self.runs_draft_layer {
-            self.draft(&mut jobs, &hidden, step.drafts)?;
-        }
+        let draft_passes = if self.runs_draft_layer { self.draft(&mut jobs, &hidden, step.drafts)? } else { 0 };
         let finish = |job: RowState<'_>| {
             let drafts = job.sequence.drafts.clone();
             self.slots[job.row.slot] = job.sequence;
             RowOutput { drafts, ..job.output }
         };
-        Ok(jobs.into_iter().map(finish).collect())
+        Ok((jobs.into_iter().map(finish).collect(), draft_passes))
     }
 
     fn sample(&self, jobs: &mut [RowState<'_>], hidden: &Tensor) -> Result<()> {
@@ -102,8 +117,8 @@ impl Worker {
     }
 
     /// Runs the draft (MTP) layer over every position whose next token is now known, to fill its cache, and then once more
-    /// for each further draft, on its own last guess.
-    fn draft(&mut self, jobs: &mut [RowState<'_>], hidden: &Tensor, drafts: usize) -> Result<()> {
+    /// for each further draft, on its own last guess. Gives the number of passes.
+    fn draft(&mut self, jobs: &mut [RowState<'_>], hidden: &Tensor, drafts: usize) -> Result<usize> {
         let mut batch = ForwardBatch::default();
         let mut kept_rows = Vec::new();
         for job in jobs.iter_mut().filter(|job| !job.masks.is_empty()) {
@@ -112,7 +127,7 @@ impl Worker {
             job.first_row = batch.push(job.start, &following, &job.sequence.block_table) + following.len() - 1;
         }
         if kept_rows.is_empty() {
-            return Ok(());
+            return Ok(0);
         }
         let mut hidden = self.model.draft(&batch, select_rows(hidden, kept_rows)?)?;
 
@@ -123,7 +138,7 @@ impl Worker {
                 job.sequence.guess(logits.row(rows.start))
             })?;
             if guessed == drafts || jobs.is_empty() {
-                break;
+                return Ok(guessed);
             }
             let mut batch = ForwardBatch::default();
             let last = select_rows(&hidden, jobs.iter().map(|job| job.first_row))?;
@@ -133,7 +148,7 @@ impl Worker {
             }
             hidden = self.model.draft(&batch, last)?;
         }
-        Ok(())
+        Ok(1)
     }
 
     /// Calls `take` for each job, in parallel, with the logits of the hidden states that it `wants`.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use octavo_cpu::{CpuExecutor, CpuSettings};
 use octavo_model::{Layout, Model};
+use octavo_ops::Mesh;
 use octavo_protocol::{Admission, Executor, Guess, Row, RowOutput, Sampling, Step, Token, TokenId, Work};
 
 const MODELS: [&str; 2] = ["deepseek-v3-mini", "mixtral-mini"];
@@ -24,7 +25,8 @@ fn folder(model: &str) -> PathBuf {
 }
 
 fn try_start(model: &str, ranks: usize, settings: CpuSettings) -> Result<CpuExecutor, String> {
-    let layout = Layout { ranks, expert_parallel: ranks > 1, draft: settings.draft_tokens > 0 && model == MODELS[0] };
+    let mesh = Mesh { expert_parallel: ranks > 1, ..Mesh::tensor_parallel(ranks) };
+    let layout = Layout { mesh, draft: settings.draft_tokens > 0 && model == MODELS[0] };
     let ranks = Model::open(&folder(model)).unwrap().load(layout).unwrap();
     CpuExecutor::new(ranks, settings).map_err(|error| error.0)
 }

@@ -1,5 +1,5 @@
 //! Several ranks behind one [`Executor`]: this node's, each on a thread of its own, and those of any other nodes. All
-//! run every step and, having the same logits, must reach the same tokens.
+//! run every step. Those that run the same rows have the same logits, and must reach the same tokens.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -13,12 +13,17 @@ use crate::nodes::Followers;
 
 type Answer<T> = Result<T, DeviceError>;
 
+/// A rank's index, and its outputs.
+type RankOutputs = (usize, Vec<RowOutput>);
+
 /// Repeats each call on every rank. After one error, every later call returns that error.
 pub struct FanOut {
     capacity: Capacity,
     orders: Vec<Sender<Order>>,
     /// One from each rank for each order.
-    answers: Receiver<Answer<Vec<RowOutput>>>,
+    answers: Receiver<Answer<RankOutputs>>,
+    /// This many consecutive ranks run the same rows.
+    group_size: usize,
     followers: Option<Followers>,
     failure: Option<DeviceError>,
 }
@@ -65,7 +70,12 @@ impl FanOut {
         drop(started);
         let least = await_answers(&capacities, orders.len())?.into_iter().min_by_key(|capacity| capacity.pages);
         let capacity = least.ok_or_else(|| DeviceError("there is no rank to start".into()))?;
-        Ok(Self { capacity, orders, answers, followers: None, failure: None })
+        Ok(Self { capacity, group_size: orders.len(), orders, answers, followers: None, failure: None })
+    }
+
+    /// For data parallelism: each `group_size` consecutive ranks give the outputs of rows of their own.
+    pub fn in_groups_of(self, group_size: usize) -> Self {
+        Self { group_size, ..self }
     }
 
     pub(crate) fn with_followers(self, followers: Followers, capacity: Capacity) -> Self {
@@ -82,7 +92,8 @@ impl FanOut {
             followers.send(order);
         }
         let sent = self.orders.iter().try_for_each(|rank| rank.send(order.clone())).map_err(|_| stopped());
-        let outputs = sent.and_then(|()| await_answers(&self.answers, self.orders.len())).and_then(agreed_outputs);
+        let outputs = sent.and_then(|()| await_answers(&self.answers, self.orders.len()));
+        let outputs = outputs.and_then(|by_rank| join_outputs(by_rank, self.group_size));
         outputs.inspect_err(|error| self.failure = Some(error.clone()))
     }
 }
@@ -102,22 +113,22 @@ impl Executor for FanOut {
 
     /// Each rank keeps the deadline itself.
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
-        let outputs = self.order(&Order::Collect(deadline))?;
+        let mut outputs = self.order(&Order::Collect(deadline))?;
         if let Some(followers) = &mut self.followers {
-            followers.remember(&outputs);
+            followers.complete(&mut outputs).map_err(|error| self.failure.insert(error.into()).clone())?;
         }
         Ok(outputs)
     }
 }
 
-fn obey(rank: usize, mut executor: impl Executor, orders: &Receiver<Order>, answers: &Sender<Answer<Vec<RowOutput>>>) {
+fn obey(rank: usize, mut executor: impl Executor, orders: &Receiver<Order>, answers: &Sender<Answer<RankOutputs>>) {
     for order in orders {
         let answer = catch_panic(rank, || match order {
             Order::Submit(step) => executor.submit(&step).map(|()| Vec::new()),
             Order::SupplyMasks(masks) => executor.supply_masks(&masks).map(|()| Vec::new()),
             Order::Collect(deadline) => executor.collect(deadline),
         });
-        let _ = answers.send(answer);
+        let _ = answers.send(answer.map(|outputs| (rank, outputs)));
     }
 }
 
@@ -144,11 +155,14 @@ fn await_answers<T>(answers: &Receiver<Answer<T>>, count: usize) -> Answer<Vec<T
     consequence.map_or(Ok(values), Err)
 }
 
-fn agreed_outputs(mut by_rank: Vec<Vec<RowOutput>>) -> Answer<Vec<RowOutput>> {
-    if by_rank.windows(2).any(|pair| sampled_ids(&pair[0]).ne(sampled_ids(&pair[1]))) {
+/// The outputs of each group, end to end.
+fn join_outputs(mut by_rank: Vec<RankOutputs>, group_size: usize) -> Answer<Vec<RowOutput>> {
+    by_rank.sort_unstable_by_key(|&(rank, _)| rank);
+    let mut neighbours = by_rank.chunks(group_size).flat_map(|group| group.windows(2));
+    if neighbours.any(|pair| sampled_ids(&pair[0].1).ne(sampled_ids(&pair[1].1))) {
         return Err(DeviceError("the ranks drew different tokens; check them with `octavo doctor -tp N`".into()));
     }
-    Ok(by_rank.swap_remove(0))
+    Ok(by_rank.into_iter().step_by(group_size).flat_map(|(_, outputs)| outputs).collect())
 }
 
 pub(crate) fn sampled_ids(outputs: &[RowOutput]) -> impl Iterator<Item = TokenId> {

@@ -34,6 +34,7 @@ impl FakeRank {
 impl Executor for FakeRank {
     fn capacity(&self) -> Capacity {
         Capacity {
+            dp_ranks: 1,
             pages: self.pages,
             page_tokens: 16,
             max_num_seqs: 1,
@@ -81,6 +82,17 @@ fn ranks_that_agree_give_their_token_and_the_least_capacity() {
 fn one_rank_with_another_token_fails_the_step() {
     let mut ranks = fan_out([7, 7, 3].map(|token| FakeRank::new(1, token)));
     assert!(step(&mut ranks).unwrap_err().contains("the ranks drew different tokens"));
+}
+
+#[test]
+fn groups_give_their_own_rows_in_order_and_each_must_agree() {
+    let tokens = |tokens: [TokenId; 6]| {
+        let mut ranks = fan_out(tokens.map(|token| FakeRank::new(1, token))).in_groups_of(2);
+        let outputs = ranks.submit(&Step::default()).and_then(|()| ranks.collect(DEADLINE));
+        outputs.map(|rows| Vec::from_iter(rows.iter().map(|row| row.sampled[0].id))).map_err(|error| error.0)
+    };
+    assert_eq!(tokens([7, 7, 3, 3, 5, 5]), Ok(vec![7, 3, 5]));
+    assert!(tokens([7, 7, 3, 4, 5, 5]).unwrap_err().contains("the ranks drew different tokens"));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use crate::request::{Allowed, Event, Finish, Request};
 use crate::scheduler::drafts::Lookup;
 use crate::scheduler::{Sequence, SequenceKey};
-use crate::stats::Stats;
+use crate::stats::{Stats, StepStats};
 use crate::step_loop::Shared;
 
 #[derive(Clone, Debug)]
@@ -91,10 +91,11 @@ impl Engine {
         let Handle { shared, capacity, settings } = &*self.0;
         let (sender, events) = unbounded_channel();
         let priority = request.priority;
+        let dp_rank = request.dp_rank.filter(|&dp_rank| dp_rank < capacity.dp_ranks);
         let fault = fault_in_request(&request, capacity);
         let sequence = Sequence::new(request, sender, capacity, settings.prefix_caching);
         let key = shared.update(|state| {
-            let key = state.scheduler.add(sequence, priority);
+            let key = state.scheduler.add(sequence, priority, dp_rank);
             if let Some(finish) = state.refusal.clone().or(fault.map(Finish::Failed)) {
                 state.scheduler.end(key, Some(finish));
             }
@@ -106,6 +107,14 @@ impl Engine {
     /// Counts every request that was submitted, and every event that was sent, before the call.
     pub fn stats(&self) -> Stats {
         self.0.shared.lock().scheduler.stats()
+    }
+
+    pub fn stats_by_rank(&self) -> Vec<Stats> {
+        self.0.shared.lock().scheduler.stats_by_rank().collect()
+    }
+
+    pub fn step_stats(&self) -> StepStats {
+        self.0.shared.lock().scheduler.step_stats().clone()
     }
 
     /// Forgets every cached prefix. Running requests keep their pages.
@@ -151,6 +160,11 @@ pub struct Generation {
 }
 
 impl Generation {
+    /// The data-parallel rank that runs the request.
+    pub fn dp_rank(&self) -> usize {
+        self.key.dp_rank
+    }
+
     /// The next event, or none after [`Event::Finished`]. Cancel safe.
     pub async fn recv(&mut self) -> Option<Event> {
         std::future::poll_fn(|context| self.poll_recv(context)).await
@@ -194,7 +208,7 @@ impl Drop for Generation {
 
 /// A second check of what the server has checked already, since on the device it would harm every other request.
 fn fault_in_request(request: &Request, capacity: &Capacity) -> Option<String> {
-    let Capacity { context_tokens, vocabulary, .. } = *capacity;
+    let Capacity { dp_ranks, context_tokens, vocabulary, .. } = *capacity;
     let length = request.prompt.len();
     let sampling = &request.sampling;
     let mut ids = request.prompt.iter().chain(&sampling.held_back).chain(sampling.logit_bias.iter().map(|(id, _)| id));
@@ -202,6 +216,8 @@ fn fault_in_request(request: &Request, capacity: &Capacity) -> Option<String> {
         Some(format!("the prompt has {length} tokens, but must have from 1 to {context_tokens}"))
     } else if let Some(id) = ids.find(|&&id| id as usize >= vocabulary) {
         Some(format!("token {id} is outside the vocabulary of {vocabulary}"))
+    } else if let Some(dp_rank) = request.dp_rank.filter(|&dp_rank| dp_rank >= dp_ranks) {
+        Some(format!("data-parallel rank {dp_rank} is not one of the {dp_ranks}"))
     } else {
         fault_in_masks(request.allowed.as_ref()?, capacity)
     }

@@ -15,4 +15,4 @@ mod tests;
 pub use handle::{Engine, EngineSettings, Generation};
 pub use request::{Allowed, Event, Finish, Request};
 pub use scheduler::drafts::Lookup;
-pub use stats::{STEP_TIME_BUCKETS, STEP_TOKEN_BUCKETS, Stats};
+pub use stats::{STEP_TIME_BUCKETS, STEP_TOKEN_BUCKETS, Stats, StepStats};

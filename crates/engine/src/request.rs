@@ -19,6 +19,8 @@ pub struct Request {
     pub cache_salt: Option<String>,
     /// Lower runs first.
     pub priority: i32,
+    /// The data-parallel rank to run on. With none, the engine chooses.
+    pub dp_rank: Option<usize>,
 }
 
 /// Which tokens may come next.

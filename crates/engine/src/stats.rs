@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-/// The upper edges of [`Stats::steps_by_time`], in seconds.
+/// The upper edges of [`StepStats::by_time`], in seconds.
 pub const STEP_TIME_BUCKETS: [f64; 12] = [0.002, 0.005, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12, 0.25, 1.0, 5.0];
 /// The upper edges of [`Stats::steps_by_tokens`].
 pub const STEP_TOKEN_BUCKETS: [usize; 13] = [1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384];
 
-/// The load at one moment, and totals since the start.
+/// The load at one moment, and totals since the start, of one data-parallel rank or of all.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stats {
     pub running: usize,
@@ -25,14 +25,6 @@ pub struct Stats {
     pub step_tokens: u64,
     /// Steps in each of [`STEP_TOKEN_BUCKETS`], then those above the last. Not cumulative.
     pub steps_by_tokens: [u64; STEP_TOKEN_BUCKETS.len() + 1],
-    /// The time of all steps together.
-    pub step_time: Duration,
-    /// Steps in each of [`STEP_TIME_BUCKETS`], then those above the last. Not cumulative.
-    pub steps_by_time: [u64; STEP_TIME_BUCKETS.len() + 1],
-    /// Steps that left prefill for later, so as not to hold up streams.
-    pub steps_cut_short: u64,
-    /// Rows that sampled nothing, because their masks came too late.
-    pub late_masks: u64,
     /// Rows that verified drafts, and those drafts.
     pub drafts: u64,
     pub draft_tokens: u64,
@@ -42,15 +34,49 @@ pub struct Stats {
     pub not_finite: u64,
 }
 
+/// Totals of what is common to all ranks.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StepStats {
+    /// The time of all steps together.
+    pub time: Duration,
+    /// Steps in each of [`STEP_TIME_BUCKETS`], then those above the last. Not cumulative.
+    pub by_time: [u64; STEP_TIME_BUCKETS.len() + 1],
+    /// Steps that left prefill for later, so as not to hold up streams.
+    pub cut_short: u64,
+    /// Rows that sampled nothing, because their masks came too late.
+    pub late_masks: u64,
+}
+
+impl StepStats {
+    pub(crate) fn count_time(&mut self, time: Duration) {
+        self.time += time;
+        self.by_time[STEP_TIME_BUCKETS.partition_point(|&edge| edge < time.as_secs_f64())] += 1;
+    }
+}
+
 impl Stats {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        let accepted = self.accepted_by_position.iter().zip(other.accepted_by_position);
+        Self {
+            running: self.running + other.running,
+            waiting: self.waiting + other.waiting,
+            waiting_tokens: self.waiting_tokens + other.waiting_tokens,
+            used_pages: self.used_pages + other.used_pages,
+            prefix_queries: self.prefix_queries + other.prefix_queries,
+            prefix_hits: self.prefix_hits + other.prefix_hits,
+            preemptions: self.preemptions + other.preemptions,
+            step_tokens: self.step_tokens + other.step_tokens,
+            steps_by_tokens: std::array::from_fn(|index| self.steps_by_tokens[index] + other.steps_by_tokens[index]),
+            drafts: self.drafts + other.drafts,
+            draft_tokens: self.draft_tokens + other.draft_tokens,
+            accepted_by_position: accepted.map(|(own, others)| own + others).collect(),
+            not_finite: self.not_finite + other.not_finite,
+        }
+    }
+
     pub(crate) fn count_step(&mut self, tokens: usize) {
         self.step_tokens += tokens as u64;
         self.steps_by_tokens[STEP_TOKEN_BUCKETS.partition_point(|&edge| edge < tokens)] += 1;
-    }
-
-    pub(crate) fn count_step_time(&mut self, time: Duration) {
-        self.step_time += time;
-        self.steps_by_time[STEP_TIME_BUCKETS.partition_point(|&edge| edge < time.as_secs_f64())] += 1;
     }
 
     pub(crate) fn count_drafts(&mut self, verified: usize, accepted: usize) {

@@ -17,7 +17,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use octavo_checkpoint::{CheckpointError, Config, Tensors};
-use octavo_ops::{Matrix, Program};
+use octavo_ops::{Matrix, Mesh, Op, Program};
 use rayon::prelude::*;
 
 use crate::builder::{Builder, BuiltRank};
@@ -26,7 +26,7 @@ use crate::families::ModelFamily;
 use crate::quantization::DeclaredFormats;
 pub use crate::weights::Weights;
 
-/// The largest tensor-parallel size that an error suggests.
+/// The largest size of a group that an error suggests.
 const MAX_SUGGESTED_RANKS: usize = 64;
 /// Far above any real layer's experts together, and low enough that the bytes of a whole model cannot overflow.
 const MAX_MATRIX_VALUES: usize = 1 << 40;
@@ -34,16 +34,21 @@ const MAX_MATRIX_VALUES: usize = 1 << 40;
 /// How a model is spread over a group of devices, and whether it drafts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
-    pub ranks: usize,
-    /// Expert parallelism: each rank holds some experts whole, in place of a shard of every expert.
-    pub expert_parallel: bool,
+    pub mesh: Mesh,
     /// Include the MTP (multi-token prediction) layer.
     pub draft: bool,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { ranks: 1, expert_parallel: false, draft: false }
+        Self::tensor_parallel(1)
+    }
+}
+
+impl Layout {
+    /// With no MTP layer.
+    pub fn tensor_parallel(tp: usize) -> Self {
+        Self { mesh: Mesh::tensor_parallel(tp), draft: false }
     }
 }
 
@@ -105,7 +110,8 @@ impl Model {
         let tensors = Tensors::open(&self.folder)?;
         let catalog = Catalog::new(self.formats, Some(&tensors));
         let first = self.build(catalog, layout, 0).map_err(|error| self.with_advice(error, catalog, layout))?;
-        let others: Vec<_> = (1..layout.ranks).into_par_iter().map(|rank| self.build(catalog, layout, rank)).collect();
+        let others: Vec<_> =
+            (1..layout.mesh.ranks()).into_par_iter().map(|rank| self.build(catalog, layout, rank)).collect();
         let ranks: Vec<BuiltRank> = std::iter::once(Ok(first)).chain(others).collect::<Result<_>>()?;
 
         let used: HashSet<&str> = ranks.iter().flat_map(|rank| rank.weights.tensor_names()).collect();
@@ -114,13 +120,21 @@ impl Model {
     }
 
     fn build(&self, catalog: Catalog<'_>, layout: Layout, rank: usize) -> Result<BuiltRank> {
-        if rank >= layout.ranks {
-            return Err(ModelError::Indivisible(format!("a group of {} has no rank {rank}", layout.ranks)));
+        let ranks = layout.mesh.ranks();
+        if rank >= ranks {
+            return Err(ModelError::Indivisible(format!("a group of {ranks} has no rank {rank}")));
         }
         let built = (self.family.build)(&self.config, Builder::new(&self.config, catalog, layout, rank)?)?;
         if layout.draft && built.program.draft.is_none() {
             let problem = "is absent or zero: the model has no draft layer, so serve it without --speculative-config";
             return Err(self.config.error("num_nextn_predict_layers", problem).into());
+        }
+        if layout.mesh.dcp > 1 && built.program.ops.iter().any(|op| matches!(op, Op::Gqa(_))) {
+            let problem = format!(
+                "names {}, which has no latent attention (MLA); serve it without --decode-context-parallel-size",
+                self.architecture()
+            );
+            return Err(self.config.error("architectures", problem).into());
         }
         for &Matrix { experts, rows, cols, .. } in &built.program.matrices {
             if (experts * rows).saturating_mul(cols) > MAX_MATRIX_VALUES {
@@ -137,12 +151,23 @@ impl Model {
     /// Adds the layouts that would work to an error about one that does not.
     fn with_advice(&self, error: ModelError, catalog: Catalog<'_>, layout: Layout) -> ModelError {
         let ModelError::Indivisible(problem) = error else { return error };
-        let divides = |layout| !matches!(self.build(catalog, layout, 0), Err(ModelError::Indivisible(_)));
-        let sizes = (1..=MAX_SUGGESTED_RANKS).into_par_iter().filter(|&ranks| divides(Layout { ranks, ..layout }));
-        let sizes = sizes.map(|ranks| ranks.to_string()).collect::<Vec<_>>().join(", ");
-        let mut advice = format!("{problem}; the tensor-parallel sizes that work are {sizes}");
-        if layout.ranks > 0 && divides(Layout { expert_parallel: true, ..layout }) {
-            advice += &format!(", or {} with --enable-expert-parallel", layout.ranks);
+        let mesh = layout.mesh;
+        let divides =
+            |mesh| !matches!(self.build(catalog, Layout { mesh, ..layout }, 0), Err(ModelError::Indivisible(_)));
+        let sizes = |with: &(dyn Fn(usize) -> Mesh + Sync)| {
+            let sizes = (1..=MAX_SUGGESTED_RANKS).into_par_iter().filter(|&size| divides(with(size)));
+            sizes.map(|size| size.to_string()).collect::<Vec<_>>().join(", ")
+        };
+        let mut advice = if mesh.dp > 1 && divides(Mesh { dp: 1, ..mesh }) {
+            format!("{problem}; the data-parallel sizes that work are {}", sizes(&|dp| Mesh { dp, ..mesh }))
+        } else {
+            let with_no_dp = if mesh.dp > 1 { " with no data parallelism" } else { "" };
+            let sizes = sizes(&|tp| Mesh { tp, dp: 1, ..mesh });
+            format!("{problem}; the tensor-parallel sizes that work{with_no_dp} are {sizes}")
+        };
+        if mesh.ranks() > 0 && divides(Mesh { expert_parallel: true, ..mesh }) {
+            let size = if mesh.dp > 1 { mesh.dp } else { mesh.tp };
+            advice += &format!(", or {size} with --enable-expert-parallel");
         }
         ModelError::Indivisible(advice)
     }

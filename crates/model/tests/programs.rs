@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use octavo_model::{Layout, Model};
-use octavo_ops::{Format, MatrixId, Op, Program, WeightSource};
+use octavo_ops::{Format, MatrixId, Mesh, Op, Program, WeightSource};
 use serde_json::{Value, json};
 
 const DEEPSEEK: &str = "deepseek-v3-mini";
@@ -18,7 +18,11 @@ fn mini(name: &str) -> PathBuf {
 }
 
 fn ranks(ranks: usize) -> Layout {
-    Layout { ranks, ..Layout::default() }
+    Layout::tensor_parallel(ranks)
+}
+
+fn expert_parallel(dp: usize, tp: usize) -> Layout {
+    Layout { mesh: Mesh { dp, tp, dcp: 1, expert_parallel: true }, draft: false }
 }
 
 /// The last rank's program for a mini model's config with some keys replaced.
@@ -28,7 +32,7 @@ fn plan(name: &str, changes: Value, layout: Layout) -> Result<Program, String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     Model::open(folder.path())
-        .and_then(|model| model.program(layout, layout.ranks - 1))
+        .and_then(|model| model.program(layout, layout.mesh.ranks() - 1))
         .map_err(|error| error.to_string())
 }
 
@@ -42,7 +46,7 @@ fn assert_close(ours: f32, expected: f32) {
 
 #[test]
 fn a_plan_equals_the_program_that_the_tensors_give() {
-    let all = Layout { ranks: 2, expert_parallel: true, draft: true };
+    let all = Layout { draft: true, ..expert_parallel(1, 2) };
     for (name, layout) in [(DEEPSEEK, ranks(1)), (DEEPSEEK, all), (MIXTRAL, ranks(1)), (MIXTRAL, ranks(4))] {
         let model = Model::open(&mini(name)).unwrap();
         for (rank, (program, _)) in model.load(layout).unwrap().into_iter().enumerate() {
@@ -73,7 +77,7 @@ fn under_expert_parallelism_one_rank_holds_the_shared_expert() {
         Some(Op::Experts(op)) => (op.local_experts.clone(), op.shared, program.matrix(op.down).experts),
         _ => unreachable!(),
     };
-    let loaded = Model::open(&mini(DEEPSEEK)).unwrap().load(Layout { expert_parallel: true, ..ranks(2) }).unwrap();
+    let loaded = Model::open(&mini(DEEPSEEK)).unwrap().load(expert_parallel(1, 2)).unwrap();
     assert_eq!(loaded.iter().map(held).collect::<Vec<_>>(), [(0..8, 1, 9), (8..16, 0, 8)]);
 }
 

@@ -1,10 +1,12 @@
 //! The operations that models are written in, and their plain reference.
 
+mod mesh;
 mod op;
 mod program;
 pub mod reference;
 mod weights;
 
+pub use mesh::{Mesh, Rank};
 pub use op::{AddNorm, Embed, Experts, Gqa, Linear, Mla, Mlp, Norm, Op, Routing, Scoring};
-pub use program::{BufferId, Columns, Draft, KvCacheId, LmHead, Program, Rank, Rope};
+pub use program::{BufferId, Columns, Draft, KvCacheId, LmHead, Program, Rope};
 pub use weights::{Format, KvScales, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};

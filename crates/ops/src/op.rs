@@ -1,5 +1,5 @@
 //! The operations. One that yields a rank's *partial sum* is always followed at once by the [`AddNorm`] that
-//! completes it, and nothing else reads that sum.
+//! completes it over the tensor-parallel group, and nothing else reads that sum.
 
 use std::ops::Range;
 
@@ -119,6 +119,9 @@ pub struct Gqa {
 
 /// DeepSeek's MLA (multi-head latent attention). The KV cache holds each token's normed latent and its key after RoPE,
 /// which pairs element `2i` with `2i + 1`.
+///
+/// Under context parallelism a rank keeps one part of each page. It attends over that for its whole group's heads, and
+/// each head's owner merges the results.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mla {
     /// For each head, `qk_nope_head_dim` values and then `qk_rope_head_dim`.
@@ -151,6 +154,9 @@ pub struct Mlp {
 
 /// An MoE layer: the weighted sum of each token's top-k experts, each an [`Mlp`], and of the shared ones. It is a
 /// partial sum.
+///
+/// Under data parallelism it is a collective, which even a rank with no rows must run. Each rank of a tensor-parallel
+/// group dispatches a share of the group's rows, gets their whole sums back, and leaves zeros in the other rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Experts {
     pub input: Columns,
@@ -162,6 +168,7 @@ pub struct Experts {
     /// The routed experts that this rank holds, which come first in the matrices. The others add nothing here.
     pub local_experts: Range<usize>,
     /// How many shared experts follow the routed ones in the matrices. Every token takes them with weight one.
+    /// With data and expert parallelism together all ranks hold them whole, each for the rows that it dispatches.
     pub shared: usize,
     /// For each expert, all gate rows and then all up rows.
     pub gate_up: MatrixId,

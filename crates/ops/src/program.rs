@@ -1,5 +1,6 @@
 //! One rank's step of a model, as data.
 
+use crate::mesh::{Mesh, Rank};
 use crate::op::Op;
 use crate::weights::{Matrix, MatrixId};
 
@@ -17,12 +18,6 @@ pub struct Columns {
     pub buffer: BufferId,
     pub first: usize,
     pub width: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rank {
-    pub index: usize,
-    pub count: usize,
 }
 
 /// RoPE: pair `i` turns by `position * frequencies[i]`, a product taken in f32.
@@ -53,8 +48,10 @@ pub struct Draft {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
+    pub mesh: Mesh,
+    /// Among all ranks of the mesh.
     pub rank: Rank,
-    /// The width of the logits of all ranks together.
+    /// The width of the logits of a tensor-parallel group together.
     pub vocabulary: usize,
     /// Each buffer's width.
     pub buffers: Vec<usize>,

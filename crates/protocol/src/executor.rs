@@ -3,6 +3,7 @@
 //! A running sequence holds a *slot*. The device keeps each slot's length, last token, drafts, block table and
 //! penalty counts, so a step can be planned before the previous one's tokens have reached the host.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,9 +17,11 @@ pub const STEPS_IN_FLIGHT: usize = 2;
 /// The most drafts that a row can verify.
 pub const MAX_DRAFTS: usize = 7;
 
-/// What a device has room for.
+/// What a device has room for on each of its data-parallel ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Capacity {
+    /// Each has pages and [slots](Self::slots) of its own, and all run every step together.
+    pub dp_ranks: usize,
     /// The size of the KV cache, in pages (vLLM's blocks) of `page_tokens` each.
     pub pages: usize,
     pub page_tokens: usize,
@@ -35,6 +38,16 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// The slots of one data-parallel rank.
+    pub fn slots(&self, dp_rank: usize) -> Range<usize> {
+        dp_rank * self.max_num_seqs..(dp_rank + 1) * self.max_num_seqs
+    }
+
+    /// The KV cache of all data-parallel ranks together.
+    pub fn total_pages(&self) -> usize {
+        self.dp_ranks * self.pages
+    }
+
     /// The length of the block table of a sequence of `tokens`, with room for the drafts that a row verifies and for
     /// those that it makes. No table is longer than that of `context_tokens`.
     pub fn pages_for(&self, tokens: usize) -> usize {
@@ -78,7 +91,8 @@ pub trait Executor {
     /// a step that has such rows, when the step before has been collected.
     fn supply_masks(&mut self, masks: &[RowMasks]) -> Result<(), DeviceError>;
 
-    /// Waits for the oldest step in flight, and gives one output for each of its rows.
+    /// Waits for the oldest step in flight, and gives one output for each of its rows. An executor over some of the
+    /// data-parallel ranks gives those of their rows.
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError>;
 }
 
@@ -110,7 +124,8 @@ pub struct DeviceError(pub String);
 pub struct Step {
     /// Applied before the rows run.
     pub admitted: Vec<Admission>,
-    /// A step has at least one row, and no two of its rows share a slot.
+    /// A step has at least one row, and no two of its rows share a slot. They are in the order of their data-parallel
+    /// ranks, of which some may have none.
     pub rows: Vec<Row>,
     /// How many drafts each decode row verifies, and how many an MTP layer makes for each row that samples. It is one of
     /// [`Capacity::draft_lengths`]. Where a slot has fewer drafts, the device may make up the rest.
@@ -120,6 +135,29 @@ pub struct Step {
     /// The indices of the decode rows whose masks depend on the step before. The model runs without them, and sampling
     /// waits for [`Executor::supply_masks`].
     pub awaited: Vec<usize>,
+}
+
+impl Step {
+    /// The part that concerns some `slots`, which it numbers from zero, and which of the supplied masks are its own.
+    pub fn part(&self, slots: Range<usize>) -> (Self, Range<usize>) {
+        let own = |slot| slots.contains(&slot).then(|| slot - slots.start);
+        let rows_before = |end| self.rows.partition_point(|row| row.slot < end);
+        let [first_mask, end_mask] =
+            [slots.start, slots.end].map(|end| self.awaited.partition_point(|&row| row < rows_before(end)));
+        let admitted = self.admitted.iter().filter_map(|it| own(it.slot).map(|slot| Admission { slot, ..it.clone() }));
+        let part = Self {
+            admitted: admitted.collect(),
+            rows: self.rows.iter().filter_map(|it| own(it.slot).map(|slot| Row { slot, ..it.clone() })).collect(),
+            drafts: self.drafts,
+            guesses: self
+                .guesses
+                .iter()
+                .filter_map(|it| own(it.slot).map(|slot| Guess { slot, ..it.clone() }))
+                .collect(),
+            awaited: self.awaited[first_mask..end_mask].iter().map(|row| row - rows_before(slots.start)).collect(),
+        };
+        (part, first_mask..end_mask)
+    }
 }
 
 /// What the host expects a sequence's tokens to be. It starts before any that are still being sampled, and the device

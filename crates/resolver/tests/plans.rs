@@ -59,7 +59,7 @@ fn program(family: &str, format: Format) -> Program {
     };
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    Model::open(folder.path()).unwrap().program(Layout { ranks, ..Layout::default() }, 0).unwrap()
+    Model::open(folder.path()).unwrap().program(Layout::tensor_parallel(ranks), 0).unwrap()
 }
 
 fn plan(card: &str, options: &PlanOptions) -> Result<Plan, PlanError> {

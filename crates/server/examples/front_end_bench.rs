@@ -91,6 +91,7 @@ async fn main() -> Result<()> {
     let context_tokens = tokens + 64;
     let pages = clients * context_tokens.div_ceil(32);
     let capacity = Capacity {
+        dp_ranks: 1,
         pages,
         page_tokens: 32,
         max_num_seqs: clients,

@@ -42,6 +42,7 @@ impl Scripted {
 impl Executor for Scripted {
     fn capacity(&self) -> Capacity {
         Capacity {
+            dp_ranks: 1,
             pages: 8 * CONTEXT_TOKENS / 64,
             page_tokens: 64,
             max_num_seqs: 8,

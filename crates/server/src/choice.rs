@@ -12,7 +12,7 @@ use crate::error::{ApiError, Result};
 use crate::grammar::Matcher;
 use crate::job::Job;
 use crate::masks::MaskSource;
-use crate::metrics::Timeline;
+use crate::request_metrics::{Ending, Timeline};
 
 /// A piece of one choice, or all of it.
 #[derive(Default)]
@@ -68,6 +68,7 @@ impl Choice {
     pub(crate) fn submit(
         job: Arc<Job>,
         index: usize,
+        dp_rank: Option<usize>,
         first: Allowed,
         mask_source: Option<MaskSource>,
         matcher: Option<Matcher>,
@@ -75,11 +76,12 @@ impl Choice {
         let served = &job.served;
         let prompt = job.prompt_of(index).to_vec();
         let max_tokens = job.request.max_tokens.min(served.capacity.context_tokens - prompt.len());
-        let timeline = Timeline::new(served.clone(), job.arrived, prompt.len(), max_tokens);
-        let mut request = Request { prompt, max_tokens, allowed: Some(first), ..job.request.clone() };
+        let mut request = Request { prompt, max_tokens, allowed: Some(first), dp_rank, ..job.request.clone() };
         request.sampling.seed = request.sampling.seed.wrapping_add((index % job.n) as u64);
         let reader = ReplyReader::new(served.text.tokenizer.clone(), job.reader.clone());
         let generation = served.engine.submit(request);
+        let timeline =
+            Timeline::new(served.clone(), generation.dp_rank(), job.arrived, job.prompt_of(index).len(), max_tokens);
         Self {
             generation,
             mask_source,
@@ -93,6 +95,10 @@ impl Choice {
         }
     }
 
+    pub(crate) fn dp_rank(&self) -> usize {
+        self.generation.dp_rank()
+    }
+
     /// Ends after an error or the last output, and frees the sequence as it hands that over.
     pub(crate) fn outputs(self) -> BoxStream<'static, Result<Output>> {
         let next = async |choice: Option<Box<Self>>| {
@@ -100,11 +106,11 @@ impl Choice {
             let output = choice.next().await;
             match &output {
                 Ok(Output { end: None, .. }) => return Some((output, Some(choice))),
-                Ok(Output { end: Some(End::Length), .. }) => choice.timeline.end("length"),
-                Ok(_) => choice.timeline.end("stop"),
+                Ok(Output { end: Some(End::Length), .. }) => choice.timeline.end(Ending::Length),
+                Ok(_) => choice.timeline.end(Ending::Stop),
                 Err(error) => {
                     tracing::warn!(id = choice.job.id, cause = ?error.message, "a request failed");
-                    choice.timeline.end("error");
+                    choice.timeline.end(Ending::Error);
                 }
             }
             Some((output, None))

@@ -145,12 +145,19 @@ impl Job {
         let (mask, tokens) = self.masks.next(first_mask.as_ref())?;
         let _admission = self.served.admission.lock().map_err(ApiError::internal)?;
         self.served.check_queue(self.choices(), self.prompt_tokens() * self.n)?;
-        self.served.metrics.n.observe(self.n as f64);
+        let mut last_rank = None;
         let start = |index| {
             let first = Allowed::Run { mask: mask.clone(), tokens };
             let masks = (tokens < usize::MAX).then(|| self.masks.clone());
             let matcher = compiled.take().or_else(|| self.grammar.clone().map(Matcher::new));
-            Choice::submit(self.clone(), index, first, masks, matcher).outputs()
+            // The samples of one prompt stay together, and so share its pages.
+            let dp_rank = if index % self.n == 0 { self.request.dp_rank } else { last_rank };
+            let choice = Choice::submit(self.clone(), index, dp_rank, first, masks, matcher);
+            last_rank = Some(choice.dp_rank());
+            if index == 0 {
+                self.served.metrics.requests[choice.dp_rank()].n.observe(self.n as f64);
+            }
+            choice.outputs()
         };
         let mut choices: Vec<_> = (0..self.choices()).map(start).collect();
         // Merging costs an allocation a token, which the usual single choice is spared.

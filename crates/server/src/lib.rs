@@ -15,6 +15,7 @@ mod metrics;
 mod plan_metrics;
 mod reply;
 mod request;
+mod request_metrics;
 mod settings;
 mod state;
 

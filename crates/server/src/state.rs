@@ -73,10 +73,11 @@ impl Served {
         let LoadedModel { text, engine, plan } = model;
         let capacity = engine.capacity();
         // It keeps about the histories that the prefix cache can.
-        let kv_tokens = if engine.settings().prefix_caching { capacity.pages * capacity.page_tokens } else { 0 };
+        let kv_tokens =
+            if engine.settings().prefix_caching { capacity.total_pages() * capacity.page_tokens } else { 0 };
         Self {
             token_cache: TokenCache::new(2 * kv_tokens),
-            metrics: ModelMetrics::new(capacity.context_tokens, plan),
+            metrics: ModelMetrics::new(&capacity, plan),
             created: unix_time(),
             admission: Mutex::default(),
             seeds: Mutex::new(settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),

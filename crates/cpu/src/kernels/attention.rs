@@ -34,9 +34,10 @@ impl HeadShape {
 
 pub(crate) struct Query<'a> {
     pub(crate) vector: &'a [f32],
-    /// How many tokens the query sees. This never falls from one query to the next.
+    /// How many tokens the query sees, at least one. This never falls from one query to the next.
     pub(crate) visible: usize,
     pub(crate) output: &'a mut [f32],
+    pub(crate) lse: &'a mut f32,
 }
 
 pub(crate) fn attend<C: Cached>(isa: Isa, pages: &[&[[C; LANES]]], queries: &mut [Query<'_>], scale: f32) {
@@ -80,9 +81,9 @@ fn tile<V: Vector, C: Cached, const N: usize>(
             weights[n * stride + index * PAGE_TOKENS..][..PAGE_TOKENS].copy_from_slice(&scores.floats());
         }
     }
-    for (query, weights) in queries.iter().zip(weights.chunks_mut(stride)) {
+    for (query, weights) in queries.iter_mut().zip(weights.chunks_mut(stride)) {
         let (seen, unseen) = weights.split_at_mut(query.visible);
-        softmax(seen, scale);
+        *query.lse = softmax(seen, scale);
         unseen.fill(0.0);
     }
     for first_dim in (0..v_head_dim).step_by(LANES) {

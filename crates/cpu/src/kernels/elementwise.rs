@@ -33,9 +33,9 @@ pub(crate) fn add_weighted(sums: &mut [f32], weight: f32, terms: &[f32]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += weight * term);
 }
 
-/// Turns scores into `softmax(scale * scores)`.
+/// Turns scores into `softmax(scale * scores)`, and gives their LSE.
 #[inline(always)]
-pub(super) fn softmax(scores: &mut [f32], scale: f32) {
+pub(super) fn softmax(scores: &mut [f32], scale: f32) -> f32 {
     let larger = |a: f32, b: f32| if a > b { a } else { b };
     let largest = reduce(scores, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger);
     for score in &mut *scores {
@@ -45,6 +45,7 @@ pub(super) fn softmax(scores: &mut [f32], scale: f32) {
     for score in scores {
         *score *= share;
     }
+    largest * scale - share.ln()
 }
 
 /// Folds every 32nd value into a lane.

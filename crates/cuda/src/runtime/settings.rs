@@ -37,7 +37,11 @@ impl GpuSettings {
         if let Some((name, value, least, most)) = limits.iter().find(|(_, it, least, most)| it < least || it > most) {
             return Err(Error::Setup(format!("{name} is {value}, and on a GPU it must be from {least} to {most}")));
         }
+        if program.mesh.dp > 1 || program.mesh.dcp > 1 {
+            return Err(Error::Setup("data and context parallelism are not built for GPUs".into()));
+        }
         Ok(Capacity {
+            dp_ranks: 1,
             pages: 0,
             page_tokens: PAGE_TOKENS,
             max_num_seqs,

@@ -61,7 +61,7 @@ fn fault(card: &Card, launch: &Launch) -> Option<String> {
 
 #[test]
 fn every_kernel_compiles_and_fits_on_every_card() {
-    let one_of_eight = Shape::DeepSeek.rank(Layout { ranks: 8, ..Layout::default() }, 0);
+    let one_of_eight = Shape::DeepSeek.rank(Layout::tensor_parallel(8), 0);
     let programs = Vec::from_iter(Shape::YARDSTICK.map(Shape::whole).into_iter().chain([one_of_eight]));
     let cards = models::cards();
     let mut variants = BTreeMap::new();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use octavo_model::Layout;
-use octavo_ops::Program;
+use octavo_ops::{Mesh, Program};
 use octavo_protocol::{Capacity, MAX_DRAFTS, Row, Work};
 use octavo_resolver::{Card, Constant, Fault, KernelFamily, PlanOptions, TunedConfig};
 use rayon::prelude::*;
@@ -53,7 +53,7 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
         (true, PlanOptions::default(), &[1, 8, 9].map(Terms::bf16)),
         (false, through_nccl, &[1, 2].map(Terms::bf16)),
     ] {
-        let layout = Layout { ranks: 8, expert_parallel, draft: true };
+        let layout = Layout { mesh: Mesh { expert_parallel, ..Mesh::tensor_parallel(8) }, draft: true };
         let programs = [0, 7].map(|rank| Shape::DeepSeek.rank(layout, rank));
         let rank_plans = programs.each_ref().map(|program| rank_plan(program, card, &options, &settings(2048, 3)));
         let exchanges = exchanges_for(rank_plans.iter());
@@ -70,7 +70,7 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
 
 #[test]
 fn an_unchecked_kernel_is_an_error_only_under_strict_kernels() {
-    let program = &Shape::MixtralMini.rank(Layout { ranks: 2, ..Layout::default() }, 0);
+    let program = &Shape::MixtralMini.rank(Layout::tensor_parallel(2), 0);
     let rank_plan = rank_plan(program, &Card::named("h100").unwrap(), &PlanOptions::default(), &settings(1, 0));
     let without_exchanges = Checklist::new(program, &rank_plan, &[]).unwrap();
     without_exchanges.judge_coverage(false).unwrap();
@@ -166,8 +166,9 @@ fn no_step_needs_more_than_the_dry_run_found() {
                 ..settings(draft_tokens + up_to(rng, 8192), draft_tokens)
             },
         };
-        let layout = Layout { ranks: rng.usize(1..=2), expert_parallel: true, draft: draft_tokens > 0 && seed % 4 < 2 };
-        let program = &model.program(layout, rng.usize(..layout.ranks)).unwrap();
+        let mesh = Mesh { expert_parallel: true, ..Mesh::tensor_parallel(rng.usize(1..=2)) };
+        let layout = Layout { mesh, draft: draft_tokens > 0 && seed % 4 < 2 };
+        let program = &model.program(layout, rng.usize(..mesh.ranks())).unwrap();
         let found = rank_plan(program, card, &random_options(rng, card, seed), &settings);
         let dry = DryModel::new(program, &found.plan, &settings).unwrap();
         for _ in 0..200 {

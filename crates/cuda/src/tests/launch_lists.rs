@@ -78,7 +78,7 @@ fn steps_queue_the_recorded_launches() {
     ];
     let mut text = String::new();
     for (name, shape, card_name, ranks, draft_tokens, options) in set_ups {
-        let program = &shape.rank(Layout { ranks, draft: draft_tokens > 0, ..Layout::default() }, 0);
+        let program = &shape.rank(Layout { draft: draft_tokens > 0, ..Layout::tensor_parallel(ranks) }, 0);
         let card = &Card::named(card_name).unwrap();
         let plan = resolve(PlanInputs { card, program, step_tokens: 8192, options: &options }).unwrap();
         let dry = DryModel::new(program, &plan, &settings(8192, draft_tokens)).unwrap();

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 
-use octavo_protocol::{RowMasks, Step};
+use octavo_protocol::{RowMasks, RowOutput, Step};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,8 @@ pub(super) enum Message {
         /// A digest of the tokens that node 0 drew in the step before.
         last_digest: u64,
     },
+    /// With data parallelism, the answer to `Collect`.
+    Outputs(Vec<RowOutput>),
     /// Asks node 0 to stop as it would for a signal.
     StopRequest,
     Stopped,

@@ -50,7 +50,8 @@ struct Peer {
     node: usize,
     stream: Mutex<TcpStream>,
     parts: Mutex<Receiver<Parts>>,
-    orders: Mutex<Receiver<Message>>,
+    /// Orders from node 0, or outputs from another.
+    step_messages: Mutex<Receiver<Message>>,
 }
 
 impl Cluster {
@@ -100,14 +101,14 @@ impl Cluster {
         stream.set_read_timeout(Some(self.longest_silence()))?;
         stream.set_write_timeout(Some(self.longest_silence()))?;
         let (to_parts, parts) = channel();
-        let (to_orders, orders) = channel();
+        let (to_steps, step_messages) = channel();
         let incoming = stream.try_clone()?;
         let cluster = self.clone();
         std::thread::Builder::new().name(format!("node-{node}")).spawn(move || {
-            let ending = cluster.listen(node, incoming, &to_parts, &to_orders);
+            let ending = cluster.listen(node, incoming, &to_parts, &to_steps);
             let _ = cluster.ending.set(ending.map_err(GroupError));
         })?;
-        Ok(Peer { node, stream: stream.into(), parts: parts.into(), orders: orders.into() })
+        Ok(Peer { node, stream: stream.into(), parts: parts.into(), step_messages: step_messages.into() })
     }
 
     fn longest_silence(&self) -> Duration {
@@ -120,7 +121,7 @@ impl Cluster {
         node: usize,
         stream: TcpStream,
         parts: &Sender<Parts>,
-        orders: &Sender<Message>,
+        steps: &Sender<Message>,
     ) -> Result<(), String> {
         let mut stream = BufReader::new(stream);
         loop {
@@ -128,8 +129,9 @@ impl Cluster {
                 Ok(Message::Heartbeat) => {}
                 Ok(Message::Parts(new)) => drop(parts.send(new)),
                 Ok(order @ (Message::Submit(_) | Message::SupplyMasks(_) | Message::Collect { .. })) if node == 0 => {
-                    drop(orders.send(order))
+                    drop(steps.send(order))
                 }
+                Ok(outputs @ Message::Outputs(_)) if node > 0 => drop(steps.send(outputs)),
                 Ok(Message::StopRequest) => self.stop_request.notify_one(),
                 Ok(Message::Stopped) if node == 0 => return Ok(()),
                 Ok(Message::Stopped) => return Err(format!("node {node} was stopped")),

@@ -1,7 +1,8 @@
 //! Steps across nodes. Node 0 leads: its [`FanOut`] sends each order to the followers, which repeat it on their own
 //! ranks.
 //!
-//! Followers never answer, so a step waits for no round trip. Each compares its tokens with node 0's one step late.
+//! Followers that run the same rows as node 0 never answer, so a step waits for no round trip. Each compares its tokens
+//! with node 0's one step late. With data parallelism each node has rows of its own, and sends back their outputs.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use crate::{FanOut, GroupError, NodeGroup};
 /// The other nodes, as members of node 0's [`FanOut`].
 pub(crate) struct Followers {
     cluster: Arc<Cluster>,
+    have_own_rows: bool,
     last_digest: u64,
 }
 
@@ -29,9 +31,19 @@ impl Followers {
         });
     }
 
-    /// Keeps a digest of node 0's tokens, which goes out with the next order to collect.
-    pub(crate) fn remember(&mut self, outputs: &[RowOutput]) {
-        self.last_digest = digest(outputs);
+    /// Adds the followers' outputs to node 0's, or else keeps a digest that goes out with the next order to collect.
+    pub(crate) fn complete(&mut self, outputs: &mut Vec<RowOutput>) -> Result<(), GroupError> {
+        if !self.have_own_rows {
+            self.last_digest = digest(outputs);
+            return Ok(());
+        }
+        for peer in self.cluster.peers() {
+            match self.cluster.receive(peer, &peer.step_messages)? {
+                Message::Outputs(theirs) => outputs.extend(theirs),
+                _ => unreachable!("only outputs are passed on"),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -42,7 +54,8 @@ impl Cluster {
             return Ok(own_ranks);
         }
         let capacity = self.least_capacity(own_ranks.capacity())?;
-        Ok(own_ranks.with_followers(Followers { cluster: self.clone(), last_digest: 0 }, capacity))
+        let followers = Followers { cluster: self.clone(), have_own_rows: capacity.dp_ranks > 1, last_digest: 0 };
+        Ok(own_ranks.with_followers(followers, capacity))
     }
 
     /// Calls `on_ready` once all nodes have loaded, and then runs node 0's steps until that node goes.
@@ -52,14 +65,17 @@ impl Cluster {
         step_deadline: Duration,
         on_ready: impl FnOnce(),
     ) -> Result<(), DeviceError> {
-        self.least_capacity(own_ranks.capacity())?;
+        let has_own_rows = self.least_capacity(own_ranks.capacity())?.dp_ranks > 1;
         on_ready();
         let leader = &self.peers()[0];
         let mut own_digest = 0;
         loop {
-            match self.receive(leader, &leader.orders)? {
+            match self.receive(leader, &leader.step_messages)? {
                 Message::Submit(step) => own_ranks.submit(&step)?,
                 Message::SupplyMasks(masks) => own_ranks.supply_masks(&masks)?,
+                Message::Collect { .. } if has_own_rows => {
+                    self.broadcast(&Message::Outputs(own_ranks.collect(step_deadline)?));
+                }
                 Message::Collect { last_digest } if last_digest != own_digest => {
                     return Err(DeviceError("this node and node 0 drew different tokens".into()));
                 }

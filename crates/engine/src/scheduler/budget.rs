@@ -25,6 +25,12 @@ pub(super) struct Streams {
     pub(super) new: usize,
 }
 
+impl Streams {
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self { all: self.all + other.all, new: self.new + other.new }
+    }
+}
+
 #[derive(Clone, Copy)]
 struct TimeLimit {
     cost: CostModel,

@@ -5,6 +5,8 @@ use std::time::Duration;
 use octavo_protocol::{DeviceError, RowOutput};
 
 use super::cost::{CostModel, SHORTEST_CHUNK};
+use super::drafts::Drafter;
+use super::rank::RankScheduler;
 use super::running::Exit;
 use super::{Scheduler, SequenceKey, StepInFlight};
 use crate::request::Finish;
@@ -19,16 +21,17 @@ impl Scheduler {
             return Err(DeviceError(message));
         }
         for (key, output) in step.keys.into_iter().zip(outputs) {
-            match self.commit_row(key, output)? {
-                Some(finish) => self.end(key, Some(finish)),
-                None => self.release_if_left(key),
+            let rank = &mut self.ranks[key.dp_rank];
+            match rank.commit_row(key, output, &mut self.drafter)? {
+                Some(finish) => rank.end(key, Some(finish)),
+                None => rank.release_if_left(key),
             }
         }
         Ok(())
     }
 
     fn learn_time(&mut self, &StepInFlight { load, drafts, .. }: &StepInFlight, time: Duration) {
-        self.stats.count_step_time(time);
+        self.step_stats.count_time(time);
         let seconds = Some(time.as_secs_f64()).filter(|&seconds| seconds > 0.0);
         if let Some(seconds) = seconds.filter(|_| load.prefill_tokens >= SHORTEST_CHUNK) {
             self.cost.get_or_insert_with(|| CostModel::new(load, seconds)).learn(load, seconds);
@@ -40,8 +43,15 @@ impl Scheduler {
         }
         self.drafter.note_step(load, drafts, seconds.filter(|_| only_decodes));
     }
+}
 
-    fn commit_row(&mut self, key: SequenceKey, output: RowOutput) -> Result<Option<Finish>, DeviceError> {
+impl RankScheduler {
+    fn commit_row(
+        &mut self,
+        key: SequenceKey,
+        output: RowOutput,
+        drafter: &mut Drafter,
+    ) -> Result<Option<Finish>, DeviceError> {
         let running = self.running.get_mut(&key).expect("a sequence runs until its rows have committed");
         let pending = running.rows_in_flight.pop_front().expect("the row is in flight");
         if running.exit == Some(Exit::Ended) {
@@ -61,7 +71,7 @@ impl Scheduler {
             self.stats.count_drafts(verified, verified.min(sampled - 1));
         }
         if sampled > 0 && finish.is_none() {
-            self.drafter.note_row(running, verified, sampled);
+            drafter.note_row(running, verified, sampled);
             if running.sequence.awaits_mask() {
                 running.ask_for_mask();
             }

@@ -3,8 +3,9 @@
 use std::ops::Bound::{Excluded, Unbounded};
 
 use super::budget::Budget;
+use super::rank::RankScheduler;
 use super::running::{Exit, RunningSequence};
-use super::{Scheduler, Sequence, SequenceKey, StepBuilder};
+use super::{Sequence, SequenceKey, StepBuilder};
 use crate::request::Event;
 
 /// A request waits for another's prefill if that will spare it this many pages.
@@ -13,7 +14,7 @@ const PAGES_WORTH_WAITING_FOR: usize = 4;
 /// How many queued requests one step may pass over, which bounds the time that planning takes.
 const MAX_PASSED_OVER: usize = 256;
 
-impl Scheduler {
+impl RankScheduler {
     /// Continues, then starts, the prefills that have at most `longest` tokens to go. Chunked prefill: each takes as
     /// many of its missing tokens as the budget still allows.
     pub(super) fn plan_prefills(&mut self, builder: &mut StepBuilder, budget: &mut Budget, longest: usize) {
@@ -31,13 +32,13 @@ impl Scheduler {
         while budget.is_open() && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
             let Some((&key, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
             after = Excluded(key);
-            let cached = self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens));
+            let cached = self.cached_pages(sequence);
             let missing = cached.len() * self.capacity.page_tokens..sequence.tokens.len();
             if missing.len() > longest || sequence.awaits_mask() || self.prefix_is_coming(sequence, cached.len()) {
                 passed_over += 1;
                 continue;
             }
-            if !self.has_room(sequence, &cached) {
+            if !self.has_room(sequence, &cached, 0) {
                 return;
             }
             budget.stretch_for(missing.clone());
@@ -45,6 +46,16 @@ impl Scheduler {
                 self.admit(key, cached, tokens, builder);
             }
         }
+    }
+
+    pub(super) fn cached_pages(&self, sequence: &Sequence) -> Vec<u32> {
+        self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens))
+    }
+
+    /// Whether there would be a slot and pages for a sequence even if all that are queued had theirs.
+    pub(super) fn has_room_after_queue(&self, sequence: &Sequence, cached: &[u32]) -> bool {
+        let queued_pages = self.stats.waiting_tokens.div_ceil(self.capacity.page_tokens);
+        self.requests() < self.capacity.max_num_seqs && self.has_room(sequence, cached, queued_pages)
     }
 
     /// Whether a running prefill is about to cache enough of this sequence's prefix to be worth waiting for.
@@ -55,15 +66,15 @@ impl Scheduler {
             && self.running.values().any(|running| running.will_offer(sequence, index, page_tokens))
     }
 
-    /// Whether the pool holds all of a sequence's known tokens, and headroom for it and for those that run.
-    fn has_room(&self, sequence: &Sequence, cached: &[u32]) -> bool {
+    /// Whether the pool holds all of a sequence's known tokens, headroom for it and for those that run, and `more` pages.
+    fn has_room(&self, sequence: &Sequence, cached: &[u32], more: usize) -> bool {
         let growth = |sequence: &Sequence, held: usize| {
             let tokens = (sequence.tokens.len() + self.headroom).min(sequence.max_len);
             self.capacity.pages_for(tokens).saturating_sub(held)
         };
         let staying = self.running.values().filter(|running| running.exit != Some(Exit::Ended));
         let reserved: usize = staying.map(|running| growth(&running.sequence, running.block_table.len())).sum();
-        reserved + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
+        reserved + more + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
     }
 
     /// Gives a queued sequence a slot, and a first chunk of `tokens`.

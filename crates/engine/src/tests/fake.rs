@@ -119,8 +119,8 @@ impl Fake {
     pub(super) fn with_draft_layer(capacity: Capacity, has_draft_layer: bool) -> Self {
         Self {
             capacity,
-            cells: vec![Cell::default(); capacity.pages * capacity.page_tokens],
-            slots: vec![Slot::default(); capacity.max_num_seqs],
+            cells: vec![Cell::default(); capacity.total_pages() * capacity.page_tokens],
+            slots: vec![Slot::default(); capacity.dp_ranks * capacity.max_num_seqs],
             in_flight: VecDeque::new(),
             has_draft_layer,
             luck: fastrand::Rng::with_seed(0),
@@ -128,7 +128,7 @@ impl Fake {
     }
 
     fn run(&mut self, row: Row, drafts: usize, masks: &RowMasks) -> RowOutput {
-        let Capacity { page_tokens, context_tokens, draft_tokens, .. } = self.capacity;
+        let Capacity { pages, page_tokens, max_num_seqs, context_tokens, draft_tokens, .. } = self.capacity;
         let slot = &mut self.slots[row.slot];
         slot.pages.extend(row.new_pages);
         assert!(slot.pages.len() <= self.capacity.pages_for(context_tokens));
@@ -170,8 +170,9 @@ impl Fake {
             output.drafts = slot.drafts.clone();
         }
 
-        let address =
-            |position: usize| slot.pages[position / page_tokens] as usize * page_tokens + position % page_tokens;
+        assert!(slot.pages.iter().all(|&page| (page as usize) < pages));
+        let page = |position: usize| row.slot / max_num_seqs * pages + slot.pages[position / page_tokens] as usize;
+        let address = |position: usize| page(position) * page_tokens + position % page_tokens;
         let mut kv = kv_of(&[]);
         for position in 0..positions.end {
             kv = mix(kv, slot.tokens[position]);
@@ -197,14 +198,21 @@ impl Executor for Fake {
     }
 
     fn submit(&mut self, step: &Step) -> Result<(), DeviceError> {
-        let tokens = step.rows.iter().map(|row| match &row.work {
+        let tokens = |row: &Row| match &row.work {
             Work::Prefill { tokens, .. } => tokens.len(),
             Work::Decode { .. } => 1 + step.drafts,
-        });
+        };
+        assert!(!step.rows.is_empty() && step.rows.iter().all(|row| tokens(row) > 0));
+        assert!(step.rows.is_sorted_by_key(|row| row.slot / self.capacity.max_num_seqs));
+        for slots in (0..self.capacity.dp_ranks).map(|dp_rank| self.capacity.slots(dp_rank)) {
+            let (part, masks) = step.part(slots.clone());
+            assert!(part.rows.iter().map(tokens).sum::<usize>() <= self.capacity.step_tokens);
+            let awaited = part.awaited.iter().map(|&row| slots.start + part.rows[row].slot);
+            assert!(awaited.eq(step.awaited[masks].iter().map(|&row| step.rows[row].slot)));
+        }
         assert!(self.capacity.draft_lengths().any(|drafts| drafts == step.drafts));
         assert!(step.guesses.iter().all(|guess| !self.has_draft_layer && guess.tokens.len() <= 1 + 2 * MAX_DRAFTS));
         assert!(self.in_flight.iter().all(|(step, masks)| step.awaited.len() == masks.len()), "masks are owed");
-        assert!(tokens.clone().all(|tokens| tokens > 0) && (1..=self.capacity.step_tokens).contains(&tokens.sum()));
         assert!(step.rows.iter().all(|row| step.rows.iter().filter(|other| other.slot == row.slot).count() == 1));
         for admission in &step.admitted {
             let rows_of = |step: &Step| step.rows.iter().any(|row| row.slot == admission.slot);

@@ -16,6 +16,7 @@ use crate::scheduler::{Scheduler, Sequence, SequenceKey};
 use crate::{Allowed, Event, Finish, Request};
 
 const ROOMY: Capacity = Capacity {
+    dp_ranks: 1,
     pages: 256,
     page_tokens: 4,
     max_num_seqs: 16,
@@ -70,7 +71,8 @@ struct Client {
 impl Client {
     fn join(scheduler: &mut Scheduler, capacity: &Capacity, request: Request) -> Self {
         let (sender, events) = unbounded_channel();
-        let key = scheduler.add(Sequence::new(request.clone(), sender, capacity, true), request.priority);
+        let key =
+            scheduler.add(Sequence::new(request.clone(), sender, capacity, true), request.priority, request.dp_rank);
         Self { key, request, events, cached_tokens: None, reply: Reply::default(), answer: None }
     }
 

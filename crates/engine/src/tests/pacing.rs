@@ -11,6 +11,7 @@ use crate::scheduler::{Scheduler, Sequence};
 use crate::{Event, Request};
 
 const CAPACITY: Capacity = Capacity {
+    dp_ranks: 1,
     pages: 20_000,
     page_tokens: 64,
     max_num_seqs: 256,
@@ -120,7 +121,7 @@ fn serve(device: Device, timed: bool, clients: impl Iterator<Item = Client>) -> 
             let Some((prompt_len, max_tokens)) = client.turns.pop_front() else { continue };
             let (sender, events) = unbounded_channel();
             let request = Request { prompt: vec![0; prompt_len], max_tokens, ..Request::default() };
-            scheduler.add(Sequence::new(request, sender, &CAPACITY, false), 0);
+            scheduler.add(Sequence::new(request, sender, &CAPACITY, false), 0, None);
             (client.events, client.arrival, client.last_token) = (Some(events), now, None);
         }
         let Some(step) = in_flight.pop_front() else {

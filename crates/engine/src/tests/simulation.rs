@@ -1,4 +1,5 @@
 //! Seeded runs of arrivals, cancels, late masks, drafts, resets and faults, on devices with too little of everything.
+//! Some have several data-parallel ranks, which are then often idle or uneven.
 
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT, Sampling
 use super::Client;
 use super::fake::{Fake, POISON, allowed_after, solo};
 use crate::scheduler::Scheduler;
-use crate::{Finish, Lookup, Request, Stats};
+use crate::{Finish, Lookup, Request, Stats, StepStats};
 
 const REQUESTS: usize = 30;
 
@@ -16,6 +17,7 @@ fn random_capacity(rng: &mut Rng) -> Capacity {
     let page_tokens = rng.usize(1..=5);
     let draft_tokens = rng.choice([0, 0, 1, 2, 3, 7]).unwrap();
     let capacity = Capacity {
+        dp_ranks: rng.choice([1, 1, 1, 2, 3]).unwrap(),
         pages: (2 * draft_tokens + rng.usize(30..120)) / page_tokens,
         page_tokens,
         max_num_seqs: rng.usize(1..10),
@@ -43,10 +45,19 @@ fn random_request(rng: &mut Rng, capacity: &Capacity, earlier: &[Client]) -> Req
         allowed: (rng.u8(..3) == 0).then(|| allowed_after(&[], &[])),
         cache_salt: (rng.u8(..8) == 0).then(|| "salt".into()),
         priority: rng.i32(-1..=1),
+        dp_rank: (rng.u8(..3) == 0).then(|| rng.usize(..capacity.dp_ranks.min(2))),
     }
 }
 
-fn simulate(seed: u64) -> Result<Stats, DeviceError> {
+/// What a run has met.
+struct Run {
+    stats: Stats,
+    steps: StepStats,
+    steps_with_an_idle_rank: u64,
+    steps_on_several_ranks: u64,
+}
+
+fn simulate(seed: u64) -> Result<Run, DeviceError> {
     let mut rng = Rng::with_seed(seed);
     let capacity = random_capacity(&mut rng);
     let lookup = (rng.u8(..3) == 0).then_some(Lookup { shortest: 1, longest: 4 });
@@ -56,6 +67,8 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
     let cancelled = Finish::ShuttingDown;
     let died = Finish::Failed("the device died".into());
     let death = (seed.is_multiple_of(10)).then(|| rng.usize(..300));
+
+    let (mut steps_with_an_idle_rank, mut steps_on_several_ranks) = (0, 0);
 
     for turn in 0.. {
         assert!(turn < 50_000, "the engine is stuck");
@@ -83,6 +96,10 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
         } else if scheduler.steps_in_flight() < STEPS_IN_FLIGHT
             && let Some(step) = scheduler.plan()
         {
+            let busy_ranks =
+                step.rows.chunk_by(|a, b| a.slot / capacity.max_num_seqs == b.slot / capacity.max_num_seqs).count();
+            steps_with_an_idle_rank += u64::from(busy_ranks < capacity.dp_ranks);
+            steps_on_several_ranks += u64::from(busy_ranks > 1);
             device.submit(&step)?;
         } else if scheduler.steps_in_flight() > 0 {
             scheduler.commit(device.collect(Duration::MAX)?, Duration::from_micros(rng.u64(..3000)))?;
@@ -92,7 +109,8 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
         scheduler.audit();
     }
 
-    for Client { request, reply, .. } in &clients {
+    for Client { key, request, reply, .. } in &clients {
+        assert!(request.dp_rank.is_none_or(|dp_rank| dp_rank == key.dp_rank));
         let alone = solo(request, &capacity);
         let finish = reply.finish.as_ref().unwrap();
         if request.prompt.contains(&POISON) {
@@ -105,7 +123,7 @@ fn simulate(seed: u64) -> Result<Stats, DeviceError> {
     }
     let stats = scheduler.stats();
     assert_eq!((stats.running, stats.waiting, stats.used_pages), (0, 0, 0));
-    Ok(stats)
+    Ok(Run { stats, steps: scheduler.step_stats().clone(), steps_with_an_idle_rank, steps_on_several_ranks })
 }
 
 #[test]
@@ -116,13 +134,15 @@ fn every_request_gets_its_solo_output_and_no_page_is_lost() {
     };
     let runs: Vec<_> = (0..500).map(run).collect();
     // The runs must reach the paths that they are meant to try.
-    let runs_with = |count: fn(&Stats) -> u64| runs.iter().filter(|stats| count(stats) > 0).count();
-    let reached: [fn(&Stats) -> u64; _] = [
-        |it| it.preemptions,
-        |it| it.prefix_hits,
-        |it| it.accepted_by_position.iter().skip(1).sum(),
-        |it| it.late_masks,
-        |it| it.not_finite,
+    let runs_with = |count: fn(&Run) -> u64| runs.iter().filter(|run| count(run) > 0).count();
+    let reached: [fn(&Run) -> u64; _] = [
+        |it| it.stats.preemptions,
+        |it| it.stats.prefix_hits,
+        |it| it.stats.accepted_by_position.iter().skip(1).sum(),
+        |it| it.steps.late_masks,
+        |it| it.stats.not_finite,
+        |it| it.steps_with_an_idle_rank,
+        |it| it.steps_on_several_ranks,
     ];
     assert!(reached.map(runs_with).iter().all(|&runs| runs > 100), "{:?}", reached.map(runs_with));
 }

@@ -21,7 +21,7 @@ impl Rig {
     fn new(capacity: Capacity) -> Self {
         let scheduler = Scheduler::new(capacity, None);
         let device = Fake::new(capacity);
-        Self { scheduler, device, clients: Vec::new(), holders: vec![0; capacity.max_num_seqs] }
+        Self { scheduler, device, clients: Vec::new(), holders: vec![0; capacity.dp_ranks * capacity.max_num_seqs] }
     }
 
     fn add(&mut self, mut request: Request) -> usize {
@@ -213,7 +213,7 @@ fn a_request_whose_masks_come_in_time_runs_in_every_step() {
     let mut rig = Rig::new(ROOMY);
     rig.add(constrained(request(0, 3, 45)));
     rig.add(request(1, 3, 45));
-    assert_eq!((rig.run(), rig.scheduler.stats().late_masks), (45, 0));
+    assert_eq!((rig.run(), rig.scheduler.step_stats().late_masks), (45, 0));
     rig.assert_all_match_solo();
 }
 
@@ -312,4 +312,67 @@ fn a_device_that_breaks_its_contract_is_an_error() {
         rig.submit();
         assert!(rig.scheduler.commit(outputs, Duration::ZERO).is_err());
     }
+}
+
+impl Rig {
+    fn dp_rank_of(&mut self, request: Request) -> usize {
+        let client = self.add(request);
+        self.clients[client].key.dp_rank
+    }
+}
+
+#[test]
+fn new_conversations_take_the_ranks_in_turn_and_return_to_their_histories() {
+    let mut rig = Rig::new(Capacity { dp_ranks: 3, ..ROOMY });
+    let mut turn = |tag, prompt_len| {
+        let dp_rank = rig.dp_rank_of(request(tag, prompt_len, 2));
+        rig.run();
+        (dp_rank, rig.clients.last().unwrap().cached_tokens.unwrap())
+    };
+    assert_eq!([0, 1, 2].map(|tag| turn(tag, 20)), [(0, 0), (1, 0), (2, 0)]);
+    assert_eq!([2, 0, 1].map(|tag| turn(tag, 40)), [(2, 20), (0, 20), (1, 20)]);
+    rig.assert_all_match_solo();
+}
+
+#[test]
+fn a_long_history_outweighs_a_few_requests_but_not_a_full_rank() {
+    let capacity = Capacity {
+        dp_ranks: 2,
+        pages: 64,
+        page_tokens: 256,
+        max_num_seqs: 3,
+        step_tokens: 8192,
+        context_tokens: 8192,
+        ..ROOMY
+    };
+    let mut rig = Rig::new(capacity);
+    let on_rank_0 = |request| Request { dp_rank: Some(0), ..request };
+    rig.cached_tokens_of(on_rank_0(request(0, 4000, 1)));
+    rig.cached_tokens_of(on_rank_0(request(1, 300, 1)));
+    rig.add(on_rank_0(request(2, 4, 9)));
+    assert_eq!(rig.dp_rank_of(request(0, 4001, 9)), 0);
+    rig.step();
+    assert_eq!(rig.dp_rank_of(request(1, 301, 9)), 1, "a short history is not worth the wait");
+    rig.add(on_rank_0(request(3, 4, 9)));
+    assert_eq!(rig.dp_rank_of(request(0, 4002, 9)), 1, "rank 0 has no slot left");
+    rig.run();
+    rig.assert_all_match_solo();
+}
+
+#[test]
+fn a_stream_on_one_rank_limits_the_prefill_on_another() {
+    let first_chunk = |with_stream: bool| {
+        let capacity =
+            Capacity { dp_ranks: 2, pages: 64, page_tokens: 256, step_tokens: 8192, context_tokens: 8192, ..ROOMY };
+        let mut rig = Rig::new(capacity);
+        rig.add(Request { dp_rank: Some(0), ..request(0, 1000, if with_stream { 50 } else { 1 }) });
+        rig.submit();
+        let outputs = rig.device.collect(Duration::MAX).unwrap();
+        rig.scheduler.commit(outputs, Duration::from_millis(20)).unwrap();
+        (0..5).for_each(|_| rig.submit().into_iter().for_each(|_| rig.commit().unwrap()));
+        let long = rig.add(Request { dp_rank: Some(1), ..request(1, 8000, 1) });
+        rig.step().into_iter().find(|&(client, _)| client == long).unwrap().1
+    };
+    assert_eq!(first_chunk(false), 8000);
+    assert!((256..4000).contains(&first_chunk(true)), "{}", first_chunk(true));
 }

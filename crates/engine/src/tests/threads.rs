@@ -84,7 +84,7 @@ async fn a_client_that_never_sends_its_mask_holds_up_no_other() {
     let engine = start(ROOMY).unwrap();
     let silent = started(&engine, constrained(request(0, 3, 9))).await;
     assert_eq!(reply_to(engine.submit(request(1, 3, 50))).await.tokens.len(), 50);
-    assert_eq!(engine.stats().late_masks, 1);
+    assert_eq!(engine.step_stats().late_masks, 1);
     assert_eq!(reply_to(silent).await, solo(&constrained(request(0, 3, 9)), &ROOMY));
 }
 

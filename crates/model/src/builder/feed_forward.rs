@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use octavo_ops::{Columns, Experts, Format, MatrixId, Mlp, Op, Routing, SCALE_BLOCK};
 
-use super::{Builder, ResidualBranch, Slice};
+use super::{Builder, ResidualBranch, Slice, equal_share};
 use crate::Result;
 
 #[derive(Clone, Debug)]
@@ -60,13 +60,15 @@ impl Builder<'_> {
         let MoeWeights { routing, router, bias, mut routed, shared } = moe;
         let router = self.matrix(1, &[Slice::plain(router, routing.experts, self.hidden)])?;
         let bias = bias.map(|bias| self.vector(&bias, routing.experts)).transpose()?;
-        let (local_experts, experts): (_, Vec<_>) = if self.layout.expert_parallel {
-            let local_experts = self.share(routing.experts, "experts")?;
-            // A shared expert goes to one rank, so that it enters the sum once.
-            let shared = shared.into_iter().skip(self.rank.index).step_by(self.rank.count);
+        let mesh = self.layout.mesh;
+        let (local_experts, experts): (_, Vec<_>) = if mesh.expert_parallel {
+            let local_experts = equal_share(self.rank, routing.experts, "experts")?;
+            // A shared expert enters a row's sum once: on the rank that dispatches the row, or else on its only holder.
+            let (first, stride) = if mesh.dp > 1 { (0, 1) } else { (self.rank.index, self.rank.count) };
+            let shared = shared.into_iter().skip(first).step_by(stride);
             (local_experts.clone(), routed.drain(local_experts).chain(shared).collect())
         } else {
-            let units = self.share(routed[0].width(), "inner units of an expert")?;
+            let units = equal_share(self.rank, routed[0].width(), "inner units of an expert")?;
             (0..routing.experts, routed.into_iter().chain(shared).map(|expert| expert.part(units.clone())).collect())
         };
         let (gate_up, down) = self.mlp_matrices(experts)?;

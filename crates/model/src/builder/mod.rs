@@ -19,7 +19,7 @@ use crate::kv_scales::KvContents;
 use crate::weights::Weights;
 use crate::{Layout, ModelError, Result};
 
-/// A sublayer's output on its way into the residual: this rank's part of a sum over all ranks.
+/// A sublayer's output on its way into the residual: this rank's part of a sum over its group.
 #[must_use]
 pub(crate) struct ResidualBranch {
     columns: Columns,
@@ -52,6 +52,7 @@ pub(crate) struct BuiltRank {
 pub(crate) struct Builder<'a> {
     catalog: Catalog<'a>,
     pub(crate) layout: Layout,
+    /// Among all ranks.
     rank: Rank,
     pub(crate) hidden: usize,
     pub(crate) epsilon: f32,
@@ -82,7 +83,7 @@ impl<'a> Builder<'a> {
         Ok(Self {
             catalog,
             layout,
-            rank: Rank { index: rank, count: layout.ranks },
+            rank: Rank { index: rank, count: layout.mesh.ranks() },
             hidden: config.size("hidden_size")?,
             epsilon: config.positive("rms_norm_eps", None)? as f32,
             vocabulary: config.size("vocab_size")?,
@@ -98,21 +99,22 @@ impl<'a> Builder<'a> {
         })
     }
 
-    /// This rank's equal share of `count` things.
-    pub(crate) fn share(&self, count: usize, things: &str) -> Result<Range<usize>> {
-        let Rank { index, count: ranks } = self.rank;
-        if !count.is_multiple_of(ranks) {
-            return Err(ModelError::Indivisible(format!("{count} {things} do not divide among {ranks} ranks")));
-        }
-        Ok(index * (count / ranks)..(index + 1) * (count / ranks))
+    fn tp_rank(&self) -> Rank {
+        self.layout.mesh.tp_rank(self.rank.index)
     }
 
-    /// This rank's equal share of `count` things; with fewer things than ranks, several ranks hold the same one.
+    /// This rank's equal share of `count` things, which its tensor-parallel group divides.
+    pub(crate) fn share(&self, count: usize, things: &str) -> Result<Range<usize>> {
+        equal_share(self.tp_rank(), count, things)
+    }
+
+    /// As [`Self::share`]; with fewer things than ranks, several ranks hold the same one.
     pub(crate) fn share_or_repeat(&self, count: usize, things: &str) -> Result<Range<usize>> {
-        if !self.rank.count.is_multiple_of(count) {
+        let Rank { index, count: ranks } = self.tp_rank();
+        if !ranks.is_multiple_of(count) {
             return self.share(count, things);
         }
-        let own = self.rank.index / (self.rank.count / count);
+        let own = index / (ranks / count);
         Ok(own..own + 1)
     }
 
@@ -228,6 +230,7 @@ impl<'a> Builder<'a> {
         let head = LmHead { input, weight, first_token: self.tokens()?.start, scale: logit_scale };
         let draft = self.draft_start.map(|start| Draft { ops: self.ops.split_off(start) });
         let program = Program {
+            mesh: self.layout.mesh,
             rank: self.rank,
             vocabulary: self.vocabulary,
             buffers: self.buffers.iter().map(|&(_, width)| width).collect(),
@@ -253,7 +256,7 @@ impl<'a> Builder<'a> {
 
     /// This rank's part of the vocabulary. The last rank's may be shorter.
     fn tokens(&self) -> Result<Range<usize>> {
-        let Rank { index, count } = self.rank;
+        let Rank { index, count } = self.tp_rank();
         let vocabulary = self.vocabulary;
         let share = vocabulary.div_ceil(count);
         if (count - 1) * share >= vocabulary {
@@ -265,6 +268,13 @@ impl<'a> Builder<'a> {
     fn format(&self, slice: &Slice) -> Result<Format> {
         slice.format(self.catalog)
     }
+}
+
+fn equal_share(Rank { index, count: ranks }: Rank, count: usize, things: &str) -> Result<Range<usize>> {
+    if !count.is_multiple_of(ranks) {
+        return Err(ModelError::Indivisible(format!("{count} {things} do not divide among {ranks} ranks")));
+    }
+    Ok(index * (count / ranks)..(index + 1) * (count / ranks))
 }
 
 pub(crate) fn part(whole: Columns, first: usize, width: usize) -> Columns {

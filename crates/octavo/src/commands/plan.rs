@@ -7,13 +7,14 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use octavo_cuda::Footprint;
 use octavo_model::{Layout, Model};
+use octavo_ops::Mesh;
 use octavo_resolver::{
     AttentionPlan, BatchRange, Card, CommBackend, CommPlan, DecodeConfig, GemmConfig, GemmPlan, Plan, PlanInputs,
     PlanOptions, resolve,
 };
 use serde_json::{Value, json};
 
-use crate::flags::{self, Device, Drafts, Dtype, Findings, ServeArgs, Sizes, Variables};
+use crate::flags::{self, Device, Drafts, Dtype, Findings, ServeArgs, Sizes, Variables, check_mesh};
 use crate::logging;
 
 const FALLBACK_GPU: &str = "h100";
@@ -78,7 +79,8 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
         tracing::warn!("--devices repeats a card, but this plan is for a whole card on each rank");
     }
     let ranks = args.shape.tensor_parallel_size;
-    args.comm.check_ranks(ranks)?;
+    args.mesh.ensure_runs_on_gpus()?;
+    check_mesh(Mesh::tensor_parallel(ranks), args.comm.nnodes)?;
     let drafts = Findings::heed(|findings| args.shape.speculation.drafts(findings))?;
     let model = args.hub.open_config(args.model())?;
     let options =
@@ -115,7 +117,8 @@ impl Planner<'_> {
     /// Plans rank 0, whose shard of the model is never smaller than another rank's.
     fn report(&self, card: &Card, ranks: usize) -> Result<PlanReport> {
         let Self { args, model, options, sizes, drafts } = self;
-        let program = model.program(Layout { ranks, ..args.shape.layout(*drafts) }, 0)?;
+        let layout = args.layout(*drafts);
+        let program = model.program(Layout { mesh: Mesh { tp: ranks, ..layout.mesh }, ..layout }, 0)?;
         let settings = args.capacity.gpu_settings(*sizes);
         let plan = resolve(PlanInputs { card, program: &program, step_tokens: sizes.step_tokens, options })?;
         let footprint = Footprint::of(&program, &plan, &settings)?;
@@ -129,7 +132,7 @@ impl Planner<'_> {
     /// The fewest ranks that would do on this card, and the larger cards that would do with these ranks.
     fn flags_that_fit(&self, card: &Card, ranks: usize) -> Vec<String> {
         let fits = |card: &Card, ranks| self.report(card, ranks).is_ok_and(|report| report.fits);
-        let is_enough = |&ranks: &usize| self.args.comm.check_ranks(ranks).is_ok() && fits(card, ranks);
+        let is_enough = |&ranks: &usize| ranks.is_multiple_of(self.args.comm.nnodes) && fits(card, ranks);
         let more_ranks = (ranks + 1..=MAX_SUGGESTED_RANKS).find(is_enough).map(|ranks| format!("-tp {ranks}"));
         let would_do = |other: Card| other.memory_bytes > card.memory_bytes && fits(&other, ranks);
         let larger_cards = Card::names().filter(|name| Card::named(name).is_some_and(would_do));

@@ -69,13 +69,13 @@ struct Tuning<'a> {
 pub(crate) fn run(args: &TuneArgs) -> Result<()> {
     let started = Instant::now();
     let layout = args.model.shape.layout(args.model.drafts()?);
-    let parts = args.parts(layout.ranks)?;
+    let parts = args.parts(layout.mesh.ranks())?;
     // SAFETY: the process has one thread.
     unsafe { octavo_cuda::export_group_variables(&args.cards.devices) };
     let model = args.model.open()?;
     // These two differ where the first has a shared expert to itself, or more of the vocabulary.
     let first_rank = model.program(layout, 0)?;
-    let last_rank = model.program(layout, layout.ranks - 1)?;
+    let last_rank = model.program(layout, layout.mesh.ranks() - 1)?;
     ensure!(octavo_cuda::gpu_count()? > 0, "tuning needs a GPU, and this machine has none");
     let tuner = Tuner::new(args.cards.first())?;
     let config = open(&args.output, tuner.card())?;

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use octavo_checkpoint::{Config, Files, HubOverrides, Snapshot};
 use octavo_model::{Layout, Model};
+use octavo_ops::Mesh;
 use serde_json::{Map, Value};
 
 use super::device::Device;
@@ -82,11 +83,9 @@ pub(crate) struct ShapeArgs {
 
 impl ShapeArgs {
     pub(crate) fn layout(&self, drafts: Drafts) -> Layout {
-        Layout {
-            ranks: self.tensor_parallel_size,
-            expert_parallel: self.enable_expert_parallel,
-            draft: drafts.need_mtp_layer(),
-        }
+        let mesh =
+            Mesh { expert_parallel: self.enable_expert_parallel, ..Mesh::tensor_parallel(self.tensor_parallel_size) };
+        Layout { mesh, draft: drafts.need_mtp_layer() }
     }
 
     pub(crate) fn step_tokens(&self, device: Device) -> usize {

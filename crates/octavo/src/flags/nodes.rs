@@ -25,15 +25,6 @@ impl CommArgs {
         let by_flag = self.disable_custom_all_reduce.then(|| "--disable-custom-all-reduce was given".into());
         by_flag.or_else(|| (self.nnodes > 1).then(|| format!("the ranks span {} nodes", self.nnodes)))
     }
-
-    pub(crate) fn check_ranks(&self, ranks: usize) -> Result<()> {
-        let nnodes = self.nnodes;
-        ensure!(
-            ranks.is_multiple_of(nnodes),
-            "--tensor-parallel-size counts all nodes' ranks, so it must be a multiple of --nnodes {nnodes}"
-        );
-        Ok(())
-    }
 }
 
 #[derive(clap::Args)]

@@ -3,12 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use octavo_model::Layout;
+
 use super::api::ApiArgs;
 use super::capacity::CapacityArgs;
 use super::device::{Device, DeviceArgs};
 use super::kernels::KernelArgs;
+use super::mesh::MeshArgs;
 use super::model::{HubArgs, ShapeArgs};
 use super::nodes::{CommArgs, NodeArgs};
+use super::speculation::Drafts;
 use super::text::TextArgs;
 use crate::logging::LogArgs;
 
@@ -44,6 +48,8 @@ pub(crate) struct ServeArgs {
     #[command(flatten)]
     pub(crate) shape: ShapeArgs,
     #[command(flatten)]
+    pub(crate) mesh: MeshArgs,
+    #[command(flatten)]
     pub(crate) capacity: CapacityArgs,
     #[command(flatten)]
     pub(crate) engine: EngineArgs,
@@ -64,6 +70,11 @@ pub(crate) struct ServeArgs {
 impl ServeArgs {
     pub(crate) fn model(&self) -> &str {
         self.model.as_deref().unwrap_or(&self.model_tag)
+    }
+
+    pub(crate) fn layout(&self, drafts: Drafts) -> Layout {
+        let layout = self.shape.layout(drafts);
+        Layout { mesh: self.mesh.extend(layout.mesh), ..layout }
     }
 
     /// The name and revision of the tokenizer, unless it is that of the model's own snapshot.

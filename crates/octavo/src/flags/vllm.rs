@@ -53,7 +53,12 @@ const TABLE: &[(Verdict, &str, &str)] = &[
          cpu-distributed-timeout-seconds= numa-bind numa-bind-nodes=* numa-bind-cpus=* enable-dbo ubatch-size= \
          dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule= enable-eplb eplb-config= \
          expert-placement-strategy= enable-shm-tensor-arena watchdog-config= \
-         h11-max-incomplete-event-size= h11-max-header-count=",
+         h11-max-incomplete-event-size= h11-max-header-count= \
+         data-parallel-address= data-parallel-rpc-port= data-parallel-backend= \
+         data-parallel-supervisor-port= data-parallel-coordinator-startup-timeout-seconds= dp-sync-interval= \
+         dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold= \
+         disable-nccl-for-dp-synchronization dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= \
+         cp-kv-cache-interleave-size=",
     ),
     (
         NotNeeded,
@@ -116,26 +121,22 @@ const TABLE: &[(Verdict, &str, &str)] = &[
          lora-split-k-reduction= lora-target-modules=* fully-sharded-loras specialize-active-lora \
          enable-tower-connector-lora enable-lora-embedding-modules enable-mixed-moe-lora-format \
          enable-moe-shared-loras sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* \
-         enable-nccl-comm-suspend data-parallel-address= data-parallel-rpc-port= data-parallel-backend= \
-         data-parallel-supervisor-port= data-parallel-coordinator-startup-timeout-seconds= dp-sync-interval= \
-         dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold= \
-         disable-nccl-for-dp-synchronization elastic-ep-max-dp-size= dcp-comm-backend= dcp-q-replicate \
-         dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= pp-microbatch-min-tokens= \
+         enable-nccl-comm-suspend elastic-ep-max-dp-size= pp-microbatch-min-tokens= \
          kv-offloading-backend= offload-backend= cpu-offload-params=* offload-num-in-group= offload-prefetch-step= \
          offload-params=* max-num-inflight-kv-loads= max-async-kv-loads-per-step= kv-cache-dtype-skip-layers=* \
          headless-client-handshake-address= enable-ssl-refresh ssl-ciphers=",
     ),
     (
         Refused,
-        "octavo has no data parallelism; use --tensor-parallel-size, or several servers behind a router",
-        "data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 \
+        "one server runs all of --data-parallel-size, and its nodes join with --nnodes, --node-rank and --master-addr",
+        "data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 \
          data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep \
          enable-dp-attention",
     ),
     (
         Refused,
-        "octavo spreads a model only with --tensor-parallel-size and --enable-expert-parallel",
-        "pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1",
+        "octavo does not spread a model in this way; use --tensor-parallel-size",
+        "pipeline-parallel-size=1 prefill-context-parallel-size=1",
     ),
     (Refused, "an FP8 KV cache uses the checkpoint's KV scales, or else scales of one", "calculate-kv-scales"),
     (

@@ -16,7 +16,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use axum::extract::{FromRequest, Request};
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, HeaderValue, header};
 use octavo_protocol::TokenId;
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -66,6 +66,8 @@ pub(crate) struct Context {
     pub arrived: Instant,
     /// From `X-Vllm-Priority`, which outranks the body's.
     pub priority: Option<i32>,
+    /// From `X-data-parallel-rank`.
+    pub dp_rank: Option<usize>,
     /// A prompt that is longer than the model's context will be refused, so its length need not be found.
     pub must_fit: bool,
     salt: Salt,
@@ -88,8 +90,10 @@ impl FromRequest<Arc<App>> for Call {
         });
         let id = head.extensions.remove().ok_or_else(|| ApiError::internal("the request has no id"))?;
         let _client = Arc::new(());
+        let served = app.ready()?.clone();
         let context = Context {
-            served: app.ready()?.clone(),
+            dp_rank: asked_dp_rank(&head.headers, served.capacity.dp_ranks)?,
+            served,
             id,
             arrived,
             priority: priority.transpose()?,
@@ -220,6 +224,17 @@ impl Context {
     pub(crate) fn alternatives(&self, field: &str, count: Option<Int>) -> Result<Option<usize>> {
         count.map(|count| count.within(field, 0..=self.limits().logprobs)).transpose()
     }
+}
+
+/// With one rank there is nothing to choose, so the header is not read.
+fn asked_dp_rank(headers: &HeaderMap, dp_ranks: usize) -> Result<Option<usize>> {
+    const NAME: &str = "X-data-parallel-rank";
+    let read = |value: &HeaderValue| {
+        let dp_rank = value.to_str().ok().and_then(|text| text.parse().ok()).filter(|&dp_rank| dp_rank < dp_ranks);
+        let problem = || format!("must be from 0 to {}, since --data-parallel-size is {dp_ranks}", dp_ranks - 1);
+        dp_rank.ok_or_else(|| ApiError::invalid(NAME, problem()))
+    };
+    headers.get(NAME).filter(|_| dp_ranks > 1).map(read).transpose()
 }
 
 /// Demanding JSON keeps web pages from posting to a local server: a browser asks before it sends JSON to another origin.

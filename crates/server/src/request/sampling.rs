@@ -104,6 +104,7 @@ impl SamplingFields {
             stop_tokens,
             cache_salt: self.cache_salt.clone(),
             priority: context.priority.unwrap_or(priority),
+            dp_rank: context.dp_rank,
             ..Default::default()
         })
     }

@@ -53,6 +53,7 @@ impl Executor for Scripted {
         let context_tokens = self.context_tokens;
         let vocabulary = VOCABULARY;
         Capacity {
+            dp_ranks: 1,
             pages: CONTEXT / 8,
             page_tokens: 16,
             max_num_seqs: slots,

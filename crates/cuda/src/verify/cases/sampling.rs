@@ -176,6 +176,7 @@ fn check_sampling(
 ) -> Result<Expectation> {
     let stride = vocabulary.next_multiple_of(4);
     let capacity = Capacity {
+        dp_ranks: 1,
         pages: 0,
         page_tokens: 1,
         max_num_seqs: count,

@@ -42,6 +42,7 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     let page_tokens = PAGE_TOKENS;
     let vocabulary = 100;
     let capacity = Capacity {
+        dp_ranks: 1,
         pages: 0,
         page_tokens,
         max_num_seqs: 6,

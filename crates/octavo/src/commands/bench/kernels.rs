@@ -77,8 +77,7 @@ fn time_each_kernel(selection: &Selection) -> Result<()> {
 }
 
 fn time_steps(model: &str, args: &KernelsArgs) -> Result<()> {
-    let layout = Layout { ranks: 1, expert_parallel: false, draft: false };
-    let program = Model::open(&locate(model, None, Files::Config)?)?.program(layout, 0)?;
+    let program = Model::open(&locate(model, None, Files::Config)?)?.program(Layout::default(), 0)?;
     let options = PlanOptions {
         tuned: args.tuned_config.as_deref().map(read_tuned_config).transpose()?,
         ..PlanOptions::default()

@@ -16,8 +16,10 @@ pub(super) fn on_settings(setup: &Setup, device: Device, model: &Model) -> Resul
     Ok(setup.cluster.agree(&[
         ("--device", if device == Device::Cpu { "cpu" } else { "cuda" }.into()),
         ("--dtype float32", (setup.args.device.dtype == Dtype::Float32).to_string()),
-        ("--tensor-parallel-size", layout.ranks.to_string()),
-        ("--enable-expert-parallel", layout.expert_parallel.to_string()),
+        ("--tensor-parallel-size", layout.mesh.tp.to_string()),
+        ("--data-parallel-size", layout.mesh.dp.to_string()),
+        ("--decode-context-parallel-size", layout.mesh.dcp.to_string()),
+        ("--enable-expert-parallel", layout.mesh.expert_parallel.to_string()),
         ("num_speculative_tokens", sizes.draft_tokens.to_string()),
         ("model", format!("{} {}", model.architecture(), digest(program.bytes()))),
         ("--max-model-len", sizes.context_tokens.to_string()),

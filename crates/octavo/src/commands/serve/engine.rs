@@ -51,7 +51,7 @@ fn start_executor(setup: Arc<Setup>, device: Device, ranks: Ranks, sizes: Sizes)
 }
 
 fn report_capacity(setup: &Setup, capacity: Capacity, context_wanted: usize) -> Result<()> {
-    let Capacity { pages, page_tokens, max_num_seqs, step_tokens, context_tokens, .. } = capacity;
+    let Capacity { dp_ranks, pages, page_tokens, max_num_seqs, step_tokens, context_tokens, .. } = capacity;
     if context_tokens < context_wanted {
         let fix = "give it more with --kv-cache-memory-bytes, --gpu-memory-utilization or --tensor-parallel-size";
         ensure!(
@@ -63,8 +63,9 @@ fn report_capacity(setup: &Setup, capacity: Capacity, context_wanted: usize) -> 
         );
     }
     let kv_tokens = pages * page_tokens;
+    let each = if dp_ranks > 1 { format!(", on each of {dp_ranks} data-parallel ranks") } else { String::new() };
     tracing::info!(
-        "KV cache of {kv_tokens} tokens; context {context_tokens}, {max_num_seqs} requests at once, {step_tokens} tokens a step"
+        "KV cache of {kv_tokens} tokens; context {context_tokens}, {max_num_seqs} requests at once, {step_tokens} tokens a step{each}"
     );
     Ok(())
 }

@@ -42,7 +42,7 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
         return Ok(());
     }
     findings.log_or_exit();
-    if setup.layout().ranks > 1 {
+    if setup.ranks() > 1 {
         // SAFETY: the process has one thread.
         unsafe { octavo_cuda::export_group_variables(&setup.args.device.cards.devices) };
     }

@@ -36,7 +36,7 @@ pub(super) fn open(setup: &Setup, device: Device, files: &ModelFiles) -> Result<
         agreement::on_settings(setup, device, model)?;
     }
     files.fetch_weights()?;
-    if layout.ranks > 1 {
+    if setup.ranks() > 1 {
         setup.progress.start_watching();
     }
     let mut ranks = model.load(layout)?;
@@ -44,7 +44,7 @@ pub(super) fn open(setup: &Setup, device: Device, files: &ModelFiles) -> Result<
         let (program, weights) = &ranks[0];
         agreement::on_weights(setup, program, weights)?;
     }
-    let mut own = Vec::from_iter(ranks.drain(setup.cluster.own_ranks(layout.ranks)));
+    let mut own = Vec::from_iter(ranks.drain(setup.cluster.own_ranks(setup.ranks())));
     Weights::share_reads(own.iter_mut().map(|(_, weights)| weights).collect());
     Ok(own.into_iter().map(|(program, weights)| (program, Watched(weights, setup.progress.clone()))).collect())
 }

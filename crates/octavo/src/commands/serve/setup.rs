@@ -46,7 +46,12 @@ impl Setup {
     }
 
     pub(super) fn layout(&self) -> Layout {
-        self.args.shape.layout(self.drafts)
+        self.args.layout(self.drafts)
+    }
+
+    /// Those of all nodes.
+    pub(super) fn ranks(&self) -> usize {
+        self.layout().mesh.ranks()
     }
 
     pub(super) fn sizes(&self, device: Device, model: &Model) -> Sizes {

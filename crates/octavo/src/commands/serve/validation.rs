@@ -8,7 +8,7 @@ use octavo_checkpoint::Config;
 use octavo_model::Model;
 
 use super::setup::Setup;
-use crate::flags::{Device, Dtype, Findings};
+use crate::flags::{Device, Dtype, Findings, check_mesh};
 
 const USUAL_GPUS_ON_A_NODE: usize = 8;
 const SPREAD_OVER_NODES: &str =
@@ -17,10 +17,13 @@ const SPREAD_OVER_NODES: &str =
 /// The checks that need neither a GPU nor the model.
 pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
     let args = &setup.args;
-    let ranks = setup.layout().ranks;
+    let ranks = setup.ranks();
     findings.keep(setup.server.check().map_err(Into::into));
     findings.keep(args.nodes.check(args.comm.nnodes));
-    findings.keep(args.comm.check_ranks(ranks));
+    findings.keep(check_mesh(setup.layout().mesh, args.comm.nnodes));
+    if args.device.named() != Some(Device::Cpu) {
+        findings.keep(args.mesh.ensure_runs_on_gpus());
+    }
     let cards = args.device.cards.devices.len();
     let wanted = cards * args.comm.nnodes;
     if cards != 0 && wanted != ranks {
@@ -50,13 +53,13 @@ pub(super) fn check_gpu_count(setup: &Setup) -> Result<()> {
     ensure!(
         needed <= found || found == 0 || !setup.args.device.cards.devices.is_empty(),
         "--tensor-parallel-size {} needs {needed} GPUs on this node, which has {found}; lower it, or {SPREAD_OVER_NODES}",
-        setup.layout().ranks
+        setup.ranks()
     );
     Ok(())
 }
 
 fn ranks_on_each_node(setup: &Setup) -> usize {
-    setup.layout().ranks / setup.args.comm.nnodes
+    setup.ranks() / setup.args.comm.nnodes
 }
 
 /// The settings that a device cannot honour.

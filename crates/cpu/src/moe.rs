@@ -1,0 +1,59 @@
+//! An MoE layer, on a rank's own rows or, with data parallelism, on those of all ranks.
+
+use candle_core::{Result, Tensor};
+use octavo_ops::{Experts, Rank};
+
+use crate::gemm::PackedMatrix;
+use crate::group::Group;
+use crate::kernels::elementwise::add_weighted;
+use crate::mlp::{FeedForward, route};
+use crate::rows::{RowSlices, tensor_from_rows};
+
+pub(crate) struct MoeLayer<'a> {
+    pub(crate) op: &'a Experts,
+    pub(crate) router: &'a PackedMatrix,
+    pub(crate) bias: Option<&'a [f32]>,
+    pub(crate) experts: FeedForward<'a>,
+}
+
+impl MoeLayer<'_> {
+    /// This rank's partial sum for its own rows, of which there may be none.
+    pub(crate) fn apply(&self, group: &Group, input: &Tensor) -> Result<Tensor> {
+        if group.mesh.dp == 1 { self.held_experts(input, self.op.shared) } else { self.dispatch(group, input) }
+    }
+
+    fn held_experts(&self, input: &Tensor, shared: usize) -> Result<Tensor> {
+        let choices = route(self.experts.arithmetic, self.op, self.router, self.bias, input)?;
+        self.experts.moe(&self.op.local_experts, shared, input, &choices)
+    }
+
+    /// A row's terms are added in the order of the ranks, and whole shared experts last, so its bits do not depend on
+    /// which rank dispatches it.
+    fn dispatch(&self, group: &Group, input: &Tensor) -> Result<Tensor> {
+        let (rows, hidden) = input.dims2()?;
+        let Rank { index, count } = group.mesh.tp_rank(group.rank);
+        let share = rows * index / count..rows * (index + 1) / count;
+        let own = input.narrow(0, share.start, share.len())?;
+        let by_rank = group.gather_all(&own)?;
+        let first_own: usize = by_rank[..group.rank].iter().map(|rows| rows.dims()[0]).sum();
+        let busy = Vec::from_iter(by_rank.iter().filter(|rows| rows.elem_count() > 0));
+        if busy.is_empty() {
+            return Ok(input.clone());
+        }
+
+        let whole_shared = if group.mesh.expert_parallel { self.op.shared } else { 0 };
+        let partials = group.gather_all(&self.held_experts(&Tensor::cat(&busy, 0)?, self.op.shared - whole_shared)?)?;
+        let mut terms: Vec<_> =
+            partials.iter().map(|it| it.narrow(0, first_own, share.len())).collect::<Result<_>>()?;
+        if whole_shared > 0 && !share.is_empty() {
+            let no_choices = vec![Vec::new(); share.len()];
+            terms.push(self.experts.moe(&self.op.local_experts, whole_shared, &own, &no_choices)?);
+        }
+        let terms: Vec<RowSlices<'_>> = terms.iter().map(RowSlices::of).collect::<Result<_>>()?;
+        tensor_from_rows(rows, hidden, |row, sums| {
+            if share.contains(&row) {
+                terms.iter().for_each(|term| add_weighted(sums, 1.0, term.row(row - share.start)));
+            }
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! The ways of spreading a model that give each rank a KV cache of its own: data and context parallelism.
+
+use anyhow::{Result, ensure};
+use octavo_ops::Mesh;
+
+use super::values::count_up_to;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Devices")]
+pub(crate) struct MeshArgs {
+    /// Run this many batches side by side, each on --tensor-parallel-size ranks, with the experts spread over all;
+    /// CPU only [short: -dp]
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = count_up_to(256))]
+    data_parallel_size: usize,
+    /// Divide each request's latent KV among this many of its tensor-parallel ranks; CPU only [short: -dcp]
+    #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count_up_to(256))]
+    decode_context_parallel_size: usize,
+}
+
+impl MeshArgs {
+    pub(super) fn extend(&self, mesh: Mesh) -> Mesh {
+        Mesh { dp: self.data_parallel_size, dcp: self.decode_context_parallel_size, ..mesh }
+    }
+
+    pub(crate) fn ensure_runs_on_gpus(&self) -> Result<()> {
+        let fix = "on GPUs use --tensor-parallel-size, or several servers behind a router";
+        ensure!(self.data_parallel_size == 1, "--data-parallel-size needs --device cpu; {fix}");
+        ensure!(self.decode_context_parallel_size == 1, "--decode-context-parallel-size needs --device cpu; {fix}");
+        Ok(())
+    }
+}
+
+/// Checks that a mesh's groups divide each other and the nodes.
+pub(crate) fn check_mesh(Mesh { dp, tp, dcp, .. }: Mesh, nnodes: usize) -> Result<()> {
+    const MOST_RANKS: usize = 256;
+    let divisors = |number: usize| {
+        Vec::from_iter((1..=number).filter(|&it| number.is_multiple_of(it)).map(|it| it.to_string())).join(", ")
+    };
+    ensure!(
+        dp * tp <= MOST_RANKS,
+        "--data-parallel-size times --tensor-parallel-size is {}, but there can be at most {MOST_RANKS} ranks",
+        dp * tp
+    );
+    ensure!(
+        tp.is_multiple_of(dcp),
+        "--decode-context-parallel-size {dcp} must divide --tensor-parallel-size {tp}; the sizes that work are {}",
+        divisors(tp)
+    );
+    ensure!(
+        dp > 1 || tp.is_multiple_of(nnodes),
+        "--tensor-parallel-size counts all nodes' ranks, so it must be a multiple of --nnodes {nnodes}"
+    );
+    ensure!(
+        dp == 1 || dp.is_multiple_of(nnodes),
+        "each data-parallel rank lies on one node, so --nnodes {nnodes} must divide --data-parallel-size {dp}; the \
+         numbers of nodes that work are {}",
+        divisors(dp)
+    );
+    Ok(())
+}
