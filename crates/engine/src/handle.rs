@@ -9,6 +9,7 @@ use std::time::Duration;
 use octavo_protocol::{Capacity, DeviceError, Executor};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+use crate::kv::KvEventQueue;
 use crate::request::{Allowed, Event, Finish, Request};
 use crate::scheduler::drafts::Lookup;
 use crate::scheduler::{Sequence, SequenceKey};
@@ -22,11 +23,13 @@ pub struct EngineSettings {
     pub step_deadline: Duration,
     /// Takes drafts from each request's own tokens. Without it, any drafts are those of the device's MTP layer.
     pub lookup: Option<Lookup>,
+    /// Where each data-parallel rank sends its KV events. Empty when they are off.
+    pub kv_events: Vec<KvEventQueue>,
 }
 
 impl Default for EngineSettings {
     fn default() -> Self {
-        Self { prefix_caching: true, step_deadline: Duration::from_secs(60), lookup: None }
+        Self { prefix_caching: true, step_deadline: Duration::from_secs(60), lookup: None, kv_events: Vec::new() }
     }
 }
 
@@ -63,6 +66,7 @@ impl Engine {
                 Err(error) => drop(report.send(Err(error))),
                 Ok((capacity, mut executor)) => {
                     let shared = Arc::new(Shared::new(capacity, settings.lookup));
+                    shared.lock().scheduler.send_kv_events_to(&settings.kv_events);
                     drop(report.send(Ok(Self(Arc::new(Handle { shared: shared.clone(), capacity, settings })))));
                     // Reported before the executor is dropped, since a dead device may never finish tearing down.
                     if let Err(error) = catch_panic::<_, DeviceError>(|| shared.run_steps(&mut *executor, deadline)) {

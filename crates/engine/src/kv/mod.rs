@@ -1,10 +1,16 @@
 //! The books of the paged KV cache; the device holds its contents.
 //!
 //! A page (vLLM's block) holds the KV of a fixed number of tokens, and a sequence's block table lists its pages in
-//! order. The `pool` hands pages out, and finds cached ones by their `prefix` hashes.
+//! order. The `pool` hands pages out, and finds cached ones by their `prefix` hashes. Its `journal` tells routers
+//! what is cached, as `events`.
 
+mod events;
+mod journal;
 mod pool;
 mod prefix;
 
+pub use events::{KvEvent, KvEventQueue, PageName};
+#[cfg(test)]
+pub(crate) use journal::name_of;
 pub(crate) use pool::PagePool;
 pub(crate) use prefix::{HashChain, PageHash};

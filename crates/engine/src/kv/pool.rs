@@ -3,8 +3,12 @@
 //! A page is *held* by sequences, *idle* (unheld, but worth keeping for the prefix that it stores) or *blank*.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
-use super::PageHash;
+use octavo_protocol::TokenId;
+
+use super::journal::Journal;
+use super::{KvEventQueue, PageHash};
 
 #[derive(Clone, Default)]
 struct Page {
@@ -21,6 +25,8 @@ pub(crate) struct PagePool {
     idle: BTreeMap<u64, u32>,
     by_hash: HashMap<PageHash, u32>,
     clock: u64,
+    /// None unless KV events are on.
+    journal: Option<Journal>,
 }
 
 impl PagePool {
@@ -31,7 +37,12 @@ impl PagePool {
             idle: BTreeMap::new(),
             by_hash: HashMap::new(),
             clock: 0,
+            journal: None,
         }
+    }
+
+    pub(crate) fn send_events_to(&mut self, queue: KvEventQueue) {
+        self.journal = Some(Journal::new(queue));
     }
 
     pub(crate) fn available(&self) -> usize {
@@ -84,6 +95,25 @@ impl PagePool {
         }
     }
 
+    /// Makes events of those of a sequence's `pages` that are cached. Routers hear of no page but by this.
+    pub(crate) fn announce(
+        &mut self,
+        hashes: &[PageHash],
+        tokens: &[TokenId],
+        pages: Range<usize>,
+        page_tokens: usize,
+    ) {
+        let Some(journal) = &mut self.journal else { return };
+        for index in pages.filter(|&index| self.by_hash.contains_key(&hashes[index])) {
+            journal.store(&hashes[index], hashes[..index].last(), &tokens[index * page_tokens..][..page_tokens]);
+        }
+    }
+
+    /// Sends the events since the last call, as one batch.
+    pub(crate) fn send_events(&mut self) {
+        self.journal.iter_mut().for_each(Journal::send);
+    }
+
     /// Gives up a sequence's pages, last first, so that a prefix is evicted from its end.
     pub(crate) fn release(&mut self, block_table: &[u32]) {
         for &id in block_table.iter().rev() {
@@ -106,6 +136,7 @@ impl PagePool {
         let page = &mut self.pages[id as usize];
         let Some(hash) = page.hash.take() else { return };
         self.by_hash.remove(&hash);
+        self.journal.iter_mut().for_each(|journal| journal.remove(&hash));
         if page.holders == 0 {
             self.idle.remove(&page.idle_since);
             self.blank.push(id);
@@ -113,7 +144,13 @@ impl PagePool {
     }
 
     pub(crate) fn forget_all(&mut self) {
+        self.journal.iter_mut().for_each(Journal::clear);
         (0..self.pages.len() as u32).for_each(|id| self.forget(id));
+    }
+
+    #[cfg(test)]
+    pub(crate) fn cached_hashes(&self) -> impl Iterator<Item = &PageHash> {
+        self.by_hash.keys()
     }
 
     /// Panics unless the books agree with the block tables of all running sequences.

@@ -6,6 +6,8 @@ use sha2::{Digest, Sha256};
 /// Names all that a page's KV depends on. SHA-256, so that no prompt can be crafted to get another's pages.
 pub(crate) type PageHash = [u8; 32];
 
+const UNSALTED_ROOT: PageHash = [0; 32];
+
 /// The hashes of one sequence's full pages. Each covers the one before, and the first covers the salt.
 pub(crate) struct HashChain {
     root: PageHash,
@@ -18,7 +20,8 @@ pub(crate) struct HashChain {
 impl HashChain {
     pub(crate) fn new(salt: Option<&str>, capacity: &Capacity) -> Self {
         Self {
-            root: salt.map_or([0; 32], |salt| Sha256::new_with_prefix("salt").chain_update(salt).finalize().into()),
+            root: salt
+                .map_or(UNSALTED_ROOT, |salt| Sha256::new_with_prefix("salt").chain_update(salt).finalize().into()),
             hashes: Vec::new(),
             page_tokens: capacity.page_tokens,
             lookahead: capacity.draft_tokens.min(1),
@@ -37,5 +40,9 @@ impl HashChain {
 
     pub(crate) fn hashes(&self) -> &[PageHash] {
         &self.hashes
+    }
+
+    pub(crate) fn is_salted(&self) -> bool {
+        self.root != UNSALTED_ROOT
     }
 }

@@ -27,6 +27,7 @@ impl Scheduler {
                 None => rank.release_if_left(key),
             }
         }
+        self.ranks.iter_mut().for_each(|rank| rank.pool.send_events());
         Ok(())
     }
 

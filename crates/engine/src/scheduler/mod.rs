@@ -30,6 +30,7 @@ use self::drafts::{Drafter, Lookup};
 use self::rank::RankScheduler;
 use self::running::RunningSequence;
 pub(crate) use self::sequence::Sequence;
+use crate::kv::KvEventQueue;
 use crate::request::{Allowed, Finish};
 use crate::stats::{Stats, StepStats};
 
@@ -125,6 +126,16 @@ impl Scheduler {
 
     pub(crate) fn reset_prefix_cache(&mut self) {
         self.ranks.iter_mut().for_each(|rank| rank.pool.forget_all());
+    }
+
+    /// Takes a queue for each rank, or none.
+    pub(crate) fn send_kv_events_to(&mut self, queues: &[KvEventQueue]) {
+        self.ranks.iter_mut().zip(queues).for_each(|(rank, queue)| rank.pool.send_events_to(queue.clone()));
+    }
+
+    #[cfg(test)]
+    pub(crate) fn cached_hashes(&self) -> impl Iterator<Item = &crate::kv::PageHash> {
+        self.ranks.iter().flat_map(|rank| rank.pool.cached_hashes())
     }
 
     pub(crate) fn steps_in_flight(&self) -> usize {

@@ -66,6 +66,8 @@ pub(crate) struct RunningSequence {
     pages_sent: usize,
     /// How much of the block table came from the prefix cache or have been offered to it.
     pages_offered: usize,
+    /// How much of that has been considered for KV events.
+    pages_announced: usize,
     /// The positions that were known and not cached on admission, which are prefilled.
     pub(crate) prefill: Range<usize>,
     /// How many of the tokens to prefill are cached or have a row.
@@ -83,6 +85,7 @@ impl RunningSequence {
             layer_drafts: Vec::new(),
             pages_sent: 0,
             pages_offered: cached.len(),
+            pages_announced: 0,
             prefill: cached.len() * page_tokens..sequence.tokens.len(),
             prefill_planned: cached.len() * page_tokens,
             block_table: cached,
@@ -232,6 +235,11 @@ impl RunningSequence {
         for &hash in self.sequence.hashes().iter().take(computed / page_tokens).skip(self.pages_offered) {
             pool.offer(self.block_table[self.pages_offered], hash);
             self.pages_offered += 1;
+        }
+        // Events carry tokens, which a salt is meant to keep private.
+        if !self.sequence.is_salted() {
+            let pages = std::mem::replace(&mut self.pages_announced, self.pages_offered)..self.pages_offered;
+            pool.announce(self.sequence.hashes(), &self.sequence.tokens, pages, page_tokens);
         }
         finish
     }

@@ -72,6 +72,10 @@ impl Sequence {
         self.chain.as_ref().map_or(&[], HashChain::hashes)
     }
 
+    pub(crate) fn is_salted(&self) -> bool {
+        self.chain.as_ref().is_some_and(HashChain::is_salted)
+    }
+
     /// The pages that may come from the prefix cache. The last token never does, since its logits are needed.
     pub(crate) fn reusable_hashes(&self, page_tokens: usize) -> &[PageHash] {
         let pages = if self.scoring().is_some() { 0 } else { (self.tokens.len() - 1) / page_tokens };

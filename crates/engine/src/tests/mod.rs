@@ -2,6 +2,7 @@
 //! `pacing` and `drafting` run it against models of a GPU's time.
 
 mod drafting;
+mod events;
 mod fake;
 mod pacing;
 mod simulation;

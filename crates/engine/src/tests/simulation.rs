@@ -13,7 +13,7 @@ use crate::{Finish, Lookup, Request, Stats, StepStats};
 
 const REQUESTS: usize = 30;
 
-fn random_capacity(rng: &mut Rng) -> Capacity {
+pub(super) fn random_capacity(rng: &mut Rng) -> Capacity {
     let page_tokens = rng.usize(1..=5);
     let draft_tokens = rng.choice([0, 0, 1, 2, 3, 7]).unwrap();
     let capacity = Capacity {
@@ -30,7 +30,7 @@ fn random_capacity(rng: &mut Rng) -> Capacity {
 }
 
 /// Most prompts begin as an earlier conversation did.
-fn random_request(rng: &mut Rng, capacity: &Capacity, earlier: &[Client]) -> Request {
+pub(super) fn random_request(rng: &mut Rng, capacity: &Capacity, earlier: &[Client]) -> Request {
     let mut prompt = rng.choice(earlier).map_or(Vec::new(), |it| [&it.request.prompt[..], &it.reply.tokens].concat());
     prompt.truncate(rng.usize(..60));
     prompt.retain(|&token| token != POISON);

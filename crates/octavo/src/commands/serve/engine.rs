@@ -32,6 +32,7 @@ fn start_engine(setup: &Arc<Setup>, device: Device, files: &ModelFiles) -> Resul
         prefix_caching: !setup.args.engine.no_enable_prefix_caching,
         step_deadline: setup.args.engine.step_deadline(device),
         lookup: setup.drafts.lookup,
+        kv_events: Vec::new(),
     };
     let for_engine = setup.clone();
     let engine = Engine::start(settings, move || start_executor(for_engine, device, ranks, sizes))?;
