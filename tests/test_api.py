@@ -75,6 +75,8 @@ def test_requests_and_replies_fit_the_openapi_document(serve, deepseek_mini):
         "/v1/models/{name}": None,
         "/version": None,
     }
+    generating = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+    bodies |= {f"{path}/render": bodies[path] for path in generating}
     assert document["paths"].keys() - bodies.keys() == {"/health", "/health/live", "/ping", "/metrics"}
 
     def fits(value, part):

@@ -2,7 +2,7 @@
 //!
 //! A request comes in through `http`, is read and checked in `request`, and is turned by its module in `api` into a
 //! `job`. The job's `choice`s run on the engine, and `reply` sends what they make, whole or as a stream. A
-//! `grammar` runs in a process of its own.
+//! `grammar` runs in a process of its own. Beside all that, `kv_events` tells routers what is cached.
 
 mod api;
 mod choice;
@@ -10,6 +10,7 @@ mod error;
 mod grammar;
 mod http;
 mod job;
+mod kv_events;
 mod masks;
 mod metrics;
 mod plan_metrics;
@@ -28,6 +29,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 pub use grammar::{GRAMMAR_COMMAND, fork_grammar_workers};
+pub use kv_events::{Endpoint, KvEventSettings, KvPublisher};
 pub use plan_metrics::{Fallback, KernelChoice, PlanMetrics, PlanSetting};
 pub use settings::{Limits, ServerSettings, SettingsError};
 use state::{App, Served};
@@ -37,11 +39,13 @@ pub struct LoadedModel {
     pub text: TextModel,
     pub engine: Engine,
     pub plan: PlanMetrics,
+    /// One for each data-parallel rank, if KV events are on.
+    pub kv_publishers: Vec<KvPublisher>,
 }
 
 impl LoadedModel {
     pub fn new(text: TextModel, engine: Engine) -> Self {
-        Self { text, engine, plan: PlanMetrics::default() }
+        Self { text, engine, plan: PlanMetrics::default(), kv_publishers: Vec::new() }
     }
 }
 

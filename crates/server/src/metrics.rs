@@ -96,6 +96,7 @@ pub(crate) fn render(app: &App) -> Result<String, fmt::Error> {
 
 fn register_setup(registry: &mut Registry, served: &Served) {
     served.metrics.plan.register(registry);
+    crate::kv_events::register_metrics(&served.kv_publishers, registry);
     let cache = |dp_rank: usize| {
         vec![
             ("block_size", served.capacity.page_tokens.to_string()),

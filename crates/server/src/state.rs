@@ -13,7 +13,7 @@ use crate::error::ApiError;
 use crate::grammar::Launcher;
 use crate::metrics::{HttpMetrics, ModelMetrics};
 use crate::request::{PrepareBudget, TokenCache};
-use crate::{LoadedModel, ServerSettings};
+use crate::{KvPublisher, LoadedModel, ServerSettings};
 
 pub(crate) struct App {
     pub settings: Arc<ServerSettings>,
@@ -64,13 +64,14 @@ pub(crate) struct Served {
     pub seeds: Mutex<fastrand::Rng>,
     pub budget: Arc<PrepareBudget>,
     pub launcher: Launcher,
+    pub kv_publishers: Vec<KvPublisher>,
     draining: watch::Receiver<bool>,
 }
 
 impl Served {
     pub(crate) fn new(app: &App, model: LoadedModel) -> Self {
         let settings = app.settings.clone();
-        let LoadedModel { text, engine, plan } = model;
+        let LoadedModel { text, engine, plan, kv_publishers } = model;
         let capacity = engine.capacity();
         // It keeps about the histories that the prefix cache can.
         let kv_tokens =
@@ -88,6 +89,7 @@ impl Served {
             text,
             engine,
             capacity,
+            kv_publishers,
         }
     }
 

@@ -166,7 +166,8 @@ fn after_an_overflow_the_reader_starts_afresh_and_hears_of_a_prefix_when_it_is_u
 fn simulate(seed: u64) -> Vec<KvEvent> {
     let mut rng = Rng::with_seed(seed);
     let overflows = seed.is_multiple_of(3);
-    let mut rig = Rig::new(Capacity { dp_ranks: 1, ..random_capacity(&mut rng) }, if overflows { 2 } else { usize::MAX });
+    let mut rig =
+        Rig::new(Capacity { dp_ranks: 1, ..random_capacity(&mut rng) }, if overflows { 2 } else { usize::MAX });
     let mut events = Vec::new();
     while rig.step() || rig.clients.len() < 20 {
         if rng.u8(..8) == 0 {

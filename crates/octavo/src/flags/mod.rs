@@ -11,6 +11,7 @@ mod config_file;
 mod device;
 mod findings;
 mod kernels;
+mod kv_events;
 mod mesh;
 mod model;
 mod nodes;

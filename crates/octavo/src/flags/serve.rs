@@ -9,6 +9,7 @@ use super::api::ApiArgs;
 use super::capacity::CapacityArgs;
 use super::device::{Device, DeviceArgs};
 use super::kernels::KernelArgs;
+use super::kv_events::KvEventArgs;
 use super::mesh::MeshArgs;
 use super::model::{HubArgs, ShapeArgs};
 use super::nodes::{CommArgs, NodeArgs};
@@ -53,6 +54,8 @@ pub(crate) struct ServeArgs {
     pub(crate) capacity: CapacityArgs,
     #[command(flatten)]
     pub(crate) engine: EngineArgs,
+    #[command(flatten)]
+    pub(crate) kv_events: KvEventArgs,
     #[command(flatten)]
     pub(crate) comm: CommArgs,
     #[command(flatten)]

@@ -142,7 +142,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
     (
         Refused,
         "octavo keeps weights and KV on the device, and neither offloads nor shares them",
-        "cpu-offload-gb=0|0.0 offload-group-size=0 kv-offloading-size=0 kv-transfer-config= kv-events-config= \
+        "cpu-offload-gb=0|0.0 offload-group-size=0 kv-offloading-size=0 kv-transfer-config= \
          ec-transfer-config= weight-transfer-config= enable-sleep-mode checkpoint-prepare-on-startup",
     ),
     (Refused, "use --max-prompt-bytes", "max-tokenize-tokens="),

@@ -77,7 +77,7 @@ struct CalledFunction {
     arguments: String,
 }
 
-struct ChatReply {
+pub(super) struct ChatReply {
     envelope: Envelope,
     echo: Option<String>,
     shows_reasoning: bool,

@@ -80,7 +80,7 @@ pub(super) struct TextChoice<'a> {
     prompt: PromptDetails<'a>,
 }
 
-struct TextReply {
+pub(super) struct TextReply {
     envelope: Envelope,
     /// Each prompt's text, under `echo`.
     echoes: Option<Vec<String>>,

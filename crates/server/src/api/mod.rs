@@ -2,11 +2,13 @@
 
 pub(crate) mod chat;
 pub(crate) mod completions;
+pub(crate) mod discovery;
 mod logprobs;
 pub(crate) mod messages;
 mod openai;
 pub(crate) mod openapi;
 pub(crate) mod page;
+pub(crate) mod render;
 pub(crate) mod responses;
 pub(crate) mod status;
 pub(crate) mod tokenize;

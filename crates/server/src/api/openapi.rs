@@ -9,6 +9,7 @@ use super::chat::{ChatChoice, ChatFields};
 use super::completions::{TextChoice, TextFields};
 use super::messages::{AnthropicMessage, DialogueFields, MessageFields, TokenCount};
 use super::openai::{Completion, CompletionFields};
+use super::render::Rendered;
 use super::responses::{InputFields, InputTokens, ModelResponse, ResponseFields, StoredFields};
 use super::status::{ModelCard, ModelList, Version};
 use super::tokenize::{DetokenizeFields, Detokenized, TokenizeFields, Tokenized};
@@ -43,7 +44,11 @@ pub(crate) async fn document() -> Json<Value> {
         content["text/event-stream"] = json!({});
         post(summary, &[parts, &[sampling.clone(), structured.clone()]].concat(), content)
     };
+    let render = |parts: &[Value], reply| {
+        post("The prompt's tokens", &[parts, &[sampling.clone(), structured.clone()]].concat(), json(reply))
+    };
 
+    let rendered = types.named::<Rendered>();
     let chat = [conversation.clone(), types.named::<ChatFields>(), completion.clone()];
     let text = [types.named::<TextFields>(), completion];
     let input = [types.named::<InputFields>(), types.named::<StoredFields>()];
@@ -62,6 +67,10 @@ pub(crate) async fn document() -> Json<Value> {
         "/v1/responses/input_tokens": post("Count a prompt's tokens", &input, json(types.named::<InputTokens>())),
         "/v1/messages": generate("Anthropic's Messages API", &message, types.named::<AnthropicMessage>()),
         "/v1/messages/count_tokens": post("Count a prompt's tokens", &[dialogue], json(types.named::<TokenCount>())),
+        "/v1/chat/completions/render": render(&chat, rendered.clone()),
+        "/v1/completions/render": render(&text, json!({"type": "array", "items": rendered})),
+        "/v1/responses/render": render(&response, rendered.clone()),
+        "/v1/messages/render": render(&message, rendered),
         "/tokenize": post("Text or a chat to tokens", &tokenize, json(types.named::<Tokenized>())),
         "/detokenize": post("Tokens to text", &detokenize, json(types.named::<Detokenized>())),
         "/v1/models": get("The model's names", json(types.named::<ModelList>())),

@@ -16,7 +16,7 @@ use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::SettingsError;
-use crate::api::{chat, completions, messages, openapi, page, responses, status, tokenize};
+use crate::api::{chat, completions, discovery, messages, openapi, page, render, responses, status, tokenize};
 use crate::error::{ApiError, Result};
 use crate::state::App;
 pub(crate) use listener::{Crowded, listen};
@@ -32,6 +32,12 @@ pub(crate) fn router(app: Arc<App>) -> Result<Router, SettingsError> {
         .route("/v1/responses/input_tokens", post(responses::count_tokens))
         .route("/v1/messages", post(messages::create))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
+        .route("/v1/chat/completions/render", post(render::chat))
+        .route("/v1/completions/render", post(render::completions))
+        .route("/v1/responses/render", post(render::responses))
+        .route("/v1/messages/render", post(render::messages))
+        .route("/get_server_info", get(discovery::server_info))
+        .route("/kv_event_sources", get(discovery::kv_event_sources))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
         .route("/tokenize", post(tokenize::tokenize))

@@ -4,35 +4,43 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use octavo_distributed::FanOut;
-use octavo_engine::{Engine, EngineSettings};
+use octavo_engine::{Engine, EngineSettings, KvEventQueue};
 use octavo_protocol::{Capacity, DeviceError, Executor};
-use octavo_server::LoadedModel;
+use octavo_server::{KvPublisher, LoadedModel};
 use tokio::task::spawn_blocking;
 
 use super::files::{self, ModelFiles};
+use super::kv_events;
 use super::ranks::{self, Ranks};
 use super::setup::Setup;
 use crate::flags::{Device, Sizes};
 
 pub(super) async fn load(setup: &Arc<Setup>) -> Result<LoadedModel> {
+    let kv_publishers = kv_events::start(setup).await?;
+    let queues = kv_publishers.iter().map(KvPublisher::queue).collect();
     let [for_files, for_text, for_engine] = std::array::from_fn(|_| setup.clone());
     let (device, model_files) = spawn_blocking(move || ranks::prepare(&for_files)).await??;
     let text_folder = model_files.text_folder.clone();
     let text = async { spawn_blocking(move || files::load_text(&for_text, &text_folder)).await? };
-    let engine = async { spawn_blocking(move || start_engine(&for_engine, device, &model_files)).await? };
+    let engine = async { spawn_blocking(move || start_engine(&for_engine, device, &model_files, queues)).await? };
     let (text, engine) = tokio::try_join!(text, engine)?;
     let plan = setup.plan_metrics.get().cloned().unwrap_or_default();
-    Ok(LoadedModel { plan, ..LoadedModel::new(text, engine) })
+    Ok(LoadedModel { plan, kv_publishers, ..LoadedModel::new(text, engine) })
 }
 
-fn start_engine(setup: &Arc<Setup>, device: Device, files: &ModelFiles) -> Result<Engine> {
+fn start_engine(
+    setup: &Arc<Setup>,
+    device: Device,
+    files: &ModelFiles,
+    kv_events: Vec<KvEventQueue>,
+) -> Result<Engine> {
     let ranks = ranks::open(setup, device, files)?;
     let sizes = setup.sizes(device, &files.model);
     let settings = EngineSettings {
         prefix_caching: !setup.args.engine.no_enable_prefix_caching,
         step_deadline: setup.args.engine.step_deadline(device),
         lookup: setup.drafts.lookup,
-        kv_events: Vec::new(),
+        kv_events,
     };
     let for_engine = setup.clone();
     let engine = Engine::start(settings, move || start_executor(for_engine, device, ranks, sizes))?;

@@ -11,6 +11,7 @@ mod engine;
 mod files;
 mod follower;
 mod gpu;
+mod kv_events;
 mod progress;
 mod ranks;
 mod server;

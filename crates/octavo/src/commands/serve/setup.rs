@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use octavo_distributed::Cluster;
 use octavo_model::{Layout, Model};
 use octavo_resolver::PlanOptions;
-use octavo_server::{PlanMetrics, ServerSettings};
+use octavo_server::{KvEventSettings, PlanMetrics, ServerSettings};
 use octavo_text::SamplingDefaults;
 
 use super::progress::Progress;
@@ -16,6 +16,7 @@ pub(super) struct Setup {
     pub(super) server: ServerSettings,
     pub(super) plan_options: PlanOptions,
     pub(super) drafts: Drafts,
+    pub(super) kv_events: Option<KvEventSettings>,
     pub(super) chat_template: Option<String>,
     pub(super) generation_config: Option<SamplingDefaults>,
     pub(super) cluster: Arc<Cluster>,
@@ -34,6 +35,7 @@ impl Setup {
             server: args.api.settings(args.model(), &args.text, &mut variables),
             plan_options: args.kernels.plan_options(&args.comm, &mut variables, findings),
             drafts: args.shape.speculation.drafts(findings),
+            kv_events: args.kv_events.settings(!args.engine.no_enable_prefix_caching, findings),
             chat_template: findings.keep(chat_template).flatten(),
             generation_config: findings.keep(args.text.generation_config()).flatten(),
             cluster: Cluster::new(args.nodes.settings(args.comm.nnodes), move || waiting.tick()),

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use octavo_checkpoint::Config;
 use octavo_model::Model;
 
+use super::kv_events;
 use super::setup::Setup;
 use crate::flags::{Device, Dtype, Findings, check_mesh};
 
@@ -19,6 +20,7 @@ pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
     let args = &setup.args;
     let ranks = setup.ranks();
     findings.keep(setup.server.check().map_err(Into::into));
+    findings.keep(kv_events::check(setup));
     findings.keep(args.nodes.check(args.comm.nnodes));
     findings.keep(check_mesh(setup.layout().mesh, args.comm.nnodes));
     if args.device.named() != Some(Device::Cpu) {

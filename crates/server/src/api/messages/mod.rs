@@ -94,7 +94,7 @@ enum Kind {
     ToolUse,
 }
 
-struct MessageReply {
+pub(super) struct MessageReply {
     job: Arc<Job>,
     /// The index and kind of the block that a stream is in.
     open: Option<(usize, Kind)>,

@@ -139,7 +139,7 @@ struct CacheUsage {
     cache_write_tokens: usize,
 }
 
-struct ResponseReply {
+pub(super) struct ResponseReply {
     job: Arc<Job>,
     created_at: u64,
     settings: JsonObject,
