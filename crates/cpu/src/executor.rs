@@ -150,7 +150,7 @@ impl Executor for CpuRank {
         let part;
         (part, self.own_masks) = step.part(self.slots.clone());
         // A rank that has stopped has left its reason for `collect`.
-        let _ = self.steps.send(part);
+        let _ = self.steps.send(part.into_owned());
         Ok(())
     }
 

@@ -88,7 +88,7 @@ impl Interpreter {
         for op in ops.iter().filter(|_| self.program.mesh.dp > 1) {
             if let Op::Experts(op) = op {
                 let no_rows = Tensor::zeros((0, op.input.width), DType::F32, &Device::Cpu)?;
-                self.weights.moe(op).apply(&self.group, &no_rows)?;
+                self.weights.moe(op).apply(&self.group, &no_rows, None)?;
             }
         }
         Ok(())
@@ -187,7 +187,10 @@ impl ForwardPass<'_> {
                 )
             }
             Op::Mlp(op) => (op.output, weights.feed_forward(op.gate_up, op.down).dense(&buffers.get(op.input)?)?),
-            Op::Experts(op) => (op.output, weights.moe(op).apply(group, &buffers.get(op.input)?)?),
+            Op::Experts(op) => {
+                let shared_output = op.shared_output.map(|columns| buffers.get(columns)).transpose()?;
+                (op.output, weights.moe(op).apply(group, &buffers.get(op.input)?, shared_output)?)
+            }
         })
     }
 }

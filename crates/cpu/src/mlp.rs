@@ -1,7 +1,5 @@
 //! Dense MLPs and mixtures of experts (MoE).
 
-use std::ops::Range;
-
 use candle_core::{Result, Tensor};
 use octavo_ops::{Experts, reference};
 use rayon::prelude::*;
@@ -26,22 +24,18 @@ impl FeedForward<'_> {
         self.apply(input, vec![ExpertBatch { expert: 0, rows: (0..input.dim(0)?).collect() }])
     }
 
-    /// Each token's weighted sum over those of its `choices` that are `local`, and the `shared` experts after them.
-    pub(crate) fn moe(
-        &self,
-        local: &Range<usize>,
-        shared: usize,
-        input: &Tensor,
-        choices: &[Vec<(usize, f32)>],
-    ) -> Result<Tensor> {
+    /// Each token's weighted sum over those of its `choices` that this rank holds, and the shared experts.
+    pub(crate) fn moe(&self, op: &Experts, input: &Tensor, choices: &[Vec<(usize, f32)>]) -> Result<Tensor> {
         let mut batches: Vec<_> =
             (0..self.down.shape.experts).map(|expert| ExpertBatch { expert, rows: Vec::new() }).collect();
         // For each token's terms: a local expert, the token's place in that expert's batch, and a weight.
         let mut terms = vec![Vec::new(); choices.len()];
         for (token, choices) in choices.iter().enumerate() {
-            let held = choices.iter().filter(|(expert, _)| local.contains(expert));
-            let shared = (0..shared).map(|index| (local.len() + index, 1.0));
-            for (expert, weight) in held.map(|&(expert, weight)| (expert - local.start, weight)).chain(shared) {
+            let held = choices.iter().filter(|(expert, _)| op.local_experts.contains(expert));
+            let shared = (0..op.shared).map(|index| (op.local_experts.len() + index, 1.0));
+            for (expert, weight) in
+                held.map(|&(expert, weight)| (expert - op.local_experts.start, weight)).chain(shared)
+            {
                 terms[token].push((expert, batches[expert].rows.len(), weight));
                 batches[expert].rows.push(token);
             }

@@ -18,18 +18,18 @@ pub(crate) struct MoeLayer<'a> {
 
 impl MoeLayer<'_> {
     /// This rank's partial sum for its own rows, of which there may be none.
-    pub(crate) fn apply(&self, group: &Group, input: &Tensor) -> Result<Tensor> {
-        if group.mesh.dp == 1 { self.held_experts(input, self.op.shared) } else { self.dispatch(group, input) }
+    pub(crate) fn apply(&self, group: &Group, input: &Tensor, shared_output: Option<Tensor>) -> Result<Tensor> {
+        if group.mesh.dp == 1 { self.held_experts(input) } else { self.dispatch(group, input, shared_output) }
     }
 
-    fn held_experts(&self, input: &Tensor, shared: usize) -> Result<Tensor> {
+    fn held_experts(&self, input: &Tensor) -> Result<Tensor> {
         let choices = route(self.experts.arithmetic, self.op, self.router, self.bias, input)?;
-        self.experts.moe(&self.op.local_experts, shared, input, &choices)
+        self.experts.moe(self.op, input, &choices)
     }
 
-    /// A row's terms are added in the order of the ranks, and whole shared experts last, so its bits do not depend on
+    /// A row's terms are added in the order of the ranks, and the shared experts last, so its bits do not depend on
     /// which rank dispatches it.
-    fn dispatch(&self, group: &Group, input: &Tensor) -> Result<Tensor> {
+    fn dispatch(&self, group: &Group, input: &Tensor, shared_output: Option<Tensor>) -> Result<Tensor> {
         let (rows, hidden) = input.dims2()?;
         let Rank { index, count } = group.mesh.tp_rank(group.rank);
         let share = rows * index / count..rows * (index + 1) / count;
@@ -41,14 +41,10 @@ impl MoeLayer<'_> {
             return Ok(input.clone());
         }
 
-        let whole_shared = if group.mesh.expert_parallel { self.op.shared } else { 0 };
-        let partials = group.gather_all(&self.held_experts(&Tensor::cat(&busy, 0)?, self.op.shared - whole_shared)?)?;
-        let mut terms: Vec<_> =
-            partials.iter().map(|it| it.narrow(0, first_own, share.len())).collect::<Result<_>>()?;
-        if whole_shared > 0 && !share.is_empty() {
-            let no_choices = vec![Vec::new(); share.len()];
-            terms.push(self.experts.moe(&self.op.local_experts, whole_shared, &own, &no_choices)?);
-        }
+        let partials = group.gather_all(&self.held_experts(&Tensor::cat(&busy, 0)?)?)?;
+        let routed = partials.iter().map(|partial| partial.narrow(0, first_own, share.len()));
+        let shared = shared_output.map(|shared| shared.narrow(0, share.start, share.len()));
+        let terms: Vec<_> = routed.chain(shared).collect::<Result<_>>()?;
         let terms: Vec<RowSlices<'_>> = terms.iter().map(RowSlices::of).collect::<Result<_>>()?;
         tensor_from_rows(rows, hidden, |row, sums| {
             if share.contains(&row) {

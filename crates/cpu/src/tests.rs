@@ -186,6 +186,7 @@ fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negati
             routing,
             local_experts: 0..0,
             shared: 0,
+            shared_output: None,
             gate_up: matrix,
             down: matrix,
             output: UNUSED,

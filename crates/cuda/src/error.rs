@@ -24,5 +24,5 @@ pub enum Error {
     #[error(transparent)]
     Plan(#[from] PlanError),
     #[error(transparent)]
-    TpGroup(#[from] GroupError),
+    Group(#[from] GroupError),
 }

@@ -14,7 +14,7 @@ use octavo_resolver::{CommBackend, Fault, GemmProblem, KernelFamily, Plan, PlanI
 
 use crate::driver::Gpu;
 use crate::error::{Error, Result};
-use crate::ops::comm::TpGroup;
+use crate::ops::comm::RankGroup;
 use crate::runtime::{Communicator, GpuExecutor, GpuSettings, Placement, RankPlan};
 use crate::verify::{comm, self_check};
 
@@ -84,7 +84,7 @@ fn start_group(planner: &mut Planner, sources: Vec<impl WeightSource + Send + 's
             loaded.map(|executor| NeverFreed(ManuallyDrop::new(executor))).map_err(|it| DeviceError(it.to_string()))
         }));
     }
-    FanOut::spawn(starts).map_err(|error| Error::Setup(error.0))
+    Ok(FanOut::spawn(starts).map_err(|error| Error::Setup(error.0))?.in_groups_of(planner.programs[0].mesh.tp))
 }
 
 /// Ranks whose GEMMs are the same, and which therefore share a plan. They differ where one has a shared expert to
@@ -162,7 +162,7 @@ impl<'a> Planner<'a> {
     }
 
     fn exchanges(&self) -> Vec<comm::Exchange> {
-        comm::exchanges_for(self.kinds.iter().map(|kind| &*kind.rank_plan))
+        comm::exchanges_for(&self.programs[0], self.kinds.iter().map(|kind| &*kind.rank_plan))
     }
 
     /// Plans again without whatever fails the self-check, until all passes on every card of every node.
@@ -200,12 +200,14 @@ impl<'a> Planner<'a> {
         Ok(None)
     }
 
-    /// Routers and some projections run whole on every rank, and must give the same bits.
+    /// Routers and some projections run whole on every rank, and must give the same bits. Data-parallel ranks must
+    /// also agree on when their experts take FP8.
     fn ensure_ranks_agree(&self) -> Result<()> {
         let fingerprint = |RankKind { members, rank_plan }: &RankKind| {
             let plan = &rank_plan.plan;
             let lm_head = GemmProblem::head(&self.programs[members[0]]);
-            let alike = plan.gemms.iter().filter(|gemm| !gemm.problem.is_experts() && gemm.problem != lm_head);
+            let is_dp = self.programs[0].mesh.dp > 1;
+            let alike = plan.gemms.iter().filter(|gemm| is_dp || !gemm.problem.is_experts() && gemm.problem != lm_head);
             let choices = Vec::from_iter(alike.flat_map(|gemm| &gemm.ranges).map(|range| range.choice));
             format!("{:?}", (plan.card.capability, plan.card.sms, plan.fp8_kv_cache, choices))
         };
@@ -218,10 +220,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Connects the ranks as the plan says, and checks the collectives that they will launch. The inner error is a
-    /// fault of the custom all-reduce, for which NCCL may stand in.
+    /// fault of our own collectives, for which NCCL may stand in.
     fn connect(&self) -> Result<Result<Vec<Communicator>, Fault>> {
         let comm_plan = self.plan_of(0).plan.comm.clone().expect("a plan for several ranks has collectives");
-        let groups = Vec::from_iter(self.programs.iter().map(|program| TpGroup::unconnected(program, &comm_plan)));
+        let groups = Vec::from_iter(self.programs.iter().map(|program| RankGroup::unconnected(program, &comm_plan)));
         let exchanges = self.exchanges();
         let verdicts = self.placement.on_each_rank(&self.gpus, move |context| {
             let communicator = Communicator::connect(context, groups[context.index])?;
@@ -237,7 +239,8 @@ impl<'a> Planner<'a> {
         if is_nccl {
             return Err(Error::Wrong(format!("NCCL failed its check: {reason}; run with NCCL_DEBUG=INFO")));
         }
-        let failure = format!("our own all-reduce failed its check: {reason}");
+        let collective = if comm_plan.dispatches { "dispatch" } else { "all-reduce" };
+        let failure = format!("our own {collective} failed its check: {reason}");
         if self.options.strict_kernels {
             return Err(Error::Wrong(format!("{failure}; {}", self_check::STRICT)));
         }

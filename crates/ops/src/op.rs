@@ -28,10 +28,10 @@ impl Op {
             Self::AddNorm(op) => vec![op.partial, op.residual],
             Self::Gqa(op) => vec![op.queries, op.keys, op.values],
             Self::Mla(op) => vec![op.queries, op.latent],
-            Self::Norm(Norm { input, .. })
-            | Self::Linear(Linear { input, .. })
-            | Self::Mlp(Mlp { input, .. })
-            | Self::Experts(Experts { input, .. }) => vec![*input],
+            Self::Experts(op) => std::iter::once(op.input).chain(op.shared_output).collect(),
+            Self::Norm(Norm { input, .. }) | Self::Linear(Linear { input, .. }) | Self::Mlp(Mlp { input, .. }) => {
+                vec![*input]
+            }
         }
     }
 
@@ -142,7 +142,7 @@ pub struct Mla {
     pub output: Columns,
 }
 
-/// `output = down · (silu(gate · input) * (up · input))`: a partial sum.
+/// `output = down · (silu(gate · input) * (up · input))`: a partial sum, unless it is [`Experts::shared_output`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mlp {
     pub input: Columns,
@@ -168,8 +168,10 @@ pub struct Experts {
     /// The routed experts that this rank holds, which come first in the matrices. The others add nothing here.
     pub local_experts: Range<usize>,
     /// How many shared experts follow the routed ones in the matrices. Every token takes them with weight one.
-    /// With data and expert parallelism together all ranks hold them whole, each for the rows that it dispatches.
     pub shared: usize,
+    /// Under data parallelism the shared experts are not in the matrices, since their rows need not travel. They are an
+    /// unsharded [`Mlp`] just before, and this is its output, which is added to the rows that this rank dispatches.
+    pub shared_output: Option<Columns>,
     /// For each expert, all gate rows and then all up rows.
     pub gate_up: MatrixId,
     pub down: MatrixId,

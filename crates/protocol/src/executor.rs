@@ -3,6 +3,7 @@
 //! A running sequence holds a *slot*. The device keeps each slot's length, last token, drafts, block table and
 //! penalty counts, so a step can be planned before the previous one's tokens have reached the host.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -138,8 +139,11 @@ pub struct Step {
 }
 
 impl Step {
-    /// The part that concerns some `slots`, which it numbers from zero, and which of the supplied masks are its own.
-    pub fn part(&self, slots: Range<usize>) -> (Self, Range<usize>) {
+    /// The part that concerns one data-parallel rank's `slots`, which it numbers from zero, and which of the supplied masks are its own.
+    pub fn part(&self, slots: Range<usize>) -> (Cow<'_, Self>, Range<usize>) {
+        if slots.start == 0 && self.rows.last().is_none_or(|row| row.slot < slots.end) {
+            return (Cow::Borrowed(self), 0..self.awaited.len());
+        }
         let own = |slot| slots.contains(&slot).then(|| slot - slots.start);
         let rows_before = |end| self.rows.partition_point(|row| row.slot < end);
         let [first_mask, end_mask] =
@@ -156,7 +160,7 @@ impl Step {
                 .collect(),
             awaited: self.awaited[first_mask..end_mask].iter().map(|row| row - rows_before(slots.start)).collect(),
         };
-        (part, first_mask..end_mask)
+        (Cow::Owned(part), first_mask..end_mask)
     }
 }
 

@@ -1,4 +1,5 @@
-//! What carries a tensor-parallel step's collectives: the all-reduce after each layer, and the all-gather of logits.
+//! What carries a step's collectives. Tensor parallelism has an all-reduce after each layer and an all-gather of logits;
+//! data parallelism has a dispatch and a combine around the experts.
 
 use std::fmt;
 
@@ -29,6 +30,8 @@ pub struct AllReduceProblem {
 pub struct CommPlan {
     pub problem: AllReduceProblem,
     pub backend: CommBackend,
+    /// The ranks are data-parallel, and so have no all-reduce.
+    pub dispatches: bool,
     /// Up to here the custom all-reduce sends every rank's rows to all, in one hop. Above, it takes two hops and the
     /// fewest bytes. Both give the same bits.
     pub one_shot_max_tokens: usize,
@@ -68,24 +71,31 @@ pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Resul
     if problem.ranks == 1 {
         return Ok(None);
     }
+    let dispatches = program.mesh.dp > 1;
+    let plan =
+        |backend, one_shot_max_tokens, source| CommPlan { problem, backend, dispatches, one_shot_max_tokens, source };
     if let Some(reason) = custom_refusal(inputs, problem) {
         if options.batch_invariant {
             let conflict = "--batch-invariant cannot be kept with NCCL, whose order of sums varies";
             return Err(PlanError(format!("{conflict}; NCCL is needed, since {reason}")));
         }
-        return Ok(Some(CommPlan { problem, backend: CommBackend::Nccl, one_shot_max_tokens: 0, source: reason }));
+        return Ok(Some(plan(CommBackend::Nccl, 0, reason)));
+    }
+    if dispatches {
+        return Ok(Some(plan(CommBackend::Custom, 0, "over peer memory, to the ranks of a token's experts".into())));
     }
     let tuned = |config: &&TunedConfig| Some((config.one_shot_max_tokens(&problem)?, config.describe(card)));
     let guess = || (problem.guess_one_shot_max_tokens(card), RULE_OF_THUMB.into());
     let (tokens, source) = configs.iter().find_map(tuned).unwrap_or_else(guess);
     // A config may come from a card with more SMs.
     let one_shot_max_tokens = tokens.min(problem.one_shot_limit(card));
-    Ok(Some(CommPlan { problem, backend: CommBackend::Custom, one_shot_max_tokens, source }))
+    Ok(Some(plan(CommBackend::Custom, one_shot_max_tokens, source)))
 }
 
 fn custom_refusal(inputs: PlanInputs<'_>, problem: AllReduceProblem) -> Option<String> {
     if let Some(fault) = inputs.options.fault(KernelFamily::CustomAllReduce) {
-        return Some(format!("our own all-reduce failed its check: {}", fault.reason));
+        let collective = if inputs.program.mesh.dp > 1 { "dispatch" } else { "all-reduce" };
+        return Some(format!("our own {collective} failed its check: {}", fault.reason));
     }
     let is_too_many = problem.ranks > AllReduceProblem::MAX_CUSTOM_RANKS;
     inputs
@@ -103,6 +113,13 @@ impl CommPlan {
             kernel: kernel.into(),
             max_tokens,
         };
+        if self.dispatches {
+            return vec![planned(
+                &format!("dispatch and combine, {}", self.problem),
+                &self.backend.to_string(),
+                max_tokens,
+            )];
+        }
         let mut kernels = vec![planned("all-gather of logits", &self.backend.to_string(), max_tokens)];
         if self.backend == CommBackend::Nccl {
             kernels.push(planned(&all_reduce, "nccl", max_tokens));
@@ -134,9 +151,11 @@ impl fmt::Display for AllReduceProblem {
 
 impl fmt::Display for CommPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { problem, backend, one_shot_max_tokens, source } = self;
-        write!(f, "  all-reduce and all-gather, {problem}: {backend}")?;
+        let Self { problem, backend, dispatches, one_shot_max_tokens, source } = self;
+        let collectives = if *dispatches { "dispatch and combine" } else { "all-reduce and all-gather" };
+        write!(f, "  {collectives}, {problem}: {backend}")?;
         match backend {
+            CommBackend::Custom if *dispatches => writeln!(f, ", {source}"),
             CommBackend::Custom => {
                 writeln!(f, ", one-shot up to {one_shot_max_tokens} tokens, then two-shot ({source})")
             }

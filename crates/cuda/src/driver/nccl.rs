@@ -28,6 +28,7 @@ struct Functions {
     join: unsafe extern "C" fn(*mut Handle, i32, NcclUniqueId, i32) -> i32,
     all_reduce: unsafe extern "C" fn(u64, u64, usize, i32, i32, Handle, CUstream) -> i32,
     all_gather: unsafe extern "C" fn(u64, u64, usize, i32, Handle, CUstream) -> i32,
+    reduce_scatter: unsafe extern "C" fn(u64, u64, usize, i32, i32, Handle, CUstream) -> i32,
     error_string: unsafe extern "C" fn(i32) -> *const c_char,
     last_error: unsafe extern "C" fn(Handle) -> *const c_char,
     _library: Library,
@@ -49,6 +50,7 @@ impl Functions {
                 join: *library.get("ncclCommInitRank")?,
                 all_reduce: *library.get("ncclAllReduce")?,
                 all_gather: *library.get("ncclAllGather")?,
+                reduce_scatter: *library.get("ncclReduceScatter")?,
                 error_string: *library.get("ncclGetErrorString")?,
                 last_error: *library.get("ncclGetLastError")?,
                 _library: library,
@@ -107,6 +109,9 @@ impl NcclComm {
                 }
                 Collective::GatherF32 { own, count, all } => {
                     (nccl.all_gather)(own.0, all.0, count, FLOAT32, handle, stream.0)
+                }
+                Collective::SumAndScatterBf16 { all, count, own } => {
+                    (nccl.reduce_scatter)(all.0, own.0, count, BFLOAT16, SUM, handle, stream.0)
                 }
             }
         };

@@ -5,7 +5,7 @@ use crate::driver::Kernel;
 const VARIABLE: &str = "OCTAVO_BREAK";
 
 /// A fault is a name, a part of the path of the kernels to break, the text to find in them, and its replacement.
-const FAULTS: [[&str; 4]; 5] = [
+const FAULTS: [[&str; 4]; 7] = [
     // Every row of a weight takes the first row's block scales.
     ["scale", "deepgemm", "min(row, n - 1) / SCALE_BLOCK", "0"],
     // The routing bias keeps only the bits that bf16 has.
@@ -21,6 +21,15 @@ const FAULTS: [[&str; 4]; 5] = [
     ["sum", "all_reduce_add_norm", "sum<RANKS>(", "sum<RANKS - 1>("],
     // The all-reduce of nine terms, and no other, leaves out the last, which is DeepSeek's shared expert.
     ["terms", "all_reduce_add_norm", "TERMS; ++term) add_scaled", "(TERMS == 9 ? 8 : TERMS); ++term) add_scaled"],
+    // A token's last expert is not sent it.
+    ["holders", "dispatch_send", "lane_id() < TOP_K ? 1u", "lane_id() < TOP_K - 1 ? 1u"],
+    // Only the first rank's sum comes back.
+    [
+        "combine",
+        "combine_receive",
+        "for (uint4 part : parts) add_scaled(sums, 1.0f, part)",
+        "for (int i = 0; i < 1; ++i) add_scaled(sums, 1.0f, parts[i])",
+    ],
 ];
 
 /// The text of one of a kernel's files, with the fault that `OCTAVO_BREAK` names.

@@ -1,31 +1,34 @@
 //! A program bound to device memory and to a plan. `pass` turns its operations into launches.
 
+mod dispatch;
 mod pass;
 mod weights;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use octavo_ops::{Columns, KvCacheId, Op, Program};
+use octavo_ops::{Columns, Experts, KvCacheId, Op, Program};
 use octavo_resolver::{GemmProblem, Plan};
 use pass::Pass;
 pub(crate) use weights::DeviceWeights;
 
-use crate::driver::{Launch, Memory};
+use crate::driver::{Launch, Memory, Ptr};
 use crate::error::Result;
 use crate::ops::attention::{AttentionConfig, MlaUpProjection};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
-use crate::ops::comm::TpGroup;
+use crate::ops::comm::RankGroup;
 use crate::ops::gemm;
+use crate::ops::moe::Router;
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
 use crate::ops::tensor::{Input, Logits, Rows};
 
 pub(crate) struct LoweredModel {
     /// Launches that derive further weights from the loaded ones. They must run to their end before the first step.
     pub(crate) after_load: Vec<Launch>,
-    /// The tensor-parallel group. Without one, partial sums and logits are taken as whole.
-    pub(crate) group: Option<TpGroup>,
+    /// Without one, partial sums and logits are taken as whole.
+    pub(crate) group: Option<RankGroup>,
     program: Program,
     pub(crate) plan: Plan,
+    step_tokens: usize,
     weights: DeviceWeights,
     buffers: Vec<Rows>,
     pub(crate) kv_caches: Vec<KvCache>,
@@ -57,11 +60,26 @@ impl LoweredModel {
             group: None,
             program: program.clone(),
             plan: plan.clone(),
+            step_tokens,
             weights,
             buffers,
             kv_caches: Vec::new(),
             up_projections,
         })
+    }
+
+    /// Leaves out each layer that has the shapes of an earlier one, and so needs the same kernels and memory. A layer is
+    /// taken from one attention to the next.
+    pub(crate) fn drop_repeated_layers(&mut self) {
+        let program = &self.program;
+        let shapes = |op: &Op| {
+            let matrices = Vec::from_iter(op.matrices().into_iter().map(|id| program.matrix(id)));
+            (std::mem::discriminant(op), op.inputs(), op.output(), matrices)
+        };
+        let mut seen = HashSet::new();
+        let layers = program.ops.chunk_by(|_, next| !matches!(next, Op::Gqa(_) | Op::Mla(_)));
+        let distinct = layers.filter(|layer| seen.insert(Vec::from_iter(layer.iter().map(shapes))));
+        self.program.ops = distinct.flatten().cloned().collect();
     }
 
     /// The bytes that one token takes in each layer's KV cache.
@@ -103,6 +121,51 @@ impl LoweredModel {
         let ops = self.program.draft.as_ref().map_or(&[][..], |draft| &draft.ops);
         let end = ops.iter().rposition(|op| matches!(op, Op::Gqa(_) | Op::Mla(_))).map_or(0, |last| last + 1);
         queue.scope(|queue| Pass::new(self, queue, batch).only_storing_kv().run(&ops[..end]));
+    }
+
+    /// In place of [`Self::forward`], for a rank that has no rows. `dp_tokens` has those of every rank.
+    pub(crate) fn skip_forward(&self, queue: &mut Queue, dp_tokens: &[usize]) {
+        self.serve_other_ranks(queue, &self.program.ops, dp_tokens);
+    }
+
+    /// Likewise, in place of [`Self::draft`].
+    pub(crate) fn skip_draft(&self, queue: &mut Queue, dp_tokens: &[usize]) {
+        self.program.draft.iter().for_each(|draft| self.serve_other_ranks(queue, &draft.ops, dp_tokens));
+    }
+
+    fn serve_other_ranks(&self, queue: &mut Queue, ops: &[Op], dp_tokens: &[usize]) {
+        for op in ops.iter().filter(|_| self.program.mesh.dp > 1) {
+            if let Op::Experts(op) = op {
+                let no_rows = Input { tokens: 0, rows: self.rows(op.input), fp8: None };
+                queue.scope(|queue| {
+                    let router = self.route(queue, op, no_rows, Ptr::NULL);
+                    self.dispatched_experts(queue, (op, None), no_rows, &router, dp_tokens);
+                });
+            }
+        }
+    }
+
+    /// Queues the router's GEMM.
+    fn route(&self, queue: &mut Queue, op: &Experts, input: Input, positions: Ptr) -> Router {
+        let stride = op.routing.experts.next_multiple_of(4);
+        let logits = Logits { start: queue.scratch::<f32>(input.tokens * stride), stride };
+        if input.tokens > 0 {
+            let choice = self.plan.choice(&GemmProblem::router(&self.program, op), input.tokens);
+            gemm::logits(queue, choice, input, self.weights.matrix(op.router), logits);
+        }
+        Router {
+            routing: op.routing,
+            local_experts: op.local_experts.clone(),
+            shared: op.shared,
+            logits,
+            bias: op.bias.map_or(Ptr::NULL, |bias| self.weights.vector(bias)),
+            positions,
+        }
+    }
+
+    /// The ranks that share this one's rows, if any do.
+    pub(crate) fn tp_group(&self) -> Option<RankGroup> {
+        self.group.filter(|_| self.program.mesh.tp > 1)
     }
 
     pub(crate) fn hidden(&self) -> Rows {

@@ -8,10 +8,9 @@ use crate::driver::Ptr;
 use crate::ops::attention::{AttentionConfig, GqaOperands, MlaOperands};
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{self, latency};
-use crate::ops::moe::Router;
 use crate::ops::norm::{self, FusedAddNorm};
 use crate::ops::queue::Queue;
-use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum};
+use crate::ops::tensor::{Fp8Rows, Input, PartialSum};
 
 /// Above this many tokens, blocks fill the SMs and leave the next kernel no room to start early.
 const SMALL_STEP_TOKENS: usize = 8;
@@ -53,11 +52,16 @@ impl<'a, 'card> Pass<'a, 'card> {
         }
     }
 
-    /// Queues the first operation, or the first two as one, and gives the rest.
+    /// Queues the first operation, or the first few as one, and gives the rest.
     fn next<'o>(&mut self, ops: &'o [Op]) -> &'o [Op] {
         match ops {
             [branch, Op::AddNorm(op), rest @ ..] => {
                 let partial = self.partial_sum(branch);
+                self.add_norm(partial, op, rest);
+                rest
+            }
+            [Op::Mlp(shared), Op::Experts(experts), Op::AddNorm(op), rest @ ..] => {
+                let partial = self.experts(experts, Some(shared));
                 self.add_norm(partial, op, rest);
                 rest
             }
@@ -100,28 +104,21 @@ impl<'a, 'card> Pass<'a, 'card> {
                 let input = self.input(op.input);
                 gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down)).partial
             }
-            Op::Experts(op) => self.experts(op),
+            Op::Experts(op) => self.experts(op, None),
             Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) => {
                 unreachable!("only a partial sum is added to the residual")
             }
         }
     }
 
-    fn experts(&mut self, op: &ops::Experts) -> PartialSum {
+    fn experts(&mut self, op: &ops::Experts, shared: Option<&ops::Mlp>) -> PartialSum {
         let LoweredModel { program, weights, .. } = self.model;
         let input = self.input(op.input);
-        let stride = op.routing.experts.next_multiple_of(4);
-        let logits = Logits { start: self.queue.scratch::<f32>(input.tokens * stride), stride };
-        let choice = self.choice(GemmProblem::router(program, op));
-        gemm::logits(self.queue, choice, input, weights.matrix(op.router), logits);
-        let router = Router {
-            routing: op.routing,
-            local_experts: op.local_experts.clone(),
-            shared: op.shared,
-            logits,
-            bias: op.bias.map_or(Ptr::NULL, |bias| weights.vector(bias)),
-            positions: self.batch.positions,
-        };
+        let router = self.model.route(self.queue, op, input, self.batch.positions);
+        if program.mesh.dp > 1 {
+            self.model.dispatched_experts(self.queue, (op, shared), input, &router, &self.batch.dp_tokens);
+            return PartialSum::whole(self.model.rows(op.output));
+        }
         let choice = self.choice(GemmProblem::experts(program, op));
         gemm::experts(self.queue, choice, input, &router, [op.gate_up, op.down].map(|id| weights.matrix(id))).partial
     }
@@ -153,7 +150,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
         let residual = Some(self.model.rows(op.residual));
         let norm = FusedAddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain };
-        match self.model.group {
+        match self.model.tp_group() {
             Some(group) => group.all_reduce_add_norm(self.queue, norm),
             None => norm.queue(self.queue),
         }

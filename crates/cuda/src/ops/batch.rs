@@ -19,6 +19,8 @@ pub(crate) struct Batch {
     pub(crate) longest_run: usize,
     /// The prefill chunks, whose rows follow the decode rows in order. A CUDA graph has none.
     pub(crate) chunks: Vec<Chunk>,
+    /// Under data parallelism, the `tokens` of every rank in this pass.
+    pub(crate) dp_tokens: Vec<usize>,
     /// `int [tokens]`.
     pub(crate) token_ids: Ptr,
     /// `int [tokens]`; -1 marks a padding row, which must leave the cache alone and yield finite values.

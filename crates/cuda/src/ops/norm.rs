@@ -39,8 +39,7 @@ impl FusedAddNorm {
     /// The launch of a kernel that is built on `kernels/norm/row.cuh`, and whose first arguments are `add_norm`'s.
     pub(crate) fn launch(self, kernel: Kernel, grid: [usize; 3], most_threads: usize) -> Launch {
         let width = self.partial.rows.width;
-        let chunks = width.div_ceil(8);
-        let threads = chunks.div_ceil(chunks.div_ceil(most_threads)).next_multiple_of(32);
+        let threads = row_threads(width, most_threads);
         let rows = |rows: Option<Rows>| rows.map_or(StridedRows::zeroed(), Rows::strided);
         let fp8 =
             self.fp8_output.map_or(Fp8RowsParams::zeroed(), |Fp8Rows { values, scales, scale_stride, .. }| {
@@ -57,6 +56,12 @@ impl FusedAddNorm {
             .int((self.starts_residual || self.residual.is_none()).into());
         launch.ptr(self.weight).float(self.epsilon).value(rows(self.output)).value(fp8)
     }
+}
+
+/// The fewest threads that take a row in as few chunks of eight values each as `most` threads would.
+pub(crate) fn row_threads(width: usize, most: usize) -> usize {
+    let chunks = width.div_ceil(8);
+    chunks.div_ceil(chunks.div_ceil(most)).next_multiple_of(32)
 }
 
 pub(crate) fn embed(queue: &mut Queue, tokens: usize, ids: Ptr, table: Weight, first_id: usize, output: Rows) {

@@ -1,5 +1,7 @@
 //! Collects a step's launches, and lends them scratch memory.
 
+use std::collections::BTreeMap;
+
 use bytemuck::Pod;
 use octavo_resolver::{Card, Constants};
 
@@ -51,7 +53,8 @@ pub(crate) struct Queue<'a> {
     pub(crate) tables: Vec<u8>,
     /// How many of the launches use the ranks' inboxes.
     pub(crate) collectives: usize,
-    table_spans: Vec<std::ops::Range<usize>>,
+    next_is_in_order: bool,
+    shared_tables: BTreeMap<Box<[u8]>, Ptr>,
     workspace: Workspace,
     scratch_used: usize,
     scratch_peak: usize,
@@ -65,21 +68,29 @@ impl<'a> Queue<'a> {
             launches: Vec::new(),
             tables: Vec::new(),
             collectives: 0,
-            table_spans: Vec::new(),
+            next_is_in_order: false,
+            shared_tables: BTreeMap::new(),
             workspace,
             scratch_used: 0,
             scratch_peak: 0,
         }
     }
 
-    pub(crate) fn push(&mut self, launch: Launch) {
+    pub(crate) fn push(&mut self, mut launch: Launch) {
+        launch.pdl &= !std::mem::take(&mut self.next_is_in_order);
         self.launches.push(launch);
+    }
+
+    /// Turns PDL off for the next launch.
+    pub(crate) fn keep_next_in_order(&mut self) {
+        self.next_is_in_order = true;
     }
 
     /// Queues a call to NCCL on the last launch's result.
     pub(crate) fn follow_with(&mut self, collective: Collective) {
         self.launches.last_mut().expect("a collective follows the launch that feeds it").collective_after =
             Some(collective);
+        self.keep_next_in_order();
     }
 
     pub(crate) fn needs(&self) -> WorkspaceSize {
@@ -126,19 +137,19 @@ impl<'a> Queue<'a> {
     /// A copy of `values` that is on the device before any launch starts. Not for launches that go into a graph.
     pub(crate) fn table<T: Pod>(&mut self, values: &[T]) -> Ptr {
         let bytes: &[u8] = bytemuck::cast_slice(values);
-        // Every layer asks for the same tables.
-        let equal = self.table_spans.iter().find(|&span| self.tables[span.clone()] == *bytes);
-        match equal {
-            Some(span) => self.workspace.tables.add_bytes(span.start),
-            None => self.new_table(values),
+        // Every layer asks for the same tables, and a long context has thousands.
+        if let Some(&table) = self.shared_tables.get(bytes) {
+            return table;
         }
+        let table = self.new_table(values);
+        self.shared_tables.insert(bytes.into(), table);
+        table
     }
 
     /// Like [`Self::table`], but never shared with an equal table, so that its address does not depend on the values.
     pub(crate) fn new_table<T: Pod>(&mut self, values: &[T]) -> Ptr {
         let start = self.tables.len();
         self.tables.extend_from_slice(bytemuck::cast_slice(values));
-        self.table_spans.push(start..self.tables.len());
         self.tables.resize(self.tables.len().next_multiple_of(16), 0);
         self.workspace.tables.add_bytes(start)
     }

@@ -125,6 +125,7 @@ impl Slots {
             decodes,
             longest_run: 1,
             chunks,
+            dp_tokens: Vec::new(),
             token_ids,
             positions,
             slots,

@@ -1,4 +1,4 @@
-//! Connects the ranks' GPUs: by peer memory for the custom all-reduce, or by NCCL.
+//! Connects the ranks' GPUs: by peer memory for our own collectives, or by NCCL.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::RankContext;
 use crate::driver::{Gpu, Memory, NcclComm, NcclUniqueId, Pinned};
 use crate::error::{Error, Result};
-use crate::ops::comm::{PeerBuffers, TpGroup};
+use crate::ops::comm::{PeerBuffers, RankGroup};
 
 /// About the fastest that any supported card's clock runs.
 const CLOCKS_A_SECOND: f64 = 2e9;
@@ -15,7 +15,7 @@ const FIRST_PEER_WAIT: Duration = Duration::from_secs(3);
 
 /// Peers write into its memory, so it must outlast their work.
 pub(crate) struct Communicator {
-    pub(crate) group: TpGroup,
+    pub(crate) group: RankGroup,
     pub(crate) nccl: Option<NcclComm>,
     /// The word that a kernel sets when it gives up on a peer.
     timed_out: Pinned,
@@ -37,14 +37,14 @@ impl Communicator {
         }
     }
 
-    /// Connects a group that is [`TpGroup::unconnected`], in the way that it names. Every rank must call it.
-    pub(crate) fn connect(context: &RankContext, group: TpGroup) -> Result<Self> {
+    /// Connects a group that is [`RankGroup::unconnected`], in the way that it names. Every rank must call it.
+    pub(crate) fn connect(context: &RankContext, group: RankGroup) -> Result<Self> {
         let timed_out = context.gpu.pinned(size_of::<u32>())?;
         let mut memory = Memory::on(&context.gpu);
         let mut communicator = match group.peers {
             Some(_) => {
                 let peers = exchange_buffers(context, &group, &mut memory, &timed_out)?;
-                Self { group: TpGroup { peers: Some(peers), ..group }, nccl: None, timed_out, _memory: memory }
+                Self { group: RankGroup { peers: Some(peers), ..group }, nccl: None, timed_out, _memory: memory }
             }
             None => Self { group, nccl: Some(join_nccl(context, &group)?), timed_out, _memory: memory },
         };
@@ -64,18 +64,24 @@ impl Communicator {
         let Some(peers) = self.group.peers.filter(|_| self.timed_out.as_slice::<u32>()[0] != 0) else { return Ok(()) };
         let seconds = peers.patience_clocks as f64 / CLOCKS_A_SECOND;
         let cause = format!("rank {} waited about {seconds:.0} s for another, which sent nothing", peers.rank);
-        Err(Error::Driver { action: "an all-reduce".into(), cause })
+        let action = if self.dispatches() { "a dispatch to the experts" } else { "an all-reduce" };
+        Err(Error::Driver { action: action.into(), cause })
     }
 
     pub(crate) fn describe(&self) -> String {
-        self.nccl.map_or_else(|| "octavo's own all-reduce over peer memory".into(), |nccl| nccl.describe())
+        let collective = if self.dispatches() { "dispatch" } else { "all-reduce" };
+        self.nccl.map_or_else(|| format!("octavo's own {collective} over peer memory"), |nccl| nccl.describe())
+    }
+
+    fn dispatches(&self) -> bool {
+        self.group.shape.dispatched_experts.is_some()
     }
 }
 
 /// Allocates this rank's inboxes, and learns where the others' are.
 fn exchange_buffers(
     context: &RankContext,
-    group: &TpGroup,
+    group: &RankGroup,
     memory: &mut Memory,
     timed_out: &Pinned,
 ) -> Result<PeerBuffers> {
@@ -93,7 +99,7 @@ fn exchange_buffers(
     Ok(peers)
 }
 
-fn join_nccl(context: &RankContext, group: &TpGroup) -> Result<NcclComm> {
+fn join_nccl(context: &RankContext, group: &RankGroup) -> Result<NcclComm> {
     Communicator::ensure_suits_nccl(&context.gpu)?;
     // Each node makes an id, which shows that it has NCCL before any other waits for it there. The first one is used.
     let own_id = context.is_first.then(NcclUniqueId::new).transpose()?;

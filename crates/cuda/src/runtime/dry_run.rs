@@ -10,12 +10,13 @@ use rayon::prelude::*;
 use super::footprint::MAX_PAGES;
 use super::input_batch::{InputBatch, SlotState};
 use super::model_runner::{HostAddresses, ModelRunner};
+use super::step_sizes::StepSizes;
 use super::{Footprint, GpuSettings};
 use crate::driver::{Kernel, Launch, Memory};
 use crate::error::Result;
 use crate::lower::{DeviceWeights, LoweredModel};
 use crate::ops::batch::PAGE_TOKENS;
-use crate::ops::comm::TpGroup;
+use crate::ops::comm::{Piece, RankGroup};
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
 
 /// A plan, and all that one rank needs in order to serve by it.
@@ -29,10 +30,12 @@ pub(crate) struct RankPlan {
 
 impl RankPlan {
     pub(crate) fn new(program: &Program, plan: Plan, settings: &GpuSettings) -> Result<Self> {
-        let dry = DryModel::new(program, &plan, settings)?;
+        let mut dry = DryModel::new(program, &plan, settings)?;
+        let kv_bytes_per_token = dry.runner.model.page_bytes() / PAGE_TOKENS;
+        dry.runner.model.drop_repeated_layers();
         let by_kernel = |launch: Launch| (launch.kernel.clone(), launch);
-        let needs_of = |(rows, drafts): (Vec<Row>, usize)| {
-            let queue = dry.queue(rows, drafts);
+        let needs_of = |(rows, drafts, other_tokens): (Vec<Row>, usize, usize)| {
+            let queue = dry.queue(rows, drafts, &vec![other_tokens; dry.capacity.dp_ranks]);
             (queue.needs(), HashMap::from_iter(queue.launches.into_iter().map(by_kernel)))
         };
         let merge = |(size, mut launches): (WorkspaceSize, HashMap<_, _>), (other_size, others)| {
@@ -46,7 +49,10 @@ impl RankPlan {
             let extremes = extreme_steps(&Capacity { draft_tokens: drafts, ..dry.capacity }, ShortPrefills::of(&plan));
             let differing =
                 extremes.into_iter().filter(|rows| all_differ || matches!(rows[0].work, Work::Decode { .. }));
-            steps.extend(differing.map(|rows| (rows, drafts)));
+            for rows in differing {
+                let others = dry.extreme_other_ranks(&rows, drafts);
+                steps.extend(others.into_iter().map(|other_tokens| (rows.clone(), drafts, other_tokens)));
+            }
         }
         let (peak, mut launches) = steps.into_par_iter().with_max_len(1).map(needs_of).reduce(Default::default, merge);
         let model = &dry.runner.model;
@@ -60,7 +66,7 @@ impl RankPlan {
         let footprint = Footprint {
             weight_bytes: dry.weight_bytes,
             working_bytes: dry.state_bytes + scratch_bytes + table_bytes + inbox_bytes,
-            kv_bytes_per_token: model.page_bytes() / PAGE_TOKENS,
+            kv_bytes_per_token,
         };
         Ok(Self { plan, launches, workspace_size: WorkspaceSize { scratch_bytes, table_bytes }, footprint })
     }
@@ -69,6 +75,7 @@ impl RankPlan {
 /// A model runner whose addresses lead nowhere.
 pub(crate) struct DryModel {
     pub(crate) capacity: Capacity,
+    dp_rank: usize,
     runner: ModelRunner,
     workspace: Workspace,
     weight_bytes: usize,
@@ -83,21 +90,40 @@ impl DryModel {
         let weights = DeviceWeights::allocate(memory, program)?;
         let weight_bytes = memory.bytes();
         let mut model = LoweredModel::new(memory, program, weights, plan, capacity.step_tokens)?;
-        model.group = plan.comm.as_ref().map(|comm| TpGroup::unconnected(program, comm));
+        model.group = plan.comm.as_ref().map(|comm| RankGroup::unconnected(program, comm));
         model.allocate_cache(&mut Memory::dry(), MAX_PAGES)?;
         let runner = ModelRunner::new(memory, program, model, &capacity)?;
         let workspace = Workspace::new(memory, WorkspaceSize::default())?;
-        Ok(Self { capacity, runner, workspace, weight_bytes, state_bytes: memory.bytes() - weight_bytes })
+        let dp_rank = program.mesh.dp_rank(program.rank.index).index;
+        Ok(Self { capacity, dp_rank, runner, workspace, weight_bytes, state_bytes: memory.bytes() - weight_bytes })
     }
 
-    /// All the launches of a step of these rows.
-    pub(crate) fn queue(&self, rows: Vec<Row>, drafts: usize) -> Queue<'_> {
+    /// All the launches of a step of these rows, while each other data-parallel rank has its `dp_tokens`.
+    pub(crate) fn queue(&self, rows: Vec<Row>, drafts: usize, dp_tokens: &[usize]) -> Queue<'_> {
         let slot_states = vec![SlotState::empty(); rows.len()];
         let step = Step { rows, drafts, ..Step::default() };
         let inputs = InputBatch::new(&step, 0, &slot_states, &self.capacity, self.runner.short_prefills());
         let mut queue = self.runner.new_queue(self.workspace);
-        self.runner.step(&mut queue, &inputs, HostAddresses::default());
+        let own = StepSizes::of(&step, &self.capacity);
+        let most_sequences = |&tokens: &usize| tokens.min(self.capacity.max_num_seqs);
+        let mut sizes =
+            StepSizes { tokens: dp_tokens.into(), sequences: dp_tokens.iter().map(most_sequences).collect() };
+        (sizes.tokens[self.dp_rank], sizes.sequences[self.dp_rank]) = (own.tokens[0], own.sequences[0]);
+        self.runner.step(&mut queue, &inputs, &sizes, HostAddresses::default());
         queue
+    }
+
+    /// The tokens for each other rank that are worth trying beside these rows: none, as many, and as many as fit with
+    /// no further piece.
+    fn extreme_other_ranks(&self, rows: &[Row], drafts: usize) -> Vec<usize> {
+        let Capacity { dp_ranks, step_tokens, .. } = self.capacity;
+        if dp_ranks == 1 {
+            return vec![0];
+        }
+        let own = StepSizes::of(&Step { rows: rows.into(), drafts, ..Step::default() }, &self.capacity).tokens[0];
+        let pieces = |others| Piece::cut(&[vec![own], vec![others; dp_ranks - 1]].concat(), step_tokens).len();
+        let fullest = Vec::from_iter(1..=step_tokens).partition_point(|&others| pieces(others) <= pieces(1));
+        vec![0, own, fullest]
     }
 }
 

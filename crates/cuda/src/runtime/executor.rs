@@ -4,6 +4,7 @@
 //! first runs, and no kernel ever waits for the host.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step
 use super::Communicator;
 use super::input_batch::{InputBatch, SlotState};
 use super::model_runner::{HostAddresses, ModelRunner};
+use super::step_sizes::StepSizes;
 use crate::driver::{Event, Gpu, Graph, Launch, Launcher, Memory, Pinned};
 use crate::error::{Error, Result};
 use crate::ops::queue::Workspace;
@@ -21,6 +23,10 @@ pub(crate) struct GpuExecutor {
     pub(super) gpu: Arc<Gpu>,
     pub(super) rank: usize,
     pub(super) capacity: Capacity,
+    /// Those of its data-parallel rank.
+    pub(super) slots: Range<usize>,
+    /// Which of the newest step's masks are for those slots.
+    pub(super) own_masks: Range<usize>,
     pub(super) launcher: Launcher,
     pub(super) runner: ModelRunner,
     pub(super) workspace: Workspace,
@@ -79,11 +85,16 @@ impl StepBuffers {
 }
 
 impl GpuExecutor {
-    pub(super) fn launch(&mut self, step: &Step) -> Result<()> {
+    pub(super) fn launch(&mut self, whole_step: &Step) -> Result<()> {
+        let step;
+        (step, self.own_masks) = whole_step.part(self.slots.clone());
+        let step = &*step;
         self.update_slots(step)?;
         let mut buffers = self.idle.pop().expect("at most two steps are in flight");
-        let only_decodes = step.rows.iter().all(|row| matches!(row.work, Work::Decode { .. }));
-        let suits = |it: &DecodeGraphs| only_decodes && it.drafts == step.drafts && step.rows.len() <= it.sequences;
+        let sizes = StepSizes::of(whole_step, &self.capacity);
+        let sequences = sizes.sequences.iter().copied().max().unwrap_or(0);
+        let only_decodes = whole_step.rows.iter().all(|row| matches!(row.work, Work::Decode { .. }));
+        let suits = |it: &DecodeGraphs| only_decodes && it.drafts == step.drafts && sequences <= it.sequences;
         let graphs = buffers.graphs.iter().position(suits);
         let padding = graphs.map_or(0, |index| buffers.graphs[index].sequences - step.rows.len());
         let short_prefills = self.runner.short_prefills();
@@ -96,7 +107,7 @@ impl GpuExecutor {
                 SecondPart::Graph(index)
             }
             None => {
-                let first_part = self.runner.step(&mut queue, &inputs, buffers.addresses());
+                let first_part = self.runner.step(&mut queue, &inputs, &sizes, buffers.addresses());
                 SecondPart::Launches(split_off_second_part(&mut queue.launches, first_part))
             }
         };
@@ -105,7 +116,7 @@ impl GpuExecutor {
             return Err(Error::Driver { action: "launching a step".into(), cause });
         }
         buffers.tables.as_mut_slice()[..queue.tables.len()].copy_from_slice(&queue.tables);
-        let awaits_masks = !step.awaited.is_empty();
+        let awaits_masks = !whole_step.awaited.is_empty();
         // Ahead of every kernel, so that on a shared card no rank's copy waits behind one that needs that rank.
         if !awaits_masks {
             self.upload_masks(&mut buffers, &inputs)?;
@@ -128,7 +139,7 @@ impl GpuExecutor {
     fn resume(&mut self, masks: &[RowMasks]) -> Result<()> {
         let second_part = self.held_back.take().expect("a step awaits its masks");
         let (mut buffers, mut inputs) = self.in_flight.pop_back().expect("a step is in flight");
-        inputs.fill_awaited_masks(masks);
+        inputs.fill_awaited_masks(&masks[self.own_masks.clone()]);
         let launched =
             self.upload_masks(&mut buffers, &inputs).and_then(|()| self.launch_second_part(&buffers, &second_part));
         self.in_flight.push_back((buffers, inputs));

@@ -12,6 +12,7 @@ use super::executor::{DecodeGraphs, StepBuffers, split_off_second_part};
 use super::footprint::gibibytes;
 use super::input_batch::{InputBatch, SlotState};
 use super::model_runner::ModelRunner;
+use super::step_sizes::StepSizes;
 use super::{Communicator, GpuExecutor, GpuSettings, RankContext, RankPlan};
 use crate::driver::{Event, Gpu, Launch, Launcher, Memory};
 use crate::error::{Error, Result};
@@ -87,6 +88,8 @@ impl GpuExecutor {
             gpu: gpu.clone(),
             rank: program.rank.index,
             capacity,
+            slots: capacity.slots(program.mesh.dp_rank(program.rank.index).index),
+            own_masks: 0..0,
             launcher,
             runner,
             workspace,
@@ -121,7 +124,8 @@ impl GpuExecutor {
             let step = Step { drafts, ..Step::default() };
             let all_padding = InputBatch::new(&step, sequences, &[], &self.capacity, self.runner.short_prefills());
             let mut queue = self.runner.new_queue(self.workspace);
-            let first_part = self.runner.step(&mut queue, &all_padding, buffers.addresses());
+            let sizes = StepSizes::of_graph(&self.capacity, sequences, drafts);
+            let first_part = self.runner.step(&mut queue, &all_padding, &sizes, buffers.addresses());
             let is_short = sequences * (1 + drafts) <= WHOLE_GRAPH_TOKENS;
             let whole = is_short.then(|| capture(&queue.launches)).transpose()?;
             let second_part = split_off_second_part(&mut queue.launches, first_part);
@@ -131,20 +135,26 @@ impl GpuExecutor {
         Ok(buffers)
     }
 
-    /// A short prefill and a decode, on the first page.
+    /// A short prefill and a decode, on the first page of each data-parallel rank.
     fn warm_up(&mut self, context: &RankContext) -> Result<()> {
         let length = WARM_UP_TOKENS.min(self.capacity.step_tokens);
         let tokens: Vec<_> = (0..length).map(|token| (token % self.capacity.vocabulary) as u32).collect();
-        let admission =
-            Admission { slot: 0, tokens: tokens.as_slice().into(), prompt_len: length, sampling: Arc::default() };
+        let slots = Vec::from_iter((0..self.capacity.dp_ranks).map(|dp_rank| self.capacity.slots(dp_rank).start));
+        let admission = |&slot: &usize| Admission {
+            slot,
+            tokens: tokens.as_slice().into(),
+            prompt_len: length,
+            sampling: Arc::default(),
+        };
         let drafts = self.capacity.draft_tokens;
-        let step = |admitted, new_pages, work| {
-            let rows = vec![Row { slot: 0, new_pages, work, mask: None }];
+        let step = |admitted, new_pages: Vec<u32>, work: Work| {
+            let row = |&slot: &usize| Row { slot, new_pages: new_pages.clone(), work: work.clone(), mask: None };
+            let rows = slots.iter().map(row).collect();
             Step { admitted, rows, drafts, ..Step::default() }
         };
-        let prefill = Work::Prefill { start: 0, tokens, next: None, score: None };
+        let prefill = Work::Prefill { start: 0, tokens: tokens.clone(), next: None, score: None };
         context.barrier()?;
-        self.launch(&step(vec![admission], vec![0], prefill))?;
+        self.launch(&step(slots.iter().map(admission).collect(), vec![0], prefill))?;
         context.barrier()?;
         self.launch(&step(Vec::new(), Vec::new(), Work::Decode { max_position: length }))?;
         for kind in ["prefill", "decode"] {

@@ -1,6 +1,7 @@
 //! One rank's GPU behind the engine's `Executor` seam.
 //!
 //! `input_batch` flattens a step, `model_runner` turns that into launches, and `executor` keeps two steps in flight.
+//! `step_sizes` tells it how many rows the other ranks have.
 //! `dry_run` finds, with no GPU, all that steps will need, and `load` provides it. `placement` puts ranks on cards,
 //! and a `communicator` joins them.
 
@@ -13,6 +14,7 @@ mod load;
 mod model_runner;
 mod placement;
 mod settings;
+mod step_sizes;
 
 pub(crate) use communicator::Communicator;
 pub(crate) use dry_run::RankPlan;

@@ -7,6 +7,7 @@ use octavo_protocol::Capacity;
 use octavo_resolver::{LM_HEAD_TOKENS, ShortPrefills};
 
 use super::input_batch::{InputBatch, LogitRowTables, Tables};
+use super::step_sizes::StepSizes;
 use crate::driver::{Memory, Ptr};
 use crate::error::Result;
 use crate::lower::LoweredModel;
@@ -59,26 +60,47 @@ impl ModelRunner {
     }
 
     /// Fills an empty queue with the step's launches, and gives how many of them can run before the masks have come.
-    pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, host: HostAddresses) -> usize {
+    pub(super) fn step(&self, queue: &mut Queue, inputs: &InputBatch, sizes: &StepSizes, host: HostAddresses) -> usize {
+        if inputs.decodes == 0 && inputs.chunks.is_empty() {
+            return self.idle_step(queue, inputs.drafts, sizes);
+        }
         let tables = inputs.place(queue, self.has_draft_layer);
         if !self.has_draft_layer && inputs.drafts > 0 && !inputs.guesses.is_empty() {
             self.slots.take_guesses(queue, tables.guesses, inputs.guesses.len());
         }
         let batch = self.slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
-        let batch = Batch { longest_run: inputs.longest_run, ..batch };
+        let batch = Batch { longest_run: inputs.longest_run, dp_tokens: sizes.tokens.clone(), ..batch };
         after_earlier_launches(queue, |queue| self.model.forward(queue, &batch));
         self.score(queue, inputs.scored.len(), tables.scored, host.reports.add::<LogprobsReport>(inputs.sampled.len()));
         let last_rows = (!inputs.sequences.is_empty()).then(|| self.sample(queue, inputs, &tables, host));
+        // Other ranks' drafts wait for their masks, so even a rank that samples nothing holds its own back.
+        let before_drafts = 1 + queue.launches.len();
         if self.has_draft_layer && inputs.drafts == 0 {
             after_earlier_launches(queue, |queue| self.model.fill_draft_cache(queue, &self.slots.shifted(batch)));
         } else if self.has_draft_layer {
             self.run_draft_layer(queue, batch);
-            if let Some(last_rows) = last_rows {
-                self.draft(queue, inputs.sequences.len(), last_rows, &tables, host.drafts);
+            match last_rows {
+                Some(last_rows) => self.draft(queue, inputs.sequences.len(), last_rows, &tables, sizes, host.drafts),
+                None => self.skip_later_drafts(queue, inputs.drafts, sizes),
             }
         }
         fetch_tables(queue, host.tables);
-        queue.launches.iter().position(Sampler::reads_masks).unwrap_or(queue.launches.len())
+        queue.launches.iter().position(Sampler::reads_masks).unwrap_or(before_drafts)
+    }
+
+    /// A data-parallel rank with no rows still runs its experts for the others, in every pass that they make.
+    fn idle_step(&self, queue: &mut Queue, drafts: usize, sizes: &StepSizes) -> usize {
+        after_earlier_launches(queue, |queue| self.model.skip_forward(queue, &sizes.tokens));
+        let first_part = queue.launches.len();
+        if self.has_draft_layer && drafts > 0 {
+            self.model.skip_draft(queue, &sizes.tokens);
+            self.skip_later_drafts(queue, drafts, sizes);
+        }
+        first_part
+    }
+
+    fn skip_later_drafts(&self, queue: &mut Queue, drafts: usize, sizes: &StepSizes) {
+        (1..drafts).for_each(|_| self.model.skip_draft(queue, &sizes.sequences));
     }
 
     fn score(&self, queue: &mut Queue, count: usize, logit_rows: LogitRowTables, reports: Ptr) {
@@ -118,7 +140,15 @@ impl ModelRunner {
 
     /// Samples each sequence's first draft from the pass that has just run, and each later one from a pass of its own.
     /// A draft gets the noise that its position's real token will get, so the two agree as often as they can.
-    fn draft(&self, queue: &mut Queue, sequences: usize, last_rows: Ptr, tables: &Tables, reported: Ptr) {
+    fn draft(
+        &self,
+        queue: &mut Queue,
+        sequences: usize,
+        last_rows: Ptr,
+        tables: &Tables,
+        sizes: &StepSizes,
+        reported: Ptr,
+    ) {
         let hidden = self.model.hidden();
         let winners = queue.scratch::<u64>(sequences);
         let sample_from = |queue: &mut Queue, hidden: Rows, depth: usize| {
@@ -141,7 +171,7 @@ impl ModelRunner {
         }
         for (&entries, depth) in tables.draft_entries.iter().zip(1..) {
             let batch = self.slots.begin_pass(queue, entries, sequences, &[]);
-            self.run_draft_layer(queue, batch);
+            self.run_draft_layer(queue, Batch { dp_tokens: sizes.sequences.clone(), ..batch });
             sample_from(queue, hidden, depth);
         }
     }
@@ -161,7 +191,7 @@ impl ModelRunner {
                 let input = select(queue, hidden, rows, &slice);
                 let stride = self.vocabulary.next_multiple_of(4);
                 let logits = Logits { start: queue.scratch::<f32>(slice.len() * stride), stride };
-                let tp_group = self.model.group;
+                let tp_group = self.model.tp_group();
                 let own = tp_group.map_or(logits, |tp_group| tp_group.logits_shard(queue, slice.len()));
                 self.model.logits(queue, input, slice.len(), own);
                 if let Some(tp_group) = tp_group {
@@ -182,7 +212,6 @@ fn select(queue: &mut Queue, hidden: Rows, rows: Option<Ptr>, slice: &Range<usiz
 
 /// Turns PDL off for a pass's first launch, since the pass's kernels read the batch ahead of their inputs.
 fn after_earlier_launches(queue: &mut Queue, pass: impl FnOnce(&mut Queue)) {
-    let first = queue.launches.len();
+    queue.keep_next_in_order();
     queue.scope(pass);
-    queue.launches[first].pdl = false;
 }

@@ -1,10 +1,11 @@
 //! The flags that size a GPU's work.
 
-use octavo_ops::Program;
+use octavo_ops::{Mesh, Program};
 use octavo_protocol::{Capacity, MAX_DRAFTS};
 
 use crate::error::{Error, Result};
 use crate::ops::batch::PAGE_TOKENS;
+use crate::ops::comm::MAX_DP_RANKS;
 
 /// Kernels put tokens along grid dimensions that end just past this.
 const MAX_STEP_TOKENS: usize = 1 << 15;
@@ -28,20 +29,22 @@ impl GpuSettings {
     /// The capacity, before any KV page has been counted.
     pub(crate) fn capacity(&self, program: &Program) -> Result<Capacity> {
         let Self { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *self;
+        let Mesh { dp, tp, dcp, .. } = program.mesh;
         let limits = [
+            ("--data-parallel-size", dp, 1, MAX_DP_RANKS),
             ("num_speculative_tokens", draft_tokens, 0, MAX_DRAFTS),
             ("--max-num-seqs", max_num_seqs, 1, MAX_STEP_TOKENS),
-            ("--max-num-batched-tokens", step_tokens, 1 + draft_tokens, MAX_STEP_TOKENS),
+            ("--max-num-batched-tokens", step_tokens, dp.max(1 + draft_tokens), MAX_STEP_TOKENS),
             ("--max-model-len", context_tokens, 1, 1 << 24),
         ];
         if let Some((name, value, least, most)) = limits.iter().find(|(_, it, least, most)| it < least || it > most) {
             return Err(Error::Setup(format!("{name} is {value}, and on a GPU it must be from {least} to {most}")));
         }
-        if program.mesh.dp > 1 || program.mesh.dcp > 1 {
-            return Err(Error::Setup("data and context parallelism are not built for GPUs".into()));
+        if dcp > 1 || dp > 1 && tp > 1 {
+            return Err(Error::Setup("a GPU's ranks are either tensor-parallel or data-parallel, and no more".into()));
         }
         Ok(Capacity {
-            dp_ranks: 1,
+            dp_ranks: dp,
             pages: 0,
             page_tokens: PAGE_TOKENS,
             max_num_seqs,

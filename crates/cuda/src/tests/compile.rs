@@ -62,7 +62,10 @@ fn fault(card: &Card, launch: &Launch) -> Option<String> {
 #[test]
 fn every_kernel_compiles_and_fits_on_every_card() {
     let one_of_eight = Shape::DeepSeek.rank(Layout::tensor_parallel(8), 0);
-    let programs = Vec::from_iter(Shape::YARDSTICK.map(Shape::whole).into_iter().chain([one_of_eight]));
+    let [of_sixteen, data_parallel] =
+        [Layout::tensor_parallel(16), models::data_parallel(8)].map(|it| Shape::DeepSeek.rank(it, 0));
+    let others = [one_of_eight, of_sixteen, data_parallel];
+    let programs = Vec::from_iter(Shape::YARDSTICK.map(Shape::whole).into_iter().chain(others));
     let cards = models::cards();
     let mut variants = BTreeMap::new();
     for card in &cards {

@@ -56,15 +56,28 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
         let layout = Layout { mesh: Mesh { expert_parallel, ..Mesh::tensor_parallel(8) }, draft: true };
         let programs = [0, 7].map(|rank| Shape::DeepSeek.rank(layout, rank));
         let rank_plans = programs.each_ref().map(|program| rank_plan(program, card, &options, &settings(2048, 3)));
-        let exchanges = exchanges_for(rank_plans.iter());
+        let exchanges = exchanges_for(&programs[0], rank_plans.iter());
         for (program, rank_plan) in programs.iter().zip(&rank_plans) {
             assert_eq!(unchecked(program, rank_plan, &exchanges), [""; 0], "rank {}", program.rank.index);
         }
         let checked_terms = exchanges.iter().filter_map(|exchange| match exchange {
             Exchange::AllReduce { terms, .. } => Some(terms),
-            Exchange::AllGather { .. } => None,
+            Exchange::AllGather { .. } | Exchange::Dispatch(_) => None,
         });
         assert_eq!(BTreeSet::<_>::from_iter(checked_terms), BTreeSet::from_iter(terms));
+    }
+}
+
+#[test]
+fn the_self_check_covers_every_launch_of_data_parallel_ranks() {
+    let card = &Card::named("h200").unwrap();
+    for dp in [8, 16] {
+        let program = &Shape::DeepSeek.rank(Layout { draft: true, ..models::data_parallel(dp) }, dp - 1);
+        let rank_plan = rank_plan(program, card, &PlanOptions::default(), &settings(2048, 3));
+        let formats = rank_plan.launches.keys().filter_map(|kernel| kernel.constant("FP8"));
+        assert_eq!(BTreeSet::from_iter(formats), BTreeSet::from([0, 1]), "tokens travel as their experts take them");
+        let exchanges = exchanges_for(program, [&rank_plan].into_iter());
+        assert_eq!(unchecked(program, &rank_plan, &exchanges), [""; 0], "{dp} ranks");
     }
 }
 
@@ -153,13 +166,13 @@ fn random_options(rng: &mut fastrand::Rng, card: &Card, seed: usize) -> PlanOpti
 fn no_step_needs_more_than_the_dry_run_found() {
     let shapes = [Shape::DeepSeekMini, Shape::DeepSeekRank, Shape::MixtralMini, Shape::Mixtral];
     let cards = models::cards();
-    (0..48).into_par_iter().for_each(|seed| {
+    (0..64).into_par_iter().for_each(|seed| {
         let rng = &mut fastrand::Rng::with_seed(seed as u64);
         let model = shapes[seed % 4].open();
         let card = &cards[rng.usize(..cards.len())];
         let draft_tokens = if rng.bool() { rng.usize(..=MAX_DRAFTS) } else { 0 };
         let settings = match seed {
-            ..8 => GpuSettings { context_tokens: model.context_tokens(), ..settings(8192, draft_tokens) },
+            ..8 | 48..52 => GpuSettings { context_tokens: model.context_tokens(), ..settings(8192, draft_tokens) },
             _ => GpuSettings {
                 max_num_seqs: up_to(rng, 1024),
                 context_tokens: up_to(rng, model.context_tokens()),
@@ -167,13 +180,20 @@ fn no_step_needs_more_than_the_dry_run_found() {
             },
         };
         let mesh = Mesh { expert_parallel: true, ..Mesh::tensor_parallel(rng.usize(1..=2)) };
+        let dp = rng.choice([2, 4, 8]).filter(|&dp| seed >= 48 && dp <= settings.step_tokens);
+        let mesh = dp.map_or(mesh, |dp| models::data_parallel(dp).mesh);
         let layout = Layout { mesh, draft: draft_tokens > 0 && seed % 4 < 2 };
         let program = &model.program(layout, rng.usize(..mesh.ranks())).unwrap();
         let found = rank_plan(program, card, &random_options(rng, card, seed), &settings);
         let dry = DryModel::new(program, &found.plan, &settings).unwrap();
         for _ in 0..200 {
             let draft_tokens = rng.choice(Vec::from_iter(dry.capacity.draft_lengths())).unwrap();
-            let queue = dry.queue(random_step(rng, &Capacity { draft_tokens, ..dry.capacity }), draft_tokens);
+            let mut rows = random_step(rng, &Capacity { draft_tokens, ..dry.capacity });
+            let dp_tokens = Vec::from_iter((0..mesh.dp).map(|_| up_to(rng, settings.step_tokens + 1) - 1));
+            if mesh.dp > 1 && rng.u8(..4) == 0 {
+                rows.clear();
+            }
+            let queue = dry.queue(rows, draft_tokens, &dp_tokens);
             let needs = queue.needs();
             assert!(
                 found.workspace_size.covers(needs),

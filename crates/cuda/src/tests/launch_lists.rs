@@ -83,7 +83,7 @@ fn steps_queue_the_recorded_launches() {
         let plan = resolve(PlanInputs { card, program, step_tokens: 8192, options: &options }).unwrap();
         let dry = DryModel::new(program, &plan, &settings(8192, draft_tokens)).unwrap();
         for (step_name, rows) in &steps {
-            let summary = summarise(&dry.queue(rows.clone(), draft_tokens).launches);
+            let summary = summarise(&dry.queue(rows.clone(), draft_tokens, &[0]).launches);
             write!(text, "{name} on {card_name}, {step_name}: {summary}").unwrap();
         }
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use octavo_model::{Layout, Model};
-use octavo_ops::Program;
+use octavo_ops::{Mesh, Program};
 use octavo_resolver::{Card, PlanInputs, PlanOptions, resolve};
 use serde_json::{Value, json};
 
@@ -74,6 +74,10 @@ impl Shape {
             }),
         }
     }
+}
+
+pub(super) fn data_parallel(dp: usize) -> Layout {
+    Layout { mesh: Mesh { dp, expert_parallel: true, ..Mesh::tensor_parallel(1) }, draft: false }
 }
 
 /// Every known card, with cuBLASLt and without.

@@ -6,7 +6,7 @@ use octavo_ops::{Program, Rank};
 use octavo_resolver::{AllReduceProblem, TunedConfig};
 
 use crate::error::{Error, Result};
-use crate::ops::comm::{CommShape, PeerBuffers, TpGroup};
+use crate::ops::comm::{CommShape, PeerBuffers, RankGroup};
 use crate::runtime::{Communicator, Placement, RankContext};
 use crate::verify::comm::Stress;
 
@@ -37,7 +37,7 @@ pub fn tune_all_reduce(program: &Program, devices: &[usize], config: &mut TunedC
 }
 
 fn time_rank(context: &RankContext, problem: AllReduceProblem, shape: CommShape) -> Result<Vec<AllReduceTiming>> {
-    let group = TpGroup {
+    let group = RankGroup {
         shape: CommShape { rank: Rank { index: context.index, count: problem.ranks }, ..shape },
         peers: Some(PeerBuffers::default()),
         ranks_share_cards: problem.ranks_share_cards,

@@ -145,6 +145,7 @@ impl<'a> Fixture<'a> {
             decodes: decode_rows,
             longest_run: decodes.iter().map(|sequence| sequence.tokens).max().unwrap_or(1),
             chunks: placed,
+            dp_tokens: Vec::new(),
             token_ids: self.memory.zeroed(rows.len() * 4)?,
             positions: self.upload(&column(0))?,
             slots: self.upload(&column(1))?,

@@ -29,7 +29,7 @@ impl MlpWeights {
     }
 
     /// Some of the inner width, which is an MLP too: the parts' outputs sum to the whole's.
-    pub(crate) fn part(self, units: Range<usize>) -> Self {
+    fn part(self, units: Range<usize>) -> Self {
         Self { gate: self.gate.rows(units.clone()), up: self.up.rows(units.clone()), down: self.down.cols(units) }
     }
 
@@ -43,8 +43,8 @@ pub(crate) struct MoeWeights {
     pub(crate) router: String,
     pub(crate) bias: Option<String>,
     pub(crate) routed: Vec<MlpWeights>,
-    /// The shared experts, each as wide as a routed one.
-    pub(crate) shared: Vec<MlpWeights>,
+    /// The shared experts, side by side in one MLP. Each is as wide as a routed one.
+    pub(crate) shared: Option<MlpWeights>,
 }
 
 impl Builder<'_> {
@@ -57,25 +57,47 @@ impl Builder<'_> {
     }
 
     pub(crate) fn experts(&mut self, input: Columns, moe: MoeWeights) -> Result<ResidualBranch> {
-        let MoeWeights { routing, router, bias, mut routed, shared } = moe;
+        let MoeWeights { routing, router, bias, mut routed, mut shared } = moe;
+        let mesh = self.layout.mesh;
+        let shared_output = shared.take_if(|_| mesh.dp > 1).map(|shared| self.whole_mlp(input, shared)).transpose()?;
+        let width = routed[0].width();
+        let shared = shared
+            .iter()
+            .flat_map(|all| (0..all.width()).step_by(width).map(|first| all.clone().part(first..first + width)));
         let router = self.matrix(1, &[Slice::plain(router, routing.experts, self.hidden)])?;
         let bias = bias.map(|bias| self.vector(&bias, routing.experts)).transpose()?;
-        let mesh = self.layout.mesh;
         let (local_experts, experts): (_, Vec<_>) = if mesh.expert_parallel {
             let local_experts = equal_share(self.rank, routing.experts, "experts")?;
-            // A shared expert enters a row's sum once: on the rank that dispatches the row, or else on its only holder.
-            let (first, stride) = if mesh.dp > 1 { (0, 1) } else { (self.rank.index, self.rank.count) };
-            let shared = shared.into_iter().skip(first).step_by(stride);
+            // A shared expert goes to one rank, so that it enters the sum once.
+            let shared = shared.skip(self.rank.index).step_by(self.rank.count);
             (local_experts.clone(), routed.drain(local_experts).chain(shared).collect())
         } else {
-            let units = equal_share(self.rank, routed[0].width(), "inner units of an expert")?;
+            let units = equal_share(self.rank, width, "inner units of an expert")?;
             (0..routing.experts, routed.into_iter().chain(shared).map(|expert| expert.part(units.clone())).collect())
         };
         let (gate_up, down) = self.mlp_matrices(experts)?;
         let shared = self.shape(down).experts - local_experts.len();
         let output = self.buffer("partial", self.hidden);
-        self.push(Op::Experts(Experts { input, router, bias, routing, local_experts, shared, gate_up, down, output }));
+        self.push(Op::Experts(Experts {
+            input,
+            router,
+            bias,
+            routing,
+            local_experts,
+            shared,
+            shared_output,
+            gate_up,
+            down,
+            output,
+        }));
         Ok(ResidualBranch::new(output))
+    }
+
+    fn whole_mlp(&mut self, input: Columns, weights: MlpWeights) -> Result<Columns> {
+        let (gate_up, down) = self.mlp_matrices(vec![weights])?;
+        let output = self.buffer("shared experts", self.hidden);
+        self.push(Op::Mlp(Mlp { input, gate_up, down, output }));
+        Ok(output)
     }
 
     fn mlp_matrices(&mut self, experts: Vec<MlpWeights>) -> Result<(MatrixId, MatrixId)> {

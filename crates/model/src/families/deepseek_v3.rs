@@ -104,16 +104,13 @@ impl DeepSeek {
     fn moe(&self, module: &str, hidden: usize) -> MoeWeights {
         let width = self.expert_width;
         let expert = |index| MlpWeights::new(&format!("{module}.experts.{index}"), hidden, width);
-        // The shared experts are stored as one wide MLP.
         let shared = MlpWeights::new(&format!("{module}.shared_experts"), hidden, self.shared_experts * width);
         MoeWeights {
             routing: self.routing,
             router: format!("{module}.gate"),
             bias: Some(format!("{module}.gate.e_score_correction_bias")),
             routed: (0..self.routing.experts).map(expert).collect(),
-            shared: (0..self.shared_experts)
-                .map(|index| shared.clone().part(index * width..(index + 1) * width))
-                .collect(),
+            shared: (self.shared_experts > 0).then_some(shared),
         }
     }
 

@@ -23,7 +23,7 @@ pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> 
             MlpWeights { gate: input.clone().rows(0..width), up: input.rows(width..2 * width), down }
         };
         let routed = (0..routing.experts).map(expert).collect();
-        MoeWeights { routing, router: format!("{module}.router.layer"), bias: None, routed, shared: Vec::new() }
+        MoeWeights { routing, router: format!("{module}.router.layer"), bias: None, routed, shared: None }
     };
 
     let mut branch = net.embed()?.times(multiplier("embedding_multiplier")?);

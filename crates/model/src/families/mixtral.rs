@@ -19,7 +19,7 @@ pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> 
     let moe = |module: String| {
         let expert = |index| MlpWeights::named(&format!("{module}.experts.{index}"), GATE_UP_DOWN, hidden, width);
         let routed = (0..routing.experts).map(expert).collect();
-        MoeWeights { routing, router: format!("{module}.gate"), bias: None, routed, shared: Vec::new() }
+        MoeWeights { routing, router: format!("{module}.gate"), bias: None, routed, shared: None }
     };
 
     let mut branch = net.embed()?;

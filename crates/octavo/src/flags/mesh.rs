@@ -8,8 +8,8 @@ use super::values::count_up_to;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Devices")]
 pub(crate) struct MeshArgs {
-    /// Run this many batches side by side, each on --tensor-parallel-size ranks, with the experts spread over all;
-    /// CPU only [short: -dp]
+    /// Run this many batches side by side, each on --tensor-parallel-size ranks, with the experts spread over all
+    /// [short: -dp]
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = count_up_to(256))]
     data_parallel_size: usize,
     /// Divide each request's latent KV among this many of its tensor-parallel ranks; CPU only [short: -dcp]
@@ -21,13 +21,20 @@ impl MeshArgs {
     pub(super) fn extend(&self, mesh: Mesh) -> Mesh {
         Mesh { dp: self.data_parallel_size, dcp: self.decode_context_parallel_size, ..mesh }
     }
+}
 
-    pub(crate) fn ensure_runs_on_gpus(&self) -> Result<()> {
-        let fix = "on GPUs use --tensor-parallel-size, or several servers behind a router";
-        ensure!(self.data_parallel_size == 1, "--data-parallel-size needs --device cpu; {fix}");
-        ensure!(self.decode_context_parallel_size == 1, "--decode-context-parallel-size needs --device cpu; {fix}");
-        Ok(())
-    }
+pub(crate) fn check_mesh_on_gpus(Mesh { dp, tp, dcp, .. }: Mesh) -> Result<()> {
+    ensure!(
+        dcp == 1,
+        "--decode-context-parallel-size needs --device cpu; for more KV on GPUs, use --data-parallel-size with \
+         --enable-expert-parallel"
+    );
+    ensure!(
+        dp == 1 || tp == 1,
+        "--data-parallel-size with --tensor-parallel-size needs --device cpu; on GPUs use -dp {0} or -tp {0}",
+        dp * tp
+    );
+    Ok(())
 }
 
 /// Checks that a mesh's groups divide each other and the nodes.
@@ -57,4 +64,9 @@ pub(crate) fn check_mesh(Mesh { dp, tp, dcp, .. }: Mesh, nnodes: usize) -> Resul
         divisors(dp)
     );
     Ok(())
+}
+
+/// The flag that decides how many GPUs a mesh takes.
+pub(crate) fn ranks_flag(mesh: Mesh) -> &'static str {
+    if mesh.dp > 1 { "--data-parallel-size" } else { "--tensor-parallel-size" }
 }

@@ -49,7 +49,7 @@ pub(crate) struct ServeArgs {
     #[command(flatten)]
     pub(crate) shape: ShapeArgs,
     #[command(flatten)]
-    pub(crate) mesh: MeshArgs,
+    mesh: MeshArgs,
     #[command(flatten)]
     pub(crate) capacity: CapacityArgs,
     #[command(flatten)]

@@ -7,7 +7,7 @@ pub(super) fn count_up_to(most: u64) -> RangedU64ValueParser<usize> {
 }
 
 /// A positive number with vLLM's suffixes: `k`, `m` and `g` are powers of 1,000, and their capitals of 1,024.
-pub(super) fn size(text: &str) -> Result<usize, &'static str> {
+pub(crate) fn size(text: &str) -> Result<usize, &'static str> {
     let units = [('k', 1e3), ('m', 1e6), ('g', 1e9), ('K', 1024.0), ('M', 1048576.0), ('G', 1073741824.0)];
     let suffixed =
         units.into_iter().find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit));

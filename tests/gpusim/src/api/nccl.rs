@@ -116,6 +116,15 @@ driver_calls! {
         communicator.queue([(from, 2 * count), (to, 2 * count)], stream, move |all| sum_bf16(&all, count))?;
     }
 
+    fn ncclReduceScatter(
+        from: u64, to: u64, count: usize, kind: i32, op: i32, communicator: &'static Communicator, stream: &Arc<Stream>,
+    ) {
+        require!((kind, op) == (BFLOAT16, SUM), NOT_SUPPORTED, "only sums of bf16 are simulated");
+        let (all, first) = (count * communicator.files.len(), count * communicator.rank);
+        let own_sums = move |parts: Vec<u8>| sum_bf16(&parts, all)[2 * first..][..2 * count].into();
+        communicator.queue([(from, 2 * all), (to, 2 * count)], stream, own_sums)?;
+    }
+
     fn ncclAllGather(from: u64, to: u64, count: usize, kind: i32, communicator: &'static Communicator, stream: &Arc<Stream>) {
         require!(kind == FLOAT32, NOT_SUPPORTED, "only f32 is simulated");
         communicator.queue([(from, 4 * count), (to, 4 * count * communicator.files.len())], stream, |all| all)?;

@@ -58,5 +58,15 @@ fn as_decodes(batch: &Batch, rows: Range<usize>, rotated: usize) -> Batch {
         [batch.token_ids, batch.positions, batch.slots, batch.cache_rows].map(|all| all.add::<i32>(rows.start));
     let tokens = rows.len();
     let rotations = batch.rotations.add::<f32>(rows.start * rotated);
-    Batch { tokens, decodes: tokens, chunks: Vec::new(), token_ids, positions, slots, cache_rows, rotations, ..*batch }
+    Batch {
+        tokens,
+        decodes: tokens,
+        chunks: Vec::new(),
+        token_ids,
+        positions,
+        slots,
+        cache_rows,
+        rotations,
+        ..batch.clone()
+    }
 }

@@ -1,22 +1,36 @@
 //! What one GPU can show of the collectives alone. `octavo doctor -tp N` runs them with real peers.
 
-use octavo_ops::Rank;
+use octavo_ops::{Rank, Routing, Scoring};
 
 use crate::driver::Ptr;
 use crate::error::{Error, Result};
-use crate::ops::comm::{PeerBuffers, TpGroup};
+use crate::ops::comm::{PeerBuffers, RankGroup};
+use crate::verify::comm::DispatchShape;
 use crate::verify::comm::exchange::{self, Exchange, ExchangeOutput, FULL, SMALL};
 use crate::verify::terms::Terms;
 use crate::verify::{Case, Cost, Expectation, Fixture, Size};
 
 pub(super) fn cases() -> Vec<Case> {
     let absent = Case::new("all-reduce gives up on an absent rank".into(), Size::Small, with_an_absent_rank);
-    vec![with_one_rank(Size::Small, SMALL, 1030), with_one_rank(Size::Full, FULL, 1100), absent]
+    let dispatches = [(Size::Small, SMALL), (Size::Full, FULL)].map(|(size, sizes)| dispatch_to_itself(size, sizes));
+    let all_reduces = [with_one_rank(Size::Small, SMALL, 1030), with_one_rank(Size::Full, FULL, 1100), absent];
+    all_reduces.into_iter().chain(dispatches).collect()
+}
+
+fn dispatch_to_itself(size: Size, sizes: (usize, usize)) -> Case {
+    Case::new(format!("dispatch {} wide, with one rank", sizes.0), size, move |fixture| {
+        let routing = Routing { experts: 16, top_k: 8, scoring: Scoring::Softmax };
+        let group = lone_rank(fixture, sizes, 1, 1 << 32, Some(routing.experts))?;
+        let variants = [(false, Terms::bf16(1)), (fixture.queue.card.converts_fp8(), Terms::bf16(8))];
+        let shape = |(is_fp8, terms)| DispatchShape { routing, local_experts: routing.experts, is_fp8, terms, turn: 0 };
+        let outputs = exchange::queue(fixture, group, &variants.map(shape).map(Exchange::Dispatch), 1)?;
+        Ok(Expectation::new(Cost::default(), move |read| ExchangeOutput::worst_error(&outputs, read)))
+    })
 }
 
 fn with_one_rank(size: Size, sizes: (usize, usize), most_tokens: usize) -> Case {
     Case::new(format!("all-reduce {} wide, with one rank", sizes.0), size, move |fixture| {
-        let group = lone_rank(fixture, sizes, 1, 1 << 32)?;
+        let group = lone_rank(fixture, sizes, 1, 1 << 32, None)?;
         let exchanges = [
             Exchange::AllReduce { tokens: 1, terms: Terms::bf16(9) },
             Exchange::AllReduce { tokens: 70, terms: Terms::int8(9) },
@@ -29,7 +43,7 @@ fn with_one_rank(size: Size, sizes: (usize, usize), most_tokens: usize) -> Case 
 }
 
 fn with_an_absent_rank(fixture: &mut Fixture) -> Result<Expectation> {
-    let group = lone_rank(fixture, SMALL, 2, 0)?;
+    let group = lone_rank(fixture, SMALL, 2, 0, None)?;
     let outputs = exchange::queue(fixture, group, &[Exchange::AllReduce { tokens: 1, terms: Terms::bf16(2) }], 1)?;
     let report = group.peers.map_or(Ptr::NULL, |peers| peers.report);
     Ok(Expectation::new(Cost::default(), move |read| {
@@ -45,8 +59,15 @@ fn with_an_absent_rank(fixture: &mut Fixture) -> Result<Expectation> {
 }
 
 /// The first of `ranks`, whose others never run.
-fn lone_rank(fixture: &mut Fixture, sizes: (usize, usize), ranks: usize, patience_clocks: u64) -> Result<TpGroup> {
-    let group = exchange::group(fixture.queue.card, Rank { index: 0, count: ranks }, sizes, false);
+fn lone_rank(
+    fixture: &mut Fixture,
+    sizes: (usize, usize),
+    ranks: usize,
+    patience_clocks: u64,
+    dispatched_experts: Option<usize>,
+) -> Result<RankGroup> {
+    let mut group = exchange::group(fixture.queue.card, Rank { index: 0, count: ranks }, sizes, false);
+    group.shape.dispatched_experts = dispatched_experts;
     let memory = &mut fixture.memory;
     let mut peers = PeerBuffers {
         gave_up: memory.zeroed(4)?,
@@ -57,5 +78,5 @@ fn lone_rank(fixture: &mut Fixture, sizes: (usize, usize), ranks: usize, patienc
     for inbox in &mut peers.inboxes[..ranks] {
         *inbox = group.shape.new_inboxes(memory)?;
     }
-    Ok(TpGroup { peers: Some(peers), ..group })
+    Ok(RankGroup { peers: Some(peers), ..group })
 }

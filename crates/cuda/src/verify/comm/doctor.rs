@@ -10,7 +10,7 @@ use super::exchange::{self, Exchange, FULL, SMALL};
 use super::stress::Stress;
 use crate::driver::Gpu;
 use crate::error::{Error, Result};
-use crate::ops::comm::TpGroup;
+use crate::ops::comm::RankGroup;
 use crate::runtime::{Communicator, Placement, RankContext};
 use crate::verify::terms::Terms;
 
@@ -72,7 +72,7 @@ fn check_backend(placement: &Placement, gpus: &[Arc<Gpu>], custom: bool, small: 
     let check_rank = move |context: &RankContext| {
         let rank = Rank { index: context.index, count };
         let group = exchange::group(&context.gpu.card, rank, if small { SMALL } else { FULL }, context.gpu.sharers > 1);
-        let group = TpGroup { peers: group.peers.filter(|_| custom), ..group };
+        let group = RankGroup { peers: group.peers.filter(|_| custom), ..group };
         stress(context, &Communicator::connect(context, group)?, small)
     };
     let (sender, reports) = channel();

@@ -3,9 +3,10 @@
 use octavo_ops::{Rank, SCALE_BLOCK};
 use octavo_resolver::{AllReduceProblem, Card};
 
+use super::dispatch::{self, DispatchShape};
 use crate::driver::Ptr;
 use crate::error::{Error, Result};
-use crate::ops::comm::{CommShape, PeerBuffers, TpGroup};
+use crate::ops::comm::{CommShape, PeerBuffers, RankGroup};
 use crate::ops::norm::FusedAddNorm;
 use crate::ops::tensor::{Fp8Rows, Logits, PartialSum};
 use crate::verify::terms::Terms;
@@ -29,15 +30,18 @@ pub(crate) enum Exchange {
     AllGather {
         rows: usize,
     },
+    Dispatch(DispatchShape),
 }
 
 type Judge = Box<dyn Fn(&Readback) -> Result<f32>>;
 
 /// What an exchange leaves on the device.
 pub(in crate::verify) struct ExchangeOutput {
-    start: Ptr,
-    bytes: usize,
-    judge: Judge,
+    pub(super) start: Ptr,
+    pub(super) bytes: usize,
+    /// Every rank must have the same bytes.
+    pub(super) is_common: bool,
+    pub(super) judge: Judge,
 }
 
 impl ExchangeOutput {
@@ -51,34 +55,35 @@ impl ExchangeOutput {
 }
 
 /// An unconnected group for the custom all-reduce, as the rule of thumb would plan it.
-pub(in crate::verify) fn group(card: &Card, rank: Rank, sizes: (usize, usize), ranks_share_cards: bool) -> TpGroup {
+pub(in crate::verify) fn group(card: &Card, rank: Rank, sizes: (usize, usize), ranks_share_cards: bool) -> RankGroup {
     let (hidden_size, vocabulary) = sizes;
     let problem = AllReduceProblem { ranks: rank.count, hidden_size, ranks_share_cards };
-    TpGroup {
-        shape: CommShape { rank, hidden_size, vocabulary },
+    RankGroup {
+        shape: CommShape { rank, hidden_size, vocabulary, dispatched_experts: None },
         peers: Some(PeerBuffers::default()),
         ranks_share_cards,
         one_shot_max_tokens: problem.guess_one_shot_max_tokens(card),
     }
 }
 
-/// Queues each exchange `repeats` times. The launches may be replayed.
+/// Queues the exchanges, each all-reduce and all-gather `repeats` times. The launches may be replayed.
 pub(in crate::verify) fn queue(
     fixture: &mut Fixture,
-    group: TpGroup,
+    group: RankGroup,
     exchanges: &[Exchange],
     repeats: usize,
 ) -> Result<Vec<ExchangeOutput>> {
     let queue = |exchange: &Exchange| match *exchange {
         Exchange::AllReduce { tokens, terms } => all_reduce(fixture, group, tokens, terms, repeats),
         Exchange::AllGather { rows } => all_gather(fixture, group, rows, repeats),
+        Exchange::Dispatch(shape) => dispatch::queue(fixture, group, shape),
     };
     exchanges.iter().map(queue).collect()
 }
 
 fn all_reduce(
     fixture: &mut Fixture,
-    group: TpGroup,
+    group: RankGroup,
     tokens: usize,
     terms: Terms,
     repeats: usize,
@@ -126,7 +131,12 @@ fn all_reduce(
         }
         Ok(worst)
     };
-    Ok(ExchangeOutput { start: output.start, bytes: tokens * hidden_size * size_of::<u16>(), judge: Box::new(judge) })
+    Ok(ExchangeOutput {
+        start: output.start,
+        bytes: tokens * hidden_size * size_of::<u16>(),
+        is_common: true,
+        judge: Box::new(judge),
+    })
 }
 
 /// Whether each value is within half a step of E4M3. The reference's own rounding would not do: the sum's two
@@ -143,7 +153,7 @@ fn is_rounding_to_fp8(fp8: &[f32], bf16: &[f32]) -> bool {
 }
 
 /// Must follow another exchange, as it follows the LM head in a step.
-fn all_gather(fixture: &mut Fixture, group: TpGroup, rows: usize, repeats: usize) -> Result<ExchangeOutput> {
+fn all_gather(fixture: &mut Fixture, group: RankGroup, rows: usize, repeats: usize) -> Result<ExchangeOutput> {
     let CommShape { rank, vocabulary, .. } = group.shape;
     let shard = group.shape.vocabulary_shard();
     let shard_stride = shard.next_multiple_of(4);
@@ -162,7 +172,12 @@ fn all_gather(fixture: &mut Fixture, group: TpGroup, rows: usize, repeats: usize
         }
         Ok(0.0)
     };
-    Ok(ExchangeOutput { start: all.start, bytes: rows * stride * size_of::<f32>(), judge: Box::new(judge) })
+    Ok(ExchangeOutput {
+        start: all.start,
+        bytes: rows * stride * size_of::<f32>(),
+        is_common: true,
+        judge: Box::new(judge),
+    })
 }
 
 #[cfg(test)]

@@ -1,13 +1,16 @@
 //! Checks of the collectives. All ranks run an `exchange` together, under `stress`, at start-up and for `doctor`.
 
+mod dispatch;
 mod doctor;
 pub(super) mod exchange;
 mod stress;
 
 use std::collections::BTreeSet;
 
+pub(crate) use dispatch::DispatchShape;
 pub use doctor::{GroupReport, check_group};
 pub(crate) use exchange::Exchange;
+use octavo_ops::{Op, Program};
 use octavo_resolver::{Card, CommBackend};
 pub(crate) use stress::Stress;
 
@@ -15,7 +18,7 @@ use super::dry_run;
 use super::terms::Terms;
 use crate::driver::{Kernel, Launch};
 use crate::error::Result;
-use crate::ops::comm::{ALL_REDUCE_KERNEL, TpGroup};
+use crate::ops::comm::{ALL_REDUCE_KERNEL, COMBINE_KERNEL, DISPATCH_KERNEL, RankGroup};
 use crate::runtime::RankPlan;
 
 /// Enough for several blocks and ranks, and a multiple of no number of ranks.
@@ -24,7 +27,10 @@ const ONE_SHOT_TOKENS: usize = 3;
 
 /// An exchange for each variant of the collectives that any of these ranks can launch; none for a single rank.
 /// Every rank runs them all, since an exchange needs all ranks.
-pub(crate) fn exchanges_for<'a>(rank_plans: impl Iterator<Item = &'a RankPlan>) -> Vec<Exchange> {
+pub(crate) fn exchanges_for<'a>(program: &Program, rank_plans: impl Iterator<Item = &'a RankPlan>) -> Vec<Exchange> {
+    if program.mesh.dp > 1 {
+        return dispatches(program, &Vec::from_iter(rank_plans.flat_map(|rank_plan| rank_plan.launches.keys())));
+    }
     let mut sizes = BTreeSet::new();
     for RankPlan { plan, launches, .. } in rank_plans {
         let Some(comm) = &plan.comm else { return Vec::new() };
@@ -47,7 +53,27 @@ pub(crate) fn exchanges_for<'a>(rank_plans: impl Iterator<Item = &'a RankPlan>) 
     all_reduces.chain([Exchange::AllGather { rows: 2 }]).collect()
 }
 
+/// Each variant comes with another turn of busy and idle ranks, and there are enough for every rank to be both.
+fn dispatches(program: &Program, kernels: &[&Kernel]) -> Vec<Exchange> {
+    let named = |file| kernels.iter().filter(move |kernel| kernel.file == file);
+    let formats = BTreeSet::from_iter(named(DISPATCH_KERNEL).map(|kernel| kernel.constant("FP8") == Some(1)));
+    let terms = BTreeSet::from_iter(named(COMBINE_KERNEL).filter_map(|kernel| Terms::of(kernel)));
+    let mut shapes = Vec::new();
+    for op in program.all_ops() {
+        let Op::Experts(op) = op else { continue };
+        for (&is_fp8, &terms) in formats.iter().flat_map(|format| terms.iter().map(move |terms| (format, terms))) {
+            let shape =
+                DispatchShape { routing: op.routing, local_experts: op.local_experts.len(), is_fp8, terms, turn: 0 };
+            if !shapes.contains(&shape) {
+                shapes.push(shape);
+            }
+        }
+    }
+    let turns = shapes.iter().cycle().zip(0..shapes.len().max(program.mesh.dp));
+    turns.map(|(&shape, turn)| Exchange::Dispatch(DispatchShape { turn, ..shape })).collect()
+}
+
 /// What the exchanges launch on one rank of the group.
-pub(super) fn launches(card: &Card, group: TpGroup, exchanges: &[Exchange]) -> Result<Vec<Launch>> {
+pub(super) fn launches(card: &Card, group: RankGroup, exchanges: &[Exchange]) -> Result<Vec<Launch>> {
     Ok(dry_run(card, &|fixture| exchange::queue(fixture, group, exchanges, 1))?.launches)
 }

@@ -57,7 +57,8 @@ impl<'a> Stress<'a> {
         let mut passed = Passed { worst_error: 0.0, time: Duration::MAX };
         let mut judged_digest = None;
         let mut graph = None;
-        for round in 0..self.rounds {
+        // Data-parallel ranks of a dense model exchange nothing.
+        for round in (0..self.rounds).filter(|_| !self.exchanges.is_empty()) {
             // NCCL connects when it is first used, which is best not left to a capture.
             if round == 1 {
                 graph = Some(harness.launcher.capture(&staged.launches)?.uploaded()?);
@@ -75,8 +76,9 @@ impl<'a> Stress<'a> {
                 passed.time = passed.time.min(end.since(&start)?);
             }
 
-            let digest = digest(&staged.result, &harness.reader())?;
-            let verdict = match (context.all_agree(digest.to_le_bytes())?, judged_digest.replace(digest)) {
+            let common_digest = digest(staged.result.iter().filter(|output| output.is_common), &harness.reader())?;
+            let digest = digest(staged.result.iter(), &harness.reader())?;
+            let verdict = match (context.all_agree(common_digest.to_le_bytes())?, judged_digest.replace(digest)) {
                 (false, _) => Err(Error::Wrong("the ranks' results differ".into())),
                 (true, Some(earlier)) if earlier == digest => Ok(0.0),
                 (true, Some(_)) if communicator.nccl.is_none() => {
@@ -94,8 +96,8 @@ impl<'a> Stress<'a> {
     }
 }
 
-fn digest(outputs: &[ExchangeOutput], read: &Readback) -> Result<u64> {
+fn digest<'a>(mut outputs: impl Iterator<Item = &'a ExchangeOutput>, read: &Readback) -> Result<u64> {
     let mut hasher = DefaultHasher::new();
-    outputs.iter().try_for_each(|output| output.bytes(read).map(|bytes| hasher.write(&bytes)))?;
+    outputs.try_for_each(|output| output.bytes(read).map(|bytes| hasher.write(&bytes)))?;
     Ok(hasher.finish())
 }

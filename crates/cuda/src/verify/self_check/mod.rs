@@ -21,7 +21,7 @@ use super::comm::{self, Exchange};
 use crate::driver::{Gpu, Kernel};
 use crate::error::{Error, Result};
 use crate::jit::CompilePool;
-use crate::ops::comm::TpGroup;
+use crate::ops::comm::RankGroup;
 use crate::runtime::RankPlan;
 
 /// Why a fault that has a fallback ends start-up all the same.
@@ -55,7 +55,7 @@ impl<'a> Checklist<'a> {
         let served = HashSet::from_iter(rank_plan.launches.keys());
         let listed = checks::list(program, plan, &served)?;
         let together = match &plan.comm {
-            Some(comm_plan) => comm::launches(&plan.card, TpGroup::unconnected(program, comm_plan), exchanges)?,
+            Some(comm_plan) => comm::launches(&plan.card, RankGroup::unconnected(program, comm_plan), exchanges)?,
             None => Vec::new(),
         };
         let launches = listed.iter().flat_map(|check| &check.launches).chain(&together);

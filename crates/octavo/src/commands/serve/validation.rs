@@ -9,7 +9,7 @@ use octavo_model::Model;
 
 use super::kv_events;
 use super::setup::Setup;
-use crate::flags::{Device, Dtype, Findings, check_mesh};
+use crate::flags::{Device, Dtype, Findings, check_mesh, check_mesh_on_gpus, ranks_flag};
 
 const USUAL_GPUS_ON_A_NODE: usize = 8;
 const SPREAD_OVER_NODES: &str =
@@ -18,24 +18,23 @@ const SPREAD_OVER_NODES: &str =
 /// The checks that need neither a GPU nor the model.
 pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
     let args = &setup.args;
-    let ranks = setup.ranks();
+    let (ranks, flag) = (setup.ranks(), ranks_flag(setup.layout().mesh));
     findings.keep(setup.server.check().map_err(Into::into));
     findings.keep(kv_events::check(setup));
     findings.keep(args.nodes.check(args.comm.nnodes));
     findings.keep(check_mesh(setup.layout().mesh, args.comm.nnodes));
     if args.device.named() != Some(Device::Cpu) {
-        findings.keep(args.mesh.ensure_runs_on_gpus());
+        findings.keep(check_mesh_on_gpus(setup.layout().mesh));
     }
     let cards = args.device.cards.devices.len();
     let wanted = cards * args.comm.nnodes;
     if cards != 0 && wanted != ranks {
-        let problem = format!("--devices names {cards} cards, so --tensor-parallel-size must be {wanted}, not {ranks}");
+        let problem = format!("--devices names {cards} cards, so {flag} must be {wanted}, not {ranks}");
         findings.problems.push(problem);
     }
     let here = ranks_on_each_node(setup);
     if here > USUAL_GPUS_ON_A_NODE && cards == 0 && args.device.named() != Some(Device::Cpu) {
-        let note =
-            format!("--tensor-parallel-size {ranks} needs {here} GPUs on one node; otherwise {SPREAD_OVER_NODES}");
+        let note = format!("{flag} {ranks} needs {here} GPUs on one node; otherwise {SPREAD_OVER_NODES}");
         findings.notes.push(note);
     }
     let least = setup.drafts.tokens + 1;
@@ -54,7 +53,8 @@ pub(super) fn check_gpu_count(setup: &Setup) -> Result<()> {
     // With no GPU at all, the driver's own error says more.
     ensure!(
         needed <= found || found == 0 || !setup.args.device.cards.devices.is_empty(),
-        "--tensor-parallel-size {} needs {needed} GPUs on this node, which has {found}; lower it, or {SPREAD_OVER_NODES}",
+        "{} {} needs {needed} GPUs on this node, which has {found}; lower it, or {SPREAD_OVER_NODES}",
+        ranks_flag(setup.layout().mesh),
         setup.ranks()
     );
     Ok(())

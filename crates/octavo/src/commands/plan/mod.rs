@@ -1,5 +1,7 @@
 //! `octavo plan`: the kernels and the memory that `serve` would use, from `config.json` alone.
 
+mod layouts;
+
 use std::io::Write;
 use std::path::Path;
 
@@ -14,7 +16,10 @@ use octavo_resolver::{
 };
 use serde_json::{Value, json};
 
-use crate::flags::{self, Device, Drafts, Dtype, Findings, ServeArgs, Sizes, Variables, check_mesh};
+use self::layouts::Layouts;
+use crate::flags::{
+    self, Device, Drafts, Dtype, Findings, ServeArgs, Sizes, Variables, check_mesh, check_mesh_on_gpus,
+};
 use crate::logging;
 
 const FALLBACK_GPU: &str = "h100";
@@ -32,6 +37,9 @@ pub(crate) struct PlanArgs {
     /// The card to plan for [default: this machine's first, or else h100]
     #[arg(long, value_name = "CARD", ignore_case = true, value_parser = PossibleValuesParser::new(Card::names()))]
     gpu: Option<String>,
+    /// Count the users that each layout holds at this many tokens each
+    #[arg(long, value_name = "TOKENS", default_value = "32k", value_parser = flags::size)]
+    user_context: usize,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -54,8 +62,10 @@ struct Planner<'a> {
 }
 
 struct PlanReport {
+    mesh: Mesh,
     plan: Plan,
     footprint: Footprint,
+    /// On each data-parallel rank.
     kv_tokens: usize,
     /// The context that the flags and the model ask for, and the part of it that the KV cache holds.
     context_wanted: usize,
@@ -63,11 +73,12 @@ struct PlanReport {
     fits: bool,
     /// Flags with which the model would fit, if it does not.
     would_fit: Vec<String>,
+    layouts: Layouts,
 }
 
 pub(crate) fn run(words: &[String]) -> Result<()> {
     let mut findings = Findings::default();
-    let PlanArgs { gpu, json, serve: args } = &flags::parse(without_serve_command(words), &mut findings)?;
+    let PlanArgs { gpu, user_context, json, serve: args } = &flags::parse(without_serve_command(words), &mut findings)?;
     logging::start(&args.log);
     findings.log_or_exit();
     ensure!(
@@ -78,10 +89,10 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
     if cards.iter().enumerate().any(|(rank, card)| cards[..rank].contains(card)) {
         tracing::warn!("--devices repeats a card, but this plan is for a whole card on each rank");
     }
-    let ranks = args.shape.tensor_parallel_size;
-    args.mesh.ensure_runs_on_gpus()?;
-    check_mesh(Mesh::tensor_parallel(ranks), args.comm.nnodes)?;
     let drafts = Findings::heed(|findings| args.shape.speculation.drafts(findings))?;
+    let mesh = args.layout(drafts).mesh;
+    check_mesh(mesh, args.comm.nnodes)?;
+    check_mesh_on_gpus(mesh)?;
     let model = args.hub.open_config(args.model())?;
     let options =
         Findings::heed(|findings| args.kernels.plan_options(&args.comm, &mut Variables::of_process(), findings))?;
@@ -95,9 +106,10 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
             ..Card::named(name.unwrap_or(FALLBACK_GPU)).context("--gpu names no known card")?
         },
     };
-    let mut report = planner.report(&card, ranks)?;
+    let mut report = planner.report(&card, mesh)?;
+    report.layouts = planner.compare_layouts(&card, mesh.ranks(), *user_context);
     if !report.fits {
-        report.would_fit = planner.flags_that_fit(&card, ranks);
+        report.would_fit = planner.flags_that_fit(&card, mesh);
     }
     let text = if *json { format!("{:#}", report.json()) } else { report.text() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
@@ -115,10 +127,9 @@ fn without_serve_command(words: &[String]) -> &[String] {
 
 impl Planner<'_> {
     /// Plans rank 0, whose shard of the model is never smaller than another rank's.
-    fn report(&self, card: &Card, ranks: usize) -> Result<PlanReport> {
+    fn report(&self, card: &Card, mesh: Mesh) -> Result<PlanReport> {
         let Self { args, model, options, sizes, drafts } = self;
-        let layout = args.layout(*drafts);
-        let program = model.program(Layout { mesh: Mesh { tp: ranks, ..layout.mesh }, ..layout }, 0)?;
+        let program = model.program(Layout { mesh, ..args.layout(*drafts) }, 0)?;
         let settings = args.capacity.gpu_settings(*sizes);
         let plan = resolve(PlanInputs { card, program: &program, step_tokens: sizes.step_tokens, options })?;
         let footprint = Footprint::of(&program, &plan, &settings)?;
@@ -126,15 +137,28 @@ impl Planner<'_> {
         let context_wanted = sizes.context_tokens;
         let context_tokens = context_wanted.min(kv_tokens.saturating_sub(2 * sizes.draft_tokens));
         let fits = context_tokens >= args.capacity.max_model_len().unwrap_or(1);
-        Ok(PlanReport { plan, footprint, kv_tokens, context_wanted, context_tokens, fits, would_fit: Vec::new() })
+        Ok(PlanReport {
+            mesh,
+            layouts: Layouts::default(),
+            plan,
+            footprint,
+            kv_tokens,
+            context_wanted,
+            context_tokens,
+            fits,
+            would_fit: Vec::new(),
+        })
     }
 
     /// The fewest ranks that would do on this card, and the larger cards that would do with these ranks.
-    fn flags_that_fit(&self, card: &Card, ranks: usize) -> Vec<String> {
-        let fits = |card: &Card, ranks| self.report(card, ranks).is_ok_and(|report| report.fits);
-        let is_enough = |&ranks: &usize| ranks.is_multiple_of(self.args.comm.nnodes) && fits(card, ranks);
-        let more_ranks = (ranks + 1..=MAX_SUGGESTED_RANKS).find(is_enough).map(|ranks| format!("-tp {ranks}"));
-        let would_do = |other: Card| other.memory_bytes > card.memory_bytes && fits(&other, ranks);
+    fn flags_that_fit(&self, card: &Card, mesh: Mesh) -> Vec<String> {
+        let fits = |card: &Card, mesh| self.report(card, mesh).is_ok_and(|report| report.fits);
+        let grown = |ranks| if mesh.dp > 1 { Mesh { dp: ranks, ..mesh } } else { Mesh { tp: ranks, ..mesh } };
+        let is_enough = |&ranks: &usize| ranks.is_multiple_of(self.args.comm.nnodes) && fits(card, grown(ranks));
+        let flag = if mesh.dp > 1 { "-dp" } else { "-tp" };
+        let more_ranks =
+            (mesh.ranks() + 1..=MAX_SUGGESTED_RANKS).find(is_enough).map(|ranks| format!("{flag} {ranks}"));
+        let would_do = |other: Card| other.memory_bytes > card.memory_bytes && fits(&other, mesh);
         let larger_cards = Card::names().filter(|name| Card::named(name).is_some_and(would_do));
         more_ranks.into_iter().chain(larger_cards.map(|name| format!("--gpu {name}"))).collect()
     }
@@ -142,7 +166,7 @@ impl Planner<'_> {
 
 impl PlanReport {
     fn text(&self) -> String {
-        let Self { plan, footprint, kv_tokens, context_wanted, context_tokens, fits, would_fit } = self;
+        let Self { plan, footprint, kv_tokens, context_wanted, context_tokens, fits, would_fit, layouts, .. } = self;
         let gibibytes = |bytes: usize| format!("{:8.2} GiB", bytes as f64 / f64::from(1 << 30));
         let weights = gibibytes(footprint.weight_bytes);
         let working = gibibytes(footprint.working_bytes);
@@ -159,12 +183,12 @@ impl PlanReport {
         let advice =
             if would_fit.is_empty() { String::new() } else { format!("\nit fits with {}", would_fit.join(", or ")) };
         format!(
-            "{plan}memory of each GPU\n  weights  {weights}\n  working  {working}\n  KV cache {kv}, {kv_tokens} tokens\n{verdict}{advice}"
+            "{plan}memory of each GPU\n  weights  {weights}\n  working  {working}\n  KV cache {kv}, {kv_tokens} tokens\n{verdict}{advice}{layouts}"
         )
     }
 
     fn json(&self) -> Value {
-        let Self { plan, footprint, kv_tokens, context_wanted, context_tokens, fits, .. } = self;
+        let Self { mesh, plan, footprint, kv_tokens, context_wanted, context_tokens, fits, layouts, .. } = self;
         let moe = plan.experts().into_iter().flat_map(GemmPlan::backends);
         let constants = plan
             .constants()
@@ -178,12 +202,13 @@ impl PlanReport {
                 "weight_bytes": footprint.weight_bytes,
                 "working_bytes": footprint.working_bytes,
                 "kv_bytes_per_token": footprint.kv_bytes_per_token,
-                "kv_tokens": kv_tokens,
+                "kv_tokens": mesh.dp * kv_tokens,
             },
             "layers": Value::from_iter(plan.gemms.iter().map(layer_json)),
             "attention": Value::from_iter(plan.attention.iter().map(|planned| attention_json(planned, plan))),
             "collectives": plan.comm.as_ref().map(collectives_json),
             "constants": Value::from_iter(constants),
+            "layouts": layouts.json(),
             "notes": plan.notes,
         })
     }
@@ -229,7 +254,7 @@ fn attention_json(planned: &AttentionPlan, plan: &Plan) -> Value {
 fn collectives_json(planned: &CommPlan) -> Value {
     json!({
         "backend": planned.backend,
-        "one_shot_max_tokens": (planned.backend == CommBackend::Custom).then_some(planned.one_shot_max_tokens),
+        "one_shot_max_tokens": (planned.backend == CommBackend::Custom && !planned.dispatches).then_some(planned.one_shot_max_tokens),
         "source": planned.source,
     })
 }

@@ -1,9 +1,15 @@
-//! A tensor-parallel step's collectives: the all-reduce that completes a partial sum, and the all-gather of logits.
+//! A step's collectives. Here are those of tensor parallelism: the all-reduce that completes a partial sum, and the
+//! all-gather of logits. Data parallelism has a `dispatch` of each `piece` of the ranks' rows.
+
+mod dispatch;
+mod piece;
 
 use bytemuck::{Pod, Zeroable};
-use octavo_ops::{Program, Rank};
+use octavo_ops::{Op, Program, Rank};
 use octavo_resolver::{AllReduceProblem, CommBackend, CommPlan};
 
+pub(crate) use self::dispatch::{COMBINE_KERNEL, DISPATCH_KERNEL};
+pub(crate) use self::piece::{MAX_DP_RANKS, Piece};
 use super::norm::FusedAddNorm;
 use super::queue::Queue;
 use super::tensor::{Logits, PartialSum};
@@ -23,11 +29,19 @@ pub(crate) struct CommShape {
     pub(crate) rank: Rank,
     pub(crate) hidden_size: usize,
     pub(crate) vocabulary: usize,
+    /// For data-parallel ranks, the most experts that a router chooses among.
+    pub(crate) dispatched_experts: Option<usize>,
 }
 
 impl CommShape {
     pub(crate) fn of(program: &Program) -> Self {
-        Self { rank: program.rank, hidden_size: program.head.input.width, vocabulary: program.vocabulary }
+        let experts = program.all_ops().map(|op| if let Op::Experts(op) = op { op.routing.experts } else { 0 });
+        Self {
+            rank: program.rank,
+            hidden_size: program.head.input.width,
+            vocabulary: program.vocabulary,
+            dispatched_experts: experts.max().filter(|_| program.mesh.dp > 1),
+        }
     }
 
     /// The logits that a rank computes; the last rank may have fewer.
@@ -37,15 +51,23 @@ impl CommShape {
 
     /// One rank's inboxes, with every word marked as not yet arrived.
     pub(crate) fn new_inboxes(&self, memory: &mut Memory) -> Result<Ptr> {
-        memory.filled(INBOXES * self.inbox_bytes(), 0xff)
+        memory.filled(self.all_inbox_bytes(), 0xff)
+    }
+
+    /// A dispatch has one inbox, and a combine another.
+    fn all_inbox_bytes(&self) -> usize {
+        self.inbox_bytes() * if self.dispatched_experts.is_some() { 2 } else { INBOXES }
     }
 
     fn gathered_row_bytes(&self) -> usize {
         self.rank.count * self.vocabulary_shard().next_multiple_of(4) * size_of::<f32>()
     }
 
-    /// Room for both hops of a piece's all-reduce, and for at least one row of logits.
     fn inbox_bytes(&self) -> usize {
+        if let Some(experts) = self.dispatched_experts {
+            return self.dispatch_inbox_bytes(experts);
+        }
+        // Room for both hops of a piece's all-reduce, and for at least one row of logits.
         (2 * (PIECE_TOKENS + MAX_RANKS) * self.hidden_size * size_of::<u16>()).max(self.gathered_row_bytes())
     }
 }
@@ -61,9 +83,9 @@ pub(crate) struct PeerBuffers {
     pub(crate) rank: u64,
 }
 
-/// A rank's view of its tensor-parallel group, as plain data.
+/// A rank's view of all ranks, as plain data. They are either tensor-parallel or data-parallel.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct TpGroup {
+pub(crate) struct RankGroup {
     pub(crate) shape: CommShape,
     /// With none, NCCL carries the data.
     pub(crate) peers: Option<PeerBuffers>,
@@ -72,7 +94,7 @@ pub(crate) struct TpGroup {
     pub(crate) one_shot_max_tokens: usize,
 }
 
-impl TpGroup {
+impl RankGroup {
     /// The group that a plan describes, with buffers that lead nowhere.
     pub(crate) fn unconnected(program: &Program, plan: &CommPlan) -> Self {
         Self {
@@ -90,7 +112,7 @@ impl TpGroup {
 
     /// The memory that this rank's inboxes take.
     pub(crate) fn bytes(&self) -> usize {
-        self.peers.map_or(0, |_| INBOXES * self.shape.inbox_bytes())
+        self.peers.map_or(0, |_| self.shape.all_inbox_bytes())
     }
 
     /// Queues `norm` on the sum of all ranks' partial sums.
@@ -130,7 +152,7 @@ impl TpGroup {
         let Some(peers) = self.peers else {
             let shards = queue.scratch::<u8>(rows * shape.gathered_row_bytes());
             queue.follow_with(Collective::GatherF32 { own: own.start, count: rows * own.stride, all: shards });
-            return queue.push(launch(shards, 0, rows, PeerBuffers::default()).in_order());
+            return queue.push(launch(shards, 0, rows, PeerBuffers::default()));
         };
         let piece = shape.inbox_bytes() / shape.gathered_row_bytes();
         for first in (0..rows).step_by(piece) {
@@ -144,9 +166,13 @@ impl TpGroup {
     }
 
     /// Points at the inboxes of the queue's next collective. Every step has more than one.
-    fn next_inboxes(&self, queue: &mut Queue, mut peers: PeerBuffers) -> PeerBuffers {
+    fn next_inboxes(&self, queue: &mut Queue, peers: PeerBuffers) -> PeerBuffers {
         let inbox = queue.collectives.checked_sub(1).map_or(0, |later| 1 + later % 2);
         queue.collectives += 1;
+        self.inboxes(peers, inbox)
+    }
+
+    fn inboxes(&self, mut peers: PeerBuffers, inbox: usize) -> PeerBuffers {
         peers.inboxes = peers.inboxes.map(|start| start.add_bytes(inbox * self.shape.inbox_bytes()));
         peers
     }
@@ -168,7 +194,5 @@ fn nccl_all_reduce_add_norm(queue: &mut Queue, norm: FusedAddNorm) {
         .queue(queue);
     }
     queue.follow_with(Collective::SumBf16 { values: rows.start, count: norm.tokens * rows.width });
-    let next = queue.launches.len();
     FusedAddNorm { partial: PartialSum::whole(rows), ..norm }.queue(queue);
-    queue.launches[next].pdl = false;
 }

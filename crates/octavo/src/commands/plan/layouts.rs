@@ -1,0 +1,83 @@
+//! Compares the ways of spreading a model over one number of GPUs.
+
+use std::fmt;
+
+use octavo_ops::Mesh;
+use octavo_resolver::Card;
+use serde_json::{Value, json};
+
+use super::Planner;
+
+const FOR_LATENCY: &str = "latency";
+const FOR_THROUGHPUT: &str = "throughput";
+
+/// Empty for one GPU.
+#[derive(Default)]
+pub(super) struct Layouts {
+    user_context: usize,
+    /// Those that divide the model.
+    candidates: Vec<Candidate>,
+}
+
+struct Candidate {
+    flags: String,
+    /// Of the whole server.
+    kv_tokens: usize,
+    users: usize,
+    chosen_for: Vec<&'static str>,
+}
+
+impl Planner<'_> {
+    /// Tensor parallelism puts every GPU on each token, so the first that fits has the least latency. The one that holds
+    /// the most users runs the largest batches.
+    pub(super) fn compare_layouts(&self, card: &Card, gpus: usize, user_context: usize) -> Layouts {
+        let candidate = |(dp, expert_parallel): (usize, bool)| {
+            let report = self.report(card, Mesh { dp, tp: gpus / dp, dcp: 1, expert_parallel }).ok()?;
+            if expert_parallel && report.plan.experts().is_none() {
+                return None;
+            }
+            let flags =
+                format!("{} {gpus}{}", if dp > 1 { "-dp" } else { "-tp" }, if expert_parallel { " -ep" } else { "" });
+            let users = dp * (report.kv_tokens / user_context).min(self.sizes.max_num_seqs);
+            Some(Candidate { flags, kv_tokens: dp * report.kv_tokens, users, chosen_for: Vec::new() })
+        };
+        let meshes = [(1, false), (1, true), (gpus, true), (gpus, false)].into_iter().filter(|_| gpus > 1);
+        let mut candidates = Vec::from_iter(meshes.filter_map(candidate));
+        let most_users = candidates.iter().map(|it| it.users).max().unwrap_or(0);
+        for (aim, users) in [(FOR_LATENCY, 1), (FOR_THROUGHPUT, most_users.max(1))] {
+            candidates.iter_mut().find(|it| it.users >= users).into_iter().for_each(|it| it.chosen_for.push(aim));
+        }
+        Layouts { user_context, candidates }
+    }
+}
+
+impl Layouts {
+    pub(super) fn json(&self) -> Value {
+        let json = |Candidate { flags, kv_tokens, users, chosen_for }: &Candidate| {
+            json!({
+                "flags": flags,
+                "kv_tokens": kv_tokens,
+                "user_context": self.user_context,
+                "users": users,
+                "chosen_for": chosen_for,
+            })
+        };
+        self.candidates.iter().map(json).collect()
+    }
+}
+
+/// Lines that follow another.
+impl fmt::Display for Layouts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.candidates.is_empty() {
+            write!(f, "\nlayouts of these GPUs, with users of {} tokens each", self.user_context)?;
+        }
+        for Candidate { flags, kv_tokens, users, chosen_for } in &self.candidates {
+            write!(f, "\n  {flags:<11}{kv_tokens:>10} KV tokens{users:>6} users")?;
+            if !chosen_for.is_empty() {
+                write!(f, "  for {}", chosen_for.join(" and "))?;
+            }
+        }
+        Ok(())
+    }
+}
