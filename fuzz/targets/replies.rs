@@ -4,23 +4,21 @@
 
 #![no_main]
 
-#[path = "../../crates/text/src/format.rs"]
-#[allow(dead_code)]
-mod format;
+#[path = "../../crates/text/src/dialect/mod.rs"]
+#[allow(dead_code, unused_imports)]
+mod dialect;
 #[path = "../../crates/text/src/parse/mod.rs"]
 #[allow(unused_imports)]
 mod parse;
 
-use format::ToolFormat::{DeepSeekV3, DeepSeekV31, Granite, Hermes, Llama, Mistral, MistralV11};
-use format::{ReplyLayout, Thinking};
+use dialect::{Dialect, ReplyLayout, Thinking};
 use parse::{Delta, Parser};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let [dialect, switches, cuts, text @ ..] = input else { return };
+    let [which, switches, cuts, text @ ..] = input else { return };
     let text = &*String::from_utf8_lossy(text);
-    let dialects = [DeepSeekV3, DeepSeekV31, Mistral, MistralV11, Llama, Granite, Hermes];
     let thinking = [Thinking::Never, Thinking::Maybe, Thinking::Already, Thinking::Already][usize::from(switches & 3)];
-    let tools = dialects.get(usize::from(dialect % 8)).copied();
+    let tools = Dialect::ALL.get(usize::from(*which) % (Dialect::ALL.len() + 1)).copied();
     let layout = ReplyLayout { thinking, unopened: switches & 3 == 3, tools, one_call: switches & 4 != 0 };
     let finish = if switches & 8 == 0 { Parser::finish_turn } else { Parser::finish };
     let parse = |pieces: &mut dyn Iterator<Item = &str>| {
@@ -42,7 +40,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let names =
         Vec::from_iter(whole.iter().filter_map(|it| if let Delta::Call(name) = it { Some(name) } else { None }));
     assert!(names.len() <= 1 || !layout.one_call, "{layout:?} {text:?}: {whole:?}");
-    assert!(names.iter().all(|name| format::is_name(name)), "{layout:?} {text:?}: {whole:?}");
+    assert!(names.iter().all(|name| dialect::is_name(name)), "{layout:?} {text:?}: {whole:?}");
     if thinking == Thinking::Never && names.is_empty() && !text.is_empty() {
         assert_eq!(whole, [Delta::Content(text.into())], "{layout:?}");
     }

@@ -14,7 +14,7 @@ use axum::http::Request;
 use octavo_engine::Engine;
 use octavo_protocol::{Admission, Capacity, DeviceError, Executor, Logprobs, RowMasks, RowOutput, Step, Token, Work};
 use octavo_server::{Limits, LoadedModel, ServerSettings};
-use octavo_text::{ReasoningFormat, TextModel, TextOptions, ToolFormat};
+use octavo_text::{Dialect, ReasoningFormat, TextModel, TextOptions};
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 use tower_service::Service;
@@ -51,7 +51,7 @@ static SERVERS: LazyLock<[Router; 4]> = LazyLock::new(|| {
             deepseek,
             TextOptions { escape_control_tokens: true, reasoning: Some(ReasoningFormat::Leading), ..usual() },
         ),
-        server(deepseek, TextOptions { tool_format: Some(ToolFormat::Hermes), ..usual() }),
+        server(deepseek, TextOptions { tool_format: Some(Dialect::Hermes), ..usual() }),
     ]
 });
 

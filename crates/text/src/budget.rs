@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::format::{END_THINK, ReplyLayout, THINK, Thinking};
+use crate::dialect::{END_THINK, ReplyLayout, THINK, Thinking};
 use crate::tokenizer::{TokenId, Tokenizer};
 
 /// One reply's place in its budget, which counts the tokens between the tags.

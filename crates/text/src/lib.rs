@@ -7,8 +7,8 @@ mod bad_words;
 mod budget;
 mod chat;
 mod control;
+mod dialect;
 mod files;
-mod format;
 mod grammar;
 mod offsets;
 mod parse;
@@ -25,8 +25,8 @@ use std::sync::Arc;
 pub use bad_words::BadWords;
 pub use budget::{BudgetStep, ReasoningBudget};
 pub use chat::{Chat, ChatError, Ending, Message, Prompt, Tool, ToolCall, ToolChoice};
+pub use dialect::{Dialect, ReasoningFormat, ReplyLayout};
 pub use files::{LoadError, SamplingDefaults};
-pub use format::{ReasoningFormat, ReplyLayout, ToolFormat};
 pub use grammar::{Answer, Constraint, Grammar, GrammarError, GrammarSetup, Grammars, JsonWhitespace};
 pub use offsets::{ReplyOffsets, prompt_offsets};
 pub use parse::Delta;
@@ -41,7 +41,7 @@ use files::TextFiles;
 pub struct TextOptions {
     /// Jinja source.
     pub chat_template: Option<String>,
-    pub tool_format: Option<ToolFormat>,
+    pub tool_format: Option<Dialect>,
     pub reasoning: Option<ReasoningFormat>,
     pub json_whitespace: JsonWhitespace,
     /// The work that one rendering may do: a unit is an instruction, or 64 bytes of text.
@@ -108,7 +108,7 @@ impl TextModel {
         prompter.prompt(&chat)
     }
 
-    pub fn tool_format(&self) -> Option<ToolFormat> {
-        self.prompter.as_ref()?.tool_format
+    pub fn tool_format(&self) -> Option<Dialect> {
+        self.prompter.as_ref()?.dialect
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::format::ReplyLayout;
+use crate::dialect::ReplyLayout;
 use crate::parse::{Delta, Parser, partial_suffix};
 use crate::tokenizer::{TokenId, Tokenizer};
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use octavo_text::{JsonWhitespace, ReasoningFormat, SamplingDefaults, TextOptions, ToolFormat};
+use octavo_text::{Dialect, JsonWhitespace, ReasoningFormat, SamplingDefaults, TextOptions};
 use serde_json::{Map, Value};
 
 use super::findings::Findings;
@@ -35,7 +35,7 @@ pub(crate) struct TextArgs {
     pub(crate) escape_control_tokens: bool,
     /// The format of tool calls [default: found from the tokenizer and template]
     #[arg(long, value_name = "NAME")]
-    pub(crate) tool_call_parser: Option<ToolFormat>,
+    pub(crate) tool_call_parser: Option<Dialect>,
     /// The format of reasoning [default: found from the tokenizer and template]
     #[arg(long, value_name = "NAME")]
     pub(crate) reasoning_parser: Option<ReasoningFormat>,

@@ -1,6 +1,6 @@
 use octavo_protocol::Sampling;
 use octavo_server::{Fallback, KernelChoice};
-use octavo_text::{ReasoningFormat, ToolFormat};
+use octavo_text::{Dialect, ReasoningFormat};
 use serde_json::{Value, json};
 
 use crate::rig::{CHAT, CONTEXT, DEEPSEEK, MIXTRAL, Rig, TEXT, chat, merge, text};
@@ -82,7 +82,7 @@ fn a_stop_string_does_not_upset_the_reasoning() {
 
 #[test]
 fn tool_calls_stream_whole() {
-    let rig = Rig::with(|setup| setup.text.tool_format = Some(ToolFormat::DeepSeekV3));
+    let rig = Rig::with(|setup| setup.text.tool_format = Some(Dialect::DeepSeekV3));
     let arguments = [r#"{"qty":507}"#, r#"{"p":{"q":"r"}}"#];
     let calls = arguments
         .map(|json| format!("<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{json}\n```<｜tool▁call▁end｜>"));

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 
 use crate::TextOptions;
-use crate::format::{END_THINK, ReasoningFormat, ReplyLayout, THINK, Thinking, ToolFormat, is_name};
+use crate::dialect::{Dialect, END_THINK, ReasoningFormat, ReplyLayout, THINK, Thinking, is_name};
 use crate::template::dumps;
 use render::ProbedTemplate;
 
@@ -130,7 +130,7 @@ pub(crate) struct Prompter {
     default: ProbedTemplate,
     for_tools: Option<ProbedTemplate>,
     reasoning: ReasoningFormat,
-    pub tool_format: Option<ToolFormat>,
+    pub dialect: Option<Dialect>,
 }
 
 impl Prompter {
@@ -141,25 +141,23 @@ impl Prompter {
         has_token: impl Fn(&str) -> bool,
         options: &TextOptions,
     ) -> Result<Self, minijinja::Error> {
-        let tool_format = options.tool_format.or_else(|| ToolFormat::detect(for_tools.unwrap_or(default), &has_token));
-        let tool_format = tool_format.map(|format| format.for_vocabulary(&has_token));
+        let dialect = Dialect::find(options.tool_format, for_tools.unwrap_or(default), &has_token);
         let thinks = default.contains(THINK) || default.contains(END_THINK);
-        let probed =
-            |source| ProbedTemplate::new(source, special_tokens.clone(), tool_format, options.max_template_work);
+        let probed = |source| ProbedTemplate::new(source, special_tokens.clone(), dialect, options.max_template_work);
         Ok(Self {
             default: probed(default)?,
             for_tools: for_tools.map(probed).transpose()?,
             reasoning: options.reasoning.unwrap_or(if thinks { ReasoningFormat::Tagged } else { ReasoningFormat::Off }),
-            tool_format,
+            dialect,
         })
     }
 
     pub(crate) fn prompt(&self, chat: &Chat) -> Result<Prompt, ChatError> {
         chat.check_tools()?;
         let may_call = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
-        let tools = may_call.then(|| self.tool_format.ok_or(ChatError::NoToolFormat)).transpose()?;
+        let tools = may_call.then(|| self.dialect.ok_or(ChatError::NoToolFormat)).transpose()?;
         let probed = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default);
-        let text = probed.render(chat, self.tool_format)?;
+        let text = probed.render(chat, self.dialect)?;
         Ok(Prompt { layout: ReplyLayout { tools, one_call: chat.one_call, ..self.thinking(chat, &text) }, text })
     }
 

@@ -1,14 +1,14 @@
 //! Renders a conversation with one template.
 //!
 //! Templates differ in what they take and in what they quietly drop. Each is tried on sample conversations when it
-//! is loaded, and whatever it would lose is written for it, in the model's own format.
+//! is loaded, and whatever it would lose is written for it, in the model's own dialect.
 
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
 use super::order::Order;
 use super::{Chat, ChatError, Ending, Message, Tool, ToolCall};
-use crate::format::ToolFormat;
+use crate::dialect::{CallIds, Dialect};
 use crate::template::Template;
 
 /// Who writes the calls of earlier turns.
@@ -42,7 +42,7 @@ impl ProbedTemplate {
     pub(super) fn new(
         source: &str,
         special_tokens: Map<String, Value>,
-        format: Option<ToolFormat>,
+        dialect: Option<Dialect>,
         max_work: u64,
     ) -> Result<Self, minijinja::Error> {
         let mut probed = Self {
@@ -57,17 +57,17 @@ impl ProbedTemplate {
             order_with_tools: Order::ANY,
         };
         let shows = |probed: &Self, rounds, calls, wanted: &[&str]| {
-            let prompt = probed.render(&sample_chat(rounds, calls), format);
+            let prompt = probed.render(&sample_chat(rounds, calls), dialect);
             prompt.is_ok_and(|prompt| wanted.iter().all(|text| prompt.contains(text)))
         };
         probed.lists_tools = shows(&probed, 0, 0, &["sample_tool"]);
         probed.text_arguments = !shows(&probed, 1, 1, &[r#""sample_key": 0"#]);
         if !shows(&probed, 2, 2, &["sample text 0", "sample text 1", r#""sample_key": 3"#]) {
-            probed.call_writer = match format {
-                Some(format) if format.is_mistral() && probed.reads_calls => CallWriter::RestoreText,
+            probed.call_writer = match dialect {
+                Some(Dialect::Mistral | Dialect::MistralV11) if probed.reads_calls => CallWriter::RestoreText,
                 // Granite keeps calls in a message's text. Any other template that lists tools and has no word for
                 // calls was trained without them.
-                Some(format) if probed.reads_calls || !probed.lists_tools || format == ToolFormat::Granite => {
+                Some(dialect) if probed.reads_calls || !probed.lists_tools || dialect == Dialect::Granite => {
                     CallWriter::Inline
                 }
                 _ => CallWriter::Template,
@@ -75,7 +75,7 @@ impl ProbedTemplate {
         }
         let order = |tools: &[Tool]| {
             Order::probe(|messages| {
-                probed.render(&Chat { messages, tools: tools.into(), ..Chat::default() }, format).ok()
+                probed.render(&Chat { messages, tools: tools.into(), ..Chat::default() }, dialect).ok()
             })
         };
         let plain = order(&[]);
@@ -84,20 +84,20 @@ impl ProbedTemplate {
         Ok(Self { order: plain, order_with_tools: with_tools, ..probed })
     }
 
-    pub(super) fn render(&self, chat: &Chat, format: Option<ToolFormat>) -> Result<String, ChatError> {
+    pub(super) fn render(&self, chat: &Chat, dialect: Option<Dialect>) -> Result<String, ChatError> {
         let mut messages = chat.messages.clone();
         for message in &mut messages {
-            self.adapt(message, format)?;
+            self.adapt(message, dialect)?;
         }
         let tools = chat.listed_tools();
         if !tools.is_empty() && !self.lists_tools {
-            describe_tools(&tools, format.ok_or(ChatError::NoToolFormat)?, &mut messages);
+            describe_tools(&tools, dialect.ok_or(ChatError::NoToolFormat)?, &mut messages);
         }
         let mut messages = if tools.is_empty() { self.order } else { self.order_with_tools }.arrange(messages);
-        if let Some(format) = format.filter(|_| self.call_writer == CallWriter::Inline) {
+        if let Some(dialect) = dialect.filter(|_| self.call_writer == CallWriter::Inline) {
             for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
                 let calls = std::mem::take(&mut message.tool_calls);
-                message.content += &format.syntax().write(calls.iter().map(|call| (&*call.name, &*call.arguments)));
+                message.content += &dialect.syntax().write(calls.iter().map(|call| (&*call.name, &*call.arguments)));
             }
         }
         if let Some(last) = messages.last_mut().filter(|_| chat.ending == Ending::Continue) {
@@ -113,8 +113,8 @@ impl ProbedTemplate {
         variables.insert("add_generation_prompt".into(), (chat.ending == Ending::NewTurn).into());
         let mut prompt = self.template.render(Serde(&variables))?;
 
-        if let Some(format) = format.filter(|_| self.call_writer == CallWriter::RestoreText) {
-            prompt = restore_text(&prompt, &messages, format.syntax().opener);
+        if let Some(dialect) = dialect.filter(|_| self.call_writer == CallWriter::RestoreText) {
+            prompt = restore_text(&prompt, &messages, dialect.syntax().opener);
         }
         if chat.ending == Ending::Continue {
             let (kept, cut) = prompt.split_at(prompt.rfind(OPEN_END.trim_end()).ok_or(ChatError::CannotContinue)?);
@@ -123,7 +123,7 @@ impl ProbedTemplate {
         Ok(prompt)
     }
 
-    fn adapt(&self, message: &mut Message, format: Option<ToolFormat>) -> Result<(), ChatError> {
+    fn adapt(&self, message: &mut Message, dialect: Option<Dialect>) -> Result<(), ChatError> {
         if message.role == "developer" && !self.knows_developer {
             message.role = "system".into();
         } else if message.role == "ipython" {
@@ -132,11 +132,11 @@ impl ProbedTemplate {
         for call in message.tool_calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
             call.arguments = "{}".into();
         }
-        if format.is_some_and(ToolFormat::is_mistral) {
+        if dialect.is_some_and(|dialect| dialect.description().ids == CallIds::NineCharacters) {
             let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
             ids.for_each(|id| *id = nine_characters(id));
         }
-        if format.is_none() && !self.reads_calls && !message.tool_calls.is_empty() {
+        if dialect.is_none() && !self.reads_calls && !message.tool_calls.is_empty() {
             return Err(ChatError::NoToolFormat);
         }
         Ok(())
@@ -180,11 +180,11 @@ fn tool_json(tool: &Tool) -> Value {
 }
 
 /// Adds the tools, and how to call them, to the system message.
-fn describe_tools(tools: &[&Tool], format: ToolFormat, messages: &mut Vec<Message>) {
+fn describe_tools(tools: &[&Tool], dialect: Dialect, messages: &mut Vec<Message>) {
     let mut text = String::from("## Tools\nThese tools are available to you.\n");
     text.extend(tools.iter().map(|tool| format!("\n{}", tool.describe())));
     text += "\nTo call one or more tools, write exactly this form, with each call's arguments as a JSON object:\n";
-    text += &format.syntax().write([("first_tool", "{\"key\": \"value\"}"), ("second_tool", "{}")]);
+    text += &dialect.syntax().write([("first_tool", "{\"key\": \"value\"}"), ("second_tool", "{}")]);
     match messages.first_mut() {
         Some(first) if first.role == "system" => first.content += &format!("\n\n{text}"),
         _ => messages.insert(0, Message::new("system", text)),

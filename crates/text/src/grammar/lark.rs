@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::schema::Schema;
 use super::{Answer, GrammarError, JsonWhitespace, gbnf, tags};
 use crate::chat::{Chat, Tool, ToolChoice};
-use crate::format::{Head, Syntax};
+use crate::dialect::{Head, Syntax};
 use crate::tokenizer::Tokenizer;
 
 /// Models like a space or a blank line before JSON and calls, above all after `</think>`.

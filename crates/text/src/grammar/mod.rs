@@ -21,7 +21,7 @@ use serde_json::{Map, Value};
 
 use crate::TextModel;
 use crate::chat::{Chat, ToolChoice};
-use crate::format::{END_THINK, ReplyLayout, THINK, Thinking};
+use crate::dialect::{END_THINK, ReplyLayout, THINK, Thinking};
 use crate::tokenizer::{TokenId, TokenTable};
 use lark::Lark;
 use schema::{MAX_PROPERTIES, Schema};
@@ -99,7 +99,7 @@ impl Grammar {
         };
         let whitespace = model.json_whitespace;
         let alone = |answer| grammar(lark::answer(answer, &model.tokenizer, whitespace)?, &[]);
-        let Some(syntax) = layout.tools.map(|format| format.syntax()) else { return answer.map_or(Ok(None), alone) };
+        let Some(syntax) = layout.tools.map(|dialect| dialect.syntax()) else { return answer.map_or(Ok(None), alone) };
         let calls = || lark::Calls::new(chat, syntax, &model.tokenizer);
         match answer {
             _ if chat.tool_choice != ToolChoice::Auto => grammar(calls().alone(), &[]),

@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::Delta;
 use super::scan::{Cursor, Halt, ObjectEnd, partial_suffix};
-use crate::format::{Head, Syntax, is_name};
+use crate::dialect::{Head, Syntax, is_name};
 
 #[derive(Clone, Copy)]
 enum State {

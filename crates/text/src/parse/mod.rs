@@ -8,7 +8,7 @@ mod scan;
 
 use std::mem::take;
 
-use crate::format::{END_THINK, ReplyLayout, THINK, Thinking};
+use crate::dialect::{END_THINK, ReplyLayout, THINK, Thinking};
 use calls::CallParser;
 pub(crate) use scan::partial_suffix;
 
@@ -63,12 +63,12 @@ impl Parser {
             Thinking::Never => Section::Answer,
             thinking => Section::Start { thinking: thinking == Thinking::Already },
         };
-        let calls = layout.tools.map(|format| CallParser::new(format.syntax(), layout.one_call));
+        let calls = layout.tools.map(|dialect| CallParser::new(dialect.syntax(), layout.one_call));
         Self {
             section,
             held: String::new(),
             calls,
-            openers: layout.tools.map_or(&[], |format| format.syntax().openers),
+            openers: layout.tools.map_or(&[], |dialect| dialect.syntax().openers),
             possible_calls: String::new(),
             possible_answer: layout.unopened.then(String::new),
         }

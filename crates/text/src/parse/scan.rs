@@ -1,6 +1,6 @@
 //! Reading text that may stop anywhere.
 
-use crate::format::{MAX_NAME_BYTES, ends_name};
+use crate::dialect::{MAX_NAME_BYTES, ends_name};
 
 /// The length of the longest end of `text` that `marker` starts with, short of all of it.
 pub(crate) fn partial_suffix(text: &str, marker: &str) -> usize {

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::{deepseek, mixtral};
-use crate::format::Thinking;
+use crate::dialect::Thinking;
 use crate::{BudgetStep, Delta, ReaderOptions, ReasoningBudget, ReplyLayout, ReplyReader};
 
 /// The first model has a token for each tag, and the second spells them out.

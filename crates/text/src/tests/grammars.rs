@@ -1,9 +1,9 @@
 use serde_json::{Value, json};
 
-use super::{FORMATS, content, deepseek, mini, mixtral, weather_tool};
+use super::{content, deepseek, mini, mixtral, weather_tool};
 use crate::{
-    Answer, Chat, Constraint, Delta, Grammar, GrammarError, GrammarSetup, Grammars, Message, ReaderOptions,
-    ReasoningFormat, ReplyLayout, ReplyReader, TextModel, TextOptions, TokenId, Tool, ToolChoice, ToolFormat,
+    Answer, Chat, Constraint, Delta, Dialect, Grammar, GrammarError, GrammarSetup, Grammars, Message, ReaderOptions,
+    ReasoningFormat, ReplyLayout, ReplyReader, TextModel, TextOptions, TokenId, Tool, ToolChoice,
 };
 
 /// The mini models' logits, of which the DeepSeek tokenizer fills 629.
@@ -73,8 +73,8 @@ fn with_tools(tool_choice: ToolChoice) -> Chat {
 #[test]
 fn every_reply_under_a_forced_call_parses_as_calls_that_fit() {
     // The first tokenizer can spell every format's markers; the second has Mistral's as a special token.
-    let spelled = FORMATS.map(|format| (format, "deepseek-v3-mini"));
-    let special = [ToolFormat::Mistral, ToolFormat::MistralV11].map(|format| (format, "mixtral-mini"));
+    let spelled = Dialect::ALL.map(|format| (format, "deepseek-v3-mini"));
+    let special = [Dialect::Mistral, Dialect::MistralV11].map(|format| (format, "mixtral-mini"));
     for (format, name) in spelled.into_iter().chain(special) {
         let options =
             TextOptions { tool_format: Some(format), reasoning: Some(ReasoningFormat::Off), ..Default::default() };
@@ -109,7 +109,7 @@ fn with_a_free_choice_the_reply_is_the_answer_or_calls() {
 
 #[test]
 fn a_strict_tool_leaves_prose_free_and_binds_calls() {
-    for format in FORMATS {
+    for format in Dialect::ALL {
         let model = mini("deepseek-v3-mini", TextOptions { tool_format: Some(format), ..TextOptions::default() });
         let chat = Chat { tools: vec![Tool { strict: true, ..weather_tool() }], ..Chat::default() };
         let rig = Rig::new(model, chat, None).unwrap();

@@ -13,17 +13,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::{Delta, TextModel, TextOptions, Tool, ToolFormat};
-
-const FORMATS: [ToolFormat; 7] = [
-    ToolFormat::DeepSeekV3,
-    ToolFormat::DeepSeekV31,
-    ToolFormat::Mistral,
-    ToolFormat::MistralV11,
-    ToolFormat::Llama,
-    ToolFormat::Granite,
-    ToolFormat::Hermes,
-];
+use crate::{Delta, TextModel, TextOptions, Tool};
 
 fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")

@@ -54,7 +54,7 @@ fn any_conversation_is_taken_whole_and_its_earlier_prompts_stay_prefixes() {
     for (name, prompter) in &prompters {
         for seed in 0..60 {
             let rng = &mut Rng::with_seed(seed);
-            let has_tools = prompter.tool_format.is_some() && rng.bool();
+            let has_tools = prompter.dialect.is_some() && rng.bool();
             let whole = random_chat(rng, has_tools);
             let render = |length: usize| {
                 let chat = Chat { messages: whole.messages[..length].to_vec(), ..whole.clone() };

@@ -2,10 +2,10 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-use super::{FORMATS, call, content, reasoning};
-use crate::format::Thinking;
+use super::{call, content, reasoning};
+use crate::dialect::Thinking;
 use crate::parse::Parser;
-use crate::{Delta, ReplyLayout, ToolFormat};
+use crate::{Delta, Dialect, ReplyLayout};
 
 fn parse_pieces<'a>(layout: ReplyLayout, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Delta> {
     let mut parser = Parser::new(layout);
@@ -23,8 +23,8 @@ fn parse(layout: ReplyLayout, text: &str) -> Vec<Delta> {
     whole
 }
 
-fn calling(format: ToolFormat) -> ReplyLayout {
-    ReplyLayout { tools: Some(format), ..ReplyLayout::default() }
+fn calling(dialect: Dialect) -> ReplyLayout {
+    ReplyLayout { tools: Some(dialect), ..ReplyLayout::default() }
 }
 
 fn thinking(thinking: Thinking) -> ReplyLayout {
@@ -44,19 +44,19 @@ fn reasoning_runs_to_its_closing_tag() {
 
 #[test]
 fn a_call_in_reasoning_counts_only_if_the_turn_ends_with_that_open() {
-    for format in FORMATS.into_iter().filter(|&format| format != ToolFormat::Llama) {
-        let layout = ReplyLayout { thinking: Thinking::Already, ..calling(format) };
-        let text = format!("Hm. {}", format.syntax().write([("f", r#"{"a": 1}"#)]));
+    for dialect in Dialect::ALL.into_iter().filter(|&dialect| dialect != Dialect::Llama) {
+        let layout = ReplyLayout { thinking: Thinking::Already, ..calling(dialect) };
+        let text = format!("Hm. {}", dialect.syntax().write([("f", r#"{"a": 1}"#)]));
         let [name, arguments] = call("f", r#"{"a": 1}"#);
-        assert_eq!(parse(layout, &text), [reasoning("Hm. "), name, arguments], "{format:?}");
-        assert_eq!(parse(layout, &format!("{text}</think>No.")), [reasoning(&text), content("No.")], "{format:?}");
-        let mention = format!("A {} opens one", format.syntax().opener);
-        assert_eq!(parse(layout, &mention), [reasoning(&mention)], "{format:?}");
+        assert_eq!(parse(layout, &text), [reasoning("Hm. "), name, arguments], "{dialect:?}");
+        assert_eq!(parse(layout, &format!("{text}</think>No.")), [reasoning(&text), content("No.")], "{dialect:?}");
+        let mention = format!("A {} opens one", dialect.syntax().opener);
+        assert_eq!(parse(layout, &mention), [reasoning(&mention)], "{dialect:?}");
 
         let (mut cut_short, mut deltas) = (Parser::new(layout), Vec::new());
         cut_short.push(&text, &mut deltas);
         cut_short.finish(&mut deltas);
-        assert_eq!(deltas, [reasoning(&text)], "{format:?}");
+        assert_eq!(deltas, [reasoning(&text)], "{dialect:?}");
     }
 }
 
@@ -72,39 +72,39 @@ fn reasoning_that_no_tag_opened_or_closed_is_the_answer() {
 fn each_family_s_calls_are_found() {
     let samples = [
         (
-            ToolFormat::DeepSeekV3,
+            Dialect::DeepSeekV3,
             "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>a\n```json\n{\"x\": 1}\n```<｜tool▁call▁end｜>\n\
              <｜tool▁call▁begin｜>function<｜tool▁sep｜>b\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
         ),
         (
-            ToolFormat::DeepSeekV31,
+            Dialect::DeepSeekV31,
             "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>a<｜tool▁sep｜>{\"x\": 1}<｜tool▁call▁end｜>\
              <｜tool▁call▁begin｜>b<｜tool▁sep｜><｜tool▁call▁end｜><｜tool▁calls▁end｜>",
         ),
         (
-            ToolFormat::Mistral,
+            Dialect::Mistral,
             r#"[TOOL_CALLS] [{"name": "a", "arguments": {"x": 1}, "id": "abc}12345"}, {"arguments": {}, "name": "b"}]"#,
         ),
-        (ToolFormat::MistralV11, r#"[TOOL_CALLS]a[ARGS]{"x": 1}[TOOL_CALLS]b[ARGS]{}"#),
-        (ToolFormat::Llama, r#"{"name": "a", "parameters": {"x": 1}}; {"name":"b","arguments":{}}"#),
+        (Dialect::MistralV11, r#"[TOOL_CALLS]a[ARGS]{"x": 1}[TOOL_CALLS]b[ARGS]{}"#),
+        (Dialect::Llama, r#"{"name": "a", "parameters": {"x": 1}}; {"name":"b","arguments":{}}"#),
         (
-            ToolFormat::Llama,
+            Dialect::Llama,
             r#"<|python_tag|>{"type":"function","name":"a", "parameters": {"x": 1}};{"name": "b", "parameters": {}}"#,
         ),
-        (ToolFormat::Granite, r#"<tool_call>[{"name": "a", "arguments": {"x": 1}}, {"name": "b"}]"#),
-        (ToolFormat::Granite, r#"<|tool_call|>[{"arguments": {"x": 1}, "name": "a"},{"name": "b", "arguments": {}}]"#),
+        (Dialect::Granite, r#"<tool_call>[{"name": "a", "arguments": {"x": 1}}, {"name": "b"}]"#),
+        (Dialect::Granite, r#"<|tool_call|>[{"arguments": {"x": 1}, "name": "a"},{"name": "b", "arguments": {}}]"#),
         (
-            ToolFormat::Hermes,
+            Dialect::Hermes,
             "\n\n<tool_call>\n{\"name\": \"a\", \"arguments\": {\"x\": 1}}\n</tool_call>\n\
              <tool_call>\n{\"name\": \"b\", \"arguments\": {}}\n</tool_call>\n",
         ),
     ];
-    for (format, text) in samples {
-        assert_eq!(parse(calling(format), text), [call("a", r#"{"x": 1}"#), call("b", "{}")].concat(), "{format:?}");
+    for (dialect, text) in samples {
+        assert_eq!(parse(calling(dialect), text), [call("a", r#"{"x": 1}"#), call("b", "{}")].concat(), "{dialect:?}");
         assert_eq!(
-            parse(ReplyLayout { one_call: true, ..calling(format) }, text),
+            parse(ReplyLayout { one_call: true, ..calling(dialect) }, text),
             call("a", r#"{"x": 1}"#),
-            "{format:?}"
+            "{dialect:?}"
         );
     }
 }
@@ -112,44 +112,44 @@ fn each_family_s_calls_are_found() {
 #[test]
 fn arguments_keep_their_end_whatever_their_strings_hold() {
     let tricky = r#"{"s": "} \" \\", "t": "```<｜tool▁call▁end｜></tool_call>[TOOL_CALLS]"}"#;
-    for format in FORMATS {
+    for dialect in Dialect::ALL {
         for arguments in [r#"{"qty":507}"#, r#"{"p":{"q":"r"}}"#, tricky] {
-            assert_eq!(parse(calling(format), &format.syntax().write([("f", arguments)])), call("f", arguments));
+            assert_eq!(parse(calling(dialect), &dialect.syntax().write([("f", arguments)])), call("f", arguments));
         }
     }
 }
 
 #[test]
 fn arguments_stream_before_they_end() {
-    for format in FORMATS {
-        let text = format.syntax().write([("f", r#"{"long": "ab…"}"#)]);
-        let mut parser = Parser::new(calling(format));
+    for dialect in Dialect::ALL {
+        let text = dialect.syntax().write([("f", r#"{"long": "ab…"}"#)]);
+        let mut parser = Parser::new(calling(dialect));
         let mut deltas = Vec::new();
         parser.push(text.split('…').next().unwrap(), &mut deltas);
-        assert_eq!(deltas, call("f", r#"{"long": "ab"#), "{format:?}");
+        assert_eq!(deltas, call("f", r#"{"long": "ab"#), "{dialect:?}");
     }
 }
 
 #[test]
 fn prose_around_calls_is_content() {
-    for format in FORMATS.into_iter().filter(|&format| format != ToolFormat::Llama) {
-        let text = format!("Let me see. {} Done.", format.syntax().write([("f", "{}")]));
+    for dialect in Dialect::ALL.into_iter().filter(|&dialect| dialect != Dialect::Llama) {
+        let text = format!("Let me see. {} Done.", dialect.syntax().write([("f", "{}")]));
         let [name, arguments] = call("f", "{}");
-        assert_eq!(parse(calling(format), &text), [content("Let me see. "), name, arguments, content("Done.")]);
+        assert_eq!(parse(calling(dialect), &text), [content("Let me see. "), name, arguments, content("Done.")]);
     }
 }
 
 #[test]
 fn what_is_no_call_stays_content() {
-    for (format, text) in [
-        (ToolFormat::Llama, r#" {"name": "Ada", "age": 36}"#),
-        (ToolFormat::Llama, r#"Use {"name": "f", "parameters": {}} like this"#),
-        (ToolFormat::Hermes, "a <tool_call> is a tag, and so is <tool_"),
-        (ToolFormat::Hermes, "<tool_call>{'name': 'f'}</tool_call>"),
-        (ToolFormat::Mistral, "[TOOL_CALLS] []"),
-        (ToolFormat::DeepSeekV31, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_wea"),
+    for (dialect, text) in [
+        (Dialect::Llama, r#" {"name": "Ada", "age": 36}"#),
+        (Dialect::Llama, r#"Use {"name": "f", "parameters": {}} like this"#),
+        (Dialect::Hermes, "a <tool_call> is a tag, and so is <tool_"),
+        (Dialect::Hermes, "<tool_call>{'name': 'f'}</tool_call>"),
+        (Dialect::Mistral, "[TOOL_CALLS] []"),
+        (Dialect::DeepSeekV31, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_wea"),
     ] {
-        assert_eq!(parse(calling(format), text), [content(text)]);
+        assert_eq!(parse(calling(dialect), text), [content(text)]);
     }
 }
 
@@ -160,17 +160,17 @@ fn a_name_that_no_tool_can_have_is_no_call_wherever_its_key_stands() {
             format!(r#"{{"name": "{name}", "arguments": {{}}}}"#),
             format!(r#"{{"arguments": {{}}, "name": "{name}"}}"#),
         ] {
-            assert_eq!(parse(calling(ToolFormat::Llama), &text), [content(&text)]);
+            assert_eq!(parse(calling(Dialect::Llama), &text), [content(&text)]);
         }
     }
-    assert_eq!(parse(calling(ToolFormat::Llama), r#"{"arguments": {}, "name": " f "}"#), call("f", "{}"));
+    assert_eq!(parse(calling(Dialect::Llama), r#"{"arguments": {}, "name": " f "}"#), call("f", "{}"));
 }
 
-/// Replies made of one format's own words and whole calls, with other text between them.
+/// Replies made of one dialect's own words and whole calls, with other text between them.
 fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
     let thinking = select(&[Thinking::Never, Thinking::Maybe, Thinking::Already]);
-    (select(&FORMATS), thinking, any::<[bool; 2]>()).prop_flat_map(|(format, thinking, [one_call, unopened])| {
-        let syntax = format.syntax();
+    (select(&Dialect::ALL), thinking, any::<[bool; 2]>()).prop_flat_map(|(dialect, thinking, [one_call, unopened])| {
+        let syntax = dialect.syntax();
         let parts = [syntax.open, syntax.before_name, syntax.before_arguments, syntax.after_arguments, syntax.close];
         let other = ["<think>", "</think>", "{", "}", "\"", "\\", "<", " ", "\n", "f", "é🙂", r#"{"name": "g"}"#];
         let words = [&parts, syntax.markers, syntax.openers, syntax.filler, &other].concat();
@@ -180,7 +180,7 @@ fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
         let layout = ReplyLayout {
             thinking,
             unopened: unopened && thinking == Thinking::Already,
-            tools: Some(format),
+            tools: Some(dialect),
             one_call,
         };
         prop::collection::vec(word, 0..16).prop_map(move |words| (layout, words.concat()))

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::{deepseek, mini, repository, weather_tool};
 use crate::chat::Prompter;
-use crate::format::Thinking;
+use crate::dialect::Thinking;
 use crate::template::Template;
-use crate::{Chat, ChatError, Ending, Message, ReasoningFormat, TextOptions, ToolCall, ToolFormat};
+use crate::{Chat, ChatError, Dialect, Ending, Message, ReasoningFormat, TextOptions, ToolCall};
 
 /// The published templates are other people's files, so they lie beside the repository and not in it.
 pub(super) fn published() -> PathBuf {
@@ -87,18 +87,18 @@ fn tool_rounds(texts: [&str; 2], calls: usize) -> Chat {
 #[ignore = "needs ../shared/published"]
 fn schemas_earlier_calls_and_earlier_text_reach_the_prompt() {
     for (name, format) in [
-        ("DeepSeek-V3", ToolFormat::DeepSeekV3),
-        ("DeepSeek-V3-0324", ToolFormat::DeepSeekV3),
-        ("DeepSeek-R1", ToolFormat::DeepSeekV3),
-        ("DeepSeek-R1-0528", ToolFormat::DeepSeekV3),
-        ("DeepSeek-V3.1", ToolFormat::DeepSeekV31),
-        ("Mistral-Nemo-Instruct-2407", ToolFormat::Mistral),
-        ("Llama-3.1-8B-Instruct", ToolFormat::Llama),
-        ("granite-3.1-1b-a400m-instruct", ToolFormat::Granite),
-        ("Qwen3-30B-A3B", ToolFormat::Hermes),
+        ("DeepSeek-V3", Dialect::DeepSeekV3),
+        ("DeepSeek-V3-0324", Dialect::DeepSeekV3),
+        ("DeepSeek-R1", Dialect::DeepSeekV3),
+        ("DeepSeek-R1-0528", Dialect::DeepSeekV3),
+        ("DeepSeek-V3.1", Dialect::DeepSeekV31),
+        ("Mistral-Nemo-Instruct-2407", Dialect::Mistral),
+        ("Llama-3.1-8B-Instruct", Dialect::Llama),
+        ("granite-3.1-1b-a400m-instruct", Dialect::Granite),
+        ("Qwen3-30B-A3B", Dialect::Hermes),
     ] {
         let prompter = published_prompter(name);
-        assert_eq!(prompter.tool_format, Some(format), "{name}");
+        assert_eq!(prompter.dialect, Some(format), "{name}");
         for (texts, calls) in [(["", ""], 1), (["", ""], 2), (["Let me look.", "And again."], 2)] {
             let chat = tool_rounds(texts, calls);
             let prompt = prompter.prompt(&chat).unwrap().text;

@@ -1,6 +1,6 @@
 use super::{call, content, deepseek, mixtral, reasoning};
-use crate::format::Thinking;
-use crate::{Delta, ReaderOptions, ReplyLayout, ReplyReader, TextModel, TokenId, ToolFormat};
+use crate::dialect::Thinking;
+use crate::{Delta, Dialect, ReaderOptions, ReplyLayout, ReplyReader, TextModel, TokenId};
 
 fn read_tokens(model: &TextModel, options: ReaderOptions, tokens: &[TokenId]) -> (Vec<Delta>, Option<String>) {
     let mut reader = ReplyReader::new(model.tokenizer.clone(), options);
@@ -62,7 +62,7 @@ fn a_stop_string_does_not_upset_the_reasoning() {
 
 #[test]
 fn a_special_marker_reaches_the_parser_and_not_the_client() {
-    let layout = ReplyLayout { tools: Some(ToolFormat::Mistral), ..ReplyLayout::default() };
+    let layout = ReplyLayout { tools: Some(Dialect::Mistral), ..ReplyLayout::default() };
     let read = |text| read(&mixtral(), ReaderOptions { layout, ..ReaderOptions::default() }, text).0;
     assert_eq!(read(r#"[TOOL_CALLS] [{"name": "f", "arguments": {}}]"#), call("f", "{}"));
     assert_eq!(read("a[TOOL_CALLS] b<s>"), [content("a b")]);

@@ -1,0 +1,45 @@
+//! How a reply marks its reasoning.
+
+use std::str::FromStr;
+
+pub(crate) const THINK: &str = "<think>";
+pub(crate) const END_THINK: &str = "</think>";
+
+/// Where one reply's reasoning is, given its prompt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Thinking {
+    #[default]
+    Never,
+    /// The reply reasons if it opens with `<think>`.
+    Maybe,
+    /// The reply reasons from its first token.
+    Already,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReasoningFormat {
+    /// Tags stay in the content.
+    Off,
+    /// Reasoning starts at a `<think>`, in the prompt's last words or the reply's first.
+    Tagged,
+    /// Everything before `</think>` is reasoning, even with no opening tag.
+    Leading,
+}
+
+/// vLLM's values of `--reasoning-parser`, and `none`.
+const NAMES: [(&str, ReasoningFormat); 4] = [
+    ("deepseek_r1", ReasoningFormat::Leading),
+    ("deepseek_v3", ReasoningFormat::Tagged),
+    ("qwen3", ReasoningFormat::Tagged),
+    ("none", ReasoningFormat::Off),
+];
+
+impl FromStr for ReasoningFormat {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        NAMES.into_iter().find_map(|(known, format)| (known == name).then_some(format)).ok_or_else(|| {
+            format!("unknown reasoning parser `{name}`; use one of {}", NAMES.map(|(known, _)| known).join(", "))
+        })
+    }
+}
