@@ -74,7 +74,7 @@ def requests() -> Iterator[bytes]:
 
 def replies() -> Iterator[bytes]:
     for text in strings(read("crates/text/src/tests/parsing.rs")):
-        yield from (bytes([dialect, switches, 0]) + text.encode() for dialect in range(8) for switches in (0, 3, 6))
+        yield from (bytes([dialect, switches, 0]) + text.encode() for dialect in range(14) for switches in (0, 3, 6))
 
 
 def command_line() -> Iterator[bytes]:

@@ -7,22 +7,30 @@
 #[path = "../../crates/text/src/dialect/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod dialect;
+#[path = "../../crates/text/src/json_schema/mod.rs"]
+#[allow(dead_code)]
+mod json_schema;
 #[path = "../../crates/text/src/parse/mod.rs"]
 #[allow(unused_imports)]
 mod parse;
 
+use std::sync::Arc;
+
 use dialect::{Dialect, ReplyLayout, Thinking};
-use parse::{Delta, Parser};
+use parse::{Delta, Parser, ToolSchemas};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [which, switches, cuts, text @ ..] = input else { return };
     let text = &*String::from_utf8_lossy(text);
     let thinking = [Thinking::Never, Thinking::Maybe, Thinking::Already, Thinking::Already][usize::from(switches & 3)];
+    let thinking = if thinking == Thinking::Maybe && switches & 16 != 0 { Thinking::MaybeOnNewLine } else { thinking };
     let tools = Dialect::ALL.get(usize::from(*which) % (Dialect::ALL.len() + 1)).copied();
     let layout = ReplyLayout { thinking, unopened: switches & 3 == 3, tools, one_call: switches & 4 != 0 };
+    let schema = serde_json::from_str(r#"{"properties": {"x": {"type": "string"}}}"#).unwrap();
+    let schemas = ToolSchemas(Arc::new([("a".into(), Arc::new(schema))].into()));
     let finish = if switches & 8 == 0 { Parser::finish_turn } else { Parser::finish };
     let parse = |pieces: &mut dyn Iterator<Item = &str>| {
-        let (mut parser, mut deltas) = (Parser::new(layout), Vec::new());
+        let (mut parser, mut deltas) = (Parser::new(layout, schemas.clone()), Vec::new());
         pieces.for_each(|piece| parser.push(piece, &mut deltas));
         finish(&mut parser, &mut deltas);
         deltas

@@ -84,6 +84,7 @@ impl ApiError {
             ChatError::NoToolFormat | ChatError::ToolName => "tools",
             ChatError::UnlistedTool => "tool_choice",
             ChatError::CannotContinue => "continue_final_message",
+            ChatError::Inexpressible { field, .. } => field,
         };
         Self::invalid(field, error)
     }

@@ -11,6 +11,7 @@ pub struct ReasoningBudget {
     tokenizer: Arc<Tokenizer>,
     /// The tokens of `</think>`.
     closer: Arc<[TokenId]>,
+    openings: &'static [&'static str],
     limit: usize,
     spent: usize,
     section: Section,
@@ -39,11 +40,19 @@ impl ReasoningBudget {
     pub fn new(tokenizer: Arc<Tokenizer>, layout: ReplyLayout, limit: usize) -> Option<Self> {
         let section = match layout.thinking {
             Thinking::Never => return None,
-            Thinking::Maybe => Section::Start,
+            Thinking::Maybe | Thinking::MaybeOnNewLine => Section::Start,
             Thinking::Already => Section::Reasoning,
         };
         let closer = tokenizer.id_of(END_THINK).map_or_else(|| tokenizer.spell(END_THINK), |token| vec![token]).into();
-        Some(Self { tokenizer, closer, limit, spent: 0, section, recent: Vec::new() })
+        Some(Self {
+            tokenizer,
+            closer,
+            openings: layout.thinking.openings(),
+            limit,
+            spent: 0,
+            section,
+            recent: Vec::new(),
+        })
     }
 
     pub fn closer(&self) -> &[TokenId] {
@@ -69,9 +78,12 @@ impl ReasoningBudget {
         if !self.tokenizer.is_special(token) || [THINK, END_THINK].iter().any(|tag| tag.as_bytes() == bytes) {
             self.recent.extend_from_slice(bytes);
         }
+        let openings = || self.openings.iter().map(|opening| opening.as_bytes());
         match self.section {
-            Section::Start if self.recent.starts_with(THINK.as_bytes()) => self.section = Section::Reasoning,
-            Section::Start if THINK.as_bytes().starts_with(&self.recent) => return,
+            Section::Start if openings().any(|opening| self.recent.starts_with(opening)) => {
+                self.section = Section::Reasoning
+            }
+            Section::Start if openings().any(|opening| opening.starts_with(&self.recent)) => return,
             Section::Start | Section::Answer => self.section = Section::Answer,
             Section::Reasoning => self.spent += 1,
         }

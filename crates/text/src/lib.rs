@@ -10,6 +10,7 @@ mod control;
 mod dialect;
 mod files;
 mod grammar;
+mod json_schema;
 mod offsets;
 mod parse;
 mod reader;
@@ -29,7 +30,7 @@ pub use dialect::{Dialect, ReasoningFormat, ReplyLayout};
 pub use files::{LoadError, SamplingDefaults};
 pub use grammar::{Answer, Constraint, Grammar, GrammarError, GrammarSetup, Grammars, JsonWhitespace};
 pub use offsets::{ReplyOffsets, prompt_offsets};
-pub use parse::Delta;
+pub use parse::{Delta, ToolSchemas};
 pub use reader::{ReaderOptions, ReplyReader};
 pub use tokenizer::{TokenId, Tokenizer, TokenizerError};
 
@@ -106,6 +107,13 @@ impl TextModel {
         let mut chat = chat.clone();
         control_tokens.escape_chat(&mut chat);
         prompter.prompt(&chat)
+    }
+
+    /// What the reader of the chat's reply must know of its tools, which for most dialects is nothing.
+    pub fn tool_schemas(&self, chat: &Chat) -> ToolSchemas {
+        let is_needed = self.tool_format().is_some_and(|dialect| dialect.syntax().parameters.is_some());
+        let schema = |tool: &Tool| (tool.name.clone(), Arc::new(tool.parameters.clone().unwrap_or_default()));
+        ToolSchemas(Arc::new(chat.tools.iter().filter(|_| is_needed).map(schema).collect()))
     }
 
     pub fn tool_format(&self) -> Option<Dialect> {

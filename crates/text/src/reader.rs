@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use crate::dialect::ReplyLayout;
-use crate::parse::{Delta, Parser, partial_suffix};
+use crate::parse::{Delta, Parser, ToolSchemas, partial_suffix};
 use crate::tokenizer::{TokenId, Tokenizer};
 
 #[derive(Clone, Debug, Default)]
 pub struct ReaderOptions {
     pub layout: ReplyLayout,
+    pub tools: ToolSchemas,
     /// No stop string may be empty.
     pub stop_strings: Arc<[String]>,
     /// The stop string that ends the reply is part of it.
@@ -39,7 +40,7 @@ impl ReplyReader {
         };
         Self {
             hidden_markers: options.layout.markers().filter(is_hidden).collect(),
-            parser: Parser::new(options.layout),
+            parser: Parser::new(options.layout, options.tools.clone()),
             tokenizer,
             options,
             bytes: Vec::new(),

@@ -83,6 +83,8 @@ pub(super) struct ChatReply {
     shows_reasoning: bool,
     /// OpenAI ends a call that was asked for by name with `stop`.
     named_call: bool,
+    /// The calls in the request's messages.
+    earlier_calls: usize,
     /// Each choice's calls so far.
     calls: Vec<usize>,
 }
@@ -103,6 +105,8 @@ impl ReplyWriter for ChatReply {
         let echo = last.map(|last| last.content.clone());
         context.check_echo(echo.as_ref().map_or(0, String::len), context.samples(fields.n)?)?;
         let named_call = matches!(chat.tool_choice, ToolChoice::Named(_));
+        let tools = context.served.text.tool_schemas(&chat);
+        let earlier_calls = chat.messages.iter().map(|message| message.tool_calls.len()).sum();
 
         let newer_limit = own.max_completion_tokens.map(|count| ("max_completion_tokens", count));
         let spec = JobSpec {
@@ -112,11 +116,19 @@ impl ReplyWriter for ChatReply {
             prompt_logprobs: context.alternatives("prompt_logprobs", fields.prompt_logprobs)?,
             ..JobSpec::for_chat(context, "messages", chat, answer, fields.add_special_tokens == Some(true))?
         };
-        let job = Job::new(context, body.take()?, spec)?;
+        let mut job = Job::new(context, body.take()?, spec)?;
+        job.reader.tools = tools;
         let calls = vec![0; job.choices()];
         let object = if job.stream { "chat.completion.chunk" } else { "chat.completion" };
         let envelope = Envelope::new(job, &fields, "chatcmpl", object)?;
-        Ok(Self { envelope, echo, shows_reasoning: own.include_reasoning != Some(false), named_call, calls })
+        Ok(Self {
+            envelope,
+            echo,
+            shows_reasoning: own.include_reasoning != Some(false),
+            named_call,
+            earlier_calls,
+            calls,
+        })
     }
 
     fn job(&self) -> &Arc<Job> {
@@ -171,9 +183,11 @@ impl ChatReply {
                 Delta::Reasoning(text) if self.shows_reasoning => *message.reasoning.get_or_insert_default() += &text,
                 Delta::Reasoning(_) => {}
                 Delta::Call(name) => {
+                    let dialect = job.served.text.tool_format();
+                    let own_id = dialect.and_then(|dialect| dialect.own_call_id(&name, self.earlier_calls + *calls));
                     let function = CalledFunction { name: Some(name), arguments: String::new() };
                     let index = job.stream.then_some(*calls);
-                    let id = Some(job.new_call_id());
+                    let id = Some(own_id.unwrap_or_else(|| job.new_call_id()));
                     message.tool_calls.push(NewCall { index, id, r#type: Some("function"), function });
                     *calls += 1;
                 }

@@ -222,6 +222,7 @@ impl SamplingFields {
             keep_stop_string: self.include_stop_str_in_output,
             min_tokens,
             keep_special_tokens: self.skip_special_tokens == Some(false),
+            ..ReaderOptions::default()
         })
     }
 

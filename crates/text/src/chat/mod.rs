@@ -1,5 +1,6 @@
 //! A conversation, and how it becomes a prompt.
 
+mod history;
 mod order;
 mod render;
 
@@ -115,6 +116,9 @@ pub enum ChatError {
     UnlistedTool,
     #[error("the chat template does not show the last message, so it cannot be continued")]
     CannotContinue,
+    /// The model's dialect has no way to say what this field asks.
+    #[error("{problem}")]
+    Inexpressible { field: &'static str, problem: String },
 }
 
 impl From<minijinja::Error> for ChatError {
@@ -156,6 +160,7 @@ impl Prompter {
         chat.check_tools()?;
         let may_call = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
         let tools = may_call.then(|| self.dialect.ok_or(ChatError::NoToolFormat)).transpose()?;
+        tools.map_or(Ok(()), |dialect| chat.check_names(dialect))?;
         let probed = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default);
         let text = probed.render(chat, self.dialect)?;
         Ok(Prompt { layout: ReplyLayout { tools, one_call: chat.one_call, ..self.thinking(chat, &text) }, text })
@@ -169,6 +174,8 @@ impl Prompter {
             ReasoningFormat::Off => Thinking::Never,
             _ if prompt.ends_with(THINK) || begun.rfind(THINK) > begun.rfind(END_THINK) => Thinking::Already,
             _ if prompt.ends_with(END_THINK) || !begun.is_empty() => Thinking::Never,
+            // GLM-4.5's prompt ends before the newline that follows the role.
+            ReasoningFormat::Tagged if self.dialect == Some(Dialect::Glm45) => Thinking::MaybeOnNewLine,
             ReasoningFormat::Tagged => Thinking::Maybe,
             // DeepSeek-V3.1 goes on after a result in the same turn, whose reasoning has been closed.
             ReasoningFormat::Leading if follows_result && prompt.contains(END_THINK) => Thinking::Maybe,
@@ -192,6 +199,16 @@ impl Chat {
     fn listed_tools(&self) -> Vec<&Tool> {
         let listed: Vec<_> = self.tools.iter().filter(|tool| !self.deferred_tools.contains(&tool.name)).collect();
         if listed.is_empty() { self.tools.iter().collect() } else { listed }
+    }
+
+    fn check_names(&self, dialect: Dialect) -> Result<(), ChatError> {
+        for Tool { name, .. } in &self.tools {
+            if let Some(character) = name.chars().find(|&character| dialect.syntax().ends_name(character)) {
+                let problem = format!("this model cannot write {character:?} in a tool's name; rename {name:?}");
+                return Err(ChatError::Inexpressible { field: "tools", problem });
+            }
+        }
+        Ok(())
     }
 
     fn check_tools(&self) -> Result<(), ChatError> {

@@ -6,9 +6,10 @@
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
+use super::history::restate_calls;
 use super::order::Order;
 use super::{Chat, ChatError, Ending, Message, Tool, ToolCall};
-use crate::dialect::{CallIds, Dialect};
+use crate::dialect::Dialect;
 use crate::template::Template;
 
 /// Who writes the calls of earlier turns.
@@ -61,8 +62,12 @@ impl ProbedTemplate {
             prompt.is_ok_and(|prompt| wanted.iter().all(|text| prompt.contains(text)))
         };
         probed.lists_tools = shows(&probed, 0, 0, &["sample_tool"]);
-        probed.text_arguments = !shows(&probed, 1, 1, &[r#""sample_key": 0"#]);
-        if !shows(&probed, 2, 2, &["sample text 0", "sample text 1", r#""sample_key": 3"#]) {
+        let argument = |number: usize| match dialect.and_then(|dialect| dialect.syntax().parameters.as_ref()) {
+            Some(tags) => tags.write(&json!({"sample_key": number}).to_string()).trim_end().to_owned(),
+            None => format!(r#""sample_key": {number}"#),
+        };
+        probed.text_arguments = !shows(&probed, 1, 1, &[&argument(0)]);
+        if !shows(&probed, 2, 2, &["sample text 0", "sample text 1", &argument(3)]) {
             probed.call_writer = match dialect {
                 Some(Dialect::Mistral | Dialect::MistralV11) if probed.reads_calls => CallWriter::RestoreText,
                 // Granite keeps calls in a message's text. Any other template that lists tools and has no word for
@@ -89,15 +94,21 @@ impl ProbedTemplate {
         for message in &mut messages {
             self.adapt(message, dialect)?;
         }
+        if let Some(dialect) = dialect {
+            restate_calls(dialect, &mut messages);
+        }
         let tools = chat.listed_tools();
         if !tools.is_empty() && !self.lists_tools {
             describe_tools(&tools, dialect.ok_or(ChatError::NoToolFormat)?, &mut messages);
         }
         let mut messages = if tools.is_empty() { self.order } else { self.order_with_tools }.arrange(messages);
         if let Some(dialect) = dialect.filter(|_| self.call_writer == CallWriter::Inline) {
+            let mut earlier = 0;
             for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
                 let calls = std::mem::take(&mut message.tool_calls);
-                message.content += &dialect.syntax().write(calls.iter().map(|call| (&*call.name, &*call.arguments)));
+                message.content +=
+                    &dialect.syntax().write_after(earlier, calls.iter().map(|call| (&*call.name, &*call.arguments)));
+                earlier += calls.len();
             }
         }
         if let Some(last) = messages.last_mut().filter(|_| chat.ending == Ending::Continue) {
@@ -131,10 +142,6 @@ impl ProbedTemplate {
         }
         for call in message.tool_calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
             call.arguments = "{}".into();
-        }
-        if dialect.is_some_and(|dialect| dialect.description().ids == CallIds::NineCharacters) {
-            let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
-            ids.for_each(|id| *id = nine_characters(id));
         }
         if dialect.is_none() && !self.reads_calls && !message.tool_calls.is_empty() {
             return Err(ChatError::NoToolFormat);
@@ -183,7 +190,11 @@ fn tool_json(tool: &Tool) -> Value {
 fn describe_tools(tools: &[&Tool], dialect: Dialect, messages: &mut Vec<Message>) {
     let mut text = String::from("## Tools\nThese tools are available to you.\n");
     text.extend(tools.iter().map(|tool| format!("\n{}", tool.describe())));
-    text += "\nTo call one or more tools, write exactly this form, with each call's arguments as a JSON object:\n";
+    text += "\nTo call one or more tools, write exactly this form, with ";
+    text += match dialect.syntax().parameters {
+        Some(_) => "each string as it is and any other value in JSON:\n",
+        None => "each call's arguments as a JSON object:\n",
+    };
     text += &dialect.syntax().write([("first_tool", "{\"key\": \"value\"}"), ("second_tool", "{}")]);
     match messages.first_mut() {
         Some(first) if first.role == "system" => first.content += &format!("\n\n{text}"),
@@ -200,11 +211,6 @@ fn restore_text(prompt: &str, messages: &[Message], opener: &str) -> String {
         restored.extend([callers.next().map_or("", |message| &message.content), opener, piece]);
     }
     restored
-}
-
-fn nine_characters(id: &str) -> String {
-    let id = format!("{:0>9}", id.replace(|character: char| !character.is_ascii_alphanumeric(), ""));
-    id[id.len() - 9..].to_owned()
 }
 
 /// Rounds of an assistant's text and calls, each followed by their results.

@@ -25,6 +25,8 @@ pub(super) const V31: Description = Description {
         openers: &[CALLS_BEGIN],
         filler: &[CALL_BEGIN, CALL_END, CALLS_END, "```"],
         head: Head::Bare { before: &[], after: CALL_SEP },
+        name_ends: "",
+        parameters: None,
     },
 };
 

@@ -4,10 +4,14 @@
 //! work from that one description, so they cannot disagree.
 
 mod deepseek;
+mod glm;
 mod granite;
 mod hermes;
+mod kimi;
 mod llama;
+mod minimax;
 mod mistral;
+mod qwen3_coder;
 mod reasoning;
 mod syntax;
 
@@ -15,7 +19,7 @@ use std::str::FromStr;
 
 pub use reasoning::ReasoningFormat;
 pub(crate) use reasoning::{END_THINK, THINK, Thinking};
-pub(crate) use syntax::{Head, MAX_NAME_BYTES, Syntax, ends_name, is_name};
+pub(crate) use syntax::{FUNCTIONS, Head, MAX_NAME_BYTES, ParameterTags, Syntax, is_key, is_name, numbered_id};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Dialect {
@@ -26,6 +30,13 @@ pub enum Dialect {
     /// Mistral from tokenizer version 11 on, which has an `[ARGS]` token.
     MistralV11,
     Granite,
+    Kimi,
+    MiniMax,
+    /// GLM-4.5 and 4.6.
+    Glm45,
+    /// GLM-4.7 and 5.
+    Glm47,
+    Qwen3Coder,
     /// Also Qwen2.5 and Qwen3.
     Hermes,
     Llama,
@@ -46,6 +57,8 @@ pub(crate) struct Description {
 pub(crate) enum CallIds {
     Any,
     NineCharacters,
+    /// `functions.NAME:INDEX`, counted through the conversation.
+    Numbered,
 }
 
 /// What a checkpoint shows of its dialect.
@@ -58,12 +71,17 @@ struct Clues<'a> {
 
 impl Dialect {
     /// In the order of detection: a dialect comes before any other whose markers it shares.
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 12] = [
         Self::DeepSeekV3,
         Self::DeepSeekV31,
         Self::Mistral,
         Self::MistralV11,
         Self::Granite,
+        Self::Kimi,
+        Self::MiniMax,
+        Self::Glm45,
+        Self::Glm47,
+        Self::Qwen3Coder,
         Self::Hermes,
         Self::Llama,
     ];
@@ -75,6 +93,11 @@ impl Dialect {
             Self::Mistral => &mistral::MISTRAL,
             Self::MistralV11 => &mistral::V11,
             Self::Granite => &granite::GRANITE,
+            Self::Kimi => &kimi::KIMI,
+            Self::MiniMax => &minimax::MINIMAX,
+            Self::Glm45 => &glm::GLM45,
+            Self::Glm47 => &glm::GLM47,
+            Self::Qwen3Coder => &qwen3_coder::QWEN3_CODER,
             Self::Hermes => &hermes::HERMES,
             Self::Llama => &llama::LLAMA,
         }
@@ -93,6 +116,11 @@ impl Dialect {
         let found = named.or_else(|| first_shown(&in_template)).or_else(|| first_shown(&in_vocabulary))?;
         let is_shown = |successor: &Self| shows(&in_template, successor) || shows(&in_vocabulary, successor);
         Some(found.description().successor.filter(is_shown).unwrap_or(found))
+    }
+
+    /// The id that the model itself gives a call, in a dialect that has such ids. `index` counts the earlier calls.
+    pub fn own_call_id(self, name: &str, index: usize) -> Option<String> {
+        (self.description().ids == CallIds::Numbered).then(|| numbered_id(name, index))
     }
 
     /// A random id for a new call.

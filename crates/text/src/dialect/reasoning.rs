@@ -12,8 +12,17 @@ pub(crate) enum Thinking {
     Never,
     /// The reply reasons if it opens with `<think>`.
     Maybe,
+    /// As `Maybe`, and a newline may come before the tag.
+    MaybeOnNewLine,
     /// The reply reasons from its first token.
     Already,
+}
+
+impl Thinking {
+    /// What a reply may open its reasoning with.
+    pub(crate) fn openings(self) -> &'static [&'static str] {
+        if self == Self::MaybeOnNewLine { &[THINK, "\n<think>"] } else { &[THINK] }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,9 +36,13 @@ pub enum ReasoningFormat {
 }
 
 /// vLLM's values of `--reasoning-parser`, and `none`.
-const NAMES: [(&str, ReasoningFormat); 4] = [
+const NAMES: [(&str, ReasoningFormat); 8] = [
     ("deepseek_r1", ReasoningFormat::Leading),
     ("deepseek_v3", ReasoningFormat::Tagged),
+    ("glm45", ReasoningFormat::Tagged),
+    ("glm47", ReasoningFormat::Tagged),
+    ("kimi_k2", ReasoningFormat::Tagged),
+    ("minimax_m2", ReasoningFormat::Tagged),
     ("qwen3", ReasoningFormat::Tagged),
     ("none", ReasoningFormat::Off),
 ];

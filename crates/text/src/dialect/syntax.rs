@@ -1,5 +1,7 @@
 //! The words in which a dialect spells its calls.
 
+use serde_json::{Map, Value};
+
 /// Calls are written as `opener open CALL separator CALL … close`, and each `CALL` as
 /// `before_name NAME before_arguments ARGUMENTS after_arguments`.
 pub(crate) struct Syntax {
@@ -18,6 +20,23 @@ pub(crate) struct Syntax {
     pub filler: &'static [&'static str],
     /// How the parser finds a call's name.
     pub head: Head,
+    /// The characters that end a name here, besides those that do in every dialect.
+    pub name_ends: &'static str,
+    /// The arguments are elements with these tags, or else a JSON object.
+    pub parameters: Option<ParameterTags>,
+}
+
+/// Each argument is written as `before_key KEY after_key before_value padding VALUE padding end_tag gap`. A string is
+/// written as it is, and any other value as JSON.
+pub(crate) struct ParameterTags {
+    pub before_key: &'static str,
+    pub after_key: &'static str,
+    pub before_value: &'static str,
+    pub padding: &'static str,
+    pub end_tag: &'static str,
+    pub gap: &'static str,
+    /// Any of these may follow the last argument.
+    pub call_ends: &'static [&'static str],
 }
 
 pub(crate) enum Head {
@@ -25,6 +44,8 @@ pub(crate) enum Head {
     Object,
     /// A bare name between these words.
     Bare { before: &'static [&'static str], after: &'static str },
+    /// An id, `functions.NAME:INDEX`, and then `before_arguments`.
+    Numbered,
 }
 
 impl Syntax {
@@ -41,26 +62,68 @@ impl Syntax {
         openers: &[],
         filler: &["[", ",", "]"],
         head: Head::Object,
+        name_ends: "",
+        parameters: None,
     };
 
-    /// Pairs of a name and its arguments, as the model would write them.
+    /// Pairs of a name and its arguments in JSON, as the model would write them.
     pub(crate) fn write<'a>(&self, calls: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+        self.write_after(0, calls)
+    }
+
+    /// As [`Self::write`], in a conversation that has had so many calls.
+    pub(crate) fn write_after<'a>(
+        &self,
+        earlier: usize,
+        calls: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> String {
         let Self { opener, open, before_name, before_arguments, after_arguments, separator, close, .. } = self;
-        let write = |(name, arguments)| format!("{before_name}{name}{before_arguments}{arguments}{after_arguments}");
-        let calls = calls.into_iter().map(write).collect::<Vec<_>>().join(separator);
+        let write = |(index, (name, arguments)): (usize, (&str, &str))| {
+            let number = if matches!(self.head, Head::Numbered) { format!(":{index}") } else { String::new() };
+            let arguments = self.parameters.as_ref().map_or(arguments.into(), |tags| tags.write(arguments));
+            format!("{before_name}{name}{number}{before_arguments}{arguments}{after_arguments}")
+        };
+        let calls = (earlier..).zip(calls).map(write).collect::<Vec<_>>().join(separator);
         format!("{opener}{open}{calls}{close}")
+    }
+
+    pub(crate) fn ends_name(&self, character: char) -> bool {
+        ends_any_name(character) || self.name_ends.contains(character)
     }
 }
 
-/// The longest name of a tool, in bytes.
-pub(crate) const MAX_NAME_BYTES: usize = 256;
-
-/// Whether this can be written as a tool's name and read back.
-pub(crate) fn is_name(name: &str) -> bool {
-    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.trim() == name && !name.contains(ends_name)
+impl ParameterTags {
+    /// The members of a JSON object as elements.
+    pub(crate) fn write(&self, arguments: &str) -> String {
+        let Self { before_key, after_key, before_value, padding, end_tag, gap, .. } = self;
+        let write = |(key, value): (String, Value)| {
+            let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            format!("{before_key}{key}{after_key}{before_value}{padding}{value}{padding}{end_tag}{gap}")
+        };
+        serde_json::from_str::<Map<String, Value>>(arguments).into_iter().flatten().map(write).collect()
+    }
 }
 
-/// Whether a character ends a tool's name.
-pub(crate) fn ends_name(character: char) -> bool {
+/// What some dialects put before a tool's name.
+pub(crate) const FUNCTIONS: &str = "functions.";
+
+pub(crate) fn numbered_id(name: &str, index: usize) -> String {
+    format!("{FUNCTIONS}{name}:{index}")
+}
+
+/// The longest name of a tool or of a parameter in an element, in bytes.
+pub(crate) const MAX_NAME_BYTES: usize = 256;
+
+/// Whether this can be a tool's name. A dialect may rule out more, by its `name_ends`.
+pub(crate) fn is_name(name: &str) -> bool {
+    is_key(name) && name.trim() == name && !name.contains(ends_any_name)
+}
+
+/// Whether this can be the key of a parameter in an element.
+pub(crate) fn is_key(key: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&key.len()) && !key.contains(char::is_control)
+}
+
+fn ends_any_name(character: char) -> bool {
     character.is_control() || "<[{\"`\\".contains(character)
 }

@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::schema::Schema;
+use super::schema::{ParameterForm, Schema};
 use super::{Answer, GrammarError, JsonWhitespace, gbnf, tags};
 use crate::chat::{Chat, Tool, ToolChoice};
-use crate::dialect::{Head, Syntax};
+use crate::dialect::{Head, ParameterTags, Syntax};
 use crate::tokenizer::Tokenizer;
 
 /// Models like a space or a blank line before JSON and calls, above all after `</think>`.
@@ -40,7 +40,13 @@ impl Lark {
     fn answer(&mut self, answer: &Answer, whitespace: JsonWhitespace) -> Result<String, GrammarError> {
         Ok(match answer {
             Answer::Json(schema) => {
-                let schema = Schema { source: schema.clone(), label: None, is_strict: true, head: Some(String::new()) };
+                let schema = Schema {
+                    source: schema.clone(),
+                    label: None,
+                    is_strict: true,
+                    head: Some(String::new()),
+                    form: None,
+                };
                 format!("{} {}", if whitespace == JsonWhitespace::Free { LEAD } else { "" }, self.json(schema))
             }
             Answer::Regex(pattern) => regex(pattern),
@@ -87,11 +93,19 @@ impl Calls {
         let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
         let mut alternatives = Vec::new();
         let mut lark = Lark::default();
+        let form = syntax.parameters.as_ref().map(|tags| parameter_form(tags, syntax.markers, tokenizer));
         for tool in chat.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)) {
             let head = [syntax.before_name, &tool.name, syntax.before_arguments].concat();
-            let name = literal(&head);
+            let (name, head) = match syntax.head {
+                Head::Numbered => {
+                    let id = literal(&[syntax.before_name, &tool.name, ":"].concat());
+                    (format!("{id} /[0-9]{{1,6}}/ {}", literal(syntax.before_arguments)), None)
+                }
+                _ => (literal(&head), Some(head).filter(|_| form.is_none())),
+            };
             let label = Some(format!("the parameters of `{}`", tool.name));
-            let schema = Schema { source: arguments_schema(tool), label, is_strict: tool.strict, head: Some(head) };
+            let schema =
+                Schema { source: arguments_schema(tool), label, is_strict: tool.strict, head, form: form.clone() };
             alternatives.push(format!("{name} {}", lark.json(schema)));
         }
         lark.define("call", &format!("({}) {}", alternatives.join(" | "), literal(syntax.after_arguments)));
@@ -114,6 +128,23 @@ impl Calls {
 
     pub(super) fn after_opener(self) -> Lark {
         self.lark.starting_with("calls")
+    }
+}
+
+fn parameter_form(tags: &ParameterTags, markers: &[&str], tokenizer: &Tokenizer) -> ParameterForm {
+    let &ParameterTags { before_key, after_key, before_value, padding, end_tag, gap, .. } = tags;
+    let literal = |parts: &[&str]| literal(&parts.concat(), markers, tokenizer);
+    // A special token is no text, so it ends a string by itself.
+    let is_special = tokenizer.id_of(end_tag).is_some_and(|token| tokenizer.is_special(token));
+    let (spelled_end, special_end) = if is_special { ("", end_tag) } else { (end_tag, "") };
+    ParameterForm {
+        before_key: literal(&[before_key]),
+        before_value: literal(&[after_key, before_value, padding]),
+        after_json: literal(&[padding, end_tag, gap]),
+        string_end: [padding, spelled_end].concat(),
+        after_string: literal(&[special_end, gap]),
+        after_key: after_key.into(),
+        end_tag: end_tag.into(),
     }
 }
 

@@ -121,6 +121,7 @@ pub struct GrammarSetup {
     table: TokenTable,
     end_tokens: Vec<TokenId>,
     think: Option<TokenId>,
+    newline: Option<TokenId>,
     whitespace: JsonWhitespace,
 }
 
@@ -130,7 +131,8 @@ impl GrammarSetup {
         let mut table = model.tokenizer.table.clone();
         table.0.resize(width, Vec::new());
         let end_tokens = model.end_tokens.iter().copied().filter(|&token| (token as usize) < width).collect();
-        Self { table, end_tokens, think: model.tokenizer.id_of(THINK), whitespace: model.json_whitespace }
+        let newline = model.tokenizer.spell("\n").pop();
+        Self { table, end_tokens, think: model.tokenizer.id_of(THINK), newline, whitespace: model.json_whitespace }
     }
 }
 
@@ -139,6 +141,7 @@ pub struct Grammars {
     factory: ParserFactory,
     whitespace: JsonWhitespace,
     think: Option<TokenId>,
+    newline: Option<TokenId>,
     vocabulary: Arc<Vocabulary>,
 }
 
@@ -167,7 +170,7 @@ impl TokenizerEnv for Vocabulary {
 
 impl Grammars {
     pub fn new(setup: GrammarSetup) -> Result<Self, GrammarError> {
-        let GrammarSetup { table, end_tokens: ends, think, whitespace } = setup;
+        let GrammarSetup { table, end_tokens: ends, think, newline, whitespace } = setup;
         let end = *ends.first().ok_or_else(|| GrammarError::new("this model has no end-of-sequence token"))?;
         let trie = TokTrie::from(&TokRxInfo::new(table.0.len() as u32, end), &table.0).with_eos_tokens(&ends);
 
@@ -184,7 +187,7 @@ impl Grammars {
         limits.verbose_errors = false;
         // Each optional property takes four items, and a reply fails midway if they run out.
         limits.max_items_in_row = 8 * MAX_PROPERTIES;
-        Ok(Self { factory, whitespace, think, vocabulary })
+        Ok(Self { factory, whitespace, think, newline, vocabulary })
     }
 
     /// A schema that does not compile is searched for the keywords at fault, until `is_late`.
@@ -195,7 +198,10 @@ impl Grammars {
         let sets = with_sets.filter_map(|schema| Some(SetWatch::new(schema.source, &schema.head?))).collect();
         let phase = match (grammar.thinking, self.think) {
             (Thinking::Already, _) => Phase::Reasoning,
-            (Thinking::Maybe, Some(think)) => Phase::First { think },
+            (Thinking::Maybe, Some(think)) => Phase::First { think, newline: None },
+            (Thinking::MaybeOnNewLine, Some(think)) if (think as usize) < self.vocabulary.table.0.len() => {
+                Phase::First { think, newline: self.newline }
+            }
             _ => Phase::answer(&grammar.triggers),
         };
         let vocabulary = self.vocabulary.clone();
@@ -222,8 +228,13 @@ impl Grammars {
 
 #[derive(Clone, Copy)]
 enum Phase {
-    /// The first token may open the reasoning.
+    /// The first token may open the reasoning, or be the newline before that.
     First {
+        think: TokenId,
+        newline: Option<TokenId>,
+    },
+    /// That newline has come in place of a bound answer, so the reasoning must open.
+    Opening {
         think: TokenId,
     },
     Reasoning,
@@ -260,16 +271,21 @@ impl Constraint {
             Phase::Reasoning => self.vocabulary.any_but_end.clone(),
             Phase::Prose => self.vocabulary.any_token.clone(),
             Phase::First { .. } if !self.triggers.is_empty() => self.vocabulary.any_token.clone(),
+            Phase::Opening { think } => {
+                let mut allowed = self.vocabulary.trie.alloc_token_set();
+                allowed.allow_token(think);
+                to_mask(&allowed)
+            }
             Phase::Ended => to_mask(&self.vocabulary.trie.eos_token_set()),
             Phase::First { .. } | Phase::Bound => {
                 let mut allowed = self.matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
                 for set in &self.sets {
                     set.restrict(&mut allowed, &self.matcher, &self.vocabulary.set_tokens)?;
                 }
-                if let Phase::First { think } = self.phase
+                if let Phase::First { think, newline } = self.phase
                     && (think as usize) < allowed.len()
                 {
-                    allowed.allow_token(think);
+                    newline.into_iter().chain([think]).for_each(|token| allowed.allow_token(token));
                 }
                 to_mask(&allowed)
             }
@@ -278,7 +294,12 @@ impl Constraint {
 
     pub fn accept(&mut self, token: TokenId) -> Result<(), GrammarError> {
         match self.phase {
-            Phase::First { think } if token == think => self.phase = Phase::Reasoning,
+            Phase::First { think, .. } if token == think => self.phase = Phase::Reasoning,
+            Phase::First { think, newline } if newline == Some(token) => {
+                let is_bound = self.triggers.is_empty();
+                self.phase = if is_bound { Phase::Opening { think } } else { Phase::First { think, newline: None } };
+            }
+            Phase::Opening { .. } => self.phase = Phase::Reasoning,
             Phase::First { .. } => {
                 self.phase = Phase::answer(&self.triggers);
                 return self.accept(token);

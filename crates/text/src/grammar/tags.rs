@@ -127,7 +127,7 @@ impl Writer<'_> {
             Format::JsonSchema { json_schema, .. } => {
                 let label = head.filter(|head| !head.is_empty()).map(|head| format!("the schema after {head:?}"));
                 let head = head.map(String::from);
-                self.lark.json(Schema { source: json_schema.clone(), label, is_strict: true, head })
+                self.lark.json(Schema { source: json_schema.clone(), label, is_strict: true, head, form: None })
             }
             Format::Regex { pattern } => regex(pattern),
             Format::Grammar { grammar } => self.rule("rule", "", &format!("%lark {{\n{}}}", gbnf::to_lark(grammar)?)),

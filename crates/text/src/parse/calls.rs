@@ -5,10 +5,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::Delta;
+use super::parameters::{ParameterReader, ToolSchemas};
 use super::scan::{Cursor, Halt, ObjectEnd, partial_suffix};
-use crate::dialect::{Head, Syntax, is_name};
+use crate::dialect::{FUNCTIONS, Head, MAX_NAME_BYTES, Syntax, is_name};
 
-#[derive(Clone, Copy)]
 enum State {
     /// Whitespace before the first word, which is dropped if a call follows.
     Blank,
@@ -16,6 +16,7 @@ enum State {
     /// After an opener or a call.
     Between,
     Arguments(ObjectEnd),
+    Parameters(ParameterReader),
     /// What is left of a call's object after its arguments.
     Remainder(ObjectEnd),
     /// An object whose keys come in an unusual order, so that it has to be read whole.
@@ -27,6 +28,7 @@ enum State {
 
 pub(super) struct CallParser {
     syntax: &'static Syntax,
+    schemas: ToolSchemas,
     one_call: bool,
     state: State,
     /// Text that has been neither reported nor dropped, and how much of it has been read.
@@ -38,8 +40,8 @@ pub(super) struct CallParser {
 }
 
 impl CallParser {
-    pub(super) fn new(syntax: &'static Syntax, one_call: bool) -> Self {
-        Self { syntax, one_call, state: State::Blank, held: String::new(), read: 0, calls: 0, tentative: true }
+    pub(super) fn new(syntax: &'static Syntax, schemas: ToolSchemas, one_call: bool) -> Self {
+        Self { syntax, schemas, one_call, state: State::Blank, held: String::new(), read: 0, calls: 0, tentative: true }
     }
 
     pub(super) fn push(&mut self, text: &str, deltas: &mut Vec<Delta>) {
@@ -49,7 +51,11 @@ impl CallParser {
         }
     }
 
-    pub(super) fn finish(&mut self, deltas: &mut Vec<Delta>) {
+    pub(super) fn finish(&mut self, ended_turn: bool, deltas: &mut Vec<Delta>) {
+        if let State::Parameters(reader) = &mut self.state {
+            let json = reader.finish(&self.held, ended_turn);
+            return self.report(Delta::Arguments(json), deltas);
+        }
         let start = if let State::Object { start, .. } = self.state { start } else { self.read };
         self.give_up(start, self.held.len(), deltas);
     }
@@ -71,8 +77,15 @@ impl CallParser {
                 self.report(Delta::Arguments(arguments), deltas);
                 length.map(|_| match self.syntax.head {
                     Head::Object => State::Remainder(ObjectEnd::inside()),
-                    Head::Bare { .. } => State::Between,
+                    Head::Bare { .. } | Head::Numbered => State::Between,
                 })
+            }
+            State::Parameters(reader) => {
+                let (mut rest, mut json) = (unread, String::new());
+                let is_closed = reader.read(&mut rest, &mut json);
+                self.take(self.held.len() - rest.len());
+                self.report(Delta::Arguments(json), deltas);
+                is_closed.then_some(State::Between)
             }
             State::Remainder(end) => {
                 let length = end.find(unread);
@@ -114,11 +127,17 @@ impl CallParser {
             return None;
         }
         let is_object = matches!(self.syntax.head, Head::Object) && cursor.0.starts_with('{');
-        match head(&self.syntax.head, &mut cursor) {
+        match head(self.syntax, &mut cursor) {
             Ok(name) => {
                 let name = name.to_owned();
                 let has_arguments = cursor.0.starts_with('{');
+                let reader =
+                    self.syntax.parameters.as_ref().map(|tags| ParameterReader::new(tags, &self.schemas, &name));
                 self.begin_call(name, self.held.len() - cursor.0.len(), deltas);
+                if let Some(reader) = reader {
+                    self.report(Delta::Arguments("{".into()), deltas);
+                    return Some(State::Parameters(reader));
+                }
                 if has_arguments {
                     return Some(State::Arguments(ObjectEnd::default()));
                 }
@@ -177,11 +196,11 @@ impl CallParser {
 }
 
 /// Reads up to a call's arguments, and gives its name.
-fn head<'a>(head: &Head, cursor: &mut Cursor<'a>) -> Result<&'a str, Halt> {
-    let (name, may_follow) = match head {
+fn head<'a>(syntax: &Syntax, cursor: &mut Cursor<'a>) -> Result<&'a str, Halt> {
+    let (name, may_follow) = match syntax.head {
         Head::Object => {
             cursor.all_of(&["{", "\"name\"", ":", "\""])?;
-            let name = cursor.name()?;
+            let name = cursor.name(syntax, MAX_NAME_BYTES)?;
             cursor.all_of(&["\"", ","])?;
             cursor.one_of(&["\"arguments\"", "\"parameters\""])?;
             cursor.one_of(&[":"])?;
@@ -189,11 +208,21 @@ fn head<'a>(head: &Head, cursor: &mut Cursor<'a>) -> Result<&'a str, Halt> {
         }
         Head::Bare { before, after } => {
             cursor.all_of(before)?;
-            let name = cursor.name()?;
+            let name = cursor.name(syntax, MAX_NAME_BYTES)?;
             cursor.one_of(&[after])?;
             // A call with no arguments may go straight to its closing marker or fence.
             (name, "{<`")
         }
+        Head::Numbered => {
+            let id = cursor.name(syntax, 2 * MAX_NAME_BYTES)?;
+            cursor.one_of(&[syntax.before_arguments])?;
+            let id = id.strip_prefix(FUNCTIONS).unwrap_or(id);
+            let numbered = id.rsplit_once(':').filter(|(_, index)| index.bytes().all(|byte| byte.is_ascii_digit()));
+            (Some(numbered.map_or(id, |(name, _)| name)).filter(|name| is_name(name)).ok_or(Halt::Mismatch)?, "{<")
+        }
     };
+    if let Some(tags) = &syntax.parameters {
+        return cursor.is_at_parameter_or_end(tags).map(|()| name);
+    }
     if may_follow.contains(cursor.peek()?) { Ok(name) } else { Err(Halt::Mismatch) }
 }

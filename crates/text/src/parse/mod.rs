@@ -4,12 +4,14 @@
 //! so the result does not depend on how the text was split into tokens.
 
 mod calls;
+mod parameters;
 mod scan;
 
 use std::mem::take;
 
-use crate::dialect::{END_THINK, ReplyLayout, THINK, Thinking};
+use crate::dialect::{END_THINK, ReplyLayout, Thinking};
 use calls::CallParser;
+pub use parameters::ToolSchemas;
 pub(crate) use scan::partial_suffix;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +50,8 @@ enum Section {
 
 pub(crate) struct Parser {
     section: Section,
+    /// What may open the reasoning.
+    openings: &'static [&'static str],
     held: String,
     calls: Option<CallParser>,
     openers: &'static [&'static str],
@@ -58,14 +62,15 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
-    pub(crate) fn new(layout: ReplyLayout) -> Self {
+    pub(crate) fn new(layout: ReplyLayout, schemas: ToolSchemas) -> Self {
         let section = match layout.thinking {
             Thinking::Never => Section::Answer,
             thinking => Section::Start { thinking: thinking == Thinking::Already },
         };
-        let calls = layout.tools.map(|dialect| CallParser::new(dialect.syntax(), layout.one_call));
+        let calls = layout.tools.map(|dialect| CallParser::new(dialect.syntax(), schemas, layout.one_call));
         Self {
             section,
+            openings: layout.thinking.openings(),
             held: String::new(),
             calls,
             openers: layout.tools.map_or(&[], |dialect| dialect.syntax().openers),
@@ -81,11 +86,11 @@ impl Parser {
     pub(crate) fn push(&mut self, text: &str, deltas: &mut Vec<Delta>) {
         self.held += text;
         if let Section::Start { thinking } = self.section {
-            if self.held.starts_with(THINK) {
-                self.held.drain(..THINK.len());
+            if let Some(opening) = self.openings.iter().find(|opening| self.held.starts_with(*opening)) {
+                self.held.drain(..opening.len());
                 self.possible_answer = None;
                 self.section = Section::Reasoning;
-            } else if !THINK.starts_with(&self.held) {
+            } else if !self.openings.iter().any(|opening| opening.starts_with(&self.held)) {
                 self.section = if thinking { Section::Reasoning } else { Section::Answer };
             }
         }
@@ -101,30 +106,34 @@ impl Parser {
         if self.is_reasoning() {
             return Delta::Reasoning(take(&mut self.possible_calls) + &take(&mut self.held)).append_to(deltas);
         }
-        self.answer(deltas);
-        if let Some(calls) = &mut self.calls {
-            calls.finish(deltas);
-        }
+        self.finish_answer(false, deltas);
     }
 
     /// As [`Self::finish`], where the model itself ended the reply: what it left in open reasoning was meant.
     pub(crate) fn finish_turn(&mut self, deltas: &mut Vec<Delta>) {
         if !self.is_reasoning() {
-            return self.finish(deltas);
+            return self.finish_answer(true, deltas);
         }
         self.section = Section::Answer;
         let unreported = take(&mut self.possible_calls) + &self.held;
         if let Some(reported) = self.possible_answer.take() {
             self.held = reported + &unreported;
-            return self.finish(deltas);
+            return self.finish_answer(true, deltas);
         }
         self.held = unreported;
         let mut rest = Vec::new();
-        self.finish(&mut rest);
+        self.finish_answer(true, &mut rest);
         if let Some(Delta::Content(text)) = rest.first_mut() {
             rest[0] = Delta::Reasoning(take(text));
         }
         rest.into_iter().for_each(|delta| delta.append_to(deltas));
+    }
+
+    fn finish_answer(&mut self, ended_turn: bool, deltas: &mut Vec<Delta>) {
+        self.answer(deltas);
+        if let Some(calls) = &mut self.calls {
+            calls.finish(ended_turn, deltas);
+        }
     }
 
     fn reason(&mut self, deltas: &mut Vec<Delta>) {

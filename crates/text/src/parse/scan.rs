@@ -1,6 +1,6 @@
 //! Reading text that may stop anywhere.
 
-use crate::dialect::{MAX_NAME_BYTES, ends_name};
+use crate::dialect::{MAX_NAME_BYTES, ParameterTags, Syntax, is_key};
 
 /// The length of the longest end of `text` that `marker` starts with, short of all of it.
 pub(crate) fn partial_suffix(text: &str, marker: &str) -> usize {
@@ -16,6 +16,7 @@ pub(super) enum Halt {
 }
 
 /// The text still to be read. Each method first skips whitespace.
+#[derive(Clone, Copy)]
 pub(super) struct Cursor<'a>(pub &'a str);
 
 impl<'a> Cursor<'a> {
@@ -33,14 +34,30 @@ impl<'a> Cursor<'a> {
         words.iter().try_for_each(|word| self.one_of(&[word]))
     }
 
-    pub(super) fn name(&mut self) -> Result<&'a str, Halt> {
+    pub(super) fn name(&mut self, syntax: &Syntax, max_bytes: usize) -> Result<&'a str, Halt> {
         self.peek()?;
-        let (name, rest) = self.0.split_at(self.0.find(ends_name).unwrap_or(self.0.len()));
-        if name.is_empty() || name.len() > MAX_NAME_BYTES {
+        let (name, rest) =
+            self.0.split_at(self.0.find(|character| syntax.ends_name(character)).unwrap_or(self.0.len()));
+        if name.is_empty() || name.len() > max_bytes {
             return Err(Halt::Mismatch);
         }
         self.0 = rest;
         if rest.is_empty() { Err(Halt::Incomplete) } else { Ok(name.trim_end()) }
+    }
+
+    /// Reads a parameter's key and the word after it, and skips no whitespace.
+    pub(super) fn key_before(&mut self, word: &str) -> Result<&'a str, Halt> {
+        let Some((key, rest)) = self.0.split_once(word) else {
+            let may_be_key = self.0.len() < MAX_NAME_BYTES + word.len() && !self.0.contains(char::is_control);
+            return Err(if may_be_key { Halt::Incomplete } else { Halt::Mismatch });
+        };
+        self.0 = rest;
+        if is_key(key) { Ok(key) } else { Err(Halt::Mismatch) }
+    }
+
+    /// Whether a parameter or the end of a call comes next.
+    pub(super) fn is_at_parameter_or_end(mut self, tags: &ParameterTags) -> Result<(), Halt> {
+        self.one_of(&[&[tags.before_key], tags.call_ends].concat())
     }
 
     pub(super) fn peek(&mut self) -> Result<char, Halt> {

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::{content, deepseek, mini, mixtral, weather_tool};
 use crate::{
     Answer, Chat, Constraint, Delta, Dialect, Grammar, GrammarError, GrammarSetup, Grammars, Message, ReaderOptions,
-    ReasoningFormat, ReplyLayout, ReplyReader, TextModel, TextOptions, TokenId, Tool, ToolChoice,
+    ReasoningFormat, ReplyReader, TextModel, TextOptions, TokenId, Tool, ToolChoice,
 };
 
 /// The mini models' logits, of which the DeepSeek tokenizer fills 629.
@@ -12,7 +12,7 @@ const END: TokenId = 1;
 
 pub(super) struct Rig {
     model: TextModel,
-    layout: ReplyLayout,
+    reader: ReaderOptions,
     constraint: Constraint,
 }
 
@@ -22,7 +22,22 @@ impl Rig {
         let layout = model.prompt(&chat).unwrap().layout;
         let grammar = Grammar::for_chat(&chat, layout, answer.as_ref(), &model)?.unwrap();
         let constraint = Grammars::new(GrammarSetup::new(&model, WIDTH))?.compile(grammar, &|| false)?;
-        Ok(Self { constraint, model, layout })
+        let reader = ReaderOptions { layout, tools: model.tool_schemas(&chat), ..ReaderOptions::default() };
+        Ok(Self { constraint, model, reader })
+    }
+
+    /// What a client gets of a whole turn.
+    pub(super) fn read(&self, text: &str) -> Vec<Delta> {
+        let (mut reader, mut deltas) =
+            (ReplyReader::new(self.model.tokenizer.clone(), self.reader.clone()), Vec::new());
+        self.model
+            .tokenizer
+            .encode(text, false)
+            .unwrap()
+            .into_iter()
+            .for_each(|token| _ = reader.push(token, &mut deltas));
+        reader.finish_turn(&mut deltas);
+        deltas
     }
 
     /// Whether the grammar takes this text and then the end token.
@@ -40,8 +55,7 @@ impl Rig {
     pub(super) fn wander(&self, seed: u64) -> Vec<Delta> {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut constraint = self.constraint.clone();
-        let options = ReaderOptions { layout: self.layout, ..ReaderOptions::default() };
-        let mut reader = ReplyReader::new(self.model.tokenizer.clone(), options);
+        let mut reader = ReplyReader::new(self.model.tokenizer.clone(), self.reader.clone());
         let mut deltas = Vec::new();
         loop {
             let token = random.choice(allowed(&mut constraint)).unwrap();

@@ -1,4 +1,6 @@
 mod budgets;
+mod dialects;
+mod elements;
 mod grammars;
 mod loading;
 mod notations;
@@ -21,6 +23,21 @@ fn repository() -> PathBuf {
 
 fn mini(name: &str, options: TextOptions) -> TextModel {
     TextModel::load(&repository().join("tests/models").join(name), options).unwrap()
+}
+
+/// The mini DeepSeek with more added tokens.
+fn with_tokens(spellings: &[&str], special: bool, options: TextOptions) -> TextModel {
+    let (source, folder) = (repository().join("tests/models/deepseek-v3-mini"), tempfile::tempdir().unwrap());
+    let mut tokenizer: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(source.join("tokenizer.json")).unwrap()).unwrap();
+    let added = (629..).zip(spellings).map(|(id, content)| {
+        json!({"id": id, "content": content, "special": special,
+               "normalized": false, "lstrip": false, "rstrip": false, "single_word": false})
+    });
+    tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    std::fs::copy(source.join("tokenizer_config.json"), folder.path().join("tokenizer_config.json")).unwrap();
+    TextModel::load(folder.path(), options).unwrap()
 }
 
 fn deepseek() -> TextModel {

@@ -1,29 +1,40 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
+use serde_json::json;
 
+use super::elements::schemas;
 use super::{call, content, reasoning};
 use crate::dialect::Thinking;
 use crate::parse::Parser;
-use crate::{Delta, Dialect, ReplyLayout};
+use crate::{Delta, Dialect, ReplyLayout, ToolSchemas};
 
-fn parse_pieces<'a>(layout: ReplyLayout, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Delta> {
-    let mut parser = Parser::new(layout);
+fn tools() -> ToolSchemas {
+    schemas(json!({"properties": {"long": {"type": "string"}}}))
+}
+
+fn parse_pieces<'a>(layout: ReplyLayout, tools: &ToolSchemas, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Delta> {
+    let mut parser = Parser::new(layout, tools.clone());
     let mut deltas = Vec::new();
     pieces.into_iter().for_each(|piece| parser.push(piece, &mut deltas));
     parser.finish_turn(&mut deltas);
     deltas
 }
 
-/// Parses the text twice: whole, and a character at a time.
 #[track_caller]
 fn parse(layout: ReplyLayout, text: &str) -> Vec<Delta> {
-    let whole = parse_pieces(layout, [text]);
-    assert_eq!(parse_pieces(layout, text.split_inclusive(|_| true)), whole);
+    parse_with(layout, &tools(), text)
+}
+
+/// Parses the text twice: whole, and a character at a time.
+#[track_caller]
+pub(super) fn parse_with(layout: ReplyLayout, tools: &ToolSchemas, text: &str) -> Vec<Delta> {
+    let whole = parse_pieces(layout, tools, [text]);
+    assert_eq!(parse_pieces(layout, tools, text.split_inclusive(|_| true)), whole);
     whole
 }
 
-fn calling(dialect: Dialect) -> ReplyLayout {
+pub(super) fn calling(dialect: Dialect) -> ReplyLayout {
     ReplyLayout { tools: Some(dialect), ..ReplyLayout::default() }
 }
 
@@ -53,7 +64,7 @@ fn a_call_in_reasoning_counts_only_if_the_turn_ends_with_that_open() {
         let mention = format!("A {} opens one", dialect.syntax().opener);
         assert_eq!(parse(layout, &mention), [reasoning(&mention)], "{dialect:?}");
 
-        let (mut cut_short, mut deltas) = (Parser::new(layout), Vec::new());
+        let (mut cut_short, mut deltas) = (Parser::new(layout, tools()), Vec::new());
         cut_short.push(&text, &mut deltas);
         cut_short.finish(&mut deltas);
         assert_eq!(deltas, [reasoning(&text)], "{dialect:?}");
@@ -98,6 +109,29 @@ fn each_family_s_calls_are_found() {
             "\n\n<tool_call>\n{\"name\": \"a\", \"arguments\": {\"x\": 1}}\n</tool_call>\n\
              <tool_call>\n{\"name\": \"b\", \"arguments\": {}}\n</tool_call>\n",
         ),
+        (
+            Dialect::Kimi,
+            "<|tool_calls_section_begin|><|tool_call_begin|> functions.a:12 <|tool_call_argument_begin|>{\"x\": 1}\
+             <|tool_call_end|><|tool_call_begin|>b<|tool_call_argument_begin|><|tool_call_end|><|tool_calls_section_end|>",
+        ),
+        (
+            Dialect::Qwen3Coder,
+            "<tool_call>\n<function=a>\n<parameter=x>1</parameter>\n</tool_call>\n\
+             <tool_call>\n<function=b>\n</function>\n</tool_call>",
+        ),
+        (
+            Dialect::Glm45,
+            "\n<tool_call>a<arg_key>x</arg_key> <arg_value>1</arg_value></tool_call>\n<tool_call>b\n</tool_call>",
+        ),
+        (
+            Dialect::Glm47,
+            "<tool_call>a\n<arg_key>x</arg_key>\n<arg_value>1</arg_value>\n</tool_call><tool_call>b</tool_call>",
+        ),
+        (
+            Dialect::MiniMax,
+            "\n<minimax:tool_call>\n<invoke name=\"a\">\n<parameter name=\"x\">1</parameter>\n</invoke>\n\
+             <invoke name=\"b\"></invoke>\n</minimax:tool_call>",
+        ),
     ];
     for (dialect, text) in samples {
         assert_eq!(parse(calling(dialect), text), [call("a", r#"{"x": 1}"#), call("b", "{}")].concat(), "{dialect:?}");
@@ -113,7 +147,7 @@ fn each_family_s_calls_are_found() {
 fn arguments_keep_their_end_whatever_their_strings_hold() {
     let tricky = r#"{"s": "} \" \\", "t": "```<｜tool▁call▁end｜></tool_call>[TOOL_CALLS]"}"#;
     for dialect in Dialect::ALL {
-        for arguments in [r#"{"qty":507}"#, r#"{"p":{"q":"r"}}"#, tricky] {
+        for arguments in [r#"{"qty": 507}"#, r#"{"p": {"q":"r"}}"#, tricky] {
             assert_eq!(parse(calling(dialect), &dialect.syntax().write([("f", arguments)])), call("f", arguments));
         }
     }
@@ -123,7 +157,7 @@ fn arguments_keep_their_end_whatever_their_strings_hold() {
 fn arguments_stream_before_they_end() {
     for dialect in Dialect::ALL {
         let text = dialect.syntax().write([("f", r#"{"long": "ab…"}"#)]);
-        let mut parser = Parser::new(calling(dialect));
+        let mut parser = Parser::new(calling(dialect), tools());
         let mut deltas = Vec::new();
         parser.push(text.split('…').next().unwrap(), &mut deltas);
         assert_eq!(deltas, call("f", r#"{"long": "ab"#), "{dialect:?}");
@@ -168,13 +202,15 @@ fn a_name_that_no_tool_can_have_is_no_call_wherever_its_key_stands() {
 
 /// Replies made of one dialect's own words and whole calls, with other text between them.
 fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
-    let thinking = select(&[Thinking::Never, Thinking::Maybe, Thinking::Already]);
+    let thinking = select(&[Thinking::Never, Thinking::Maybe, Thinking::MaybeOnNewLine, Thinking::Already]);
     (select(&Dialect::ALL), thinking, any::<[bool; 2]>()).prop_flat_map(|(dialect, thinking, [one_call, unopened])| {
         let syntax = dialect.syntax();
         let parts = [syntax.open, syntax.before_name, syntax.before_arguments, syntax.after_arguments, syntax.close];
         let other = ["<think>", "</think>", "{", "}", "\"", "\\", "<", " ", "\n", "f", "é🙂", r#"{"name": "g"}"#];
-        let words = [&parts, syntax.markers, syntax.openers, syntax.filler, &other].concat();
-        let calls = syntax.write([("f", r#"{"a": {"b": "}"}}"#), ("g", "{}")]);
+        let tags = syntax.parameters.iter();
+        let tags = Vec::from_iter(tags.flat_map(|it| [it.before_key, it.after_key, it.before_value, it.end_tag]));
+        let words = [&parts, &tags[..], syntax.markers, syntax.openers, syntax.filler, &other].concat();
+        let calls = syntax.write([("f", r#"{"a": {"b": "}"}, "long": "x\n"}"#), ("g", "{}")]);
         let part_of_calls = (0..=calls.chars().count()).prop_map(move |length| calls.chars().take(length).collect());
         let word = prop_oneof![4 => select(words).prop_map(String::from), 1 => part_of_calls];
         let layout = ReplyLayout {
@@ -189,14 +225,14 @@ fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 5000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        cases: 8000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
     })]
 
     #[test]
     fn the_result_does_not_depend_on_how_the_text_is_cut((layout, text) in replies(), seed: u64) {
         let mut random = fastrand::Rng::with_seed(seed);
         let whole = parse(layout, &text);
-        prop_assert_eq!(&parse_pieces(layout, text.split_inclusive(|_| random.u8(..5) == 0)), &whole);
+        prop_assert_eq!(&parse_pieces(layout, &tools(), text.split_inclusive(|_| random.u8(..5) == 0)), &whole);
         if layout.thinking == Thinking::Never && !whole.iter().any(|delta| matches!(delta, Delta::Call(_))) {
             prop_assert_eq!(whole, Vec::from_iter((!text.is_empty()).then(|| content(&text))));
         }

@@ -22,7 +22,12 @@ pub(super) fn prompter(source: &str) -> Prompter {
 }
 
 pub(super) fn published_prompter(name: &str) -> Prompter {
-    prompter(&std::fs::read_to_string(published().join(name).join("chat_template.jinja")).unwrap())
+    prompter(&published_template(name))
+}
+
+pub(super) fn published_template(name: &str) -> String {
+    let shelves = [published(), published().with_file_name("published-families")];
+    shelves.iter().find_map(|shelf| std::fs::read_to_string(shelf.join(name).join("chat_template.jinja")).ok()).unwrap()
 }
 
 fn render(source: &str, variables: Value) -> String {

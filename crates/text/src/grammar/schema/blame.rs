@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::tree::{self, Node};
+use crate::json_schema::tree::{self, Node};
 
 /// The keywords that restrict an instance, in groups. Whether one is at fault may depend on earlier groups.
 const KEYWORDS: [&str; 4] = [

@@ -2,17 +2,19 @@
 
 mod blame;
 mod one_of;
+mod parameters;
 mod rewrite;
 mod strings;
-pub(super) mod tree;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{GrammarError, JsonWhitespace};
+use crate::json_schema::tree::{self, Node};
 use blame::{Culprit, blame};
 use one_of::Proof;
-use tree::Node;
+pub(super) use parameters::ParameterForm;
+use parameters::ParameterWriter;
 
 /// The parser's rows are sized for an object with this many properties.
 pub(super) const MAX_PROPERTIES: usize = 1000;
@@ -26,6 +28,8 @@ pub(super) struct Schema {
     pub is_strict: bool,
     /// The text just before an instance, which is empty if it begins the answer, or none if that is not known.
     pub head: Option<String>,
+    /// An instance is written as elements of this form, or else as JSON.
+    pub form: Option<ParameterForm>,
 }
 
 impl Schema {
@@ -88,6 +92,9 @@ impl Schema {
         };
         options["lenient"] = (!self.is_strict).into();
         options["coerce_one_of"] = (allow_overlap || proof.overlap.is_none()).into();
+        if let Some(form) = &self.form {
+            return ParameterWriter { form, root: &schema, options: &options, is_strict: self.is_strict }.rule();
+        }
         schema.insert("x-guidance".into(), options);
         Ok(format!("%json {}", Value::Object(schema)))
     }

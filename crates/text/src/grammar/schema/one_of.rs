@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
-use super::tree::{self, Node};
 use crate::grammar::sets::are_equal;
+use crate::json_schema::tree::{self, Node};
 
 /// Comparisons in one schema. What is left unproved by then counts as overlapping.
 const MAX_STEPS: usize = 1_000_000;

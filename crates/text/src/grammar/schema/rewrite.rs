@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use serde_json::{Number, Value, json};
 
 use super::strings::{self, Format};
-use super::tree::{self, Node};
+use crate::json_schema::tree::{self, Node};
 
 /// llguidance reads a bound as an `f64` and then spells it as an `i64`. This is the largest that is both.
 const MAX_BOUND: f64 = i64::MAX as f64 - 1024.0;

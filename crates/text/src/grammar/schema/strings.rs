@@ -44,7 +44,7 @@ pub(super) fn format(name: &str, is_spelled_out: bool) -> Format {
 /// A pattern whose every match has the format, also by the stricter rules of Python's and JavaScript's parsers.
 pub(super) fn pattern_of(format: &str) -> Option<String> {
     let hex = |count: usize| format!("[0-9a-fA-F]{{{count}}}");
-    let ipv4 = format!(r"{OCTET}(?:\.{OCTET}){{3}}");
+    let ipv4 = ipv4();
     let path = format!("(?:/{URI_CHARACTER}*)*");
     let tail = format!(r"(?:\?(?:{URI_CHARACTER}|[/?])*)?(?:#(?:{URI_CHARACTER}|[/?])*)?");
     let uri = || {
@@ -74,6 +74,22 @@ pub(super) fn pattern_of(format: &str) -> Option<String> {
         }
     };
     Some(format!("^(?:{pattern})$"))
+}
+
+/// As [`pattern_of`], also for the formats that llguidance knows only inside a JSON string.
+pub(super) fn pattern_of_built_in(format: &str) -> Option<String> {
+    const LABEL: &str = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,38}[A-Za-z0-9])?";
+    match format {
+        "ipv4" => Some(ipv4()),
+        "ipv6" => Some(ipv6()),
+        "hostname" => Some(format!(r"{LABEL}(?:\.{LABEL}){{0,5}}")),
+        "email" => Some(format!(r"[\w+-]+(?:\.[\w+-]+)*@(?:{LABEL}\.){{1,4}}[A-Za-z]{{2,24}}")),
+        _ => pattern_of(format),
+    }
+}
+
+fn ipv4() -> String {
+    format!(r"{OCTET}(?:\.{OCTET}){{3}}")
 }
 
 /// Eight groups, or at most seven around a `::`.

@@ -13,7 +13,7 @@ use llguidance::toktrie::SimpleVob;
 use serde_json::Value;
 
 use super::GrammarError;
-use super::schema::tree::Node;
+use crate::json_schema::tree::Node;
 use crate::tokenizer::{TokenId, TokenTable};
 use scan::Scan;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::are_equal;
-use crate::grammar::schema::tree::{self, Node};
+use crate::json_schema::tree::{self, Node};
 
 /// The grammar has checked the syntax, so this only finds where values begin and end.
 #[derive(Clone)]

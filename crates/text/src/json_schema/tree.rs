@@ -4,7 +4,7 @@ use std::ptr;
 
 use serde_json::{Map, Value};
 
-pub(in crate::grammar) type Node = Map<String, Value>;
+pub(crate) type Node = Map<String, Value>;
 
 /// Keywords whose value maps names to subschemas.
 const BY_NAME: [&str; 5] = ["properties", "patternProperties", "dependentSchemas", "$defs", "definitions"];
@@ -29,12 +29,12 @@ fn children(node: &Node) -> impl Iterator<Item = (&str, Option<String>, &Node)> 
 }
 
 /// The root and all its subschemas, parents first.
-pub(super) fn nodes(root: &Node) -> Vec<&Node> {
+pub(crate) fn nodes(root: &Node) -> Vec<&Node> {
     std::iter::once(root).chain(children(root).flat_map(|(_, _, child)| nodes(child))).collect()
 }
 
 /// A copy of the schema, in which `change` has had each subschema's original and its copy.
-pub(super) fn edit(root: &Node, mut change: impl FnMut(&Node, &mut Node)) -> Node {
+pub(crate) fn edit(root: &Node, mut change: impl FnMut(&Node, &mut Node)) -> Node {
     fn descend(original: &Node, copy: &mut Node, change: &mut impl FnMut(&Node, &mut Node)) {
         for (keyword, name, child) in children(original) {
             let member = match (&mut copy[keyword], name) {
@@ -54,7 +54,7 @@ pub(super) fn edit(root: &Node, mut change: impl FnMut(&Node, &mut Node)) -> Nod
 }
 
 /// Where a subschema lies, as a `$ref` would say it.
-pub(super) fn path(root: &Node, target: &Node) -> String {
+pub(crate) fn path(root: &Node, target: &Node) -> String {
     fn below(node: &Node, target: &Node) -> Option<String> {
         if ptr::eq(node, target) {
             return Some(String::new());
@@ -69,7 +69,7 @@ pub(super) fn path(root: &Node, target: &Node) -> String {
 }
 
 /// What the node's `$ref` points to, if that is a path from the root to an object.
-pub(in crate::grammar) fn referent<'a>(root: &'a Node, node: &Node) -> Option<&'a Node> {
+pub(crate) fn referent<'a>(root: &'a Node, node: &Node) -> Option<&'a Node> {
     let pointer = node.get("$ref")?.as_str()?.strip_prefix('#')?;
     if pointer.is_empty() {
         return Some(root);
@@ -80,11 +80,19 @@ pub(in crate::grammar) fn referent<'a>(root: &'a Node, node: &Node) -> Option<&'
 }
 
 /// The subschemas that a keyword such as `anyOf` lists.
-pub(in crate::grammar) fn listed<'a>(node: &'a Node, keyword: &str) -> &'a [Value] {
+pub(crate) fn listed<'a>(node: &'a Node, keyword: &str) -> &'a [Value] {
     node.get(keyword).and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 
 /// The values that `const` or `enum` allows.
-pub(super) fn constants(node: &Node) -> Option<&[Value]> {
+pub(crate) fn constants(node: &Node) -> Option<&[Value]> {
     node.get("const").map(std::slice::from_ref).or_else(|| Some(node.get("enum")?.as_array()?))
+}
+
+/// The one or several values of `type`.
+pub(crate) fn type_names(node: &Node) -> &[Value] {
+    match node.get("type") {
+        Some(Value::Array(names)) => names,
+        name => name.map_or(&[], std::slice::from_ref),
+    }
 }
