@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::tiktoken::Ranks;
 use crate::tokenizer::{TokenId, Tokenizer};
 
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +37,7 @@ pub struct SamplingDefaults {
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
+const TIKTOKEN: &str = "tiktoken.model";
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
@@ -66,11 +68,29 @@ impl TextFiles {
     }
 
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer, LoadError> {
-        let json = read_text(&self.folder.join(TOKENIZER))?
-            .ok_or_else(|| self.error(TOKENIZER, "there is no such file, and no other tokenizer format is read"))?;
+        let (name, json) = match read_text(&self.folder.join(TOKENIZER))? {
+            Some(json) => (TOKENIZER, json),
+            None => (TIKTOKEN, self.tiktoken_as_json()?),
+        };
         let bos = self.special_token("bos_token");
         let adds_bos = self.setting(TOKENIZER_CONFIG, &self.tokenizer_config, "add_bos_token")?;
-        Tokenizer::new(&json, bos, adds_bos == Some(true)).map_err(|error| self.error(TOKENIZER, error))
+        Tokenizer::new(&json, bos, adds_bos == Some(true)).map_err(|error| self.error(name, error))
+    }
+
+    fn tiktoken_as_json(&self) -> Result<String, LoadError> {
+        let missing = "there is no such file, nor Kimi's tiktoken.model, and no other tokenizer format is read";
+        let text = read_text(&self.folder.join(TIKTOKEN))?.ok_or_else(|| self.error(TOKENIZER, missing))?;
+        let class = &self.tokenizer_config["tokenizer_class"];
+        if class != "TikTokenTokenizer" {
+            let problem = format!(
+                "tokenizer_class is {class}, and only Kimi's TikTokenTokenizer is read from {TIKTOKEN}; add a {TOKENIZER}"
+            );
+            return Err(self.error(TOKENIZER_CONFIG, problem));
+        }
+        let named = &self.tokenizer_config["added_tokens_decoder"];
+        Ranks::parse(&text)
+            .and_then(|ranks| ranks.to_tokenizer_json(named))
+            .map_err(|error| self.error(TIKTOKEN, error))
     }
 
     /// The default chat template, and the one for requests with tools if that is another.

@@ -18,6 +18,7 @@ mod segments;
 mod template;
 #[cfg(test)]
 mod tests;
+mod tiktoken;
 mod tokenizer;
 
 use std::path::Path;

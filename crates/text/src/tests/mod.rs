@@ -10,6 +10,7 @@ mod prompts;
 mod reading;
 mod schemas;
 mod segments;
+mod tiktoken;
 
 use std::path::{Path, PathBuf};
 
