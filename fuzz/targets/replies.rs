@@ -11,7 +11,7 @@ mod dialect;
 #[allow(dead_code)]
 mod json_schema;
 #[path = "../../crates/text/src/parse/mod.rs"]
-#[allow(unused_imports)]
+#[allow(dead_code, unused_imports)]
 mod parse;
 
 use std::sync::Arc;
@@ -25,14 +25,15 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let thinking = [Thinking::Never, Thinking::Maybe, Thinking::Already, Thinking::Already][usize::from(switches & 3)];
     let thinking = if thinking == Thinking::Maybe && switches & 16 != 0 { Thinking::MaybeOnNewLine } else { thinking };
     let tools = Dialect::ALL.get(usize::from(*which) % (Dialect::ALL.len() + 1)).copied();
-    let layout = ReplyLayout { thinking, unopened: switches & 3 == 3, tools, one_call: switches & 4 != 0 };
+    let thinking = if tools == Some(Dialect::Harmony) { Thinking::Channels } else { thinking };
+    let layout =
+        ReplyLayout { thinking, unopened: switches & 3 == 3, tools, one_call: switches & 4 != 0, must_call: false };
     let schema = serde_json::from_str(r#"{"properties": {"x": {"type": "string"}}}"#).unwrap();
     let schemas = ToolSchemas(Arc::new([("a".into(), Arc::new(schema))].into()));
-    let finish = if switches & 8 == 0 { Parser::finish_turn } else { Parser::finish };
     let parse = |pieces: &mut dyn Iterator<Item = &str>| {
         let (mut parser, mut deltas) = (Parser::new(layout, schemas.clone()), Vec::new());
         pieces.for_each(|piece| parser.push(piece, &mut deltas));
-        finish(&mut parser, &mut deltas);
+        parser.finish(switches & 8 == 0, &mut deltas);
         deltas
     };
 

@@ -36,6 +36,7 @@ pub use reader::{ReaderOptions, ReplyReader};
 pub use tokenizer::{TokenId, Tokenizer, TokenizerError};
 
 use chat::Prompter;
+use dialect::harmony;
 use files::TextFiles;
 
 /// What a user may set in place of what the checkpoint says.
@@ -93,11 +94,18 @@ impl TextModel {
             let has_token = |text: &str| tokenizer.id_of(text).is_some();
             Prompter::new(&default, for_tools.as_deref(), files.special_tokens(), has_token, &options)
         });
+        let prompter = prompter.transpose()?;
+        let mut end_tokens = files.end_tokens(&tokenizer)?;
+        if prompter.as_ref().is_some_and(|prompter| prompter.dialect == Some(Dialect::Harmony)) {
+            // GPT-OSS's configs do not all say that a call ends the turn.
+            let ends = [harmony::RETURN, harmony::CALL].map(|marker| tokenizer.id_of(marker));
+            end_tokens.extend(ends.map(|end| end.filter(|end| !end_tokens.contains(end))).into_iter().flatten());
+        }
         Ok(Self {
-            end_tokens: files.end_tokens(&tokenizer)?,
+            end_tokens,
             sampling_defaults: files.sampling_defaults()?,
             json_whitespace: options.json_whitespace,
-            prompter: prompter.transpose().map_err(|error| LoadError::new("the chat template", error))?,
+            prompter,
             tokenizer,
         })
     }
@@ -112,9 +120,14 @@ impl TextModel {
 
     /// What the reader of the chat's reply must know of its tools, which for most dialects is nothing.
     pub fn tool_schemas(&self, chat: &Chat) -> ToolSchemas {
-        let is_needed = self.tool_format().is_some_and(|dialect| dialect.syntax().parameters.is_some());
+        let is_needed = self.tool_format().is_some_and(|it| it == Dialect::Harmony || it.syntax().parameters.is_some());
         let schema = |tool: &Tool| (tool.name.clone(), Arc::new(tool.parameters.clone().unwrap_or_default()));
         ToolSchemas(Arc::new(chat.tools.iter().filter(|_| is_needed).map(schema).collect()))
+    }
+
+    /// Whether the chat template reads `reasoning_effort`.
+    pub fn reads_effort(&self) -> bool {
+        self.prompter.as_ref().is_some_and(|prompter| prompter.reads_effort)
     }
 
     pub fn tool_format(&self) -> Option<Dialect> {

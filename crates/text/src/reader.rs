@@ -69,18 +69,18 @@ impl ReplyReader {
 
     /// Adds to `deltas` all that was held back. An incomplete character becomes U+FFFD.
     pub fn finish(&mut self, deltas: &mut Vec<Delta>) {
-        self.finish_with(Parser::finish, deltas);
+        self.finish_with(false, deltas);
     }
 
     /// As [`Self::finish`], for a reply that the model ended itself. A call in reasoning that is still open then counts.
     pub fn finish_turn(&mut self, deltas: &mut Vec<Delta>) {
-        self.finish_with(Parser::finish_turn, deltas);
+        self.finish_with(true, deltas);
     }
 
-    fn finish_with(&mut self, finish: fn(&mut Parser, &mut Vec<Delta>), deltas: &mut Vec<Delta>) {
+    fn finish_with(&mut self, ended_turn: bool, deltas: &mut Vec<Delta>) {
         let text = std::mem::take(&mut self.text) + &String::from_utf8_lossy(&std::mem::take(&mut self.bytes));
         self.parser.push(&text, deltas);
-        finish(&mut self.parser, deltas);
+        self.parser.finish(ended_turn, deltas);
         self.hide_markers(deltas);
     }
 

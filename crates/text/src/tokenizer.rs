@@ -109,6 +109,11 @@ impl Tokenizer {
         text.bytes().filter_map(token).map(|token| token as TokenId).collect()
     }
 
+    /// As [`Self::spell`], but in one token where the vocabulary has that.
+    pub(crate) fn tokens_of(&self, text: &str) -> Vec<TokenId> {
+        self.id_of(text).map_or_else(|| self.spell(text), |token| vec![token])
+    }
+
     /// Decodes a whole text, which for some tokenizers drops a leading space. Replies go through a [`crate::ReplyReader`].
     pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> Result<String, TokenizerError> {
         self.inner.decode(tokens, skip_special_tokens).map_err(TokenizerError::new)

@@ -1,6 +1,7 @@
 //! The front end behind a real socket, on the real engine, with an executor that writes what it is told to.
 
 mod agents;
+mod dialects;
 mod fuzz;
 mod lifecycle;
 mod limits;

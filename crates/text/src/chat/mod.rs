@@ -1,5 +1,6 @@
 //! A conversation, and how it becomes a prompt.
 
+mod harmony;
 mod history;
 mod order;
 mod render;
@@ -8,9 +9,9 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
-use crate::TextOptions;
 use crate::dialect::{Dialect, END_THINK, ReasoningFormat, ReplyLayout, THINK, Thinking, is_name};
 use crate::template::dumps;
+use crate::{LoadError, TextOptions};
 use render::ProbedTemplate;
 
 #[derive(Clone, Debug, Default)]
@@ -135,6 +136,7 @@ pub(crate) struct Prompter {
     for_tools: Option<ProbedTemplate>,
     reasoning: ReasoningFormat,
     pub dialect: Option<Dialect>,
+    pub reads_effort: bool,
 }
 
 impl Prompter {
@@ -144,15 +146,32 @@ impl Prompter {
         special_tokens: Map<String, Value>,
         has_token: impl Fn(&str) -> bool,
         options: &TextOptions,
-    ) -> Result<Self, minijinja::Error> {
-        let dialect = Dialect::find(options.tool_format, for_tools.unwrap_or(default), &has_token);
+    ) -> Result<Self, LoadError> {
+        let names_harmony = options.reasoning == Some(ReasoningFormat::Channels);
+        let named = options.tool_format.or(names_harmony.then_some(Dialect::Harmony));
+        let dialect = Dialect::find(named, for_tools.unwrap_or(default), &has_token);
+        let is_harmony = dialect == Some(Dialect::Harmony);
+        if options.reasoning.is_some() && names_harmony != is_harmony {
+            let problem = "Harmony writes calls and reasoning alike, so --tool-call-parser openai and --reasoning-parser \
+                           openai_gptoss go together; drop both flags, or give those";
+            return Err(LoadError::new("the parsers", problem));
+        }
         let thinks = default.contains(THINK) || default.contains(END_THINK);
-        let probed = |source| ProbedTemplate::new(source, special_tokens.clone(), dialect, options.max_template_work);
+        let found = match () {
+            () if is_harmony => ReasoningFormat::Channels,
+            () if thinks => ReasoningFormat::Tagged,
+            () => ReasoningFormat::Off,
+        };
+        let probed = |source| {
+            ProbedTemplate::new(source, special_tokens.clone(), dialect, options.max_template_work)
+                .map_err(|error| LoadError::new("the chat template", error))
+        };
         Ok(Self {
             default: probed(default)?,
             for_tools: for_tools.map(probed).transpose()?,
-            reasoning: options.reasoning.unwrap_or(if thinks { ReasoningFormat::Tagged } else { ReasoningFormat::Off }),
+            reasoning: options.reasoning.unwrap_or(found),
             dialect,
+            reads_effort: default.contains("reasoning_effort"),
         })
     }
 
@@ -163,7 +182,17 @@ impl Prompter {
         tools.map_or(Ok(()), |dialect| chat.check_names(dialect))?;
         let probed = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default);
         let text = probed.render(chat, self.dialect)?;
-        Ok(Prompt { layout: ReplyLayout { tools, one_call: chat.one_call, ..self.thinking(chat, &text) }, text })
+        let must_call = may_call && chat.tool_choice != ToolChoice::Auto;
+        let layout = match self.reasoning {
+            // The prompt ends inside a message's text, which is the last of its turn.
+            ReasoningFormat::Channels if chat.ending == Ending::Continue && must_call => {
+                let problem = "this model cannot call a tool in a message that it continues; end with a user's message";
+                return Err(ChatError::Inexpressible { field: "tool_choice", problem: problem.into() });
+            }
+            ReasoningFormat::Channels if chat.ending == Ending::Continue => ReplyLayout::default(),
+            _ => ReplyLayout { tools, one_call: chat.one_call, must_call, ..self.thinking(chat, &text) },
+        };
+        Ok(Prompt { layout, text })
     }
 
     fn thinking(&self, chat: &Chat, prompt: &str) -> ReplyLayout {
@@ -172,6 +201,7 @@ impl Prompter {
         let follows_result = chat.messages.last().is_some_and(|last| last.role == "tool");
         let thinking = match self.reasoning {
             ReasoningFormat::Off => Thinking::Never,
+            ReasoningFormat::Channels => Thinking::Channels,
             _ if prompt.ends_with(THINK) || begun.rfind(THINK) > begun.rfind(END_THINK) => Thinking::Already,
             _ if prompt.ends_with(END_THINK) || !begun.is_empty() => Thinking::Never,
             // GLM-4.5's prompt ends before the newline that follows the role.

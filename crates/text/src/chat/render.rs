@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::history::restate_calls;
 use super::order::Order;
-use super::{Chat, ChatError, Ending, Message, Tool, ToolCall};
+use super::{Chat, ChatError, Ending, Message, Tool, ToolCall, harmony};
 use crate::dialect::Dialect;
 use crate::template::Template;
 
@@ -53,7 +53,7 @@ impl ProbedTemplate {
             lists_tools: true,
             reads_calls: source.contains("tool_calls"),
             text_arguments: false,
-            call_writer: CallWriter::Template,
+            call_writer: if dialect == Some(Dialect::Harmony) { CallWriter::RestoreText } else { CallWriter::Template },
             order: Order::ANY,
             order_with_tools: Order::ANY,
         };
@@ -102,6 +102,10 @@ impl ProbedTemplate {
             describe_tools(&tools, dialect.ok_or(ChatError::NoToolFormat)?, &mut messages);
         }
         let mut messages = if tools.is_empty() { self.order } else { self.order_with_tools }.arrange(messages);
+        let is_harmony = dialect == Some(Dialect::Harmony);
+        if is_harmony {
+            messages = harmony::pair_calls_with_results(messages);
+        }
         if let Some(dialect) = dialect.filter(|_| self.call_writer == CallWriter::Inline) {
             let mut earlier = 0;
             for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
@@ -115,17 +119,32 @@ impl ProbedTemplate {
             last.content += OPEN_END;
         }
 
+        let callers = messages.iter_mut().filter(|message| !message.tool_calls.is_empty());
+        let dropped_texts: Vec<_> = match self.call_writer {
+            CallWriter::RestoreText if is_harmony => callers.map(harmony::take_preamble).collect(),
+            CallWriter::RestoreText => callers.map(|message| message.content.clone()).collect(),
+            _ => Vec::new(),
+        };
+
         let mut variables = self.special_tokens.clone();
         variables.insert("documents".into(), Value::Null);
         variables.extend(chat.variables.clone());
-        variables.insert("messages".into(), messages.iter().map(|message| self.message_json(message)).collect());
-        let tools = tools.into_iter().map(tool_json).collect();
+        if is_harmony {
+            harmony::set_effort(&mut variables)?;
+        }
+        variables
+            .insert("messages".into(), messages.iter().map(|message| self.message_json(message, is_harmony)).collect());
+        let tools = tools.into_iter().map(|tool| tool_json(tool, is_harmony)).collect();
         variables.insert("tools".into(), if chat.tools.is_empty() { Value::Null } else { tools });
         variables.insert("add_generation_prompt".into(), (chat.ending == Ending::NewTurn).into());
         let mut prompt = self.template.render(Serde(&variables))?;
 
         if let Some(dialect) = dialect.filter(|_| self.call_writer == CallWriter::RestoreText) {
-            prompt = restore_text(&prompt, &messages, dialect.syntax().opener);
+            prompt = restore_text(
+                &prompt,
+                &dropped_texts,
+                if is_harmony { harmony::CALL_START } else { dialect.syntax().opener },
+            );
         }
         if chat.ending == Ending::Continue {
             let (kept, cut) = prompt.split_at(prompt.rfind(OPEN_END.trim_end()).ok_or(ChatError::CannotContinue)?);
@@ -150,13 +169,14 @@ impl ProbedTemplate {
     }
 
     /// Content is never null and an empty list of calls is left out, since many templates break on either.
-    fn message_json(&self, message: &Message) -> Value {
+    fn message_json(&self, message: &Message, is_harmony: bool) -> Value {
         let mut json = json!({"role": message.role, "content": message.content});
         let Message { name, reasoning, tool_call_id, .. } = message;
         let optional = [
             ("name", name),
             ("reasoning", reasoning),
             ("reasoning_content", reasoning),
+            ("thinking", if is_harmony { reasoning } else { &None }),
             ("tool_call_id", tool_call_id),
         ];
         for (key, text) in optional.into_iter().filter(|(_, text)| text.is_some()) {
@@ -175,13 +195,16 @@ impl ProbedTemplate {
     }
 }
 
-fn tool_json(tool: &Tool) -> Value {
+fn tool_json(tool: &Tool, is_harmony: bool) -> Value {
     let mut function = json!({"name": tool.name});
     if let Some(description) = &tool.description {
         function["description"] = json!(description);
     }
     if let Some(parameters) = &tool.parameters {
         function["parameters"] = json!(parameters);
+    }
+    if is_harmony {
+        harmony::complete_tool(&mut function);
     }
     json!({"type": "function", "function": function})
 }
@@ -203,12 +226,12 @@ fn describe_tools(tools: &[&Tool], dialect: Dialect, messages: &mut Vec<Message>
 }
 
 /// Puts each calling message's text before its calls.
-fn restore_text(prompt: &str, messages: &[Message], opener: &str) -> String {
-    let mut callers = messages.iter().filter(|message| !message.tool_calls.is_empty());
+fn restore_text(prompt: &str, texts: &[String], opener: &str) -> String {
+    let mut texts = texts.iter();
     let mut pieces = prompt.split(opener);
     let mut restored = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        restored.extend([callers.next().map_or("", |message| &message.content), opener, piece]);
+        restored.extend([texts.next().map_or("", String::as_str), opener, piece]);
     }
     restored
 }

@@ -6,6 +6,7 @@
 mod deepseek;
 mod glm;
 mod granite;
+pub(crate) mod harmony;
 mod hermes;
 mod kimi;
 mod llama;
@@ -40,6 +41,8 @@ pub enum Dialect {
     /// Also Qwen2.5 and Qwen3.
     Hermes,
     Llama,
+    /// GPT-OSS.
+    Harmony,
 }
 
 pub(crate) struct Description {
@@ -71,7 +74,7 @@ struct Clues<'a> {
 
 impl Dialect {
     /// In the order of detection: a dialect comes before any other whose markers it shares.
-    pub(crate) const ALL: [Self; 12] = [
+    pub(crate) const ALL: [Self; 13] = [
         Self::DeepSeekV3,
         Self::DeepSeekV31,
         Self::Mistral,
@@ -84,6 +87,7 @@ impl Dialect {
         Self::Qwen3Coder,
         Self::Hermes,
         Self::Llama,
+        Self::Harmony,
     ];
 
     pub(crate) fn description(self) -> &'static Description {
@@ -100,6 +104,7 @@ impl Dialect {
             Self::Qwen3Coder => &qwen3_coder::QWEN3_CODER,
             Self::Hermes => &hermes::HERMES,
             Self::Llama => &llama::LLAMA,
+            Self::Harmony => &harmony::HARMONY,
         }
     }
 
@@ -150,12 +155,18 @@ pub struct ReplyLayout {
     pub(crate) tools: Option<Dialect>,
     /// Calls after the first are dropped.
     pub(crate) one_call: bool,
+    /// A grammar allows no answer but calls.
+    pub(crate) must_call: bool,
 }
 
 impl ReplyLayout {
     /// A reply may hold these as special tokens, which the parser must see.
     pub(crate) fn markers(&self) -> impl Iterator<Item = &'static str> {
-        let thinking: &[_] = if self.thinking == Thinking::Never { &[] } else { &[THINK, END_THINK] };
+        let thinking: &[_] = match self.thinking {
+            Thinking::Never => &[],
+            Thinking::Channels => &harmony::MARKERS,
+            _ => &[THINK, END_THINK],
+        };
         thinking.iter().chain(self.tools.map_or(&[][..], |dialect| dialect.syntax().markers)).copied()
     }
 }

@@ -16,6 +16,8 @@ pub(crate) enum Thinking {
     MaybeOnNewLine,
     /// The reply reasons from its first token.
     Already,
+    /// The reply is Harmony's messages, and starts in a header.
+    Channels,
 }
 
 impl Thinking {
@@ -33,16 +35,19 @@ pub enum ReasoningFormat {
     Tagged,
     /// Everything before `</think>` is reasoning, even with no opening tag.
     Leading,
+    /// Harmony's `analysis` channel.
+    Channels,
 }
 
 /// vLLM's values of `--reasoning-parser`, and `none`.
-const NAMES: [(&str, ReasoningFormat); 8] = [
+const NAMES: [(&str, ReasoningFormat); 9] = [
     ("deepseek_r1", ReasoningFormat::Leading),
     ("deepseek_v3", ReasoningFormat::Tagged),
     ("glm45", ReasoningFormat::Tagged),
     ("glm47", ReasoningFormat::Tagged),
     ("kimi_k2", ReasoningFormat::Tagged),
     ("minimax_m2", ReasoningFormat::Tagged),
+    ("openai_gptoss", ReasoningFormat::Channels),
     ("qwen3", ReasoningFormat::Tagged),
     ("none", ReasoningFormat::Off),
 ];

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::schema::{ParameterForm, Schema};
 use super::{Answer, GrammarError, JsonWhitespace, gbnf, tags};
+use crate::TextModel;
 use crate::chat::{Chat, Tool, ToolChoice};
 use crate::dialect::{Head, ParameterTags, Syntax};
 use crate::tokenizer::Tokenizer;
@@ -36,15 +37,15 @@ impl Lark {
         Ok(self.rules.clone() + &schemas.map_err(GrammarError)?)
     }
 
-    /// An expression for an answer that is not a whole grammar by itself.
-    fn answer(&mut self, answer: &Answer, whitespace: JsonWhitespace) -> Result<String, GrammarError> {
+    /// An expression for an answer that is not a whole grammar by itself. `head` is the text before it in the reply.
+    fn answer(&mut self, answer: &Answer, head: &str, whitespace: JsonWhitespace) -> Result<String, GrammarError> {
         Ok(match answer {
             Answer::Json(schema) => {
                 let schema = Schema {
                     source: schema.clone(),
                     label: None,
                     is_strict: true,
-                    head: Some(String::new()),
+                    head: Some(head.into()),
                     form: None,
                 };
                 format!("{} {}", if whitespace == JsonWhitespace::Free { LEAD } else { "" }, self.json(schema))
@@ -61,6 +62,22 @@ impl Lark {
         })
     }
 
+    /// As [`Self::answer`], for an answer of any kind.
+    pub(super) fn nested_answer(
+        &mut self,
+        answer: &Answer,
+        head: &str,
+        model: &TextModel,
+    ) -> Result<String, GrammarError> {
+        let body = match answer {
+            Answer::Grammar(grammar) => format!("%lark {{\n{}\n}}", own_rules(grammar)?),
+            Answer::StructuralTag(tag) => tags::to_lark(tag, head, self, &model.tokenizer)?,
+            _ => self.answer(answer, head, model.json_whitespace)?,
+        };
+        self.define("answer", &body);
+        Ok("answer".into())
+    }
+
     fn starting_with(mut self, start: &str) -> Self {
         self.define("start", start);
         self
@@ -74,11 +91,17 @@ pub(super) fn regex(pattern: &str) -> String {
 pub(super) fn answer(answer: &Answer, tokenizer: &Tokenizer, whitespace: JsonWhitespace) -> Result<Lark, GrammarError> {
     let mut lark = Lark::default();
     match answer {
-        Answer::Grammar(grammar) if gbnf::is_gbnf(grammar) => Ok(Lark { rules: gbnf::to_lark(grammar)?, ..lark }),
-        Answer::Grammar(grammar) => Ok(Lark { rules: grammar.clone(), ..lark }),
-        Answer::StructuralTag(tag) => tags::to_lark(tag, tokenizer),
-        _ => lark.answer(answer, whitespace).map(|start| lark.starting_with(&start)),
+        Answer::Grammar(grammar) => Ok(Lark { rules: own_rules(grammar)?, ..lark }),
+        Answer::StructuralTag(tag) => {
+            tags::to_lark(tag, "", &mut lark, tokenizer).map(|start| lark.starting_with(&start))
+        }
+        _ => lark.answer(answer, "", whitespace).map(|start| lark.starting_with(&start)),
     }
+}
+
+/// A client's grammar, in Lark.
+fn own_rules(grammar: &str) -> Result<String, GrammarError> {
+    if gbnf::is_gbnf(grammar) { gbnf::to_lark(grammar) } else { Ok(grammar.into()) }
 }
 
 pub(super) struct Calls {
@@ -122,8 +145,13 @@ impl Calls {
     }
 
     pub(super) fn or(mut self, answer: &Answer, whitespace: JsonWhitespace) -> Result<Lark, GrammarError> {
-        let answer = self.lark.answer(answer, whitespace)?;
+        let answer = self.lark.answer(answer, "", whitespace)?;
         Ok(self.lark.starting_with(&format!("{answer} | {LEAD} {} calls", self.opener)))
+    }
+
+    /// The rules with no start, among them `call`.
+    pub(super) fn into_rules(self) -> Lark {
+        self.lark
     }
 
     pub(super) fn after_opener(self) -> Lark {

@@ -6,6 +6,7 @@
 //! caller can hand them to a process that it can end.
 
 mod gbnf;
+mod harmony;
 mod lark;
 mod schema;
 mod sets;
@@ -20,9 +21,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::TextModel;
-use crate::chat::{Chat, ToolChoice};
+use crate::chat::Chat;
 use crate::dialect::{END_THINK, ReplyLayout, THINK, Thinking};
 use crate::tokenizer::{TokenId, TokenTable};
+use harmony::{Body, Channels};
 use lark::Lark;
 use schema::{MAX_PROPERTIES, Schema};
 use sets::{SetTokens, SetWatch};
@@ -77,13 +79,14 @@ pub struct Grammar {
     thinking: Thinking,
     /// The answer is free until one of these. With none, the grammar binds all of it.
     triggers: Arc<[String]>,
+    channels: Option<Channels>,
 }
 
 impl Grammar {
     /// The grammar of a text completion, which has no reasoning and no calls.
     pub fn for_answer(answer: &Answer, model: &TextModel) -> Result<Self, GrammarError> {
         let lark = lark::answer(answer, &model.tokenizer, model.json_whitespace)?;
-        Ok(Self { lark, thinking: Thinking::Never, triggers: Arc::default() })
+        Ok(Self { lark, thinking: Thinking::Never, triggers: Arc::default(), channels: None })
     }
 
     /// The grammar of a chat's reply, or none if the reply may be anything. A forced call outranks `answer`.
@@ -93,20 +96,32 @@ impl Grammar {
         answer: Option<&Answer>,
         model: &TextModel,
     ) -> Result<Option<Self>, GrammarError> {
+        let is_picky = chat.allowed_tools.is_some() || chat.tools.iter().any(|tool| tool.strict);
+        if answer.is_none() && !(layout.tools.is_some() && (layout.must_call || is_picky)) {
+            return Ok(None);
+        }
+        if layout.thinking == Thinking::Channels {
+            let (lark, channels) = Channels::grammar(chat, layout, answer, model)?;
+            return Ok(Some(Self {
+                lark,
+                thinking: layout.thinking,
+                triggers: Arc::default(),
+                channels: Some(channels),
+            }));
+        }
         let grammar = |lark: Lark, triggers: &[&str]| {
             let triggers = triggers.iter().map(|&trigger| trigger.into()).collect();
-            Ok(Some(Self { lark, thinking: layout.thinking, triggers }))
+            Ok(Some(Self { lark, thinking: layout.thinking, triggers, channels: None }))
         };
         let whitespace = model.json_whitespace;
         let alone = |answer| grammar(lark::answer(answer, &model.tokenizer, whitespace)?, &[]);
         let Some(syntax) = layout.tools.map(|dialect| dialect.syntax()) else { return answer.map_or(Ok(None), alone) };
         let calls = || lark::Calls::new(chat, syntax, &model.tokenizer);
         match answer {
-            _ if chat.tool_choice != ToolChoice::Auto => grammar(calls().alone(), &[]),
+            _ if layout.must_call => grammar(calls().alone(), &[]),
             // Such a tag is how a client spells out the calls itself.
             Some(tag @ Answer::StructuralTag(_)) => alone(tag),
             Some(answer) => grammar(calls().or(answer, whitespace)?, &[]),
-            None if chat.allowed_tools.is_none() && !chat.tools.iter().any(|tool| tool.strict) => Ok(None),
             None if syntax.opener.is_empty() => {
                 grammar(calls().or(&Answer::Regex(r"\s*[^\s{](?s:.*)".into()), whitespace)?, &[])
             }
@@ -197,6 +212,7 @@ impl Grammars {
         let with_sets = grammar.lark.schemas.into_iter().filter(|schema| schema.has_sets());
         let sets = with_sets.filter_map(|schema| Some(SetWatch::new(schema.source, &schema.head?))).collect();
         let phase = match (grammar.thinking, self.think) {
+            _ if let Some(channels) = grammar.channels => Phase::Header(channels),
             (Thinking::Already, _) => Phase::Reasoning,
             (Thinking::Maybe, Some(think)) => Phase::First { think, newline: None },
             (Thinking::MaybeOnNewLine, Some(think)) if (think as usize) < self.vocabulary.table.0.len() => {
@@ -241,6 +257,10 @@ enum Phase {
     /// The answer is free text until a trigger comes.
     Prose,
     Bound,
+    /// The grammar binds one of Harmony's headers.
+    Header(Channels),
+    Aside(Channels),
+    FreeAnswer(Channels),
     /// An end token has come, and the request asked to go on.
     Ended,
 }
@@ -277,7 +297,9 @@ impl Constraint {
                 to_mask(&allowed)
             }
             Phase::Ended => to_mask(&self.vocabulary.trie.eos_token_set()),
-            Phase::First { .. } | Phase::Bound => {
+            Phase::Aside(channels) => channels.restrict(&self.vocabulary.any_but_end, true),
+            Phase::FreeAnswer(channels) => channels.restrict(&self.vocabulary.any_token, false),
+            Phase::First { .. } | Phase::Header(_) | Phase::Bound => {
                 let mut allowed = self.matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
                 for set in &self.sets {
                     set.restrict(&mut allowed, &self.matcher, &self.vocabulary.set_tokens)?;
@@ -306,14 +328,33 @@ impl Constraint {
             }
             Phase::Ended => {}
             Phase::Bound if self.vocabulary.trie.eos_tokens().contains(&token) => self.phase = Phase::Ended,
-            Phase::Bound => {
-                self.matcher.consume_token(token).map_err(GrammarError::new)?;
-                self.sets.iter_mut().try_for_each(|set| set.accept(self.vocabulary.table.bytes(token)))?;
+            Phase::Bound => self.consume(token)?,
+            Phase::Header(channels) if token == channels.message => {
+                self.consume(token)?;
+                self.phase = match channels.body_after(&std::mem::take(&mut self.recent)) {
+                    Body::Aside => Phase::Aside(channels),
+                    Body::FreeAnswer => Phase::FreeAnswer(channels),
+                    Body::Bound => Phase::Bound,
+                };
             }
+            Phase::Header(_) => {
+                self.consume(token)?;
+                self.recent.extend_from_slice(self.vocabulary.table.bytes(token));
+            }
+            Phase::Aside(channels) if token == channels.end => {
+                self.consume(token)?;
+                self.phase = Phase::Header(channels);
+            }
+            Phase::Aside(_) | Phase::FreeAnswer(_) => {}
             Phase::Reasoning => self.watch(token, &[END_THINK], Phase::answer(&self.triggers))?,
             Phase::Prose => self.watch(token, &self.triggers.clone(), Phase::Bound)?,
         }
         Ok(())
+    }
+
+    fn consume(&mut self, token: TokenId) -> Result<(), GrammarError> {
+        self.matcher.consume_token(token).map_err(GrammarError::new)?;
+        self.sets.iter_mut().try_for_each(|set| set.accept(self.vocabulary.table.bytes(token)))
     }
 
     /// Markers are found in the text, as the parser finds them, since a model may spell one with several tokens.

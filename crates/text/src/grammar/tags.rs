@@ -91,7 +91,13 @@ enum Then<'a> {
     AnotherFormat,
 }
 
-pub(super) fn to_lark(tag: &Map<String, Value>, tokenizer: &Tokenizer) -> Result<Lark, GrammarError> {
+/// Adds the tag's rules to `lark`, and gives an expression for it. `head` is the text before it in the reply.
+pub(super) fn to_lark(
+    tag: &Map<String, Value>,
+    head: &str,
+    lark: &mut Lark,
+    tokenizer: &Tokenizer,
+) -> Result<String, GrammarError> {
     let StructuralTag { format, structures, triggers } = StructuralTag::deserialize(tag).map_err(GrammarError::new)?;
     let older = structures.map(|structures| {
         let tag = |Structure { begin, schema, end }| Tag {
@@ -104,14 +110,11 @@ pub(super) fn to_lark(tag: &Map<String, Value>, tokenizer: &Tokenizer) -> Result
         Format::TriggeredTags { triggers, excludes: Vec::new(), list }
     });
     let format = format.or(older).ok_or(GrammarError("needs a `format`, or `structures` and `triggers`".into()))?;
-    let mut writer = Writer { lark: Lark::default(), tokenizer, rules: 0 };
-    let start = writer.format(&format, Some(""), Then::Nothing)?;
-    writer.lark.define("start", &start);
-    Ok(writer.lark)
+    Writer { lark, tokenizer, rules: 0 }.format(&format, Some(head), Then::Nothing)
 }
 
 struct Writer<'a> {
-    lark: Lark,
+    lark: &'a mut Lark,
     tokenizer: &'a Tokenizer,
     rules: usize,
 }

@@ -56,7 +56,7 @@ fn arguments_are_closed_only_if_the_model_ended_its_turn_between_them() {
     let cut_short = |text| {
         let (mut parser, mut deltas) = (Parser::new(calling(Dialect::Glm47), tools.clone()), Vec::new());
         parser.push(text, &mut deltas);
-        parser.finish(&mut deltas);
+        parser.finish(false, &mut deltas);
         deltas
     };
     let whole = "<tool_call>f<arg_key>a</arg_key><arg_value>x</arg_value>";

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::{content, deepseek, mini, mixtral, weather_tool};
+use super::{content, deepseek, mini, mixtral, weather_tool, with_think_tags};
 use crate::{
     Answer, Chat, Constraint, Delta, Dialect, Grammar, GrammarError, GrammarSetup, Grammars, Message, ReaderOptions,
     ReasoningFormat, ReplyReader, TextModel, TextOptions, TokenId, Tool, ToolChoice,
@@ -87,9 +87,9 @@ fn with_tools(tool_choice: ToolChoice) -> Chat {
 #[test]
 fn every_reply_under_a_forced_call_parses_as_calls_that_fit() {
     // The first tokenizer can spell every format's markers; the second has Mistral's as a special token.
-    let spelled = Dialect::ALL.map(|format| (format, "deepseek-v3-mini"));
+    let spelled = with_think_tags().into_iter().map(|format| (format, "deepseek-v3-mini"));
     let special = [Dialect::Mistral, Dialect::MistralV11].map(|format| (format, "mixtral-mini"));
-    for (format, name) in spelled.into_iter().chain(special) {
+    for (format, name) in spelled.chain(special) {
         let options =
             TextOptions { tool_format: Some(format), reasoning: Some(ReasoningFormat::Off), ..Default::default() };
         let rig = Rig::new(mini(name, options), with_tools(ToolChoice::Required), None).unwrap();
@@ -123,7 +123,7 @@ fn with_a_free_choice_the_reply_is_the_answer_or_calls() {
 
 #[test]
 fn a_strict_tool_leaves_prose_free_and_binds_calls() {
-    for format in Dialect::ALL {
+    for format in with_think_tags() {
         let model = mini("deepseek-v3-mini", TextOptions { tool_format: Some(format), ..TextOptions::default() });
         let chat = Chat { tools: vec![Tool { strict: true, ..weather_tool() }], ..Chat::default() };
         let rig = Rig::new(model, chat, None).unwrap();

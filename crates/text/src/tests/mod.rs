@@ -2,6 +2,7 @@ mod budgets;
 mod dialects;
 mod elements;
 mod grammars;
+mod harmony;
 mod loading;
 mod notations;
 mod ordering;
@@ -16,7 +17,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::{Delta, TextModel, TextOptions, Tool};
+use crate::{Delta, Dialect, TextModel, TextOptions, Tool};
+
+/// Every dialect but Harmony, which has tests of its own.
+fn with_think_tags() -> Vec<Dialect> {
+    Dialect::ALL.into_iter().filter(|&dialect| dialect != Dialect::Harmony).collect()
+}
 
 fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")

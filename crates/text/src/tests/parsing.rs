@@ -4,7 +4,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::elements::schemas;
-use super::{call, content, reasoning};
+use super::{call, content, reasoning, with_think_tags};
 use crate::dialect::Thinking;
 use crate::parse::Parser;
 use crate::{Delta, Dialect, ReplyLayout, ToolSchemas};
@@ -17,7 +17,7 @@ fn parse_pieces<'a>(layout: ReplyLayout, tools: &ToolSchemas, pieces: impl IntoI
     let mut parser = Parser::new(layout, tools.clone());
     let mut deltas = Vec::new();
     pieces.into_iter().for_each(|piece| parser.push(piece, &mut deltas));
-    parser.finish_turn(&mut deltas);
+    parser.finish(true, &mut deltas);
     deltas
 }
 
@@ -55,7 +55,7 @@ fn reasoning_runs_to_its_closing_tag() {
 
 #[test]
 fn a_call_in_reasoning_counts_only_if_the_turn_ends_with_that_open() {
-    for dialect in Dialect::ALL.into_iter().filter(|&dialect| dialect != Dialect::Llama) {
+    for dialect in with_think_tags().into_iter().filter(|&dialect| dialect != Dialect::Llama) {
         let layout = ReplyLayout { thinking: Thinking::Already, ..calling(dialect) };
         let text = format!("Hm. {}", dialect.syntax().write([("f", r#"{"a": 1}"#)]));
         let [name, arguments] = call("f", r#"{"a": 1}"#);
@@ -66,7 +66,7 @@ fn a_call_in_reasoning_counts_only_if_the_turn_ends_with_that_open() {
 
         let (mut cut_short, mut deltas) = (Parser::new(layout, tools()), Vec::new());
         cut_short.push(&text, &mut deltas);
-        cut_short.finish(&mut deltas);
+        cut_short.finish(false, &mut deltas);
         assert_eq!(deltas, [reasoning(&text)], "{dialect:?}");
     }
 }
@@ -146,7 +146,7 @@ fn each_family_s_calls_are_found() {
 #[test]
 fn arguments_keep_their_end_whatever_their_strings_hold() {
     let tricky = r#"{"s": "} \" \\", "t": "```<｜tool▁call▁end｜></tool_call>[TOOL_CALLS]"}"#;
-    for dialect in Dialect::ALL {
+    for dialect in with_think_tags() {
         for arguments in [r#"{"qty": 507}"#, r#"{"p": {"q":"r"}}"#, tricky] {
             assert_eq!(parse(calling(dialect), &dialect.syntax().write([("f", arguments)])), call("f", arguments));
         }
@@ -155,7 +155,7 @@ fn arguments_keep_their_end_whatever_their_strings_hold() {
 
 #[test]
 fn arguments_stream_before_they_end() {
-    for dialect in Dialect::ALL {
+    for dialect in with_think_tags() {
         let text = dialect.syntax().write([("f", r#"{"long": "ab…"}"#)]);
         let mut parser = Parser::new(calling(dialect), tools());
         let mut deltas = Vec::new();
@@ -166,7 +166,7 @@ fn arguments_stream_before_they_end() {
 
 #[test]
 fn prose_around_calls_is_content() {
-    for dialect in Dialect::ALL.into_iter().filter(|&dialect| dialect != Dialect::Llama) {
+    for dialect in with_think_tags().into_iter().filter(|&dialect| dialect != Dialect::Llama) {
         let text = format!("Let me see. {} Done.", dialect.syntax().write([("f", "{}")]));
         let [name, arguments] = call("f", "{}");
         assert_eq!(parse(calling(dialect), &text), [content("Let me see. "), name, arguments, content("Done.")]);
@@ -203,24 +203,29 @@ fn a_name_that_no_tool_can_have_is_no_call_wherever_its_key_stands() {
 /// Replies made of one dialect's own words and whole calls, with other text between them.
 fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
     let thinking = select(&[Thinking::Never, Thinking::Maybe, Thinking::MaybeOnNewLine, Thinking::Already]);
-    (select(&Dialect::ALL), thinking, any::<[bool; 2]>()).prop_flat_map(|(dialect, thinking, [one_call, unopened])| {
-        let syntax = dialect.syntax();
-        let parts = [syntax.open, syntax.before_name, syntax.before_arguments, syntax.after_arguments, syntax.close];
-        let other = ["<think>", "</think>", "{", "}", "\"", "\\", "<", " ", "\n", "f", "é🙂", r#"{"name": "g"}"#];
-        let tags = syntax.parameters.iter();
-        let tags = Vec::from_iter(tags.flat_map(|it| [it.before_key, it.after_key, it.before_value, it.end_tag]));
-        let words = [&parts, &tags[..], syntax.markers, syntax.openers, syntax.filler, &other].concat();
-        let calls = syntax.write([("f", r#"{"a": {"b": "}"}, "long": "x\n"}"#), ("g", "{}")]);
-        let part_of_calls = (0..=calls.chars().count()).prop_map(move |length| calls.chars().take(length).collect());
-        let word = prop_oneof![4 => select(words).prop_map(String::from), 1 => part_of_calls];
-        let layout = ReplyLayout {
-            thinking,
-            unopened: unopened && thinking == Thinking::Already,
-            tools: Some(dialect),
-            one_call,
-        };
-        prop::collection::vec(word, 0..16).prop_map(move |words| (layout, words.concat()))
-    })
+    (select(with_think_tags()), thinking, any::<[bool; 2]>()).prop_flat_map(
+        |(dialect, thinking, [one_call, unopened])| {
+            let syntax = dialect.syntax();
+            let parts =
+                [syntax.open, syntax.before_name, syntax.before_arguments, syntax.after_arguments, syntax.close];
+            let other = ["<think>", "</think>", "{", "}", "\"", "\\", "<", " ", "\n", "f", "é🙂", r#"{"name": "g"}"#];
+            let tags = syntax.parameters.iter();
+            let tags = Vec::from_iter(tags.flat_map(|it| [it.before_key, it.after_key, it.before_value, it.end_tag]));
+            let words = [&parts, &tags[..], syntax.markers, syntax.openers, syntax.filler, &other].concat();
+            let calls = syntax.write([("f", r#"{"a": {"b": "}"}, "long": "x\n"}"#), ("g", "{}")]);
+            let part_of_calls =
+                (0..=calls.chars().count()).prop_map(move |length| calls.chars().take(length).collect());
+            let word = prop_oneof![4 => select(words).prop_map(String::from), 1 => part_of_calls];
+            let layout = ReplyLayout {
+                thinking,
+                unopened: unopened && thinking == Thinking::Already,
+                tools: Some(dialect),
+                one_call,
+                must_call: false,
+            };
+            prop::collection::vec(word, 0..16).prop_map(move |words| (layout, words.concat()))
+        },
+    )
 }
 
 proptest! {

@@ -122,7 +122,7 @@ fn schemas_earlier_calls_and_earlier_text_reach_the_prompt() {
 #[test]
 #[ignore = "needs ../shared/published"]
 fn tools_are_refused_where_no_format_is_known() {
-    for name in ["Mixtral-8x7B-Instruct-v0.1", "SmolLM2-135M-Instruct", "Meta-Llama-3-8B-Instruct", "gpt-oss-120b"] {
+    for name in ["Mixtral-8x7B-Instruct-v0.1", "SmolLM2-135M-Instruct", "Meta-Llama-3-8B-Instruct"] {
         let prompter = published_prompter(name);
         assert!(matches!(prompter.prompt(&tool_rounds(["", ""], 1)), Err(ChatError::NoToolFormat)), "{name}");
     }

@@ -42,7 +42,7 @@ pub(super) struct MessageFields {
 
 #[derive(Deserialize, ToSchema)]
 struct OutputConfig {
-    /// A hint, which is passed over.
+    /// Reaches a template that reads `reasoning_effort`, and is otherwise passed over.
     effort: Option<String>,
     format: Option<OutputFormat>,
 }
@@ -107,13 +107,17 @@ impl ReplyWriter for MessageReply {
         context.check_tool_sizes(body)?;
         let dialogue: DialogueFields = body.take()?;
         let budget = dialogue.reasoning_budget()?;
-        let chat = dialogue.into_chat()?;
+        let mut chat = dialogue.into_chat()?;
         let fields: MessageFields = body.take()?;
         let mut sampling: SamplingFields = body.take()?;
         sampling.stop = fields.stop_sequences.map(Strings::Many).or(sampling.stop);
         sampling.thinking_token_budget = budget.or(sampling.thinking_token_budget);
-        if fields.output_config.as_ref().is_some_and(|config| config.effort.is_some()) {
-            pass_over("hint", "output_config.effort");
+        match fields.output_config.as_ref().and_then(|config| config.effort.as_deref()) {
+            Some(effort) if context.served.text.reads_effort() => {
+                chat.variables.insert("reasoning_effort".into(), effort.into());
+            }
+            Some(_) => pass_over("hint", "output_config.effort"),
+            None => {}
         }
         let format = fields.output_config.and_then(|config| config.format).or(fields.output_format);
         let answer = body.take::<StructuredFields>()?.answer(context, "output_config.format", format)?;

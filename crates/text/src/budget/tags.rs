@@ -1,16 +1,16 @@
-//! Ends a reply's reasoning when it has had its share of tokens.
+//! A budget for the tokens between `<think>` tags.
 
 use std::sync::Arc;
 
-use crate::dialect::{END_THINK, ReplyLayout, THINK, Thinking};
+use super::BudgetStep;
+use crate::dialect::{END_THINK, THINK, Thinking};
 use crate::tokenizer::{TokenId, Tokenizer};
 
-/// One reply's place in its budget, which counts the tokens between the tags.
 #[derive(Clone)]
-pub struct ReasoningBudget {
+pub(super) struct TagBudget {
     tokenizer: Arc<Tokenizer>,
     /// The tokens of `</think>`.
-    closer: Arc<[TokenId]>,
+    pub closer: Arc<[TokenId]>,
     openings: &'static [&'static str],
     limit: usize,
     spent: usize,
@@ -27,39 +27,14 @@ enum Section {
     Answer,
 }
 
-/// What a budget says of the next tokens.
-#[derive(Debug, PartialEq)]
-pub enum BudgetStep {
-    /// So many tokens cannot overrun it.
-    Free(usize),
-    Forced(TokenId),
-}
-
-impl ReasoningBudget {
-    /// None if a reply of this layout has no reasoning.
-    pub fn new(tokenizer: Arc<Tokenizer>, layout: ReplyLayout, limit: usize) -> Option<Self> {
-        let section = match layout.thinking {
-            Thinking::Never => return None,
-            Thinking::Maybe | Thinking::MaybeOnNewLine => Section::Start,
-            Thinking::Already => Section::Reasoning,
-        };
-        let closer = tokenizer.id_of(END_THINK).map_or_else(|| tokenizer.spell(END_THINK), |token| vec![token]).into();
-        Some(Self {
-            tokenizer,
-            closer,
-            openings: layout.thinking.openings(),
-            limit,
-            spent: 0,
-            section,
-            recent: Vec::new(),
-        })
+impl TagBudget {
+    pub(super) fn new(tokenizer: Arc<Tokenizer>, thinking: Thinking, limit: usize) -> Self {
+        let section = if thinking == Thinking::Already { Section::Reasoning } else { Section::Start };
+        let closer = tokenizer.tokens_of(END_THINK).into();
+        Self { tokenizer, closer, openings: thinking.openings(), limit, spent: 0, section, recent: Vec::new() }
     }
 
-    pub fn closer(&self) -> &[TokenId] {
-        &self.closer
-    }
-
-    pub fn step(&self) -> BudgetStep {
+    pub(super) fn step(&self) -> BudgetStep {
         match self.section {
             // The opening tag takes at least one token.
             Section::Start => BudgetStep::Free(self.limit.saturating_add(1)),
@@ -73,7 +48,7 @@ impl ReasoningBudget {
     }
 
     /// Tags are found in the text, as the parser finds them, since a model may spell one with several tokens.
-    pub fn accept(&mut self, token: TokenId) {
+    pub(super) fn accept(&mut self, token: TokenId) {
         let bytes = self.tokenizer.bytes(token);
         if !self.tokenizer.is_special(token) || [THINK, END_THINK].iter().any(|tag| tag.as_bytes() == bytes) {
             self.recent.extend_from_slice(bytes);
