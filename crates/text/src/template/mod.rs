@@ -22,6 +22,10 @@ impl Template {
         jinja.set_debug(false);
         jinja.set_unknown_method_callback(python_method);
         jinja.add_filter("tojson", json::tojson);
+        jinja.add_filter("string", |state: &State, value: &Value| match f64::try_from(value.clone()) {
+            Ok(number) if value.is_number() && !value.is_integer() => Ok(json::float(number).into()),
+            _ => minijinja::filters::string(state, value),
+        });
         jinja.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         jinja.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)

@@ -70,6 +70,29 @@ fn published_templates_render_as_in_transformers() {
     assert!(checked > 100, "only {checked} renderings were found");
 }
 
+#[test]
+#[ignore = "needs ../shared/published"]
+fn the_newer_families_templates_give_the_prompts_recorded_from_transformers() {
+    let fnv = |text: &str| {
+        text.bytes().fold(0x811c_9dc5, |state: u32, byte| (state ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+    };
+    let cases = std::fs::read_to_string(repository().join("tests/stored/renders.jsonl")).unwrap();
+    let mut checked = 0;
+    for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+        for (name, expected) in case["digests"].as_object().unwrap() {
+            let template = Template::new(&published_template(name), TextOptions::default().max_template_work).unwrap();
+            let clock = minijinja::Value::from_function(|format: String| format);
+            let variables = case["variables"].as_object().unwrap().iter();
+            let variables = variables.map(|(name, value)| (name.as_str(), Serde(value).into()));
+            let got = template.render(minijinja::Value::from_pairs(variables.chain([("strftime_now", clock)])));
+            let digest = got.as_ref().ok().map(|prompt| format!("{:08x}", fnv(prompt)));
+            assert_eq!(digest.as_deref(), expected.as_str(), "{name}, {}: {got:?}", case["case"]);
+            checked += 1;
+        }
+    }
+    assert!(checked >= 12 * 14, "only {checked} renderings were found");
+}
+
 fn tool_rounds(texts: [&str; 2], calls: usize) -> Chat {
     let mut chat = Chat { tools: vec![weather_tool()], ..chat(&[("user", "first question")]) };
     for (round, text) in texts.into_iter().enumerate() {
