@@ -74,7 +74,8 @@ impl JsonTypes {
     fn stated_in(node: &Node) -> Self {
         let named = |name: &Value| name.as_str().and_then(Self::named).unwrap_or(Self::ANY);
         let by_name = tree::type_names(node).iter().map(named).reduce(BitOr::bitor);
-        let by_constant = tree::constants(node).and_then(|all| all.iter().map(Self::of_value).reduce(BitOr::bitor));
+        let by_constant =
+            tree::constants(node).map(|all| all.iter().map(Self::of_value).fold(Self::NONE, BitOr::bitor));
         match node.get("not") {
             Some(excluded) if *excluded == true || excluded.as_object().is_some_and(Node::is_empty) => Self::NONE,
             _ => by_name.unwrap_or(Self::ANY) & by_constant.unwrap_or(Self::ANY),

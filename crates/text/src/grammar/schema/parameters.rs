@@ -15,7 +15,7 @@ const UNSATISFIABLE: &str = "Unsatisfiable schema";
 
 /// Keywords that restrict the arguments as a whole, which a list of elements has no place for.
 const OBJECT_KEYWORDS: &str = "$ref allOf anyOf oneOf not if const enum patternProperties propertyNames minProperties \
-                               maxProperties dependencies dependentRequired dependentSchemas";
+                               maxProperties dependencies dependentRequired dependentSchemas unevaluatedProperties";
 /// A schema of only these restricts nothing but the type.
 const PLAIN_KEYWORDS: [&str; 6] = ["type", "anyOf", "title", "description", "default", "examples"];
 const MAX_DEPTH: usize = 32;
@@ -46,8 +46,9 @@ pub(super) struct ParameterWriter<'a> {
 impl ParameterWriter<'_> {
     /// The right side of a Lark rule. Parameters come in the schema's order.
     pub(super) fn rule(&self) -> Result<String, String> {
-        let referent = tree::referent(self.root, self.root).filter(|_| !self.root.contains_key("properties"));
-        let object = referent.unwrap_or(self.root);
+        let adds_to_ref = |keyword: &str| keyword != "$ref" && self.root.contains_key(keyword);
+        let is_only_ref = !OBJECT_KEYWORDS.split_whitespace().chain(["properties", "required"]).any(adds_to_ref);
+        let object = tree::referent(self.root, self.root).filter(|_| is_only_ref).unwrap_or(self.root);
         if let Some(keyword) = OBJECT_KEYWORDS.split_whitespace().find(|keyword| object.contains_key(*keyword)) {
             self.refuse(format!("`{keyword}` cannot bind all parameters at once in this model's calls; leave it out"))?;
         }
