@@ -155,6 +155,8 @@ fn what_elements_cannot_enforce_is_refused_if_strict_and_else_passed_over() {
         (property(json!({"type": "string", "not": {"const": "y"}})), "`not` at #/properties/a"),
         (property(json!({"type": "string", "format": "song"})), "`format` at #/properties/a: \"song\" cannot be"),
         (property(json!({"type": "string", "pattern": r"\bx"})), "`pattern` at #/properties/a"),
+        (property(json!({"enum": ["</parameter>"]})), "`enum` at #/properties/a: this model's calls cannot have"),
+        (json!({"$ref": "#/$defs/f", "required": ["a"], "$defs": {"f": {}}}), "`$ref` cannot bind all parameters"),
         (property(json!({"type": "strng"})), "`type` at #/properties/a: \"strng\" is not a JSON type"),
         (property(json!({"$ref": "#/$defs/none"})), "`$ref` at #/properties/a"),
         (property(json!({"$ref": "#/properties/a"})), "refers to itself"),

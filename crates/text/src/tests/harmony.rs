@@ -107,7 +107,8 @@ proptest! {
         one_call: bool,
         seed: u64,
     ) {
-        let (layout, text, mut random) = (ReplyLayout { one_call, ..LAYOUT }, words.concat(), fastrand::Rng::with_seed(seed));
+        let (layout, text) = (ReplyLayout { one_call, ..LAYOUT }, words.concat());
+        let mut random = fastrand::Rng::with_seed(seed);
         let whole = parse(layout, &text);
         let (mut parser, mut deltas) = (Parser::new(layout, schemas(json!({}))), Vec::new());
         text.split_inclusive(|_| random.u8(..5) == 0).for_each(|piece| parser.push(piece, &mut deltas));

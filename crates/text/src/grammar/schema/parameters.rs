@@ -154,6 +154,9 @@ impl ParameterWriter<'_> {
         let mut demands = vec![ANY.to_owned()];
         if let Some(constants) = tree::constants(node) {
             let words: Vec<_> = constants.iter().filter(|word| word.is_string()).map(Value::to_string).collect();
+            if words.iter().any(|word| word.contains(&self.form.end_tag)) {
+                return Err(format!("this model's calls cannot have {} in a value", self.form.end_tag));
+            }
             demands.push(format!("({})", words.join(" | ")));
         }
         demands.extend(node.get("pattern").and_then(Value::as_str).map(search));
