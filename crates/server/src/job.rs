@@ -7,7 +7,7 @@ use std::time::Instant;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use octavo_engine::{Allowed, Request};
 use octavo_protocol::{TokenId, TokenMask};
-use octavo_text::{Answer, Chat, Grammar, ReaderOptions, ReplyLayout, ToolChoice};
+use octavo_text::{Answer, Chat, Grammar, ReaderOptions, ReplyLayout, ToolChoice, ToolSchemas};
 
 use crate::choice::{Choice, Output};
 use crate::error::{ApiError, Result};
@@ -33,6 +33,7 @@ pub(crate) struct JobSpec {
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
     pub layout: ReplyLayout,
+    pub tools: ToolSchemas,
     pub grammar: Option<(&'static str, Grammar)>,
 }
 
@@ -44,6 +45,7 @@ impl JobSpec {
         answer: Option<(&'static str, Answer)>,
         add_special_tokens: bool,
     ) -> Result<Self> {
+        let tools = context.served.text.tool_schemas(&chat);
         let (prompt, layout) = context.encode_chat(field, &mut chat, add_special_tokens)?;
         chat.keep_allowed_tools();
         let is_forced = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
@@ -51,7 +53,7 @@ impl JobSpec {
         let source = source.unwrap_or("tools");
         let grammar = Grammar::for_chat(&chat, layout, answer.as_ref(), &context.served.text);
         let grammar = grammar.map_err(|error| ApiError::invalid(source, error))?.map(|grammar| (source, grammar));
-        Ok(Self { prompts: vec![prompt], prompt_field: field, layout, grammar, ..Self::default() })
+        Ok(Self { prompts: vec![prompt], prompt_field: field, layout, tools, grammar, ..Self::default() })
     }
 }
 
@@ -101,7 +103,8 @@ impl Job {
         });
         let grammar = grammar.transpose()?;
         let stream = fields.stream;
-        let reader = fields.reader(context, spec.layout, request.sampling.min_tokens)?;
+        let reader =
+            ReaderOptions { tools: spec.tools, ..fields.reader(context, spec.layout, request.sampling.min_tokens)? };
 
         let id = context.id.text.clone();
         for prompt in prompts.iter().filter(|_| served.settings.log_prompts) {

@@ -30,12 +30,17 @@ const FLAGS: [(&str, &str); 23] = [
 ];
 
 /// One of our flags, SGLang's value for it, and ours.
-const VALUES: [(&str, &str, &str); 11] = [
+const VALUES: [(&str, &str, &str); 16] = [
     ("tool-call-parser", "deepseekv3", "deepseek_v3"),
     ("tool-call-parser", "deepseekv31", "deepseek_v31"),
     ("tool-call-parser", "llama3", "llama3_json"),
     ("tool-call-parser", "qwen", "hermes"),
     ("tool-call-parser", "qwen25", "hermes"),
+    ("tool-call-parser", "glm", "glm45"),
+    ("tool-call-parser", "gpt-oss", "openai"),
+    ("tool-call-parser", "minimax-m2", "minimax_m2"),
+    ("reasoning-parser", "gpt-oss", "openai_gptoss"),
+    ("reasoning-parser", "minimax", "minimax_m2"),
     ("reasoning-parser", "deepseek-r1", "deepseek_r1"),
     ("reasoning-parser", "deepseek-v3", "deepseek_v3"),
     ("reasoning-parser", "qwen3-thinking", "deepseek_r1"),

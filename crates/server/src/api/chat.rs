@@ -105,7 +105,6 @@ impl ReplyWriter for ChatReply {
         let echo = last.map(|last| last.content.clone());
         context.check_echo(echo.as_ref().map_or(0, String::len), context.samples(fields.n)?)?;
         let named_call = matches!(chat.tool_choice, ToolChoice::Named(_));
-        let tools = context.served.text.tool_schemas(&chat);
         let earlier_calls = chat.messages.iter().map(|message| message.tool_calls.len()).sum();
 
         let newer_limit = own.max_completion_tokens.map(|count| ("max_completion_tokens", count));
@@ -116,8 +115,7 @@ impl ReplyWriter for ChatReply {
             prompt_logprobs: context.alternatives("prompt_logprobs", fields.prompt_logprobs)?,
             ..JobSpec::for_chat(context, "messages", chat, answer, fields.add_special_tokens == Some(true))?
         };
-        let mut job = Job::new(context, body.take()?, spec)?;
-        job.reader.tools = tools;
+        let job = Job::new(context, body.take()?, spec)?;
         let calls = vec![0; job.choices()];
         let object = if job.stream { "chat.completion.chunk" } else { "chat.completion" };
         let envelope = Envelope::new(job, &fields, "chatcmpl", object)?;

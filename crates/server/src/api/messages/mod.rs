@@ -121,11 +121,8 @@ impl ReplyWriter for MessageReply {
         }
         let format = fields.output_config.and_then(|config| config.format).or(fields.output_format);
         let answer = body.take::<StructuredFields>()?.answer(context, "output_config.format", format)?;
-        let tools = context.served.text.tool_schemas(&chat);
         let spec = JobSpec::for_chat(context, "messages", chat, answer, false)?;
-        let mut job =
-            Job::new(context, sampling, JobSpec { max_tokens: Some(("max_tokens", fields.max_tokens)), ..spec })?;
-        job.reader.tools = tools;
+        let job = Job::new(context, sampling, JobSpec { max_tokens: Some(("max_tokens", fields.max_tokens)), ..spec })?;
         Ok(Self { job: Arc::new(job), open: None, has_calls: false, end: None })
     }
 

@@ -172,10 +172,8 @@ impl ReplyWriter for ResponseReply {
         included.iter().filter(|name| *name != LOGPROBS).for_each(|name| pass_over("value of `include`", name));
         let alternatives = context.alternatives("top_logprobs", fields.top_logprobs)?.unwrap_or(0);
         let logprobs = (alternatives > 0 || included.iter().any(|name| name == LOGPROBS)).then_some(alternatives);
-        let tools = context.served.text.tool_schemas(&chat);
         let spec = JobSpec { max_tokens, logprobs, ..JobSpec::for_chat(context, "input", chat, answer, false)? };
-        let mut job = Job::new(context, sampling, spec)?;
-        job.reader.tools = tools;
+        let job = Job::new(context, sampling, spec)?;
         Ok(Self {
             job: Arc::new(job),
             created_at: unix_time(),
