@@ -60,7 +60,6 @@ impl CpuExecutor {
         let capacity = capacity(&programs, &settings, memory::available(Path::new("/")))?;
         let mesh = programs[0].mesh;
         let groups = Group::connect(&programs, nodes);
-        memory::keep_freed_buffers();
         let arithmetic = Arithmetic { isa: Isa::best(), float32: settings.float32 };
         let threads = (cores() / ranks.len()).max(1);
         tracing::info!("running on {} CPU threads with {}", threads * ranks.len(), arithmetic.isa.name());
@@ -72,6 +71,7 @@ impl CpuExecutor {
                 let pool = pool.build().map_err(failure)?;
                 let runs_draft_layer = capacity.draft_tokens > 0 && program.draft.is_some();
                 let model = pool.install(|| Interpreter::load(program, &source, group, arithmetic, capacity.pages));
+                pool.broadcast(|_| memory::keep_freed_buffers());
                 let worker = Worker::new(model.map_err(failure)?, capacity.max_num_seqs, runs_draft_layer);
                 CpuRank::start(rank, capacity, capacity.slots(mesh.dp_rank(rank).index), pool, worker)
             };

@@ -40,10 +40,15 @@ impl<T: Pod> DerefMut for Mapped<T> {
     }
 }
 
-/// glibc hands freed memory back to the system, so each layer of a prefill would fault its buffers in afresh. Once it has
-/// seen a block freed, it keeps twice that much: see "dynamic mmap threshold" in mallopt(3), which ends at 32 MiB.
+/// glibc gives back what is free at the end of a thread's heap, so each layer of a prefill would fault its buffers in
+/// afresh. This leaves the thread room for them below a block that is never touched or freed.
 pub(crate) fn keep_freed_buffers() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
+    let block = |bytes| std::hint::black_box(Vec::<u8>::with_capacity(bytes));
+    // Once one so large has been freed, the next comes from the heap: see "dynamic mmap threshold" in mallopt(3).
+    drop(block(31 << 20));
+    let room = [block(30 << 20), block(24 << 20)];
+    std::mem::forget(block(4 << 20));
+    drop(room);
 }
 
 /// The bytes that this process may still take, within every control group above it; none where Linux's `/proc` and

@@ -4,6 +4,7 @@
 //! `job`. The job's `choice`s run on the engine, and `reply` sends what they make, whole or as a stream. A
 //! `grammar` runs in a process of its own. Beside all that, `kv_events` tells routers what is cached.
 
+mod allocator;
 mod api;
 mod choice;
 mod error;
@@ -71,6 +72,7 @@ impl Server {
 
     /// Becomes ready. A server serves one model, so a second call is a bug and panics.
     pub fn serve(&self, model: LoadedModel) {
+        allocator::trim_heaps_promptly();
         let served = Arc::new(Served::new(&self.app, model));
         if let Some(interval) = self.app.settings.status_interval {
             tokio::spawn(metrics::log_status(Arc::downgrade(&served), interval));

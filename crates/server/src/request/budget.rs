@@ -9,8 +9,9 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::threads::{LaneThreads, release_freed_memory};
+use super::threads::LaneThreads;
 use crate::Limits;
+use crate::allocator::release_freed_memory;
 use crate::error::{ApiError, Result};
 use crate::state::compute;
 

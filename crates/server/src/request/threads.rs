@@ -39,12 +39,3 @@ impl LaneThreads {
         Ok(self.pool.get_or_init(|| pool))
     }
 }
-
-/// Gives freed memory back to the system, which glibc does by itself only at the end of a heap.
-pub(super) fn release_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `malloc_trim` has no preconditions.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
