@@ -11,7 +11,7 @@ import pytest
 
 PUBLISHED = Path(__file__).resolve().parents[2] / "shared/published"
 
-# The flags and variables of vLLM's tensor-parallel recipes for DeepSeek.
+# The flags and variables of vLLM's recipes for DeepSeek.
 RECIPES = [
     ("DeepSeek-R1", "--trust-remote-code --tensor-parallel-size 8 --enable-expert-parallel", {}),
     ("DeepSeek-R1", "--trust-remote-code -tp 8 -ep", {"VLLM_USE_FLASHINFER_MOE_FP8": "1"}),
@@ -26,6 +26,8 @@ RECIPES = [
         """ --speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 1}' --max-model-len 64K""",
         {},
     ),
+    ("DeepSeek-R1", "--trust-remote-code --data-parallel-size 8 --enable-expert-parallel", {}),
+    ("DeepSeek-V3", "--trust-remote-code -dp 8 -ep", {"VLLM_USE_FLASHINFER_MOE_FP8": "1"}),
     ("DeepSeek-V3.1", "--enable-expert-parallel --tensor-parallel-size 8 --served-model-name ds31", {}),
     ("DeepSeek-V3.1", "-tp 8 --chat-template examples/tool_chat_template_deepseekv31.jinja", {}),
     # SGLang's.

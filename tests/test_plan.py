@@ -34,6 +34,23 @@ def test_memory_follows_from_the_config_alone(plan, mixtral_8x7b):
     assert not plan(mixtral_8x7b, "--kv-cache-memory-bytes", "100M")["fits"]
 
 
+def test_the_layouts_of_a_node_are_compared(octavo, plan, deepseek_mini, tmp_path):
+    """DeepSeek-V3's sizes."""
+    sizes = {"hidden_size": 7168, "q_lora_rank": 1536, "num_attention_heads": 128, "num_hidden_layers": 61}
+    sizes |= {"intermediate_size": 18432, "moe_intermediate_size": 2048, "vocab_size": 129280}
+    sizes |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "first_k_dense_replace": 3}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((deepseek_mini / "config.json").read_text()) | sizes))
+    flags = ("--gpu", "h200", "-dp", 8, "-ep", "--user-context", "64k")
+    report = plan(tmp_path, *flags)
+    layouts = {layout["flags"]: layout for layout in report["layouts"]}
+    chosen = {aim: flags for flags, layout in layouts.items() for aim in layout["chosen_for"]}
+    assert chosen == {"latency": "-tp 8", "throughput": "-dp 8 -ep"}
+    assert report["memory"]["kv_tokens"] == layouts["-dp 8 -ep"]["kv_tokens"] >= 3_400_000
+    assert (layouts["-tp 8"]["users"], layouts["-dp 8 -ep"]["users"]) == (11, 48)
+    assert report["collectives"]["backend"] == "custom" and plan(deepseek_mini)["layouts"] == []
+    assert "48 users  for throughput" in octavo("plan", tmp_path, "--max-model-len", 4096, *flags).stdout
+
+
 def test_small_batches_get_latency_and_large_ones_deepgemm(plan, deepseek_mini):
     moe = plan(deepseek_mini)["moe"]
     assert (moe[0]["backend"], moe[-1]) == ("latency", {"max_tokens": 8192, "backend": "deepgemm"})

@@ -30,7 +30,7 @@ pub use driver::cublaslt_version;
 pub use error::Error;
 pub use jit::worker::WORKER_COMMAND;
 pub use runtime::{Footprint, GpuSettings, Placement, export_group_variables};
-pub use start::{Started, start};
+pub use start::{Started, check_machine, start};
 pub use tune::{AllReduceTiming, Profile, Profiler, Revision, StepShape, Tuned, Tuner, tune_all_reduce};
 pub use verify::{CheckOptions, GroupReport, Machine, Outcome, Timing, check_group, check_kernels, time_kernels};
 

@@ -12,8 +12,9 @@ use octavo_ops::{Program, WeightSource};
 use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step};
 use octavo_resolver::{CommBackend, Fault, GemmProblem, KernelFamily, Plan, PlanInputs, PlanOptions, resolve};
 
-use crate::driver::Gpu;
+use crate::driver::{Gpu, driver_version, versions};
 use crate::error::{Error, Result};
+use crate::jit::Compiler;
 use crate::ops::comm::RankGroup;
 use crate::runtime::{Communicator, GpuExecutor, GpuSettings, Placement, RankPlan};
 use crate::verify::{comm, self_check};
@@ -24,6 +25,16 @@ pub struct Started {
     pub plans: Vec<Plan>,
 }
 
+/// Finds what would stop [`start`] whatever the weights hold: the cards, the driver, the libraries and the fit.
+pub fn check_machine(
+    programs: &[Program],
+    placement: &Placement,
+    settings: &GpuSettings,
+    options: &PlanOptions,
+) -> Result<()> {
+    Planner::new(programs, placement, settings, options, false).map(drop)
+}
+
 /// Starts this process's ranks, one on each of the placement's devices. Call it on the thread that will submit steps.
 pub fn start(
     ranks: Vec<(Program, impl WeightSource + Send + 'static)>,
@@ -32,7 +43,7 @@ pub fn start(
     options: &PlanOptions,
 ) -> Result<Started> {
     let (programs, sources): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
-    let mut planner = Planner::new(&programs, placement, settings, options)?;
+    let mut planner = Planner::new(&programs, placement, settings, options, true)?;
     let executor: Box<dyn Executor> = match programs[0].rank.count {
         1 => Box::new(start_alone(&mut planner, &sources[0])?),
         _ => Box::new(start_group(&mut planner, sources)?),
@@ -68,6 +79,9 @@ fn start_group(planner: &mut Planner, sources: Vec<impl WeightSource + Send + 's
         }
     };
     tracing::info!("{} ranks are joined by {}", planner.programs[0].rank.count, communicators[0].describe());
+    if !planner.settings.uses_graphs(communicators[0].nccl.is_some()) {
+        tracing::info!("--enforce-eager: every step is launched directly, with no CUDA graph");
+    }
     let mut starts = Vec::new();
     let contexts = planner.placement.contexts(&planner.gpus);
     for ((context, mut communicator), source) in contexts.into_iter().zip(communicators).zip(sources) {
@@ -103,6 +117,7 @@ struct Planner<'a> {
     gpus: Vec<Arc<Gpu>>,
     options: PlanOptions,
     kinds: Vec<RankKind>,
+    logs: bool,
 }
 
 impl<'a> Planner<'a> {
@@ -111,17 +126,32 @@ impl<'a> Planner<'a> {
         placement: &'a Placement,
         settings: &'a GpuSettings,
         options: &PlanOptions,
+        logs: bool,
     ) -> Result<Self> {
         settings.capacity(&programs[0])?;
         let gpus = placement.open()?;
+        let compiler = Compiler::new(gpus[0].card.hardware())?;
+        compiler.ensure_suits(gpus[0].card.hardware())?;
+        if programs[0].rank.count > 1 {
+            driver_version().into_iter().try_for_each(versions::check_timers)?;
+        }
         let mut options = PlanOptions { ranks_share_cards: gpus[0].sharers > 1, ..options.clone() };
         if options.no_custom_all_reduce.is_none()
             && let Err(reason) = Communicator::enable_peer_access(&gpus)
         {
-            tracing::warn!("NCCL takes over, since {reason}");
+            if logs {
+                tracing::warn!("NCCL takes over, since {reason}");
+            }
             options.no_custom_all_reduce = Some(reason);
         }
-        let mut planner = Self { programs, placement, settings, gpus, options, kinds: Vec::new() };
+        if logs {
+            let (major, minor) = compiler.nvrtc.version;
+            tracing::info!("compiling with NVRTC {major}.{minor}, {}", compiler.nvrtc.path.display());
+            if options.no_custom_all_reduce.is_none() {
+                Communicator::warn_of_slow_links(&gpus);
+            }
+        }
+        let mut planner = Self { programs, placement, settings, gpus, options, kinds: Vec::new(), logs };
         planner.plan_without(Vec::new())?;
         for (index, gpu) in planner.gpus.iter().enumerate() {
             gpu.bind()?;
@@ -146,14 +176,14 @@ impl<'a> Planner<'a> {
         let gpu = &self.gpus[members[0]];
         let step_tokens = self.settings.step_tokens;
         let plan = resolve(PlanInputs { card: &gpu.card, program, step_tokens, options: &self.options })?;
-        if let Some(comm) = &plan.comm {
-            if comm.backend == CommBackend::Nccl {
-                Communicator::ensure_suits_nccl(gpu).map_err(|error| nccl_is_needed(&comm.source, &error))?;
-            }
+        if let Some(comm) = plan.comm.as_ref().filter(|comm| comm.backend == CommBackend::Nccl) {
+            Communicator::ensure_suits_nccl(gpu).map_err(|error| nccl_is_needed(&comm.source, &error))?;
+        }
+        if self.logs && plan.comm.is_some() {
             let ranks = Vec::from_iter(members.iter().map(|&member| self.programs[member].rank.index));
             tracing::info!("planning for ranks {ranks:?}");
         }
-        plan.to_string().lines().for_each(|line| tracing::info!("{line}"));
+        plan.to_string().lines().filter(|_| self.logs).for_each(|line| tracing::info!("{line}"));
         Ok(RankKind { members, rank_plan: Arc::new(RankPlan::new(program, plan, self.settings)?) })
     }
 
@@ -225,11 +255,12 @@ impl<'a> Planner<'a> {
         let comm_plan = self.plan_of(0).plan.comm.clone().expect("a plan for several ranks has collectives");
         let groups = Vec::from_iter(self.programs.iter().map(|program| RankGroup::unconnected(program, &comm_plan)));
         let exchanges = self.exchanges();
+        let is_nccl = comm_plan.backend == CommBackend::Nccl;
+        let with_graphs = self.settings.uses_graphs(is_nccl);
         let verdicts = self.placement.on_each_rank(&self.gpus, move |context| {
             let communicator = Communicator::connect(context, groups[context.index])?;
-            Ok(comm::Stress::at_start_up(&exchanges).run(context, &communicator)?.map(|_| communicator))
+            Ok(comm::Stress::at_start_up(&exchanges, with_graphs).run(context, &communicator)?.map(|_| communicator))
         });
-        let is_nccl = comm_plan.backend == CommBackend::Nccl;
         let verdicts =
             verdicts.map_err(|error| if is_nccl { nccl_is_needed(&comm_plan.source, &error) } else { error })?;
         let reason = match verdicts.into_iter().collect() {

@@ -10,6 +10,9 @@ pub(crate) struct Card {
     pub sms: usize,
     pub memory_bytes: usize,
     pub shared_bytes_per_block: usize,
+    /// Major × 1,000 + minor × 10.
+    pub driver_version: usize,
+    pub has_nvlink: bool,
     pub finds_races: bool,
     pub logs_launches: bool,
 }
@@ -21,6 +24,8 @@ pub(crate) static CARD: LazyLock<Card> = LazyLock::new(|| Card {
     sms: setting("GPUSIM_SMS", 8),
     memory_bytes: setting("GPUSIM_MEMORY_MB", 2048) << 20,
     shared_bytes_per_block: setting("GPUSIM_SHARED_BYTES", 232_448),
+    driver_version: setting("GPUSIM_DRIVER", 13_000),
+    has_nvlink: setting("GPUSIM_NVLINK", 1) != 0,
     finds_races: setting("GPUSIM_RACES", 1) != 0,
     logs_launches: setting("GPUSIM_LOG", 0) != 0,
 });

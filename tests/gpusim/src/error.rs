@@ -25,6 +25,7 @@ macro_rules! codes {
 
 codes! {
     INVALID_VALUE = 1: c"invalid argument",
+    NOT_READY = 600: c"device not ready",
     OUT_OF_MEMORY = 2: c"out of memory",
     NO_DEVICE = 100: c"no CUDA-capable device is detected",
     INVALID_DEVICE = 101: c"invalid device ordinal",

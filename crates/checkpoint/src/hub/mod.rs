@@ -155,6 +155,11 @@ impl Snapshot {
         self.remote.is_some()
     }
 
+    /// Whether [`Self::fetch`] has some of `files` to download.
+    pub fn must_download(&self, files: Files) -> bool {
+        self.can_download() && !holds(&self.folder, files)
+    }
+
     /// Fails if the hub lists no weights that can be read, which spares downloading the rest to find that out.
     pub fn ensure_weights_listed(&self) -> Result<()> {
         match &self.remote {

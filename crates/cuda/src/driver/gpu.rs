@@ -8,7 +8,8 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use octavo_resolver::Card;
 
 use super::stand_in::card_to_plan_for;
-use super::{Ptr, Status, Stream, libraries};
+use super::stream::can_free_memory;
+use super::{Ptr, Status, Stream, cublaslt_version, libraries};
 use crate::error::{Error, Result};
 
 pub(crate) struct Gpu {
@@ -42,6 +43,9 @@ impl Gpu {
         // SAFETY: the library is present, and the flags must be zero.
         match unsafe { sys::cuInit(0) } {
             CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(0),
+            status @ CUresult::CUDA_ERROR_SYSTEM_NOT_READY => {
+                status.while_doing("starting the NVIDIA driver (on an NVSwitch node, start nvidia-fabricmanager)")?;
+            }
             status => status.while_doing("starting the NVIDIA driver (check nvidia-smi, or pass --device cpu)")?,
         }
         let mut count = 0;
@@ -95,6 +99,19 @@ impl Gpu {
         }
     }
 
+    /// Whether the link to a peer is PCIe, which unlike NVLink has no atomics of its own.
+    pub(crate) fn lacks_nvlink_to(&self, peer: &Self) -> bool {
+        let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+        let mut has_atomics = 1;
+        if self.ordinal != peer.ordinal {
+            // SAFETY: a device's handle is its ordinal, and the call writes only its first argument.
+            unsafe {
+                sys::cuDeviceGetP2PAttribute(&mut has_atomics, atomics, self.ordinal as i32, peer.ordinal as i32)
+            };
+        }
+        has_atomics == 0
+    }
+
     /// Makes the GPU current on this thread. Every thread but the one that opened it calls this before using it.
     pub(crate) fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
@@ -112,14 +129,6 @@ impl Gpu {
         // SAFETY: the call writes only its arguments.
         unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }.while_doing("reading the GPU's free memory")?;
         Ok(free / self.sharers)
-    }
-
-    /// The newest CUDA version that the driver supports, as (major, minor).
-    pub(crate) fn driver_version(&self) -> Result<(i32, i32)> {
-        let mut version = 0;
-        // SAFETY: the call writes only its argument.
-        unsafe { sys::cuDriverGetVersion(&mut version) }.while_doing("reading the driver's version")?;
-        Ok((version / 1000, version % 1000 / 10))
     }
 
     pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
@@ -176,7 +185,7 @@ fn describe(device: sys::CUdevice) -> Result<Card> {
         shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         memory_bytes,
         stand_in: None,
-        has_cublaslt: libraries::cublaslt_version().is_some(),
+        has_cublaslt: cublaslt_version().is_some(),
     })
 }
 
@@ -190,8 +199,10 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: this is the allocation's only owner, and the driver waits for work that uses it.
-        unsafe { sys::cuMemFree_v2(self.0.0) };
+        if can_free_memory() {
+            // SAFETY: this is the allocation's only owner, and the driver waits for work that uses it.
+            unsafe { sys::cuMemFree_v2(self.0.0) };
+        }
     }
 }
 
@@ -224,7 +235,9 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: this is the memory's only owner, and the driver waits for work that uses it.
-        unsafe { sys::cuMemFreeHost(self.start.cast()) };
+        if can_free_memory() {
+            // SAFETY: this is the memory's only owner, and the driver waits for work that uses it.
+            unsafe { sys::cuMemFreeHost(self.start.cast()) };
+        }
     }
 }

@@ -1,65 +1,74 @@
-//! Finds NVIDIA's libraries. cudarc panics on a missing one, so each is probed here first.
+//! Finds NVIDIA's libraries. cudarc would ask the loader by name, and so prefer any toolkit on the system to the
+//! library that the user has chosen. It is therefore left only the driver, and types.
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
-use cudarc::{cublaslt, driver, nvrtc};
-
-use crate::error::{Error, Result};
+use cudarc::driver::sys::{self, CUresult};
+use libloading::Library;
 
 /// Folders to search ahead of the loader's path, separated as in `PATH`.
-const FOLDERS_VARIABLE: &str = "OCTAVO_CUDA_LIBS";
+pub(super) const FOLDERS_VARIABLE: &str = "OCTAVO_CUDA_LIBS";
 const TOOLKIT_FOLDER: &str = "/usr/local/cuda/lib64";
-/// The first version with f32 block scales.
-const OLDEST_CUBLASLT: usize = 120_900;
 
+/// Declares a struct of some of a library's functions. The compiler holds each signature to that of cudarc's `sys`.
+macro_rules! functions {
+    ($($symbol:ident($($Argument:ty),*) -> $Output:ty;)*) => {
+        #[allow(non_snake_case)]
+        struct Functions {
+            $($symbol: unsafe extern "C" fn($($Argument),*) -> $Output,)*
+        }
+
+        impl Functions {
+            fn find(library: &'static libloading::Library) -> std::result::Result<Self, libloading::Error> {
+                $(let _: unsafe fn($($Argument),*) -> $Output = sys::$symbol;)*
+                // SAFETY: the signatures have just been checked, and the library stays open for good.
+                unsafe { Ok(Self { $($symbol: *library.get(stringify!($symbol))?,)* }) }
+            }
+        }
+    };
+}
+pub(super) use functions;
+
+/// cudarc panics on a missing driver, so this comes before any call to it.
 pub(super) fn has_driver() -> bool {
     // SAFETY: this only opens libcuda, whose initialisers have no preconditions.
-    unsafe { driver::sys::is_culib_present() }
+    unsafe { sys::is_culib_present() }
 }
 
-pub(super) fn require_nvrtc() -> Result<()> {
-    static FOUND: OnceLock<bool> = OnceLock::new();
-    // SAFETY: this only opens libnvrtc, whose initialisers have no preconditions.
-    let present = || unsafe { nvrtc::sys::is_culib_present() };
-    let found = *FOUND.get_or_init(|| {
-        folders().any(|folder| open_nvrtc_in(&folder));
-        present() || (open_nvrtc_in(Path::new(TOOLKIT_FOLDER)) && present())
-    });
-    found.then_some(()).ok_or_else(|| {
-        Error::Setup(format!(
-            "NVRTC (libnvrtc) was not found; start with scripts/serve, or `pip install nvidia-cuda-nvrtc` and set \
-             {FOLDERS_VARIABLE} to its lib folder"
-        ))
-    })
+/// The newest CUDA that the driver supports, as (major, minor); none with no driver.
+pub(crate) fn driver_version() -> Option<(i32, i32)> {
+    let mut version = 0;
+    // SAFETY: the library is present, and the call, which needs no `cuInit`, writes only its argument.
+    let is_known = has_driver() && unsafe { sys::cuDriverGetVersion(&mut version) } == CUresult::CUDA_SUCCESS;
+    is_known.then_some((version / 1000, version % 1000 / 10))
 }
 
-/// cuBLASLt's version, such as 130100 for 13.1.0; none if this machine has no cuBLASLt that is new enough.
-pub fn cublaslt_version() -> Option<usize> {
-    static VERSION: OnceLock<Option<usize>> = OnceLock::new();
-    let open_in = |folder: &Path| open_first(folder, "libcublasLt.so.");
-    // SAFETY: this only opens libcublasLt, whose initialisers have no preconditions.
-    let present = || unsafe { cublaslt::sys::is_culib_present() };
-    *VERSION.get_or_init(|| {
-        folders().any(|folder| open_in(&folder));
-        let found = present() || (open_in(Path::new(TOOLKIT_FOLDER)) && present());
-        // SAFETY: the library is present, and every release has this function.
-        found.then(|| unsafe { cublaslt::sys::cublasLtGetVersion() }).filter(|&version| version >= OLDEST_CUBLASLT)
-    })
-}
-
-pub(super) fn open_nccl() -> Result<libloading::Library, String> {
-    const NAME: &str = "libnccl.so.2";
-    let mut paths = folders().map(|folder| folder.join(NAME)).chain([NAME.into()]);
-    // SAFETY: this is NVIDIA's library, in a folder that the user named or installed.
-    paths.find_map(|path| unsafe { libloading::Library::new(&path) }.ok()).ok_or_else(|| {
-        format!("{NAME} was not found; `pip install nvidia-nccl-cu13` and add its lib folder to {FOLDERS_VARIABLE}")
-    })
-}
-
-fn folders() -> impl Iterator<Item = PathBuf> {
+/// Opens `lib{name}` for good: from the user's folders, then pip's, the loader's path, and the usual toolkit.
+pub(super) fn open(name: &str) -> Option<(&'static Library, PathBuf)> {
     let named = std::env::var_os(FOLDERS_VARIABLE).unwrap_or_default();
-    Vec::from_iter(std::env::split_paths(&named)).into_iter().chain(wheel_folders())
+    let chosen = std::env::split_paths(&named).chain(wheel_folders()).flat_map(|folder| versions_in(&folder, name));
+    let by_name = ["", ".13", ".12", ".2"].map(|version| PathBuf::from(format!("lib{name}.so{version}")));
+    chosen.chain(by_name).chain(versions_in(Path::new(TOOLKIT_FOLDER), name)).find_map(open_file)
+}
+
+/// Opens another library from the folder of the one at `path`, which would otherwise look for it in vain.
+pub(super) fn open_beside(path: &Path, name: &str) {
+    path.parent().into_iter().flat_map(|folder| versions_in(folder, name)).find_map(open_file);
+}
+
+fn open_file(path: PathBuf) -> Option<(&'static Library, PathBuf)> {
+    // SAFETY: these are NVIDIA's libraries, in a folder that the user named or installed.
+    let library = unsafe { Library::new(&path) }.ok()?;
+    Some((Box::leak(Box::new(library)), path))
+}
+
+fn versions_in(folder: &Path, name: &str) -> Vec<PathBuf> {
+    let prefix = format!("lib{name}.so.");
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let versions = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+    let mut paths = Vec::from_iter(versions.map(|entry| entry.path()));
+    paths.sort();
+    paths
 }
 
 /// Where pip puts NVIDIA's libraries, if it put this program in the same environment.
@@ -68,19 +77,4 @@ fn wheel_folders() -> impl Iterator<Item = PathBuf> {
     let pythons = lib.and_then(|lib| std::fs::read_dir(lib).ok()).into_iter().flatten().flatten();
     let wheels = ["cu13", "cuda_nvrtc", "cublas", "nccl"];
     pythons.flat_map(move |python| wheels.map(|wheel| python.path().join(format!("site-packages/nvidia/{wheel}/lib"))))
-}
-
-/// Opens NVRTC ahead of cudarc, which asks by name alone and so gets the library that is already open.
-fn open_nvrtc_in(folder: &Path) -> bool {
-    open_first(folder, "libnvrtc-builtins.so.");
-    open_first(folder, "libnvrtc.so.")
-}
-
-fn open_first(folder: &Path, prefix: &str) -> bool {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut paths: Vec<PathBuf> =
-        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|e| e.path()).collect();
-    paths.sort();
-    // SAFETY: these are NVIDIA's libraries, in a folder that the user named or installed. They stay open for good.
-    paths.iter().any(|path| unsafe { libloading::Library::new(path) }.map(std::mem::forget).is_ok())
 }

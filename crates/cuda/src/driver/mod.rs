@@ -11,12 +11,14 @@ mod nccl;
 mod nvrtc;
 mod stand_in;
 mod stream;
+pub(crate) mod versions;
 
+pub use cublaslt::cublaslt_version;
 use cudarc::driver::sys::CUresult;
 pub(crate) use gpu::{Allocation, Gpu, Pinned};
 pub(crate) use launch::{Argument, Collective, CublasLtDtype, CublasLtGemm, CublasLtMatrix, Kernel, Launch, TensorMap};
 pub(crate) use launcher::{Graph, Launcher};
-pub use libraries::cublaslt_version;
+pub(crate) use libraries::driver_version;
 pub(crate) use memory::{Memory, Ptr};
 pub(crate) use nccl::{NcclComm, NcclUniqueId};
 pub(crate) use nvrtc::{Compiled, Nvrtc, TranslationUnit};

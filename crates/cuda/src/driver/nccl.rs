@@ -7,7 +7,8 @@ use cudarc::driver::sys::CUstream;
 use libloading::Library;
 use octavo_ops::Rank;
 
-use super::{Collective, Stream, libraries};
+use super::libraries::{self, FOLDERS_VARIABLE};
+use super::{Collective, Stream};
 use crate::error::{Error, Result};
 
 const FLOAT32: i32 = 7;
@@ -31,18 +32,22 @@ struct Functions {
     reduce_scatter: unsafe extern "C" fn(u64, u64, usize, i32, i32, Handle, CUstream) -> i32,
     error_string: unsafe extern "C" fn(i32) -> *const c_char,
     last_error: unsafe extern "C" fn(Handle) -> *const c_char,
-    _library: Library,
+    async_error: unsafe extern "C" fn(Handle, *mut i32) -> i32,
 }
 
 impl Functions {
     fn get() -> Result<&'static Self> {
         static LOADED: OnceLock<Result<Functions, String>> = OnceLock::new();
-        let load = || Self::find(libraries::open_nccl()?).map_err(|error| format!("this NCCL is too old: {error}"));
+        let load = || {
+            let fix = format!("`pip install nvidia-nccl-cu13` and add its lib folder to {FOLDERS_VARIABLE}");
+            let (library, _) = libraries::open("nccl").ok_or_else(|| format!("libnccl.so.2 was not found; {fix}"))?;
+            Self::find(library).map_err(|error| format!("this NCCL is too old: {error}"))
+        };
         LOADED.get_or_init(load).as_ref().map_err(|problem| Error::Setup(problem.clone()))
     }
 
-    fn find(library: Library) -> Result<Self, libloading::Error> {
-        // SAFETY: each name has its field's signature, and the library stays open beside the pointers.
+    fn find(library: &'static Library) -> Result<Self, libloading::Error> {
+        // SAFETY: each name has its field's signature, and the library stays open for good.
         unsafe {
             Ok(Self {
                 version: *library.get("ncclGetVersion")?,
@@ -53,7 +58,7 @@ impl Functions {
                 reduce_scatter: *library.get("ncclReduceScatter")?,
                 error_string: *library.get("ncclGetErrorString")?,
                 last_error: *library.get("ncclGetLastError")?,
-                _library: library,
+                async_error: *library.get("ncclCommGetAsyncError")?,
             })
         }
     }
@@ -90,6 +95,19 @@ pub(crate) struct NcclComm {
 unsafe impl Send for NcclComm {}
 
 impl NcclComm {
+    pub(crate) fn ensure_installed() -> Result<()> {
+        Functions::get().map(drop)
+    }
+
+    /// Fails if the network has. NCCL reports that in no other way, and its kernel then waits for ever.
+    pub(crate) fn ensure_healthy(&self) -> Result<()> {
+        let action = "exchanging data through NCCL (NCCL_DEBUG=INFO shows more)";
+        let mut status = 0;
+        // SAFETY: the handle is live, and the call writes only `status`.
+        self.nccl.check(unsafe { (self.nccl.async_error)(self.handle, &mut status) }, action)?;
+        self.nccl.check(status, action)
+    }
+
     /// Joins the group with the GPU that is bound to this thread, and waits for all the other ranks.
     pub(crate) fn join(unique_id: NcclUniqueId, rank: Rank) -> Result<Self> {
         let nccl = Functions::get()?;

@@ -1,15 +1,32 @@
 //! NVIDIA's run-time compiler. It needs no GPU.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int};
+use std::path::PathBuf;
+use std::sync::OnceLock;
 
-use cudarc::nvrtc::sys;
+use cudarc::nvrtc::sys::{self, nvrtcProgram as Program, nvrtcResult as Status};
 
-use super::libraries;
-use crate::error::Result;
+use super::libraries::{self, FOLDERS_VARIABLE, functions};
+use crate::error::{Error, Result};
 
-/// Proof that the library is present.
+type Strings = *const *const c_char;
+
+functions! {
+    nvrtcVersion(*mut c_int, *mut c_int) -> Status;
+    nvrtcCreateProgram(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> Status;
+    nvrtcCompileProgram(Program, c_int, Strings) -> Status;
+    nvrtcGetProgramLogSize(Program, *mut usize) -> Status;
+    nvrtcGetProgramLog(Program, *mut c_char) -> Status;
+    nvrtcGetCUBINSize(Program, *mut usize) -> Status;
+    nvrtcGetCUBIN(Program, *mut c_char) -> Status;
+    nvrtcDestroyProgram(*mut Program) -> Status;
+}
+
 pub(crate) struct Nvrtc {
+    functions: Functions,
+    /// Only a name, if the loader found it.
+    pub(crate) path: PathBuf,
     /// (major, minor).
     pub(crate) version: (i32, i32),
 }
@@ -36,12 +53,22 @@ impl Compiled {
 }
 
 impl Nvrtc {
-    pub(crate) fn open() -> Result<Self> {
-        libraries::require_nvrtc()?;
+    pub(crate) fn open() -> Result<&'static Self> {
+        static OPENED: OnceLock<Result<Nvrtc, String>> = OnceLock::new();
+        let fix = format!(
+            "start with scripts/serve, or `pip install nvidia-cuda-nvrtc` and set {FOLDERS_VARIABLE} to its lib folder"
+        );
+        OPENED.get_or_init(Self::find).as_ref().map_err(|problem| Error::Setup(format!("{problem}; {fix}")))
+    }
+
+    fn find() -> Result<Self, String> {
+        let (library, path) = libraries::open("nvrtc").ok_or("NVRTC (libnvrtc) was not found")?;
+        libraries::open_beside(&path, "nvrtc-builtins");
+        let functions = Functions::find(library).map_err(|error| format!("{} is too old: {error}", path.display()))?;
         let mut version = (0, 0);
-        // SAFETY: the library is present, and writes only the two numbers.
-        unsafe { sys::nvrtcVersion(&mut version.0, &mut version.1) };
-        Ok(Self { version })
+        // SAFETY: the call writes only the two numbers.
+        unsafe { (functions.nvrtcVersion)(&mut version.0, &mut version.1) };
+        Ok(Self { functions, path, version })
     }
 
     /// The error is the compiler's log.
@@ -53,9 +80,10 @@ impl Nvrtc {
         let options = Vec::from_iter(options.iter().copied().map(c_string));
         let mut program = std::ptr::null_mut();
         let mut size = 0;
+        let nvrtc = &self.functions;
         // SAFETY: every string outlives the calls, and each buffer has the size that NVRTC has just reported.
         let (status, log, cubin) = unsafe {
-            sys::nvrtcCreateProgram(
+            (nvrtc.nvrtcCreateProgram)(
                 &mut program,
                 source.as_ptr(),
                 file.as_ptr(),
@@ -63,17 +91,17 @@ impl Nvrtc {
                 pointers(&headers).as_ptr(),
                 pointers(&header_names).as_ptr(),
             );
-            let status = sys::nvrtcCompileProgram(program, options.len() as i32, pointers(&options).as_ptr());
-            sys::nvrtcGetProgramLogSize(program, &mut size);
+            let status = (nvrtc.nvrtcCompileProgram)(program, options.len() as i32, pointers(&options).as_ptr());
+            (nvrtc.nvrtcGetProgramLogSize)(program, &mut size);
             let mut log = vec![0u8; size.max(1)];
-            sys::nvrtcGetProgramLog(program, log.as_mut_ptr().cast());
+            (nvrtc.nvrtcGetProgramLog)(program, log.as_mut_ptr().cast());
             let mut cubin = Vec::new();
-            if status == sys::nvrtcResult::NVRTC_SUCCESS {
-                sys::nvrtcGetCUBINSize(program, &mut size);
+            if status == Status::NVRTC_SUCCESS {
+                (nvrtc.nvrtcGetCUBINSize)(program, &mut size);
                 cubin.resize(size, 0u8);
-                sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast());
+                (nvrtc.nvrtcGetCUBIN)(program, cubin.as_mut_ptr().cast());
             }
-            sys::nvrtcDestroyProgram(&mut program);
+            (nvrtc.nvrtcDestroyProgram)(&mut program);
             (status, String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned(), cubin)
         };
         if cubin.is_empty() { Err(format!("{status:?}\n{log}")) } else { Ok(Compiled { cubin, log }) }

@@ -1,15 +1,26 @@
 //! Streams, copies and events.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Pinned, Ptr, Status};
+use super::{NcclComm, Pinned, Ptr, Status, driver_version, versions};
 use crate::error::{Error, Result};
 
 /// How long [`Stream::finish`] waits. Kernels bound their own waits, so only a dead card takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);
+
+/// How often a wait asks NCCL whether it can still end.
+const HEALTH_INTERVAL: Duration = Duration::from_millis(200);
+
+/// A wait has been given up. Freeing memory would wait for the same work, and so keep the error from being reported.
+static HAS_STUCK_WORK: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn can_free_memory() -> bool {
+    !HAS_STUCK_WORK.load(Relaxed)
+}
 
 pub(crate) struct Stream(pub(super) sys::CUstream);
 
@@ -94,6 +105,7 @@ impl Event {
     }
 
     pub(crate) fn timed() -> Result<Self> {
+        driver_version().into_iter().try_for_each(versions::check_timers)?;
         Self::with_flags(sys::CUevent_flags::CU_EVENT_DEFAULT)
     }
 
@@ -104,16 +116,26 @@ impl Event {
         Ok(Self(event))
     }
 
-    /// Waits for the event by polling, since the driver's own wait has no deadline.
     pub(crate) fn wait(&self, deadline: Duration) -> Result<()> {
+        self.wait_with(None, deadline)
+    }
+
+    /// Waits for the event by polling, since the driver's own wait has no deadline. The work may use `nccl`.
+    pub(crate) fn wait_with(&self, nccl: Option<NcclComm>, deadline: Duration) -> Result<()> {
         let action = "running kernels";
         let started = Instant::now();
+        let mut next_health_check = HEALTH_INTERVAL;
+        let give_up = |_: &Error| HAS_STUCK_WORK.store(true, Relaxed);
         loop {
             // SAFETY: the handle is live.
             match unsafe { sys::cuEventQuery(self.0) } {
                 CUresult::CUDA_ERROR_NOT_READY if started.elapsed() > deadline => {
                     let cause = format!("the GPU gave no answer in {deadline:?}");
-                    return Err(Error::Driver { action: action.into(), cause });
+                    return Err(Error::Driver { action: action.into(), cause }).inspect_err(give_up);
+                }
+                CUresult::CUDA_ERROR_NOT_READY if started.elapsed() > next_health_check => {
+                    next_health_check += HEALTH_INTERVAL;
+                    nccl.iter().try_for_each(NcclComm::ensure_healthy).inspect_err(give_up)?;
                 }
                 CUresult::CUDA_ERROR_NOT_READY => std::thread::sleep(Duration::from_micros(20)),
                 status => return status.while_doing(action),

@@ -8,13 +8,13 @@ use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
 use super::{cache, sources};
-use crate::driver::{Compiled, Kernel, Launch, Launcher, Nvrtc};
+use crate::driver::{Compiled, Kernel, Launch, Launcher, Nvrtc, driver_version, versions};
 use crate::error::{Error, Result};
 
 const OPTIONS: [&str; 3] = ["--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"];
 
 pub(crate) struct Compiler {
-    pub(crate) nvrtc: Nvrtc,
+    pub(crate) nvrtc: &'static Nvrtc,
     /// The folder of the kernel cache, unless the environment names no home for it.
     pub(crate) cache: Option<PathBuf>,
     /// Such as `sm_90a`.
@@ -24,13 +24,21 @@ pub(crate) struct Compiler {
 impl Compiler {
     pub(crate) fn new(capability: u32) -> Result<Self> {
         let nvrtc = Nvrtc::open()?;
-        // WGMMA exists only under an `a` target, and tcgen05 under that or a family's `f`, which came with NVRTC 12.9.
+        // WGMMA exists only under an `a` target, and tcgen05 under that or a family's `f`, which came with CUDA 12.9.
         let target = match capability {
-            100 | 103 if nvrtc.version >= (12, 9) => "sm_100f".into(),
+            100 | 103 if nvrtc.version >= (12, 9) && driver_version().is_none_or(|it| it >= (12, 9)) => {
+                "sm_100f".into()
+            }
             90 | 100 | 103 => format!("sm_{capability}a"),
             _ => format!("sm_{capability}"),
         };
         Ok(Self { nvrtc, cache: cache::folder(), target })
+    }
+
+    /// Fails unless this machine's driver can run what it compiles for such a card.
+    pub(crate) fn ensure_suits(&self, capability: u32) -> Result<()> {
+        let check = |driver| versions::check_nvrtc(self.nvrtc.version, &self.nvrtc.path, driver, capability);
+        driver_version().into_iter().try_for_each(check)
     }
 
     /// Compiles, in parallel, whichever of these launches' kernels the launcher lacks, and loads them into it.

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 /// The first argument of a worker process. The second is its role.
 pub const WORKER_COMMAND: &str = "self-check";
 
+const MOST_THREADS: usize = 16;
 const EXIT_DEADLINE: Duration = Duration::from_secs(30);
 
 /// A worker's end: answers requests until its standard input ends.
@@ -35,6 +36,8 @@ impl<Request: Serialize + Send + 'static, Reply: DeserializeOwned + Send + 'stat
     pub(crate) fn process(role: &str) -> std::io::Result<Self> {
         // This path leads to the running program even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
+        // A node has a worker for each GPU, and a thread on every core in each would pass a container's limit on tasks.
+        command.env("RAYON_NUM_THREADS", rayon::current_num_threads().min(MOST_THREADS).to_string());
         let mut child = command.args([WORKER_COMMAND, role]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are pipes");
         // Tools that wrap a process, such as profilers, write lines of their own.

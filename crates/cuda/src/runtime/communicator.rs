@@ -29,10 +29,24 @@ impl Communicator {
         gpus.iter().try_for_each(reach_all).map_err(|error| error.to_string())
     }
 
+    /// Our own collectives store to every peer at once, which may be slower than NCCL's rings over PCIe.
+    pub(crate) fn warn_of_slow_links(gpus: &[Arc<Gpu>]) {
+        let mut pairs = gpus.iter().flat_map(|gpu| gpus.iter().map(move |peer| (gpu, peer)));
+        if let Some((gpu, peer)) = pairs.find(|(gpu, peer)| gpus.len() > 2 && gpu.lacks_nvlink_to(peer)) {
+            tracing::warn!(
+                "GPUs {} and {} have no NVLink between them; if `octavo doctor -tp {}` shows NCCL to be faster, pass \
+                 --disable-custom-all-reduce",
+                gpu.ordinal,
+                peer.ordinal,
+                gpus.len()
+            );
+        }
+    }
+
     /// Fails if NCCL cannot run on this GPU.
     pub(crate) fn ensure_suits_nccl(gpu: &Gpu) -> Result<()> {
         match gpu.sharers {
-            1 => Ok(()),
+            1 => NcclComm::ensure_installed(),
             _ => Err(Error::Setup("NCCL takes one rank on a card; name each card once in --devices".into())),
         }
     }

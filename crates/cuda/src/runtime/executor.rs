@@ -162,7 +162,7 @@ impl GpuExecutor {
 
     pub(super) fn finish(&mut self, deadline: Duration) -> Result<Vec<RowOutput>> {
         let (buffers, _) = self.in_flight.front().expect("a step is in flight");
-        buffers.done.wait(deadline)?;
+        buffers.done.wait_with(self.launcher.nccl, deadline)?;
         self.communicator.iter().try_for_each(Communicator::ensure_peers_answered)?;
         let (buffers, inputs) = self.in_flight.pop_front().expect("a step is in flight");
         let drafts = if self.runner.has_draft_layer { inputs.drafts * inputs.sequences.len() } else { 0 };

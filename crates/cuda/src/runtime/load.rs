@@ -100,13 +100,14 @@ impl GpuExecutor {
             communicator,
             _memory: memory,
         };
-        executor.idle = (0..STEPS_IN_FLIGHT).map(|_| executor.capture_graphs()).collect::<Result<_>>()?;
+        let with_graphs = settings.uses_graphs(executor.launcher.nccl.is_some());
+        executor.idle = (0..STEPS_IN_FLIGHT).map(|_| executor.step_buffers(with_graphs)).collect::<Result<_>>()?;
         executor.warm_up(context)?;
         Ok(executor)
     }
 
-    /// New buffers for one step in flight, with CUDA graphs over them for each shape of decode step.
-    fn capture_graphs(&self) -> Result<StepBuffers> {
+    /// New buffers for one step in flight, and any CUDA graphs over them: one for each shape of decode step.
+    fn step_buffers(&self, with_graphs: bool) -> Result<StepBuffers> {
         let mut buffers = StepBuffers {
             tables: self.gpu.pinned(self.workspace.size.table_bytes)?,
             sampled: self.gpu.pinned(self.capacity.step_tokens * size_of::<i32>())?,
@@ -120,7 +121,7 @@ impl GpuExecutor {
             let graph = self.launcher.capture(launches)?;
             if self.communicator.is_some() { graph.uploaded() } else { Ok(graph) }
         };
-        for (sequences, drafts) in graph_shapes(&self.capacity) {
+        for (sequences, drafts) in graph_shapes(&self.capacity).filter(|_| with_graphs) {
             let step = Step { drafts, ..Step::default() };
             let all_padding = InputBatch::new(&step, sequences, &[], &self.capacity, self.runner.short_prefills());
             let mut queue = self.runner.new_queue(self.workspace);

@@ -9,6 +9,9 @@ use octavo_distributed::{HostGroup, NodeGroup};
 use crate::driver::Gpu;
 use crate::error::{Error, Result};
 
+/// Joining NCCL takes more stack the more GPUs there are.
+const STACK_BYTES: usize = 8 << 20;
+
 /// Where this process's ranks run, and how they reach the others.
 #[derive(Clone)]
 pub struct Placement {
@@ -57,7 +60,7 @@ impl Placement {
             // The result is sent before the context goes, so an error comes ahead of those that it causes in others.
             let run =
                 move || sender.send(context.gpu.bind().and_then(|()| work(&context)).map(|it| (context.index, it)));
-            let thread = std::thread::Builder::new().spawn(move || drop(run()));
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(run()));
             thread.map_err(|error| Error::Setup(format!("cannot start a thread for a rank: {error}")))?;
         }
         drop(sender);
@@ -80,11 +83,18 @@ impl Placement {
     }
 }
 
-/// Sets the variable that the driver must find before ranks share a card.
+/// Sets the variables that the driver and NCCL must find before ranks start. NCCL's are left as the user has set them.
 ///
 /// # Safety
 /// The process must have one thread.
 pub unsafe fn export_group_variables(devices: &[usize]) {
+    // With registered buffers, NCCL 2.28 can hang for ever in a CUDA graph across nodes. Connecting at first use would
+    // allocate after the KV cache has been sized, or inside a capture.
+    for name in ["NCCL_GRAPH_REGISTER", "NCCL_RUNTIME_CONNECT"].into_iter().filter(|it| std::env::var_os(it).is_none())
+    {
+        // SAFETY: the caller has one thread.
+        unsafe { std::env::set_var(name, "0") };
+    }
     // Two ranks on one card and in one hardware queue would wait for each other for ever.
     if devices.iter().enumerate().any(|(index, device)| devices[..index].contains(device)) {
         // SAFETY: the caller has one thread.

@@ -23,9 +23,15 @@ pub struct GpuSettings {
     pub memory_utilization: f64,
     /// Outranks `memory_utilization`.
     pub kv_cache_bytes: Option<usize>,
+    /// Keeps NCCL's calls out of CUDA graphs, where NCCL warns that several GPUs in one process may deadlock.
+    pub enforce_eager: bool,
 }
 
 impl GpuSettings {
+    pub(crate) fn uses_graphs(&self, with_nccl: bool) -> bool {
+        !(with_nccl && self.enforce_eager)
+    }
+
     /// The capacity, before any KV page has been counted.
     pub(crate) fn capacity(&self, program: &Program) -> Result<Capacity> {
         let Self { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *self;

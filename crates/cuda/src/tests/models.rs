@@ -94,6 +94,7 @@ pub(super) fn settings(step_tokens: usize, draft_tokens: usize) -> GpuSettings {
         draft_tokens,
         memory_utilization: 1.0,
         kv_cache_bytes: None,
+        enforce_eager: false,
     }
 }
 

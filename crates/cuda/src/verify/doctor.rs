@@ -7,7 +7,7 @@ use octavo_resolver::Card;
 
 use super::harness::{Harness, dry_run};
 use super::{Case, Cost, Size, cases};
-use crate::driver::Gpu;
+use crate::driver::{Gpu, driver_version};
 use crate::error::Result;
 use crate::jit::{CompilePool, Compiler};
 
@@ -47,7 +47,7 @@ impl Machine {
         let gpu = Gpu::open(device)?;
         let Compiler { nvrtc, cache: kernel_cache, .. } = Compiler::new(gpu.card.capability)?;
         let free_bytes = gpu.free_bytes()?;
-        let driver = gpu.driver_version()?;
+        let driver = driver_version().unwrap_or_default();
         Ok(Some(Self { gpu_count, card: gpu.card.clone(), free_bytes, driver, nvrtc: nvrtc.version, kernel_cache }))
     }
 

@@ -55,6 +55,7 @@ pub(crate) struct Staged<R> {
 impl Harness {
     pub(crate) fn new(gpu: Arc<Gpu>) -> Result<Self> {
         let compiler = Compiler::new(gpu.card.hardware())?;
+        compiler.ensure_suits(gpu.card.hardware())?;
         Ok(Self { launcher: Launcher::new(&gpu), gpu, compiler, kept_weights: KeptWeights::default() })
     }
 

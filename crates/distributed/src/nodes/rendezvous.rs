@@ -1,7 +1,7 @@
 //! How nodes find each other: node 0 listens until all the others have said hello.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use super::NodeSettings;
@@ -35,6 +35,12 @@ fn accept_followers(settings: &NodeSettings, joined: &mut [Option<TcpStream>]) -
     let deadline = Instant::now() + settings.timeout;
     // A new pod's name takes a while to resolve.
     let address = retry(deadline, || resolve(settings))?;
+    if hides_loopback(&settings.master_addr, address) {
+        let (name, ip) = (&settings.master_addr, address.ip());
+        tracing::warn!(
+            "{name:?} is {ip} on this node, which no other host can reach; give --master-addr its IP address"
+        );
+    }
     let listener = TcpListener::bind(address).map_err(|error| {
         let fix = "on node 0, --master-addr must be its own and --master-port free";
         GroupError(format!("cannot listen on {address}; {fix}: {error}"))
@@ -104,7 +110,14 @@ fn join_leader(settings: &NodeSettings) -> Result<TcpStream, GroupError> {
 fn resolve(settings: &NodeSettings) -> Result<SocketAddr, GroupError> {
     let host = settings.master_addr.as_str();
     let addresses = (host, settings.master_port).to_socket_addrs().into_iter().flatten();
-    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| GroupError(format!("{host:?} is not an address")))
+    addresses
+        .min_by_key(|address| (address.ip().is_loopback(), address.is_ipv6()))
+        .ok_or_else(|| GroupError(format!("{host:?} is not an address")))
+}
+
+/// Debian and Ubuntu map a host's own name to 127.0.1.1.
+fn hides_loopback(name: &str, address: SocketAddr) -> bool {
+    address.ip().is_loopback() && name != "localhost" && name.parse::<IpAddr>().is_err()
 }
 
 fn retry<T>(deadline: Instant, attempt: impl Fn() -> Result<T, GroupError>) -> Result<T, GroupError> {
@@ -113,5 +126,21 @@ fn retry<T>(deadline: Instant, attempt: impl Fn() -> Result<T, GroupError>) -> R
             Err(_) if Instant::now() < deadline => std::thread::sleep(RETRY_PAUSE),
             result => return result,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_host_s_name_can_hide_loopback() {
+        let hides = |name, ip: [u8; 4]| hides_loopback(name, (ip, 1).into());
+        assert!(hides("node0", [127, 0, 1, 1]));
+        assert!(
+            !hides("node0", [10, 0, 0, 1])
+                && !hides("localhost", [127, 0, 0, 1])
+                && !hides("127.0.0.1", [127, 0, 0, 1])
+        );
     }
 }

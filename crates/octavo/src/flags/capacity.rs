@@ -25,6 +25,9 @@ pub(crate) struct CapacityArgs {
     /// The KV cache's size on each device, such as 8G [default: from the free memory]
     #[arg(long, help_heading = "Devices", value_name = "BYTES", value_parser = size)]
     pub(crate) kv_cache_memory_bytes: Option<usize>,
+    /// Use no CUDA graphs if NCCL joins the ranks, in case it hangs in them; otherwise it has no effect
+    #[arg(long, help_heading = "Devices")]
+    pub(crate) enforce_eager: bool,
 }
 
 /// A number of tokens, or none for `auto`.
@@ -75,6 +78,7 @@ impl CapacityArgs {
             draft_tokens,
             memory_utilization: self.gpu_memory_utilization.unwrap_or(GPU_MEMORY_UTILIZATION),
             kv_cache_bytes: self.kv_cache_memory_bytes,
+            enforce_eager: self.enforce_eager,
         }
     }
 }

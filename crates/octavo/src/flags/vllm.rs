@@ -32,7 +32,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
     (
         NotNeeded,
         "octavo chooses its own kernels and graphs",
-        "enforce-eager compilation-config= optimization-level= performance-mode= attention-backend= attention-config= \
+        "compilation-config= optimization-level= performance-mode= attention-backend= attention-config= \
          kernel-config= linear-backend= all2all-backend= cudagraph-capture-sizes=* max-cudagraph-capture-size= \
          ir-op-priority= enable-flashinfer-autotune monokernel use-fp64-gumbel guided-decoding-backend= \
          additional-config= disable-cascade-attn max-seq-len-to-capture=",

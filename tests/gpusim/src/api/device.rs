@@ -22,7 +22,7 @@ driver_calls! {
     }
 
     fn cuDriverGetVersion(version: &mut i32) {
-        *version = 13_000;
+        *version = CARD.driver_version as i32;
     }
 
     fn cuDeviceGetCount(count: &mut i32) {
@@ -69,6 +69,13 @@ driver_calls! {
 
     fn cuDeviceCanAccessPeer(can: &mut i32, device: i32, peer: i32) {
         *can = (device != peer && std::env::var_os("GPUSIM_PEER_ACCESS").is_none_or(|it| it != "0")).into();
+    }
+
+    fn cuDeviceGetP2PAttribute(value: &mut i32, attribute: u32, device: i32, peer: i32) {
+        const NATIVE_ATOMIC_SUPPORTED: u32 = 3;
+        require!(attribute == NATIVE_ATOMIC_SUPPORTED, NOT_SUPPORTED, "link attribute {attribute} is not simulated");
+        require!(device != peer, INVALID_DEVICE, "a card is not its own peer");
+        *value = CARD.has_nvlink.into();
     }
 
     fn cuCtxEnablePeerAccess(peer: usize, _flags: u32) {

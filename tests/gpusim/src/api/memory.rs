@@ -12,6 +12,9 @@ use crate::queue::{Stream, Work};
 /// Freeing waits for the whole device.
 fn free(start: u64) -> Result {
     require_no_capture()?;
+    while super::nccl::IS_STUCK.load(std::sync::atomic::Ordering::Relaxed) {
+        std::thread::park();
+    }
     Stream::all().iter().for_each(|stream| _ = stream.mark().wait());
     Heap::free(start)
 }

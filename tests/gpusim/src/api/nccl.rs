@@ -6,7 +6,7 @@ use std::fs::{File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use crate::error::{Result, require};
@@ -17,6 +17,11 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const FLOAT32: i32 = 7;
 const BFLOAT16: i32 = 9;
 const SUM: i32 = 0;
+
+const REMOTE_ERROR: i32 = 6;
+
+/// A call was queued once the network had failed, and will never end.
+pub(super) static IS_STUCK: AtomicBool = AtomicBool::new(false);
 
 /// The path of a folder, terminated.
 #[repr(C)]
@@ -60,6 +65,9 @@ impl Communicator {
         combine: impl Fn(Vec<u8>) -> Vec<u8> + Send + Sync + 'static,
     ) -> Result {
         Heap::check(from, from_size).and(Heap::check(to, to_size))?;
+        if std::env::var_os("GPUSIM_NCCL_FAILS").is_some_and(|file| PathBuf::from(file).exists()) {
+            IS_STUCK.store(true, Relaxed);
+        }
         let call = move || {
             // SAFETY: both ranges were checked, and freeing them waits for the stream.
             unsafe {
@@ -109,6 +117,10 @@ driver_calls! {
         let _ = std::fs::remove_dir_all(folder);
     }
 
+    fn ncclCommGetAsyncError(_communicator: &'static Communicator, status: &mut i32) {
+        *status = if IS_STUCK.load(Relaxed) { REMOTE_ERROR } else { 0 };
+    }
+
     fn ncclAllReduce(
         from: u64, to: u64, count: usize, kind: i32, op: i32, communicator: &'static Communicator, stream: &Arc<Stream>,
     ) {
@@ -138,5 +150,5 @@ extern "C" fn ncclGetErrorString(_status: i32) -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetLastError(_communicator: usize) -> *const c_char {
-    c"see its message above".as_ptr()
+    if IS_STUCK.load(Relaxed) { c"the network has failed" } else { c"see its message above" }.as_ptr()
 }

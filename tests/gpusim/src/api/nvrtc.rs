@@ -1,4 +1,4 @@
-//! Forwards to the real NVRTC in `OCTAVO_CUDA_LIBS`, but stops at PTX and hands that back as the "cubin".
+//! Forwards to the real NVRTC, but stops at PTX and hands that back as the "cubin".
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::LazyLock;
@@ -17,7 +17,7 @@ static REAL: LazyLock<Library> = LazyLock::new(|| {
 });
 
 fn open(prefix: &str) -> Option<Library> {
-    let folders = std::env::var_os("OCTAVO_CUDA_LIBS")?;
+    let folders = std::env::var_os("GPUSIM_NVRTC").or_else(|| std::env::var_os("OCTAVO_CUDA_LIBS"))?;
     let files = std::env::split_paths(&folders).flat_map(std::fs::read_dir).flatten().flatten();
     let path =
         files.filter(|file| file.file_name().to_string_lossy().starts_with(prefix)).map(|file| file.path()).min()?;

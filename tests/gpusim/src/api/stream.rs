@@ -65,6 +65,7 @@ driver_calls! {
 
     /// Asking is waiting: the answer is never "not ready".
     fn cuEventQuery(event: &Event) {
+        require!(!super::nccl::IS_STUCK.load(std::sync::atomic::Ordering::Relaxed), NOT_READY, "");
         recorded(event).as_ref().map(Mark::wait);
     }
 

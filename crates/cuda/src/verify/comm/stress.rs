@@ -30,8 +30,8 @@ pub(crate) struct Passed {
 }
 
 impl<'a> Stress<'a> {
-    pub(crate) fn at_start_up(exchanges: &'a [Exchange]) -> Self {
-        Self { exchanges, repeats: 1, rounds: 2 }
+    pub(crate) fn at_start_up(exchanges: &'a [Exchange], with_graphs: bool) -> Self {
+        Self { exchanges, repeats: 1, rounds: 1 + usize::from(with_graphs) }
     }
 
     /// The time of one all-reduce with its add and norm, which is also checked. The inner error is as for [`Self::run`].
@@ -71,7 +71,7 @@ impl<'a> Stress<'a> {
             stream.record(&start)?;
             graph.iter().try_for_each(|graph| graph.replay())?;
             stream.record(&end)?;
-            end.wait(DEADLINE)?;
+            end.wait_with(communicator.nccl, DEADLINE)?;
             if graph.is_some() {
                 passed.time = passed.time.min(end.since(&start)?);
             }

@@ -41,6 +41,8 @@ enum Reply {
 pub(super) enum Verdict {
     Passed,
     Failed(String),
+    /// The worker died or hung, which need not be the kernels' fault.
+    NoAnswer(String),
 }
 
 pub(super) struct Checker {
@@ -71,7 +73,8 @@ impl Checker {
     pub(super) fn run(&self, check: &Check) -> Result<Verdict> {
         match self.worker.ask(Request::Check(check.clone()), CHECK_DEADLINE) {
             Ok(Reply::Done) => Ok(Verdict::Passed),
-            Ok(Reply::Failed(cause)) | Err(cause) => Ok(Verdict::Failed(cause)),
+            Ok(Reply::Failed(cause)) => Ok(Verdict::Failed(cause)),
+            Err(cause) => Ok(Verdict::NoAnswer(cause)),
             Ok(Reply::OutOfMemory(cause)) => {
                 Err(cannot_run(self.ordinal, &format!("{cause}; free some of the GPU's memory")))
             }

@@ -117,13 +117,19 @@ impl<'a> Checklist<'a> {
             if mark.is_set() {
                 continue;
             }
-            let checker = match &checker {
-                Some(checker) => checker,
-                None => &*checker.insert(Checker::start(gpu, self.plan.constants, uncompiled)?),
+            let run = |checker: &mut Option<Checker>| match checker {
+                Some(checker) => checker.run(&listed.check),
+                None => checker.insert(Checker::start(gpu, self.plan.constants, uncompiled)?).run(&listed.check),
             };
-            match checker.run(&listed.check)? {
+            let mut verdict = run(&mut checker)?;
+            if let Verdict::NoAnswer(cause) = &verdict {
+                tracing::warn!("checking {} once more, since {cause}", listed.check);
+                checker = None;
+                verdict = run(&mut checker)?;
+            }
+            match verdict {
                 Verdict::Passed => mark.set(),
-                Verdict::Failed(cause) => {
+                Verdict::Failed(cause) | Verdict::NoAnswer(cause) => {
                     return Ok(Some(Failure { ordinal: gpu.ordinal, check: listed.check.clone(), cause }));
                 }
             }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use sha2::{Digest, Sha256};
 
 use super::checks::Listed;
-use crate::driver::{Gpu, cublaslt_version};
+use crate::driver::{Gpu, cublaslt_version, driver_version};
 use crate::error::Result;
 use crate::jit::CompilePool;
 
@@ -23,7 +23,7 @@ pub(super) struct Mark(Option<PathBuf>);
 impl Passes {
     pub(super) fn of(gpu: &Gpu) -> Result<Self> {
         let release = std::fs::read_to_string(DRIVER_RELEASE).unwrap_or_default();
-        let machine = (gpu.uuid()?, gpu.driver_version()?, release, cublaslt_version());
+        let machine = (gpu.uuid()?, driver_version(), release, cublaslt_version());
         Ok(Self(Sha256::new_with_prefix(format!("{machine:?}"))))
     }
 

@@ -66,17 +66,14 @@ impl Layouts {
     }
 }
 
-/// Lines that follow another.
 impl fmt::Display for Layouts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.candidates.is_empty() {
-            write!(f, "\nlayouts of these GPUs, with users of {} tokens each", self.user_context)?;
+            writeln!(f, "layouts of these GPUs, with users of {} tokens each", self.user_context)?;
         }
         for Candidate { flags, kv_tokens, users, chosen_for } in &self.candidates {
-            write!(f, "\n  {flags:<11}{kv_tokens:>10} KV tokens{users:>6} users")?;
-            if !chosen_for.is_empty() {
-                write!(f, "  for {}", chosen_for.join(" and "))?;
-            }
+            let aims = if chosen_for.is_empty() { String::new() } else { format!("  for {}", chosen_for.join(" and ")) };
+            writeln!(f, "  {flags:<11}{kv_tokens:>10} KV tokens{users:>6} users{aims}")?;
         }
         Ok(())
     }

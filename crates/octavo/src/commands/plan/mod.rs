@@ -183,7 +183,7 @@ impl PlanReport {
         let advice =
             if would_fit.is_empty() { String::new() } else { format!("\nit fits with {}", would_fit.join(", or ")) };
         format!(
-            "{plan}memory of each GPU\n  weights  {weights}\n  working  {working}\n  KV cache {kv}, {kv_tokens} tokens\n{verdict}{advice}{layouts}"
+            "{plan}{layouts}memory of each GPU\n  weights  {weights}\n  working  {working}\n  KV cache {kv}, {kv_tokens} tokens\n{verdict}{advice}"
         )
     }
 

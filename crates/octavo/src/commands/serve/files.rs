@@ -33,6 +33,10 @@ impl ModelFiles {
         Ok(Self { model, text_folder, snapshot })
     }
 
+    pub(super) fn lacks_weights(&self) -> bool {
+        self.snapshot.must_download(Files::All)
+    }
+
     pub(super) fn fetch_weights(&self) -> Result<()> {
         self.snapshot.fetch(Files::All)?;
         Ok(())

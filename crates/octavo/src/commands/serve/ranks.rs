@@ -35,6 +35,10 @@ pub(super) fn open(setup: &Setup, device: Device, files: &ModelFiles) -> Result<
     if spans_nodes {
         agreement::on_settings(setup, device, model)?;
     }
+    // Starting makes the same checks, but a download can take hours.
+    if device == Device::Gpu && files.lacks_weights() {
+        gpu::check_machine(setup, model)?;
+    }
     files.fetch_weights()?;
     if setup.ranks() > 1 {
         setup.progress.start_watching();

@@ -37,6 +37,9 @@ pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
         let note = format!("{flag} {ranks} needs {here} GPUs on one node; otherwise {SPREAD_OVER_NODES}");
         findings.notes.push(note);
     }
+    if args.capacity.enforce_eager {
+        findings.notes.push("--enforce-eager has an effect only if NCCL joins the ranks".into());
+    }
     let least = setup.drafts.tokens + 1;
     if args.shape.max_num_batched_tokens.is_some_and(|tokens| tokens < least) {
         let problem = format!("--max-num-batched-tokens must be at least {least}, for a token and its drafts");
