@@ -46,6 +46,7 @@ PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
     "overload": lambda rig, _: [Job("three times the peak load", partial(promises.overload, rig), ALONE)],
     "strain": lambda rig, _: strain.jobs(rig),
     "nccl": lambda rig, _: ranks.nccl(rig),
+    "data-parallel": lambda rig, _: ranks.data_parallel(rig),
 }
 # The jobs' claims on memory are estimates.
 USABLE_SHARE = 0.92

@@ -1,4 +1,4 @@
-"""Several ranks on one card, joined by our all-reduce and by NCCL."""
+"""Several ranks on one card, joined by our own collectives and by NCCL."""
 
 import contextlib
 import socket
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import references
 from .accuracy import cut, doctor, mini
-from .references import Reference
+from .references import SETS, Reference
 from .report import Line
 from .rig import DEEPSEEK_MINI, DRAFTS, LIMIT_FP8, MIXTRAL_MINI, MODEST, Rig
 from .schedule import ALONE, Job
@@ -21,8 +21,8 @@ WIDE_LAYOUTS = {"eight ranks": SHORT_STEPS, "eight ranks, -ep": [*SHORT_STEPS, "
 MORE_RANKS_GB = 7.5
 
 
-def sharing(count: int) -> list[str]:
-    return ["-tp", str(count), "--devices", ",".join("0" * count)]
+def sharing(count: int, axis: str = "-tp") -> list[str]:
+    return [axis, str(count), "--devices", ",".join("0" * count)]
 
 
 def own_all_reduce(rig: Rig) -> list[Job]:
@@ -40,11 +40,11 @@ def own_all_reduce(rig: Rig) -> list[Job]:
 
 
 @contextlib.contextmanager
-def nodes(rig: Rig, name: str, model: Path, count: int, flags: list[str]) -> Iterator[str]:
+def nodes(rig: Rig, name: str, model: Path, count: int, flags: list[str], axis: str) -> Iterator[str]:
     """NCCL takes one rank on a card, unless each claims a host of its own. The processes take turns on the GPU."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         rendezvous = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
-    flags = [*MODEST, *flags, "-tp", str(count), "--nnodes", str(count), *rendezvous]
+    flags = [*MODEST, *flags, axis, str(count), "--nnodes", str(count), *rendezvous]
     with contextlib.ExitStack() as others:
 
         def under(node: int) -> list[str]:
@@ -58,13 +58,13 @@ def nodes(rig: Rig, name: str, model: Path, count: int, flags: list[str]) -> Ite
             yield url
 
 
-def nccl_mini(rig: Rig, model: Path, flags: list[str], name: str) -> list[Line]:
-    with nodes(rig, name, model, 2, flags) as url:
+def nccl_mini(rig: Rig, model: Path, flags: list[str], name: str, axis: str = "-tp") -> list[Line]:
+    with nodes(rig, name, model, 2, flags, axis) as url:
         return [rig.check_mini(name, url, model, LIMIT_FP8)]
 
 
-def nccl_cut(rig: Rig, reference: Reference, flags: list[str], name: str) -> list[Line]:
-    with nodes(rig, name, reference.folder, 8, flags) as url:
+def nccl_cut(rig: Rig, reference: Reference, flags: list[str], name: str, axis: str = "-tp") -> list[Line]:
+    with nodes(rig, name, reference.folder, 8, flags, axis) as url:
         return [reference.check(rig, name, url, "short")]
 
 
@@ -80,3 +80,16 @@ def nccl(rig: Rig) -> list[Job]:
             Job(f"{WIDE} cut, NCCL, {layout}", partial(nccl_cut, rig, reference, flags), ALONE, (reference.job,))
         )
     return jobs
+
+
+def data_parallel(rig: Rig) -> list[Job]:
+    """Each rank holds all heads and the whole vocabulary, so eight take the card."""
+    two, wide = sharing(2, "-dp"), [*SHORT_STEPS, "-ep"]
+    reference = references.cut(rig, WIDE)
+    minis = {"-dp 2 -ep, two drafts": (DEEPSEEK_MINI, ["-ep", *DRAFTS]), "-dp 2": (MIXTRAL_MINI, [])}
+    jobs = [cut(rig, f"{WIDE} cut, -dp 8 -ep", WIDE, sharing(8, "-dp") + wide, SETS, more_gb=ALONE)]
+    for layout, (model, flags) in minis.items():
+        jobs.append(mini(rig, f"{model.name}, {layout}", model, two + flags, LIMIT_FP8, ranks=2))
+        jobs.append(Job(f"{model.name}, NCCL, {layout}", partial(nccl_mini, rig, model, flags, axis="-dp"), ALONE))
+    through_nccl = partial(nccl_cut, rig, reference, wide, axis="-dp")
+    return [*jobs, Job(f"{WIDE} cut, NCCL, -dp 8 -ep", through_nccl, ALONE, (reference.job,))]

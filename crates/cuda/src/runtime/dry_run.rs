@@ -34,8 +34,8 @@ impl RankPlan {
         let kv_bytes_per_token = dry.runner.model.page_bytes() / PAGE_TOKENS;
         dry.runner.model.drop_repeated_layers();
         let by_kernel = |launch: Launch| (launch.kernel.clone(), launch);
-        let needs_of = |(rows, drafts, other_tokens): (Vec<Row>, usize, usize)| {
-            let queue = dry.queue(rows, drafts, &vec![other_tokens; dry.capacity.dp_ranks]);
+        let needs_of = |(rows, drafts, dp_tokens): (Vec<Row>, usize, Vec<usize>)| {
+            let queue = dry.queue(rows, drafts, &dp_tokens);
             (queue.needs(), HashMap::from_iter(queue.launches.into_iter().map(by_kernel)))
         };
         let merge = |(size, mut launches): (WorkspaceSize, HashMap<_, _>), (other_size, others)| {
@@ -51,9 +51,12 @@ impl RankPlan {
                 extremes.into_iter().filter(|rows| all_differ || matches!(rows[0].work, Work::Decode { .. }));
             for rows in differing {
                 let others = dry.extreme_other_ranks(&rows, drafts);
-                steps.extend(others.into_iter().map(|other_tokens| (rows.clone(), drafts, other_tokens)));
+                steps.extend(
+                    others.into_iter().map(|tokens| (rows.clone(), drafts, vec![tokens; dry.capacity.dp_ranks])),
+                );
             }
         }
+        steps.extend(dry.idle_steps().map(|dp_tokens| (Vec::new(), dry.capacity.draft_tokens, dp_tokens)));
         let (peak, mut launches) = steps.into_par_iter().with_max_len(1).map(needs_of).reduce(Default::default, merge);
         let model = &dry.runner.model;
         launches.extend(model.after_load.iter().cloned().map(by_kernel));
@@ -113,6 +116,16 @@ impl DryModel {
         queue
     }
 
+    /// Other ranks' tokens, for steps in which this one has none. Their totals are both ends of each range of the plan.
+    fn idle_steps(&self) -> impl Iterator<Item = Vec<usize>> {
+        let others = self.capacity.dp_ranks - 1;
+        range_ends(self.capacity.step_tokens).filter(move |_| others > 0).map(move |total| {
+            let mut dp_tokens = Vec::from_iter((0..others).map(|other| (total + other) / others));
+            dp_tokens.insert(self.dp_rank, 0);
+            dp_tokens
+        })
+    }
+
     /// The tokens for each other rank that are worth trying beside these rows: none, as many, and as many as fit with
     /// no further piece.
     fn extreme_other_ranks(&self, rows: &[Row], drafts: usize) -> Vec<usize> {
@@ -145,6 +158,11 @@ pub(crate) fn graph_sizes(capacity: &Capacity) -> impl Iterator<Item = usize> + 
     std::iter::successors(Some(1), move |&size| (size < most).then(|| most.min(size + gap(size))))
 }
 
+fn range_ends(step_tokens: usize) -> impl Iterator<Item = usize> {
+    let ends = (0..=step_tokens.ilog2()).flat_map(|exponent| [1 << exponent, (1 << exponent) + 1]);
+    ends.filter(move |&tokens| tokens < step_tokens).chain([step_tokens])
+}
+
 /// Each CUDA graph's step; then, at both ends of each range of the plan, the mixtures of rows that need the most.
 fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills) -> Vec<Vec<Row>> {
     let Capacity { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *capacity;
@@ -166,8 +184,7 @@ fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills) -> Vec<Vec<
     };
 
     let mut steps: Vec<Vec<_>> = graph_sizes(capacity).map(|size| decodes(size).collect()).collect();
-    let ends = (0..=step_tokens.ilog2()).flat_map(|exponent| [1 << exponent, (1 << exponent) + 1]);
-    for tokens in ends.filter(|&tokens| tokens < step_tokens).chain([step_tokens]) {
+    for tokens in range_ends(step_tokens) {
         let most_decodes = (tokens.saturating_sub(short_prefill + 1) / (1 + draft_tokens)).min(max_num_seqs - 1);
         let lengths = [tokens, tokens.div_ceil(max_num_seqs), short_prefill + 1, short_prefill];
         steps.extend(lengths.map(|longest| mixture(tokens, 0, longest, 0)));

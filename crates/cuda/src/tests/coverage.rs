@@ -189,7 +189,9 @@ fn no_step_needs_more_than_the_dry_run_found() {
         for _ in 0..200 {
             let draft_tokens = rng.choice(Vec::from_iter(dry.capacity.draft_lengths())).unwrap();
             let mut rows = random_step(rng, &Capacity { draft_tokens, ..dry.capacity });
-            let dp_tokens = Vec::from_iter((0..mesh.dp).map(|_| up_to(rng, settings.step_tokens + 1) - 1));
+            let most_tokens = settings.step_tokens.min(settings.max_num_seqs * settings.context_tokens);
+            let tokens = |_| if rng.bool() { up_to(rng, most_tokens + 1) - 1 } else { rng.usize(..=most_tokens) };
+            let dp_tokens = Vec::from_iter((0..mesh.dp).map(tokens));
             if mesh.dp > 1 && rng.u8(..4) == 0 {
                 rows.clear();
             }

@@ -72,9 +72,9 @@ impl RankGroup {
         let rows = piece.rows_of(rank.index).len();
         let (is_fp8, experts) = (own.fp8.is_some(), router.routing.experts);
         assert_eq!(router.logits.stride, experts.next_multiple_of(4), "logits travel as whole rows");
-        let nccl_bytes =
-            if self.peers.is_some() { 0 } else { piece.longest() * token_bytes(own.rows.width, experts, is_fp8) };
-        let outboxes = queue.scratch::<u8>(rank.count * nccl_bytes);
+        let nccl_token_bytes = if self.peers.is_some() { 0 } else { token_bytes(own.rows.width, experts, is_fp8) };
+        let outboxes = queue.scratch::<u8>(rank.count * piece.most_rows * nccl_token_bytes);
+        let nccl_bytes = piece.longest() * nccl_token_bytes;
         let outbox = outboxes.add_bytes(rank.index * nccl_bytes);
         let dispatch = Dispatch { group: self, piece, is_fp8, experts, holders: queue.scratch::<u32>(rows), outboxes };
 
@@ -124,8 +124,9 @@ impl Dispatch<'_> {
         let CommShape { rank, hidden_size: width, .. } = self.group.shape;
         let threads = row_threads(width, THREADS);
         let kernel = |file| self.kernel(file).with("THREADS", threads);
-        let nccl_values = if self.group.peers.is_some() { 0 } else { self.piece.longest() * width };
-        let outbox = queue.scratch::<u16>(rank.count * nccl_values);
+        let nccl_width = if self.group.peers.is_some() { 0 } else { width };
+        let outbox = queue.scratch::<u16>(rank.count * self.piece.most_rows * nccl_width);
+        let nccl_values = self.piece.longest() * nccl_width;
         let reduced = outbox.add::<u16>(rank.index * nccl_values);
 
         let send = kernel(COMBINE_KERNEL).with("TERMS", partial.terms).flag("INT8_TERMS", partial.is_int8);

@@ -11,7 +11,11 @@ pub(super) const PIECE_ROWS: usize = 2048;
 
 /// For each rank, some rows of its batch. Together they fit a step, so the experts need no other plan or memory.
 #[derive(Clone, Debug)]
-pub(crate) struct Piece(Vec<Range<usize>>);
+pub(crate) struct Piece {
+    rows: Vec<Range<usize>>,
+    /// The most rows that a rank can have. Room for NCCL is taken by this, so that a dry run need not try each skew.
+    pub(super) most_rows: usize,
+}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -33,26 +37,28 @@ impl Piece {
             rows.clone().sum::<usize>() <= step_tokens && rows.max() <= Some(PIECE_ROWS)
         };
         let pieces = (1..=tokens.iter().copied().max().unwrap_or(0)).find(fits).unwrap_or(0);
-        let piece =
-            |index| Self(tokens.iter().map(|rows| rows * index / pieces..rows * (index + 1) / pieces).collect());
+        let piece = |index| Self {
+            rows: tokens.iter().map(|rows| rows * index / pieces..rows * (index + 1) / pieces).collect(),
+            most_rows: step_tokens.min(PIECE_ROWS),
+        };
         (0..pieces).map(piece).collect()
     }
 
     pub(crate) fn rows_of(&self, rank: usize) -> Range<usize> {
-        self.0[rank].clone()
+        self.rows[rank].clone()
     }
 
     /// The first gathered row of a rank, or the total for the one past the last.
     pub(crate) fn start_of(&self, rank: usize) -> usize {
-        self.0.iter().take(rank).map(Range::len).sum()
+        self.rows.iter().take(rank).map(Range::len).sum()
     }
 
     pub(crate) fn total(&self) -> usize {
-        self.start_of(self.0.len())
+        self.start_of(self.rows.len())
     }
 
     pub(super) fn longest(&self) -> usize {
-        self.0.iter().map(Range::len).max().unwrap_or(0)
+        self.rows.iter().map(Range::len).max().unwrap_or(0)
     }
 
     pub(super) fn argument(&self, rank: usize) -> PieceParams {
@@ -61,7 +67,7 @@ impl Piece {
             last_start: self.total() as i32,
             longest: self.longest() as i32,
             rank: rank as i32,
-            first_own: self.0[rank].start as i32,
+            first_own: self.rows[rank].start as i32,
         }
     }
 }
@@ -80,7 +86,7 @@ mod tests {
             let mut done = vec![0; ranks];
             for piece in Piece::cut(&tokens, step_tokens) {
                 assert!((1..=step_tokens).contains(&piece.total()) && piece.longest() <= PIECE_ROWS);
-                for (done, rows) in done.iter_mut().zip(piece.0) {
+                for (done, rows) in done.iter_mut().zip(piece.rows) {
                     assert_eq!(std::mem::replace(done, rows.end), rows.start);
                 }
             }

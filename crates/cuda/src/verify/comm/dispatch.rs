@@ -29,7 +29,7 @@ pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShap
     // The busiest has more rows than blocks that wait for them, and its first is padding.
     let busiest = group.problem().waiting_blocks(fixture.queue.card) + 3;
     let tokens = Vec::from_iter((0..rank.count).map(|it| [busiest, 0, 5, 1][(it + turn) % rank.count % 4]));
-    let piece = Piece::cut(&tokens, usize::MAX).remove(0);
+    let piece = Piece::cut(&tokens, tokens.iter().sum()).remove(0);
     let (total, first_own, own_rows) = (piece.total(), piece.start_of(rank.index), tokens[rank.index]);
     let padding = piece.start_of((rank.count - turn % rank.count) % rank.count);
 

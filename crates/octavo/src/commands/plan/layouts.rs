@@ -41,8 +41,13 @@ impl Planner<'_> {
             let users = dp * (report.kv_tokens / user_context).min(self.sizes.max_num_seqs);
             Some(Candidate { flags, kv_tokens: dp * report.kv_tokens, users, chosen_for: Vec::new() })
         };
-        let meshes = [(1, false), (1, true), (gpus, true), (gpus, false)].into_iter().filter(|_| gpus > 1);
-        let mut candidates = Vec::from_iter(meshes.filter_map(candidate));
+        if gpus == 1 {
+            return Layouts::default();
+        }
+        // With sharded experts every token goes to every rank, so that is only for a model that has no whole ones to deal.
+        let data_parallel = candidate((gpus, true)).or_else(|| candidate((gpus, false)));
+        let mut candidates =
+            Vec::from_iter([(1, false), (1, true)].into_iter().filter_map(candidate).chain(data_parallel));
         let most_users = candidates.iter().map(|it| it.users).max().unwrap_or(0);
         for (aim, users) in [(FOR_LATENCY, 1), (FOR_THROUGHPUT, most_users.max(1))] {
             candidates.iter_mut().find(|it| it.users >= users).into_iter().for_each(|it| it.chosen_for.push(aim));
@@ -72,7 +77,8 @@ impl fmt::Display for Layouts {
             writeln!(f, "layouts of these GPUs, with users of {} tokens each", self.user_context)?;
         }
         for Candidate { flags, kv_tokens, users, chosen_for } in &self.candidates {
-            let aims = if chosen_for.is_empty() { String::new() } else { format!("  for {}", chosen_for.join(" and ")) };
+            let aims =
+                if chosen_for.is_empty() { String::new() } else { format!("  for {}", chosen_for.join(" and ")) };
             writeln!(f, "  {flags:<11}{kv_tokens:>10} KV tokens{users:>6} users{aims}")?;
         }
         Ok(())
