@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from test_accuracy import drafts
 from test_parallel_layouts import by_rank, complete
-from test_simulated_gpu import LIMIT_FP8, MODELS, mean_error, simulator
+from test_simulated_gpu import LIMIT_16_BIT, LIMIT_FP8, MODELS, mean_error, simulator
 from test_simulated_ranks import SMALL, TWO_CARDS, assert_shortest_replies
 
 __all__ = ["simulator"]
@@ -31,12 +31,18 @@ def test_ranks_on_one_card_give_the_recorded_replies_idle_uneven_and_with_drafts
         assert complete(server, grammar, 0)["choices"] == alone and prompt.result()
 
 
-def test_tokens_sent_as_fp8_give_the_recorded_scores(launch, simulator):
-    flags = (*DP, "-ep", "--max-num-batched-tokens", 64, "--moe-backend", "deepgemm", "--strict-kernels")
-    server = launch(MODELS / "mixtral-mini", *flags, env=simulator | TWO_CARDS)
-    error = mean_error(server, "mixtral-mini")
+@pytest.mark.parametrize(
+    ("model", "flags", "limit"),
+    [
+        ("deepseek-v3-mini", (), LIMIT_16_BIT),
+        ("mixtral-mini", ("--max-num-batched-tokens", 64, "--moe-backend", "deepgemm"), LIMIT_FP8),
+    ],
+)
+def test_tokens_sent_as_bf16_or_fp8_give_the_recorded_scores(launch, simulator, model, flags, limit):
+    server = launch(MODELS / model, *DP, "-ep", "--strict-kernels", *flags, env=simulator | TWO_CARDS)
+    error = mean_error(server, model)
     print(f"the mean error is {error:.3f}")
-    assert error <= LIMIT_FP8
+    assert error <= limit
 
 
 @pytest.mark.parametrize(

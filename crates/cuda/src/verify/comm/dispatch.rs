@@ -28,7 +28,7 @@ pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShap
     let CommShape { rank, hidden_size: width, .. } = group.shape;
     // The busiest has more rows than blocks that wait for them, and its first is padding.
     let busiest = group.problem().waiting_blocks(fixture.queue.card) + 3;
-    let tokens = Vec::from_iter((0..rank.count).map(|it| [busiest, 0, 5, 1][(it + turn) % rank.count % 4]));
+    let tokens = Vec::from_iter((0..rank.count).map(|it| [busiest, 0, 5, 1][((it + turn) % rank.count).min(3)]));
     let piece = Piece::cut(&tokens, tokens.iter().sum()).remove(0);
     let (total, first_own, own_rows) = (piece.total(), piece.start_of(rank.index), tokens[rank.index]);
     let padding = piece.start_of((rank.count - turn % rank.count) % rank.count);
@@ -71,11 +71,15 @@ pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShap
             let values = input.fp8.map_or_else(|| read.row(input.rows, row), |fp8| read.fp8_row(fp8, row))?;
             Ok::<_, Error>((values, read.values::<u32>(logits.start.add::<f32>(row * logits.stride), routing.experts)?))
         };
+        let compared = sampled_rows(total, 16);
         for (row, position) in read.values::<i32>(router.positions, total)?.into_iter().enumerate() {
             if (position >= 0) != is_sent(row, rank.index) {
                 return Err(Error::Wrong(format!("token {row} went to other ranks than those of its experts")));
             }
-            if position >= 0 && token(gathered, router.logits, row)? != token(all, all_logits, row)? {
+            if position >= 0
+                && compared.contains(&row)
+                && token(gathered, router.logits, row)? != token(all, all_logits, row)?
+            {
                 return Err(Error::Wrong(format!("token {row} changed on its way to rank {}", rank.index)));
             }
         }

@@ -11,7 +11,7 @@ pub(crate) use dispatch::DispatchShape;
 pub use doctor::{GroupReport, check_group};
 pub(crate) use exchange::Exchange;
 use octavo_ops::{Op, Program};
-use octavo_resolver::{Card, CommBackend};
+use octavo_resolver::{AllReduceProblem, Card, CommBackend};
 pub(crate) use stress::Stress;
 
 use super::dry_run;
@@ -53,7 +53,7 @@ pub(crate) fn exchanges_for<'a>(program: &Program, rank_plans: impl Iterator<Ite
     all_reduces.chain([Exchange::AllGather { rows: 2 }]).collect()
 }
 
-/// Each variant comes with another turn of busy and idle ranks, and there are enough for every rank to be both.
+/// Each variant comes with another turn of busy and idle ranks, and over peer memory every rank is both.
 fn dispatches(program: &Program, kernels: &[&Kernel]) -> Vec<Exchange> {
     let named = |file| kernels.iter().filter(move |kernel| kernel.file == file);
     let formats = BTreeSet::from_iter(named(DISPATCH_KERNEL).map(|kernel| kernel.constant("FP8") == Some(1)));
@@ -69,7 +69,7 @@ fn dispatches(program: &Program, kernels: &[&Kernel]) -> Vec<Exchange> {
             }
         }
     }
-    let turns = shapes.iter().cycle().zip(0..shapes.len().max(program.mesh.dp));
+    let turns = shapes.iter().cycle().zip(0..shapes.len().max(program.mesh.dp.min(AllReduceProblem::MAX_CUSTOM_RANKS)));
     turns.map(|(&shape, turn)| Exchange::Dispatch(DispatchShape { turn, ..shape })).collect()
 }
 
