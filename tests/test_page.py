@@ -173,6 +173,16 @@ def test_the_load_is_live_and_stop_cancels_the_request(browser, serve, deepseek_
     browser.wait_for("small", "· stopped$")
 
 
+def test_the_load_counts_every_data_parallel_rank(browser, launch, mixtral_mini):
+    server = launch(mixtral_mini, "-dp", 2)
+    # Requests take the ranks in turn, so the page's goes to the second.
+    server.post("/v1/completions", {"prompt": [5], "max_tokens": 1})
+    browser.open(server, ignore_eos=True, max_tokens=30000)
+    browser.ask(SUM)
+    browser.wait_for("#load", r"Running\s*1")
+    assert re.search(r'num_requests_running{.*engine="1"} 1', server.request("/metrics")[1])
+
+
 def test_a_key_is_asked_for_and_a_refusal_is_shown(browser, launch, mixtral_mini):
     browser.open(launch(mixtral_mini, "--api-key", "secret"), temperature=0)
     browser.ask("Repeat: rain green")

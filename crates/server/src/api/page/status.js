@@ -60,7 +60,9 @@ function showState(state) {
 
 async function watch() {
   const metrics = await (await fetch("metrics", {signal: AbortSignal.timeout(5000)})).text();
-  const value = name => samples(metrics, name)[0].value;
+  // Each data-parallel rank has a sample of its own.
+  const value = name => samples(metrics, name).reduce((sum, {value}) => sum + value, 0);
+  const mean = name => value(name) / samples(metrics, name).length;
   if (!value("octavo_ready")) return showState("not ready");
   const now = {time: performance.now(), prompt: value("vllm:prompt_tokens_total"), output: value("vllm:generation_tokens_total")};
   // The server may have restarted between any two looks. A key that was refused is not tried again at each.
@@ -73,7 +75,7 @@ async function watch() {
     ["Waiting", whole(value("vllm:num_requests_waiting"))],
     ["Prompt tokens/s", rate("prompt")],
     ["Output tokens/s", rate("output")],
-    ["KV cache in use", `${whole(100 * value("vllm:kv_cache_usage_perc"))}%`],
+    ["KV cache in use", `${whole(100 * mean("vllm:kv_cache_usage_perc"))}%`],
   ]);
   if (!before) showPlan(metrics);
   before = now;
