@@ -177,9 +177,9 @@ def test_the_load_counts_every_data_parallel_rank(browser, launch, mixtral_mini)
     server = launch(mixtral_mini, "-dp", 2)
     # Requests take the ranks in turn, so the page's goes to the second.
     server.post("/v1/completions", {"prompt": [5], "max_tokens": 1})
-    browser.open(server, ignore_eos=True, max_tokens=30000)
-    browser.ask(SUM)
-    browser.wait_for("#load", r"Running\s*1")
+    browser.open(server, ignore_eos=True)
+    browser.enter("#question", SUM)
+    browser.wait_for("#load", r"Running\s+1")
     assert re.search(r'num_requests_running{.*engine="1"} 1', server.request("/metrics")[1])
 
 
