@@ -9,6 +9,8 @@ pub(crate) struct Card {
     pub capability: usize,
     pub sms: usize,
     pub memory_bytes: usize,
+    pub max_pinned_bytes: usize,
+    pub max_pitch: usize,
     pub shared_bytes_per_block: usize,
     /// Major × 1,000 + minor × 10.
     pub driver_version: usize,
@@ -23,6 +25,8 @@ pub(crate) static CARD: LazyLock<Card> = LazyLock::new(|| Card {
     capability: setting("GPUSIM_CAPABILITY", 90),
     sms: setting("GPUSIM_SMS", 8),
     memory_bytes: setting("GPUSIM_MEMORY_MB", 2048) << 20,
+    max_pinned_bytes: setting("GPUSIM_PINNED_MB", 4096) << 20,
+    max_pitch: setting("GPUSIM_MAX_PITCH", i32::MAX as usize),
     shared_bytes_per_block: setting("GPUSIM_SHARED_BYTES", 232_448),
     driver_version: setting("GPUSIM_DRIVER", 13_000),
     has_nvlink: setting("GPUSIM_NVLINK", 1) != 0,

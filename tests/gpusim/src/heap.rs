@@ -23,7 +23,7 @@ pub(crate) struct Heap(Vec<Arc<Allocation>>);
 pub(crate) struct Allocation {
     pub start: u64,
     pub size: usize,
-    is_pinned_host: bool,
+    pub is_pinned_host: bool,
     /// For each 4 bytes, the launch that wrote them last.
     pub writers: Box<[AtomicU32]>,
 }
@@ -59,8 +59,12 @@ impl Heap {
 
     pub(crate) fn allocate(size: usize, is_pinned_host: bool) -> Result<u64> {
         require!(size > 0, INVALID_VALUE, "an allocation of no bytes");
-        let free = if is_pinned_host { 1 << 32 } else { Self::free_bytes() };
-        require!(size <= free, OUT_OF_MEMORY, "{size} bytes are wanted and {free} are free (see GPUSIM_MEMORY_MB)");
+        let free = if is_pinned_host { CARD.max_pinned_bytes } else { Self::free_bytes() };
+        require!(
+            size <= free,
+            OUT_OF_MEMORY,
+            "{size} bytes are wanted and {free} are free (see the README's settings)"
+        );
         // SAFETY: the size is not zero.
         let start = unsafe { alloc::alloc_zeroed(Allocation::layout(size)) };
         require!(!start.is_null(), OUT_OF_MEMORY, "the host cannot spare {size} bytes");

@@ -50,11 +50,13 @@ driver_calls! {
     }
 
     fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, _device: i32) {
+        const MAX_PITCH: u32 = 11;
         const MULTIPROCESSOR_COUNT: u32 = 16;
         const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
         const COMPUTE_CAPABILITY_MINOR: u32 = 76;
         const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
         *value = match attribute {
+            MAX_PITCH => CARD.max_pitch,
             MULTIPROCESSOR_COUNT => CARD.sms,
             COMPUTE_CAPABILITY_MAJOR => CARD.capability / 10,
             COMPUTE_CAPABILITY_MINOR => CARD.capability % 10,

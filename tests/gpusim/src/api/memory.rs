@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::device::require_context;
 use super::stream::require_no_capture;
 use crate::card::CARD;
-use crate::error::Result;
+use crate::error::{Result, require};
 use crate::heap::Heap;
 use crate::queue::{Stream, Work};
 
@@ -19,7 +19,52 @@ fn free(start: u64) -> Result {
     Heap::free(start)
 }
 
+/// One end of a `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct Rectangle {
+    x_bytes: usize,
+    y: usize,
+    memory_type: u32,
+    host: u64,
+    device: u64,
+    _array: u64,
+    pitch: usize,
+}
+
+#[repr(C)]
+pub(crate) struct Copy2d {
+    from: Rectangle,
+    to: Rectangle,
+    width: usize,
+    height: usize,
+}
+
+impl Rectangle {
+    /// The address of its first row. All its rows must lie in one allocation, so pageable memory is refused.
+    fn start(&self, width: usize, height: usize) -> Result<u64> {
+        const HOST: u32 = 1;
+        const DEVICE: u32 = 2;
+        let Self { x_bytes, y, memory_type, pitch, .. } = *self;
+        require!([HOST, DEVICE].contains(&memory_type), NOT_SUPPORTED, "memory type {memory_type} is not simulated");
+        require!((x_bytes + width..=CARD.max_pitch).contains(&pitch), INVALID_VALUE, "a pitch of {pitch} bytes");
+        let start = if memory_type == HOST { self.host } else { self.device } + (y * pitch + x_bytes) as u64;
+        let is_host = Heap::now().find(start, height.saturating_sub(1) * pitch + width)?.is_pinned_host;
+        require!(is_host == (memory_type == HOST), INVALID_VALUE, "{start:#x} is not of memory type {memory_type}");
+        Ok(start)
+    }
+}
+
 driver_calls! {
+    fn cuMemcpy2DAsync_v2(copy: &Copy2d, stream: &Arc<Stream>) {
+        require_context()?;
+        let &Copy2d { ref from, ref to, width, height } = copy;
+        let (from_start, to_start) = (from.start(width, height)?, to.start(width, height)?);
+        for row in 0..height {
+            let (from, to) = (from_start + (row * from.pitch) as u64, to_start + (row * to.pitch) as u64);
+            stream.submit(Work::Copy { to, from, size: width });
+        }
+    }
+
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) {
         require_context()?;
         (*free, *total) = (Heap::free_bytes(), CARD.memory_bytes);
