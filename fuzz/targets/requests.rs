@@ -113,6 +113,7 @@ impl Executor for Parrot {
             dp_ranks: 1,
             pages: 256,
             page_tokens: 64,
+            host_pages: 0,
             max_num_seqs: 4,
             step_tokens: 2048,
             context_tokens: 2048,

@@ -32,8 +32,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let step_tokens = PROMPT_TOKENS;
     let draft_tokens = 0;
     let kv_cache_bytes = None;
-    let settings =
-        CpuSettings { float32, max_num_seqs: slots, step_tokens, context_tokens, draft_tokens, kv_cache_bytes };
+    let settings = CpuSettings {
+        float32,
+        max_num_seqs: slots,
+        step_tokens,
+        context_tokens,
+        draft_tokens,
+        kv_cache_bytes,
+        offload_bytes: 0,
+    };
     let mut executor = CpuExecutor::new(ranks, settings)?;
 
     let probe = vec![1u64; PROBE_BYTES / size_of::<u64>()];

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use octavo_distributed::{FanOut, NodeGroup, catch_panic};
 use octavo_ops::{Program, WeightSource};
-use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, Transfer, TransferEnd};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::gemm::Arithmetic;
@@ -19,6 +19,7 @@ use crate::kernels::Isa;
 use crate::kernels::attention::PAGE_TOKENS;
 use crate::kv_cache::CacheShape;
 use crate::memory;
+use crate::offload::{self, HostPool};
 use crate::worker::Worker;
 
 /// The KV cache's size on a system that does not say how much memory is free.
@@ -35,6 +36,8 @@ pub struct CpuSettings {
     pub draft_tokens: usize,
     /// The KV cache's size for all ranks together. The default is half of the memory that the weights leave free.
     pub kv_cache_bytes: Option<usize>,
+    /// `--kv-offloading-size`, or zero.
+    pub offload_bytes: usize,
 }
 
 type Outcome = Result<Vec<RowOutput>, DeviceError>;
@@ -57,14 +60,16 @@ impl CpuExecutor {
         settings: CpuSettings,
     ) -> Result<Self, DeviceError> {
         let programs: Vec<&Program> = ranks.iter().map(|(program, _)| program).collect();
-        let capacity = capacity(&programs, &settings, memory::available(Path::new("/")))?;
+        let (host_pools, host_bytes) = HostPool::for_each_rank(&programs, &settings)?;
+        let available = memory::available(Path::new("/")).map(|available| available.saturating_sub(host_bytes));
+        let capacity = capacity(&programs, &settings, available)?;
         let mesh = programs[0].mesh;
         let groups = Group::connect(&programs, nodes);
         let arithmetic = Arithmetic { isa: Isa::best(), float32: settings.float32 };
         let threads = (cores() / ranks.len()).max(1);
         tracing::info!("running on {} CPU threads with {}", threads * ranks.len(), arithmetic.isa.name());
 
-        let starts = ranks.into_iter().zip(groups).map(|((program, source), group)| {
+        let starts = ranks.into_iter().zip(groups).zip(host_pools).map(|(((program, source), group), host_pool)| {
             let rank = program.rank.index;
             let start = move || {
                 let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(move |_| format!("cpu-{rank}"));
@@ -72,8 +77,11 @@ impl CpuExecutor {
                 let runs_draft_layer = capacity.draft_tokens > 0 && program.draft.is_some();
                 let model = pool.install(|| Interpreter::load(program, &source, group, arithmetic, capacity.pages));
                 pool.broadcast(|_| memory::keep_freed_buffers());
-                let worker = Worker::new(model.map_err(failure)?, capacity.max_num_seqs, runs_draft_layer);
-                CpuRank::start(rank, capacity, capacity.slots(mesh.dp_rank(rank).index), pool, worker)
+                let model = model.map_err(failure)?;
+                let layers = model.kv_pages();
+                let worker = Worker::new(model, capacity.max_num_seqs, runs_draft_layer);
+                let executor = CpuRank::start(rank, capacity, capacity.slots(mesh.dp_rank(rank).index), pool, worker)?;
+                offload::attach(executor, layers, host_pool)
             };
             (rank, start)
         });
@@ -96,6 +104,10 @@ impl Executor for CpuExecutor {
 
     fn collect(&mut self, deadline: Duration) -> Outcome {
         self.0.collect(deadline)
+    }
+
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
+        self.0.transfer(transfers)
     }
 }
 
@@ -207,6 +219,7 @@ fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usi
         dp_ranks: first.mesh.dp,
         pages,
         page_tokens: PAGE_TOKENS * first.mesh.dcp,
+        host_pages: 0,
         max_num_seqs,
         step_tokens,
         context_tokens,
@@ -220,10 +233,10 @@ fn cores() -> usize {
     asked.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZero::get)
 }
 
-fn gibibytes(bytes: usize) -> String {
+pub(crate) fn gibibytes(bytes: usize) -> String {
     format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
 }
 
-fn failure(error: impl std::fmt::Display) -> DeviceError {
+pub(crate) fn failure(error: impl std::fmt::Display) -> DeviceError {
     DeviceError(error.to_string())
 }

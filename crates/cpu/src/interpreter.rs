@@ -9,7 +9,7 @@ use octavo_protocol::TokenId;
 use crate::gemm::{Arithmetic, PackedMatrix};
 use crate::group::Group;
 use crate::kernels::elementwise::{add_weighted, rms_norm};
-use crate::kv_cache::{CacheShape, PagedKvCache, Qkv, Segment};
+use crate::kv_cache::{CacheShape, LayerPages, PagedKvCache, Qkv, Segment};
 use crate::mla::AbsorbedMla;
 use crate::mlp::FeedForward;
 use crate::moe::MoeLayer;
@@ -52,6 +52,11 @@ impl Interpreter {
             .map(|(id, shape)| Ok((id, PagedKvCache::new(shape, group.dcp_rank(), arithmetic, pages)?)))
             .collect::<Result<_>>()?;
         Ok(Self { weights: PackedWeights::load(&program, source, arithmetic)?, program, kv_caches, group })
+    }
+
+    /// In the order of the layers.
+    pub(crate) fn kv_pages(&self) -> Vec<LayerPages> {
+        (0..self.kv_caches.len()).map(|id| self.kv_caches[&KvCacheId(id)].pages()).collect()
     }
 
     /// The memory that [`Interpreter::load`] takes, apart from the KV caches.

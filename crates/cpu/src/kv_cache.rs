@@ -2,6 +2,8 @@
 //!
 //! Under context parallelism the scheduler's page is as many times longer as there are ranks, and each keeps one part.
 
+use std::sync::{Arc, PoisonError, RwLock};
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
 use half::bf16;
@@ -77,12 +79,25 @@ pub(crate) struct PagedKvCache {
     shape: CacheShape,
     dcp_rank: Rank,
     arithmetic: Arithmetic,
-    bytes: Mapped<u8>,
+    pages: LayerPages,
+}
+
+/// One layer's pages. Copies to and from the host run beside the steps, and lock them for one page at a time.
+#[derive(Clone)]
+pub(crate) struct LayerPages {
+    pub(crate) page_bytes: usize,
+    pub(crate) bytes: Arc<RwLock<Mapped<u8>>>,
 }
 
 impl PagedKvCache {
     pub(crate) fn new(shape: CacheShape, dcp_rank: Rank, arithmetic: Arithmetic, pages: usize) -> Result<Self> {
-        Ok(Self { shape, dcp_rank, arithmetic, bytes: Mapped::zeroed(pages * shape.page_bytes(arithmetic.float32))? })
+        let page_bytes = shape.page_bytes(arithmetic.float32);
+        let bytes = Arc::new(RwLock::new(Mapped::zeroed(pages * page_bytes)?));
+        Ok(Self { shape, dcp_rank, arithmetic, pages: LayerPages { page_bytes, bytes } })
+    }
+
+    pub(crate) fn pages(&self) -> LayerPages {
+        self.pages.clone()
     }
 
     /// Stores the keys and values, then attends.
@@ -101,7 +116,8 @@ impl PagedKvCache {
 
     fn store<C: Cached>(&mut self, segments: &[Segment<'_>], keys: &RowSlices<'_>, values: &RowSlices<'_>) {
         let Self { shape, dcp_rank, .. } = *self;
-        let lines = cast_slice_mut::<u8, [C; LANES]>(&mut self.bytes);
+        let mut bytes = self.pages.bytes.write().unwrap_or_else(PoisonError::into_inner);
+        let lines = cast_slice_mut::<u8, [C; LANES]>(&mut bytes);
         let tokens =
             segments.iter().flat_map(|segment| segment.positions().map(|position| (segment.block_table, position)));
         for (row, (block_table, position)) in tokens.enumerate() {
@@ -119,7 +135,8 @@ impl PagedKvCache {
 
     fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &RowSlices<'_>, scale: f32) -> Result<Attended> {
         let CacheShape { kv_heads, head } = self.shape;
-        let lines = cast_slice::<u8, [C; LANES]>(&self.bytes);
+        let bytes = self.pages.bytes.read().unwrap_or_else(PoisonError::into_inner);
+        let lines = cast_slice::<u8, [C; LANES]>(&bytes);
         let heads = queries.width / head.key_dim;
         let mut output = vec![0.0; queries.count * heads * head.v_head_dim];
         let mut lse = vec![f32::NEG_INFINITY; queries.count * heads];

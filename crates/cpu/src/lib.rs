@@ -15,6 +15,7 @@ mod memory;
 mod mla;
 mod mlp;
 mod moe;
+mod offload;
 mod rope;
 mod rows;
 mod slot;
@@ -23,3 +24,4 @@ mod tests;
 mod worker;
 
 pub use executor::{CpuExecutor, CpuSettings};
+pub use offload::ensure_room_for_host_pools;

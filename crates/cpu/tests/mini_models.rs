@@ -12,6 +12,7 @@ use octavo_protocol::{Admission, Executor, Guess, Row, RowOutput, Sampling, Step
 const MODELS: [&str; 2] = ["deepseek-v3-mini", "mixtral-mini"];
 const SLOT_PAGES: u32 = 16;
 const SETTINGS: CpuSettings = CpuSettings {
+    offload_bytes: 0,
     float32: false,
     max_num_seqs: 4,
     step_tokens: 512,

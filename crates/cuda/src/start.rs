@@ -16,7 +16,7 @@ use crate::driver::{Gpu, driver_version, versions};
 use crate::error::{Error, Result};
 use crate::jit::Compiler;
 use crate::ops::comm::RankGroup;
-use crate::runtime::{Communicator, GpuExecutor, GpuSettings, Placement, RankPlan};
+use crate::runtime::{Communicator, GpuExecutor, GpuSettings, HostPool, Placement, RankPlan};
 use crate::verify::{comm, self_check};
 
 pub struct Started {
@@ -44,9 +44,10 @@ pub fn start(
 ) -> Result<Started> {
     let (programs, sources): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
     let mut planner = Planner::new(&programs, placement, settings, options, true)?;
+    let mut host_pools = HostPool::for_each_rank(&programs, &planner.gpus[0], &planner.plan_of(0), settings)?;
     let executor: Box<dyn Executor> = match programs[0].rank.count {
-        1 => Box::new(start_alone(&mut planner, &sources[0])?),
-        _ => Box::new(start_group(&mut planner, sources)?),
+        1 => HostPool::attach(host_pools.remove(0), start_alone(&mut planner, &sources[0])?, |it| it)?,
+        _ => Box::new(start_group(&mut planner, sources, host_pools)?),
     };
     Ok(Started { executor, plans: planner.kinds.iter().map(|kind| kind.rank_plan.plan.clone()).collect() })
 }
@@ -69,7 +70,11 @@ fn start_alone(planner: &mut Planner, source: &dyn WeightSource) -> Result<GpuEx
     })
 }
 
-fn start_group(planner: &mut Planner, sources: Vec<impl WeightSource + Send + 'static>) -> Result<FanOut> {
+fn start_group(
+    planner: &mut Planner,
+    sources: Vec<impl WeightSource + Send + 'static>,
+    mut host_pools: Vec<Option<HostPool>>,
+) -> Result<FanOut> {
     let communicators = loop {
         planner.check_kernels()?;
         planner.ensure_ranks_agree()?;
@@ -89,13 +94,17 @@ fn start_group(planner: &mut Planner, sources: Vec<impl WeightSource + Send + 's
         let program = planner.programs[context.index].clone();
         let rank_plan = planner.plan_of(context.index);
         let settings = planner.settings.clone();
+        let host_pool = host_pools[context.index].take();
         starts.push((program.rank.index, move || {
             let fp8_kv_cache = rank_plan.plan.fp8_kv_cache;
             let loaded =
                 GpuExecutor::load(&context, Some(communicator), &program, &source, &settings, fp8_kv_cache, || {
                     Ok(rank_plan)
                 });
-            loaded.map(|executor| NeverFreed(ManuallyDrop::new(executor))).map_err(|it| DeviceError(it.to_string()))
+            let never_freed = |executor| NeverFreed(ManuallyDrop::new(executor));
+            loaded
+                .and_then(|executor| HostPool::attach(host_pool, executor, never_freed))
+                .map_err(|it| DeviceError(it.to_string()))
         }));
     }
     Ok(FanOut::spawn(starts).map_err(|error| Error::Setup(error.0))?.in_groups_of(planner.programs[0].mesh.tp))

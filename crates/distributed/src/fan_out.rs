@@ -6,25 +6,34 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, TokenId};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, TokenId, Transfer, TransferEnd};
 
 use crate::host_group::PEER_STOPPED;
 use crate::nodes::Followers;
+use crate::tally::Tally;
 
 type Answer<T> = Result<T, DeviceError>;
 
-/// A rank's index, and its outputs.
-type RankOutputs = (usize, Vec<RowOutput>);
+/// What one rank, or all of this node's, gave for an order.
+#[derive(Default)]
+struct Reply {
+    outputs: Vec<RowOutput>,
+    ends: Vec<TransferEnd>,
+}
+
+/// A rank's index, and its reply.
+type RankReply = (usize, Reply);
 
 /// Repeats each call on every rank. After one error, every later call returns that error.
 pub struct FanOut {
     capacity: Capacity,
     orders: Vec<Sender<Order>>,
     /// One from each rank for each order.
-    answers: Receiver<Answer<RankOutputs>>,
+    answers: Receiver<Answer<RankReply>>,
     /// This many consecutive ranks run the same rows.
     group_size: usize,
     followers: Option<Followers>,
+    tally: Tally,
     failure: Option<DeviceError>,
 }
 
@@ -33,6 +42,7 @@ pub(crate) enum Order {
     Submit(Arc<Step>),
     SupplyMasks(Arc<[RowMasks]>),
     Collect(Duration),
+    Transfer(Arc<[Transfer]>),
 }
 
 impl FanOut {
@@ -70,7 +80,8 @@ impl FanOut {
         drop(started);
         let least = await_answers(&capacities, orders.len())?.into_iter().min_by_key(|capacity| capacity.pages);
         let capacity = least.ok_or_else(|| DeviceError("there is no rank to start".into()))?;
-        Ok(Self { capacity, group_size: orders.len(), orders, answers, followers: None, failure: None })
+        let (group_size, tally) = (orders.len(), Tally::default());
+        Ok(Self { capacity, group_size, orders, answers, followers: None, tally, failure: None })
     }
 
     /// For data parallelism: each `group_size` consecutive ranks give the outputs of rows of their own.
@@ -84,7 +95,7 @@ impl FanOut {
 
     /// Waits for all of this node's ranks, so none queues a step before all have queued the last. On a shared card,
     /// one rank's copy could otherwise wait in a hardware queue ahead of the very work that it waits for.
-    fn order(&mut self, order: &Order) -> Answer<Vec<RowOutput>> {
+    fn order(&mut self, order: &Order) -> Answer<Reply> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
@@ -92,9 +103,9 @@ impl FanOut {
             followers.send(order);
         }
         let sent = self.orders.iter().try_for_each(|rank| rank.send(order.clone())).map_err(|_| stopped());
-        let outputs = sent.and_then(|()| await_answers(&self.answers, self.orders.len()));
-        let outputs = outputs.and_then(|by_rank| join_outputs(by_rank, self.group_size));
-        outputs.inspect_err(|error| self.failure = Some(error.clone()))
+        let by_rank = sent.and_then(|()| await_answers(&self.answers, self.orders.len()));
+        let reply = by_rank.and_then(|by_rank| join_replies(by_rank, self.group_size));
+        reply.inspect_err(|error| self.failure = Some(error.clone()))
     }
 }
 
@@ -113,22 +124,30 @@ impl Executor for FanOut {
 
     /// Each rank keeps the deadline itself.
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
-        let mut outputs = self.order(&Order::Collect(deadline))?;
+        let mut outputs = self.order(&Order::Collect(deadline))?.outputs;
         if let Some(followers) = &mut self.followers {
             followers.complete(&mut outputs).map_err(|error| self.failure.insert(error.into()).clone())?;
         }
         Ok(outputs)
     }
+
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
+        let mut ends = self.order(&Order::Transfer(transfers.into()))?.ends;
+        ends.extend(self.followers.iter().flat_map(Followers::transfer_ends));
+        let members = self.orders.len() + self.followers.as_ref().map_or(0, Followers::count);
+        Ok(ends.into_iter().filter_map(|end| self.tally.note(end, members)).collect())
+    }
 }
 
-fn obey(rank: usize, mut executor: impl Executor, orders: &Receiver<Order>, answers: &Sender<Answer<RankOutputs>>) {
+fn obey(rank: usize, mut executor: impl Executor, orders: &Receiver<Order>, answers: &Sender<Answer<RankReply>>) {
     for order in orders {
         let answer = catch_panic(rank, || match order {
-            Order::Submit(step) => executor.submit(&step).map(|()| Vec::new()),
-            Order::SupplyMasks(masks) => executor.supply_masks(&masks).map(|()| Vec::new()),
-            Order::Collect(deadline) => executor.collect(deadline),
+            Order::Submit(step) => executor.submit(&step).map(|()| Reply::default()),
+            Order::SupplyMasks(masks) => executor.supply_masks(&masks).map(|()| Reply::default()),
+            Order::Collect(deadline) => executor.collect(deadline).map(|outputs| Reply { outputs, ends: Vec::new() }),
+            Order::Transfer(new) => executor.transfer(&new).map(|ends| Reply { outputs: Vec::new(), ends }),
         });
-        let _ = answers.send(answer.map(|outputs| (rank, outputs)));
+        let _ = answers.send(answer.map(|reply| (rank, reply)));
     }
 }
 
@@ -155,14 +174,15 @@ fn await_answers<T>(answers: &Receiver<Answer<T>>, count: usize) -> Answer<Vec<T
     consequence.map_or(Ok(values), Err)
 }
 
-/// The outputs of each group, end to end.
-fn join_outputs(mut by_rank: Vec<RankOutputs>, group_size: usize) -> Answer<Vec<RowOutput>> {
+/// The outputs of each group, end to end, and the ends of transfers that each rank has seen.
+fn join_replies(mut by_rank: Vec<RankReply>, group_size: usize) -> Answer<Reply> {
     by_rank.sort_unstable_by_key(|&(rank, _)| rank);
     let mut neighbours = by_rank.chunks(group_size).flat_map(|group| group.windows(2));
-    if neighbours.any(|pair| sampled_ids(&pair[0].1).ne(sampled_ids(&pair[1].1))) {
+    if neighbours.any(|pair| sampled_ids(&pair[0].1.outputs).ne(sampled_ids(&pair[1].1.outputs))) {
         return Err(DeviceError("the ranks drew different tokens; check them with `octavo doctor -tp N`".into()));
     }
-    Ok(by_rank.into_iter().step_by(group_size).flat_map(|(_, outputs)| outputs).collect())
+    let ends = by_rank.iter().flat_map(|(_, reply)| &reply.ends).copied().collect();
+    Ok(Reply { outputs: by_rank.into_iter().step_by(group_size).flat_map(|(_, reply)| reply.outputs).collect(), ends })
 }
 
 pub(crate) fn sampled_ids(outputs: &[RowOutput]) -> impl Iterator<Item = TokenId> {

@@ -37,6 +37,7 @@ impl Executor for FakeRank {
             dp_ranks: 1,
             pages: self.pages,
             page_tokens: 16,
+            host_pages: 0,
             max_num_seqs: 1,
             step_tokens: 16,
             context_tokens: 16,

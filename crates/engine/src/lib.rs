@@ -13,7 +13,7 @@ mod step_loop;
 mod tests;
 
 pub use handle::{Engine, EngineSettings, Generation};
-pub use kv::{KvEvent, KvEventQueue, PageName};
+pub use kv::{KvEvent, KvEventQueue, PageName, Tier};
 pub use request::{Allowed, Event, Finish, Request};
 pub use scheduler::drafts::Lookup;
-pub use stats::{STEP_TIME_BUCKETS, STEP_TOKEN_BUCKETS, Stats, StepStats};
+pub use stats::{HostStats, STEP_TIME_BUCKETS, STEP_TOKEN_BUCKETS, Stats, StepStats};

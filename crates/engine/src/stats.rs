@@ -14,7 +14,7 @@ pub struct Stats {
     /// New and preempted requests.
     pub waiting: usize,
     pub waiting_tokens: usize,
-    /// Pages that running requests hold. Those that only the prefix cache holds count as free.
+    /// Pages that running requests or transfers hold. Those that only the prefix cache holds count as free.
     pub used_pages: usize,
     /// Prompt tokens looked up in the prefix cache.
     pub prefix_queries: u64,
@@ -32,6 +32,38 @@ pub struct Stats {
     pub accepted_by_position: Vec<u64>,
     /// Requests that failed because their logits were not finite.
     pub not_finite: u64,
+    pub host: HostStats,
+}
+
+/// The same for the host pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct HostStats {
+    pub used_pages: usize,
+    pub loading_pages: usize,
+    /// Pages that are being copied out, or wait for that.
+    pub storing_pages: usize,
+    /// Prompt tokens that were loaded. [`Stats::prefix_hits`] leaves them out.
+    pub hits: u64,
+    pub loaded_pages: u64,
+    pub stored_pages: u64,
+    /// Pages that were not stored, for lack of room or time.
+    pub skipped_pages: u64,
+    pub failed_pages: u64,
+}
+
+impl HostStats {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            used_pages: self.used_pages + other.used_pages,
+            loading_pages: self.loading_pages + other.loading_pages,
+            storing_pages: self.storing_pages + other.storing_pages,
+            hits: self.hits + other.hits,
+            loaded_pages: self.loaded_pages + other.loaded_pages,
+            stored_pages: self.stored_pages + other.stored_pages,
+            skipped_pages: self.skipped_pages + other.skipped_pages,
+            failed_pages: self.failed_pages + other.failed_pages,
+        }
+    }
 }
 
 /// Totals of what is common to all ranks.
@@ -71,6 +103,7 @@ impl Stats {
             draft_tokens: self.draft_tokens + other.draft_tokens,
             accepted_by_position: accepted.map(|(own, others)| own + others).collect(),
             not_finite: self.not_finite + other.not_finite,
+            host: self.host.plus(other.host),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT};
+use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT, TransferId};
 use tokio::sync::watch;
 
 use crate::request::Finish;
@@ -16,6 +16,9 @@ const SHORTEST_MASK_PATIENCE: Duration = Duration::from_micros(400);
 /// It waits this much longer if no other request is held up by that.
 const LONE_MASK_PATIENCE: Duration = Duration::from_millis(50);
 
+/// How often the device is asked about its transfers while no step runs. Otherwise it is asked once for each step.
+const TRANSFER_POLL: Duration = Duration::from_micros(250);
+
 /// The watchdog's period. It also gives the device this long past the deadline to report a better error itself.
 const WATCHDOG_TICK: Duration = Duration::from_millis(250);
 
@@ -27,6 +30,23 @@ pub(crate) struct State {
     pub(crate) stopped: bool,
     /// When the call into the device that is now under way began.
     device_called: Option<Instant>,
+}
+
+/// Since when each rank's oldest transfer has been that.
+#[derive(Default)]
+struct TransferAges(Vec<(TransferId, Instant)>);
+
+impl TransferAges {
+    fn check(&mut self, oldest: impl Iterator<Item = TransferId>, step_deadline: Duration) -> Result<(), DeviceError> {
+        // Another node answers only between its steps.
+        let deadline = step_deadline.saturating_mul(1 + STEPS_IN_FLIGHT as u32);
+        let since = |id| self.0.iter().find(|(known, _)| *known == id).map_or_else(Instant::now, |&(_, since)| since);
+        self.0 = oldest.map(|id| (id, since(id))).collect();
+        if self.0.iter().any(|(_, since)| since.elapsed() > deadline) {
+            return Err(DeviceError(format!("a copy between the KV cache and the host has taken over {deadline:?}")));
+        }
+        Ok(())
+    }
 }
 
 pub(crate) struct Shared {
@@ -70,8 +90,11 @@ impl Shared {
         let mut state = self.lock();
         // When the device began the oldest step in flight: as it was submitted, or as the one before it ended.
         let mut began = Instant::now();
+        let mut transfer_ages = TransferAges::default();
+        let mut has_polled = false;
         while !state.stopped {
             let in_flight = state.scheduler.steps_in_flight();
+            let has_transfers = state.scheduler.oldest_transfers().next().is_some();
             if state.scheduler.masks_are_due() {
                 let patience = state.scheduler.decode_time().mul_f64(MASK_PATIENCE_SHARE);
                 let patience = patience.saturating_sub(began.elapsed()).max(SHORTEST_MASK_PATIENCE);
@@ -79,6 +102,13 @@ impl Shared {
                 state = self.wait_while(state, LONE_MASK_PATIENCE, Scheduler::all_requests_lack_masks);
                 let masks = state.scheduler.take_masks();
                 (state, ()) = self.call_device(state, || executor.supply_masks(&masks))?;
+            } else if has_transfers && !has_polled || state.scheduler.has_transfers_to_start() {
+                let transfers = state.scheduler.take_transfers();
+                let ends;
+                (state, ends) = self.call_device(state, || executor.transfer(&transfers))?;
+                state.scheduler.end_transfers(&ends)?;
+                transfer_ages.check(state.scheduler.oldest_transfers(), deadline)?;
+                has_polled = true;
             } else if in_flight < STEPS_IN_FLIGHT
                 && let Some(step) = state.scheduler.plan()
             {
@@ -86,12 +116,18 @@ impl Shared {
                     began = Instant::now();
                 }
                 (state, ()) = self.call_device(state, || executor.submit(&step))?;
+            } else if state.scheduler.has_transfers_to_start() {
+                // Planning has begun a load, and made no step.
             } else if in_flight > 0 {
                 let outputs;
                 (state, outputs) = self.call_device(state, || executor.collect(deadline))?;
                 let time = began.elapsed();
                 began += time;
                 state.scheduler.commit(outputs, time)?;
+                has_polled = false;
+            } else if has_transfers {
+                state = self.changed.wait_timeout(state, TRANSFER_POLL).unwrap_or_else(PoisonError::into_inner).0;
+                has_polled = false;
             } else {
                 state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
             }

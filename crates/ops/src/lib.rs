@@ -1,11 +1,13 @@
 //! The operations that models are written in, and their plain reference.
 
+mod host_layout;
 mod mesh;
 mod op;
 mod program;
 pub mod reference;
 mod weights;
 
+pub use host_layout::HostLayout;
 pub use mesh::{Mesh, Rank};
 pub use op::{AddNorm, Embed, Experts, Gqa, Linear, Mla, Mlp, Norm, Op, Routing, Scoring};
 pub use program::{BufferId, Columns, Draft, KvCacheId, LmHead, Program, Rope};

@@ -11,6 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::sampling::{Logprobs, Sampling, Token, TokenId, TokenMask};
+use crate::transfer::{Transfer, TransferEnd};
 
 /// The most steps that are submitted and not yet collected: the scheduler plans one while the device runs another.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -26,6 +27,8 @@ pub struct Capacity {
     /// The size of the KV cache, in pages (vLLM's blocks) of `page_tokens` each.
     pub pages: usize,
     pub page_tokens: usize,
+    /// The size of the host pool, which keeps copies of pages. Zero without offloading.
+    pub host_pages: usize,
     pub max_num_seqs: usize,
     /// Tokens in one step. A decode row counts as one and its drafts.
     pub step_tokens: usize,
@@ -95,6 +98,12 @@ pub trait Executor {
     /// Waits for the oldest step in flight, and gives one output for each of its rows. An executor over some of the
     /// data-parallel ranks gives those of their rows.
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError>;
+
+    /// Starts any new `transfers`, and gives those that have ended since the last call. It never waits. An executor over
+    /// some of the data-parallel ranks ends the others' transfers at once. Only one with host pages is called.
+    fn transfer(&mut self, _transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
+        Err(DeviceError("the device has no host pool".into()))
+    }
 }
 
 impl<E: Executor + ?Sized> Executor for Box<E> {
@@ -112,6 +121,10 @@ impl<E: Executor + ?Sized> Executor for Box<E> {
 
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
         E::collect(self, deadline)
+    }
+
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
+        E::transfer(self, transfers)
     }
 }
 

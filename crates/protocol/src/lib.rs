@@ -2,9 +2,11 @@
 
 mod executor;
 mod sampling;
+mod transfer;
 
 pub use executor::{
     Admission, Capacity, DeviceError, Executor, Guess, MAX_DRAFTS, Row, RowMasks, RowOutput, STEPS_IN_FLIGHT, Step,
     Work,
 };
 pub use sampling::{Logprobs, MAX_TOP_LOGPROBS, Sampling, Token, TokenId, TokenMask};
+pub use transfer::{Direction, PageCopy, Transfer, TransferEnd, TransferId};

@@ -94,6 +94,7 @@ async fn main() -> Result<()> {
         dp_ranks: 1,
         pages,
         page_tokens: 32,
+        host_pages: 0,
         max_num_seqs: clients,
         step_tokens: 8192,
         context_tokens,

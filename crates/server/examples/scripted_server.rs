@@ -45,6 +45,7 @@ impl Executor for Scripted {
             dp_ranks: 1,
             pages: 8 * CONTEXT_TOKENS / 64,
             page_tokens: 64,
+            host_pages: 0,
             max_num_seqs: 8,
             step_tokens: 8192,
             context_tokens: CONTEXT_TOKENS,

@@ -81,6 +81,9 @@ pub(crate) fn render(app: &App) -> Result<String, fmt::Error> {
             ConstCounter::<u64>::new(stats.iter().map(|rank| rank.not_finite).sum()),
         );
         register_steps(&mut registry, &served.engine.step_stats());
+        if served.capacity.host_pages > 0 {
+            register_host_pool(&mut registry, &served.capacity, &stats);
+        }
         let ModelMetrics { grammar_workers, stopped_grammars, .. } = &served.metrics;
         registry.register("octavo_grammar_workers", "Processes that hold a grammar", grammar_workers.clone());
         registry.register("octavo_grammars_stopped", "Grammars that cost too much", stopped_grammars.clone());
@@ -117,6 +120,26 @@ fn register_steps(registry: &mut Registry, stats: &StepStats) {
     registry.register("octavo_late_masks", help, ConstCounter::new(stats.late_masks));
 }
 
+fn register_host_pool(registry: &mut Registry, capacity: &Capacity, ranks: &[Stats]) {
+    let gauge = |pages: usize| ConstGauge::new(pages as i64);
+    registry.register(
+        "octavo_kv_host_pages",
+        "The host pool's size",
+        ByRank::new(ranks, |_| gauge(capacity.host_pages)),
+    );
+    let used = ByRank::new(ranks, |it| gauge(it.host.used_pages));
+    registry.register("octavo_kv_host_pages_used", "Its pages that hold KV", used);
+    let moving = |it: &Stats| [("load", gauge(it.host.loading_pages)), ("store", gauge(it.host.storing_pages))];
+    let moving = ByRank::with_label(ranks, "direction", |it| moving(it).into_iter());
+    registry.register("octavo_kv_pages_moving", "Pages on their way from or to the host pool", moving);
+    let outcomes = |&Stats { host, .. }: &Stats| {
+        let pages = [host.loaded_pages, host.stored_pages, host.skipped_pages, host.failed_pages];
+        ["loaded", "stored", "skipped", "failed"].into_iter().zip(pages.map(ConstCounter::new))
+    };
+    let outcomes = ByRank::with_label(ranks, "outcome", outcomes);
+    registry.register("octavo_kv_page_copies", "Copies of pages from or to the host pool", outcomes);
+}
+
 /// A metric's name, its help, and how a rank's statistics give it.
 type Reading<T> = (&'static str, &'static str, fn(&Stats, &Capacity) -> T);
 
@@ -138,6 +161,14 @@ fn register_engine(registry: &mut Registry, capacity: &Capacity, ranks: &[Stats]
         ("gpu_prefix_cache_hits", "The older name of prefix_cache_hits", |it, _| it.prefix_hits),
         ("num_preemptions", "Running requests sent back to the queue", |it, _| it.preemptions),
     ];
+    if capacity.host_pages > 0 {
+        counters.extend::<[Reading<u64>; _]>([
+            ("external_prefix_cache_queries", "Tokens looked up on the host", |it, _| {
+                it.prefix_queries - it.prefix_hits
+            }),
+            ("external_prefix_cache_hits", "Tokens loaded from there", |it, _| it.host.hits),
+        ]);
+    }
     if capacity.draft_tokens > 0 {
         counters.extend::<[Reading<u64>; _]>([
             ("spec_decode_num_drafts", "Rounds of drafting", |it, _| it.drafts),

@@ -3,6 +3,7 @@
 mod cublaslt;
 mod function;
 mod gpu;
+mod host_memory;
 mod launch;
 mod launcher;
 mod libraries;
@@ -16,6 +17,7 @@ pub(crate) mod versions;
 pub use cublaslt::cublaslt_version;
 use cudarc::driver::sys::CUresult;
 pub(crate) use gpu::{Allocation, Gpu, Pinned};
+pub(crate) use host_memory::{HostMemory, Strided};
 pub(crate) use launch::{Argument, Collective, CublasLtDtype, CublasLtGemm, CublasLtMatrix, Kernel, Launch, TensorMap};
 pub(crate) use launcher::{Graph, Launcher};
 pub(crate) use libraries::driver_version;

@@ -1,11 +1,13 @@
 //! A program bound to device memory and to a plan. `pass` turns its operations into launches.
 
 mod dispatch;
+mod kv_runs;
 mod pass;
 mod weights;
 
 use std::collections::{HashMap, HashSet};
 
+pub(crate) use kv_runs::LayerRun;
 use octavo_ops::{Columns, Experts, KvCacheId, Op, Program};
 use octavo_resolver::{GemmProblem, Plan};
 use pass::Pass;

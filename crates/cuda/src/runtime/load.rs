@@ -76,7 +76,10 @@ impl GpuExecutor {
         let footprint = rank_plan.footprint;
         capacity.pages = footprint.pages_on(gpu, settings, 0)?;
         context.barrier()?;
-        runner.model.allocate_cache(&mut memory, capacity.pages)?;
+        match settings.offload_bytes {
+            0 => runner.model.allocate_cache(&mut memory, capacity.pages)?,
+            _ => runner.model.allocate_cache_in_runs(&mut memory, capacity.pages)?,
+        }
         if logs {
             let kv_tokens = capacity.pages * PAGE_TOKENS;
             let working = gibibytes(footprint.working_bytes);

@@ -25,6 +25,8 @@ pub struct GpuSettings {
     pub kv_cache_bytes: Option<usize>,
     /// Keeps NCCL's calls out of CUDA graphs, where NCCL warns that several GPUs in one process may deadlock.
     pub enforce_eager: bool,
+    /// `--kv-offloading-size`, or zero.
+    pub offload_bytes: usize,
 }
 
 impl GpuSettings {
@@ -53,6 +55,7 @@ impl GpuSettings {
             dp_ranks: dp,
             pages: 0,
             page_tokens: PAGE_TOKENS,
+            host_pages: 0,
             max_num_seqs,
             step_tokens,
             context_tokens,

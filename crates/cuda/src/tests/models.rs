@@ -88,6 +88,7 @@ pub(super) fn cards() -> Vec<Card> {
 
 pub(super) fn settings(step_tokens: usize, draft_tokens: usize) -> GpuSettings {
     GpuSettings {
+        offload_bytes: 0,
         max_num_seqs: 256,
         step_tokens,
         context_tokens: 16384,

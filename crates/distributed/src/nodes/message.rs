@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 
-use octavo_protocol::{RowMasks, RowOutput, Step};
+use octavo_protocol::{RowMasks, RowOutput, Step, Transfer, TransferEnd};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +35,9 @@ pub(super) enum Message {
     },
     /// With data parallelism, the answer to `Collect`.
     Outputs(Vec<RowOutput>),
+    Transfer(Arc<[Transfer]>),
+    /// The answer to `Transfer`, if any have ended. Node 0 does not wait for it.
+    TransferEnds(Vec<TransferEnd>),
     /// Asks node 0 to stop as it would for a signal.
     StopRequest,
     Stopped,

@@ -14,6 +14,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
+use octavo_protocol::TransferEnd;
 use tokio::sync::{Notify, SetOnce};
 
 use self::message::Message;
@@ -52,6 +53,7 @@ struct Peer {
     parts: Mutex<Receiver<Parts>>,
     /// Orders from node 0, or outputs from another.
     step_messages: Mutex<Receiver<Message>>,
+    transfer_ends: Mutex<Receiver<Vec<TransferEnd>>>,
 }
 
 impl Cluster {
@@ -102,13 +104,20 @@ impl Cluster {
         stream.set_write_timeout(Some(self.longest_silence()))?;
         let (to_parts, parts) = channel();
         let (to_steps, step_messages) = channel();
+        let (to_ends, ends) = channel();
         let incoming = stream.try_clone()?;
         let cluster = self.clone();
         std::thread::Builder::new().name(format!("node-{node}")).spawn(move || {
-            let ending = cluster.listen(node, incoming, &to_parts, &to_steps);
+            let ending = cluster.listen(node, incoming, &to_parts, &to_steps, &to_ends);
             let _ = cluster.ending.set(ending.map_err(GroupError));
         })?;
-        Ok(Peer { node, stream: stream.into(), parts: parts.into(), step_messages: step_messages.into() })
+        Ok(Peer {
+            node,
+            stream: stream.into(),
+            parts: parts.into(),
+            step_messages: step_messages.into(),
+            transfer_ends: ends.into(),
+        })
     }
 
     fn longest_silence(&self) -> Duration {
@@ -122,6 +131,7 @@ impl Cluster {
         stream: TcpStream,
         parts: &Sender<Parts>,
         steps: &Sender<Message>,
+        transfer_ends: &Sender<Vec<TransferEnd>>,
     ) -> Result<(), String> {
         let mut stream = BufReader::new(stream);
         loop {
@@ -131,6 +141,8 @@ impl Cluster {
                 Ok(order @ (Message::Submit(_) | Message::SupplyMasks(_) | Message::Collect { .. })) if node == 0 => {
                     drop(steps.send(order))
                 }
+                Ok(order @ Message::Transfer(_)) if node == 0 => drop(steps.send(order)),
+                Ok(Message::TransferEnds(ends)) if node > 0 => drop(transfer_ends.send(ends)),
                 Ok(outputs @ Message::Outputs(_)) if node > 0 => drop(steps.send(outputs)),
                 Ok(Message::StopRequest) => self.stop_request.notify_one(),
                 Ok(Message::Stopped) if node == 0 => return Ok(()),

@@ -5,10 +5,10 @@
 //! with node 0's one step late. With data parallelism each node has rows of its own, and sends back their outputs.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput};
+use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, TransferEnd};
 
 use super::Cluster;
 use super::message::Message;
@@ -28,7 +28,19 @@ impl Followers {
             Order::Submit(step) => Message::Submit(step.clone()),
             Order::SupplyMasks(masks) => Message::SupplyMasks(masks.clone()),
             Order::Collect(_) => Message::Collect { last_digest: self.last_digest },
+            Order::Transfer(transfers) => Message::Transfer(transfers.clone()),
         });
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.cluster.peers().len()
+    }
+
+    /// What they have said of transfers since the last call.
+    pub(crate) fn transfer_ends(&self) -> Vec<TransferEnd> {
+        let queues = self.cluster.peers().iter().map(|peer| &peer.transfer_ends);
+        let heard = queues.map(|queue| Vec::from_iter(queue.lock().unwrap_or_else(PoisonError::into_inner).try_iter()));
+        heard.flatten().flatten().collect()
     }
 
     /// Adds the followers' outputs to node 0's, or else keeps a digest that goes out with the next order to collect.
@@ -73,6 +85,10 @@ impl Cluster {
             match self.receive(leader, &leader.step_messages)? {
                 Message::Submit(step) => own_ranks.submit(&step)?,
                 Message::SupplyMasks(masks) => own_ranks.supply_masks(&masks)?,
+                Message::Transfer(transfers) => match own_ranks.transfer(&transfers)? {
+                    ends if ends.is_empty() => {}
+                    ends => self.broadcast(&Message::TransferEnds(ends)),
+                },
                 Message::Collect { .. } if has_own_rows => {
                     self.broadcast(&Message::Outputs(own_ranks.collect(step_deadline)?));
                 }
@@ -86,9 +102,12 @@ impl Cluster {
     }
 
     fn least_capacity(&self, own: Capacity) -> Result<Capacity, GroupError> {
-        let all = self.gather(vec![Arc::new(own.pages.to_le_bytes().into())])?;
-        let pages = all.iter().map(|pages| pages.as_slice().try_into().map_or(0, usize::from_le_bytes));
-        Ok(Capacity { pages: pages.min().unwrap_or(0), ..own })
+        let least = |own: usize| {
+            let all = self.gather(vec![Arc::new(own.to_le_bytes().into())])?;
+            let counts = all.iter().map(|count| count.as_slice().try_into().map_or(0, usize::from_le_bytes));
+            Ok::<_, GroupError>(counts.min().unwrap_or(0))
+        };
+        Ok(Capacity { pages: least(own.pages)?, host_pages: least(own.host_pages)?, ..own })
     }
 }
 

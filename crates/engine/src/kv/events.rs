@@ -9,15 +9,24 @@ use tokio::sync::Notify;
 /// What events call a page: the end of its hash.
 pub type PageName = u64;
 
+/// Where a page is cached. It may be in both places.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tier {
+    Device,
+    Host,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum KvEvent {
     /// Pages that follow each other and their `parent`. With no parent, they begin a prompt.
     Stored {
+        tier: Tier,
         pages: Vec<PageName>,
         parent: Option<PageName>,
         tokens: Vec<TokenId>,
     },
     Removed {
+        tier: Tier,
         pages: Vec<PageName>,
     },
     /// No page that was stored before counts any longer.

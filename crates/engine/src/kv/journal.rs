@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use octavo_protocol::TokenId;
 
-use super::{KvEvent, KvEventQueue, PageHash, PageName};
+use super::{KvEvent, KvEventQueue, PageHash, PageName, Tier};
 
 /// vllm-router refuses a longer batch.
 const MAX_BATCH_EVENTS: usize = 4096;
@@ -17,7 +17,7 @@ pub(super) struct Journal {
     queue: KvEventQueue,
     batch: Vec<KvEvent>,
     /// The pages that the reader will take to be cached, once it has had `batch`.
-    announced: HashSet<PageName>,
+    announced: HashSet<(Tier, PageName)>,
 }
 
 impl Journal {
@@ -26,29 +26,31 @@ impl Journal {
     }
 
     /// Notes that a page is cached, unless the reader knows.
-    pub(super) fn store(&mut self, hash: &PageHash, parent: Option<&PageHash>, page_tokens: &[TokenId]) {
+    pub(super) fn store(&mut self, tier: Tier, hash: &PageHash, parent: Option<&PageHash>, page_tokens: &[TokenId]) {
         let (page, parent) = (name_of(hash), parent.map(name_of));
-        if !self.announced.insert(page) {
+        if !self.announced.insert((tier, page)) {
             return;
         }
         match self.batch.last_mut() {
-            Some(KvEvent::Stored { pages, tokens, .. }) if pages.last() == parent.as_ref() => {
+            Some(KvEvent::Stored { tier: last, pages, tokens, .. })
+                if *last == tier && pages.last() == parent.as_ref() =>
+            {
                 pages.push(page);
                 tokens.extend(page_tokens);
             }
-            _ => self.add(KvEvent::Stored { pages: vec![page], parent, tokens: page_tokens.into() }),
+            _ => self.add(KvEvent::Stored { tier, pages: vec![page], parent, tokens: page_tokens.into() }),
         }
     }
 
     /// Notes that a page has gone, if the reader knew of it.
-    pub(super) fn remove(&mut self, hash: &PageHash) {
+    pub(super) fn remove(&mut self, tier: Tier, hash: &PageHash) {
         let page = name_of(hash);
-        if !self.announced.remove(&page) {
+        if !self.announced.remove(&(tier, page)) {
             return;
         }
         match self.batch.last_mut() {
-            Some(KvEvent::Removed { pages }) => pages.push(page),
-            _ => self.add(KvEvent::Removed { pages: vec![page] }),
+            Some(KvEvent::Removed { tier: last, pages }) if *last == tier => pages.push(page),
+            _ => self.add(KvEvent::Removed { tier, pages: vec![page] }),
         }
     }
 

@@ -2,14 +2,16 @@
 //!
 //! A page (vLLM's block) holds the KV of a fixed number of tokens, and a sequence's block table lists its pages in
 //! order. The `pool` hands pages out, and finds cached ones by their `prefix` hashes. Its `journal` tells routers
-//! what is cached, as `events`.
+//! what is cached, as `events`. With offloading, `transfers` copy pages to the `host` under the same names, and back.
 
 mod events;
+mod host;
 mod journal;
 mod pool;
 mod prefix;
+mod transfers;
 
-pub use events::{KvEvent, KvEventQueue, PageName};
+pub use events::{KvEvent, KvEventQueue, PageName, Tier};
 #[cfg(test)]
 pub(crate) use journal::name_of;
 pub(crate) use pool::PagePool;

@@ -1,14 +1,17 @@
 //! The pool of KV cache pages. It is also the prefix cache, which evicts the least recently used page.
 //!
-//! A page is *held* by sequences, *idle* (unheld, but worth keeping for the prefix that it stores) or *blank*.
+//! A page is *held* by sequences, *idle* (unheld, but worth keeping for the prefix that it stores) or *blank*. While it
+//! is *loading* or *being copied* to the host, a transfer holds it too.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use octavo_protocol::TokenId;
+use octavo_protocol::{Capacity, TokenId};
 
+use super::host::HostPool;
 use super::journal::Journal;
-use super::{KvEventQueue, PageHash};
+use super::transfers::Transfers;
+use super::{KvEventQueue, PageHash, Tier};
 
 #[derive(Clone, Default)]
 struct Page {
@@ -16,6 +19,14 @@ struct Page {
     hash: Option<PageHash>,
     /// The key of an idle page in [`PagePool::idle`].
     idle_since: u64,
+    /// The transfers that fill or read it.
+    copies: usize,
+}
+
+impl Page {
+    fn is_free(&self) -> bool {
+        self.holders == 0 && self.copies == 0
+    }
 }
 
 pub(crate) struct PagePool {
@@ -25,19 +36,26 @@ pub(crate) struct PagePool {
     idle: BTreeMap<u64, u32>,
     by_hash: HashMap<PageHash, u32>,
     clock: u64,
+    /// How many pages only transfers hold.
+    returning: usize,
     /// None unless KV events are on.
-    journal: Option<Journal>,
+    pub(super) journal: Option<Journal>,
+    pub(super) host: HostPool,
+    pub(super) transfers: Transfers,
 }
 
 impl PagePool {
-    pub(crate) fn new(pages: usize) -> Self {
+    pub(crate) fn new(&Capacity { pages, host_pages, .. }: &Capacity, dp_rank: usize) -> Self {
         Self {
             pages: vec![Page::default(); pages],
             blank: (0..pages as u32).rev().collect(),
             idle: BTreeMap::new(),
             by_hash: HashMap::new(),
             clock: 0,
+            returning: 0,
             journal: None,
+            host: HostPool::new(host_pages),
+            transfers: Transfers::new(dp_rank),
         }
     }
 
@@ -49,24 +67,66 @@ impl PagePool {
         self.blank.len() + self.idle.len()
     }
 
+    /// The pages that will be available once the transfers under way have ended.
+    pub(crate) fn available_soon(&self) -> usize {
+        self.available() + self.returning
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.pages.len()
+    }
+
+    pub(super) fn find(&self, hash: &PageHash) -> Option<u32> {
+        self.by_hash.get(hash).copied()
+    }
+
     /// The cached pages of the longest prefix of `hashes`.
     pub(crate) fn lookup(&self, hashes: &[PageHash]) -> Vec<u32> {
-        hashes.iter().map_while(|hash| self.by_hash.get(hash).copied()).collect()
+        hashes.iter().map_while(|hash| self.find(hash)).collect()
     }
 
     /// How many of `pages` would stop being available if they were shared.
     pub(crate) fn idle_among(&self, pages: &[u32]) -> usize {
-        pages.iter().filter(|&&id| self.pages[id as usize].holders == 0).count()
+        pages.iter().filter(|&&id| self.pages[id as usize].is_free()).count()
     }
 
     /// Holds pages that [`Self::lookup`] found.
     pub(crate) fn share(&mut self, pages: &[u32]) {
         for &id in pages {
             let page = &mut self.pages[id as usize];
-            if page.holders == 0 {
-                self.idle.remove(&page.idle_since);
+            match (page.holders, page.copies) {
+                (0, 0) => drop(self.idle.remove(&page.idle_since)),
+                (0, _) => self.returning -= 1,
+                _ => {}
             }
             page.holders += 1;
+        }
+    }
+
+    /// Holds a page that is held or idle for a transfer. That does not count as a use of it.
+    pub(super) fn begin_copy(&mut self, id: u32) {
+        let page = &mut self.pages[id as usize];
+        if page.is_free() {
+            self.idle.remove(&page.idle_since);
+            self.returning += 1;
+        }
+        page.copies += 1;
+    }
+
+    pub(super) fn end_copy(&mut self, id: u32) {
+        let page = &mut self.pages[id as usize];
+        page.copies -= 1;
+        if page.is_free() {
+            self.returning -= 1;
+            self.shelve(id);
+        }
+    }
+
+    fn shelve(&mut self, id: u32) {
+        let page = &self.pages[id as usize];
+        match page.hash {
+            None => self.blank.push(id),
+            Some(_) => drop(self.idle.insert(page.idle_since, id)),
         }
     }
 
@@ -79,7 +139,7 @@ impl PagePool {
         while self.blank.len() < wanted
             && let Some((_, &oldest)) = self.idle.first_key_value()
         {
-            self.forget(oldest);
+            self.evict(oldest);
         }
         for id in self.blank.drain(self.blank.len() - wanted..).rev() {
             self.pages[id as usize].holders = 1;
@@ -88,8 +148,17 @@ impl PagePool {
         true
     }
 
-    /// Lets others find a held page that will not be written again. The first page with a given hash wins.
-    pub(crate) fn offer(&mut self, id: u32, hash: PageHash) {
+    /// Lets others find a held page that will not be written again, which is at `index` in its sequence.
+    pub(crate) fn offer(&mut self, id: u32, hash: PageHash, index: usize) {
+        self.name(id, hash);
+        // A later page could only take the place of an earlier one, and is of no use without it.
+        if index < self.host.size() {
+            self.queue_store(&hash);
+        }
+    }
+
+    /// The first page with a given hash wins.
+    pub(super) fn name(&mut self, id: u32, hash: PageHash) {
         if *self.by_hash.entry(hash).or_insert(id) == id {
             self.pages[id as usize].hash = Some(hash);
         }
@@ -104,8 +173,10 @@ impl PagePool {
         page_tokens: usize,
     ) {
         let Some(journal) = &mut self.journal else { return };
-        for index in pages.filter(|&index| self.by_hash.contains_key(&hashes[index])) {
-            journal.store(&hashes[index], hashes[..index].last(), &tokens[index * page_tokens..][..page_tokens]);
+        let on_device = pages.clone().filter(|&index| self.by_hash.contains_key(&hashes[index]));
+        let on_host = pages.filter(|&index| self.host.has(&hashes[index]));
+        for (tier, index) in on_device.map(|index| (Tier::Device, index)).chain(on_host.map(|it| (Tier::Host, it))) {
+            journal.store(tier, &hashes[index], hashes[..index].last(), &tokens[index * page_tokens..][..page_tokens]);
         }
     }
 
@@ -119,25 +190,29 @@ impl PagePool {
         for &id in block_table.iter().rev() {
             let page = &mut self.pages[id as usize];
             page.holders -= 1;
-            match (page.holders, page.hash) {
-                (0, None) => self.blank.push(id),
-                (0, Some(_)) => {
-                    self.clock += 1;
-                    page.idle_since = self.clock;
-                    self.idle.insert(self.clock, id);
-                }
+            self.clock += 1;
+            page.idle_since = self.clock;
+            match (page.holders, page.copies) {
+                (0, 0) => self.shelve(id),
+                (0, _) => self.returning += 1,
                 _ => {}
             }
         }
     }
 
-    /// Takes a page out of the prefix cache. Its holders keep it.
-    pub(crate) fn forget(&mut self, id: u32) {
+    /// Takes a sequence's pages out of the prefix cache, and their copies off the host.
+    pub(crate) fn forget(&mut self, block_table: &[u32], hashes: &[PageHash]) {
+        block_table.iter().for_each(|&id| self.evict(id));
+        hashes.iter().for_each(|hash| self.forget_on_host(hash));
+    }
+
+    /// Takes away a page's name. Its holders keep it.
+    fn evict(&mut self, id: u32) {
         let page = &mut self.pages[id as usize];
         let Some(hash) = page.hash.take() else { return };
         self.by_hash.remove(&hash);
-        self.journal.iter_mut().for_each(|journal| journal.remove(&hash));
-        if page.holders == 0 {
+        self.journal.iter_mut().for_each(|journal| journal.remove(Tier::Device, &hash));
+        if page.is_free() {
             self.idle.remove(&page.idle_since);
             self.blank.push(id);
         }
@@ -145,26 +220,38 @@ impl PagePool {
 
     pub(crate) fn forget_all(&mut self) {
         self.journal.iter_mut().for_each(Journal::clear);
-        (0..self.pages.len() as u32).for_each(|id| self.forget(id));
+        (0..self.pages.len() as u32).for_each(|id| self.evict(id));
+        Vec::from_iter(self.host.hashes().copied()).iter().for_each(|hash| self.host.forget(hash));
     }
 
     #[cfg(test)]
-    pub(crate) fn cached_hashes(&self) -> impl Iterator<Item = &PageHash> {
-        self.by_hash.keys()
+    pub(crate) fn cached_hashes(&self, tier: Tier) -> Vec<PageHash> {
+        match tier {
+            Tier::Device => self.by_hash.keys().copied().collect(),
+            Tier::Host => self.host.hashes().copied().collect(),
+        }
     }
 
-    /// Panics unless the books agree with the block tables of all running sequences.
+    /// Panics unless the books agree with the block tables of all running sequences, and with the transfers.
     #[cfg(test)]
     pub(crate) fn audit<'a>(&self, block_tables: impl Iterator<Item = &'a [u32]>) {
         let mut holders = vec![0; self.pages.len()];
         block_tables.flatten().for_each(|&id| holders[id as usize] += 1);
+        let [loads, stores] = [octavo_protocol::Direction::Load, octavo_protocol::Direction::Store]
+            .map(|direction| Vec::from_iter(self.transfers.going(direction).flat_map(|it| &it.copies)));
+        let filling = Vec::from_iter(stores.iter().map(|copy| copy.host_page).chain(self.transfers.queued_stores()));
+        self.host.audit(&filling, &Vec::from_iter(loads.iter().map(|copy| copy.host_page)));
         for (id, page) in (0..).zip(&self.pages) {
+            let [loading, being_copied] = [&loads, &stores].map(|all| all.iter().filter(|it| it.page == id).count());
+            assert_eq!(page.copies, loading + being_copied, "copies of page {id}");
+            assert!(loading == 0 || page.copies == 1 && page.holders <= 1 && page.hash.is_none(), "page {id} loads");
             assert_eq!(page.holders, holders[id as usize], "holders of page {id}");
-            assert_eq!(self.blank.contains(&id), page.holders == 0 && page.hash.is_none(), "page {id} is blank");
+            assert_eq!(self.blank.contains(&id), page.is_free() && page.hash.is_none(), "page {id} is blank");
             let idle = self.idle.get(&page.idle_since) == Some(&id);
-            assert_eq!(idle, page.holders == 0 && page.hash.is_some(), "page {id} is idle");
+            assert_eq!(idle, page.is_free() && page.hash.is_some(), "page {id} is idle");
         }
-        assert_eq!(self.available(), holders.iter().filter(|&&count| count == 0).count());
+        assert_eq!(self.available(), self.pages.iter().filter(|page| page.is_free()).count());
+        assert_eq!(self.available_soon(), holders.iter().filter(|&&count| count == 0).count());
         assert_eq!(self.by_hash.len(), self.pages.iter().filter(|page| page.hash.is_some()).count());
         assert!(self.by_hash.iter().all(|(hash, &id)| self.pages[id as usize].hash == Some(*hash)));
     }

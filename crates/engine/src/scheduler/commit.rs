@@ -61,7 +61,7 @@ impl RankScheduler {
         pending.check(&output, self.capacity.vocabulary)?;
         if output.not_finite {
             self.stats.not_finite += 1;
-            running.block_table.iter().for_each(|&page| self.pool.forget(page));
+            self.pool.forget(&running.block_table, running.sequence.hashes());
             return Ok(Some(Finish::Failed(self.guard.note_failure(&running.sequence)?.into())));
         }
         let sampled = output.sampled.len();

@@ -2,7 +2,8 @@
 //!
 //! A step spends one `budget` on sequences whose KV is missing: decodes first, then prefills by priority and
 //! arrival. A prompt that does not fit what is left goes on in later steps (chunked prefill). Step n+1 is planned
-//! before step n is committed. It chooses its number of `drafts`, and its masks may follow that commit.
+//! before step n is committed. It chooses its number of `drafts`, and its masks may follow that commit. A sequence
+//! whose prefix was `offload`ed gets no row until that has been loaded.
 //!
 //! Each data-parallel `rank` has its own queue, pages and budget, and `placement` gives it requests. Their experts tie
 //! the ranks together, so a step's drafts, its time and the streams that wait for it are common to all.
@@ -13,6 +14,7 @@ mod commit;
 mod cost;
 pub(crate) mod drafts;
 pub(crate) mod guard;
+mod offload;
 mod placement;
 mod prefills;
 mod rank;
@@ -53,6 +55,11 @@ impl StepBuilder {
     fn push(&mut self, key: SequenceKey, row: Row) {
         self.step.rows.push(row);
         self.keys.push(key);
+    }
+
+    fn push_prefill(&mut self, key: SequenceKey, running: &mut RunningSequence, tokens: usize) {
+        self.step.admitted.extend(running.admission());
+        self.push(key, running.plan_prefill(tokens));
     }
 }
 
@@ -134,8 +141,8 @@ impl Scheduler {
     }
 
     #[cfg(test)]
-    pub(crate) fn cached_hashes(&self) -> impl Iterator<Item = &crate::kv::PageHash> {
-        self.ranks.iter().flat_map(|rank| rank.pool.cached_hashes())
+    pub(crate) fn cached_hashes(&self, tier: crate::Tier) -> impl Iterator<Item = crate::kv::PageHash> {
+        self.ranks.iter().flat_map(move |rank| rank.pool.cached_hashes(tier))
     }
 
     pub(crate) fn steps_in_flight(&self) -> usize {

@@ -12,7 +12,8 @@ pub(super) fn place(ranks: &[RankScheduler], sequence: &Sequence, turn: usize) -
     let badness = |&dp_rank: &usize| {
         let rank = &ranks[dp_rank];
         let cached = rank.cached_pages(sequence);
-        let missing = sequence.tokens.len() - cached.len() * rank.capacity.page_tokens;
+        let found = cached.len() + rank.loadable_pages(sequence, cached.len());
+        let missing = sequence.tokens.len() - found * rank.capacity.page_tokens;
         (!rank.has_room_after_queue(sequence, &cached), missing + rank.backlog() + REQUEST_TOKENS * rank.requests())
     };
     let in_turn = (0..ranks.len()).map(|offset| (turn + offset) % ranks.len());

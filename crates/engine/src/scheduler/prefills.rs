@@ -4,7 +4,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use super::budget::Budget;
 use super::rank::RankScheduler;
-use super::running::{Exit, RunningSequence};
+use super::running::{AwaitedLoad, Exit, RunningSequence};
 use super::{Sequence, SequenceKey, StepBuilder};
 use crate::request::Event;
 
@@ -24,7 +24,7 @@ impl RankScheduler {
                 && builder.step.rows.iter().all(|row| row.slot != running.slot)
                 && let tokens @ 1.. = budget.take(ready)
             {
-                builder.push(key, running.plan_prefill(tokens));
+                builder.push_prefill(key, running, tokens);
             }
         }
         let mut after = Unbounded;
@@ -33,23 +33,38 @@ impl RankScheduler {
             let Some((&key, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
             after = Excluded(key);
             let cached = self.cached_pages(sequence);
-            let missing = cached.len() * self.capacity.page_tokens..sequence.tokens.len();
-            if missing.len() > longest || sequence.awaits_mask() || self.prefix_is_coming(sequence, cached.len()) {
+            let loadable = self.loadable_pages(sequence, cached.len());
+            let found = cached.len() + loadable;
+            let missing = found * self.capacity.page_tokens..sequence.tokens.len();
+            // One load serves all who want its pages.
+            let is_loading = loadable > 0 && self.pool.is_loading(&sequence.hashes()[cached.len()]);
+            if missing.len() > longest || sequence.awaits_mask() || is_loading || self.prefix_is_coming(sequence, found)
+            {
                 passed_over += 1;
                 continue;
             }
             if !self.has_room(sequence, &cached, 0) {
                 return;
             }
+            if loadable > 0 {
+                self.admit(key, cached, loadable);
+                continue;
+            }
             budget.stretch_for(missing.clone());
             if let tokens @ 1.. = budget.take(missing) {
-                self.admit(key, cached, tokens, builder);
+                builder.push_prefill(key, self.admit(key, cached, 0), tokens);
+                self.report_start(key, 0);
             }
         }
     }
 
     pub(super) fn cached_pages(&self, sequence: &Sequence) -> Vec<u32> {
         self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens))
+    }
+
+    /// How many pages the host has of those that follow the `cached` ones.
+    pub(super) fn loadable_pages(&self, sequence: &Sequence, cached: usize) -> usize {
+        self.pool.loadable(&sequence.reusable_hashes(self.capacity.page_tokens)[cached..])
     }
 
     /// Whether there would be a slot and pages for a sequence even if all that are queued had theirs.
@@ -77,22 +92,31 @@ impl RankScheduler {
         reserved + more + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
     }
 
-    /// Gives a queued sequence a slot, and a first chunk of `tokens`.
-    fn admit(&mut self, key: SequenceKey, cached: Vec<u32>, tokens: usize, builder: &mut StepBuilder) {
-        let mut sequence = self.dequeue(key).expect("the key came from the queue");
+    /// Gives a queued sequence a slot and all its pages, and starts to load those that are `loadable`.
+    fn admit(&mut self, key: SequenceKey, mut block_table: Vec<u32>, loadable: usize) -> &mut RunningSequence {
+        let sequence = self.dequeue(key).expect("the key came from the queue");
         let slot = self.free_slots.pop().expect("a slot is free");
-        if !std::mem::replace(&mut sequence.started, true) {
-            let cached_tokens = cached.len() * self.capacity.page_tokens;
-            self.stats.prefix_queries += sequence.tokens.len() as u64;
-            self.stats.prefix_hits += cached_tokens as u64;
-            sequence.send(Event::Started { cached_tokens });
-        }
+        let to_load = block_table.len()..block_table.len() + loadable;
         let pages = self.capacity.pages_for(sequence.tokens.len());
-        self.pool.share(&cached);
-        let mut running = RunningSequence::new(sequence, slot, cached, self.capacity.page_tokens);
-        assert!(self.pool.grow(&mut running.block_table, pages), "there is room for an admitted sequence");
-        builder.step.admitted.push(running.admission());
-        builder.push(key, running.plan_prefill(tokens));
-        self.running.insert(key, running);
+        self.pool.share(&block_table);
+        assert!(self.pool.grow(&mut block_table, pages), "there is room for an admitted sequence");
+        let mut running = RunningSequence::new(sequence, slot, block_table, to_load.end, self.capacity.page_tokens);
+        if loadable > 0 {
+            let id = self.pool.start_load(&running.block_table[to_load.clone()], &running.sequence.hashes()[to_load]);
+            running.load = Some(AwaitedLoad { id, pages: loadable });
+        }
+        self.running.entry(key).or_insert(running)
+    }
+
+    /// Tells a client how much of its prompt was cached, the first time that its sequence is ready for a row.
+    pub(super) fn report_start(&mut self, key: SequenceKey, loaded_pages: usize) {
+        let RunningSequence { sequence, prefill, .. } = self.running.get_mut(&key).expect("it has been admitted");
+        if !std::mem::replace(&mut sequence.started, true) {
+            let loaded_tokens = loaded_pages * self.capacity.page_tokens;
+            self.stats.prefix_queries += sequence.tokens.len() as u64;
+            self.stats.prefix_hits += (prefill.start - loaded_tokens) as u64;
+            self.stats.host.hits += loaded_tokens as u64;
+            sequence.send(Event::Started { cached_tokens: prefill.start });
+        }
     }
 }

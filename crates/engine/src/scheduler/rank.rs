@@ -13,7 +13,7 @@ use super::running::{Exit, RunningSequence};
 use super::{Sequence, SequenceKey, StepBuilder, drafts};
 use crate::kv::PagePool;
 use crate::request::{Allowed, Event, Finish};
-use crate::stats::Stats;
+use crate::stats::{HostStats, Stats};
 
 pub(super) struct RankScheduler {
     pub(super) capacity: Capacity,
@@ -32,7 +32,7 @@ impl RankScheduler {
     pub(super) fn new(capacity: Capacity, dp_rank: usize) -> Self {
         Self {
             capacity,
-            pool: PagePool::new(capacity.pages),
+            pool: PagePool::new(&capacity, dp_rank),
             free_slots: capacity.slots(dp_rank).rev().collect(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -65,6 +65,7 @@ impl RankScheduler {
             running: self.requests() - self.waiting.len(),
             waiting: self.waiting.len(),
             used_pages: self.capacity.pages - self.pool.available(),
+            host: HostStats { hits: self.stats.host.hits, ..self.pool.host_stats() },
             ..self.stats.clone()
         }
     }
@@ -93,7 +94,7 @@ impl RankScheduler {
         while self.running.values().all(|running| running.exit.is_none()) {
             let short: usize = self.running.values().rev().skip(1).map(|it| it.pages_lacking(&self.capacity)).sum();
             let Some((&key, last)) = self.running.iter_mut().next_back() else { return };
-            if short <= self.pool.available() {
+            if short <= self.pool.available_soon() {
                 return;
             }
             last.exit = Some(Exit::Preempted);
@@ -148,7 +149,8 @@ impl RankScheduler {
         let left = |_: &SequenceKey, running: &mut RunningSequence| {
             running.exit.is_some() && running.rows_in_flight.is_empty()
         };
-        let Some((_, running)) = self.running.extract_if(key..=key, left).next() else { return };
+        let Some((_, mut running)) = self.running.extract_if(key..=key, left).next() else { return };
+        running.keep_on_host(&mut self.pool, self.capacity.page_tokens);
         self.pool.release(&running.block_table);
         self.free_slots.push(running.slot);
         if running.exit == Some(Exit::Preempted) {
@@ -171,6 +173,7 @@ impl RankScheduler {
     #[cfg(test)]
     pub(super) fn audit(&self, dp_rank: usize) {
         self.pool.audit(self.running.values().map(|running| running.block_table.as_slice()));
+        assert!(self.running.values().all(|it| it.load.is_none() || it.rows_in_flight.is_empty()));
         let mut slots: Vec<_> = self.running.values().map(|it| it.slot).chain(self.free_slots.clone()).collect();
         slots.sort_unstable();
         assert!(slots.into_iter().eq(self.capacity.slots(dp_rank)));

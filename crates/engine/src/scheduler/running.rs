@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use octavo_protocol::{Admission, Capacity, DeviceError, Guess, Row, RowMasks, RowOutput, TokenId, Work};
+use octavo_protocol::{Admission, Capacity, DeviceError, Guess, Row, RowMasks, RowOutput, TokenId, TransferId, Work};
 
 use super::drafts::Match;
 use super::sequence::Sequence;
@@ -50,12 +50,21 @@ impl RowInFlight {
     }
 }
 
+/// The transfer that fills the last `pages` of a sequence's cached prefix.
+#[derive(Clone, Copy)]
+pub(crate) struct AwaitedLoad {
+    pub(crate) id: TransferId,
+    pub(crate) pages: usize,
+}
+
 pub(crate) struct RunningSequence {
     pub(crate) sequence: Sequence,
     pub(crate) slot: usize,
     /// The KV cache pages of its tokens, in order.
     pub(crate) block_table: Vec<u32>,
     pub(crate) exit: Option<Exit>,
+    /// It gets no row until this has ended.
+    pub(crate) load: Option<AwaitedLoad>,
     /// Oldest first.
     pub(crate) rows_in_flight: VecDeque<RowInFlight>,
     /// Where its last tokens have occurred before, if drafts are looked up.
@@ -75,31 +84,39 @@ pub(crate) struct RunningSequence {
 }
 
 impl RunningSequence {
-    /// Starts from the `cached` pages, which the caller has shared.
-    pub(crate) fn new(sequence: Sequence, slot: usize, cached: Vec<u32>, page_tokens: usize) -> Self {
+    /// Starts after the block table's first `cached` pages, which the caller has shared or is loading.
+    pub(crate) fn new(
+        sequence: Sequence,
+        slot: usize,
+        block_table: Vec<u32>,
+        cached: usize,
+        page_tokens: usize,
+    ) -> Self {
         Self {
             slot,
             exit: None,
+            load: None,
             rows_in_flight: VecDeque::new(),
             matched: None,
             layer_drafts: Vec::new(),
             pages_sent: 0,
-            pages_offered: cached.len(),
+            pages_offered: cached,
             pages_announced: 0,
-            prefill: cached.len() * page_tokens..sequence.tokens.len(),
-            prefill_planned: cached.len() * page_tokens,
-            block_table: cached,
+            prefill: cached * page_tokens..sequence.tokens.len(),
+            prefill_planned: cached * page_tokens,
+            block_table,
             sequence,
         }
     }
 
-    pub(crate) fn admission(&self) -> Admission {
-        Admission {
+    /// None once it has had a row.
+    pub(crate) fn admission(&self) -> Option<Admission> {
+        (self.pages_sent == 0).then(|| Admission {
             slot: self.slot,
             tokens: self.sequence.tokens.as_slice().into(),
             prompt_len: self.sequence.prompt_len,
             sampling: self.sequence.sampling.clone(),
-        }
+        })
     }
 
     /// The fewest tokens that the rows in flight will add.
@@ -119,7 +136,8 @@ impl RunningSequence {
 
     /// The positions that could be prefilled now. The last one samples, so it waits for its mask.
     pub(crate) fn prefill_ready(&self) -> Range<usize> {
-        let end = if self.exit.is_some() { 0 } else { self.prefill.end - usize::from(self.sequence.awaits_mask()) };
+        let sits_out = self.exit.is_some() || self.load.is_some();
+        let end = if sits_out { 0 } else { self.prefill.end - usize::from(self.sequence.awaits_mask()) };
         self.prefill_planned..end.max(self.prefill_planned)
     }
 
@@ -233,14 +251,26 @@ impl RunningSequence {
         let finish = self.sequence.accept_tokens(output.sampled);
         let computed = pending.chunk.map_or(self.sequence.tokens.len() - 1, |chunk| chunk.end);
         for &hash in self.sequence.hashes().iter().take(computed / page_tokens).skip(self.pages_offered) {
-            pool.offer(self.block_table[self.pages_offered], hash);
+            pool.offer(self.block_table[self.pages_offered], hash, self.pages_offered);
             self.pages_offered += 1;
         }
+        self.announce(pool, page_tokens);
+        finish
+    }
+
+    /// For a sequence that is leaving.
+    pub(crate) fn keep_on_host(&mut self, pool: &mut PagePool, page_tokens: usize) {
+        if pool.keep_on_host(&self.sequence.hashes()[..self.pages_offered]) {
+            self.pages_announced = 0;
+            self.announce(pool, page_tokens);
+        }
+    }
+
+    fn announce(&mut self, pool: &mut PagePool, page_tokens: usize) {
         // Events carry tokens, which a salt is meant to keep private.
         if !self.sequence.is_salted() {
             let pages = std::mem::replace(&mut self.pages_announced, self.pages_offered)..self.pages_offered;
             pool.announce(self.sequence.hashes(), &self.sequence.tokens, pages, page_tokens);
         }
-        finish
     }
 }

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use octavo_protocol::{
     Capacity, DeviceError, Executor, Logprobs, MAX_DRAFTS, Row, RowMasks, RowOutput, STEPS_IN_FLIGHT, Step, Token,
-    TokenId, TokenMask, Work,
+    TokenId, TokenMask, Transfer, TransferEnd, Work,
 };
 
 use super::Reply;
+use super::fake_host::FakeHost;
 use crate::{Allowed, Finish, Request};
 
 /// Logits are not finite wherever the context holds this token. It is never sampled.
@@ -88,9 +89,9 @@ pub(super) fn solo(request: &Request, capacity: &Capacity) -> Reply {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Cell {
-    kv: u64,
-    draft_kv: u64,
+pub(super) struct Cell {
+    pub(super) kv: u64,
+    pub(super) draft_kv: u64,
 }
 
 #[derive(Clone, Default)]
@@ -104,6 +105,7 @@ struct Slot {
 pub(super) struct Fake {
     capacity: Capacity,
     cells: Vec<Cell>,
+    pub(super) host: FakeHost,
     slots: Vec<Slot>,
     /// Each step, and the masks that it has been supplied with.
     in_flight: VecDeque<(Step, Vec<RowMasks>)>,
@@ -119,7 +121,11 @@ impl Fake {
     pub(super) fn with_draft_layer(capacity: Capacity, has_draft_layer: bool) -> Self {
         Self {
             capacity,
-            cells: vec![Cell::default(); capacity.total_pages() * capacity.page_tokens],
+            cells: vec![
+                Cell::default();
+                capacity.dp_ranks * (capacity.pages + capacity.host_pages) * capacity.page_tokens
+            ],
+            host: FakeHost::new(),
             slots: vec![Slot::default(); capacity.dp_ranks * capacity.max_num_seqs],
             in_flight: VecDeque::new(),
             has_draft_layer,
@@ -246,5 +252,9 @@ impl Executor for Fake {
             slot.drafts = guess.drafts(slot.tokens.len(), step.drafts).into();
         }
         Ok(step.rows.into_iter().zip(masks).map(|(row, masks)| self.run(row, step.drafts, &masks)).collect())
+    }
+
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
+        Ok(self.host.transfer(transfers, &self.capacity, &mut self.cells))
     }
 }

@@ -1,9 +1,11 @@
 //! The engine against a `fake` device: `stories` of the scheduler, its `simulation`, and the `threads` around it.
-//! `pacing` and `drafting` run it against models of a GPU's time.
+//! `pacing` and `drafting` run it against models of a GPU's time, and `offload` has the stories of the host pool.
 
 mod drafting;
 mod events;
 mod fake;
+mod fake_host;
+mod offload;
 mod pacing;
 mod simulation;
 mod stories;
@@ -20,6 +22,7 @@ const ROOMY: Capacity = Capacity {
     dp_ranks: 1,
     pages: 256,
     page_tokens: 4,
+    host_pages: 0,
     max_num_seqs: 16,
     step_tokens: 64,
     context_tokens: 512,

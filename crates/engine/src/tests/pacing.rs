@@ -14,6 +14,7 @@ const CAPACITY: Capacity = Capacity {
     dp_ranks: 1,
     pages: 20_000,
     page_tokens: 64,
+    host_pages: 0,
     max_num_seqs: 256,
     step_tokens: 8192,
     context_tokens: 160_000,

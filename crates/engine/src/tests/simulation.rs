@@ -1,5 +1,6 @@
 //! Seeded runs of arrivals, cancels, late masks, drafts, resets and faults, on devices with too little of everything.
-//! Some have several data-parallel ranks, which are then often idle or uneven.
+//! Some have several data-parallel ranks, which are then often idle or uneven. Others have a host pool, whose
+//! transfers end late, out of order or in failure.
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT, Sampling
 use super::Client;
 use super::fake::{Fake, POISON, allowed_after, solo};
 use crate::scheduler::Scheduler;
-use crate::{Finish, Lookup, Request, Stats, StepStats};
+use crate::{Finish, Lookup, Request, Stats, StepStats, Tier};
 
 const REQUESTS: usize = 30;
 
@@ -20,6 +21,7 @@ pub(super) fn random_capacity(rng: &mut Rng) -> Capacity {
         dp_ranks: rng.choice([1, 1, 1, 2, 3]).unwrap(),
         pages: (2 * draft_tokens + rng.usize(30..120)) / page_tokens,
         page_tokens,
+        host_pages: 0,
         max_num_seqs: rng.usize(1..10),
         step_tokens: draft_tokens + rng.choice([1, 2, 8, 40]).unwrap(),
         context_tokens: rng.usize(10..80),
@@ -57,12 +59,19 @@ struct Run {
     steps_on_several_ranks: u64,
 }
 
-fn simulate(seed: u64) -> Result<Run, DeviceError> {
+fn simulate(seed: u64, offloads: bool) -> Result<Run, DeviceError> {
     let mut rng = Rng::with_seed(seed);
-    let capacity = random_capacity(&mut rng);
+    let mut capacity = random_capacity(&mut rng);
+    if offloads {
+        capacity.dp_ranks = capacity.dp_ranks.max(rng.usize(1..=2));
+        capacity.host_pages = rng.usize(1..4 * capacity.pages);
+    }
     let lookup = (rng.u8(..3) == 0).then_some(Lookup { shortest: 1, longest: 4 });
     let mut scheduler = Scheduler::new(capacity, lookup);
     let mut device = Fake::with_draft_layer(capacity, capacity.draft_tokens > 0 && lookup.is_none());
+    let mut luck = Rng::with_seed(!seed);
+    let lateness = luck.choice([1, 3, 30]).unwrap();
+    device.host.fate = Box::new(move |_| (luck.u8(..lateness) == 0).then(|| luck.u8(..10) > 0));
     let mut clients: Vec<Client> = Vec::new();
     let cancelled = Finish::ShuttingDown;
     let died = Finish::Failed("the device died".into());
@@ -91,7 +100,10 @@ fn simulate(seed: u64) -> Result<Run, DeviceError> {
                 client.answer(&mut scheduler);
             }
         }
-        if scheduler.masks_are_due() {
+        if offloads && rng.bool() {
+            let ends = device.transfer(&scheduler.take_transfers())?;
+            scheduler.end_transfers(&ends)?;
+        } else if scheduler.masks_are_due() {
             device.supply_masks(&scheduler.take_masks())?;
         } else if scheduler.steps_in_flight() < STEPS_IN_FLIGHT
             && let Some(step) = scheduler.plan()
@@ -103,7 +115,11 @@ fn simulate(seed: u64) -> Result<Run, DeviceError> {
             device.submit(&step)?;
         } else if scheduler.steps_in_flight() > 0 {
             scheduler.commit(device.collect(Duration::MAX)?, Duration::from_micros(rng.u64(..3000)))?;
-        } else if clients.len() == REQUESTS && clients.iter().all(|client| client.reply.finish.is_some()) {
+        } else if clients.len() == REQUESTS
+            && clients.iter().all(|client| client.reply.finish.is_some())
+            && scheduler.oldest_transfers().next().is_none()
+            && !scheduler.has_transfers_to_start()
+        {
             break;
         }
         scheduler.audit();
@@ -123,19 +139,24 @@ fn simulate(seed: u64) -> Result<Run, DeviceError> {
     }
     let stats = scheduler.stats();
     assert_eq!((stats.running, stats.waiting, stats.used_pages), (0, 0, 0));
+    assert_eq!(stats.host.used_pages, scheduler.cached_hashes(Tier::Host).count());
     Ok(Run { stats, steps: scheduler.step_stats().clone(), steps_with_an_idle_rank, steps_on_several_ranks })
+}
+
+/// The runs must reach the `paths` that they are meant to try.
+fn simulate_all(offloads: bool, paths: &[fn(&Run) -> u64]) {
+    let run = |seed| {
+        println!("seed {seed}");
+        simulate(seed, offloads).unwrap()
+    };
+    let runs: Vec<_> = (0..500).map(run).collect();
+    let reached = Vec::from_iter(paths.iter().map(|count| runs.iter().filter(|run| count(run) > 0).count()));
+    assert!(reached.iter().all(|&runs| runs > 100), "{reached:?}");
 }
 
 #[test]
 fn every_request_gets_its_solo_output_and_no_page_is_lost() {
-    let run = |seed| {
-        println!("seed {seed}");
-        simulate(seed).unwrap()
-    };
-    let runs: Vec<_> = (0..500).map(run).collect();
-    // The runs must reach the paths that they are meant to try.
-    let runs_with = |count: fn(&Run) -> u64| runs.iter().filter(|run| count(run) > 0).count();
-    let reached: [fn(&Run) -> u64; _] = [
+    let paths: [fn(&Run) -> u64; _] = [
         |it| it.stats.preemptions,
         |it| it.stats.prefix_hits,
         |it| it.stats.accepted_by_position.iter().skip(1).sum(),
@@ -144,5 +165,18 @@ fn every_request_gets_its_solo_output_and_no_page_is_lost() {
         |it| it.steps_with_an_idle_rank,
         |it| it.steps_on_several_ranks,
     ];
-    assert!(reached.map(runs_with).iter().all(|&runs| runs > 100), "{:?}", reached.map(runs_with));
+    simulate_all(false, &paths);
+}
+
+#[test]
+fn the_same_holds_with_a_host_pool() {
+    let paths: [fn(&Run) -> u64; _] = [
+        |it| it.stats.preemptions,
+        |it| it.stats.host.hits,
+        |it| it.stats.host.failed_pages,
+        |it| it.stats.host.skipped_pages,
+        |it| it.stats.host.stored_pages.saturating_sub(it.stats.host.used_pages as u64),
+        |it| it.stats.host.hits.min(it.steps_on_several_ranks),
+    ];
+    simulate_all(true, &paths);
 }

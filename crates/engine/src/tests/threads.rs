@@ -44,7 +44,7 @@ fn start_held(settings: EngineSettings) -> (Engine, mpsc::Sender<()>) {
     (start_hooked(settings, move || held.recv().or(Ok(()))), hold)
 }
 
-async fn reply_to(mut generation: Generation) -> Reply {
+pub(super) async fn reply_to(mut generation: Generation) -> Reply {
     let mut reply = Reply::default();
     while let Some(event) = generation.recv().await {
         if let Some(allowed) = reply.note(event) {

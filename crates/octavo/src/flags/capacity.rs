@@ -6,7 +6,7 @@ use octavo_model::Model;
 
 use super::device::Device;
 use super::model::ShapeArgs;
-use super::values::{count_up_to, share, size};
+use super::values::{count_up_to, gibibytes, share, size};
 
 const GPU_MEMORY_UTILIZATION: f64 = 0.92;
 
@@ -28,6 +28,9 @@ pub(crate) struct CapacityArgs {
     /// Use no CUDA graphs if NCCL joins the ranks, in case it hangs in them; otherwise it has no effect
     #[arg(long, help_heading = "Devices")]
     pub(crate) enforce_eager: bool,
+    /// Host memory that keeps what the KV cache evicts, for all tensor-parallel ranks together; 0 is off
+    #[arg(long = "kv-offloading-size", help_heading = "Devices", value_name = "GIB", default_value = "0", value_parser = gibibytes)]
+    pub(crate) offload_bytes: usize,
 }
 
 /// A number of tokens, or none for `auto`.
@@ -79,6 +82,7 @@ impl CapacityArgs {
             memory_utilization: self.gpu_memory_utilization.unwrap_or(GPU_MEMORY_UTILIZATION),
             kv_cache_bytes: self.kv_cache_memory_bytes,
             enforce_eager: self.enforce_eager,
+            offload_bytes: self.offload_bytes,
         }
     }
 }

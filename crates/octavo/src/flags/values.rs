@@ -16,6 +16,13 @@ pub(crate) fn size(text: &str) -> Result<usize, &'static str> {
     Ok(value.ok_or("expected a whole number above zero, such as 4096, 4K or 1.5G")?.round() as usize)
 }
 
+/// Gives bytes, and zero only for zero.
+pub(super) fn gibibytes(text: &str) -> Result<usize, &'static str> {
+    let value = text.parse::<f64>().ok().filter(|value| (0.0..1e6).contains(value));
+    Ok((value.ok_or("expected a number of GiB below a million, such as 64 or 0.5")? * f64::from(1 << 30)).ceil()
+        as usize)
+}
+
 pub(super) fn step_tokens(text: &str) -> Result<usize, &'static str> {
     Some(size(text)?).filter(|&tokens| tokens <= 1 << 18).ok_or("a step holds at most 262144 tokens")
 }

@@ -122,8 +122,8 @@ const TABLE: &[(Verdict, &str, &str)] = &[
          enable-tower-connector-lora enable-lora-embedding-modules enable-mixed-moe-lora-format \
          enable-moe-shared-loras sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* \
          enable-nccl-comm-suspend elastic-ep-max-dp-size= pp-microbatch-min-tokens= \
-         kv-offloading-backend= offload-backend= cpu-offload-params=* offload-num-in-group= offload-prefetch-step= \
-         offload-params=* max-num-inflight-kv-loads= max-async-kv-loads-per-step= kv-cache-dtype-skip-layers=* \
+         offload-backend= cpu-offload-params=* offload-num-in-group= offload-prefetch-step= \
+         offload-params=* kv-cache-dtype-skip-layers=* \
          headless-client-handshake-address= enable-ssl-refresh ssl-ciphers=",
     ),
     (
@@ -141,9 +141,14 @@ const TABLE: &[(Verdict, &str, &str)] = &[
     (Refused, "an FP8 KV cache uses the checkpoint's KV scales, or else scales of one", "calculate-kv-scales"),
     (
         Refused,
-        "octavo keeps weights and KV on the device, and neither offloads nor shares them",
-        "cpu-offload-gb=0|0.0 offload-group-size=0 kv-offloading-size=0 kv-transfer-config= \
+        "octavo keeps weights on the device, and shares neither them nor KV with other servers",
+        "cpu-offload-gb=0|0.0 offload-group-size=0 kv-transfer-config= \
          ec-transfer-config= weight-transfer-config= enable-sleep-mode checkpoint-prepare-on-startup",
+    ),
+    (
+        NotNeeded,
+        "--kv-offloading-size always uses octavo's own host pool, which paces its copies itself",
+        "kv-offloading-backend= max-num-inflight-kv-loads= max-async-kv-loads-per-step=",
     ),
     (Refused, "use --max-prompt-bytes", "max-tokenize-tokens="),
     (Refused, "use --kv-cache-memory-bytes", "num-gpu-blocks-override="),

@@ -2,12 +2,17 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use octavo_engine::{KvEvent, PageName};
+use octavo_engine::{KvEvent, PageName, Tier};
 use octavo_protocol::TokenId;
 use serde::Serialize;
 
-/// Routers take this to mean the memory that the model runs from, so the CPU says it too.
-const MEDIUM: &str = "GPU";
+/// Routers take `GPU` to mean the memory that the model runs from, so the CPU says it too.
+fn medium(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Device => "GPU",
+        Tier::Host => "CPU",
+    }
+}
 
 pub(super) struct Batch {
     pub number: u64,
@@ -46,16 +51,16 @@ impl Batch {
 impl<'a> From<&'a KvEvent> for Event<'a> {
     fn from(event: &'a KvEvent) -> Self {
         match event {
-            KvEvent::Stored { pages, parent, tokens } => Self::BlockStored {
+            KvEvent::Stored { tier, pages, parent, tokens } => Self::BlockStored {
                 block_hashes: pages,
                 parent_block_hash: *parent,
                 token_ids: tokens,
                 block_size: tokens.len() / pages.len(),
                 lora_id: (),
-                medium: MEDIUM,
+                medium: medium(*tier),
                 lora_name: (),
             },
-            KvEvent::Removed { pages } => Self::BlockRemoved { block_hashes: pages, medium: MEDIUM },
+            KvEvent::Removed { tier, pages } => Self::BlockRemoved { block_hashes: pages, medium: medium(*tier) },
             KvEvent::Cleared => Self::AllBlocksCleared,
         }
     }

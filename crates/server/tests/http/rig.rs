@@ -56,6 +56,7 @@ impl Executor for Scripted {
             dp_ranks: 1,
             pages: CONTEXT / 8,
             page_tokens: 16,
+            host_pages: 0,
             max_num_seqs: slots,
             step_tokens: 64,
             context_tokens,

@@ -179,6 +179,7 @@ fn check_sampling(
         dp_ranks: 1,
         pages: 0,
         page_tokens: 1,
+        host_pages: 0,
         max_num_seqs: count,
         step_tokens: count,
         context_tokens: 1,

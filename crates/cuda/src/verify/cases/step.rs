@@ -45,6 +45,7 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         dp_ranks: 1,
         pages: 0,
         page_tokens,
+        host_pages: 0,
         max_num_seqs: 6,
         step_tokens: 32,
         context_tokens: 160_000,

@@ -23,6 +23,7 @@ pub(super) fn start(setup: &Setup, ranks: Ranks, sizes: Sizes) -> Result<Box<dyn
         context_tokens,
         draft_tokens,
         kv_cache_bytes: args.capacity.kv_cache_memory_bytes.map(|bytes| bytes * ranks.len()),
+        offload_bytes: args.capacity.offload_bytes,
     };
     Ok(Box::new(CpuExecutor::among(setup.cluster.node_group(), ranks, settings)?))
 }

@@ -76,5 +76,14 @@ fn report_capacity(setup: &Setup, capacity: Capacity, context_wanted: usize) -> 
     tracing::info!(
         "KV cache of {kv_tokens} tokens; context {context_tokens}, {max_num_seqs} requests at once, {step_tokens} tokens a step{each}"
     );
+    if capacity.host_pages > 0 {
+        let host_tokens = capacity.host_pages * page_tokens;
+        tracing::info!("host pool of {host_tokens} tokens{each}");
+        if host_tokens <= kv_tokens {
+            tracing::warn!(
+                "the host pool repeats the KV cache, and helps little unless it is larger; raise --kv-offloading-size"
+            );
+        }
+    }
     Ok(())
 }

@@ -20,6 +20,7 @@ pub(super) fn prepare(setup: &Setup) -> Result<(Device, ModelFiles)> {
     let device = setup.args.device.choose()?;
     let problems = validation::device_problems(setup, device);
     ensure!(problems.is_empty(), problems.join("; "));
+    validation::check_host_memory(setup)?;
     if device == Device::Gpu {
         validation::check_gpu_count(setup)?;
     }

@@ -40,6 +40,9 @@ pub(super) fn check_flags(setup: &Setup, findings: &mut Findings) {
     if args.capacity.enforce_eager {
         findings.notes.push("--enforce-eager has an effect only if NCCL joins the ranks".into());
     }
+    if args.capacity.offload_bytes > 0 && args.engine.no_enable_prefix_caching {
+        findings.problems.push("--kv-offloading-size extends the prefix cache; drop --no-enable-prefix-caching".into());
+    }
     let least = setup.drafts.tokens + 1;
     if args.shape.max_num_batched_tokens.is_some_and(|tokens| tokens < least) {
         let problem = format!("--max-num-batched-tokens must be at least {least}, for a token and its drafts");
@@ -61,6 +64,12 @@ pub(super) fn check_gpu_count(setup: &Setup) -> Result<()> {
         setup.ranks()
     );
     Ok(())
+}
+
+/// Pinning more than there is would get the process killed, with no word of why.
+pub(super) fn check_host_memory(setup: &Setup) -> Result<()> {
+    let bytes = setup.args.capacity.offload_bytes * ranks_on_each_node(setup) / setup.layout().mesh.tp;
+    Ok(octavo_cpu::ensure_room_for_host_pools(bytes)?)
 }
 
 fn ranks_on_each_node(setup: &Setup) -> usize {
