@@ -32,6 +32,9 @@ pub(crate) enum Ending {
 /// The label of each [`Ending`].
 const ENDINGS: [&str; 4] = ["stop", "length", "abort", "error"];
 
+/// A metric's name, its help, and where a rank keeps it.
+type Described<M> = (&'static str, &'static str, fn(&RequestMetrics) -> &M);
+
 /// Those of one data-parallel rank.
 pub(crate) struct RequestMetrics {
     prompt_tokens: Counter,
@@ -84,7 +87,7 @@ impl RequestMetrics {
     }
 
     pub(crate) fn register(ranks: &[Self], registry: &mut Registry) {
-        let counters: [(_, _, fn(&Self) -> &Counter); _] = [
+        let counters: [Described<Counter>; _] = [
             ("prompt_tokens", "Prompt tokens of started requests", |it| &it.prompt_tokens),
             ("prompt_tokens_cached", "Of those, found in the prefix cache", |it| &it.cached_tokens),
             ("generation_tokens", "Tokens generated", |it| &it.generated_tokens),
@@ -95,7 +98,7 @@ impl RequestMetrics {
         let finished =
             ByRank::with_label(ranks, "finished_reason", |rank| ENDINGS.into_iter().zip(rank.finished.clone()));
         registry.register("vllm:request_success", "Requests that have ended", finished);
-        let histograms: [(_, _, fn(&Self) -> &Histogram); _] = [
+        let histograms: [Described<Histogram>; _] = [
             ("time_to_first_token_seconds", "From arrival to the first token", |it| &it.first_token),
             ("inter_token_latency_seconds", "Between two tokens", |it| &it.token_gap),
             ("time_per_output_token_seconds", "The older name of inter_token_latency_seconds", |it| &it.token_gap),

@@ -4,6 +4,7 @@ use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{self, CUmemorytype};
 
+use super::stream::can_free_memory;
 use super::{Gpu, Ptr, Status, Stream};
 use crate::error::Result;
 
@@ -83,8 +84,10 @@ fn start_copy(stream: &Stream, copy: &sys::CUDA_MEMCPY2D, action: &str) -> Resul
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
-        // SAFETY: this is the memory's only owner, and the driver waits for work that uses it.
-        unsafe { sys::cuMemFreeHost(self.start as *mut _) };
+        if can_free_memory() {
+            // SAFETY: this is the memory's only owner, and the driver waits for work that uses it.
+            unsafe { sys::cuMemFreeHost(self.start as *mut _) };
+        }
     }
 }
 
