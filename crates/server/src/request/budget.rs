@@ -23,6 +23,8 @@ const WORK_PER_BYTE: usize = 160;
 /// Pools count in these, since a semaphore gives at most 2^32 permits at once.
 const UNIT_BYTES: usize = 4096;
 const MOST_LANE_THREADS: usize = 16;
+/// With so few, reading a lane's bodies takes much of the half that is left to the engine, so its threads rest too.
+const FEW_CORES: usize = 4;
 const SMALL_GRAMMAR_TIME: Duration = Duration::from_millis(20);
 const MEDIUM_GRAMMAR_TIME: Duration = Duration::from_millis(200);
 const MEDIUM_GRAMMAR_BYTES: usize = 16 << 20;
@@ -90,7 +92,7 @@ impl PrepareBudget {
         let lane = |bodies, work| Lane {
             bodies: sixteenths(bodies),
             work: sixteenths(work),
-            threads: LaneThreads::new(half.min(MOST_LANE_THREADS)),
+            threads: LaneThreads::new(half.min(MOST_LANE_THREADS), cores <= FEW_CORES),
         };
         Self {
             medium: lane(1, 3),

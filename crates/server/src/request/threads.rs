@@ -4,6 +4,7 @@
 //! would leave behind many times the memory of one.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::{Semaphore, oneshot};
@@ -12,20 +13,30 @@ use crate::error::{ApiError, Result};
 
 pub(super) struct LaneThreads {
     count: usize,
+    /// After a body, a thread keeps its turn for half as long again. The body's own request does not wait for that.
+    rests: bool,
     /// Work waits here and not in the pool, so that it is dropped if its client leaves.
     turns: Arc<Semaphore>,
     pool: OnceLock<ThreadPool>,
 }
 
 impl LaneThreads {
-    pub(super) fn new(count: usize) -> Self {
-        Self { count, turns: Arc::new(Semaphore::new(count)), pool: OnceLock::new() }
+    pub(super) fn new(count: usize, rests: bool) -> Self {
+        Self { count, rests, turns: Arc::new(Semaphore::new(count)), pool: OnceLock::new() }
     }
 
     pub(super) async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         let turn = self.turns.clone().acquire_owned().await.map_err(ApiError::internal)?;
         let (sender, result) = oneshot::channel();
-        self.pool()?.spawn(move || drop((sender.send(work()), turn)));
+        let rests = self.rests;
+        self.pool()?.spawn(move || {
+            let began = Instant::now();
+            drop(sender.send(work()));
+            if rests {
+                std::thread::sleep(began.elapsed() / 2);
+            }
+            drop(turn);
+        });
         result.await.map_err(|_| ApiError::internal("preparing the request panicked"))?
     }
 
