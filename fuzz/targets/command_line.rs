@@ -52,10 +52,11 @@ fn read(words: &[String]) {
         let mut variables = Variables::of(std::iter::empty());
         findings.keep(args.api.settings(args.model(), &args.text, &mut variables).check().map_err(Into::into));
         findings.keep(args.nodes.check(args.comm.nnodes));
-        findings.keep(args.comm.check_ranks(args.shape.tensor_parallel_size));
         findings.keep(args.text.generation_config());
         args.kernels.plan_options(&args.comm, &mut variables, &mut findings);
-        assert!(args.shape.speculation.drafts(&mut findings).tokens <= octavo_protocol::MAX_DRAFTS);
+        let drafts = args.shape.speculation.drafts(&mut findings);
+        assert!(drafts.tokens <= octavo_protocol::MAX_DRAFTS);
+        findings.keep(flags::check_mesh(args.layout(drafts).mesh, args.comm.nnodes));
     }
     for problem in findings.problems {
         assert!(problem.contains(char::is_alphabetic), "{words:?}: {problem:?}");
