@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Prints the time and the memory that a request takes at a usual size and at ten times that, for each limit.
 
-Passes if neither grows more than twelvefold. Each figure is the least of three new servers; memory is the rise of the
+Passes if neither grows more than twelvefold. Each figure is the least of five new servers; memory is the rise of the
 peak, and counts as at least 1 MB. OCTAVO_BIN names the binary; the default is the release build.
 """
 
@@ -18,7 +18,7 @@ from costly import CHAT, QUESTION, TEXT, connect, text
 from mini_server import serve
 
 MOST_GROWTH = 12
-RUNS = 3
+RUNS = 5
 ENDLESS = text(max_tokens=30_000, ignore_eos=True, stream=True)
 
 
@@ -112,8 +112,11 @@ def measure(case: Case, size: int) -> tuple[float, float]:
         return (time.monotonic() - began) * 1000, max(1, server.peak_mb() - before_mb)
 
 
-def least(case: Case, size: int) -> list[float]:
-    return [min(figures) for figures in zip(*(measure(case, size) for _ in range(RUNS)), strict=True)]
+def least_pairs(case: Case) -> list[tuple[float, float]]:
+    """Time, then memory, at both sizes. The sizes take turns, since a shared host's speed drifts."""
+    runs = [(*measure(case, case.usual), *measure(case, 10 * case.usual)) for _ in range(RUNS)]
+    usual_ms, usual_mb, large_ms, large_mb = map(min, zip(*runs, strict=True))
+    return [(usual_ms, large_ms), (usual_mb, large_mb)]
 
 
 def main() -> int:
@@ -126,7 +129,7 @@ def main() -> int:
     for case in CASES:
         if args.only not in case.flag:
             continue
-        pairs = list(zip(least(case, case.usual), least(case, 10 * case.usual), strict=True))
+        pairs = least_pairs(case)
         passed = all(large <= MOST_GROWTH * usual for usual, large in pairs)
         failures += not passed
         figures = " | ".join(f"{usual:.1f} | {large:.1f} | {large / usual:.1f}×" for usual, large in pairs)
