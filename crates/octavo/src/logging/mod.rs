@@ -69,8 +69,9 @@ pub(crate) fn start(args: &LogArgs) {
     }
 }
 
-/// Says why the process is about to end.
+/// Says why the process is about to end, in the log's last line.
 pub(crate) fn fatal(message: &str) {
+    writer::silence_other_threads();
     if IS_JSON.load(Ordering::Relaxed) {
         tracing::error!("{message}");
     } else {

@@ -1,8 +1,9 @@
 //! Where the log's lines go. A stderr that is closed, full or unread costs lines, and never a request.
 
 use std::io::{self, Write};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder};
@@ -11,6 +12,8 @@ const QUEUED_LINES: usize = 1024;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 static QUEUE: OnceLock<NonBlocking> = OnceLock::new();
+/// Once set, the only thread whose lines are written.
+static LAST_SPEAKER: Mutex<Option<ThreadId>> = Mutex::new(None);
 static LOGGED: AtomicU64 = AtomicU64::new(0);
 static WRITTEN: AtomicU64 = AtomicU64::new(0);
 static REFUSED: AtomicU64 = AtomicU64::new(0);
@@ -20,6 +23,11 @@ pub(super) struct LogWriter;
 
 impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        // Held while the line is written, so that none slips in after `silence_other_threads`.
+        let speaker = LAST_SPEAKER.lock().unwrap_or_else(PoisonError::into_inner);
+        if speaker.is_some_and(|speaker| speaker != thread::current().id()) {
+            return Ok(line.len());
+        }
         LOGGED.fetch_add(1, Ordering::Relaxed);
         match QUEUE.get() {
             Some(queue) => queue.clone().write(line),
@@ -58,6 +66,11 @@ pub(crate) fn stop_blocking() {
     });
 }
 
+/// Makes this thread's next lines the log's last, though other threads run until the process ends.
+pub(super) fn silence_other_threads() {
+    LAST_SPEAKER.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(thread::current().id());
+}
+
 pub(crate) fn dropped_lines() -> u64 {
     REFUSED.load(Ordering::Relaxed) + QUEUE.get().map_or(0, |queue| queue.error_counter().dropped_lines() as u64)
 }
@@ -67,6 +80,6 @@ pub(crate) fn drain() {
     let logged = LOGGED.load(Ordering::Relaxed);
     let deadline = Instant::now() + DRAIN_TIMEOUT;
     while WRITTEN.load(Ordering::Relaxed) + dropped_lines() < logged && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(1));
+        thread::sleep(Duration::from_millis(1));
     }
 }
