@@ -1,136 +1,22 @@
 """Small checkpoints of seeded random weights, one for each variant of a model or layout that no mini model has.
 
-Only their log-probabilities are stored, in models/generated; record_generated.py writes those.
+generated_cases.py lists them. Only their log-probabilities are stored, in models/generated; record_generated.py
+writes those.
 """
 
 import json
+import re
 import shutil
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from generated_cases import BLOCK, Config, Layout
 
 MODELS = Path(__file__).parent / "models"
-BLOCK = 128
-Config = dict[str, Any]
 Array = Any
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How the projections are stored. With no `scale_name` they are not quantised."""
-
-    config: Config = field(default_factory=dict)
-    scale_name: str = ""
-    scale_dtype: str = "F32"
-    strategy: str = "block"
-    single_shape: tuple[int, ...] = ()
-    static_scales: tuple[str, ...] = ()
-    unquantised: tuple[str, ...] = ()
-    hf_quant_config: Config | None = None
-
-
-def compressed_tensors(strategy: str, **options: Any) -> Layout:
-    weights: Config = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy}
-    weights["block_structure"] = [BLOCK, BLOCK] if strategy == "block" else None
-    section = {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
-    return Layout({"quantization_config": section}, "weight_scale", "BF16", strategy, (1,), **options)
-
-
-BLOCK_FP8 = Layout(
-    {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, "weight_scale_inv"
-)
-DYNAMIC_FP8 = Layout(
-    {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}, "weight_scale", strategy="tensor"
-)
-MODEL_OPT = Layout(
-    scale_name="weight_scale",
-    strategy="tensor",
-    static_scales=("input_scale", "k_scale"),
-    hf_quant_config={"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}},
-)
-
-LLAMA: Config = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "torch_dtype": "bfloat16",
-    "vocab_size": 641,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 1e4,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "tie_word_embeddings": False,
-}
-LLAMA_3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA_3 = LLAMA | {
-    "rope_scaling": LLAMA_3_ROPE | {"original_max_position_embeddings": 128},
-    "tie_word_embeddings": True,
-}
-MIXTRAL = LLAMA | {
-    "architectures": ["MixtralForCausalLM"],
-    "model_type": "mixtral",
-    "intermediate_size": 256,
-    "num_local_experts": 4,
-    "num_experts_per_tok": 2,
-}
-GRANITE = MIXTRAL | {
-    "architectures": ["GraniteMoeForCausalLM"],
-    "model_type": "granitemoe",
-    "intermediate_size": 128,
-    "tie_word_embeddings": True,
-    "attention_multiplier": 0.1,
-    "embedding_multiplier": 12.0,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 2.0,
-}
-YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512, "mscale": 1.0, "mscale_all_dim": 0.707}
-DEEPSEEK = LLAMA | {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "model_type": "deepseek_v3",
-    "num_attention_heads": 8,
-    "num_key_value_heads": 8,
-    "rms_norm_eps": 1e-6,
-    "rope_scaling": YARN,
-    "q_lora_rank": 128,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 128,
-    "n_routed_experts": 8,
-    "n_shared_experts": 2,
-    "num_experts_per_tok": 3,
-    "n_group": 4,
-    "topk_group": 2,
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 2.5,
-}
-# No side is a multiple of the block, so nothing can be fused or stacked as it is.
-RAGGED = {"hidden_size": 200, "q_lora_rank": 160, "kv_lora_rank": 144, "intermediate_size": 300}
-RAGGED |= {"moe_intermediate_size": 160, "n_shared_experts": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-
-CASES: dict[str, tuple[Config, Layout]] = {
-    "deepseek-null-q-rank": (DEEPSEEK | {"q_lora_rank": None, "norm_topk_prob": False}, BLOCK_FP8),
-    "deepseek-edge-blocks": (DEEPSEEK | RAGGED, BLOCK_FP8),
-    "deepseek-wide-experts": (DEEPSEEK | {"moe_intermediate_size": 512, "num_nextn_predict_layers": 1}, BLOCK_FP8),
-    "llama-3-rope": (LLAMA_3, Layout()),
-    "llama-f16": (LLAMA | {"torch_dtype": "float16"}, Layout()),
-    "granite": (GRANITE, Layout()),
-    "dynamic-fp8": (LLAMA, DYNAMIC_FP8),
-    "model-opt": (LLAMA, MODEL_OPT),
-    "compressed-tensors-tensor": (MIXTRAL, compressed_tensors("tensor", static_scales=("input_scale",))),
-    "compressed-tensors-channel": (MIXTRAL, compressed_tensors("channel", unquantised=("v_proj",))),
-    "compressed-tensors-block": (MIXTRAL | {"head_dim": 128}, compressed_tensors("block")),
-}
 
 
 @dataclass(frozen=True)
@@ -162,6 +48,11 @@ class Checkpoint:
             self.plain("lm_head", config["vocab_size"], self.hidden)
         for index in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
             self.layer(f"model.layers.{index}", index)
+        if layout.in_kimi_k25:
+            self.config = {"architectures": ["KimiK25ForConditionalGeneration"], "text_config": self.config}
+            self.tensors = {f"language_model.{name}": tensor for name, tensor in self.tensors.items()}
+            self.norm("vision_tower.encoder.final_layernorm", 16)
+            self.norm("mm_projector.pre_norm", 16)
 
     def write(self, folder: Path) -> Path:
         """In two shards, which part most weights from their scales."""
@@ -183,7 +74,9 @@ class Checkpoint:
         family, width = self.config["model_type"], self.config["intermediate_size"]
         (self.latent_attention if family == "deepseek_v3" else self.attention)(f"{name}.self_attn")
         moe, experts = f"{name}.block_sparse_moe", self.config.get("num_local_experts", 0)
-        if family == "mixtral":
+        if family == "minimax_m2":
+            self.tensors[f"{moe}.e_score_correction_bias"] = Tensor.of("F32", self.random.uniform(-0.2, 0.2, experts))
+        if family in ("mixtral", "minimax_m2"):
             self.plain(f"{moe}.gate", experts, self.hidden)
             for expert in range(experts):
                 self.mlp(f"{moe}.experts.{expert}", width, ("w1", "w3", "w2"))
@@ -191,7 +84,13 @@ class Checkpoint:
             self.plain(f"{moe}.router.layer", experts, self.hidden)
             self.plain(f"{moe}.input_linear", experts, 2 * width, self.hidden)
             self.plain(f"{moe}.output_linear", experts, self.hidden, width)
-        elif family == "llama" or index < self.config["first_k_dense_replace"]:
+        elif family == "gpt_oss":
+            self.gpt_oss_experts(f"{name}.mlp")
+        elif family == "qwen3_moe" and index not in self.config["mlp_only_layers"]:
+            self.plain(f"{name}.mlp.gate", self.config["num_experts"], self.hidden)
+            for expert in range(self.config["num_experts"]):
+                self.mlp(f"{name}.mlp.experts.{expert}", self.config["moe_intermediate_size"])
+        elif "n_routed_experts" not in self.config or index < self.config["first_k_dense_replace"]:
             self.mlp(f"{name}.mlp", width)
         else:
             self.deepseek_experts(f"{name}.mlp")
@@ -205,7 +104,17 @@ class Checkpoint:
         head_dim = self.config.get("head_dim", self.hidden // heads)
         for projection, count in (("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads)):
             self.linear(f"{name}.{projection}", count * head_dim, self.hidden)
+            if self.config.get("attention_bias"):
+                self.bias(f"{name}.{projection}.bias", count * head_dim)
         self.linear(f"{name}.o_proj", self.hidden, heads * head_dim)
+        family = self.config["model_type"]
+        if self.config.get("attention_bias") and family != "glm4_moe":
+            self.bias(f"{name}.o_proj.bias", self.hidden)
+        for norm, count in (("q_norm", heads), ("k_norm", kv_heads)):
+            if family in ("qwen3", "qwen3_moe", "glm4_moe", "minimax_m2"):
+                self.norm(f"{name}.{norm}", count * head_dim if family == "minimax_m2" else head_dim)
+        if family == "gpt_oss":
+            self.tensors[f"{name}.sinks"] = Tensor.of(self.dtype, self.random.uniform(3, 7, heads))
 
     def latent_attention(self, name: str) -> None:
         heads, query_rank, latent = (self.config[key] for key in ("num_attention_heads", "q_lora_rank", "kv_lora_rank"))
@@ -232,6 +141,17 @@ class Checkpoint:
         for expert in range(experts):
             self.mlp(f"{name}.experts.{expert}", width)
 
+    def gpt_oss_experts(self, name: str) -> None:
+        experts, width = self.config["num_local_experts"], self.config["intermediate_size"]
+        self.plain(f"{name}.router", experts, self.hidden)
+        self.bias(f"{name}.router.bias", experts)
+        # The gate and up projections are large enough to meet the clamp, and the down projection makes up for that.
+        for part, rows, cols, exponent in (("gate_up", 2 * width, self.hidden, -4), ("down", self.hidden, width, -10)):
+            stem, groups = f"{name}.experts.{part}_proj", (experts, rows, cols // 32)
+            self.tensors[f"{stem}_blocks"] = self.random_bytes("U8", (*groups, 16))
+            self.tensors[f"{stem}_scales"] = self.random_bytes("U8", groups, 127 + exponent, 129 + exponent)
+            self.bias(f"{stem}_bias", experts, rows)
+
     def mlp(self, name: str, width: int, parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> None:
         self.linear(f"{name}.{parts[0]}", width, self.hidden)
         self.linear(f"{name}.{parts[1]}", width, self.hidden)
@@ -240,11 +160,43 @@ class Checkpoint:
     def norm(self, name: str, width: int) -> None:
         self.tensors[f"{name}.weight"] = Tensor.of(self.dtype, self.random.uniform(0.7, 1.3, width))
 
+    def bias(self, name: str, *shape: int) -> None:
+        self.tensors[name] = Tensor.of(self.dtype, self.random.uniform(-0.7, 0.7, shape))
+
+    def random_bytes(self, dtype: str, shape: tuple[int, ...], low: int = 0, end: int = 256) -> Tensor:
+        return Tensor(dtype, shape, self.random.randint(low, end, shape, np.uint8).tobytes())
+
+    def four_bit(self, name: str, rows: int, cols: int) -> None:
+        codes = self.random_bytes("U8", (rows, cols // 2))
+        if self.layout.four_bit == "int4":
+            scales = self.random.uniform(0.1, 0.3, (rows, cols // 32)) / cols**0.5
+            shape = Tensor("I64", (2,), np.array([rows, cols], "<i8").tobytes())
+            parts = {"weight_packed": Tensor("I32", (rows, cols // 8), codes.data), "weight_shape": shape}
+            parts["weight_scale"] = Tensor.of("BF16", scales)
+        else:
+            # Outliers set a real tensor's global scale, so a gate's and its up's differ several times over.
+            octaves = self.random.randint(4)
+            scale = self.random.uniform(0.1, 0.25) / (2**octaves * cols**0.5)
+            lowest = 0x38 + 8 * octaves
+            parts = {"weight_scale": self.random_bytes("F8_E4M3", (rows, cols // 16), lowest, lowest + 16)}
+            if self.layout.four_bit == "model-opt":
+                parts |= {
+                    "weight": codes,
+                    "weight_scale_2": Tensor.of("F32", scale),
+                    "input_scale": Tensor.of("F32", 1),
+                }
+            else:
+                parts |= {"weight_packed": codes, "weight_global_scale": Tensor.of("F32", [1 / scale])}
+                parts["input_global_scale"] = Tensor.of("F32", [1])
+        self.tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in parts.items()}
+
     def plain(self, name: str, *shape: int) -> None:
         self.tensors[f"{name}.weight"] = Tensor.of(self.dtype, self.random.uniform(-2, 2, shape) / shape[-1] ** 0.5)
 
     def linear(self, name: str, rows: int, cols: int) -> None:
         layout = self.layout
+        if layout.four_bit and re.search(layout.four_bit_modules, name):
+            return self.four_bit(name, rows, cols)
         if not layout.scale_name or name.endswith(layout.unquantised):
             return self.plain(name, rows, cols)
         # Every byte but the two NaNs, whose values have a spread of about 100. Scales differ enough to be told apart.

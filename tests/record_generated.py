@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Records transformers' f32 log-probabilities for the named cases of generated.py, or for all of them.
+"""Records transformers' f32 log-probabilities for the named cases of generated_cases.py, or for all of them.
 
 Needs torch and transformers 5; version 4 routes DeepSeek's negative scores differently.
 """
@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from generated import CASES, MODELS, Checkpoint
+from generated import MODELS, Checkpoint
+from generated_cases import CASES
 
 sys.path.append(str(Path(__file__).parent / "yardstick"))
 from reference import load_model, score  # noqa: E402
@@ -24,6 +25,7 @@ def record(name: str) -> None:
     if layout.scale_name and layout.strategy == "block":
         # The reference knows a grid of scales by this name alone.
         layout = dataclasses.replace(layout, scale_name="weight_scale_inv")
+    layout = dataclasses.replace(layout, in_kimi_k25=False)
     with tempfile.TemporaryDirectory() as folder:
         model = load_model(Checkpoint(config, layout).write(Path(folder)))
     rng = random.Random(0)

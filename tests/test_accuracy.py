@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from generated import CASES, MODELS, Checkpoint
+from generated import MODELS, Checkpoint
+from generated_cases import CASES
 
 YARDSTICK = Path(__file__).parent / "yardstick"
 FLOAT32 = ("--dtype", "float32")
@@ -108,6 +109,18 @@ SPREAD_CASES = [
     ("granite", EXPERT_PARALLEL),
     ("compressed-tensors-channel", ("-tp", 2)),
     ("compressed-tensors-block", ("-tp", 2)),
+    ("qwen3", ("-tp", 4)),
+    ("qwen3-moe", ("-dp", 2, *EXPERT_PARALLEL)),
+    ("qwen3-moe-nvfp4", ("-tp", 4)),
+    ("glm4-moe", ("-tp", 2, *drafts(2))),
+    ("glm4-moe", ("-dp", 2, "-ep", *drafts(1))),
+    ("minimax-m2", ("-tp", 4, "-ep")),
+    ("gpt-oss", ("-tp", 4)),
+    ("gpt-oss", (*EXPERT_PARALLEL, "--max-num-batched-tokens", 19)),
+    ("gpt-oss", ("-dp", 2, "-tp", 2)),
+    ("deepseek-nvfp4", EXPERT_PARALLEL),
+    ("kimi-k25-int4", ("-tp", 4, "-dcp", 2)),
+    ("kimi-k25-int4", ("-dp", 2, "-ep")),
 ]
 
 

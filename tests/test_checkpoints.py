@@ -4,7 +4,8 @@ import copy
 import json
 
 import pytest
-from generated import CASES, Checkpoint, Tensor, write_shard
+from generated import Checkpoint, Tensor, write_shard
+from generated_cases import CASES
 
 MLP = "model.layers.0.mlp"
 EXPERT = "model.layers.1.mlp.experts.7.up_proj"

@@ -7,7 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from generated import CASES, MIXTRAL, Checkpoint, Layout, write_shard
+from generated import Checkpoint, write_shard
+from generated_cases import CASES, MIXTRAL, Layout
 
 MODEL = "owner/model"
 SHARDS = 163

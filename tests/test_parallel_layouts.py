@@ -5,7 +5,8 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from generated import CASES, Checkpoint
+from generated import Checkpoint
+from generated_cases import CASES
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from test_accuracy import FLOAT32, FLOAT32_LIMIT, MODELS, check, describe, drafts
 from test_nodes import ending

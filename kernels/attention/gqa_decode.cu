@@ -1,6 +1,6 @@
 // GQA decode: paged split-KV attention (flash-decoding), fused with RoPE and the append to the KV cache. It leaves
 // partial results for `gqa_merge.cu`.
-// Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, STAGES, HOPPER.
+// Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, ROTARY_DIM, STAGES, HOPPER, and those of `split_kv.cuh`.
 //
 // A block is one warp, with one split (x) of one KV head (y); the MMA's rows are that KV head's query heads, for
 // each row of a fold. Earlier steps' KV loads ahead of the PDL wait. This step's comes straight from the projections,
@@ -39,7 +39,9 @@ INLINE void store_partials(const SplitKvParams& split_kv, const TileCursor& tile
     const FoldQuery query(tile, half);
     if (!query.real) continue;
     const i64 at = i64(partial + query.in_fold) * KV_HEADS * GQA_GROUP + query.head;
-    store_sums(split_kv.outputs + at * HEAD_DIM, sums, half, __fdividef(FP8_KV_CACHE ? value_scale : 1.0f, row_sum));
+    // All of a split's keys may lie before a row's window.
+    const float factor = WINDOW && row_sum == 0.0f ? 0.0f : __fdividef(FP8_KV_CACHE ? value_scale : 1.0f, row_sum);
+    store_sums(split_kv.outputs + at * HEAD_DIM, sums, half, factor);
     if (lane_id() % 4 == 0) split_kv.lse[at] = softmax.row_max[half] + __log2f(row_sum);
   }
 }
@@ -113,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(32, 1)
 
   for (int index = 0; tile.tiles_left > 0;) {
     const FoldQuery own[] = {{tile, 0}, {tile, 1}};
-    Queries<HEAD_DIM, false, HALVES> raw;
+    Queries<HEAD_DIM, ROTARY_DIM, false, HALVES> raw;
 #pragma unroll
     for (int half = 0; half < HALVES; ++half)
       raw.load_cos_sin(half, batch.rotations, tile.first_row() + own[half].in_fold);
@@ -132,7 +134,9 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       const u32 planes = shared_address(pair_of(index));
       float scores[TILE_TOKENS / 2] = {};
       gemm_qk<HEAD_DIM>(scores, query, planes);
-      causal_mask(scores, tile.last_key(own[0].in_fold), tile.last_key(own[1].in_fold));
+      const int upper_last = tile.last_key(own[0].in_fold), lower_last = tile.last_key(own[1].in_fold);
+      causal_mask(scores, upper_last, lower_last);
+      if (WINDOW) window_mask(scores, upper_last + 1 - WINDOW, lower_last + 1 - WINDOW);
       softmax.update(scores, scale);
       softmax.rescale(sums);
       u32 probs[TILE_TOKENS / 16][4];

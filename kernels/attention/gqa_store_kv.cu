@@ -1,5 +1,5 @@
 // GQA's KV cache append for the prefill rows: applies RoPE to the keys, and stores them and the values.
-// Constants: KV_HEADS, HEAD_DIM.
+// Constants: those of `gqa.cuh`.
 // A block takes a row, and its threads a piece each.
 #include "attention/gqa.cuh"
 #include "common/pdl.cuh"

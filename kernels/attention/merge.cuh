@@ -21,9 +21,10 @@ struct RowPartials {
 };
 
 // One piece of a head's output. `spread` neighbouring lanes, a power of two, divide the partial results among them, and
-// all get the piece. The whole warp calls this, for one row.
+// all get the piece. The whole warp calls this, for one row. `sinks` has one for each head, or is null.
 template <int HEADS, int WIDTH, int IN_FLIGHT>
-INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int head, int piece, int spread) {
+INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int head, int piece, int spread,
+                         const float* sinks = nullptr) {
   float row_max = NO_MAX;
   float row_sum = 0.0f;
   float sums[PIECE] = {};
@@ -68,6 +69,7 @@ INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int hea
 #pragma unroll
     for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
   }
+  if (sinks) row_sum += sink_term(sinks[head], row_max);
   const float factor = row.count > 0 ? __fdividef(1.0f, row_sum) : 0.0f;
 #pragma unroll
   for (float& sum : sums) sum *= factor;

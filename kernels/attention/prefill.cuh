@@ -1,6 +1,6 @@
 // What the two FlashAttention-style prefill kernels share.
-// Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, and MLA, where K and V come from `mla_expand.cu` and all heads share the
-// KV cache's RoPE key.
+// Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, ROTARY_DIM, SINKS; WINDOW, or zero for none; and MLA, where K and V come
+// from `mla_expand.cu` and all heads share the KV cache's RoPE key.
 //
 // A *query tile* is consecutive tokens of a prefill chunk, and some pages of their context. A *job* is a query tile and
 // a KV head: its 128 rows are those tokens' query heads for that KV head. The kernels are persistent: a block works
@@ -36,6 +36,7 @@ struct PrefillParams {
   float2* carried;
   float scale;  // of the scores, with log2(e) and the keys' scale in it
   float value_scale;
+  const float* sinks;
 };
 
 struct Job {
@@ -75,7 +76,7 @@ struct QueryRow {
   }
 };
 
-using JobQueries = Queries<QUERY_DIM, bool(MLA)>;
+using JobQueries = Queries<QUERY_DIM, ROTARY_DIM, bool(MLA)>;
 
 INLINE void load_queries(JobQueries& raw, const BatchParams& batch, const PrefillParams& prefill, const Job& job) {
 #pragma unroll
@@ -92,13 +93,14 @@ struct AttentionState {
 
   OnlineSoftmax<> softmax;
   float sums[SUMS] = {};
-  int last_key[2], seen_by_all;
+  int window_start[2], last_key[2], seen_by_all;
 
   INLINE AttentionState(const PrefillParams& prefill, const Job& job) {
     seen_by_all = min(job.tile.first_position + 1, job.tile.keys);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow query_row(job, half);
+      window_start[half] = job.tile.first_position + query_row.token + 1 - WINDOW;
       last_key[half] = min(job.tile.first_position + query_row.token, job.tile.keys - 1);
       if (!CHUNKED_CONTEXT || job.tile.resumes_at < 0 || !query_row.real) continue;
       const float2* from = carried(prefill, job.tile.resumes_at, query_row);
@@ -111,6 +113,7 @@ struct AttentionState {
   template <int COUNT>
   INLINE void update(float (&scores)[COUNT], int first_key, float scale) {
     if (first_key + 2 * COUNT > seen_by_all) causal_mask(scores, last_key[0] - first_key, last_key[1] - first_key);
+    if (WINDOW) window_mask(scores, window_start[0] - first_key, window_start[1] - first_key);
     softmax.update(scores, scale);
   }
 
@@ -118,7 +121,9 @@ struct AttentionState {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow query_row(job, half);
-      const float factor = __fdividef(FP8_KV_CACHE ? prefill.value_scale : 1.0f, warp_sum<4>(softmax.row_sum[half]));
+      float total = warp_sum<4>(softmax.row_sum[half]);
+      if (SINKS) total += sink_term(prefill.sinks[query_row.head], softmax.row_max[half]);
+      const float factor = __fdividef(FP8_KV_CACHE ? prefill.value_scale : 1.0f, total);
       if (!query_row.real) continue;
       if (job.tile.leaves_at < 0) {
         store_sums(prefill.output[query_row.row] + query_row.head * HEAD_DIM, sums, half, factor);

@@ -1,5 +1,5 @@
 // Combines the parts of a prefill's split query tiles, in order. `ops/attention/schedule.rs` says when tiles are split.
-// Constants: HEADS, HEAD_DIM.
+// Constants: HEADS, HEAD_DIM, SINKS.
 //
 // A head's state in `carried` is laid out as `AttentionState` stores it: a pair of sums for each lane of a quad, for
 // each eight columns; then each lane's maximum and its share of the total. A thread takes what one lane held of one
@@ -18,7 +18,7 @@ struct SplitTile {
 };
 
 extern "C" __global__ void prefill_merge(const SplitTile* split_tiles, float2* carried, StridedRows output,
-                                         float value_scale) {
+                                         float value_scale, const float* sinks) {
   pdl_launch_dependents();
   const SplitTile tile = split_tiles[blockIdx.y];
   const int thread = blockIdx.x * blockDim.x + threadIdx.x;
@@ -50,7 +50,9 @@ extern "C" __global__ void prefill_merge(const SplitTile* split_tiles, float2* c
     }
   }
 
-  const float factor = __fdividef(value_scale, warp_sum<4>(row_sum));
+  float total = warp_sum<4>(row_sum);
+  if (SINKS) total += sink_term(sinks[head], row_max);
+  const float factor = __fdividef(value_scale, total);
   if (!real) return;
   if (tile.leaves_at < 0) {
 #pragma unroll

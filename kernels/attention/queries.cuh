@@ -3,12 +3,12 @@
 #pragma once
 #include "attention/rope.cuh"
 
-// GQA's RoPE pairs a head's two halves (NeoX style). MLA's is INTERLEAVED: it pairs neighbours, in the last
-// QK_ROPE_HEAD_DIM values.
-template <int WIDTH, bool INTERLEAVED, int HALVES = 2>
+// GQA's RoPE pairs the two halves of a head's first ROTATED values (NeoX style). MLA's is INTERLEAVED: it pairs
+// neighbours, in the last ROTATED values.
+template <int WIDTH, int ROTATED, bool INTERLEAVED, int HALVES = 2>
 struct Queries {
   static constexpr int RUNS = WIDTH / RUN;
-  static constexpr int PAIRS = (INTERLEAVED ? QK_ROPE_HEAD_DIM : WIDTH) / 2;
+  static constexpr int PAIRS = ROTATED / 2;
   static constexpr int PAIRS_A_PIECE = INTERLEAVED ? 4 : 8;
   static constexpr int ROPE_RUNS = PAIRS / (4 * PAIRS_A_PIECE);
 
@@ -32,7 +32,7 @@ struct Queries {
     for (int half = 0; half < HALVES; ++half) {
 #pragma unroll
       for (int run = 0; run < ROPE_RUNS; ++run) {
-        uint4& late = pieces[half][RUNS - ROPE_RUNS + run];
+        uint4& late = pieces[half][(INTERLEAVED ? RUNS - ROPE_RUNS : ROPE_RUNS) + run];
         if constexpr (INTERLEAVED) {
           late = rotate_interleaved(late, cos_sin[half][run]);
         } else {

@@ -18,6 +18,19 @@ INLINE void causal_mask(float (&scores)[COUNT], int upper_last, int lower_last) 
   for (int i = 0; i < COUNT; ++i) scores[i] = i / 4 * 8 + i % 2 > last[half_of(i)] ? -infinity() : scores[i];
 }
 
+// A sliding window's mask: hides each row's keys before its `first`, counted from the tile's first.
+template <int COUNT>
+INLINE void window_mask(float (&scores)[COUNT], int upper_first, int lower_first) {
+  const int own = lane_id() % 4 * 2;
+  const int first[] = {upper_first - own, lower_first - own};
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) scores[i] = i / 4 * 8 + i % 2 < first[half_of(i)] ? -infinity() : scores[i];
+}
+
+// What an attention sink adds to the sum of a softmax whose maximum, in base two, is `row_max`. Where that overflows,
+// the output rightly becomes zero.
+INLINE float sink_term(float sink, float row_max) { return fast_exp2(fmaf(sink, LOG2_E, -row_max)); }
+
 // With HALVES = 1 only the upper rows count, and the lower ones are left as they are.
 // LANES lanes hold a row.
 template <int HALVES = 2, int LANES = 4>

@@ -9,7 +9,10 @@
 // Every warp works the schedule out for itself from the positions, while earlier kernels still run.
 //
 // With SPLIT_BY_ROW, for batch invariance, each row is a line of its own, so that its splits follow from its position
-// alone, and all of its context is read from the KV cache. Constants: TILE_TOKENS, SPLIT_BY_ROW, FOLDS.
+// alone, and all of its context is read from the KV cache.
+//
+// With a WINDOW, the tiles that lie before it are left out of the line.
+// Constants: TILE_TOKENS, SPLIT_BY_ROW, FOLDS; WINDOW, or zero for none.
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/batch.cuh"
@@ -32,8 +35,13 @@ INLINE bool continues_fold(const BatchParams& batch, int row) {
   return before >= 0 & batch.positions[row] == before + 1 & batch.slots[row] == batch.slots[row - 1];
 }
 
+// The first of a row's tiles. It is the same for a whole fold: that of the earliest row that the fold could have.
+INLINE int first_tile(const BatchParams& batch, int row) {
+  return WINDOW ? max(batch.positions[row] - row % fold_rows(batch) + 1 - WINDOW, 0) / TILE_TOKENS : 0;
+}
+
 INLINE int context_tiles(const BatchParams& batch, int row) {
-  return row < batch.decodes ? (batch.positions[row] + TILE_TOKENS) / TILE_TOKENS : 0;
+  return row < batch.decodes ? (batch.positions[row] + TILE_TOKENS) / TILE_TOKENS - first_tile(batch, row) : 0;
 }
 
 // A row's tiles in the line.
@@ -106,7 +114,7 @@ struct TileCursor {
     if (tiles_left <= 0) return;
     position = batch.positions[row], cached = position + 1;
     table = batch.slots[row] * batch.table_stride;
-    first_token = skipped * TILE_TOKENS;
+    first_token = (first_tile(batch, row) + skipped) * TILE_TOKENS;
     find_page(batch);
     pdl_wait();
   }
@@ -135,7 +143,7 @@ struct TileCursor {
       }
     }
     enter_row(batch);
-    first_token = skipped * TILE_TOKENS;
+    first_token += skipped * TILE_TOKENS;
     find_page(batch);
   }
 
@@ -143,7 +151,7 @@ struct TileCursor {
 
   INLINE void enter_row(const BatchParams& batch) {
     const int slot = batch.slots[row];
-    first_token = 0;
+    first_token = first_tile(batch, row) * TILE_TOKENS;
     cached = position = batch.positions[row];
     table = slot * batch.table_stride;
     for (rows = 1; continues_fold(batch, first_row());) ++rows;

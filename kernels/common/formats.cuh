@@ -6,6 +6,9 @@
 constexpr int FP8_BLOCK = 0;  // scales [expert, ceil(N / 128), K / 128]
 constexpr int FP8_ROW = 1;    // scales [expert, N]
 constexpr int BF16 = 2;
+constexpr int MXFP4 = 3;  // `gemm/four_bit.cuh` describes these three
+constexpr int NVFP4 = 4;  // also has scales [expert, N]
+constexpr int INT4 = 5;
 
 constexpr int SCALE_BLOCK = 128;
 constexpr float FP8_MAX = 448.0f;

@@ -46,11 +46,13 @@ INLINE uint4 pack(const float (&v)[8]) {
   return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
 }
 
-INLINE bf16x2 multiply(bf16x2 a, bf16x2 b) {
-  bf16x2 product;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
-  return product;
+INLINE bf16x2 multiply_add(bf16x2 a, bf16x2 b, bf16x2 term) {
+  bf16x2 result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(term));
+  return result;
 }
+
+INLINE bf16x2 multiply(bf16x2 a, bf16x2 b) { return multiply_add(a, b, 0x80008000); }
 
 INLINE float fast_exp2(float x) {
   float y;

@@ -3,7 +3,7 @@
 // Constant: EXPERTS_PER_TOKEN.
 //
 // The gate-up GEMM gathers each row's token, and applies its routing weight. The down GEMM is linear, so it needs to
-// know only each tile's expert.
+// know only each tile's expert, unless it has a bias to weigh.
 #pragma once
 #include "gemm/operands.cuh"
 

@@ -1,7 +1,9 @@
 // The GEMM that the tiled back ends compute: input [tokens, k] times weight [n, k] transposed, a tile at a time.
-// Constants: FORMAT, FP8_INPUT, RESULT, TILE_TOKENS (BLOCK_M), TILE_ROWS (BLOCK_N), SPLIT_K, STAGES.
+// Constants: FORMAT, FP8_INPUT, BIASED, SWIGLU_OAI, RESULT, TILE_TOKENS (BLOCK_M), TILE_ROWS (BLOCK_N), SPLIT_K,
+// STAGES.
 #pragma once
-#include "common/formats.cuh"
+#include "gemm/four_bit.cuh"
+#include "gemm/glu.cuh"
 
 // The values of RESULT.
 constexpr int ROWS = 0;       // bf16 [tokens, n]
@@ -9,7 +11,8 @@ constexpr int LOGITS = 1;     // f32 [tokens, n]
 constexpr int SWIGLU = 2;     // [tokens, n / 2] in the input's format, from n / 2 gate rows and then as many up rows
 constexpr int INT8_ROWS = 3;  // [tokens, n] as in `common/int8_rows.cuh`; only `deepgemm` writes these
 
-// A stage holds one *k-block*, which is this much of each weight row: one scale's worth in FP8.
+// A stage holds one *k-block*, which is this much of each weight row: one scale's worth in FP8. In four bits it has
+// the columns that it has in bf16.
 constexpr int BLOCK_K_BYTES = 128;
 constexpr int HALF_ROWS = TILE_ROWS / 2;
 static_assert(!FP8_INPUT || FORMAT != BF16);
@@ -34,7 +37,8 @@ struct GemmParams {
   int output_stride;
   int output_scale_stride;
   int n;
-  int k_blocks;  // of BLOCK_K_BYTES each
+  int k_blocks;
+  const float* bias;  // [expert, n]
 
   INLINE int column_tiles() const { return ceil_div(n, TILE_ROWS); }
 
@@ -55,6 +59,8 @@ struct GemmParams {
     return reinterpret_cast<const float2*>(weight_scales + expert * n + min(row, n - 2));
   }
 
+  INLINE float bias_of(int expert, int row) const { return bias[expert * n + min(row, n - 1)]; }
+
   INLINE int first_k_block(int part) const { return k_blocks * part / SPLIT_K; }
 
   template <typename T>
@@ -64,7 +70,7 @@ struct GemmParams {
 };
 
 // As `cp_async`, for four bytes.
-INLINE void copy_scale(u32 to, const float* from) {
+INLINE void copy_scale(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 

@@ -36,6 +36,8 @@ SANITIZER_GB = 6
 # After a long context MLA keeps the first size absorbed, and the second has its keys split.
 TURN_TOKENS = (100, 300)
 TURN_CUTS = ("deepseek-v3-rank", "deepseek-v3-wide", "llama-3-8b")
+# No mini model has their kernels, so these cuts run under each back end.
+EACH_BACKEND_CUTS = ("gpt-oss-120b", "qwen3-30b-a3b", "deepseek-v3-rank-nvfp4")
 
 
 def doctor(rig: Rig, name: str, flags: Sequence[str] = ()) -> Job:
@@ -115,6 +117,9 @@ def cuts(rig: Rig, shapes: list[str]) -> list[Job]:
     jobs += [cut(rig, f"{shape} cut, FP8 cache", shape, FP8_CACHE, SETS) for shape in shapes if shape in FP8_CACHE_CUTS]
     for path, flags in DECODE_PATHS.items():
         jobs += [cut(rig, f"{shape} cut, {path}", shape, flags, ["short"]) for shape in shapes]
+    for backend in BACKENDS:
+        chosen = [shape for shape in shapes if shape in EACH_BACKEND_CUTS]
+        jobs += [cut(rig, f"{shape} cut, {backend}", shape, ["--moe-backend", backend], ["short"]) for shape in chosen]
     for tokens in TURN_TOKENS:
         flags = ["--max-num-batched-tokens", str(tokens)]
         jobs += [

@@ -21,6 +21,8 @@ class Shape:
     # The GPU memory of the cut's server under the MODEST flags, and of transformers in f32.
     server_gb: float
     reference_gb: float
+    # What `make_checkpoint.py` takes in place of the shape's name.
+    variant_of: tuple[str, ...] = ()
 
 
 SHAPES = {
@@ -29,6 +31,11 @@ SHAPES = {
     "mixtral-8x7b": Shape(47, ["--layers", "2", "--sharp"], 8, 34),
     "llama-3-8b": Shape(9.1, ["--layers", "2", "--sharp"], 8.5, 26),
     "granite-1b": Shape(2.7, [], 6.5, 22),
+    "gpt-oss-120b": Shape(66, ["--layers", "2", "--sharp", "--set", '{"num_local_experts": 32}'], 9, 70),
+    "qwen3-30b-a3b": Shape(32, ["--layers", "3", "--sharp"], 9, 40),
+    "deepseek-v3-rank-nvfp4": Shape(
+        26, ["--layers", "5", "--sharp"], 9, 22, ("deepseek-v3-rank", "--experts", "nvfp4")
+    ),
 }
 # A draft layer goes unread without its flag, so one checkpoint serves the runs with and without.
 DRAFT_LAYER = {"deepseek-v3-rank": ["--set", '{"num_nextn_predict_layers": 1}']}
@@ -64,9 +71,13 @@ def written(folder: Path, write: Callable[[str, Path], object], gpu_gb: float) -
     return Checkpoint(folder, Job(f"checkpoint {folder.name}", run, 0 if was_there else gpu_gb, clean_up=clean_up))
 
 
+def make_checkpoint(rig: Rig, name: str, shape: str, path: Path, *flags: object) -> None:
+    rig.run_script(name, YARDSTICK / "make_checkpoint.py", *(SHAPES[shape].variant_of or [shape]), path, *flags)
+
+
 def random_weights(rig: Rig, shape: str, folder: Path, flags: Sequence[str] = (), workers: int = 3) -> Checkpoint:
     def write(name: str, path: Path) -> None:
-        rig.run_script(name, YARDSTICK / "make_checkpoint.py", shape, path, *flags, "--workers", workers)
+        make_checkpoint(rig, name, shape, path, *flags, "--workers", workers)
 
     # The first worker also holds the embeddings in f32.
     return written(folder, write, (workers + 1) * WORKER_GB)
@@ -86,7 +97,7 @@ def whole(rig: Rig, shape: str, early: bool) -> Checkpoint:
         folder = in_memory
 
     def write(name: str, path: Path) -> None:
-        rig.run_script(name, YARDSTICK / "make_checkpoint.py", shape, path, *DRAFT_LAYER.get(shape, []))
+        make_checkpoint(rig, name, shape, path, *DRAFT_LAYER.get(shape, []))
         # Otherwise the kernel writes it out while a server is being timed.
         os.sync()
 

@@ -46,6 +46,16 @@ impl Config {
         Self { origin: format!("{} with {source}", self.origin), ..self }
     }
 
+    /// Adds the keys of a section, such as a multimodal model's `text_config`, that have no value here.
+    pub fn with_keys_of(mut self, section: &str) -> Result<Self> {
+        for (key, value) in self.required::<Map<String, Value>>(section)? {
+            if self.entries.get(&key).is_none_or(Value::is_null) {
+                self.entries.insert(key, value);
+            }
+        }
+        Ok(self)
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
     }

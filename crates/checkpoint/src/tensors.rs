@@ -36,6 +36,10 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    }
+
     /// Fills `into` from `offset` bytes into the tensor. Any number of threads may read at once.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let read = self.shard.file.read_exact_at(into, self.start + offset as u64);
@@ -44,7 +48,7 @@ impl Tensor {
 
     /// Every value of a small tensor, such as a norm or a scale, which must all be finite.
     pub fn floats(&self) -> Result<Vec<f32>> {
-        let mut bytes = vec![0; self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8];
+        let mut bytes = vec![0; self.bytes()];
         self.read(0, &mut bytes)?;
         self.floats_from(&bytes)
     }

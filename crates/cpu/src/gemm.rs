@@ -39,6 +39,8 @@ pub(crate) struct PackedMatrix {
     pub(crate) shape: Matrix,
     lines: Mapped<Line>,
     scales: Vec<Lanes>,
+    /// `[experts, rows]`, or empty.
+    pub(crate) bias: Vec<f32>,
 }
 
 impl PackedMatrix {
@@ -53,6 +55,7 @@ impl PackedMatrix {
             shape,
             lines: Mapped::zeroed(shape.experts * panels * lines)?,
             scales: vec![[0.0; LANES]; shape.experts * panels * spans],
+            bias: Vec::new(),
         };
         packed.lines.prefer_huge_pages();
         let tasks = packed.lines.par_chunks_mut(lines).zip(packed.scales.par_chunks_mut(spans)).enumerate();
@@ -79,7 +82,7 @@ impl PackedMatrix {
     pub(crate) fn from_tensor(tensor: &Tensor) -> Result<Self> {
         let (experts, rows, cols) = tensor.dims3()?;
         let values: Vec<f32> = tensor.flatten_all()?.to_vec1()?;
-        Self::pack(Matrix { experts, rows, cols, format: Format::F32 }, &[], |rows, into| {
+        Self::pack(Matrix::new(experts, rows, cols, Format::F32), &[], |rows, into| {
             into.copy_from_slice(bytemuck::cast_slice(&values[rows.start * cols..rows.end * cols]));
             Ok(())
         })
@@ -101,7 +104,9 @@ impl PackedMatrix {
         let index = expert * panels + index;
         let lines = &self.lines[index * lines..][..lines];
         let scales = &self.scales[index * spans..][..spans];
-        Panel { format: self.shape.format, lines, scales }
+        let format = self.shape.format;
+        let (lines, group_scales) = lines.split_at(format.value_bytes(self.shape.cols).div_ceil(WORD_BYTES));
+        Panel { format, lines, group_scales, scales }
     }
 
     /// The real values of a row of the first expert.
@@ -109,7 +114,7 @@ impl PackedMatrix {
         self.panel(0, row / LANES).read_row(row % LANES, into);
     }
 
-    /// `input · selfᵀ`.
+    /// `input · selfᵀ + bias`.
     pub(crate) fn apply(&self, arithmetic: Arithmetic, input: &Tensor) -> Result<Tensor> {
         self.apply_batches(arithmetic, input, &[ExpertBatch { expert: 0, rows: (0..input.dim(0)?).collect() }])
     }
@@ -132,6 +137,12 @@ impl PackedMatrix {
         // An odd count of panels puts successive rows in different sets of the cache.
         let width = (self.panels() | 1) * LANES;
         let mut output = vec![0.0; count * width];
+        if self.shape.has_bias {
+            let experts = batches.iter().flat_map(|batch| std::iter::repeat_n(batch.expert, batch.rows.len()));
+            for (row, expert) in output.chunks_mut(width).zip(experts) {
+                row[..self.shape.rows].copy_from_slice(&self.bias[expert * self.shape.rows..][..self.shape.rows]);
+            }
+        }
         let mut pieces = self.split_by_panel(batches, output.chunks_mut(width));
         // Stripes are handed out one at a time, so that a thread that is held up keeps no work from the others.
         let stripes = self.stripes(batches, &inputs, &mut pieces).into_par_iter().with_max_len(1);
@@ -199,7 +210,7 @@ fn is_finite(format: Format, row: &[u8]) -> bool {
     match format {
         Format::Fp8Block | Format::Fp8Row => row.iter().fold(0, |most, byte| most.max(byte & 0x7F)) < 0x7F,
         Format::F16 => row.as_chunks().0.iter().fold(0, |most, &[_, high]| most.max(high & 0x7C)) < 0x7C,
-        Format::Bf16 | Format::F32 => true,
+        Format::Mxfp4 | Format::Nvfp4 | Format::Int4 | Format::Bf16 | Format::F32 => true,
     }
 }
 
@@ -207,7 +218,7 @@ fn scale(shape: &Matrix, scales: &[f32], expert: usize, row: usize, span: usize)
     let blocks = |side: usize| side.div_ceil(SCALE_BLOCK);
     match shape.format {
         Format::Fp8Block => scales[(expert * blocks(shape.rows) + row / SCALE_BLOCK) * blocks(shape.cols) + span],
-        Format::Fp8Row => scales[expert * shape.rows + row],
-        Format::Bf16 | Format::F16 | Format::F32 => 1.0,
+        Format::Fp8Row | Format::Nvfp4 => scales[expert * shape.rows + row],
+        Format::Mxfp4 | Format::Int4 | Format::Bf16 | Format::F16 | Format::F32 => 1.0,
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
-use octavo_ops::{BufferId, Columns, Experts, KvCacheId, MatrixId, Op, Program, VectorId, WeightError, WeightSource};
+use octavo_ops::{
+    BufferId, Columns, Experts, Glu, KvCacheId, MatrixId, Op, Program, VectorId, WeightError, WeightSource,
+};
 use octavo_protocol::TokenId;
 
 use crate::gemm::{Arithmetic, PackedMatrix};
@@ -164,10 +166,19 @@ impl ForwardPass<'_> {
             Op::Norm(op) => (op.output, weights.norm(&buffers.get(op.input)?, op.weight, op.epsilon)?),
             Op::Linear(op) => (op.output, matrix(op.weight).apply(arithmetic, &buffers.get(op.input)?)?),
             Op::Gqa(op) => {
-                let queries = &rope.halves(&buffers.get(op.queries)?, op.head_dim)?;
-                let keys = &rope.halves(&buffers.get(op.keys)?, op.head_dim)?;
+                let (mut queries, mut keys) = (buffers.get(op.queries)?, buffers.get(op.keys)?);
+                if let Some(norm) = op.qk_norm {
+                    queries = weights.norm(&queries, norm.query_weight, norm.epsilon)?;
+                    keys = weights.norm(&keys, norm.key_weight, norm.epsilon)?;
+                }
+                let queries = &rope.halves(&queries, op.head_dim, op.rotary_dim)?;
+                let keys = &rope.halves(&keys, op.head_dim, op.rotary_dim)?;
                 let heads = Qkv { queries, keys, values: &buffers.get(op.values)? };
-                (op.output, cache(kv_caches, op.cache).attend(&batch.segments, heads, op.softmax_scale)?.values)
+                let attended = cache(kv_caches, op.cache).attend(&batch.segments, heads, op.softmax_scale)?;
+                match op.sinks {
+                    Some(sinks) => (op.output, attended.with_sinks(&weights.vectors[sinks.0])?),
+                    None => (op.output, attended.values),
+                }
             }
             Op::Mla(op) => {
                 let queries = rope.last_pairs(
@@ -191,7 +202,9 @@ impl ForwardPass<'_> {
                     )?,
                 )
             }
-            Op::Mlp(op) => (op.output, weights.feed_forward(op.gate_up, op.down).dense(&buffers.get(op.input)?)?),
+            Op::Mlp(op) => {
+                (op.output, weights.feed_forward(op.gate_up, Glu::Swiglu, op.down).dense(&buffers.get(op.input)?)?)
+            }
             Op::Experts(op) => {
                 let shared_output = op.shared_output.map(|columns| buffers.get(columns)).transpose()?;
                 (op.output, weights.moe(op).apply(group, &buffers.get(op.input)?, shared_output)?)
@@ -261,9 +274,10 @@ impl PackedWeights {
         for (index, &shape) in program.matrices.iter().enumerate() {
             let id = MatrixId(index);
             let scales = source.scales(MatrixId(index)).map_err(unreadable)?;
-            matrices.push(PackedMatrix::pack(shape, &scales, |rows, into| {
-                source.read_rows(id, rows, into).map_err(unreadable)
-            })?);
+            let mut matrix =
+                PackedMatrix::pack(shape, &scales, |rows, into| source.read_rows(id, rows, into).map_err(unreadable))?;
+            matrix.bias = source.bias(id).map_err(unreadable)?;
+            matrices.push(matrix);
         }
         let mut absorbed = HashMap::new();
         for op in program.all_ops() {
@@ -274,8 +288,13 @@ impl PackedWeights {
         Ok(Self { arithmetic, matrices, absorbed, vectors })
     }
 
-    fn feed_forward(&self, gate_up: MatrixId, down: MatrixId) -> FeedForward<'_> {
-        FeedForward { arithmetic: self.arithmetic, gate_up: &self.matrices[gate_up.0], down: &self.matrices[down.0] }
+    fn feed_forward(&self, gate_up: MatrixId, glu: Glu, down: MatrixId) -> FeedForward<'_> {
+        FeedForward {
+            arithmetic: self.arithmetic,
+            gate_up: &self.matrices[gate_up.0],
+            glu,
+            down: &self.matrices[down.0],
+        }
     }
 
     fn moe<'a>(&'a self, op: &'a Experts) -> MoeLayer<'a> {
@@ -283,15 +302,18 @@ impl PackedWeights {
             op,
             router: &self.matrices[op.router.0],
             bias: op.bias.map(|bias| self.vectors[bias.0].as_slice()),
-            experts: self.feed_forward(op.gate_up, op.down),
+            experts: self.feed_forward(op.gate_up, op.glu, op.down),
         }
     }
 
+    /// The RMSNorm of each part of a row that is as long as the weight: most often the whole row.
     fn norm(&self, input: &Tensor, weight: VectorId, epsilon: f32) -> Result<Tensor> {
         let input = RowSlices::of(input)?;
         let weight = &self.vectors[weight.0];
         tensor_from_rows(input.count, input.width, |row, output| {
-            rms_norm(self.arithmetic.isa, input.row(row), weight, epsilon, output);
+            for (part, output) in input.row(row).chunks(weight.len()).zip(output.chunks_mut(weight.len())) {
+                rms_norm(self.arithmetic.isa, part, weight, epsilon, output);
+            }
         })
     }
 }

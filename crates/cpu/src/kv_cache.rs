@@ -38,17 +38,18 @@ impl Segment<'_> {
 pub(crate) struct CacheShape {
     kv_heads: usize,
     head: HeadShape,
+    window: Option<usize>,
 }
 
 impl CacheShape {
     /// The cache that an operation uses. A latent is both key and value, so it is kept in both of their layouts.
     pub(crate) fn of(op: &Op) -> Option<(KvCacheId, Self)> {
-        let (id, kv_heads, key_dim, v_head_dim) = match op {
-            Op::Gqa(op) => (op.cache, op.kv_heads, op.head_dim, op.head_dim),
-            Op::Mla(op) => (op.cache, 1, op.kv_lora_rank + op.qk_rope_head_dim, op.kv_lora_rank),
+        let (id, kv_heads, key_dim, v_head_dim, window) = match op {
+            Op::Gqa(op) => (op.cache, op.kv_heads, op.head_dim, op.head_dim, op.window),
+            Op::Mla(op) => (op.cache, 1, op.kv_lora_rank + op.qk_rope_head_dim, op.kv_lora_rank, None),
             _ => return None,
         };
-        Some((id, Self { kv_heads, head: HeadShape { key_dim, v_head_dim } }))
+        Some((id, Self { kv_heads, head: HeadShape { key_dim, v_head_dim }, window }))
     }
 
     pub(crate) fn page_bytes(self, float32: bool) -> usize {
@@ -73,6 +74,15 @@ pub(crate) struct Attended {
     pub(crate) values: Tensor,
     /// For each token and head. It is minus infinity where there was nothing to attend to.
     pub(crate) lse: Tensor,
+}
+
+impl Attended {
+    /// The values, had each head's softmax held one more logit, with a value of zero.
+    pub(crate) fn with_sinks(self, sinks: &[f32]) -> Result<Tensor> {
+        let kept = (Tensor::new(sinks, &Device::Cpu)?.broadcast_sub(&self.lse)?.exp()? + 1.0)?.recip()?;
+        let by_head = self.values.reshape((self.values.dim(0)?, sinks.len(), ()))?;
+        by_head.broadcast_mul(&kept.unsqueeze(2)?)?.flatten_from(1)
+    }
 }
 
 pub(crate) struct PagedKvCache {
@@ -134,7 +144,7 @@ impl PagedKvCache {
     }
 
     fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &RowSlices<'_>, scale: f32) -> Result<Attended> {
-        let CacheShape { kv_heads, head } = self.shape;
+        let CacheShape { kv_heads, head, window } = self.shape;
         let bytes = self.pages.bytes.read().unwrap_or_else(PoisonError::into_inner);
         let lines = cast_slice::<u8, [C; LANES]>(&bytes);
         let heads = queries.width / head.key_dim;
@@ -147,13 +157,14 @@ impl PagedKvCache {
             segments.iter().enumerate().flat_map(|(index, segment)| segment.positions().map(move |at| (index, at)));
         let mut results = output.chunks_mut(head.v_head_dim).zip(&mut lse);
         for (row, (segment, position)) in tokens.enumerate() {
-            let visible = kept_before(self.dcp_rank, position + 1);
+            let end = kept_before(self.dcp_rank, position + 1);
+            let start = window.map_or(0, |window| end.saturating_sub(window));
             for (index, (vector, (output, lse))) in queries.row(row).chunks(head.key_dim).zip(&mut results).enumerate()
             {
                 let kv_head = index / (heads / kv_heads);
-                readers[segment * kv_heads + kv_head].extend((visible > 0).then_some(Query {
+                readers[segment * kv_heads + kv_head].extend((end > 0).then_some(Query {
                     vector,
-                    visible,
+                    visible: start..end,
                     output,
                     lse,
                 }));

@@ -1,11 +1,11 @@
 //! Dense MLPs and mixtures of experts (MoE).
 
 use candle_core::{Result, Tensor};
-use octavo_ops::{Experts, reference};
+use octavo_ops::{Experts, Glu, reference};
 use rayon::prelude::*;
 
 use crate::gemm::{Arithmetic, ExpertBatch, PackedMatrix};
-use crate::kernels::elementwise::{add_weighted, swiglu};
+use crate::kernels::elementwise::{add_weighted, glu};
 use crate::rows::{RowSlices, tensor_from_rows};
 
 /// Routing one token takes about a microsecond.
@@ -16,6 +16,7 @@ const BUNDLE_ROWS: usize = 32;
 pub(crate) struct FeedForward<'a> {
     pub(crate) arithmetic: Arithmetic,
     pub(crate) gate_up: &'a PackedMatrix,
+    pub(crate) glu: Glu,
     pub(crate) down: &'a PackedMatrix,
 }
 
@@ -57,7 +58,7 @@ impl FeedForward<'_> {
         let gate_up = self.gate_up.apply_batches(self.arithmetic, input, &batches)?;
         let gate_up = RowSlices::of(&gate_up)?;
         let inner = tensor_from_rows(gate_up.count, gate_up.width / 2, |index, output| {
-            swiglu(self.arithmetic.isa, gate_up.row(index), output);
+            glu(self.arithmetic.isa, self.glu, gate_up.row(index), output);
         })?;
         batches.iter_mut().flat_map(|batch| &mut batch.rows).enumerate().for_each(|(index, row)| *row = index);
         self.down.apply_batches(self.arithmetic, &inner, &batches)

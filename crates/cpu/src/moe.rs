@@ -19,7 +19,11 @@ pub(crate) struct MoeLayer<'a> {
 impl MoeLayer<'_> {
     /// This rank's partial sum for its own rows, of which there may be none.
     pub(crate) fn apply(&self, group: &Group, input: &Tensor, shared_output: Option<Tensor>) -> Result<Tensor> {
-        if group.mesh.dp == 1 { self.held_experts(input) } else { self.dispatch(group, input, shared_output) }
+        match shared_output {
+            _ if group.mesh.dp > 1 => self.dispatch(group, input, shared_output),
+            Some(shared) => self.held_experts(input)? + shared,
+            None => self.held_experts(input),
+        }
     }
 
     fn held_experts(&self, input: &Tensor) -> Result<Tensor> {

@@ -19,9 +19,9 @@ impl RopeTable {
         Ok(Self { cos: cos.squeeze(1)?.to_vec2()?, sin: sin.squeeze(1)?.to_vec2()? })
     }
 
-    /// Rotates each head of each row, pairing element `i` with `i + head_dim / 2`.
-    pub(crate) fn halves(&self, heads: &Tensor, head_dim: usize) -> Result<Tensor> {
-        self.rotate(heads, head_dim, |pair| (pair, pair + head_dim / 2))
+    /// Rotates the start of each head of each row, pairing element `i` with `i + rotary_dim / 2`.
+    pub(crate) fn halves(&self, heads: &Tensor, head_dim: usize, rotary_dim: usize) -> Result<Tensor> {
+        self.rotate(heads, head_dim, |pair| (pair, pair + rotary_dim / 2))
     }
 
     /// Rotates the end of each head of each row, pairing element `2i` with `2i + 1`.

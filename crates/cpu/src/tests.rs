@@ -4,7 +4,8 @@ use candle_core::{Device, IndexOp, Tensor};
 use fastrand::Rng;
 use half::{bf16, f16};
 use octavo_ops::{
-    BufferId, Columns, Experts, Format, Gqa, KvCacheId, Matrix, MatrixId, Op, Rank, Rope, Routing, Scoring, reference,
+    BufferId, Columns, Experts, Format, Glu, Gqa, KvCacheId, Matrix, MatrixId, Op, Rank, Rope, Routing, Scoring,
+    reference,
 };
 
 use crate::gemm::{Arithmetic, ExpertBatch, PackedMatrix};
@@ -30,6 +31,7 @@ fn random_rows(random: &mut Rng, count: usize, width: usize) -> Tensor {
 fn encode(format: Format, value: f32) -> Vec<u8> {
     match format {
         Format::Fp8Block | Format::Fp8Row => vec![reference::encode_e4m3(value)],
+        Format::Mxfp4 | Format::Nvfp4 | Format::Int4 => unreachable!("their rows are drawn as codes"),
         Format::Bf16 => bf16::from_f32(value).to_le_bytes().into(),
         Format::F16 => f16::from_f32(value).to_le_bytes().into(),
         Format::F32 => value.to_le_bytes().into(),
@@ -39,12 +41,16 @@ fn encode(format: Format, value: f32) -> Vec<u8> {
 /// A packed matrix, and its real values as `[experts, rows, cols]`.
 fn pack(shape: Matrix, random: &mut Rng, values: impl Iterator<Item = f32>) -> (PackedMatrix, Tensor) {
     let bytes: Vec<u8> = values.flat_map(|value| encode(shape.format, value)).take(shape.bytes()).collect();
+    pack_bytes(shape, random, &bytes)
+}
+
+fn pack_bytes(shape: Matrix, random: &mut Rng, bytes: &[u8]) -> (PackedMatrix, Tensor) {
     let scales: Vec<f32> = (0..shape.scale_count()).map(|_| 0.5 + random.f32()).collect();
     let panels = PackedMatrix::pack(shape, &scales, |rows, into| {
         into.copy_from_slice(&bytes[rows.start * shape.row_bytes()..rows.end * shape.row_bytes()]);
         Ok(())
     });
-    let real = reference::dequantise(&shape, &bytes, &scales, 0).unwrap();
+    let real = reference::dequantise(&shape, bytes, &scales, 0).unwrap();
     (panels.unwrap(), real.reshape((shape.experts, shape.rows, shape.cols)).unwrap())
 }
 
@@ -57,7 +63,7 @@ fn assert_close(ours: &Tensor, expected: &Tensor, what: impl std::fmt::Debug) {
 fn gemms_match_the_reference_in_every_format_and_tile() {
     let mut random = Rng::with_seed(0);
     for (format, (rows, cols)) in FORMATS.into_iter().flat_map(|format| [(format, (163, 259)), (format, (1, 1))]) {
-        let shape = Matrix { experts: 3, rows, cols, format };
+        let shape = Matrix::new(3, rows, cols, format);
         let mut values = random.fork();
         let (panels, real) = pack(shape, &mut random, std::iter::repeat_with(|| values.f32() * 2.0 - 1.0));
         let input = random_rows(&mut random, 47, cols);
@@ -78,17 +84,47 @@ fn gemms_match_the_reference_in_every_format_and_tile() {
 }
 
 #[test]
+fn four_bit_gemms_with_a_bias_match_the_reference() -> candle_core::Result<()> {
+    let random = &mut Rng::with_seed(0);
+    // Each range of bytes gives scales well below one.
+    for (format, scale_bytes) in [(Format::Mxfp4, 120..125), (Format::Nvfp4, 0..0x24), (Format::Int4, 0x3B..0x3E)] {
+        let shape = Matrix { has_bias: true, ..Matrix::new(2, 45, 288, format) };
+        let is_code = |index: usize| index % shape.row_bytes() < shape.cols / 2;
+        let byte = |index| if is_code(index) { random.u8(..) } else { random.u8(scale_bytes.clone()) };
+        let bytes = Vec::from_iter((0..shape.bytes()).map(byte));
+        let (mut panels, real) = pack_bytes(shape, random, &bytes);
+        let bias = random_rows(random, 2, shape.rows);
+        panels.bias = bias.flatten_all()?.to_vec1()?;
+        let input = random_rows(random, 9, shape.cols);
+        let expected = reference::linear(&input, &real.get(1)?)?.broadcast_add(&bias.get(1)?)?;
+        for arithmetic in every_arithmetic() {
+            let batch = ExpertBatch { expert: 1, rows: (0..9).collect() };
+            assert_close(&panels.apply_batches(arithmetic, &input, &[batch])?, &expected, (format, arithmetic));
+        }
+        let mut row = vec![0.0; shape.cols];
+        panels.read_row(40, &mut row);
+        assert_close(&Tensor::new(row, &Device::Cpu)?, &real.i((0, 40))?, format);
+    }
+    Ok(())
+}
+
+#[test]
 fn an_mlp_matches_the_reference() {
     let mut random = Rng::with_seed(0);
     let [(gate_up, real_gate_up), (down, real_down)] = [(2 * 45, 70), (70, 45)].map(|(rows, cols)| {
         let mut values = random.fork();
-        let shape = Matrix { experts: 1, rows, cols, format: Format::Fp8Row };
+        let shape = Matrix::new(1, rows, cols, Format::Fp8Row);
         pack(shape, &mut random, std::iter::repeat_with(|| values.f32() - 0.5))
     });
     let input = random_rows(&mut random, 5, 70);
     let expected = reference::mlp(&input, &real_gate_up.get(0).unwrap(), &real_down.get(0).unwrap()).unwrap();
     for isa in Isa::available() {
-        let mlp = FeedForward { arithmetic: Arithmetic { isa, float32: true }, gate_up: &gate_up, down: &down };
+        let mlp = FeedForward {
+            arithmetic: Arithmetic { isa, float32: true },
+            gate_up: &gate_up,
+            glu: Glu::Swiglu,
+            down: &down,
+        };
         assert_close(&mlp.dense(&input).unwrap(), &expected, isa);
     }
 }
@@ -101,8 +137,10 @@ fn both_rotations_match_the_reference() -> candle_core::Result<()> {
     let rotation = reference::Rotation::new(&rope, &positions)?;
     let rows = random_rows(&mut Rng::with_seed(0), 3, 30);
 
-    let halves = rotation.rotate_halves(&rows.reshape((3, 5, 6))?)?;
-    assert_close(&table.halves(&rows, 6)?, &halves.flatten_from(1)?, "halves");
+    for head_dim in [6, 10] {
+        let halves = rotation.rotate_halves(&rows.reshape((3, (), head_dim))?)?;
+        assert_close(&table.halves(&rows, head_dim, 6)?, &halves.flatten_from(1)?, head_dim);
+    }
     let heads = rows.reshape((3, 3, 10))?;
     let pairs = Tensor::cat(&[heads.i((.., .., ..4))?, rotation.rotate_pairs(&heads.i((.., .., 4..))?)?], 2)?;
     assert_close(&table.last_pairs(&rows, 10, 6)?, &pairs.flatten_from(1)?, "pairs");
@@ -113,7 +151,7 @@ fn both_rotations_match_the_reference() -> candle_core::Result<()> {
 fn a_weight_that_is_not_a_number_reaches_its_output_alone() {
     for (format, arithmetic) in FORMATS.into_iter().flat_map(|format| every_arithmetic().map(move |how| (format, how)))
     {
-        let shape = Matrix { experts: 1, rows: 2, cols: 2, format };
+        let shape = Matrix::new(1, 2, 2, format);
         let (panels, _) = pack(shape, &mut Rng::with_seed(0), [1.0, 1.0, 1.0, f32::NAN].into_iter());
         let output = panels.apply(arithmetic, &Tensor::new(&[[1f32, 1.0]], &Device::Cpu).unwrap()).unwrap();
         assert_eq!(
@@ -125,24 +163,56 @@ fn a_weight_that_is_not_a_number_reaches_its_output_alone() {
 
 #[test]
 fn attention_matches_the_reference_over_pages_that_held_nan() {
+    check_attention(None, None);
+}
+
+#[test]
+fn a_window_and_sinks_match_the_reference() {
+    for window in [1, 7, 33] {
+        check_attention(Some(window), Some(&[-200.0, -1.0, 0.0, 2.0, 5.0, 200.0]));
+    }
+}
+
+fn check_attention(window: Option<usize>, sinks: Option<&[f32]>) {
     let tokens = 75;
     let (heads, kv_heads, head_dim) = (6, 2, 40);
     let softmax_scale = 0.7;
     let [queries, keys, values, output] = [UNUSED; 4];
     let cache = KvCacheId(0);
-    let op = Op::Gqa(Gqa { queries, keys, values, heads, kv_heads, head_dim, softmax_scale, cache, output });
+    let op = Op::Gqa(Gqa {
+        queries,
+        keys,
+        values,
+        heads,
+        kv_heads,
+        head_dim,
+        rotary_dim: head_dim,
+        qk_norm: None,
+        softmax_scale,
+        window,
+        sinks: None,
+        cache,
+        output,
+    });
     let mut random = Rng::with_seed(0);
     let qkv = [heads, kv_heads, kv_heads].map(|heads| random_rows(&mut random, tokens, heads * head_dim));
     let [queries, keys, values] = qkv.each_ref().map(|rows| rows.reshape((tokens, (), head_dim)).unwrap());
-    let expected = reference::gqa(&queries, &keys, &values, &Vec::from_iter(0..tokens), softmax_scale).unwrap();
-    let expected = expected.flatten_from(1).unwrap();
+    let sink_logits = sinks.map(|sinks| Tensor::new(sinks, &Device::Cpu).unwrap());
+    let positions = Vec::from_iter(0..tokens);
+    let expected =
+        reference::windowed_gqa([&queries, &keys, &values], &positions, softmax_scale, window, sink_logits.as_ref());
+    let expected = expected.unwrap().flatten_from(1).unwrap();
 
     for arithmetic in every_arithmetic() {
         let mut cache =
             PagedKvCache::new(CacheShape::of(&op).unwrap().1, Rank { index: 0, count: 1 }, arithmetic, 3).unwrap();
         let mut attend = |start, length, [queries, keys, values]: &[Tensor; 3]| {
             let segment = Segment { start, length, block_table: &[2, 0, 1] };
-            cache.attend(&[segment], Qkv { queries, keys, values }, softmax_scale).unwrap().values
+            let attended = cache.attend(&[segment], Qkv { queries, keys, values }, softmax_scale).unwrap();
+            match sinks {
+                Some(sinks) => attended.with_sinks(sinks).unwrap(),
+                None => attended.values,
+            }
         };
         let not_numbers = |heads| Tensor::full(f32::NAN, (96, heads * head_dim), &Device::Cpu).unwrap();
         attend(0, 96, &[heads, kv_heads, kv_heads].map(not_numbers));
@@ -162,7 +232,7 @@ fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negati
     for (scoring, bias, logit_shift) in
         [(grouped, Some(40.0), 0.0), (grouped, Some(-2.0), 0.0), (Scoring::Softmax, None, -30.0)]
     {
-        let shape = Matrix { experts: 1, rows: experts, cols: hidden, format: Format::Bf16 };
+        let shape = Matrix::new(1, experts, hidden, Format::Bf16);
         let mut values = random.fork();
         let values = (0..).map(|index| if index % hidden == 0 { logit_shift } else { values.f32() - 0.5 });
         let (router, real) = pack(shape, &mut random, values);
@@ -188,6 +258,7 @@ fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negati
             shared: 0,
             shared_output: None,
             gate_up: matrix,
+            glu: Glu::Swiglu,
             down: matrix,
             output: UNUSED,
         };

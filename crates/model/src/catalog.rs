@@ -6,14 +6,15 @@ use std::sync::Arc;
 use octavo_checkpoint::{Dtype, Tensor, Tensors};
 use octavo_ops::{Format, SCALE_BLOCK};
 
-use crate::Result;
 use crate::kv_scales::{KvContents, KvScaleTensors};
 use crate::quantization::DeclaredFormats;
+use crate::{Result, four_bit};
 
 /// Tensors that may go unread: static activation scales, since activations are scaled as they come; KV scales, which
-/// only an FP8 KV cache reads; and RoPE's frequencies, which follow from the config.
-const UNUSED_ENDINGS: [&str; 9] = [
+/// only an FP8 KV cache reads; and RoPE's frequencies and a packed weight's shape, which follow from the config.
+const UNUSED_ENDINGS: [&str; 11] = [
     ".input_scale",
+    ".input_global_scale",
     ".act_scale",
     ".kv_scale",
     ".q_scale",
@@ -22,6 +23,7 @@ const UNUSED_ENDINGS: [&str; 9] = [
     ".output_scale",
     ".prob_output_scale",
     ".rotary_emb.inv_freq",
+    ".weight_shape",
 ];
 
 /// Whether published checkpoints quantise a matrix, which only matters to a plan.
@@ -31,49 +33,71 @@ pub(crate) enum WeightKind {
     Plain,
 }
 
+/// A module's weight, as a model expects it.
+#[derive(Clone, Debug)]
+pub(crate) struct WeightSpec {
+    pub(crate) module: String,
+    /// In values, however they are packed.
+    pub(crate) shape: Vec<usize>,
+    pub(crate) kind: WeightKind,
+    pub(crate) has_bias: bool,
+}
+
 /// A matrix's tensors.
 #[derive(Clone, Debug)]
 pub(crate) struct StoredMatrix {
+    pub(crate) format: Format,
     pub(crate) values: Arc<Tensor>,
+    /// FP8's scales, or NVFP4's global scale.
     pub(crate) scales: Option<Arc<Tensor>>,
+    pub(crate) group_scales: Option<Arc<Tensor>>,
+    pub(crate) bias: Option<Arc<Tensor>>,
 }
 
 /// A checkpoint's tensors. `octavo plan` has none, and then gets the formats that `config.json` declares.
 #[derive(Clone, Copy)]
 pub(crate) struct Catalog<'a> {
-    declared: DeclaredFormats,
+    declared: &'a DeclaredFormats,
     tensors: Option<&'a Tensors>,
+    /// What the checkpoint puts before every name that the model asks for.
+    pub(crate) prefix: &'static str,
 }
 
 impl<'a> Catalog<'a> {
-    pub(crate) fn new(declared: DeclaredFormats, tensors: Option<&'a Tensors>) -> Self {
-        Self { declared, tensors }
+    pub(crate) fn new(declared: &'a DeclaredFormats, tensors: Option<&'a Tensors>) -> Self {
+        Self { declared, tensors, prefix: "" }
+    }
+
+    pub(crate) fn full_name(&self, name: &str) -> String {
+        [self.prefix, name].concat()
     }
 
     pub(crate) fn vector(&self, name: &str, length: usize) -> Result<Option<Arc<Tensor>>> {
-        let Some(tensors) = self.tensors else { return Ok(None) };
-        let tensor = tensors.require(name)?;
-        check_shape(tensor, &[length])?;
-        check_float(tensor)?;
-        Ok(Some(tensor.clone()))
+        self.tensors.map(|tensors| floats(tensors, &self.full_name(name), &[length])).transpose()
     }
 
     pub(crate) fn kv_scales(&self, module: &str, contents: KvContents) -> KvScaleTensors {
-        KvScaleTensors::find(self.tensors, module, contents)
+        KvScaleTensors::find(self.tensors, &self.full_name(module), contents)
     }
 
-    pub(crate) fn matrix(
-        &self,
-        module: &str,
-        shape: &[usize],
-        kind: WeightKind,
-    ) -> Result<(Format, Option<StoredMatrix>)> {
+    pub(crate) fn matrix(&self, spec: &WeightSpec) -> Result<(Format, Option<StoredMatrix>)> {
+        let module = &self.full_name(&spec.module);
         let Some(tensors) = self.tensors else {
-            return Ok((
-                if matches!(kind, WeightKind::Linear) { self.declared.linear } else { self.declared.plain },
-                None,
-            ));
+            let is_linear = matches!(spec.kind, WeightKind::Linear);
+            return Ok((if is_linear { self.declared.of_projection(module) } else { self.declared.plain }, None));
         };
+        let mut stored = match four_bit::find(tensors, module, &spec.shape)? {
+            Some(stored) => stored,
+            None => self.unpacked(tensors, module, &spec.shape)?,
+        };
+        if spec.has_bias {
+            let name = format!("{module}{}bias", if stored.format == Format::Mxfp4 { '_' } else { '.' });
+            stored.bias = Some(floats(tensors, &name, &spec.shape[..spec.shape.len() - 1])?);
+        }
+        Ok((stored.format, Some(stored)))
+    }
+
+    fn unpacked(&self, tensors: &Tensors, module: &str, shape: &[usize]) -> Result<StoredMatrix> {
         let values = tensors.require(&format!("{module}.weight"))?.clone();
         check_shape(&values, shape)?;
         let (format, scales) = match values.dtype {
@@ -88,7 +112,7 @@ impl<'a> Catalog<'a> {
             }
             other => return Err(values.error(format!("is {other}, but must be F8_E4M3, BF16, F16 or F32")).into()),
         };
-        Ok((format, Some(StoredMatrix { values, scales })))
+        Ok(StoredMatrix { format, values, scales, group_scales: None, bias: None })
     }
 
     fn fp8_format(&self, values: &Tensor, scales: &Tensor) -> Result<Format> {
@@ -117,7 +141,14 @@ pub(crate) fn as_matrix(shape: &[usize]) -> [usize; 2] {
     }
 }
 
-fn check_shape(tensor: &Tensor, expected: &[usize]) -> Result<()> {
+fn floats(tensors: &Tensors, name: &str, shape: &[usize]) -> Result<Arc<Tensor>> {
+    let tensor = tensors.require(name)?;
+    check_shape(tensor, shape)?;
+    check_float(tensor)?;
+    Ok(tensor.clone())
+}
+
+pub(crate) fn check_shape(tensor: &Tensor, expected: &[usize]) -> Result<()> {
     if tensor.shape != expected {
         return Err(tensor
             .error(format!("has the shape {:?}, but config.json implies {expected:?}", tensor.shape))
@@ -126,7 +157,7 @@ fn check_shape(tensor: &Tensor, expected: &[usize]) -> Result<()> {
     Ok(())
 }
 
-fn check_float(tensor: &Tensor) -> Result<()> {
+pub(crate) fn check_float(tensor: &Tensor) -> Result<()> {
     match tensor.dtype {
         Dtype::F32 | Dtype::BF16 | Dtype::F16 => Ok(()),
         other => Err(tensor.error(format!("is {other}, but must be F32, BF16 or F16")).into()),

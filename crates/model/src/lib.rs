@@ -1,13 +1,16 @@
 //! From a model's folder to each rank's [`Program`] and weights.
 //!
 //! `families` holds the models, each written once in the words of `builder`. `catalog` finds and checks the tensors
-//! that they name, `weights` gives a rank's share of them, and `reads` lets a node's ranks share each read.
+//! that they name, with `four_bit` for packed ones. `weights` gives a rank's share of them, a `piece` at a time, and
+//! `reads` lets a node's ranks share each read.
 //! `kv_scales` reads the scales of an FP8 KV cache.
 
 mod builder;
 mod catalog;
 mod families;
+mod four_bit;
 mod kv_scales;
+mod piece;
 mod quantization;
 mod reads;
 mod rope;
@@ -80,9 +83,11 @@ impl Model {
 
     /// As [`Self::open`], with `config` in place of the folder's own.
     pub fn with_config(folder: &Path, config: Config) -> Result<Self> {
+        let family = ModelFamily::of(&config)?;
+        let config = family.text_config(config)?;
         Ok(Self {
             folder: folder.into(),
-            family: ModelFamily::of(&config)?,
+            family,
             formats: DeclaredFormats::declared(folder, &config)?,
             context_tokens: config.size("max_position_embeddings")?,
             config,
@@ -101,14 +106,14 @@ impl Model {
 
     /// One rank's program from `config.json` alone, which is taken at its word for the weights' formats.
     pub fn program(&self, layout: Layout, rank: usize) -> Result<Program> {
-        let catalog = Catalog::new(self.formats, None);
+        let catalog = Catalog::new(&self.formats, None);
         Ok(self.build(catalog, layout, rank).map_err(|error| self.with_advice(error, catalog, layout))?.program)
     }
 
     /// Every rank's program and weights. Only the files' headers are read, and each tensor in them is checked.
     pub fn load(&self, layout: Layout) -> Result<Vec<(Program, Weights)>> {
         let tensors = Tensors::open(&self.folder)?;
-        let catalog = Catalog::new(self.formats, Some(&tensors));
+        let catalog = Catalog::new(&self.formats, Some(&tensors));
         let first = self.build(catalog, layout, 0).map_err(|error| self.with_advice(error, catalog, layout))?;
         let others: Vec<_> =
             (1..layout.mesh.ranks()).into_par_iter().map(|rank| self.build(catalog, layout, rank)).collect();

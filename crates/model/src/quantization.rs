@@ -5,15 +5,21 @@ use std::path::Path;
 
 use octavo_checkpoint::Config;
 use octavo_ops::{Format, SCALE_BLOCK};
+use regex::Regex;
 
 use crate::Result;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Where each method lists the modules that it has left unquantised.
+const EXCLUSION_KEYS: [&str; 3] = ["ignore", "exclude_modules", "modules_to_not_convert"];
+
+#[derive(Clone, Debug)]
 pub(crate) struct DeclaredFormats {
     /// The format of attention's and the MLPs' projections.
     pub(crate) linear: Format,
     /// The format of embeddings, routers and the LM head.
     pub(crate) plain: Format,
+    /// Matches the projections that are plain all the same. Most four-bit checkpoints quantise only their experts.
+    excluded: Option<Regex>,
 }
 
 impl DeclaredFormats {
@@ -29,54 +35,98 @@ impl DeclaredFormats {
             None if model_opt.exists() => Config::read(&model_opt)?.section("quantization")?,
             section => section,
         };
-        Ok(Self { linear: section.map_or(Ok(plain), |section| quantised_format(&section))?, plain })
+        let Some(section) = section else { return Ok(Self { linear: plain, plain, excluded: None }) };
+        let linear = quantised_format(&section)?;
+        Ok(Self { linear, plain, excluded: if linear.is_four_bit() { exclusions(&section)? } else { None } })
     }
+
+    pub(crate) fn of_projection(&self, module: &str) -> Format {
+        if self.excluded.as_ref().is_some_and(|excluded| excluded.is_match(module)) { self.plain } else { self.linear }
+    }
+}
+
+/// An entry is `re:` and a regular expression, or else a module's name, in which `*` stands for anything.
+fn exclusions(section: &Config) -> Result<Option<Regex>> {
+    for key in EXCLUSION_KEYS {
+        let Some(entries) = section.optional::<Vec<String>>(key)?.filter(|list| !list.is_empty()) else { continue };
+        let pattern = |entry: &String| match entry.strip_prefix("re:") {
+            Some(pattern) => pattern.into(),
+            None => regex::escape(entry).replace(r"\*", ".*") + r"(\.|$)",
+        };
+        let any = Regex::new(&format!("^({})", Vec::from_iter(entries.iter().map(pattern)).join("|")));
+        let unreadable =
+            |_| section.error(key, "has a regular expression that cannot be read; list the modules by name");
+        return Ok(Some(any.map_err(unreadable)?));
+    }
+    Ok(None)
 }
 
 fn quantised_format(section: &Config) -> Result<Format> {
     let method: Option<String> = section.optional("quant_method")?;
     match method.as_deref() {
         Some("fp8") => {
-            section.only("fmt", "e4m3")?;
+            if section.optional::<String>("fmt")?.is_some_and(|name| name != "float8_e4m3fn") {
+                section.only("fmt", "e4m3")?;
+            }
             section.only("weight_block_size", [SCALE_BLOCK; 2])?;
             let block: Option<[usize; 2]> = section.optional("weight_block_size")?;
             Ok(if block.is_some() { Format::Fp8Block } else { Format::Fp8Row })
         }
+        Some("mxfp4") => Ok(Format::Mxfp4),
         Some("compressed-tensors") => compressed_tensors_format(section),
-        Some("modelopt") | None => {
-            section.required::<String>("quant_algo")?;
-            section.only("quant_algo", "FP8")?;
-            Ok(Format::Fp8Row)
-        }
+        Some("modelopt" | "modelopt_fp4") | None => match section.required::<String>("quant_algo")?.as_str() {
+            "FP8" => Ok(Format::Fp8Row),
+            "NVFP4" => in_groups(section, Format::Nvfp4),
+            other => {
+                Err(section.error("quant_algo", format!("is {other:?}, but only FP8 and NVFP4 are served")).into())
+            }
+        },
         Some(other) => {
-            let problem = format!("is {other:?}, but only FP8 is served: fp8, compressed-tensors or modelopt");
+            let problem = format!("is {other:?}, but only fp8, mxfp4, compressed-tensors and modelopt are served");
             Err(section.error("quant_method", problem).into())
         }
     }
+}
+
+fn in_groups(section: &Config, format: Format) -> Result<Format> {
+    section.only("group_size", format.group_size())?;
+    Ok(format)
 }
 
 fn compressed_tensors_format(section: &Config) -> Result<Format> {
     if section.section("transform_config")?.is_some_and(|transforms| transforms.keys().next().is_some()) {
         return Err(section.error("transform_config", "rotates activations, which is not served").into());
     }
-    let mut format = None;
+    let mut formats = Vec::new();
     if let Some(groups) = section.section("config_groups")? {
         for name in groups.keys() {
             let Some(group) = groups.section(name)? else { continue };
-            let Some(weights) = group.section("weights")? else { continue };
-            weights.only("type", "float")?;
-            weights.only("num_bits", 8)?;
-            weights.only("symmetric", true)?;
-            weights.only("block_structure", [SCALE_BLOCK; 2])?;
-            format = Some(match weights.required::<String>("strategy")?.as_str() {
-                "tensor" | "channel" => format.unwrap_or(Format::Fp8Row),
-                "block" => Format::Fp8Block,
-                other => {
-                    let problem = format!("is {other:?}, but only tensor, channel and block are served");
-                    return Err(weights.error("strategy", problem).into());
-                }
-            });
+            formats.extend(group.section("weights")?.as_ref().map(scheme_format).transpose()?);
         }
     }
-    Ok(format.ok_or_else(|| section.error("config_groups", "names no FP8 weights"))?)
+    // Where schemes are mixed, the narrowest is the experts', and so most of the model's.
+    let format = formats.into_iter().max_by_key(|&format| (format.is_four_bit(), format == Format::Fp8Block));
+    Ok(format.ok_or_else(|| section.error("config_groups", "names no quantised weights"))?)
+}
+
+fn scheme_format(weights: &Config) -> Result<Format> {
+    weights.only("symmetric", true)?;
+    weights.only("block_structure", [SCALE_BLOCK; 2])?;
+    let kind = weights.optional::<String>("type")?.unwrap_or("float".into());
+    match (kind.as_str(), weights.optional("num_bits")?.unwrap_or(8usize)) {
+        ("float", 8) => match weights.required::<String>("strategy")?.as_str() {
+            "tensor" | "channel" => Ok(Format::Fp8Row),
+            "block" => Ok(Format::Fp8Block),
+            other => {
+                let problem = format!("is {other:?}, but only tensor, channel and block are served");
+                Err(weights.error("strategy", problem).into())
+            }
+        },
+        ("float", 4) => in_groups(weights, Format::Nvfp4),
+        ("int", 4) => in_groups(weights, Format::Int4),
+        (kind, bits) => {
+            let problem = format!("is {kind:?} of {bits} bits, but only FP8, NVFP4 and INT4 are served");
+            Err(weights.error("type", problem).into())
+        }
+    }
 }

@@ -7,6 +7,8 @@ use octavo_ops::Rope;
 
 use crate::Result;
 
+const PARTIAL_FACTOR: &str = "partial_rotary_factor";
+
 pub(crate) struct RopeConfig {
     pub(crate) rope: Rope,
     /// YaRN's factor for all of a head's dimensions, whose square DeepSeek puts in its softmax scale.
@@ -14,8 +16,32 @@ pub(crate) struct RopeConfig {
 }
 
 impl RopeConfig {
-    /// Reads the RoPE of heads in which `width` values rotate.
+    /// Reads a RoPE that turns all `width` values.
     pub(crate) fn read(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
+        places(config)?.iter().try_for_each(|place| place.only(PARTIAL_FACTOR, 1))?;
+        Self::of_width(config, width, default_theta)
+    }
+
+    /// Reads a RoPE that turns the first part of each head: a half, unless the config says otherwise.
+    pub(crate) fn read_partial(config: &Config, head_dim: usize, default_theta: f64) -> Result<Self> {
+        let mut width = config.optional_size("rotary_dim")?;
+        for place in places(config)? {
+            let Some(factor) = place.optional::<f64>(PARTIAL_FACTOR)? else { continue };
+            let implied = (factor * head_dim as f64) as usize;
+            if let Some(other) = width.replace(implied).filter(|&other| other != implied) {
+                let problem = format!("is {factor}, but another key turns {other} of a head's {head_dim} values");
+                return Err(place.error(PARTIAL_FACTOR, problem).into());
+            }
+        }
+        let width = width.unwrap_or(head_dim / 2);
+        if !(2..=head_dim).contains(&width) {
+            let problem = format!("or `rotary_dim` turns {width} values, but must turn from 2 to a head's {head_dim}");
+            return Err(config.error(PARTIAL_FACTOR, problem).into());
+        }
+        Self::of_width(config, width, default_theta)
+    }
+
+    fn of_width(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
         let read = Self::read_unchecked(config, width, default_theta)?;
         // Settings that are each in range can still overflow together, and every logit would then be NaN.
         let context = config.size("max_position_embeddings")? as f32;
@@ -31,12 +57,10 @@ impl RopeConfig {
         if !width.is_multiple_of(2) {
             return Err(config.error("head_dim", format!("comes to {width}, but rotation needs pairs")).into());
         }
-        config.only("partial_rotary_factor", 1)?;
         let scaling = config.section("rope_scaling")?;
         let parameters = config.section("rope_parameters")?;
         let mut theta = config.positive("rope_theta", Some(default_theta))?;
         for section in parameters.iter().chain(&scaling) {
-            section.only("partial_rotary_factor", 1)?;
             theta = section.positive("rope_theta", Some(theta))?;
         }
         let plain: Vec<f64> = (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect();
@@ -61,6 +85,12 @@ impl RopeConfig {
         let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
         Self { rope: Rope { frequencies, gain: gain as f32 }, head_gain }
     }
+}
+
+/// The config, and those of its sections that may hold RoPE's settings.
+fn places(config: &Config) -> Result<Vec<Config>> {
+    let places = [Some(config.clone()), config.section("rope_parameters")?, config.section("rope_scaling")?];
+    Ok(places.into_iter().flatten().collect())
 }
 
 /// Slows `frequency` by `factor` as `share` goes from zero to one.

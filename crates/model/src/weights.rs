@@ -4,26 +4,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use octavo_checkpoint::{CheckpointError, Tensor};
-use octavo_ops::{Format, KvCacheId, KvScales, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};
+use octavo_ops::{KvCacheId, KvScales, Matrix, MatrixId, VectorId, WeightError, WeightSource};
 
-use crate::catalog::{StoredMatrix, as_matrix};
+use crate::catalog::StoredMatrix;
 use crate::kv_scales::KvScaleTensors;
+use crate::piece::TensorPiece;
 use crate::reads::{RowSpan, SharedReads};
-
-/// A rectangle of a tensor. Rows and columns of the matrix that no piece covers are zero.
-#[derive(Debug)]
-pub(crate) struct TensorPiece {
-    pub(crate) stored: StoredMatrix,
-    pub(crate) rows: Range<usize>,
-    pub(crate) cols: Range<usize>,
-    /// The matrix's row at which the piece starts, counted through all experts.
-    pub(crate) first_row: usize,
-}
 
 #[derive(Debug, Default)]
 pub struct Weights {
     pub(crate) matrices: Vec<(Matrix, Vec<TensorPiece>)>,
-    pub(crate) vectors: Vec<Arc<Tensor>>,
+    /// Each is a part of a tensor, most often all of it.
+    pub(crate) vectors: Vec<(Arc<Tensor>, Range<usize>)>,
     pub(crate) kv_scales: Vec<KvScaleTensors>,
     reads: Arc<SharedReads>,
 }
@@ -40,9 +32,24 @@ impl Weights {
     }
 
     fn spans(&self) -> impl Iterator<Item = RowSpan<'_>> {
-        let pieces = || self.matrices.iter().flat_map(|(_, pieces)| pieces);
-        let small = pieces().flat_map(|piece| &piece.stored.scales).chain(&self.vectors);
-        pieces().map(TensorPiece::span).chain(small.map(|tensor| RowSpan::whole(tensor)))
+        let pieces = self.matrices.iter().flat_map(|(_, pieces)| pieces);
+        pieces.flat_map(TensorPiece::spans).chain(self.vectors.iter().map(|(tensor, _)| RowSpan::whole(tensor)))
+    }
+
+    /// Gives `take` each piece of a matrix that has the small tensor, with its values. Stacked experts share one.
+    fn each_with(
+        &self,
+        matrix: MatrixId,
+        tensor_of: fn(&StoredMatrix) -> Option<&Arc<Tensor>>,
+        mut take: impl FnMut(&TensorPiece, &Tensor, &[f32]) -> Result<(), WeightError>,
+    ) -> Result<(), WeightError> {
+        let address = |piece: &TensorPiece| tensor_of(&piece.stored).map(Arc::as_ptr);
+        for pieces in self.matrices[matrix.0].1.chunk_by(|a, b| address(a) == address(b)) {
+            let Some(tensor) = tensor_of(&pieces[0].stored) else { continue };
+            let values = self.floats(tensor)?;
+            pieces.iter().try_for_each(|piece| take(piece, tensor, &values))?;
+        }
+        Ok(())
     }
 
     fn floats(&self, tensor: &Tensor) -> Result<Vec<f32>, WeightError> {
@@ -70,60 +77,32 @@ impl WeightSource for Weights {
         Ok(())
     }
 
-    fn scales(&self, matrix: MatrixId) -> Result<Vec<f32>, WeightError> {
-        let (matrix, pieces) = &self.matrices[matrix.0];
-        let mut scales = Vec::with_capacity(matrix.scale_count());
-        for piece in pieces {
-            let Some(tensor) = &piece.stored.scales else { continue };
-            piece.append_scales(matrix.format, tensor, &self.floats(tensor)?, &mut scales);
-        }
-        Ok(scales)
+    fn scales(&self, id: MatrixId) -> Result<Vec<f32>, WeightError> {
+        let matrix = &self.matrices[id.0].0;
+        let mut all = vec![0.0; matrix.scale_count()];
+        let place =
+            |piece: &TensorPiece, tensor: &Tensor, own: &[f32]| piece.place_scales(matrix, tensor, own, &mut all);
+        self.each_with(id, |stored| stored.scales.as_ref(), place)?;
+        Ok(all)
+    }
+
+    fn bias(&self, id: MatrixId) -> Result<Vec<f32>, WeightError> {
+        let mut all = vec![0.0; self.matrices[id.0].0.bias_count()];
+        let place = |piece: &TensorPiece, _: &Tensor, own: &[f32]| {
+            piece.place_bias(own, &mut all);
+            Ok(())
+        };
+        self.each_with(id, |stored| stored.bias.as_ref(), place)?;
+        Ok(all)
     }
 
     fn vector(&self, vector: VectorId) -> Result<Vec<f32>, WeightError> {
-        self.floats(&self.vectors[vector.0])
+        let (tensor, part) = &self.vectors[vector.0];
+        Ok(self.floats(tensor)?[part.clone()].into())
     }
 
     fn kv_scales(&self, cache: KvCacheId) -> Result<Option<KvScales>, WeightError> {
         self.kv_scales[cache.0].read().map_err(failed)
-    }
-}
-
-impl TensorPiece {
-    /// A shard of columns reads whole rows too, since a call for each row is far slower.
-    fn span(&self) -> RowSpan<'_> {
-        let tensor = &self.stored.values;
-        RowSpan { tensor, rows: self.rows.clone(), row_bytes: as_matrix(&tensor.shape)[1] * tensor.dtype.bitsize() / 8 }
-    }
-
-    /// Fills whole rows of the matrix, from the piece's row `first` on.
-    fn read(&self, reads: &SharedReads, matrix: &Matrix, first: usize, into: &mut [u8]) -> Result<(), WeightError> {
-        let span = self.span();
-        let first = self.rows.start + first;
-        let value_bytes = matrix.format.value_bytes();
-        let wanted = self.cols.start * value_bytes..self.cols.end * value_bytes;
-        if wanted.len() == span.row_bytes && wanted.len() == matrix.row_bytes() && !reads.is_shared(&span) {
-            return span.tensor.read(first * span.row_bytes, into).map_err(failed);
-        }
-        let mut rows = into.chunks_mut(matrix.row_bytes());
-        reads.visit(&span, first..first + rows.len(), |stored| {
-            for (stored, row) in stored.chunks(span.row_bytes).zip(&mut rows) {
-                row[..wanted.len()].copy_from_slice(&stored[wanted.clone()]);
-                row[wanted.len()..].fill(0);
-            }
-        })
-    }
-
-    fn append_scales(&self, format: Format, tensor: &Tensor, scales: &[f32], into: &mut Vec<f32>) {
-        let blocks = |range: &Range<usize>| range.start / SCALE_BLOCK..range.end.div_ceil(SCALE_BLOCK);
-        match (format, scales) {
-            (Format::Fp8Block, _) => {
-                let width = as_matrix(&tensor.shape)[1];
-                into.extend(blocks(&self.rows).flat_map(|row| &scales[row * width..][blocks(&self.cols)]));
-            }
-            (_, &[for_all_rows]) => into.extend(self.rows.clone().map(|_| for_all_rows)),
-            _ => into.extend(&scales[self.rows.clone()]),
-        }
     }
 }
 

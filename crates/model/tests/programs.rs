@@ -137,7 +137,7 @@ fn the_quantization_config_gives_a_plan_its_formats() {
 #[test]
 fn what_would_change_the_result_and_is_not_built_is_refused_by_name() {
     for (name, key, value, named) in [
-        (MIXTRAL, "architectures", json!(["GptOssForCausalLM"]), "GptOssForCausalLM"),
+        (MIXTRAL, "architectures", json!(["Llama4ForCausalLM"]), "served are DeepseekV3ForCausalLM, "),
         (MIXTRAL, "attention_bias", json!(true), "true"),
         (MIXTRAL, "mlp_bias", json!(true), "true"),
         (MIXTRAL, "hidden_act", json!("gelu"), "gelu"),
@@ -148,7 +148,20 @@ fn what_would_change_the_result_and_is_not_built_is_refused_by_name() {
         (MIXTRAL, "num_experts_per_tok", json!(9), "from 1 to 8"),
         (MIXTRAL, "num_key_value_heads", json!(3), "does not divide"),
         (MIXTRAL, "quantization_config", json!({"quant_method": "awq"}), "awq"),
-        (MIXTRAL, "quantization_config", json!({"quant_algo": "NVFP4"}), "NVFP4"),
+        (MIXTRAL, "quantization_config", json!({"quant_algo": "W4A8_AWQ"}), "only FP8 and NVFP4 are served"),
+        (MIXTRAL, "quantization_config", json!({"quant_algo": "NVFP4", "group_size": 32}), "32, but only 16"),
+        (
+            MIXTRAL,
+            "quantization_config",
+            json!({"quant_algo": "NVFP4", "ignore": ["re:("]}),
+            "list the modules by name",
+        ),
+        (
+            MIXTRAL,
+            "quantization_config",
+            compressed_tensors(json!({"type": "int", "num_bits": 4, "group_size": 128})),
+            "128, but only 32",
+        ),
         (MIXTRAL, "quantization_config", json!({"quant_method": "fp8", "weight_block_size": [64, 64]}), "[64,64]"),
         (MIXTRAL, "quantization_config", compressed_tensors(json!({"type": "int"})), "int"),
         (DEEPSEEK, "scoring_func", json!("softmax"), "softmax"),
@@ -160,6 +173,45 @@ fn what_would_change_the_result_and_is_not_built_is_refused_by_name() {
         assert!(error.contains(&format!("`{key}")) && error.contains(named), "{error}");
     }
     assert!(plan(MIXTRAL, json!({}), Layout { draft: true, ..ranks(1) }).unwrap_err().contains("no draft layer"));
+}
+
+/// What makes a mini model's config another family's.
+fn other_families() -> [(&'static str, Value); 5] {
+    let qwen = json!({"architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": true, "moe_intermediate_size": 128,
+        "decoder_sparse_step": 1, "mlp_only_layers": []});
+    let minimax = json!({"architectures": ["MiniMaxM2ForCausalLM"], "rotary_dim": 64, "num_mtp_modules": 3});
+    let gpt_oss = json!({"architectures": ["GptOssForCausalLM"], "sliding_window": 128, "layer_types": null,
+        "quantization_config": {"quant_method": "mxfp4"}});
+    let glm = json!({"architectures": ["Glm4MoeForCausalLM"], "partial_rotary_factor": 0.5, "head_dim": 128});
+    let kimi = json!({"architectures": ["KimiK25ForConditionalGeneration"], "text_config": {}});
+    [(MIXTRAL, qwen), (MIXTRAL, minimax), (MIXTRAL, gpt_oss), (DEEPSEEK, glm), (DEEPSEEK, kimi)]
+}
+
+fn with(mut changes: Value, key: &str, value: &Value) -> Value {
+    changes[key] = value.clone();
+    changes
+}
+
+#[test]
+fn each_family_refuses_by_name_the_designs_that_it_is_not_built_for() {
+    let [qwen, minimax, gpt_oss, glm, kimi] = &other_families();
+    for ((name, changes), key, value, said) in [
+        (qwen, "norm_topk_prob", json!(false), "is false, but only true is served"),
+        (qwen, "norm_topk_prob", json!(null), "is missing"),
+        (qwen, "use_sliding_window", json!(true), "is true, but only false is served"),
+        (minimax, "attn_type_list", json!([1, 0]), "has linear attention"),
+        (minimax, "qk_norm_type", json!("per_head"), r#"is "per_head", but only "per_layer" is served"#),
+        (minimax, "partial_rotary_factor", json!(1), "is 1, but another key turns 64 of a head's 128 values"),
+        (gpt_oss, "swiglu_limit", json!(10), "is 10, but only 7 is served"),
+        (gpt_oss, "quantization_config", json!(null), "is missing, but GPT-OSS is served only in mxfp4"),
+        (gpt_oss, "layer_types", json!(["full_attention"]), "must say sliding_attention or full_attention for each"),
+        (glm, "partial_rotary_factor", json!(2), "or `rotary_dim` turns 256 values, but must turn from 2 to"),
+        (kimi, "text_config", json!(null), "is missing"),
+    ] {
+        plan(name, changes.clone(), ranks(1)).unwrap();
+        let error = plan(name, with(changes.clone(), key, &value), ranks(1)).unwrap_err();
+        assert!(error.contains(&format!("`{key}` {said}")), "{error}");
+    }
 }
 
 #[test]
@@ -185,12 +237,13 @@ fn numbers_that_would_overflow_are_refused() {
 #[test]
 fn no_value_of_any_key_panics() {
     let odd = [json!(null), json!(0), json!(-1), json!(1), json!(3), json!(1e18), json!("x"), json!([]), json!({})];
-    for name in [DEEPSEEK, MIXTRAL] {
+    for (name, changes) in [(DEEPSEEK, json!({})), (MIXTRAL, json!({}))].into_iter().chain(other_families()) {
         let config: Value = serde_json::from_slice(&std::fs::read(mini(name).join("config.json")).unwrap()).unwrap();
-        for (key, value) in config.as_object().unwrap().keys().flat_map(|key| odd.iter().map(move |value| (key, value)))
-        {
-            if let Err(error) = plan(name, json!({key: value}), ranks(1)) {
-                assert!(error.contains("config.json: `"), "{key} = {value}: {error}");
+        let keys = [&config, &changes].into_iter().flat_map(|keys| keys.as_object().unwrap().keys());
+        for (key, value) in keys.flat_map(|key| odd.iter().map(move |value| (key, value))) {
+            if let Err(error) = plan(name, with(changes.clone(), key, value), ranks(1)) {
+                let is_named = error.contains("config.json: `") || error.contains("would split its four-bit groups");
+                assert!(is_named, "{key} = {value}: {error}");
             }
         }
     }
@@ -210,9 +263,12 @@ fn a_size_that_does_not_divide_is_refused_with_those_that_do() {
 #[ignore = "needs ../shared/published"]
 fn published_configs_build_or_name_their_architecture() {
     let published = repository("../shared/published");
-    let folders = std::fs::read_dir(&published).expect("this test needs the published configs in ../shared/published");
+    let families = repository("../shared/published-families");
+    let list = |folder| std::fs::read_dir(folder).expect("this test needs the published configs in ../shared");
+    let folders = list(&published).chain(list(&families));
     for folder in folders.map(|entry| entry.unwrap().path()).filter(|folder| folder.join("config.json").exists()) {
-        let is_served = !["V2", "Qwen3", "gpt-oss"].iter().any(|name| folder.to_string_lossy().contains(name));
+        let is_served =
+            !["V2", "V3.2", "V4", "GLM-5", "K3", "Qwen3.5"].iter().any(|name| folder.to_string_lossy().contains(name));
         match Model::open(&folder) {
             Ok(model) => assert!(model.program(ranks(1), 0).is_ok() && is_served, "{}", folder.display()),
             Err(error) => assert!(!is_served && error.to_string().contains("`architectures`"), "{error}"),
@@ -224,4 +280,16 @@ fn published_configs_build_or_name_their_architecture() {
     assert_eq!(gibibytes, 637, "the files' 641 GiB, less the draft layer's copies of the embeddings and the head");
     assert!(plan("DeepSeek-R1", ranks(32)).unwrap_err().to_string().ends_with("1, 2, 4, 8, 16"));
     assert_eq!(plan("nvidia-Llama-3.1-70B-Instruct-FP8", ranks(16)).unwrap().matrices[1].format, Format::Fp8Row);
+
+    // The formats of the last layer's output projection, of any shared experts that run apart, and of its experts.
+    let formats = |folder: PathBuf| {
+        let program = Model::open(&folder).unwrap().program(ranks(1), 0).unwrap();
+        let last_ops = program.ops.iter().rev().take_while(|op| !matches!(op, Op::Gqa(_) | Op::Mla(_)));
+        let matrices = Vec::from_iter(last_ops.filter_map(|op| op.matrices().pop()));
+        Vec::from_iter(matrices.into_iter().rev().map(|id| program.matrix(id).format))
+    };
+    assert_eq!(formats(published.join("gpt-oss-120b")), [Format::Bf16, Format::Mxfp4]);
+    assert_eq!(formats(families.join("Kimi-K2.5")), [Format::Bf16, Format::Bf16, Format::Int4]);
+    assert_eq!(formats(families.join("nvidia-Kimi-K2.6-NVFP4")), [Format::Bf16, Format::Bf16, Format::Nvfp4]);
+    assert_eq!(formats(families.join("nvidia-DeepSeek-V3.1-NVFP4")), [Format::Nvfp4, Format::Nvfp4]);
 }

@@ -9,6 +9,6 @@ mod weights;
 
 pub use host_layout::HostLayout;
 pub use mesh::{Mesh, Rank};
-pub use op::{AddNorm, Embed, Experts, Gqa, Linear, Mla, Mlp, Norm, Op, Routing, Scoring};
+pub use op::{AddNorm, Embed, Experts, Glu, Gqa, Linear, Mla, Mlp, Norm, Op, QkNorm, Routing, Scoring};
 pub use program::{BufferId, Columns, Draft, KvCacheId, LmHead, Program, Rope};
 pub use weights::{Format, KvScales, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};

@@ -94,7 +94,8 @@ pub struct Norm {
     pub output: Columns,
 }
 
-/// A GEMM, `output = weight · input`; a partial sum when the weight is sharded by columns (row-parallel).
+/// A GEMM, `output = weight · input`; a partial sum when the weight is sharded by columns (row-parallel). Of such
+/// shards, only the first has a bias that is not zero.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Linear {
     pub input: Columns,
@@ -102,8 +103,8 @@ pub struct Linear {
     pub output: Columns,
 }
 
-/// Causal GQA (grouped-query attention): applies RoPE to queries and keys (element `i` pairs with `i + head_dim / 2`),
-/// appends keys and values to the KV cache, and attends.
+/// Causal GQA (grouped-query attention): applies any norm and then RoPE to queries and keys, appends keys and values to
+/// the KV cache, and attends.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gqa {
     pub queries: Columns,
@@ -112,9 +113,24 @@ pub struct Gqa {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// RoPE turns this many of a head's first values, pairing element `i` with `i + rotary_dim / 2`.
+    pub rotary_dim: usize,
+    pub qk_norm: Option<QkNorm>,
     pub softmax_scale: f32,
+    /// A sliding window: each token sees this many, itself included.
+    pub window: Option<usize>,
+    /// Each head's attention sink: one more logit in its softmax, which is not scaled and has no value.
+    pub sinks: Option<VectorId>,
     pub cache: KvCacheId,
     pub output: Columns,
+}
+
+/// An RMSNorm of each head of the queries and of the keys.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QkNorm {
+    pub query_weight: VectorId,
+    pub key_weight: VectorId,
+    pub epsilon: f32,
 }
 
 /// DeepSeek's MLA (multi-head latent attention). The KV cache holds each token's normed latent and its key after RoPE,
@@ -142,7 +158,7 @@ pub struct Mla {
     pub output: Columns,
 }
 
-/// `output = down · (silu(gate · input) * (up · input))`: a partial sum, unless it is [`Experts::shared_output`].
+/// `output = down · (silu(gate · input) * (up · input))`: a partial sum, which may be [`Experts::shared_output`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mlp {
     pub input: Columns,
@@ -169,13 +185,29 @@ pub struct Experts {
     pub local_experts: Range<usize>,
     /// How many shared experts follow the routed ones in the matrices. Every token takes them with weight one.
     pub shared: usize,
-    /// Under data parallelism the shared experts are not in the matrices, since their rows need not travel. They are an
-    /// unsharded [`Mlp`] just before, and this is its output, which is added to the rows that this rank dispatches.
+    /// The output of shared experts that are not in the matrices, but an [`Mlp`] just before: because they have another
+    /// format, or under data parallelism, where their rows need not travel. There they are unsharded, and added to the
+    /// rows that this rank dispatches.
     pub shared_output: Option<Columns>,
     /// For each expert, all gate rows and then all up rows.
     pub gate_up: MatrixId,
+    pub glu: Glu,
     pub down: MatrixId,
     pub output: Columns,
+}
+
+/// The gated linear unit that joins an expert's gate and up projections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Glu {
+    /// `silu(gate) * up`.
+    Swiglu,
+    /// GPT-OSS's: `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most the limit and `up` within it.
+    SwigluOai,
+}
+
+impl Glu {
+    pub const OAI_ALPHA: f32 = 1.702;
+    pub const OAI_LIMIT: f32 = 7.0;
 }
 
 /// How router logits become experts and weights, all in f32. Ties go to the lower id.

@@ -24,7 +24,7 @@ pub(crate) fn check(inputs: PlanInputs<'_>) -> Result<(), PlanError> {
 
 fn refusal(program: &Program, op: &Op) -> Option<String> {
     match op {
-        Op::Embed(op) => program.matrix(op.table).format.is_fp8().then(|| "its embeddings are FP8".into()),
+        Op::Embed(op) => program.matrix(op.table).format.is_quantised().then(|| "its embeddings are quantised".into()),
         Op::Experts(op) if op.routing.top_k + op.shared > 32 || op.local_experts.len() + op.shared > 1024 => {
             Some("it has more than 1,024 experts, or takes more than 32 for a token".into())
         }
@@ -35,6 +35,9 @@ fn refusal(program: &Program, op: &Op) -> Option<String> {
             Some(format!("a projection is {} wide, which is not a multiple of 8", op.output.width))
         }
         Op::Gqa(op) => attention::gqa_refusal(op),
+        Op::Mla(op) if program.matrix(op.kv_b_proj).format.is_four_bit() => {
+            Some("its `kv_b_proj` has four-bit weights".into())
+        }
         Op::Mla(op) => attention::mla_refusal(op),
         Op::Experts(_) | Op::Linear(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Mlp(_) => None,
     }

@@ -8,7 +8,10 @@
 static_assert(SPLIT_K == 1);
 
 // W8A16, FP8 weights against bf16 activations: the weights become bf16 in registers, exactly.
-constexpr bool WIDENS = FORMAT != BF16 && !FP8_INPUT;
+constexpr bool WIDENS = (FORMAT == FP8_BLOCK || FORMAT == FP8_ROW) && !FP8_INPUT;
+
+// A four-bit k-block takes two chunks of a weight row's place in a stage, and its word of scales starts the third.
+constexpr int CODE_CHUNKS = 2;
 
 // A warp takes the same rows of each half of the tile, so a thread has both the gate and the up of its columns.
 constexpr int WARPS_ACROSS = lesser(TILE_ROWS / 16, TILE_TOKENS > 64 ? 4 : 8);
@@ -37,7 +40,9 @@ struct Stage {
   u8 padding[120];
 
   INLINE uint4& weight_chunk(int row, int chunk) { return weights[row][chunk ^ row % 8]; }
-  INLINE uint4& input_chunk(int row, int chunk) { return input[row][chunk ^ (WIDENS ? row % 4 * 2 : row % 8)]; }
+  INLINE uint4& input_chunk(int row, int chunk) {
+    return input[row][chunk ^ (FOUR_BIT ? row % 2 * 4 : WIDENS ? row % 4 * 2 : row % 8)];
+  }
 };
 static_assert(STAGES >= 2 && STAGES * sizeof(Stage) == SHARED_BYTES);
 

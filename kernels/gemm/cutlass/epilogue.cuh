@@ -1,4 +1,4 @@
-// The epilogue: per-channel scales, SwiGLU, FP8 quantisation, and the store through shared memory.
+// The epilogue: per-channel scales, the bias, SwiGLU, FP8 quantisation, and the store through shared memory.
 #pragma once
 #include "gemm/cutlass/block.cuh"
 
@@ -19,7 +19,9 @@ struct Epilogue {
   OutTile& out = *reinterpret_cast<OutTile*>(stages);
 
   INLINE void write(Accumulators& sums) const {
-    if (FORMAT == FP8_ROW) scale_columns(sums);
+    if (HAS_ROW_SCALES) scale_columns(sums);
+    if (FOUR_BIT) restore_gain(sums);
+    if (BIASED) add_bias(sums);
     if (RESULT == LOGITS) return write_f32(sums);
     __syncthreads();
     if (RESULT == SWIGLU) activate(sums);
@@ -61,6 +63,22 @@ struct Epilogue {
     });
   }
 
+  static INLINE void restore_gain(Accumulators& sums) {
+    for_each_pair<2>(
+        sums, [](int, int, float& first, float& second) { first *= FOUR_BIT_SUM_GAIN, second *= FOUR_BIT_SUM_GAIN; });
+  }
+
+  // An expert's down GEMM has an input that is already weighted, so it weighs its bias alike.
+  INLINE void add_bias(Accumulators& sums) const {
+    for_each_pair<2>(sums, [&](int r, int column, float& first, float& second) {
+      const bool is_weighed = RESULT != SWIGLU && token(r) < work.tokens.count;
+      const float weight = is_weighed ? tokens.routing_weight(work.tokens.first + token(r)) : 1.0f;
+      const int row = gemm.weight_row(work.column_tile, column);
+      first += weight * gemm.bias_of(work.tokens.expert, row);
+      second += weight * gemm.bias_of(work.tokens.expert, row + 1);
+    });
+  }
+
   INLINE void write_f32(Accumulators& sums) const {
     for_each_pair<2>(sums, [&](int r, int column, float first, float second) {
       const int at = work.column_tile * TILE_ROWS + column;
@@ -74,7 +92,7 @@ struct Epilogue {
 #pragma unroll
     for (auto& [gate, up] : sums) {
 #pragma unroll
-      for (int i = 0; i < 4 * ROW_GROUPS; ++i) gate[i / 4][i % 4] = swiglu(gate[i / 4][i % 4], up[i / 4][i % 4]);
+      for (int i = 0; i < 4 * ROW_GROUPS; ++i) gate[i / 4][i % 4] = glu(gate[i / 4][i % 4], up[i / 4][i % 4]);
     }
   }
 

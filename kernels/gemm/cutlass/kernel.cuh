@@ -31,7 +31,7 @@ INLINE void run(const GemmParams& gemm, const TokenParams& tokens) {
       input.load(stages[ahead % STAGES], ahead);
     }
     cp_async_commit();
-    add_stage(sums, stages[k_block % STAGES]);
+    add_stage(sums, stages[k_block % STAGES], k_block);
   }
   Epilogue{gemm, tokens, work}.write(sums);
 }

@@ -11,6 +11,7 @@ struct WeightLoader {
   const WorkTile& work;
 
   INLINE void load(Stage& stage, int k_block) const {
+    if constexpr (FOUR_BIT) return load_four_bit(stage, k_block);
     const int chunk = threadIdx.x % CHUNKS;
     const int row_bytes = gemm.k_blocks * BLOCK_K_BYTES;
     const u8* from = gemm.weight + i64(work.tokens.expert * gemm.n) * row_bytes + k_block * BLOCK_K_BYTES + 16 * chunk;
@@ -24,6 +25,21 @@ struct WeightLoader {
       const int row = gemm.weight_row(work.column_tile, threadIdx.x * HALF_ROWS);
       copy_scale(shared_address(&stage.weight_scales[threadIdx.x]),
                  gemm.block_scales(work.tokens.expert, row) + k_block);
+    }
+  }
+
+  INLINE void load_four_bit(Stage& stage, int k_block) const {
+    const int columns = gemm.k_blocks * FOUR_BIT_BLOCK_K;
+    const int scale_word = columns / 2 + group_scale_bytes(k_block * FOUR_BIT_BLOCK_K) / 4 * 4;
+#pragma unroll
+    for (int first = 0; first < CODE_CHUNKS * TILE_ROWS; first += THREADS) {
+      const int row = (first + threadIdx.x) / CODE_CHUNKS;
+      const int chunk = threadIdx.x % CODE_CHUNKS;
+      const int source = gemm.weight_row(work.column_tile, row);
+      if (row >= TILE_ROWS || source >= gemm.n) continue;
+      const u8* from = gemm.weight + i64(work.tokens.expert * gemm.n + source) * four_bit_row_bytes(columns);
+      cp_async(shared_address(&stage.weight_chunk(row, chunk)), from + 16 * (CODE_CHUNKS * k_block + chunk));
+      if (chunk == 0) copy_scale(shared_address(&stage.weight_chunk(row, CODE_CHUNKS)), from + scale_word);
     }
   }
 };

@@ -70,8 +70,39 @@ INLINE void add_unscaled(Accumulators& sums, Stage& stage) {
   }
 }
 
+// A thread has a word of each chunk of a weight row: eight consecutive codes, which serve two MMAs.
+INLINE void add_four_bit(Accumulators& sums, Stage& stage, int k_block) {
+  const int place_in_word = 8 * (group_scale_bytes(k_block * FOUR_BIT_BLOCK_K) % 4);
+#pragma unroll 1
+  for (int chunk = 0; chunk < CODE_CHUNKS; ++chunk) {
+    const int own_group = 8 * group_scale_bytes(32 * chunk + 8 * (lane_id() % 4));
+    u32 weights[2 * ROW_GROUPS][4];
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_GROUPS; ++i) {
+      const int row = first_row(i % 2, i / 2) + lane_id() / 4;
+      const u32 codes = reinterpret_cast<const u32*>(&stage.weight_chunk(row, chunk))[lane_id() % 4];
+      const bf16x2 scale = group_scale(stage.weight_chunk(row, CODE_CHUNKS).x >> place_in_word + own_group, 0);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) weights[i][pair] = widen_codes(codes, pair, scale);
+    }
+    const auto eight_values = [&](int row) {
+      return in_code_order(stage.input_chunk(row + lane_id() / 4, 4 * chunk + lane_id() % 4));
+    };
+#pragma unroll
+    for (int t = 0; t < TOKEN_GROUPS; ++t) {
+      const uint4 upper = eight_values(first_token(t)), lower = eight_values(first_token(t) + 8);
+#pragma unroll
+      for (int i = 0; i < 2 * ROW_GROUPS; ++i) {
+        mma_bf16(sums[t][i % 2][i / 2], {upper.x, lower.x, upper.y, lower.y}, weights[i][0], weights[i][1]);
+        mma_bf16(sums[t][i % 2][i / 2], {upper.z, lower.z, upper.w, lower.w}, weights[i][2], weights[i][3]);
+      }
+    }
+  }
+}
+
 // A k-block that has scales of its own gets fresh partial sums, which are scaled into the accumulators.
-INLINE void add_stage(Accumulators& sums, Stage& stage) {
+INLINE void add_stage(Accumulators& sums, Stage& stage, int k_block) {
+  if constexpr (FOUR_BIT) return add_four_bit(sums, stage, k_block);
   if (!FP8_INPUT && FORMAT != FP8_BLOCK) return add_unscaled(sums, stage);
   Accumulators partial = {};
   add_unscaled(partial, stage);

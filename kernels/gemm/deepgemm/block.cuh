@@ -9,8 +9,9 @@
 // The sm_100 family has tcgen05 in place of WGMMA.
 #define HAS_TCGEN05 (__CUDA_ARCH__ >= 1000)
 
-// Each math warp takes 16 tokens. The loaders come after them, and then the warp that issues tcgen05's MMAs.
-constexpr int MATH_THREADS = ceil_div(TILE_TOKENS, 64) * WARPGROUP;
+// Each math warp takes 16 tokens, or in four bits 32 weight rows. The loaders come after them, and then the warp that
+// issues tcgen05's MMAs.
+constexpr int MATH_THREADS = (FOUR_BIT ? 2 : ceil_div(TILE_TOKENS, 64)) * WARPGROUP;
 constexpr int MATH_WARPS = MATH_THREADS / 32;
 constexpr bool REALLOCATES_REGISTERS = (HAS_TCGEN05 || MATH_THREADS > WARPGROUP) && TILE_ROWS > 128;
 constexpr int ISSUING_WARP = MATH_WARPS + (GATHERS || REALLOCATES_REGISTERS ? 4 : 2);
@@ -19,7 +20,7 @@ constexpr int THREADS = 32 * (ISSUING_WARP + (!HAS_TCGEN05 ? 0 : REALLOCATES_REG
 // A cluster either multicasts its weights to CLUSTER tiles of tokens, or divides one tile's K among SPLIT_K blocks.
 static_assert(CLUSTER == 1 || (CLUSTER == 2 && SPLIT_K == 1));
 static_assert(TILE_TOKENS % 16 == 0 && TILE_TOKENS <= 128 && TILE_ROWS % 64 == 0 && TILE_ROWS <= 256);
-static_assert(FP8_INPUT == (FORMAT != BF16), "the tensor cores take both operands in one format");
+static_assert(FP8_INPUT == (FORMAT != BF16 && !FOUR_BIT), "the tensor cores take both operands in one format");
 
 // The runs of a tile's weight rows that never straddle two block scales.
 constexpr int SCALE_RUN = TILE_ROWS % SCALE_BLOCK == 0 ? SCALE_BLOCK : 64;
@@ -28,7 +29,8 @@ constexpr int SCALE_RUNS = FORMAT == FP8_BLOCK ? TILE_ROWS / SCALE_RUN : 0;
 // Offsets in shared memory. An MMA reads at least 64 tokens: past a shorter tile it finds weights, and the rows that
 // come of them are never stored.
 constexpr int INPUT_BYTES = TILE_TOKENS * BLOCK_K_BYTES;
-constexpr int STAGE_BYTES = INPUT_BYTES + TILE_ROWS * BLOCK_K_BYTES;
+constexpr int WEIGHT_ROW_BYTES = FOUR_BIT ? FOUR_BIT_BLOCK_K / 2 : BLOCK_K_BYTES;
+constexpr int STAGE_BYTES = INPUT_BYTES + TILE_ROWS * WEIGHT_ROW_BYTES;
 constexpr int OUT_BUFFER_BYTES = 16 * 128;
 constexpr int STAGE_SCALE_BYTES = (16 * MATH_WARPS + 4) * sizeof(float);
 constexpr int OUT_BUFFERS_AT = STAGES * STAGE_BYTES;
@@ -83,7 +85,7 @@ struct WorkTile {
 // takes faster.
 INLINE int band_height(const GemmParams& gemm) {
   constexpr int WEIGHT_BYTES_A_TILE = 4 << 20;
-  return min(max(ceil_div(gemm.n * gemm.k_blocks, WEIGHT_BYTES_A_TILE / BLOCK_K_BYTES), 2), 16);
+  return min(max(ceil_div(gemm.n * gemm.k_blocks, WEIGHT_BYTES_A_TILE / WEIGHT_ROW_BYTES), 2), 16);
 }
 
 // The tile scheduler. Every warp walks the same tiles on its own, so the loaders can run ahead into the next.

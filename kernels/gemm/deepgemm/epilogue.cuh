@@ -1,5 +1,5 @@
-// The epilogue: per-channel scales, SwiGLU, quantisation and the TMA store. Each warp stores its 16 tokens alone,
-// so no warp waits for another.
+// The epilogue: per-channel scales, the bias, SwiGLU, quantisation and the TMA store. Each warp stores its 16 tokens
+// alone, so no warp waits for another.
 #pragma once
 #include "common/int8_rows.cuh"
 #include "gemm/deepgemm/block.cuh"
@@ -18,6 +18,7 @@ struct Epilogue {
 
   INLINE void write(Accumulators& sums, const TokenParams& tokens, const WorkTile& work) const {
     if (FORMAT == FP8_ROW) scale_columns(sums, work);
+    if (BIASED) add_bias(sums, tokens, work);
     if constexpr (RESULT == ROWS) {
       write_bf16(sums, work.column_tile);
     } else if constexpr (RESULT == INT8_ROWS) {
@@ -29,7 +30,7 @@ struct Epilogue {
       for (int r = 0; r < 2; ++r) weights[r] = row(r) < count ? tokens.routing_weight(first + row(r)) : 0.0f;
 #pragma unroll
       for (int i = 0; i < HALF_ROWS / 2; ++i) {
-        values[i] = swiglu(sums[i], sums[HALF_ROWS / 2 + i]) * (FP8_INPUT ? 1.0f : weights[i / 2 % 2]);
+        values[i] = glu(sums[i], sums[HALF_ROWS / 2 + i]) * (FP8_INPUT ? 1.0f : weights[i / 2 % 2]);
       }
       if constexpr (FP8_INPUT) {
         write_fp8(values, weights, work.column_tile);
@@ -49,6 +50,18 @@ struct Epilogue {
     for (int i = 0; i < TILE_ROWS / 8; ++i) {
       const float2 scales = *gemm.row_scales(work.tokens.expert, gemm.weight_row(work.column_tile, 8 * i) + column(0));
       sums[4 * i] *= scales.x, sums[4 * i + 1] *= scales.y, sums[4 * i + 2] *= scales.x, sums[4 * i + 3] *= scales.y;
+    }
+  }
+
+  // An expert's down GEMM has an input that is already weighted, so it weighs its bias alike.
+  INLINE void add_bias(Accumulators& sums, const TokenParams& tokens, const WorkTile& work) const {
+    float shares[2];
+    for (int r = 0; r < 2; ++r)
+      shares[r] = RESULT != SWIGLU && row(r) < count ? tokens.routing_weight(first + row(r)) : 1.0f;
+#pragma unroll
+    for (int i = 0; i < TILE_ROWS / 2; ++i) {
+      const int weight_row = gemm.weight_row(work.column_tile, i / 4 * 8) + column(0) + i % 2;
+      sums[i] += shares[i / 2 % 2] * gemm.bias_of(work.tokens.expert, weight_row);
     }
   }
 

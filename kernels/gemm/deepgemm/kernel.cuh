@@ -7,6 +7,7 @@
 #include "gemm/deepgemm/mainloop_sm100.cuh"
 #else
 #include "gemm/deepgemm/mainloop_sm90.cuh"
+#include "gemm/deepgemm/four_bit_sm90.cuh"
 #endif
 
 // Row scales are first needed when the sums are done, and by then there is nothing to hide their latency.
@@ -61,7 +62,11 @@ INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const T
     load(input_map, weight_map, gemm, tokens, stages);
   } else {
     if (REALLOCATES_REGISTERS) warpgroup_reg_alloc<224>();
-    compute(output_map, gemm, tokens, stages, Mainloop{});
+    if constexpr (FOUR_BIT) {
+      compute_four_bit(gemm, tokens, stages);
+    } else {
+      compute(output_map, gemm, tokens, stages, Mainloop{});
+    }
   }
 #endif
 }

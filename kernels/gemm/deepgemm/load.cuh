@@ -25,17 +25,17 @@ struct WeightLoader {
   }
 
   INLINE void load(const Stages& stages, int k_block) const {
-    constexpr int HALF_BYTES = HALF_ROWS * BLOCK_K_BYTES;
+    constexpr int HALF_BYTES = HALF_ROWS * WEIGHT_ROW_BYTES;
     const u32 to = shared_address(stages.weights());
     if (elect_one()) {
       stages.full().arrive_expect_tx(2 * HALF_BYTES);
       if (work.multicasts) {
         const int half = blockIdx.x % 2;
-        tma_load_multicast<2>(to + half * HALF_BYTES, map, stages.full(), k_block * BLOCK_K_BYTES,
+        tma_load_multicast<2>(to + half * HALF_BYTES, map, stages.full(), k_block * WEIGHT_ROW_BYTES,
                               half ? rows[1] : rows[0]);
       } else {
-        tma_load(to, map, stages.full(), k_block * BLOCK_K_BYTES, rows[0], hint);
-        tma_load(to + HALF_BYTES, map, stages.full(), k_block * BLOCK_K_BYTES, rows[1], hint);
+        tma_load(to, map, stages.full(), k_block * WEIGHT_ROW_BYTES, rows[0], hint);
+        tma_load(to + HALF_BYTES, map, stages.full(), k_block * WEIGHT_ROW_BYTES, rows[1], hint);
       }
     }
     if (lane_id() < SCALE_RUNS) {

@@ -4,7 +4,7 @@
 // Grid: (blocks of row pairs x CLUSTER, blocks of tokens).
 #include "gemm/latency/mainloop.cuh"
 
-static_assert(!NORMED || (ROUNDS <= 2 && TOKENS <= 8 && CLUSTER == 1));
+static_assert(!NORMED || (ROUNDS <= 2 && TOKENS <= 8 && CLUSTER == 1 && !FOUR_BIT && !BIASED));
 
 // The norm's weight multiplies the activations, and its scale the results.
 struct InputNorm {
@@ -76,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       for (const auto& by_token : squares) sum += by_token[token];
       gain = rsqrtf(sum * (1.0f / K) + epsilon);
     }
+    add_bias(sums, weight, 0, first_pair + pair);
     const i64 start = i64(first_token + token) * out_stride;
     if (F32_OUT) store_pair((float*)out + start, first_pair + pair, sums, gain);
     if (!F32_OUT) store_pair((bf16*)out + start, first_pair + pair, sums, gain);

@@ -30,19 +30,21 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     const int pair = __shfl_sync(ALL_LANES, own_pair, row);
     return pair < 0 ? nullptr : in + i64(GATED ? pair / EXPERTS_PER_TOKEN : pair) * in_stride;
   });
-  const float own_gain = GATED && own_pair >= 0 ? load_constant(routing_weights + own_pair) : 1.0f;
+  const float own_gain = (GATED || BIASED) && own_pair >= 0 ? load_constant(routing_weights + own_pair) : 1.0f;
   if (GATED) mainloop.request_inputs();
   mainloop.request_weights(weight, expert, first + warp / SPLIT_K * WARP_PAIRS);
   if (!GATED) pdl_wait(), mainloop.request_inputs();
   mainloop.multiply();
 
-  if (!GATED && SUMMED == 1 && N % (2 * BLOCK_PAIRS) == 0) {
+  if (!GATED && !BIASED && SUMMED == 1 && N % (2 * BLOCK_PAIRS) == 0) {
     return Mainloop::store_unsplit(out + i64(first_row) * N, first + warp * WARP_PAIRS, rows);
   }
   if (threadIdx.x < TOKENS) tile_pairs[threadIdx.x] = own_pair, gains[threadIdx.x] = own_gain;
   Mainloop::finish([&](int row, int pair, float2 sums) {
     if (row >= rows) return;
+    // The down GEMM's input is already weighted, so it weighs only its bias.
+    add_bias(sums, weight, expert, first + pair, GATED ? 1.0f : gains[row]);
     store_pair(out + (GATED ? i64(tile_pairs[row]) * (N / 2) : i64(first_row + row) * N), first + pair, sums,
-               gains[row]);
+               GATED || !BIASED ? gains[row] : 1.0f);
   });
 }

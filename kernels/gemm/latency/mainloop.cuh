@@ -1,4 +1,5 @@
-// The `latency` back end's mainloop: a W8A16 or bf16 GEMM of a few tokens against weights that are streamed once.
+// The `latency` back end's mainloop: a W4A16, W8A16 or bf16 GEMM of a few tokens against weights that are streamed
+// once.
 //
 // A and B are swapped: weights take the 16-row side of the MMA and tokens its 8 columns. A warp owns some weight rows
 // and every K_SPLITS-th 128-byte *k-block* along them, which it copies through a ring of its own in shared memory. So
@@ -7,18 +8,21 @@
 // Weight rows go in *row pairs* that end in one thread: a gate row and its up row when GATED, and otherwise one from
 // each half of the warp's rows.
 //
-// Constants: FORMAT, N, K, GATED; TOKENS a block; ROW_TILES of 8 row pairs a warp; ROW_WARPS along the rows; SPLIT_K
-// warps and CLUSTER blocks along K; SUMMED, the warps whose sums are added (SPLIT_K, or a multiple); STAGES; TMA.
+// Constants: FORMAT, N, K, BIASED, GATED; TOKENS a block; ROW_TILES of 8 row pairs a warp; ROW_WARPS along the rows;
+// SPLIT_K warps and CLUSTER blocks along K; SUMMED, the warps whose sums are added (SPLIT_K, or a multiple); STAGES;
+// TMA.
 #pragma once
 #include "common/formats.cuh"
 #include "common/pdl.cuh"
 #include "common/mma.cuh"
+#include "gemm/four_bit.cuh"
+#include "gemm/glu.cuh"
 #include "gemm/latency/weight_ring.cuh"
 
-constexpr bool FP8 = FORMAT != BF16;
-constexpr int ROW_BYTES = FP8 ? K : 2 * K;
-constexpr int BLOCK_K = FP8 ? 128 : 64;
-constexpr int K_BLOCKS = K / BLOCK_K;
+constexpr bool FP8 = FORMAT == FP8_BLOCK || FORMAT == FP8_ROW;
+constexpr int ROW_BYTES = FOUR_BIT ? four_bit_row_bytes(K) : FP8 ? K : 2 * K;
+constexpr int BLOCK_K = FOUR_BIT ? 256 : FP8 ? 128 : 64;
+constexpr int K_BLOCKS = ceil_div(K, BLOCK_K);
 constexpr int K_SPLITS = SPLIT_K * CLUSTER;
 constexpr int WARP_K_BLOCKS = ceil_div(K_BLOCKS, K_SPLITS);
 constexpr int WARP_PAIRS = 8 * ROW_TILES;
@@ -33,7 +37,9 @@ constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 constexpr int ROUND_K_BLOCKS = greater(8 / TOKENS, 1);
 constexpr int ROUNDS = ceil_div(WARP_K_BLOCKS, ROUND_K_BLOCKS);
 
-static_assert(K % BLOCK_K == 0 && WARP_K_BLOCKS <= 32, "a lane holds one k-block's scale");
+// A four-bit row may end after any lane's quarter of a k-block. The other lanes' activations are then zero.
+static_assert(K % (FOUR_BIT ? BLOCK_K / 4 : BLOCK_K) == 0);
+static_assert(WARP_K_BLOCKS <= 32, "a lane holds one k-block's scale");
 static_assert(TOKENS <= 32 * STAGES, "a warp's sums reuse its ring");
 
 // FP8 weights are widened to bf16 times 2^-120. Activations make up most of that, and the scales the rest.
@@ -44,6 +50,7 @@ struct SharedStorage {
   u8 rings[WARPS][RING_BYTES];
   float2 inbox[CLUSTER > 1 ? TOKENS * BLOCK_PAIRS : 1];
   u64 inbox_barrier, ring_barriers[WARPS][STAGES];
+  uint4 group_scales[FOUR_BIT ? WARPS : 1][STAGES][2 * WARP_PAIRS];  // has room only in four bits
 };
 
 extern __shared__ __align__(1024) SharedStorage shared[];
@@ -52,6 +59,7 @@ extern __shared__ __align__(1024) SharedStorage shared[];
 struct Weight {
   const u8* values;
   const float* scales;
+  const float* bias;
 };
 
 constexpr int row_of(int pair, int side) { return (GATED ? pair : 2 * pair - pair % WARP_PAIRS) + side * SIDE_ROWS; }
@@ -66,6 +74,14 @@ struct Activations {
   bf16x2 words[WORDS];
 
   static INLINE int column(int word) { return 2 * (lane_id() % 4 * WORDS + word); }
+
+  INLINE void put_in_code_order() {
+#pragma unroll
+    for (int i = 0; i < WORDS; i += 4) {
+      const uint4 v = in_code_order({words[i], words[i + 1], words[i + 2], words[i + 3]});
+      words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+    }
+  }
 };
 
 class Mainloop {
@@ -113,7 +129,7 @@ class Mainloop {
   // fetching it costs more than running it.
   template <typename Adjust>
   INLINE void multiply(Adjust adjust) {
-    constexpr bool LOAD_AHEAD = TOKEN_TILES <= 2;
+    constexpr bool LOAD_AHEAD = TOKEN_TILES <= (FOUR_BIT ? 1 : 2);
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
       Activations current[TOKEN_TILES];
@@ -123,6 +139,7 @@ class Mainloop {
         adjust(round, current[tile]);
 #pragma unroll
         for (bf16x2& word : current[tile].words) word = FP8 ? ::multiply(word, ACTIVATION_GAIN) : word;
+        if constexpr (FOUR_BIT) current[tile].put_in_code_order();
       }
       if (ROUNDS > 1 && LOAD_AHEAD) load_activations(round + 1);
 #pragma unroll 1
@@ -196,7 +213,7 @@ class Mainloop {
   Activations next[TOKEN_TILES];
   // Block scales: of each side of the row pairs, for the k-block with this lane's number. Row scales: of this lane's
   // rows.
-  float scales[FORMAT == FP8_ROW ? ROW_TILES : 1][2];
+  float scales[HAS_ROW_SCALES ? ROW_TILES : 1][2];
   float sums[ROW_TILES][TOKEN_TILES][4] = {};
 
   static INLINE Mbarrier inbox_barrier() { return {shared_address(&shared->inbox_barrier)}; }
@@ -206,7 +223,29 @@ class Mainloop {
   }
 
   INLINE void fetch(int k_block) const {
+    if constexpr (FOUR_BIT) fetch_group_scales(k_block);
     ring.fetch(k_block, (k_block * K_SPLITS + k_split) * 128, has_k_block(k_block));
+  }
+
+  // Where a k-block's scales start among its row's.
+  INLINE int first_scale_byte(int k_block) const { return group_scale_bytes(BLOCK_K) * (k_block * K_SPLITS + k_split); }
+
+  static INLINE uint4* group_scales(int k_block) { return shared->group_scales[threadIdx.x / 32][k_block % STAGES]; }
+
+  // Copies the 16 bytes of each row that hold the k-block's scales. Without TMA, they join the ring's group of copies.
+  INLINE void fetch_group_scales(int k_block) const {
+    for (int i = lane_id(); has_k_block(k_block) && i < 2 * WARP_PAIRS; i += 32) {
+      const int row = ring.first_row + i / WARP_PAIRS * SIDE_ROWS + i % WARP_PAIRS;
+      const u8* from = ring.values + i64(row) * ROW_BYTES + K / 2 + first_scale_byte(k_block) / 16 * 16;
+      cp_async(shared_address(group_scales(k_block) + i), from, row < ring.end_row);
+    }
+    if (TMA) cp_async_commit();
+  }
+
+  // The scales of this lane's quarter of a k-block, for one of the warp's rows.
+  INLINE u32 own_group_scales(int k_block, int row) const {
+    const int byte = first_scale_byte(k_block) % 16 + group_scale_bytes(Activations::column(0));
+    return ((const u32*)(group_scales(k_block) + row))[byte / 4] >> 8 * (byte % 4);
   }
 
   INLINE void load_scales(const float* from, int first_pair) {
@@ -215,7 +254,7 @@ class Mainloop {
       if constexpr (FORMAT == FP8_BLOCK) {
         const int at = row_of(first_pair, side) / SCALE_BLOCK * K_BLOCKS + lane_id() * K_SPLITS + k_split;
         scales[0][side] = has_k_block(lane_id()) && has_row(first_pair, side) ? load_constant(from + at) : 0.0f;
-      } else if constexpr (FORMAT == FP8_ROW) {
+      } else if constexpr (HAS_ROW_SCALES) {
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; ++tile) {
           const int pair = first_pair + 8 * tile + lane_id() / 4;
@@ -227,11 +266,12 @@ class Mainloop {
 
   INLINE void load_activations(int round) {
     const int column = round_column(round);
+    const bool inside = column >= 0 && (K % BLOCK_K == 0 || column + Activations::column(0) < K);
 #pragma unroll
     for (int tile = 0; tile < TOKEN_TILES; ++tile) {
 #pragma unroll
       for (int word = 0; word < Activations::WORDS; word += 4) {
-        const uint4 v = load_or_zero(inputs[tile] + column + Activations::column(word), inputs[tile] && column >= 0);
+        const uint4 v = load_or_zero(inputs[tile] + column + Activations::column(word), inputs[tile] && inside);
         bf16x2* words = next[tile].words + word;
         words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
       }
@@ -240,6 +280,7 @@ class Mainloop {
 
   INLINE void multiply_k_block(int k_block, int index_in_round, const Activations (&activations)[TOKEN_TILES]) {
     const u8* stage = ring.wait<(WARP_K_BLOCKS > STAGES)>(k_block);
+    if constexpr (FOUR_BIT && TMA) cp_async_wait<(WARP_K_BLOCKS > STAGES) ? STAGES - 1 : 0>(), __syncwarp();
     float scale[2] = {1.0f, 1.0f};
     if constexpr (FORMAT == FP8_BLOCK) {
       scale[0] = __shfl_sync(ALL_LANES, scales[0][0], k_block);
@@ -248,10 +289,16 @@ class Mainloop {
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; ++tile) {
       float partial[TOKEN_TILES][4] = {};
+      uint2 side_scales = {};
+      if constexpr (FOUR_BIT) {
+        const int row = 8 * tile + lane_id() / 4;
+        side_scales = {own_group_scales(k_block, row), own_group_scales(k_block, row + WARP_PAIRS)};
+      }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u8* row = stage + ring.offset(8 * tile + lane_id() / 4, lane_id() % 4 * 2 + half);
-        multiply_chunk(*(const uint4*)row, *(const uint4*)(row + WARP_PAIRS * 128), half, activations, partial);
+        const uint4 first = *(const uint4*)row, second = *(const uint4*)(row + WARP_PAIRS * 128);
+        multiply_chunk(first, second, side_scales, half, activations, partial);
       }
 #pragma unroll
       for (int n = 0; n < TOKEN_TILES; ++n) {
@@ -265,14 +312,20 @@ class Mainloop {
   }
 
   // Any order of columns will do, as long as weights and activations share it.
-  static INLINE void multiply_chunk(uint4 first, uint4 second, int half, const Activations (&activations)[TOKEN_TILES],
-                                    float (&partial)[TOKEN_TILES][4]) {
+  static INLINE void multiply_chunk(uint4 first, uint4 second, uint2 side_scales, int half,
+                                    const Activations (&activations)[TOKEN_TILES], float (&partial)[TOKEN_TILES][4]) {
     constexpr int MMAS = Activations::WORDS / 4;
     const u32 x[] = {first.x, first.y, first.z, first.w}, y[] = {second.x, second.y, second.z, second.w};
 #pragma unroll
     for (int i = 0; i < MMAS; ++i) {
       u32 a[4];
-      if constexpr (FP8) {
+      if constexpr (FOUR_BIT) {
+        const int group = (32 * half + 4 * i) / GROUP_COLUMNS;
+        const bf16x2 x_scale = group_scale(side_scales.x, group), y_scale = group_scale(side_scales.y, group);
+        const int pair = 2 * (i % 2);
+        a[0] = widen_codes(x[i / 2], pair, x_scale), a[2] = widen_codes(x[i / 2], pair + 1, x_scale);
+        a[1] = widen_codes(y[i / 2], pair, y_scale), a[3] = widen_codes(y[i / 2], pair + 1, y_scale);
+      } else if constexpr (FP8) {
         a[0] = shift_e4m3<0>(x[i]), a[1] = shift_e4m3<0>(y[i]), a[2] = shift_e4m3<1>(x[i]), a[3] = shift_e4m3<1>(y[i]);
       } else {
         a[0] = x[2 * i], a[1] = y[2 * i], a[2] = x[2 * i + 1], a[3] = y[2 * i + 1];
@@ -304,7 +357,8 @@ class Mainloop {
           if (TOKENS <= 4) c[i] += __shfl_xor_sync(ALL_LANES, c[i], 2);
           if (TOKENS <= 2) c[i] += __shfl_xor_sync(ALL_LANES, c[i], 1);
           if (FP8) c[i] *= SCALE_GAIN;
-          if constexpr (FORMAT == FP8_ROW) c[i] *= scales[tile][i / 2];
+          if (FOUR_BIT) c[i] *= FOUR_BIT_SUM_GAIN;
+          if constexpr (HAS_ROW_SCALES) c[i] *= scales[tile][i / 2];
         }
 #pragma unroll
         for (int i = 0; i < lesser(TOKENS, 2); ++i) {
@@ -324,12 +378,18 @@ class Mainloop {
   }
 };
 
+// Adds `share` of an expert's bias to one pair's sums.
+INLINE void add_bias(float2& sums, const Weight& weight, int expert, int pair, float share = 1.0f) {
+  if (BIASED && has_row(pair, 0)) sums.x += share * weight.bias[expert * N + row_of(pair, 0)];
+  if (BIASED && has_row(pair, 1)) sums.y += share * weight.bias[expert * N + row_of(pair, 1)];
+}
+
 INLINE void put(bf16& to, float value) { to = to_bf16(value); }
 INLINE void put(float& to, float value) { to = value; }
 
 // Writes one pair's result to a token's row: SwiGLU's value when GATED, and otherwise both.
 template <typename Value>
 INLINE void store_pair(Value* row, int pair, float2 sums, float gain) {
-  if (has_row(pair, 0)) put(row[row_of(pair, 0)], gain * (GATED ? swiglu(sums.x, sums.y) : sums.x));
+  if (has_row(pair, 0)) put(row[row_of(pair, 0)], gain * (GATED ? glu(sums.x, sums.y) : sums.x));
   if (!GATED && has_row(pair, 1)) put(row[row_of(pair, 1)], gain * sums.y);
 }

@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     per_token_down(const __grid_constant__ TensorMap map, Weight weight, RouterParams router, const bf16* in,
                    bf16* out) {
   __shared__ int experts[32];
+  __shared__ float routing_weights[BIASED ? 32 : 1];
   const int token = blockIdx.x;
   const int warp = warp_id();
   const int slot = warp / SPLIT_K;
@@ -18,7 +19,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   // The router's GEMM ended before the gate-up kernel let this one start, so its logits need no wait.
   if (warp == 0) {
     TopK top_k(router, token);
-    experts[lane_id()] = top_k.local_index(router, top_k.select(router.logits_of(token)));
+    const int expert = top_k.select(router.logits_of(token));
+    experts[lane_id()] = top_k.local_index(router, expert);
+    if constexpr (BIASED) routing_weights[lane_id()] = top_k.weight(router, expert);
   }
   __syncthreads();
   if (experts[slot] >= 0) mainloop.request_weights(weight, experts[slot], first);
@@ -31,5 +34,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   } else {
     Mainloop::leave_zeros();
   }
-  Mainloop::finish([&](int, int pair, float2 sums) { store_pair(out + i64(token) * N, first + pair, sums, 1.0f); });
+  Mainloop::finish([&](int, int pair, float2 sums) {
+    for (int term = 0; BIASED && term < EXPERTS_PER_TOKEN; ++term) {
+      if (experts[term] >= 0) add_bias(sums, weight, experts[term], first + pair, routing_weights[term]);
+    }
+    store_pair(out + i64(token) * N, first + pair, sums, 1.0f);
+  });
 }

@@ -44,8 +44,9 @@ struct WeightRing {
       for (int i = 0; real && i < 2 * PAIRS; i += 4) {
         const int row = first_row + i / PAIRS * SIDE_ROWS + i % PAIRS + lane_id() / 8;
         const int chunk = lane_id() % 8;
-        cp_async(to + offset(i + lane_id() / 8, chunk), values + i64(row) * ROW_BYTES + first_byte + 16 * chunk,
-                 row < end_row);
+        const int byte = first_byte + 16 * chunk;
+        cp_async(to + offset(i + lane_id() / 8, chunk), values + i64(row) * ROW_BYTES + byte,
+                 row < end_row && (ROW_BYTES % 128 == 0 || byte < ROW_BYTES));
       }
       cp_async_commit();
     }

@@ -3,6 +3,8 @@
 //! A page holds 32 tokens. Its keys lie with the tokens in the lanes and its values with the dimensions in the lanes,
 //! so that the scores and their mix of the values are both plain [`accumulate`]s.
 
+use std::ops::Range;
+
 use super::elementwise::softmax;
 use super::packed::Cached;
 use super::vector::Vector;
@@ -34,8 +36,8 @@ impl HeadShape {
 
 pub(crate) struct Query<'a> {
     pub(crate) vector: &'a [f32],
-    /// How many tokens the query sees, at least one. This never falls from one query to the next.
-    pub(crate) visible: usize,
+    /// The tokens that the query sees, at least one. Neither end falls from one query to the next.
+    pub(crate) visible: Range<usize>,
     pub(crate) output: &'a mut [f32],
     pub(crate) lse: &'a mut f32,
 }
@@ -69,8 +71,9 @@ fn tile<V: Vector, C: Cached, const N: usize>(
 ) {
     let key_dim = queries[0].vector.len();
     let v_head_dim = queries[0].output.len();
-    let tokens = queries[N - 1].visible;
-    let pages = &pages[..tokens.div_ceil(PAGE_TOKENS)];
+    let skipped = queries[0].visible.start / PAGE_TOKENS * PAGE_TOKENS;
+    let tokens = queries[N - 1].visible.end - skipped;
+    let pages = &pages[skipped / PAGE_TOKENS..][..tokens.div_ceil(PAGE_TOKENS)];
     let stride = pages.len() * PAGE_TOKENS;
     weights.resize(N * stride, 0.0);
 
@@ -82,9 +85,10 @@ fn tile<V: Vector, C: Cached, const N: usize>(
         }
     }
     for (query, weights) in queries.iter_mut().zip(weights.chunks_mut(stride)) {
-        let (seen, unseen) = weights.split_at_mut(query.visible);
-        *query.lse = softmax(seen, scale);
-        unseen.fill(0.0);
+        let seen = query.visible.start - skipped..query.visible.end - skipped;
+        *query.lse = softmax(&mut weights[seen.clone()], scale);
+        weights[..seen.start].fill(0.0);
+        weights[seen.end..].fill(0.0);
     }
     for first_dim in (0..v_head_dim).step_by(LANES) {
         let mut sums = [V::splat(0); N];

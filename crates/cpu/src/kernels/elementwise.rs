@@ -2,6 +2,8 @@
 
 use std::f32::consts::LOG2_E;
 
+use octavo_ops::Glu;
+
 use super::{Isa, LANES};
 
 pub(crate) fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]) {
@@ -17,13 +19,22 @@ pub(crate) fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, ou
     );
 }
 
-pub(crate) fn swiglu(isa: Isa, gate_up: &[f32], output: &mut [f32]) {
+pub(crate) fn glu(isa: Isa, kind: Glu, gate_up: &[f32], output: &mut [f32]) {
     let (gates, ups) = gate_up.split_at(output.len());
     isa.run(
         #[inline(always)]
         || {
-            for ((output, gate), up) in output.iter_mut().zip(gates).zip(ups) {
-                *output = gate / (1.0 + exp(-gate)) * up;
+            let units = output.iter_mut().zip(gates).zip(ups);
+            if kind == Glu::Swiglu {
+                for ((output, gate), up) in units {
+                    *output = gate / (1.0 + exp(-gate)) * up;
+                }
+            } else {
+                for ((output, gate), up) in units {
+                    let gate = gate.clamp(f32::NEG_INFINITY, Glu::OAI_LIMIT);
+                    let up = up.clamp(-Glu::OAI_LIMIT, Glu::OAI_LIMIT);
+                    *output = gate / (1.0 + exp(-Glu::OAI_ALPHA * gate)) * (up + 1.0);
+                }
             }
         },
     );
@@ -96,17 +107,18 @@ mod tests {
     }
 
     #[test]
-    fn swiglu_and_the_norm_match_the_reference() {
+    fn each_glu_and_the_norm_match_the_reference() {
         let gates: Vec<f32> = (-1000..1001).map(|step| step as f32 * 0.0973).collect();
-        let ups: Vec<f32> = gates.iter().map(|gate| gate.sin()).collect();
+        let ups: Vec<f32> = gates.iter().map(|gate| 9.0 * gate.sin()).collect();
         let gate_up = [gates.as_slice(), &ups].concat();
         let tensor = |values: &[f32]| Tensor::new(values, &Device::Cpu).unwrap();
-        let activated = reference::swiglu(&tensor(&gate_up)).unwrap();
         let normed = reference::rms_norm(&tensor(&gates), &tensor(&ups), 50.0).unwrap();
         for isa in Isa::available() {
             let mut output = vec![0.0; gates.len()];
-            swiglu(isa, &gate_up, &mut output);
-            assert_close(&output, &activated);
+            for kind in [Glu::Swiglu, Glu::SwigluOai] {
+                glu(isa, kind, &gate_up, &mut output);
+                assert_close(&output, &reference::glu(kind, &tensor(&gate_up)).unwrap());
+            }
             rms_norm(isa, &gates, &ups, 50.0, &mut output);
             assert_close(&output, &normed);
         }

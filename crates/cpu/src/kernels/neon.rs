@@ -66,6 +66,11 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        each!(|at| vshlq_u32(self.0[at], vdupq_n_s32(-bits.cast_signed())))
+    }
+
+    #[inline(always)]
     fn and(self, other: Self) -> Self {
         each!(|at| vandq_u32(self.0[at], other.0[at]))
     }

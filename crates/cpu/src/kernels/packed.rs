@@ -31,6 +31,18 @@ pub(super) struct F16Pair(u32);
 #[repr(transparent)]
 pub(super) struct Fp8Quad(u32);
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct E8m0Quad(u32);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Fp4Octet(u32);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Int4Octet(u32);
+
 impl Packed for f32 {
     const VALUES: usize = 1;
 
@@ -90,6 +102,36 @@ impl Packed for Fp8Quad {
     #[inline(always)]
     fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
         V::load(cast_ref(line)).shift_left(24 - 8 * index as u32).widen_top::<4, 3>()
+    }
+}
+
+impl Packed for E8m0Quad {
+    const VALUES: usize = 4;
+
+    /// The smallest, 2^-127, becomes zero.
+    #[inline(always)]
+    fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
+        V::load(cast_ref(line)).shift_left(24 - 8 * index as u32).shift_right(1).and(V::splat(0xFF << 23))
+    }
+}
+
+impl Packed for Fp4Octet {
+    const VALUES: usize = 8;
+
+    #[inline(always)]
+    fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
+        V::load(cast_ref(line)).shift_left(28 - 4 * index as u32).widen_top::<2, 1>()
+    }
+}
+
+impl Packed for Int4Octet {
+    const VALUES: usize = 8;
+
+    /// As E4M3, a byte below 16 is that many 512ths.
+    #[inline(always)]
+    fn widen<V: Vector>(line: &[Self; LANES], index: usize) -> V {
+        let top_byte = V::load(cast_ref(line)).shift_right(4 * index as u32).and(V::splat(0xF)).shift_left(24);
+        top_byte.widen_top::<4, 3>().multiply_add(V::splat(512f32.to_bits()), V::splat((-8f32).to_bits()))
     }
 }
 

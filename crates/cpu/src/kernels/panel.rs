@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 use half::bf16;
 use octavo_ops::{Format, SCALE_BLOCK};
 
-use super::packed::{Bf16Pair, Cached, F16Pair, Fp8Quad, Packed};
+use super::packed::{Bf16Pair, Cached, E8m0Quad, F16Pair, Fp4Octet, Fp8Quad, Int4Octet, Packed};
 use super::vector::{Portable, Vector};
 use super::{Isa, Kernel, LANES, Lanes, accumulate, for_each_tile};
 
@@ -17,6 +17,8 @@ pub(crate) type Line = [u32; LANES];
 pub(crate) struct Panel<'a> {
     pub(crate) format: Format,
     pub(crate) lines: &'a [Line],
+    /// A four-bit format's scales, as stored.
+    pub(crate) group_scales: &'a [Line],
     /// The rows' scales, for each of [`Panel::spans`].
     pub(crate) scales: &'a [Lanes],
 }
@@ -90,6 +92,9 @@ impl Kernel for Widened<'_, '_> {
     fn run<V: Vector>(self) {
         match self.panel.format {
             Format::Fp8Block | Format::Fp8Row => self.run_on::<V, Fp8Quad>(),
+            Format::Mxfp4 => self.run_on_groups::<V, Fp4Octet, E8m0Quad>(),
+            Format::Nvfp4 => self.run_on_groups::<V, Fp4Octet, Fp8Quad>(),
+            Format::Int4 => self.run_on_groups::<V, Int4Octet, Bf16Pair>(),
             Format::Bf16 => self.run_on::<V, Bf16Pair>(),
             Format::F16 => self.run_on::<V, F16Pair>(),
             Format::F32 => self.run_on::<V, f32>(),
@@ -106,6 +111,25 @@ impl Widened<'_, '_> {
                 let sums = accumulate::<V, P, N>([V::splat(0); N], cast_slice(lines), inputs);
                 add_scaled(&mut self.outputs[first..], sums, scales);
             }
+        });
+    }
+
+    /// A group's sums take registers beside the rows', so tiles are smaller.
+    #[inline(always)]
+    fn run_on_groups<V: Vector, P: Packed, Scale: Packed>(self) {
+        let group_lines = self.panel.group_lines::<P>();
+        for_each_tile!(self.inputs.len(), V::TILE, [6, 2, 1], |first, N| {
+            let mut sums = [V::splat(0); N];
+            for (group, lines) in self.panel.lines.chunks(group_lines).enumerate() {
+                let column = group * group_lines * P::VALUES;
+                let inputs = std::array::from_fn(|n| &cast_slice(self.inputs[first + n])[column..]);
+                let unscaled = accumulate::<V, P, N>([V::splat(0); N], cast_slice(lines), inputs);
+                let scales = self.panel.group_scale::<V, Scale>(group);
+                for n in 0..N {
+                    sums[n] = unscaled[n].multiply_add(scales, sums[n]);
+                }
+            }
+            add_scaled(&mut self.outputs[first..], sums, &self.panel.scales[0]);
         });
     }
 }
@@ -127,13 +151,35 @@ impl<'a> Panel<'a> {
         spans.map(move |(index, (lines, scales))| (index * span, lines, scales))
     }
 
+    #[inline(always)]
+    fn group_lines<P: Packed>(self) -> usize {
+        self.format.group_size().expect("only a four-bit panel has groups") / P::VALUES
+    }
+
+    #[inline(always)]
+    fn group_scale<V: Vector, Scale: Packed>(self, group: usize) -> V {
+        let line: &[Scale] = cast_slice(&self.group_scales[group / Scale::VALUES]);
+        Scale::widen(line.try_into().expect("a word of scales is four bytes"), group % Scale::VALUES)
+    }
+
     /// The real values of one of the panel's rows.
     pub(crate) fn read_row(self, lane: usize, into: &mut [f32]) {
         match self.format {
             Format::Fp8Block | Format::Fp8Row => self.read_row_as::<Fp8Quad>(lane, into),
+            Format::Mxfp4 => self.read_groups_as::<Fp4Octet, E8m0Quad>(lane, into),
+            Format::Nvfp4 => self.read_groups_as::<Fp4Octet, Fp8Quad>(lane, into),
+            Format::Int4 => self.read_groups_as::<Int4Octet, Bf16Pair>(lane, into),
             Format::Bf16 => self.read_row_as::<Bf16Pair>(lane, into),
             Format::F16 => self.read_row_as::<F16Pair>(lane, into),
             Format::F32 => self.read_row_as::<f32>(lane, into),
+        }
+    }
+
+    fn read_groups_as<P: Packed, Scale: Packed>(self, lane: usize, into: &mut [f32]) {
+        self.read_row_as::<P>(lane, into);
+        for (group, values) in into.chunks_mut(self.group_lines::<P>() * P::VALUES).enumerate() {
+            let scale = self.group_scale::<Portable, Scale>(group).floats()[lane];
+            values.iter_mut().for_each(|value| *value *= scale);
         }
     }
 

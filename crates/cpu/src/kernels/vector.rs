@@ -14,6 +14,7 @@ pub(crate) trait Vector: Copy {
     fn floats(self) -> Lanes;
 
     fn shift_left(self, bits: u32) -> Self;
+    fn shift_right(self, bits: u32) -> Self;
     fn and(self, other: Self) -> Self;
     /// `self * factor + term`.
     fn multiply_add(self, factor: Self, term: Self) -> Self;
@@ -31,7 +32,6 @@ pub(crate) trait Vector: Copy {
 
 /// What [`Vector::widen_top`] takes where no instruction does the widening.
 pub(super) trait Fields: Vector {
-    fn shift_right(self, bits: u32) -> Self;
     fn or(self, other: Self) -> Self;
     fn add_integers(self, other: Self) -> Self;
     fn min(self, other: Self) -> Self;
@@ -97,6 +97,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        self.each(|_, word| word >> bits)
+    }
+
+    #[inline(always)]
     fn and(self, other: Self) -> Self {
         self.each(|lane, word| word & other.0[lane])
     }
@@ -114,11 +119,6 @@ impl Vector for Portable {
 }
 
 impl Fields for Portable {
-    #[inline(always)]
-    fn shift_right(self, bits: u32) -> Self {
-        self.each(|_, word| word >> bits)
-    }
-
     #[inline(always)]
     fn or(self, other: Self) -> Self {
         self.each(|lane, word| word | other.0[lane])

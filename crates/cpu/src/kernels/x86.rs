@@ -60,6 +60,11 @@ macro_rules! vector {
             }
 
             #[inline(always)]
+            fn shift_right(self, bits: u32) -> Self {
+                each!($registers, |at| $srl(self.0[at], Self::splat(bits).0[at]))
+            }
+
+            #[inline(always)]
             fn and(self, other: Self) -> Self {
                 each!($registers, |at| $and(self.0[at], other.0[at]))
             }
@@ -86,11 +91,6 @@ macro_rules! vector {
         }
 
         impl Fields for $name {
-            #[inline(always)]
-            fn shift_right(self, bits: u32) -> Self {
-                each!($registers, |at| $srl(self.0[at], Self::splat(bits).0[at]))
-            }
-
             #[inline(always)]
             fn or(self, other: Self) -> Self {
                 each!($registers, |at| $or(self.0[at], other.0[at]))

@@ -22,10 +22,11 @@ impl LoweredModel {
         dp_tokens: &[usize],
     ) {
         let group = self.group.expect("data-parallel ranks are a group");
-        let weights = [op.gate_up, op.down].map(|id| self.weights.matrix(id));
+        let weights = self.weights.experts(op);
         let pieces = Piece::cut(dp_tokens, self.step_tokens);
         let choice = |piece: &Piece| self.plan.choice(&GemmProblem::experts(&self.program, op), piece.total());
-        let wants_fp8 = |piece: &Piece| choice(piece).backend.rounds_to_fp8(&self.plan.card, weights[0].matrix.format);
+        let wants_fp8 =
+            |piece: &Piece| choice(piece).backend.rounds_to_fp8(&self.plan.card, weights.gate_up.matrix.format);
         if own.fp8.is_none() && pieces.iter().any(wants_fp8) {
             own.fp8 = Some(if own.tokens > 0 {
                 gemm::tiled::quantise(queue, own)

@@ -76,7 +76,8 @@ impl LoweredModel {
         let program = &self.program;
         let shapes = |op: &Op| {
             let matrices = Vec::from_iter(op.matrices().into_iter().map(|id| program.matrix(id)));
-            (std::mem::discriminant(op), op.inputs(), op.output(), matrices)
+            let window = if let Op::Gqa(op) = op { op.window } else { None };
+            (std::mem::discriminant(op), op.inputs(), op.output(), matrices, window)
         };
         let mut seen = HashSet::new();
         let layers = program.ops.chunk_by(|_, next| !matches!(next, Op::Gqa(_) | Op::Mla(_)));

@@ -61,7 +61,10 @@ impl<'a, 'card> Pass<'a, 'card> {
                 rest
             }
             [Op::Mlp(shared), Op::Experts(experts), Op::AddNorm(op), rest @ ..] => {
-                let partial = self.experts(experts, Some(shared));
+                let partial = match self.model.program.mesh.dp {
+                    1 => self.experts_beside_shared(experts, shared, op),
+                    _ => self.experts(experts, Some(shared)),
+                };
                 self.add_norm(partial, op, rest);
                 rest
             }
@@ -87,10 +90,9 @@ impl<'a, 'card> Pass<'a, 'card> {
     }
 
     fn partial_sum(&mut self, op: &Op) -> PartialSum {
-        let LoweredModel { program, weights, .. } = self.model;
         match op {
             Op::Embed(op) => {
-                let table = weights.matrix(op.table);
+                let table = self.model.weights.matrix(op.table);
                 let output = self.model.rows(op.output);
                 norm::embed(self.queue, self.batch.tokens, self.batch.token_ids, table, op.first_token, output);
                 PartialSum::whole(output)
@@ -99,16 +101,29 @@ impl<'a, 'card> Pass<'a, 'card> {
                 self.project(op.input, None, op);
                 PartialSum::whole(self.model.rows(op.output))
             }
-            Op::Mlp(op) => {
-                let choice = self.choice(GemmProblem::mlp(program, op));
-                let input = self.input(op.input);
-                gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down)).partial
-            }
+            Op::Mlp(op) => self.mlp(op),
             Op::Experts(op) => self.experts(op, None),
             Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) => {
                 unreachable!("only a partial sum is added to the residual")
             }
         }
+    }
+
+    fn mlp(&mut self, op: &ops::Mlp) -> PartialSum {
+        let LoweredModel { program, weights, .. } = self.model;
+        let choice = self.choice(GemmProblem::mlp(program, op));
+        let input = self.input(op.input);
+        gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down)).partial
+    }
+
+    /// For shared experts in another format than the routed ones. An add-and-norm with no output adds the routed terms
+    /// to their rows, as it would to a residual.
+    fn experts_beside_shared(&mut self, op: &ops::Experts, shared: &ops::Mlp, next: &ops::AddNorm) -> PartialSum {
+        let sum = self.mlp(shared);
+        let routed = self.experts(op, None);
+        let norm = self.plain_norm(routed, next.weight, next.epsilon, next.output, &[]);
+        FusedAddNorm { residual: Some(sum.rows), output: None, ..norm }.queue(self.queue);
+        sum
     }
 
     fn experts(&mut self, op: &ops::Experts, shared: Option<&ops::Mlp>) -> PartialSum {
@@ -120,7 +135,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             return PartialSum::whole(self.model.rows(op.output));
         }
         let choice = self.choice(GemmProblem::experts(program, op));
-        gemm::experts(self.queue, choice, input, &router, [op.gate_up, op.down].map(|id| weights.matrix(id))).partial
+        gemm::experts(self.queue, choice, input, &router, weights.experts(op)).partial
     }
 
     fn project(&mut self, input: Columns, norm: Option<latency::InputNorm>, op: &ops::Linear) {
@@ -216,7 +231,10 @@ impl<'a, 'card> Pass<'a, 'card> {
     fn gqa(&mut self, op: &ops::Gqa) {
         let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
         let cache = self.model.kv_caches[op.cache.0];
-        let operands = GqaOperands { queries, keys, values, output, cache };
+        let vector = |id| self.model.weights.vector(id);
+        let qk_norm = op.qk_norm.map_or([Ptr::NULL; 2], |norm| [norm.query_weight, norm.key_weight].map(vector));
+        let sinks = op.sinks.map_or(Ptr::NULL, vector);
+        let operands = GqaOperands { queries, keys, values, output, cache, qk_norm, sinks };
         self.attention(AttentionShape::gqa(op)).gqa(self.queue, self.batch, op, operands);
         self.pdl_waits = 2;
     }

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use half::{bf16, f16};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use octavo_ops::{Format, KvCacheId, KvScales, Matrix, MatrixId, Program, VectorId, WeightSource};
+use octavo_ops::{Experts, Format, KvCacheId, KvScales, Matrix, MatrixId, Program, VectorId, WeightSource};
 
 use crate::driver::{Event, Gpu, Memory, Pinned, Ptr, Stream};
 use crate::error::Result;
+use crate::ops::gemm::GatedWeights;
 use crate::ops::tensor::Weight;
 
 /// The size of one read: large enough for a network disk, and small enough that all buffers are pinned in a moment.
@@ -30,6 +31,7 @@ pub(crate) struct DeviceWeights {
 enum Piece {
     Rows(MatrixId, Range<usize>),
     Scales(MatrixId),
+    Bias(MatrixId),
     Vector(VectorId),
 }
 
@@ -38,7 +40,9 @@ impl DeviceWeights {
         let place = |&stored: &Matrix| {
             let matrix = Self::on_device(stored);
             let values = memory.allocate(matrix.bytes())?;
-            Ok((stored, Weight { matrix, values, scales: memory.allocate(matrix.scale_count() * size_of::<f32>())? }))
+            let scales = memory.allocate((matrix.scale_count() + matrix.bias_count()) * size_of::<f32>())?;
+            let bias = if matrix.has_bias { scales.add::<f32>(matrix.scale_count()) } else { Ptr::NULL };
+            Ok((stored, Weight { matrix, values, scales, bias }))
         };
         let matrices = program.matrices.iter().map(place).collect::<Result<_>>()?;
         let vectors = program.vectors.iter().map(|length| memory.allocate(length * size_of::<f32>()));
@@ -46,7 +50,7 @@ impl DeviceWeights {
     }
 
     pub(crate) fn on_device(stored: Matrix) -> Matrix {
-        if stored.format.is_fp8() { stored } else { Matrix { format: Format::Bf16, ..stored } }
+        if stored.format.is_quantised() { stored } else { Matrix { format: Format::Bf16, ..stored } }
     }
 
     /// Weights that are on the device already.
@@ -60,6 +64,10 @@ impl DeviceWeights {
 
     pub(crate) fn matrix(&self, id: MatrixId) -> Weight {
         self.matrices[id.0].1
+    }
+
+    pub(crate) fn experts(&self, op: &Experts) -> GatedWeights {
+        GatedWeights { gate_up: self.matrix(op.gate_up), glu: op.glu, down: self.matrix(op.down) }
     }
 
     pub(crate) fn vector(&self, id: VectorId) -> Ptr {
@@ -118,7 +126,8 @@ impl DeviceWeights {
         for (id, (stored, _)) in self.matrices.iter().enumerate() {
             let rows = stored.experts * stored.rows;
             let piece_rows = (PIECE_BYTES / stored.row_bytes()).max(1);
-            pieces.extend(stored.format.is_fp8().then_some(Piece::Scales(MatrixId(id))));
+            pieces.extend((stored.scale_count() > 0).then_some(Piece::Scales(MatrixId(id))));
+            pieces.extend(stored.has_bias.then_some(Piece::Bias(MatrixId(id))));
             pieces.extend(
                 (0..rows).step_by(piece_rows).map(|row| Piece::Rows(MatrixId(id), row..rows.min(row + piece_rows))),
             );
@@ -147,6 +156,7 @@ impl<'a> WeightReader<'a> {
         match piece {
             Piece::Vector(id) => self.stream.write(self.weights.vector(id), &source.vector(id)?).map(|()| 0),
             Piece::Scales(id) => self.stream.write(self.weights.matrix(id).scales, &source.scales(id)?).map(|()| 0),
+            Piece::Bias(id) => self.stream.write(self.weights.matrix(id).bias, &source.bias(id)?).map(|()| 0),
             Piece::Rows(id, rows) => {
                 let (stored, Weight { matrix, values, .. }) = self.weights.matrices[id.0];
                 self.buffers.swap(0, 1);
@@ -164,15 +174,15 @@ impl<'a> WeightReader<'a> {
     }
 }
 
-/// Rounds f16 or f32 values to bf16 in place, packed at the front of `bytes`. FP8 and bf16 stay as they are.
+/// Rounds f16 or f32 values to bf16 in place, packed at the front of `bytes`. Other formats stay as they are.
 fn narrow_to_bf16(bytes: &mut [u8], format: Format) {
     let value: fn(&[u8]) -> f32 = match format {
         Format::F16 => |bytes| f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
         Format::F32 => |bytes| f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
-        Format::Fp8Block | Format::Fp8Row | Format::Bf16 => return,
+        Format::Fp8Block | Format::Fp8Row | Format::Mxfp4 | Format::Nvfp4 | Format::Int4 | Format::Bf16 => return,
     };
-    for index in 0..bytes.len() / format.value_bytes() {
-        let narrowed = bf16::from_f32(value(&bytes[index * format.value_bytes()..]));
+    for index in 0..bytes.len() / format.value_bytes(1) {
+        let narrowed = bf16::from_f32(value(&bytes[format.value_bytes(index)..]));
         bytes[2 * index..][..2].copy_from_slice(&narrowed.to_le_bytes());
     }
 }

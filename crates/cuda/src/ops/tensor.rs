@@ -105,12 +105,13 @@ impl PartialSum {
     }
 }
 
-/// A matrix on the device: bf16, or FP8 with its scales.
+/// A matrix on the device: bf16, or quantised as the checkpoint has it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Weight {
     pub(crate) matrix: Matrix,
     pub(crate) values: Ptr,
     pub(crate) scales: Ptr,
+    pub(crate) bias: Ptr,
 }
 
 impl Weight {
@@ -120,6 +121,9 @@ impl Weight {
             Format::Fp8Block => 0,
             Format::Fp8Row => 1,
             Format::Bf16 => 2,
+            Format::Mxfp4 => 3,
+            Format::Nvfp4 => 4,
+            Format::Int4 => 5,
             Format::F16 | Format::F32 => unreachable!("other formats become bf16 as they load"),
         }
     }

@@ -65,7 +65,7 @@ fn every_kernel_compiles_and_fits_on_every_card() {
     let [of_sixteen, data_parallel] =
         [Layout::tensor_parallel(16), models::data_parallel(8)].map(|it| Shape::DeepSeek.rank(it, 0));
     let others = [one_of_eight, of_sixteen, data_parallel];
-    let programs = Vec::from_iter(Shape::YARDSTICK.map(Shape::whole).into_iter().chain(others));
+    let programs = Vec::from_iter(Shape::YARDSTICK.into_iter().chain(Shape::VARIED).map(Shape::whole).chain(others));
     let cards = models::cards();
     let mut variants = BTreeMap::new();
     for card in &cards {

@@ -19,7 +19,7 @@ use crate::verify::terms::Terms;
 fn models_on_cards() -> Vec<(Program, Card)> {
     let card = |name| Card { has_cublaslt: name == "l40s", ..Card::named(name).unwrap() };
     let on_cards = |program: Program| ["a100", "l40s", "h100", "b200"].map(|name| (program.clone(), card(name)));
-    Shape::YARDSTICK.map(Shape::whole).into_iter().flat_map(on_cards).collect()
+    Shape::YARDSTICK.into_iter().chain(Shape::VARIED).map(Shape::whole).flat_map(on_cards).collect()
 }
 
 fn options(card: &Card, batch_invariant: bool) -> PlanOptions {
@@ -166,9 +166,9 @@ fn random_options(rng: &mut fastrand::Rng, card: &Card, seed: usize) -> PlanOpti
 fn no_step_needs_more_than_the_dry_run_found() {
     let shapes = [Shape::DeepSeekMini, Shape::DeepSeekRank, Shape::MixtralMini, Shape::Mixtral];
     let cards = models::cards();
-    (0..64).into_par_iter().for_each(|seed| {
+    (0..76).into_par_iter().for_each(|seed| {
         let rng = &mut fastrand::Rng::with_seed(seed as u64);
-        let model = shapes[seed % 4].open();
+        let model = if seed < 64 { shapes[seed % 4] } else { Shape::VARIED[seed % 6] }.open();
         let card = &cards[rng.usize(..cards.len())];
         let draft_tokens = if rng.bool() { rng.usize(..=MAX_DRAFTS) } else { 0 };
         let settings = match seed {
@@ -180,9 +180,9 @@ fn no_step_needs_more_than_the_dry_run_found() {
             },
         };
         let mesh = Mesh { expert_parallel: true, ..Mesh::tensor_parallel(rng.usize(1..=2)) };
-        let dp = rng.choice([2, 4, 8]).filter(|&dp| seed >= 48 && dp <= settings.step_tokens);
+        let dp = rng.choice([2, 4, 8]).filter(|&dp| (48..70).contains(&seed) && dp <= settings.step_tokens);
         let mesh = dp.map_or(mesh, |dp| models::data_parallel(dp).mesh);
-        let layout = Layout { mesh, draft: draft_tokens > 0 && seed % 4 < 2 };
+        let layout = Layout { mesh, draft: draft_tokens > 0 && seed % 4 < 2 && seed < 64 };
         let program = &model.program(layout, rng.usize(..mesh.ranks())).unwrap();
         let found = rank_plan(program, card, &random_options(rng, card, seed), &settings);
         let dry = DryModel::new(program, &found.plan, &settings).unwrap();

@@ -19,11 +19,21 @@ pub(super) enum Shape {
     Mixtral,
     Llama,
     Granite,
+    Qwen3Moe,
+    Glm,
+    MiniMax,
+    GptOss,
+    DeepSeekRankNvfp4,
+    KimiRankInt4,
 }
 
 impl Shape {
     pub(super) const YARDSTICK: [Self; 5] =
         [Self::DeepSeekRank, Self::DeepSeek, Self::Mixtral, Self::Llama, Self::Granite];
+
+    /// Those with biases, norms of heads, windows or four-bit weights.
+    pub(super) const VARIED: [Self; 6] =
+        [Self::Qwen3Moe, Self::Glm, Self::MiniMax, Self::GptOss, Self::DeepSeekRankNvfp4, Self::KimiRankInt4];
 
     pub(super) fn whole(self) -> Program {
         self.rank(Layout::default(), 0)
@@ -34,8 +44,11 @@ impl Shape {
     }
 
     pub(super) fn open(self) -> Model {
-        let is_deepseek = matches!(self, Self::DeepSeekMini | Self::DeepSeekRank | Self::DeepSeek);
-        let mini = if is_deepseek { "deepseek-v3-mini" } else { "mixtral-mini" };
+        let mini = match self {
+            Self::DeepSeekMini | Self::DeepSeekRank | Self::DeepSeek => "deepseek-v3-mini",
+            Self::Glm | Self::DeepSeekRankNvfp4 | Self::KimiRankInt4 => "deepseek-v3-mini",
+            _ => "mixtral-mini",
+        };
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{mini}/config.json"));
         let mut config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         self.changes().as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
@@ -59,6 +72,12 @@ impl Shape {
                 "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8,
             })
         };
+        let quantised_rank = |quantization: Value| {
+            let mut changes = deepseek(16, 2304, 256, 16160);
+            changes["quantization_config"] = quantization;
+            changes
+        };
+        let block_fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
         match self {
             Self::DeepSeekMini | Self::MixtralMini => json!({}),
             Self::DeepSeekRank => deepseek(16, 2304, 256, 16160),
@@ -72,6 +91,35 @@ impl Shape {
                 "attention_multiplier": 0.015625, "embedding_multiplier": 12, "residual_multiplier": 0.22,
                 "logits_scaling": 6,
             }),
+            Self::Qwen3Moe => json!({
+                "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 151_936, "hidden_size": 2048,
+                "moe_intermediate_size": 768, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+                "num_local_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": true,
+                "quantization_config": block_fp8,
+            }),
+            Self::Glm => json!({
+                "architectures": ["Glm4MoeForCausalLM"], "vocab_size": 151_552, "hidden_size": 5120,
+                "intermediate_size": 12288, "moe_intermediate_size": 1536, "num_attention_heads": 96,
+                "num_key_value_heads": 8, "head_dim": 128, "attention_bias": true, "use_qk_norm": true,
+                "n_routed_experts": 160, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1,
+                "quantization_config": {"quant_algo": "FP8"},
+            }),
+            Self::MiniMax => json!({
+                "architectures": ["MiniMaxM2ForCausalLM"], "vocab_size": 200_064, "hidden_size": 3072,
+                "intermediate_size": 1536, "num_attention_heads": 48, "num_key_value_heads": 8, "head_dim": 128,
+                "num_local_experts": 256, "num_experts_per_tok": 8, "quantization_config": block_fp8,
+            }),
+            Self::GptOss => json!({
+                "architectures": ["GptOssForCausalLM"], "vocab_size": 201_088, "hidden_size": 2880,
+                "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64,
+                "num_local_experts": 128, "num_experts_per_tok": 4, "attention_bias": true, "sliding_window": 128,
+                "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["*.self_attn"]},
+            }),
+            Self::DeepSeekRankNvfp4 => quantised_rank(json!({"quant_algo": "NVFP4", "ignore": ["*.q_*", "*.kv_*"]})),
+            Self::KimiRankInt4 => quantised_rank(json!({
+                "quant_method": "compressed-tensors", "ignore": ["*.self_attn", "*.shared_experts", "model.layers.0"],
+                "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4}}},
+            })),
         }
     }
 }

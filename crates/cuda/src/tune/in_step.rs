@@ -119,7 +119,7 @@ fn neighbours(problem: &GemmProblem, choice: GemmConfig) -> Vec<GemmConfig> {
             Tile { cluster: cluster / 2, ..tile },
         ];
         // No warp should be idle, and no stage of its ring.
-        let k_blocks = matrix.row_bytes() / 128;
+        let k_blocks = Tile::latency_k_blocks(&matrix);
         let busy = moved.into_iter().filter(move |it| (1..=k_blocks).contains(&(it.split_k * it.cluster)));
         busy.map(move |it| Tile { stages: it.stages.min(k_blocks.div_ceil(it.split_k * it.cluster)), ..it })
     };

@@ -12,6 +12,8 @@ use crate::ops::tensor::{Rows, Weight};
 
 /// The root mean square of the E4M3 values that `fill_random.cu` draws.
 const RANDOM_FP8_RMS: f32 = 170.0;
+/// About that of four-bit codes times the group scales that it draws for a scale of one.
+const RANDOM_FOUR_BIT_RMS: f32 = 6.0;
 
 pub(crate) struct Fixture<'a> {
     /// The launches under test.
@@ -31,6 +33,9 @@ enum Fill {
     AroundOneF32,
     /// Bytes whose magnitude is below two whether they are read as E4M3 or as bf16.
     BelowTwo,
+    Mxfp4Rows,
+    Nvfp4Rows,
+    Int4Rows,
 }
 
 /// Some new tokens of a sequence, after `start` cached ones.
@@ -86,21 +91,35 @@ impl<'a> Fixture<'a> {
     /// A weight that keeps its input's size, with scales that differ enough for a wrong one to show.
     pub(crate) fn random_weight(&mut self, matrix: Matrix) -> Result<Weight> {
         let deviation = (matrix.cols as f32).powf(-0.5);
-        if matrix.format == Format::Bf16 {
-            let values = self.random(Fill::NormalBf16, matrix.bytes(), deviation)?;
-            return Ok(Weight { matrix, values, scales: Ptr::NULL });
-        }
-        let values = self.random(Fill::Fp8, matrix.bytes(), 1.0)?;
-        let scales = self.random(Fill::AroundOneF32, matrix.scale_count() * 4, deviation / RANDOM_FP8_RMS)?;
-        Ok(Weight { matrix, values, scales })
+        let (fill, rms) = match matrix.format {
+            Format::Fp8Block | Format::Fp8Row => (Fill::Fp8, RANDOM_FP8_RMS),
+            Format::Mxfp4 => (Fill::Mxfp4Rows, RANDOM_FOUR_BIT_RMS),
+            Format::Nvfp4 => (Fill::Nvfp4Rows, RANDOM_FOUR_BIT_RMS / 2.0),
+            Format::Int4 => (Fill::Int4Rows, RANDOM_FOUR_BIT_RMS),
+            Format::Bf16 | Format::F16 | Format::F32 => (Fill::NormalBf16, 1.0),
+        };
+        let row = [matrix.row_bytes(), matrix.format.value_bytes(matrix.cols)];
+        let values = self.random_in_rows(fill, matrix.bytes(), deviation / rms, row)?;
+        let mut floats =
+            |fill, count: usize, scale| if count > 0 { self.random(fill, 4 * count, scale) } else { Ok(Ptr::NULL) };
+        let scales = floats(Fill::AroundOneF32, matrix.scale_count(), deviation / rms)?;
+        // Large enough that some sums pass the limit of GPT-OSS's SwiGLU.
+        let bias = floats(Fill::NormalF32, matrix.bias_count(), 4.0)?;
+        Ok(Weight { matrix, values, scales, bias })
     }
 
     fn random(&mut self, fill: Fill, bytes: usize, scale: f32) -> Result<Ptr> {
+        self.random_in_rows(fill, bytes, scale, [0, 0])
+    }
+
+    /// `row` has the bytes of a four-bit row, and of its codes.
+    fn random_in_rows(&mut self, fill: Fill, bytes: usize, scale: f32, row: [usize; 2]) -> Result<Ptr> {
         let words = bytes.div_ceil(4);
         let start = self.memory.allocate(words * 4)?;
         let grid = [words.div_ceil(256).clamp(1, 8 * self.queue.card.sms), 1, 1];
         let launch = Kernel::new("verify/fill_random.cu").with("FILL", fill as usize).launch(grid, 256).in_order();
-        self.setup.push(launch.ptr(start).value(words as u64).value(self.rng.u32(..)).float(scale));
+        let launch = launch.ptr(start).value(words as u64).value(self.rng.u32(..)).float(scale);
+        self.setup.push(launch.int(row[0] / 4).int(row[1] / 4));
         Ok(start)
     }
 

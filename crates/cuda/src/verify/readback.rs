@@ -106,7 +106,8 @@ impl Readback<'_> {
         }
         let values = kept[&key].clone();
         let scales = self.values(weight.scales.add::<f32>(expert * matrix.scale_count()), matrix.scale_count())?;
-        Ok(HostWeight { matrix, values, scales })
+        let bias = matrix.has_bias.then(|| self.vector(weight.bias.add::<f32>(expert * matrix.rows), matrix.rows));
+        Ok(HostWeight { matrix, values, scales, bias: bias.transpose()? })
     }
 }
 
@@ -114,6 +115,7 @@ pub(crate) struct HostWeight {
     matrix: Matrix,
     values: Arc<Vec<u8>>,
     scales: Vec<f32>,
+    bias: Option<Tensor>,
 }
 
 impl HostWeight {
@@ -125,12 +127,19 @@ impl HostWeight {
 
     /// The reference's linear layer, on all cores and without ever holding the whole weight in f32.
     pub(crate) fn linear(&self, input: &Tensor) -> Result<Tensor> {
+        self.weighted_linear(input, &vec![1.0; input.dim(0)?])
+    }
+
+    /// The same for rows that are already multiplied by their routing `weights`, which the bias then takes too.
+    pub(crate) fn weighted_linear(&self, input: &Tensor, weights: &[f32]) -> Result<Tensor> {
         let band = |first: usize| {
             let weight = self.rows(first..self.matrix.rows.min(first + BAND_ROWS))?;
             Ok(reference::linear(input, &weight)?)
         };
         let bands = (0..self.matrix.rows).into_par_iter().step_by(BAND_ROWS).map(band);
-        Ok(Tensor::cat(&bands.collect::<Result<Vec<_>>>()?, 1)?)
+        let product = Tensor::cat(&bands.collect::<Result<Vec<_>>>()?, 1)?;
+        let Some(bias) = &self.bias else { return Ok(product) };
+        Ok((product + Tensor::new(weights, &Device::Cpu)?.unsqueeze(1)?.broadcast_mul(bias)?)?)
     }
 }
 

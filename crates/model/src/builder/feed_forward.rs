@@ -2,10 +2,15 @@
 
 use std::ops::Range;
 
-use octavo_ops::{Columns, Experts, Format, MatrixId, Mlp, Op, Routing, SCALE_BLOCK};
+use octavo_ops::{Columns, Experts, Glu, MatrixId, Mlp, Op, Rank, Routing, SCALE_BLOCK};
 
+use super::slice::FOUR_BIT_CUT;
 use super::{Builder, ResidualBranch, Slice, equal_share};
-use crate::Result;
+use crate::{ModelError, Result};
+
+/// The GPU's kernels take four-bit weights this many columns at a time.
+const FOUR_BIT_COLUMNS: usize = 64;
+const WHOLE: Rank = Rank { index: 0, count: 1 };
 
 #[derive(Clone, Debug)]
 pub(crate) struct MlpWeights {
@@ -40,42 +45,52 @@ impl MlpWeights {
 
 pub(crate) struct MoeWeights {
     pub(crate) routing: Routing,
-    pub(crate) router: String,
+    pub(crate) router: Slice,
     pub(crate) bias: Option<String>,
     pub(crate) routed: Vec<MlpWeights>,
+    pub(crate) glu: Glu,
     /// The shared experts, side by side in one MLP. Each is as wide as a routed one.
     pub(crate) shared: Option<MlpWeights>,
 }
 
+impl MoeWeights {
+    /// SwiGLU experts, with no shared one and no routing bias.
+    pub(crate) fn new(routing: Routing, router: String, hidden: usize, expert: impl Fn(usize) -> MlpWeights) -> Self {
+        let router = Slice::plain(router, routing.experts, hidden);
+        let routed = (0..routing.experts).map(expert).collect();
+        Self { routing, router, bias: None, routed, glu: Glu::Swiglu, shared: None }
+    }
+}
+
 impl Builder<'_> {
     pub(crate) fn mlp(&mut self, input: Columns, weights: MlpWeights) -> Result<ResidualBranch> {
-        let units = self.share(weights.width(), "inner units of an MLP")?;
-        let (gate_up, down) = self.mlp_matrices(vec![weights.part(units)])?;
-        let output = self.buffer("partial", self.hidden);
-        self.push(Op::Mlp(Mlp { input, gate_up, down, output }));
-        Ok(ResidualBranch::new(output))
+        Ok(ResidualBranch::new(self.sharded_mlp("partial", input, weights, self.tp_rank())?))
     }
 
     pub(crate) fn experts(&mut self, input: Columns, moe: MoeWeights) -> Result<ResidualBranch> {
-        let MoeWeights { routing, router, bias, mut routed, mut shared } = moe;
+        let MoeWeights { routing, router, bias, mut routed, glu, mut shared } = moe;
         let mesh = self.layout.mesh;
-        let shared_output = shared.take_if(|_| mesh.dp > 1).map(|shared| self.whole_mlp(input, shared)).transpose()?;
+        let formats = |mlp: &MlpWeights| Ok::<_, ModelError>([self.format(&mlp.gate)?, self.format(&mlp.down)?]);
+        let runs_apart = mesh.dp > 1 || formats(shared.as_ref().unwrap_or(&routed[0]))? != formats(&routed[0])?;
+        let sharers = if mesh.dp > 1 { WHOLE } else { self.tp_rank() };
+        let apart = shared.take_if(|_| runs_apart);
+        let shared_output = apart.map(|it| self.sharded_mlp("shared experts", input, it, sharers)).transpose()?;
+
         let width = routed[0].width();
         let shared = shared
             .iter()
             .flat_map(|all| (0..all.width()).step_by(width).map(|first| all.clone().part(first..first + width)));
-        let router = self.matrix(1, &[Slice::plain(router, routing.experts, self.hidden)])?;
+        let router = self.matrix(1, &[router])?;
         let bias = bias.map(|bias| self.vector(&bias, routing.experts)).transpose()?;
-        let (local_experts, experts): (_, Vec<_>) = if mesh.expert_parallel {
+        let (local_experts, (gate_up, down)) = if mesh.expert_parallel {
             let local_experts = equal_share(self.rank, routing.experts, "experts")?;
             // A shared expert goes to one rank, so that it enters the sum once.
             let shared = shared.skip(self.rank.index).step_by(self.rank.count);
-            (local_experts.clone(), routed.drain(local_experts).chain(shared).collect())
+            let experts = routed.drain(local_experts.clone()).chain(shared).collect();
+            (local_experts, self.mlp_matrices(experts, WHOLE, "an expert")?)
         } else {
-            let units = equal_share(self.rank, width, "inner units of an expert")?;
-            (0..routing.experts, routed.into_iter().chain(shared).map(|expert| expert.part(units.clone())).collect())
+            (0..routing.experts, self.mlp_matrices(routed.into_iter().chain(shared).collect(), self.rank, "an expert")?)
         };
-        let (gate_up, down) = self.mlp_matrices(experts)?;
         let shared = self.shape(down).experts - local_experts.len();
         let output = self.buffer("partial", self.hidden);
         self.push(Op::Experts(Experts {
@@ -87,29 +102,48 @@ impl Builder<'_> {
             shared,
             shared_output,
             gate_up,
+            glu,
             down,
             output,
         }));
         Ok(ResidualBranch::new(output))
     }
 
-    fn whole_mlp(&mut self, input: Columns, weights: MlpWeights) -> Result<Columns> {
-        let (gate_up, down) = self.mlp_matrices(vec![weights])?;
-        let output = self.buffer("shared experts", self.hidden);
+    fn sharded_mlp(&mut self, role: &'static str, input: Columns, weights: MlpWeights, shard: Rank) -> Result<Columns> {
+        let (gate_up, down) = self.mlp_matrices(vec![weights], shard, "an MLP")?;
+        let output = self.buffer(role, self.hidden);
         self.push(Op::Mlp(Mlp { input, gate_up, down, output }));
         Ok(output)
     }
 
-    fn mlp_matrices(&mut self, experts: Vec<MlpWeights>) -> Result<(MatrixId, MatrixId)> {
-        // The up rows must start on a block of their own. Inner units of zeros add nothing to the output.
-        let width = experts[0].width();
-        let is_blocked = self.format(&experts[0].gate)? == Format::Fp8Block;
-        let padding = if is_blocked { width.next_multiple_of(SCALE_BLOCK) - width } else { 0 };
+    /// One shard of the inner width of each of the MLPs. It is padded to what the format's kernels take, with units of
+    /// zeros, which add nothing to the output.
+    fn mlp_matrices(&mut self, mlps: Vec<MlpWeights>, shard: Rank, what: &str) -> Result<(MatrixId, MatrixId)> {
+        let format = self.format(&mlps[0].gate)?;
+        let things = format!("inner units of {what}");
+        let (units, padded_width) = if format.is_four_bit() {
+            share_of_groups(shard, mlps[0].width(), &things)?
+        } else {
+            let units = equal_share(shard, mlps[0].width(), &things)?;
+            (units.clone(), units.len().next_multiple_of(if format.is_fp8() { SCALE_BLOCK } else { 1 }))
+        };
+        let padding = padded_width - units.len();
         let (mut gate_up, mut down) = (Vec::new(), Vec::new());
-        for expert in experts {
-            gate_up.extend([expert.gate.padded(padding, 0), expert.up.padded(padding, 0)]);
-            down.push(expert.down.padded(0, padding));
+        for mlp in mlps.into_iter().map(|mlp| mlp.part(units.clone())) {
+            gate_up.extend([mlp.gate.padded(padding, 0), mlp.up.padded(padding, 0)]);
+            down.push(mlp.down.padded(0, padding));
         }
         Ok((self.matrix(down.len(), &gate_up)?, self.matrix(down.len(), &down)?))
     }
+}
+
+/// A shard's units, in whole four-bit groups, and the width that every shard is padded to. GPT-OSS has 90 groups.
+fn share_of_groups(Rank { index, count: ranks }: Rank, width: usize, things: &str) -> Result<(Range<usize>, usize)> {
+    let groups = width.div_ceil(FOUR_BIT_CUT);
+    if groups < ranks {
+        let problem = format!("{width} {things} do not divide among {ranks} ranks in groups of {FOUR_BIT_CUT}");
+        return Err(ModelError::Indivisible(problem));
+    }
+    let start = |index: usize| width.min(groups * index / ranks * FOUR_BIT_CUT);
+    Ok((start(index)..start(index + 1), (groups.div_ceil(ranks) * FOUR_BIT_CUT).next_multiple_of(FOUR_BIT_COLUMNS)))
 }

@@ -73,13 +73,7 @@ pub(crate) struct Builder<'a> {
 impl<'a> Builder<'a> {
     pub(crate) fn new(config: &Config, catalog: Catalog<'a>, layout: Layout, rank: usize) -> Result<Self> {
         config.only("hidden_act", "silu")?;
-        config.only("attention_bias", false)?;
         config.only("mlp_bias", false)?;
-        let context = config.size("max_position_embeddings")?;
-        if let Some(window) = config.optional_size("sliding_window")?.filter(|&window| window < context) {
-            let problem = format!("is {window}, but only attention over the whole context of {context} is served");
-            return Err(config.error("sliding_window", problem).into());
-        }
         Ok(Self {
             catalog,
             layout,
@@ -97,6 +91,12 @@ impl<'a> Builder<'a> {
             ops: Vec::new(),
             draft_start: None,
         })
+    }
+
+    /// From here on, every name has this before it in the checkpoint.
+    pub(crate) fn within(mut self, prefix: &'static str) -> Self {
+        self.catalog.prefix = prefix;
+        self
     }
 
     fn tp_rank(&self) -> Rank {
@@ -134,8 +134,12 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn vector(&mut self, tensor: &str, length: usize) -> Result<VectorId> {
-        self.weights.vectors.extend(self.catalog.vector(tensor, length)?);
-        self.vectors.push(length);
+        self.vector_part(tensor, length, 0..length)
+    }
+
+    pub(crate) fn vector_part(&mut self, tensor: &str, length: usize, part: Range<usize>) -> Result<VectorId> {
+        self.vectors.push(part.len());
+        self.weights.vectors.extend(self.catalog.vector(tensor, length)?.map(|tensor| (tensor, part)));
         Ok(VectorId(self.vectors.len() - 1))
     }
 
@@ -150,7 +154,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn skip(&mut self, module: String) {
-        self.skipped.push(module);
+        self.skipped.push(self.catalog.full_name(&module));
     }
 
     pub(crate) fn push(&mut self, op: Op) {
@@ -189,6 +193,12 @@ impl<'a> Builder<'a> {
         let weight = self.vector(&format!("{module}.weight"), input.width)?;
         self.push(Op::Norm(Norm { input, weight, epsilon: self.epsilon, output }));
         Ok(())
+    }
+
+    pub(crate) fn norm(&mut self, role: &'static str, input: Columns, module: &str) -> Result<Columns> {
+        let output = self.buffer(role, input.width);
+        self.norm_into(input, module, output)?;
+        Ok(output)
     }
 
     /// Several column-parallel projections of one input: a single GEMM, where their formats and block scales allow.

@@ -2,18 +2,21 @@
 
 use std::ops::Range;
 
-use octavo_ops::{Format, Matrix, SCALE_BLOCK};
+use octavo_ops::{Format, Matrix, Rank, SCALE_BLOCK};
 
-use crate::catalog::{Catalog, WeightKind, as_matrix};
-use crate::weights::TensorPiece;
+use crate::catalog::{Catalog, WeightKind, WeightSpec, as_matrix};
+use crate::piece::TensorPiece;
 use crate::{ModelError, Result};
+
+/// A four-bit weight is cut only at multiples of this many columns, which are whole groups in every format.
+pub(super) const FOUR_BIT_CUT: usize = 32;
 
 /// Some rows and columns of a module's weight.
 #[derive(Clone, Debug)]
 pub(crate) struct Slice {
-    module: String,
-    shape: Vec<usize>,
-    kind: WeightKind,
+    spec: WeightSpec,
+    /// Which it is of the weights whose rows alternate in the tensor. `rows` counts its own alone.
+    interleaved: Rank,
     pub(super) rows: Range<usize>,
     cols: Range<usize>,
     /// Rows and columns of zeros that follow its own.
@@ -21,26 +24,36 @@ pub(crate) struct Slice {
 }
 
 impl Slice {
+    fn whole(module: String, shape: &[usize], kind: WeightKind) -> Self {
+        let [rows, cols] = as_matrix(shape);
+        let spec = WeightSpec { module, shape: shape.into(), kind, has_bias: false };
+        Self { spec, interleaved: Rank { index: 0, count: 1 }, rows: 0..rows, cols: 0..cols, padding: [0, 0] }
+    }
+
     /// The whole of a weight that published checkpoints quantise.
     pub(crate) fn linear(module: String, rows: usize, cols: usize) -> Self {
-        Self {
-            module,
-            shape: vec![rows, cols],
-            kind: WeightKind::Linear,
-            rows: 0..rows,
-            cols: 0..cols,
-            padding: [0, 0],
-        }
+        Self::whole(module, &[rows, cols], WeightKind::Linear)
     }
 
     /// The whole of a weight that published checkpoints leave unquantised.
     pub(crate) fn plain(module: String, rows: usize, cols: usize) -> Self {
-        Self { kind: WeightKind::Plain, ..Self::linear(module, rows, cols) }
+        Self::whole(module, &[rows, cols], WeightKind::Plain)
     }
 
     /// One expert of a weight that holds them all.
-    pub(crate) fn stacked(module: String, shape @ [_, rows, cols]: [usize; 3], expert: usize) -> Self {
-        Self { shape: shape.into(), rows: expert * rows..(expert + 1) * rows, ..Self::linear(module, rows, cols) }
+    pub(crate) fn stacked(module: String, shape @ [_, rows, _]: [usize; 3], expert: usize) -> Self {
+        Self::whole(module, &shape, WeightKind::Linear).rows(expert * rows..(expert + 1) * rows)
+    }
+
+    pub(crate) fn with_bias(mut self, has_bias: bool) -> Self {
+        self.spec.has_bias = has_bias;
+        self
+    }
+
+    /// The slice's even rows, and its odd rows.
+    pub(crate) fn deinterleaved(self) -> [Self; 2] {
+        let rows = self.rows.start / 2..self.rows.end / 2;
+        [0, 1].map(|index| Self { interleaved: Rank { index, count: 2 }, rows: rows.clone(), ..self.clone() })
     }
 
     /// Narrows the slice to some of its own rows.
@@ -57,16 +70,29 @@ impl Slice {
     }
 
     pub(super) fn format(&self, catalog: Catalog<'_>) -> Result<Format> {
-        Ok(catalog.matrix(&self.module, &self.shape, self.kind)?.0)
+        Ok(catalog.matrix(&self.spec)?.0)
     }
 
-    fn check_whole_blocks(&self) -> Result<()> {
-        let [rows, cols] = as_matrix(&self.shape);
+    fn whole_shape(&self) -> [usize; 2] {
+        let [rows, cols] = as_matrix(&self.spec.shape);
+        [rows / self.interleaved.count, cols]
+    }
+
+    /// Refuses a cut through values that share a scale.
+    fn check_cuts(&self, format: Format) -> Result<()> {
+        let [rows, cols] = self.whole_shape();
+        let module = &self.spec.module;
+        if format.is_four_bit() && [self.cols.start, self.cols.end, cols].iter().any(|edge| edge % FOUR_BIT_CUT != 0) {
+            return Err(ModelError::Indivisible(format!(
+                "taking {} of the {cols} columns of `{module}` would split its four-bit groups of {FOUR_BIT_CUT}",
+                self.cols.len(),
+            )));
+        }
         for (shard, whole, side) in [(&self.rows, rows, "rows"), (&self.cols, cols, "columns")] {
-            if [shard.start, shard.end].iter().any(|&edge| edge != whole && !edge.is_multiple_of(SCALE_BLOCK)) {
+            let splits_a_block = |edge: usize| edge != whole && !edge.is_multiple_of(SCALE_BLOCK);
+            if format == Format::Fp8Block && [shard.start, shard.end].into_iter().any(splits_a_block) {
                 return Err(ModelError::Indivisible(format!(
-                    "cutting the {whole} {side} of `{}` into parts of {} would split its FP8 blocks of {SCALE_BLOCK}",
-                    self.module,
+                    "cutting the {whole} {side} of `{module}` into parts of {} would split its FP8 blocks of {SCALE_BLOCK}",
                     shard.len(),
                 )));
             }
@@ -94,19 +120,21 @@ pub(super) fn stack(catalog: Catalog<'_>, experts: usize, slices: &[Slice]) -> R
     let mut pieces = Vec::new();
     let mut rows = 0;
     for slice in slices {
-        let (own_format, stored) = catalog.matrix(&slice.module, &slice.shape, slice.kind)?;
-        if let Some(stored) = stored {
+        let (own_format, stored) = catalog.matrix(&slice.spec)?;
+        if let Some(mut stored) = stored {
             if own_format != format {
                 let problem =
-                    format!("is {own_format:?}, but runs as one with `{}`, which is {format:?}", first.module);
+                    format!("is {own_format:?}, but runs as one with `{}`, which is {format:?}", first.spec.module);
                 return Err(stored.values.error(problem).into());
             }
-            pieces.push(TensorPiece { stored, rows: slice.rows.clone(), cols: slice.cols.clone(), first_row: rows });
+            // Shards of columns are summed, so only the first adds the bias.
+            stored.bias.take_if(|_| slice.cols.start > 0);
+            let Slice { interleaved, rows: own_rows, cols, .. } = slice.clone();
+            let whole = slice.whole_shape();
+            pieces.push(TensorPiece { stored, whole, interleaved, rows: own_rows, cols, first_row: rows });
         }
-        if format == Format::Fp8Block {
-            slice.check_whole_blocks()?;
-        }
+        slice.check_cuts(format)?;
         rows += slice.rows.len() + slice.padding[0];
     }
-    Ok((Matrix { experts, rows: rows / experts, cols, format }, pieces))
+    Ok((Matrix { experts, rows: rows / experts, cols, format, has_bias: first.spec.has_bias }, pieces))
 }

@@ -2,18 +2,19 @@
 
 use octavo_checkpoint::Config;
 
-use super::llama::GqaConfig;
-use super::{layers, softmax_routing};
+use super::gqa::GqaConfig;
+use super::{layers, refuse_bias_and_window, softmax_routing};
 use crate::Result;
 use crate::builder::{Builder, BuiltRank, MlpWeights, MoeWeights, Slice};
 use crate::rope::RopeConfig;
 
 pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> {
+    refuse_bias_and_window(config)?;
     let multiplier = |key| config.positive(key, Some(1.0)).map(|value| value as f32);
     let attention = GqaConfig { softmax_scale: multiplier("attention_multiplier")?, ..GqaConfig::read(config)? };
     let residual_multiplier = multiplier("residual_multiplier")?;
     let rope_config = RopeConfig::read(config, attention.head_dim, 1e4)?;
-    let routing = softmax_routing(config)?;
+    let routing = softmax_routing(config, "num_local_experts")?;
     let hidden = net.hidden;
     let width = config.size("intermediate_size")?;
     let moe = |module: String| {
@@ -22,8 +23,7 @@ pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> 
             let down = Slice::stacked(format!("{module}.output_linear"), [routing.experts, hidden, width], index);
             MlpWeights { gate: input.clone().rows(0..width), up: input.rows(width..2 * width), down }
         };
-        let routed = (0..routing.experts).map(expert).collect();
-        MoeWeights { routing, router: format!("{module}.router.layer"), bias: None, routed, shared: None }
+        MoeWeights::new(routing, format!("{module}.router.layer"), hidden, expert)
     };
 
     let mut branch = net.embed()?.times(multiplier("embedding_multiplier")?);

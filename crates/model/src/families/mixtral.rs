@@ -2,24 +2,24 @@
 
 use octavo_checkpoint::Config;
 
-use super::llama::GqaConfig;
-use super::{layers, softmax_routing};
+use super::gqa::GqaConfig;
+use super::{layers, refuse_bias_and_window, softmax_routing};
 use crate::Result;
 use crate::builder::{Builder, BuiltRank, MlpWeights, MoeWeights};
 use crate::rope::RopeConfig;
 
-const GATE_UP_DOWN: [&str; 3] = ["w1", "w3", "w2"];
+pub(super) const GATE_UP_DOWN: [&str; 3] = ["w1", "w3", "w2"];
 
 pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> {
+    refuse_bias_and_window(config)?;
     let attention = GqaConfig::read(config)?;
     let rope_config = RopeConfig::read(config, attention.head_dim, 1e6)?;
-    let routing = softmax_routing(config)?;
+    let routing = softmax_routing(config, "num_local_experts")?;
     let hidden = net.hidden;
     let width = config.size("intermediate_size")?;
     let moe = |module: String| {
         let expert = |index| MlpWeights::named(&format!("{module}.experts.{index}"), GATE_UP_DOWN, hidden, width);
-        let routed = (0..routing.experts).map(expert).collect();
-        MoeWeights { routing, router: format!("{module}.gate"), bias: None, routed, shared: None }
+        MoeWeights::new(routing, format!("{module}.gate"), hidden, expert)
     };
 
     let mut branch = net.embed()?;

@@ -1,9 +1,16 @@
-//! The models that are served, a file each.
+//! The models that are served, a file each. `gqa` and `deepseek_moe` are parts that several share.
 
+mod deepseek_moe;
 mod deepseek_v3;
+mod glm4_moe;
+mod gpt_oss;
+mod gqa;
 mod granite_moe;
+mod kimi_k25;
 mod llama;
+mod minimax_m2;
 mod mixtral;
+mod qwen3;
 
 use octavo_checkpoint::Config;
 use octavo_ops::{Routing, Scoring};
@@ -14,11 +21,17 @@ use crate::builder::{Builder, BuiltRank};
 const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 4096;
 
-static FAMILIES: [ModelFamily; 4] = [
+static FAMILIES: [ModelFamily; 10] = [
     ModelFamily { architecture: "DeepseekV3ForCausalLM", build: deepseek_v3::build },
     ModelFamily { architecture: "MixtralForCausalLM", build: mixtral::build },
     ModelFamily { architecture: "LlamaForCausalLM", build: llama::build },
     ModelFamily { architecture: "GraniteMoeForCausalLM", build: granite_moe::build },
+    ModelFamily { architecture: "GptOssForCausalLM", build: gpt_oss::build },
+    ModelFamily { architecture: "Qwen3ForCausalLM", build: qwen3::build },
+    ModelFamily { architecture: "Qwen3MoeForCausalLM", build: qwen3::build_moe },
+    ModelFamily { architecture: "Glm4MoeForCausalLM", build: glm4_moe::build },
+    ModelFamily { architecture: "MiniMaxM2ForCausalLM", build: minimax_m2::build },
+    ModelFamily { architecture: kimi_k25::ARCHITECTURE, build: kimi_k25::build },
 ];
 
 #[derive(Debug)]
@@ -36,6 +49,11 @@ impl ModelFamily {
             config.error("architectures", format!("is {named:?}, but those that are served are {served}"))
         })?)
     }
+
+    /// The language model's settings, which a multimodal model keeps in a section.
+    pub(crate) fn text_config(&self, config: Config) -> Result<Config> {
+        Ok(if self.architecture == kimi_k25::ARCHITECTURE { config.with_keys_of("text_config")? } else { config })
+    }
 }
 
 fn layer_count(config: &Config) -> Result<usize> {
@@ -47,7 +65,22 @@ fn layers(config: &Config) -> Result<impl Iterator<Item = String>> {
     Ok((0..layer_count(config)?).map(|index| format!("model.layers.{index}")))
 }
 
-fn softmax_routing(config: &Config) -> Result<Routing> {
-    let experts = config.count("num_local_experts", 1..=MAX_EXPERTS, None)?;
+fn refuse_bias_and_window(config: &Config) -> Result<()> {
+    config.only("attention_bias", false)?;
+    refuse_window(config)
+}
+
+fn refuse_window(config: &Config) -> Result<()> {
+    let context = config.size("max_position_embeddings")?;
+    let Some(window) = config.optional_size("sliding_window")?.filter(|&window| window < context) else {
+        return Ok(());
+    };
+    let problem =
+        format!("is {window}, but this model is served only with attention over its whole context of {context}");
+    Err(config.error("sliding_window", problem).into())
+}
+
+fn softmax_routing(config: &Config, experts_key: &str) -> Result<Routing> {
+    let experts = config.count(experts_key, 1..=MAX_EXPERTS, None)?;
     Ok(Routing { experts, top_k: config.count("num_experts_per_tok", 1..=experts, None)?, scoring: Scoring::Softmax })
 }

@@ -10,13 +10,29 @@ use crate::op::Mla;
 /// `queries` is `[tokens, heads, head_dim]`, with each token's position in `positions`. `keys` and `values` are
 /// `[context, kv_heads, _]`, from position zero on. The result is `[tokens, heads, v_head_dim]`.
 pub fn gqa(queries: &Tensor, keys: &Tensor, values: &Tensor, positions: &[usize], scale: f32) -> Result<Tensor> {
+    windowed_gqa([queries, keys, values], positions, scale, None, None)
+}
+
+/// As [`gqa`], where each token may see only a `window` that ends with itself, and each head may have one of `sinks`.
+pub fn windowed_gqa(
+    [queries, keys, values]: [&Tensor; 3],
+    positions: &[usize],
+    scale: f32,
+    window: Option<usize>,
+    sinks: Option<&Tensor>,
+) -> Result<Tensor> {
     let (tokens, heads, head_dim) = queries.dims3()?;
     let (context, kv_heads, v_head_dim) = values.dims3()?;
     // The queries that share a KV head are the rows of one GEMM, so keys and values need no copy for each head.
     let queries = queries.transpose(0, 1)?.reshape((kv_heads, (), head_dim))?;
     let scores = (queries.matmul(&keys.permute((1, 2, 0))?)? * f64::from(scale))?;
-    let masked = scores.reshape((heads, tokens, context))?.broadcast_add(&causal_mask(positions, context)?)?;
-    let weights = softmax(&masked)?.reshape((kv_heads, (), context))?;
+    let mask = causal_mask(positions, context, window.unwrap_or(context))?;
+    let mut logits = scores.reshape((heads, tokens, context))?.broadcast_add(&mask)?;
+    if let Some(sinks) = sinks {
+        let sinks = sinks.reshape((heads, 1, 1))?.broadcast_as((heads, tokens, 1))?.contiguous()?;
+        logits = Tensor::cat(&[logits, sinks], D::Minus1)?;
+    }
+    let weights = softmax(&logits)?.narrow(D::Minus1, 0, context)?.reshape((kv_heads, (), context))?;
     weights.matmul(&values.transpose(0, 1)?)?.reshape((heads, tokens, v_head_dim))?.transpose(0, 1)
 }
 
@@ -47,8 +63,10 @@ pub fn mla(
     each_head(&attended, &w_uv.t()?)
 }
 
-/// `[tokens, context]`: zero up to each token's own position, and -∞ after it.
-fn causal_mask(positions: &[usize], context: usize) -> Result<Tensor> {
-    let row = |&position: &usize| (0..context).map(move |key| if key <= position { 0.0 } else { f32::NEG_INFINITY });
+/// `[tokens, context]`: zero in the window that ends at each token's own position, and -∞ elsewhere.
+fn causal_mask(positions: &[usize], context: usize, window: usize) -> Result<Tensor> {
+    let row = |&position: &usize| {
+        (0..context).map(move |key| if (key..key + window).contains(&position) { 0.0 } else { f32::NEG_INFINITY })
+    };
     Tensor::from_iter(positions.iter().flat_map(row), &Device::Cpu)?.reshape((positions.len(), context))
 }

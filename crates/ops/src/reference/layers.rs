@@ -2,6 +2,8 @@
 
 use candle_core::{D, Result, Tensor};
 
+use crate::op::Glu;
+
 /// `input · weightᵀ`, where `weight` is `[outputs, inputs]` as in a checkpoint.
 pub fn linear(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
     input.matmul(&weight.t()?)
@@ -18,6 +20,18 @@ pub fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f32) -> Result<Tensor>
 pub fn swiglu(gate_up: &Tensor) -> Result<Tensor> {
     let (gate, up) = split(gate_up, gate_up.dim(D::Minus1)? / 2)?;
     gate.silu()? * up
+}
+
+/// As [`swiglu`], for either kind of gate.
+pub fn glu(kind: Glu, gate_up: &Tensor) -> Result<Tensor> {
+    if kind == Glu::Swiglu {
+        return swiglu(gate_up);
+    }
+    let (gate, up) = split(gate_up, gate_up.dim(D::Minus1)? / 2)?;
+    let gate = gate.minimum(Glu::OAI_LIMIT)?;
+    let up = up.clamp(-Glu::OAI_LIMIT, Glu::OAI_LIMIT)?;
+    let sigmoid = ((&gate * f64::from(-Glu::OAI_ALPHA))?.exp()? + 1.0)?.recip()?;
+    gate * sigmoid * (up + 1.0)?
 }
 
 /// A dense MLP, or one expert.

@@ -70,12 +70,30 @@ pub fn dequantise(matrix: &Matrix, values: &[u8], scales: &[f32], first_row: usi
                 }
             }
             Format::Fp8Row => real.extend(scaled_e4m3(bytes, scales[row])),
+            Format::Mxfp4 | Format::Int4 => real.extend(four_bit_row(matrix, bytes)),
+            Format::Nvfp4 => real.extend(four_bit_row(matrix, bytes).map(|value| value * scales[row])),
             Format::Bf16 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| widen_bf16(bytes))),
             Format::F16 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32())),
             Format::F32 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes))),
         }
     }
     Tensor::from_vec(real, (rows, matrix.cols), &Device::Cpu)
+}
+
+/// A row's codes, each times its group's scale.
+fn four_bit_row(matrix: &Matrix, row: &[u8]) -> impl Iterator<Item = f32> {
+    const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    let format = matrix.format;
+    let (codes, scales) = row.split_at(matrix.cols / 2);
+    (0..matrix.cols).map(move |column| {
+        let code = codes[column / 2] >> (4 * (column % 2)) & 0xF;
+        let e2m1 = E2M1[usize::from(code & 7)] * if code < 8 { 1.0 } else { -1.0 };
+        match format {
+            Format::Mxfp4 => e2m1 * 2f32.powi(i32::from(scales[column / 32]) - 127),
+            Format::Nvfp4 => e2m1 * decode_e4m3(scales[column / 16]),
+            _ => (f32::from(code) - 8.0) * widen_bf16(scales.as_chunks().0[column / 32]),
+        }
+    })
 }
 
 fn scaled_e4m3(bytes: &[u8], scale: f32) -> impl Iterator<Item = f32> {
@@ -111,8 +129,23 @@ mod tests {
     }
 
     #[test]
+    fn a_four_bit_row_has_its_earlier_code_in_the_low_half_and_its_scales_behind() {
+        for (format, scales, first, last) in [
+            (Format::Mxfp4, &[126, 129][..], [0.25, -3.0], [2.0, -24.0]),
+            (Format::Nvfp4, &[0x38, 0, 0, 0x44], [5.0, -60.0], [15.0, -180.0]),
+            (Format::Int4, &[0x80, 0x3F, 0, 0x3F], [-7.0, 7.0], [-3.5, 3.5]),
+        ] {
+            let matrix = Matrix::new(1, 1, 64, format);
+            let mut row = [&[0xF1; 32], scales].concat();
+            row.resize(matrix.row_bytes(), 0);
+            let real = dequantise(&matrix, &row, &[10.0], 0).unwrap().to_vec2::<f32>().unwrap().concat();
+            assert_eq!([&real[..2], &real[62..]], [first, last], "{format:?}");
+        }
+    }
+
+    #[test]
     fn each_expert_has_its_own_partial_edge_blocks() {
-        let matrix = Matrix { experts: 2, rows: 130, cols: 129, format: Format::Fp8Block };
+        let matrix = Matrix::new(2, 130, 129, Format::Fp8Block);
         let scales = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
         let real = dequantise(&matrix, &[encode_e4m3(1.0); 133 * 129], &scales, 127).unwrap().to_vec2::<f32>().unwrap();
         let edge = |row: usize| real[row - 127][127..].to_vec();

@@ -20,10 +20,14 @@ impl Rotation {
         Ok(Self { cos: (angles.cos()? * gain)?, sin: (angles.sin()? * gain)? })
     }
 
-    /// Llama's (NeoX) RoPE on `[tokens, heads, head_dim]`: element `i` pairs with `i + head_dim / 2`.
+    /// Llama's (NeoX) RoPE on `[tokens, heads, head_dim]`: element `i` pairs with `i + pairs`, and any after
+    /// those pairs stay as they are.
     pub fn rotate_halves(&self, heads: &Tensor) -> Result<Tensor> {
-        let (x, y) = split(heads, heads.dim(D::Minus1)? / 2)?;
-        Tensor::cat(&self.rotate(&x, &y)?, D::Minus1)
+        let pairs = self.cos.dim(D::Minus1)?;
+        let (rotary, unturned) = split(heads, 2 * pairs)?;
+        let (x, y) = split(&rotary, pairs)?;
+        let [x, y] = self.rotate(&x, &y)?;
+        Tensor::cat(&[x, y, unturned], D::Minus1)
     }
 
     /// DeepSeek's (interleaved) RoPE on `[tokens, heads, head_dim]`: element `2i` pairs with `2i + 1`.

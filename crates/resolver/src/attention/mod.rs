@@ -92,6 +92,9 @@ pub(crate) fn gqa_refusal(op: &Gqa) -> Option<String> {
     if ![64, 128].contains(&op.head_dim) {
         return Some(format!("attention on a GPU needs a head size of 64 or 128, not {}", op.head_dim));
     }
+    if ![64, 128].contains(&op.rotary_dim) {
+        return Some(format!("RoPE on a GPU turns 64 or 128 of a head's values, not {}", op.rotary_dim));
+    }
     if op.heads > MMA_HEADS * op.kv_heads {
         let group = op.heads / op.kv_heads;
         return Some(format!("attention on a GPU takes up to {MMA_HEADS} heads for each KV head, not {group}"));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use octavo_ops::Matrix;
+use octavo_ops::{Glu, Matrix};
 use serde::{Deserialize, Serialize};
 
 /// One GEMM, or an MLP's two, with everything that decides how fast a kernel runs them.
@@ -19,6 +19,7 @@ pub enum GemmProblem {
     /// Each token takes `top_k` of the model's `routed` experts, and the matrices' last `shared` experts.
     Experts {
         gate_up: Matrix,
+        glu: Glu,
         down: Matrix,
         routed: usize,
         top_k: usize,

@@ -14,7 +14,7 @@ pub(super) fn refusal(card: &Card, problem: &GemmProblem) -> Option<String> {
     let by_format = match *problem {
         GemmProblem::Experts { .. } => Some("it runs only dense layers".into()),
         _ if !card.has_cublaslt => Some("no libcublasLt of version 12.9 or later was found".into()),
-        GemmProblem::Logits(matrix) if matrix.format.is_fp8() => {
+        GemmProblem::Logits(matrix) if matrix.format.is_quantised() => {
             Some("it gives logits only from 16-bit weights".into())
         }
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => format_refusal(card, matrix),
@@ -25,6 +25,8 @@ pub(super) fn refusal(card: &Card, problem: &GemmProblem) -> Option<String> {
 
 fn format_refusal(card: &Card, matrix: Matrix) -> Option<String> {
     match matrix.format {
+        _ if matrix.has_bias => Some("it is given no bias".into()),
+        _ if matrix.format.is_four_bit() => Some("it is given no four-bit weights".into()),
         Format::Fp8Row if !card.converts_fp8() => Some("it needs FP8 tensor cores for FP8 weights".into()),
         Format::Fp8Block if (card.capability, card.hardware()) != (90, 90) => {
             Some("it takes f32 block scales only on sm_90".into())

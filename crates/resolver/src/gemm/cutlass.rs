@@ -54,8 +54,12 @@ fn widens(card: &Card, matrix: Matrix) -> bool {
 
 fn runs(card: &Card, matrix: Matrix, gated: bool, tile: Tile) -> bool {
     let fp8_input = matrix.format.is_fp8() && multiplies_in_fp8(card);
-    // Partial sums double the registers that a tile takes.
-    let largest = if fp8_input || matrix.format == Format::Fp8Block { 128 * 128 } else { 128 * 256 };
+    // Partial sums double the registers that a tile takes, and widened four-bit weights add half.
+    let largest = if fp8_input || matrix.format == Format::Fp8Block || matrix.format.is_four_bit() {
+        128 * 128
+    } else {
+        128 * 256
+    };
     let shaped =
         TILE_ROWS.contains(&tile.rows) && tile.rows * tile.tokens <= largest && (tile.split_k, tile.cluster) == (1, 1);
     shaped

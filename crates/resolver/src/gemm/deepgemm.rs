@@ -1,6 +1,6 @@
 //! Tiles for `kernels/gemm/deepgemm`, ranked by a rough count of clocks that was fitted on an H100.
 
-use octavo_ops::Matrix;
+use octavo_ops::{Format, Matrix};
 
 use super::tiled::{self, BLOCK_K_BYTES, Workload};
 use crate::{Backend, Card, GemmConfig, GemmProblem, Tile};
@@ -20,19 +20,29 @@ const MEMORY_RATE: f64 = 1750.0;
 const LOAD_LATENCY: f64 = 2400.0;
 
 impl Tile {
+    /// Warpgroups share out the tokens or, in four bits, the weight rows.
+    pub fn deepgemm_math_warpgroups(&self, format: Format) -> usize {
+        if format.is_four_bit() { 2 } else { self.tokens.div_ceil(64) }
+    }
+
+    /// What a stage holds of each weight row.
+    pub fn deepgemm_weight_bytes(format: Format) -> usize {
+        if format.is_four_bit() { BLOCK_K_BYTES / 4 } else { BLOCK_K_BYTES }
+    }
+
     /// The shared memory of a `deepgemm` block, as `kernels/gemm/deepgemm/block.cuh` lays it out.
-    pub fn deepgemm_shared_bytes(&self, card: &Card, out_buffers: usize) -> usize {
-        let math_warps = self.tokens.div_ceil(64) * 4;
+    pub fn deepgemm_shared_bytes(&self, card: &Card, format: Format, out_buffers: usize) -> usize {
+        let math_warps = self.deepgemm_math_warpgroups(format) * 4;
         let scales_and_barriers = (16 * math_warps + 4) * size_of::<f32>() + 16;
-        let stage = (self.tokens + self.rows) * BLOCK_K_BYTES + scales_and_barriers;
+        let stage = self.tokens * BLOCK_K_BYTES + self.rows * Self::deepgemm_weight_bytes(format) + scales_and_barriers;
         let partials = if card.has_tensor_memory() { PARTIALS_BYTES } else { 0 };
         self.stages * stage + self.tokens / 16 * out_buffers * OUT_BUFFER_BYTES + 8 * math_warps + partials
     }
 
     /// A `deepgemm` warp has a buffer for each 64 columns of its output, or as many as fit beside the ring.
-    pub fn deepgemm_out_buffers(&self, card: &Card) -> usize {
+    pub fn deepgemm_out_buffers(&self, card: &Card, format: Format) -> usize {
         (2..=self.rows / 64)
-            .rfind(|&buffers| self.deepgemm_shared_bytes(card, buffers) <= card.shared_bytes)
+            .rfind(|&buffers| self.deepgemm_shared_bytes(card, format, buffers) <= card.shared_bytes)
             .unwrap_or(1)
     }
 }
@@ -41,7 +51,13 @@ pub(crate) fn refusal(card: &Card, problem: &GemmProblem) -> Option<String> {
     if card.capability != 90 && !card.has_tensor_memory() {
         return Some("it needs a GPU with WGMMA (sm_90) or tcgen05 (sm_100 and sm_103)".into());
     }
-    tiled::refusal(problem)
+    match problem.matrices().map(|matrix| matrix.format.is_four_bit()) {
+        [true, true] if card.has_tensor_memory() => Some("it takes four-bit weights only on sm_90".into()),
+        [first, last] if first != last => {
+            Some("it needs the gate, up and down weights all in four bits, or none".into())
+        }
+        _ => tiled::refusal(problem),
+    }
 }
 
 pub(crate) fn accepts(card: &Card, problem: &GemmProblem, choice: GemmConfig) -> bool {
@@ -53,14 +69,20 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
         let shapes =
             TILE_ROWS.map(|rows| CLUSTERS.map(|(split_k, cluster)| Tile { tokens, rows, split_k, cluster, stages: 0 }));
         let shapes = shapes.into_iter().flatten().filter(|&tile| is_sensible(card, workload, tile));
-        let tiles = shapes.filter_map(|tile| deepest(card, tile));
+        let tiles = shapes.filter_map(|tile| deepest(card, workload.matrix.format, tile));
         let tiles = tiles.filter(|&tile| runs(card, workload.matrix, workload.gated, tile));
         tiles.map(|tile| (tile, clocks(card, workload, tile))).collect()
     })
 }
 
 fn runs(card: &Card, matrix: Matrix, gated: bool, tile: Tile) -> bool {
-    let shaped = TILE_ROWS.contains(&tile.rows) && CLUSTERS.contains(&(tile.split_k, tile.cluster));
+    let shaped = if matrix.format.is_four_bit() {
+        (tile.rows, tile.split_k, tile.cluster) == (256, 1, 1)
+    } else {
+        TILE_ROWS.contains(&tile.rows)
+            && CLUSTERS.contains(&(tile.split_k, tile.cluster))
+            && (!gated || tiled::can_gate(matrix, tile, matrix.format.is_fp8()))
+    };
     // The parts of a split sum meet where the ring was.
     let parts_fit = || {
         let parts_bytes = tile.tokens.next_multiple_of(16 * tile.split_k) * tile.rows * size_of::<f32>();
@@ -68,9 +90,8 @@ fn runs(card: &Card, matrix: Matrix, gated: bool, tile: Tile) -> bool {
     };
     shaped
         && (2..=MAX_STAGES).contains(&tile.stages)
-        && (!gated || tiled::can_gate(matrix, tile, matrix.format.is_fp8()))
-        && tile.deepgemm_shared_bytes(card, 1) <= card.shared_bytes
-        && (!card.has_tensor_memory() || tile.deepgemm_shared_bytes(card, 1) > HALF_AN_SM_BYTES)
+        && tile.deepgemm_shared_bytes(card, matrix.format, 1) <= card.shared_bytes
+        && (!card.has_tensor_memory() || tile.deepgemm_shared_bytes(card, matrix.format, 1) > HALF_AN_SM_BYTES)
         && parts_fit()
 }
 
@@ -83,6 +104,7 @@ fn is_sensible(card: &Card, workload: Workload, tile: Tile) -> bool {
     // Narrow experts' down GEMM is bound by its stores, which leave narrow tiles faster.
     let waits_on_stores = workload.active_experts > 1.0
         && !workload.gated
+        && !workload.matrix.format.is_four_bit()
         && workload.k_blocks() <= 2
         && workload.tokens > 128.0
         && tile.rows > 128;
@@ -91,8 +113,8 @@ fn is_sensible(card: &Card, workload: Workload, tile: Tile) -> bool {
 
 /// The tile with as many stages as fit. Short GEMMs wait on memory, and gain more from a deep ring than from leaving
 /// room for the next kernel.
-fn deepest(card: &Card, tile: Tile) -> Option<Tile> {
-    let fits = |tile: &Tile| tile.deepgemm_shared_bytes(card, (tile.rows / 64).min(2)) <= card.shared_bytes;
+fn deepest(card: &Card, format: Format, tile: Tile) -> Option<Tile> {
+    let fits = |tile: &Tile| tile.deepgemm_shared_bytes(card, format, (tile.rows / 64).min(2)) <= card.shared_bytes;
     (2..=MAX_STAGES).map(|stages| Tile { stages, ..tile }).rfind(fits)
 }
 
@@ -111,8 +133,7 @@ fn clocks(card: &Card, workload: Workload, tile: Tile) -> f64 {
     // A cluster stays within one group of SMs, so large ones leave some idle.
     let sms = card.sms as f64 * if tile.split_k > 2 { 0.85 } else { 1.0 };
     let working = job * (workload.tiles(tile) * tile.split_k as f64 / sms).ceil();
-    let reading =
-        workload.active_experts * (workload.matrix.rows * workload.k_blocks() * BLOCK_K_BYTES) as f64 / memory_rate;
+    let reading = workload.active_experts * (workload.matrix.rows * workload.matrix.row_bytes()) as f64 / memory_rate;
     let adding_parts = if tile.split_k > 1 { 1000.0 + 0.35 * rows * tokens.max(32.0) } else { 0.0 };
     working.max(reading) + 0.3 * working.min(reading) + adding_parts
 }

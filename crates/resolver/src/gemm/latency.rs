@@ -12,11 +12,20 @@ const STAGE_BYTES: usize = 16 * BLOCK_K_BYTES;
 const MAX_WARP_K_BLOCKS: usize = 32;
 const MAX_SPLIT: usize = 16;
 const MAX_TOKENS: usize = 32;
+/// A four-bit K block has twice the columns, and so its activations take twice the registers.
+const MAX_FOUR_BIT_TOKENS: usize = 16;
+/// The group scales that come with a stage of four-bit weights.
+const STAGE_SCALE_BYTES: usize = 16 * 16;
 const STATIC_SHARED_BYTES: usize = 1 << 10;
 /// Up to this much of a matrix for each SM is loaded whole before the input arrives.
 const RESIDENT_BYTES: usize = 120 << 10;
 
 impl Tile {
+    /// The K blocks of a row. A four-bit row's last may be partial.
+    pub fn latency_k_blocks(matrix: &Matrix) -> usize {
+        matrix.format.value_bytes(matrix.cols).div_ceil(BLOCK_K_BYTES)
+    }
+
     /// How a `latency` block's rows are dealt out: tiles of 16 to a warp, and warps along the rows.
     pub fn latency_warps(&self) -> (usize, usize) {
         let row_tiles = (self.rows / 16).min(if self.tokens > 8 { 4 } else { 2 });
@@ -24,32 +33,30 @@ impl Tile {
     }
 
     /// The shared memory of a `latency` block that sums over `experts_per_token` experts.
-    pub fn latency_shared_bytes(&self, experts_per_token: usize) -> usize {
+    pub fn latency_shared_bytes(&self, matrix: &Matrix, experts_per_token: usize) -> usize {
         let inbox = if self.cluster > 1 { self.tokens * self.rows * size_of::<f32>() } else { 0 };
         let rings = experts_per_token * self.split_k * self.stages;
         let barriers = (2 + rings * self.latency_warps().1) * size_of::<u64>();
-        rings * self.rows / 16 * STAGE_BYTES + inbox + barriers
+        let stages = rings * self.rows / 16;
+        let bytes = stages * STAGE_BYTES + inbox + barriers;
+        if matrix.format.is_four_bit() { bytes.next_multiple_of(16) + stages * STAGE_SCALE_BYTES } else { bytes }
     }
 }
 
 pub(crate) fn refusal(_card: &Card, problem: &GemmProblem) -> Option<String> {
-    let matrices = match *problem {
-        GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => [matrix; 2],
-        GemmProblem::Mlp { gate_up, down } | GemmProblem::Experts { gate_up, down, .. } => [gate_up, down],
-    };
-    matrices.iter().find_map(|matrix| {
+    problem.matrices().iter().find_map(|matrix| {
         let multiple = if matrix.format.is_fp8() { SCALE_BLOCK } else { SCALE_BLOCK / 2 };
         if matrix.cols % multiple != 0 {
             return Some(format!("it needs a multiple of {multiple} columns, not {}", matrix.cols));
         }
-        (k_blocks(matrix) > MAX_WARP_K_BLOCKS * MAX_SPLIT)
+        (Tile::latency_k_blocks(matrix) > MAX_WARP_K_BLOCKS * MAX_SPLIT)
             .then(|| format!("{} columns are too many for it", matrix.cols))
     })
 }
 
 pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> Vec<GemmConfig> {
     let dense = |matrix: Matrix| {
-        let tile_tokens = tokens.next_power_of_two().min(MAX_TOKENS);
+        let tile_tokens = tokens.next_power_of_two().min(max_tokens(&matrix));
         let copies = tokens.div_ceil(tile_tokens);
         TileSearch { card, matrix, tokens: tile_tokens, copies, experts_per_token: 1, clusters: card.has_clusters() }
             .tiles()
@@ -59,7 +66,7 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
             dense(matrix).iter().map(|&tile| choice(tile, tile)).collect()
         }
         GemmProblem::Mlp { gate_up, down } => vary_each(&dense(gate_up), &dense(down)),
-        GemmProblem::Experts { gate_up, down, routed, top_k, shared } => {
+        GemmProblem::Experts { gate_up, down, routed, top_k, shared, .. } => {
             let search = |matrix, tokens, copies, experts_per_token| TileSearch {
                 card,
                 matrix,
@@ -73,12 +80,13 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
             let mut by_token =
                 vary_each(&search(gate_up, 1, pairs, 1).tiles(), &search(down, 1, tokens, experts_per_token).tiles());
             by_token.retain(|&choice| accepts(card, problem, choice));
+            let most_tokens = max_tokens(&gate_up).min(max_tokens(&down));
             // Room for an expert that gets twice its share, so that few are read twice.
-            let tile_tokens = (2 * tokens * top_k / routed).next_power_of_two().clamp(8, MAX_TOKENS);
+            let tile_tokens = (2 * tokens * top_k / routed).next_power_of_two().clamp(8, most_tokens);
             let tile_tokens = tile_tokens.min(tokens.next_power_of_two()).max(2);
             let sorted = |matrix| {
                 let search = search(matrix, tile_tokens, pairs.min(gate_up.experts), 1);
-                if tokens * top_k >= 2 * MAX_TOKENS * routed { search.crowded_tiles() } else { search.tiles() }
+                if tokens * top_k >= 2 * most_tokens * routed { search.crowded_tiles() } else { search.tiles() }
             };
             let by_expert = vary_each(&sorted(gate_up), &sorted(down));
             match tokens * top_k {
@@ -110,14 +118,14 @@ pub(crate) fn accepts(card: &Card, problem: &GemmProblem, GemmConfig { tile, dow
 fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, experts_per_token: usize) -> bool {
     let Tile { tokens, rows, split_k, cluster, stages } = tile;
     let is_size = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
-    is_size(tokens, 1, MAX_TOKENS)
+    is_size(tokens, 1, max_tokens(matrix))
         && is_size(rows, 16, 256)
         && is_size(cluster, 1, if card.has_clusters() { 8 } else { 1 })
         && (1..=32).contains(&split_k)
         && (1..=MAX_WARP_K_BLOCKS).contains(&stages)
-        && k_blocks(matrix) <= MAX_WARP_K_BLOCKS * split_k * cluster
+        && Tile::latency_k_blocks(matrix) <= MAX_WARP_K_BLOCKS * split_k * cluster
         && experts_per_token * split_k * tile.latency_warps().1 <= 32
-        && tile.latency_shared_bytes(experts_per_token) + STATIC_SHARED_BYTES <= card.shared_bytes
+        && tile.latency_shared_bytes(matrix, experts_per_token) + STATIC_SHARED_BYTES <= card.shared_bytes
 }
 
 fn choice(tile: Tile, down_tile: Tile) -> GemmConfig {
@@ -131,8 +139,8 @@ fn vary_each(gate_up: &[Tile], down: &[Tile]) -> Vec<GemmConfig> {
     gate_up.iter().map(|&tile| choice(tile, first_down)).chain(others).collect()
 }
 
-fn k_blocks(matrix: &Matrix) -> usize {
-    matrix.row_bytes() / BLOCK_K_BYTES
+fn max_tokens(matrix: &Matrix) -> usize {
+    if matrix.format.is_four_bit() { MAX_FOUR_BIT_TOKENS } else { MAX_TOKENS }
 }
 
 struct TileSearch<'a> {
@@ -154,8 +162,8 @@ impl TileSearch<'_> {
         let per_sm = (self.blocks(rows) * self.cluster(rows)).div_ceil(self.card.sms);
         // Blocks that start early pile up on the first free SMs. If there are few, they must be too large for that.
         let warps =
-            if (per_sm <= 2 || k_blocks(&self.matrix) >= 48) && self.experts_per_token == 1 { 16 } else { 16 / per_sm };
-        let warps = warps.max(if k_blocks(&self.matrix) >= 32 { 8 } else { 4 }).max(self.experts_per_token);
+            if (per_sm <= 2 || self.k_blocks() >= 48) && self.experts_per_token == 1 { 16 } else { 16 / per_sm };
+        let warps = warps.max(if self.k_blocks() >= 32 { 8 } else { 4 }).max(self.experts_per_token);
         let resident = self.copies * self.experts_per_token * self.matrix.rows * self.matrix.row_bytes()
             <= RESIDENT_BYTES * self.card.sms;
         let ring = if resident { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };
@@ -176,7 +184,7 @@ impl TileSearch<'_> {
     /// Where an expert has several tiles of tokens, its weights come from L2 and what counts is to keep the SMs busy.
     /// Small blocks share one, and those whose rows are short leave their sums unsplit.
     fn crowded_tiles(&self) -> Vec<Tile> {
-        let warps = if k_blocks(&self.matrix) <= 4 { 2 } else { 4 };
+        let warps = if self.k_blocks() <= 4 { 2 } else { 4 };
         let ring = warps * (16 << 10);
         self.distinct(&[(128, warps, ring), (128, warps, ring / 2), (256, 2 * warps, 2 * ring), (64, 8, ring)])
     }
@@ -196,7 +204,7 @@ impl TileSearch<'_> {
     fn guess_rows(&self) -> usize {
         let (widest, blocks_per_sm) = match self.tokens {
             _ if self.experts_per_token > 1 => (32, 1),
-            _ if k_blocks(&self.matrix) <= 4 => (128, 2),
+            _ if self.k_blocks() <= 4 => (128, 2),
             0..=2 => (32, 4),
             3..=8 => (32, 1),
             _ => (64, if self.clusters { 0 } else { 1 }),
@@ -205,13 +213,17 @@ impl TileSearch<'_> {
         [128, 64, 32].into_iter().find(fills).unwrap_or(16)
     }
 
+    fn k_blocks(&self) -> usize {
+        Tile::latency_k_blocks(&self.matrix)
+    }
+
     fn blocks(&self, rows: usize) -> usize {
         self.matrix.rows.div_ceil(rows) * self.copies
     }
 
     fn cluster(&self, rows: usize) -> usize {
         let useful = |size: &usize| {
-            self.clusters && k_blocks(&self.matrix) >= 4 * size && 10 * self.blocks(rows) * size / 2 < 7 * self.card.sms
+            self.clusters && self.k_blocks() >= 4 * size && 10 * self.blocks(rows) * size / 2 < 7 * self.card.sms
         };
         [8, 4, 2].into_iter().find(useful).unwrap_or(1)
     }
@@ -226,12 +238,12 @@ impl TileSearch<'_> {
         // Registers run out sooner with more tokens.
         let most_warps = if self.tokens > 8 {
             8
-        } else if self.tokens > 1 || row_tiles > 1 {
+        } else if self.tokens > 1 || row_tiles > 1 || self.matrix.format.is_four_bit() {
             16
         } else {
             24
         };
-        let block_k_blocks = k_blocks(&self.matrix).div_ceil(tile.cluster);
+        let block_k_blocks = self.k_blocks().div_ceil(tile.cluster);
         let widest =
             (warps.min(most_warps) / row_warps / self.experts_per_token).clamp(1, block_k_blocks.min(MAX_SPLIT));
         tile.split_k = block_k_blocks.div_ceil(block_k_blocks.div_ceil(widest).min(MAX_WARP_K_BLOCKS));
@@ -239,7 +251,8 @@ impl TileSearch<'_> {
         tile.stages = (ring_bytes / (self.experts_per_token * tile.split_k * rows / 16 * STAGE_BYTES))
             .clamp(warp_k_blocks.min(2), warp_k_blocks);
         while tile.stages > 1
-            && tile.latency_shared_bytes(self.experts_per_token) + STATIC_SHARED_BYTES > self.card.shared_bytes
+            && tile.latency_shared_bytes(&self.matrix, self.experts_per_token) + STATIC_SHARED_BYTES
+                > self.card.shared_bytes
         {
             tile.stages -= 1;
         }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use octavo_ops::{Experts, Format, Linear, Matrix, MatrixId, Mlp, Op, Program};
+use octavo_ops::{Experts, Format, Glu, Linear, Matrix, MatrixId, Mlp, Op, Program};
 
 use crate::gemm::config::GemmProblem;
 
@@ -25,7 +25,14 @@ impl GemmProblem {
 
     pub fn experts(program: &Program, op: &Experts) -> Self {
         let (gate_up, down) = (on_gpu(program, op.gate_up), on_gpu(program, op.down));
-        Self::Experts { gate_up, down, routed: op.routing.experts, top_k: op.routing.top_k, shared: op.shared }
+        Self::Experts {
+            gate_up,
+            glu: op.glu,
+            down,
+            routed: op.routing.experts,
+            top_k: op.routing.top_k,
+            shared: op.shared,
+        }
     }
 
     pub fn head(program: &Program) -> Self {
@@ -57,6 +64,14 @@ impl GemmProblem {
         crate::plan::range_ends(largest)
     }
 
+    /// The first and the last matrix, which are the same for a single GEMM.
+    pub(crate) fn matrices(&self) -> [Matrix; 2] {
+        match *self {
+            Self::Linear(matrix) | Self::Logits(matrix) => [matrix; 2],
+            Self::Mlp { gate_up, down } | Self::Experts { gate_up, down, .. } => [gate_up, down],
+        }
+    }
+
     pub fn is_experts(&self) -> bool {
         matches!(self, Self::Experts { .. })
     }
@@ -69,11 +84,15 @@ impl fmt::Display for GemmProblem {
             Self::Linear(weight) => write!(f, "project {}", shape(weight)),
             Self::Logits(weight) => write!(f, "logits {}", shape(weight)),
             Self::Mlp { gate_up, down } => write!(f, "mlp {}, {}", shape(gate_up), shape(down)),
-            Self::Experts { gate_up, down, routed, top_k, shared } => {
+            Self::Experts { gate_up, glu, down, routed, top_k, shared } => {
                 let local_experts = gate_up.experts - shared;
                 let gate_up = shape(gate_up);
                 let down = shape(down);
-                write!(f, "experts {gate_up}, {down}, top {top_k} of {routed}, {local_experts} held, {shared} shared")
+                let glu = if glu == Glu::SwigluOai { ", swigluoai" } else { "" };
+                write!(
+                    f,
+                    "experts {gate_up}{glu}, {down}, top {top_k} of {routed}, {local_experts} held, {shared} shared"
+                )
             }
         }
     }
@@ -83,13 +102,16 @@ fn shape(matrix: Matrix) -> String {
     let format = match matrix.format {
         Format::Fp8Block => "fp8-block",
         Format::Fp8Row => "fp8-row",
+        Format::Mxfp4 => "mxfp4",
+        Format::Nvfp4 => "nvfp4",
+        Format::Int4 => "int4",
         Format::Bf16 | Format::F16 | Format::F32 => "bf16",
     };
-    format!("{}x{} {format}", matrix.rows, matrix.cols)
+    format!("{}x{} {format}{}", matrix.rows, matrix.cols, if matrix.has_bias { " biased" } else { "" })
 }
 
-/// The matrix as a GPU holds it: what is not FP8 becomes bf16 as it loads.
+/// The matrix as a GPU holds it: what is not quantised becomes bf16 as it loads.
 fn on_gpu(program: &Program, id: MatrixId) -> Matrix {
     let matrix = program.matrix(id);
-    if matrix.format.is_fp8() { matrix } else { Matrix { format: Format::Bf16, ..matrix } }
+    if matrix.format.is_quantised() { matrix } else { Matrix { format: Format::Bf16, ..matrix } }
 }

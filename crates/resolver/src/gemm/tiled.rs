@@ -4,24 +4,21 @@ use octavo_ops::{Matrix, SCALE_BLOCK};
 
 use crate::{Backend, GemmConfig, GemmProblem, Tile};
 
-/// A K block is this much of each weight row, which is what one stage holds.
+/// A K block is this much of each weight row, which is what one stage holds. A four-bit row counts as if it were bf16.
 pub(super) const BLOCK_K_BYTES: usize = 128;
 const TILE_TOKENS: [usize; 4] = [16, 32, 64, 128];
 const MAX_CANDIDATES: usize = 6;
 
 pub(super) fn refusal(problem: &GemmProblem) -> Option<String> {
-    let (first, last) = match *problem {
-        GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => (matrix, matrix),
-        GemmProblem::Mlp { gate_up, down } | GemmProblem::Experts { gate_up, down, .. } => (gate_up, down),
-    };
+    let [first, last] = problem.matrices();
     if first.format.is_fp8() != last.format.is_fp8() {
-        return Some("it needs the gate, up and down weights to be all FP8 or all 16-bit".into());
+        return Some("it needs the gate, up and down weights to be all FP8, or none of them".into());
     }
     let multiple = if first.format.is_fp8() { SCALE_BLOCK } else { SCALE_BLOCK / 2 };
     if let Some(cols) = [first.cols, last.cols].into_iter().find(|cols| cols % multiple != 0) {
         return Some(format!("it needs a multiple of {multiple} columns, not {cols}"));
     }
-    let any_rows = matches!(problem, GemmProblem::Logits(_)) && !last.format.is_fp8();
+    let any_rows = matches!(problem, GemmProblem::Logits(_)) && !last.format.is_quantised();
     (!any_rows && last.rows % 8 != 0).then(|| format!("it needs a multiple of 8 rows, not {}", last.rows))
 }
 
@@ -90,7 +87,7 @@ pub(super) fn best(
         GemmProblem::Mlp { gate_up, down } => {
             paired(of_any_height(dense(gate_up, true)), of_any_height(dense(down, false)))
         }
-        GemmProblem::Experts { gate_up, down, routed, top_k, shared } => {
+        GemmProblem::Experts { gate_up, down, routed, top_k, shared, .. } => {
             let local_experts = (gate_up.experts - shared) as f64;
             let share = top_k as f64 / routed as f64;
             let active_experts = local_experts * (1.0 - (1.0 - share).powi(tokens as i32)) + shared as f64;

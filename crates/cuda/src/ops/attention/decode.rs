@@ -25,8 +25,9 @@ pub(super) enum SplitSchedule {
 }
 
 impl SplitSchedule {
-    fn kernel(self, file: &'static str, config: AttentionConfig) -> Kernel {
+    fn kernel(self, file: &'static str, config: AttentionConfig, window: Option<usize>) -> Kernel {
         let kernel = Kernel::new(file).with("TILE_TOKENS", config.decode.kernel.tile_tokens());
+        let kernel = kernel.with("WINDOW", window.unwrap_or(0));
         kernel.flag("SPLIT_BY_ROW", self != Self::Even).flag("FOLDS", config.fold_rows > 1)
     }
 
@@ -85,10 +86,13 @@ pub(super) fn gqa(
     let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, 1);
     let params = BatchParams::folded(batch, config.fold_rows);
 
-    let kernel =
-        schedule.kernel("attention/gqa_decode.cu", config).with("KV_HEADS", op.kv_heads).with("STAGES", stages);
+    let kernel = schedule
+        .kernel("attention/gqa_decode.cu", config, op.window)
+        .with("KV_HEADS", op.kv_heads)
+        .with("STAGES", stages);
     let kernel =
         kernel.flag("HOPPER", config.hopper).with("GQA_GROUP", op.heads / op.kv_heads).with("HEAD_DIM", op.head_dim);
+    let kernel = kernel.with("ROTARY_DIM", op.rotary_dim);
     let launch = config.on_kv_cache(kernel).launch([splits, op.kv_heads, 1], 32).shared(shared_bytes);
     let launch = launch.value(params).value(split_kv);
     let launch =
@@ -99,10 +103,12 @@ pub(super) fn gqa(
     let threads = 32 * merge_warps;
     let spread = schedule.spread(batch, config, splits, 32);
     let blocks = (op.heads * op.head_dim / PIECE * spread).div_ceil(threads);
-    let kernel =
-        schedule.kernel("attention/gqa_merge.cu", config).with("HEADS", op.heads).with("HEAD_DIM", op.head_dim);
-    let launch = kernel.launch([blocks, batch.decodes, 1], threads).value(params).value(split_kv);
-    queue.push(launch.value(operands.output.strided()).int(spread));
+    let kernel = schedule
+        .kernel("attention/gqa_merge.cu", config, op.window)
+        .with("HEADS", op.heads)
+        .with("HEAD_DIM", op.head_dim);
+    let launch = kernel.flag("SINKS", op.sinks.is_some()).launch([blocks, batch.decodes, 1], threads);
+    queue.push(launch.value(params).value(split_kv).value(operands.output.strided()).int(spread).ptr(operands.sinks));
 }
 
 /// Appends the decode rows to the KV cache, and gives their absorbed queries.
@@ -139,7 +145,7 @@ pub(super) fn mla(
     let shape = PartialShape { heads: op.heads, width: KV_LORA_RANK, tile_tokens, fold_rows: config.fold_rows };
     let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, PAGE_TOKENS / tile_tokens);
     let params = BatchParams::folded(batch, config.fold_rows);
-    let kernel = |file| schedule.kernel(file, config).with("HEADS", op.heads);
+    let kernel = |file| schedule.kernel(file, config, None).with("HEADS", op.heads);
     let head_groups = heads.head_groups(config.decode.kernel);
     let launch = match config.decode.kernel {
         DecodeKernel::Wgmma => {

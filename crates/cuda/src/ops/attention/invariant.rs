@@ -17,7 +17,7 @@ pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
     for (rows, schedule) in row_groups(config, batch, op.heads * op.head_dim) {
         let queries = operands.queries.skip(rows.start);
         let output = operands.output.skip(rows.start);
-        let batch = as_decodes(batch, rows, op.head_dim);
+        let batch = as_decodes(batch, rows, op.rotary_dim);
         let operands = GqaOperands { queries, output, ..operands };
         queue.scope(|queue| decode::gqa(queue, config, schedule, &batch, op, operands));
     }

@@ -31,6 +31,26 @@ pub(crate) struct GqaOperands {
     pub(crate) values: Rows,
     pub(crate) output: Rows,
     pub(crate) cache: KvCache,
+    /// The weights of the queries' and the keys' norms, `float [head_dim]`, if the operation has them.
+    pub(crate) qk_norm: [Ptr; 2],
+    /// `float [heads]`, likewise.
+    pub(crate) sinks: Ptr,
+}
+
+impl GqaOperands {
+    /// Queues the operation's norm of each head, if it has one, and gives the operands that follow from it.
+    fn normed(self, queue: &mut Queue, tokens: usize, op: &Gqa) -> Self {
+        const THREADS: usize = 128;
+        let Some(norm) = op.qk_norm else { return self };
+        let (query_width, key_width) = (self.queries.width, self.keys.width);
+        let normed = queue.scratch_rows(tokens, query_width + key_width);
+        let kernel = Kernel::new("attention/qk_norm.cu").with("HEADS", op.heads).with("KV_HEADS", op.kv_heads);
+        let launch =
+            kernel.with("HEAD_DIM", op.head_dim).launch([tokens, normed.width.div_ceil(8 * THREADS), 1], THREADS);
+        let launch = launch.value(self.queries.strided()).value(self.keys.strided());
+        queue.push(launch.ptr(self.qk_norm[0]).ptr(self.qk_norm[1]).float(norm.epsilon).value(normed.strided()));
+        Self { queries: normed.columns(0, query_width), keys: normed.columns(query_width, key_width), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -149,6 +169,7 @@ impl AttentionConfig {
     }
 
     pub(crate) fn gqa(self, queue: &mut Queue, batch: &Batch, op: &Gqa, operands: GqaOperands) {
+        let operands = operands.normed(queue, batch.tokens, op);
         if self.batch_invariant {
             return invariant::gqa(queue, self, batch, op, operands);
         }

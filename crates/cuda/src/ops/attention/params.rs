@@ -120,4 +120,5 @@ pub(super) struct PrefillParams {
     pub(super) carried: Ptr,
     pub(super) scale: f32,
     pub(super) value_scale: f32,
+    pub(super) sinks: Ptr,
 }

@@ -22,6 +22,7 @@ pub(super) fn gqa_store_kv(queue: &mut Queue, config: AttentionConfig, batch: &B
     const THREADS: usize = 128;
     let grid = [batch.tokens - batch.decodes, (op.kv_heads * op.head_dim / 4).div_ceil(THREADS), 1];
     let kernel = Kernel::new("attention/gqa_store_kv.cu").with("KV_HEADS", op.kv_heads).with("HEAD_DIM", op.head_dim);
+    let kernel = kernel.with("ROTARY_DIM", op.rotary_dim);
     let launch =
         config.on_kv_cache(kernel).launch(grid, THREADS).value(BatchParams::of(batch)).value(operands.keys.strided());
     queue.push(
@@ -31,11 +32,11 @@ pub(super) fn gqa_store_kv(queue: &mut Queue, config: AttentionConfig, batch: &B
 
 pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Gqa, operands: GqaOperands) {
     gqa_store_kv(queue, config, batch, op, operands);
-    let shape =
-        PrefillShape { kv_heads: op.kv_heads, group: op.heads / op.kv_heads, head_dim: op.head_dim, is_mla: false };
+    let shape = PrefillShape::gqa(op);
     let prefill = prefill_params(operands.queries, operands.output, operands.cache, op.softmax_scale);
+    let prefill = PrefillParams { sinks: operands.sinks, ..prefill };
     if !config.fp8_kv_cache {
-        let contexts = context_chunks(&batch.chunks, usize::MAX).concat();
+        let contexts = context_chunks(&batch.chunks, shape, usize::MAX).concat();
         let prefill = PrefillParams { carried: carried(queue, 0, shape), ..prefill };
         return attend(queue, config, batch, shape, &contexts, prefill);
     }
@@ -43,7 +44,7 @@ pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
     let max_pages = (config.scratch_limit / plane_bytes(page_values, 1)).clamp(1, operands.cache.pages);
     let expanded = queue.scratch::<u16>(max_pages * page_values);
     let prefill = PrefillParams { expanded, carried: carried(queue, batch.tokens, shape), ..prefill };
-    for contexts in context_chunks(&batch.chunks, max_pages) {
+    for contexts in context_chunks(&batch.chunks, shape, max_pages) {
         widen(queue, batch, &entries(batch, &contexts), (prefill.cache, page_values), page_values, expanded);
         attend(queue, config, batch, shape, &contexts, prefill);
     }
@@ -72,7 +73,7 @@ pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
     let page_bytes = op.heads * plane_bytes(QK_NOPE_HEAD_DIM + V_HEAD_DIM, PAGE_TOKENS);
     let widened_bytes = config.widened_bytes(KV_LORA_RANK, PAGE_TOKENS);
     let max_pages = (config.scratch_limit / (page_bytes + widened_bytes)).clamp(1, cache.pages);
-    let shape = PrefillShape { kv_heads: op.heads, group: 1, head_dim: V_HEAD_DIM, is_mla: true };
+    let shape = PrefillShape::mla(op.heads);
     let prefill = PrefillParams {
         expanded: queue.scratch::<u8>(max_pages * page_bytes),
         carried: carried(queue, batch.tokens, shape),
@@ -81,7 +82,7 @@ pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
         ..prefill_params(operands.queries, operands.output, cache, op.softmax_scale)
     };
     let latents = if config.fp8_kv_cache { queue.scratch::<u8>(max_pages * widened_bytes) } else { cache.start };
-    for contexts in context_chunks(&batch.chunks, max_pages) {
+    for contexts in context_chunks(&batch.chunks, shape, max_pages) {
         let entries = entries(batch, &contexts);
         if config.fp8_kv_cache {
             widen(
@@ -158,7 +159,8 @@ fn attend(
     let specialised = |file| {
         let kernel =
             config.on_kv_cache(Kernel::new(file)).with("KV_HEADS", shape.kv_heads).with("GQA_GROUP", shape.group);
-        kernel.with("HEAD_DIM", shape.head_dim).flag("MLA", shape.is_mla)
+        let kernel = kernel.with("HEAD_DIM", shape.head_dim).with("ROTARY_DIM", shape.rotary_dim);
+        kernel.with("WINDOW", shape.window.unwrap_or(0)).flag("SINKS", shape.has_sinks).flag("MLA", shape.is_mla)
     };
     let width = 2 * shape.head_dim + if shape.is_mla { QK_ROPE_HEAD_DIM } else { 0 };
     let launch = if config.hopper {
@@ -178,6 +180,6 @@ fn attend(
     let heads = shape.kv_heads * shape.group;
     let grid = [(shape.tile_tokens() * heads * shape.head_dim / 8).div_ceil(THREADS), split_tiles.len(), 1];
     let kernel = Kernel::new("attention/prefill_merge.cu").with("HEADS", heads).with("HEAD_DIM", shape.head_dim);
-    let launch = kernel.launch(grid, THREADS).ptr(queue.table(&split_tiles)).ptr(prefill.carried);
-    queue.push(launch.value(prefill.output).float(prefill.value_scale));
+    let launch = kernel.flag("SINKS", shape.has_sinks).launch(grid, THREADS).ptr(queue.table(&split_tiles));
+    queue.push(launch.ptr(prefill.carried).value(prefill.output).float(prefill.value_scale).ptr(prefill.sinks));
 }

@@ -8,8 +8,10 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
+use octavo_ops::Gqa;
+
 use super::params::{NOT_CARRIED, QueryTile, SplitTile};
-use super::plane_bytes;
+use super::{QK_ROPE_HEAD_DIM, V_HEAD_DIM, plane_bytes};
 use crate::ops::batch::{Chunk, PAGE_TOKENS};
 
 const JOB_ROWS: usize = 128;
@@ -27,10 +29,36 @@ pub(super) struct PrefillShape {
     pub(super) kv_heads: usize,
     pub(super) group: usize,
     pub(super) head_dim: usize,
+    pub(super) rotary_dim: usize,
+    pub(super) window: Option<usize>,
+    pub(super) has_sinks: bool,
     pub(super) is_mla: bool,
 }
 
 impl PrefillShape {
+    pub(super) fn gqa(op: &Gqa) -> Self {
+        let &Gqa { heads, kv_heads, head_dim, rotary_dim, window, sinks, .. } = op;
+        Self {
+            kv_heads,
+            group: heads / kv_heads,
+            head_dim,
+            rotary_dim,
+            window,
+            has_sinks: sinks.is_some(),
+            is_mla: false,
+        }
+    }
+
+    pub(super) const fn mla(heads: usize) -> Self {
+        let (head_dim, rotary_dim) = (V_HEAD_DIM, QK_ROPE_HEAD_DIM);
+        Self { kv_heads: heads, group: 1, head_dim, rotary_dim, window: None, has_sinks: false, is_mla: true }
+    }
+
+    /// The first page of which the token at this position sees any key.
+    fn first_page_seen(self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
+    }
+
     pub(super) fn tile_tokens(self) -> usize {
         JOB_ROWS / self.group
     }
@@ -68,24 +96,27 @@ impl ContextPages {
         (table + self.pages.start) as u32..(table + self.pages.end) as u32
     }
 
-    /// The chunk's tokens in tiles, less the tiles that come before all of these pages.
-    fn query_tiles(&self, tile_tokens: usize, spare_rows: usize) -> impl Iterator<Item = QueryTile> {
+    /// The chunk's tokens in tiles, less the tiles that see none of these pages. A tile's pages count from the first here.
+    fn query_tiles(&self, shape: PrefillShape, spare_rows: usize) -> impl Iterator<Item = QueryTile> {
         let chunk = self.chunk;
-        let first_key = self.pages.start * PAGE_TOKENS;
+        let tile_tokens = shape.tile_tokens();
         let end_key = self.pages.end * PAGE_TOKENS;
         (0..chunk.tokens).step_by(tile_tokens).filter_map(move |first| {
             let tokens = tile_tokens.min(chunk.tokens - first);
             let end = chunk.start + first + tokens;
+            let first_seen = shape.first_page_seen(chunk.start + first);
+            let skipped_pages = first_seen.saturating_sub(self.pages.start);
+            let first_key = (self.pages.start + skipped_pages) * PAGE_TOKENS;
             let carried_if =
                 |is_carried| if is_carried { (spare_rows + chunk.first_row + first) as i32 } else { NOT_CARRIED };
-            (end > first_key).then(|| QueryTile {
+            (first_key < end.min(end_key)).then(|| QueryTile {
                 first_row: (chunk.first_row + first) as u32,
                 tokens: tokens as u32,
                 first_position: (chunk.start + first) as i32 - first_key as i32,
                 keys: (end.min(end_key) - first_key) as u32,
-                first_entry: 0,
-                first_expanded: 0,
-                resumes_at: carried_if(first_key > 0),
+                first_entry: skipped_pages as u32,
+                first_expanded: skipped_pages as u32,
+                resumes_at: carried_if(first_seen < self.pages.start),
                 leaves_at: carried_if(end > end_key),
             })
         })
@@ -93,12 +124,12 @@ impl ContextPages {
 }
 
 /// The chunks' contexts, end to end, in groups of at most `max_pages`.
-pub(super) fn context_chunks(chunks: &[Chunk], max_pages: usize) -> Vec<Vec<ContextPages>> {
+pub(super) fn context_chunks(chunks: &[Chunk], shape: PrefillShape, max_pages: usize) -> Vec<Vec<ContextPages>> {
     let mut context_chunks = Vec::<Vec<ContextPages>>::new();
     let mut room = 0;
     for &chunk in chunks {
         let pages = (chunk.start + chunk.tokens).div_ceil(PAGE_TOKENS);
-        let mut first = 0;
+        let mut first = shape.first_page_seen(chunk.start);
         while first < pages {
             if room == 0 {
                 context_chunks.push(Vec::new());
@@ -212,8 +243,12 @@ fn ordered_query_tiles(
     let mut first_expanded = 0;
     for context in contexts {
         let first_entry = context.entries(table_stride).start;
-        let tiles = context.query_tiles(shape.tile_tokens(), spare_rows(shape, limits.sms));
-        query_tiles.extend(tiles.map(|tile| QueryTile { first_entry, first_expanded, ..tile }));
+        let tiles = context.query_tiles(shape, spare_rows(shape, limits.sms));
+        query_tiles.extend(tiles.map(|tile| QueryTile {
+            first_entry: first_entry + tile.first_entry,
+            first_expanded: first_expanded + tile.first_expanded,
+            ..tile
+        }));
         first_expanded += context.pages.len() as u32;
     }
     query_tiles.sort_by_key(|tile| (tile.first_expanded as usize * sections / all_pages, Reverse(tile.keys)));
@@ -241,13 +276,18 @@ mod tests {
     use super::*;
 
     const H100: Limits = Limits { sms: 132, section_bytes: 24 << 20, min_key_parts: 1 };
-    const DEEPSEEK_RANK: PrefillShape = PrefillShape { kv_heads: 16, group: 1, head_dim: 128, is_mla: true };
+    const DEEPSEEK_RANK: PrefillShape = PrefillShape::mla(16);
 
     /// A row of the batch, and the keys that it has met.
     type State = (u32, Vec<usize>);
 
     /// Plays a launch and its merge on lists of keys, in place of sums.
-    fn play(schedule: &Schedule, carried: &mut HashMap<i32, State>, output: &mut HashMap<u32, Vec<usize>>) {
+    fn play(
+        schedule: &Schedule,
+        window: Option<usize>,
+        carried: &mut HashMap<i32, State>,
+        output: &mut HashMap<u32, Vec<usize>>,
+    ) {
         let mut leave = |carried: &mut HashMap<_, _>, at: i32, token: u32, (row, keys): State| match at {
             NOT_CARRIED => assert!(output.insert(row, keys).is_none()),
             _ => assert!(carried.insert(at + token as i32, (row, keys)).is_none()),
@@ -259,8 +299,10 @@ mod tests {
                     at => carried.remove(&(at + token as i32)).unwrap(),
                 };
                 assert_eq!(row, tile.first_row + token);
-                let seen = (tile.first_position + token as i32 + 1).clamp(0, tile.keys as i32) as usize;
-                keys.extend((0..seen).map(|key| tile.first_entry as usize * PAGE_TOKENS + key));
+                let end = tile.first_position + token as i32 + 1;
+                let start = window.map_or(0, |window| end - window as i32);
+                let [start, end] = [start, end].map(|key| key.clamp(0, tile.keys as i32) as usize);
+                keys.extend((start..end).map(|key| tile.first_entry as usize * PAGE_TOKENS + key));
                 leave(carried, tile.leaves_at, token, (row, keys));
             }
         }
@@ -280,27 +322,28 @@ mod tests {
         const TABLE_STRIDE: usize = 64;
         let mut rng = fastrand::Rng::with_seed(1);
         let mut split = 0;
-        for _ in 0..100 {
+        for _ in 0..200 {
             let first = Chunk { first_row: 3, tokens: rng.usize(1..200), start: rng.usize(..3000), slot: 1 };
             let second =
                 Chunk { first_row: 3 + first.tokens, tokens: rng.usize(1..50), start: rng.usize(..900), slot: 0 };
-            let shape = PrefillShape { kv_heads: rng.usize(1..20), group: rng.usize(1..=16), ..DEEPSEEK_RANK };
+            let window = rng.bool().then(|| rng.usize(1..700));
+            let shape = PrefillShape { kv_heads: rng.usize(1..20), group: rng.usize(1..=16), window, ..DEEPSEEK_RANK };
             let limits = Limits { sms: rng.usize(1..150), min_key_parts: rng.usize(1..4), ..H100 };
             let (mut carried, mut output) = Default::default();
-            for contexts in context_chunks(&[first, second], rng.usize(1..60)) {
+            for contexts in context_chunks(&[first, second], shape, rng.usize(1..60)) {
                 let schedule = Schedule::new(&contexts, TABLE_STRIDE, shape, limits);
                 let end_of_parts = schedule.split_tiles.last().map_or(0, |it| it.parts_at + it.parts * it.tokens);
                 assert!(end_of_parts as usize <= spare_rows(shape, limits.sms));
                 split += schedule.split_tiles.len();
-                play(&schedule, &mut carried, &mut output);
+                play(&schedule, window, &mut carried, &mut output);
             }
             assert!(carried.is_empty() && output.len() == first.tokens + second.tokens);
             for Chunk { first_row, tokens, start, slot } in [first, second] {
                 let first_key = slot * TABLE_STRIDE * PAGE_TOKENS;
                 for token in 0..tokens {
-                    assert!(
-                        output[&((first_row + token) as u32)].iter().copied().eq(first_key..=first_key + start + token)
-                    );
+                    let end = start + token + 1;
+                    let seen = first_key + window.map_or(0, |window| end.saturating_sub(window))..first_key + end;
+                    assert!(output[&((first_row + token) as u32)].iter().copied().eq(seen));
                 }
             }
         }
@@ -310,7 +353,8 @@ mod tests {
     #[test]
     fn keys_are_split_only_where_sms_would_be_idle() {
         let schedule = |start, tokens| {
-            let contexts = context_chunks(&[Chunk { first_row: 0, tokens, start, slot: 0 }], usize::MAX).concat();
+            let contexts =
+                context_chunks(&[Chunk { first_row: 0, tokens, start, slot: 0 }], DEEPSEEK_RANK, usize::MAX).concat();
             Schedule::new(&contexts, 0, DEEPSEEK_RANK, H100)
         };
         for tokens in [20, 200, 500, 600, 1100] {

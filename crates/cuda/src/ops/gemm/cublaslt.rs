@@ -40,6 +40,7 @@ fn gemm(queue: &mut Queue, input: Input, weight: Weight, output: Rows, gated: bo
             let (values, scales) = quantise_whole_rows(queue, input);
             (input.tokens, (fp8(values), None), Some(scales))
         }
+        Format::Mxfp4 | Format::Nvfp4 | Format::Int4 => unreachable!("the resolver gives cuBLASLt no four-bit weights"),
         Format::Bf16 | Format::F16 | Format::F32 => (input.tokens, (input.rows.into(), None), None),
     };
     let unfinished = queue.scratch_rows(padded_tokens, weight.matrix.rows);

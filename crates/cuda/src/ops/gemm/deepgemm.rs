@@ -1,7 +1,7 @@
 //! Launches the persistent TMA kernels of `kernels/gemm/deepgemm`.
 
 use octavo_ops::Matrix;
-use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig};
+use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig, Tile};
 
 use super::tiled::{BLOCK_K_BYTES, TiledGemm, TiledOperand};
 use crate::driver::{Launch, Ptr, TensorMap};
@@ -29,8 +29,9 @@ pub(super) fn writes_int8(constants: Constants, choice: GemmConfig, tokens: usiz
 
 pub(super) fn launch(card: &Card, gemm: &TiledGemm) -> Launch {
     let TiledGemm { tile, input, weight, output, .. } = *gemm;
-    let out_buffers = tile.deepgemm_out_buffers(card);
-    let shared_bytes = tile.deepgemm_shared_bytes(card, out_buffers);
+    let format = weight.matrix.format;
+    let out_buffers = tile.deepgemm_out_buffers(card, format);
+    let shared_bytes = tile.deepgemm_shared_bytes(card, format, out_buffers);
     let kernel = gemm
         .kernel("gemm/deepgemm/dense.cu", "gemm/deepgemm/grouped.cu")
         .flag("GATHERS", gemm.gathers)
@@ -44,7 +45,12 @@ pub(super) fn launch(card: &Card, gemm: &TiledGemm) -> Launch {
     let cluster = tile.cluster * tile.split_k;
 
     let rows_map = |operand: TiledOperand, tile_rows| {
-        byte_map(operand.start, [operand.row_bytes, gemm.tokens.rows()], operand.stride_bytes, tile_rows)
+        byte_map(
+            operand.start,
+            [operand.row_bytes, gemm.tokens.rows()],
+            operand.stride_bytes,
+            [BLOCK_K_BYTES, tile_rows],
+        )
     };
     let row_bytes = weight.matrix.row_bytes();
     let rows = weight.matrix.experts * weight.matrix.rows;
@@ -53,27 +59,32 @@ pub(super) fn launch(card: &Card, gemm: &TiledGemm) -> Launch {
         .cluster(cluster)
         .shared(shared_bytes)
         .tensor_map(rows_map(input, tile.tokens))
-        .tensor_map(byte_map(weight.values, [row_bytes, rows], row_bytes, tile.rows / 2))
+        .tensor_map(byte_map(
+            weight.values,
+            [row_bytes, rows],
+            row_bytes,
+            [Tile::deepgemm_weight_bytes(format), tile.rows / 2],
+        ))
         .tensor_map(rows_map(output, WARP_TOKENS))
 }
 
 /// A block's threads, as `block.cuh` assigns warps to roles. Roles that trade registers take whole warpgroups.
-fn threads(card: &Card, TiledGemm { tile, gathers, .. }: &TiledGemm) -> usize {
-    let math = tile.tokens.div_ceil(64) * WARPGROUP;
+fn threads(card: &Card, TiledGemm { tile, gathers, weight, .. }: &TiledGemm) -> usize {
+    let math = tile.deepgemm_math_warpgroups(weight.matrix.format) * WARPGROUP;
     let trades_registers = (card.has_tensor_memory() || math > WARPGROUP) && tile.rows > 128;
     let loading = if *gathers || trades_registers { WARPGROUP } else { 64 };
     let issuing = if trades_registers { WARPGROUP } else { 32 };
     math + loading + if card.has_tensor_memory() { issuing } else { 0 }
 }
 
-fn byte_map(start: Ptr, shape: [usize; 2], stride: usize, tile_rows: usize) -> TensorMap {
+fn byte_map(start: Ptr, shape: [usize; 2], stride: usize, tile: [usize; 2]) -> TensorMap {
     TensorMap {
         start,
         value_bytes: 1,
         shape: shape.to_vec(),
         strides: vec![stride],
-        tile: vec![BLOCK_K_BYTES, tile_rows],
-        swizzle_bytes: BLOCK_K_BYTES,
+        tile: tile.into(),
+        swizzle_bytes: if tile[0] == BLOCK_K_BYTES { BLOCK_K_BYTES } else { 0 },
         l2_promotion: true,
     }
 }

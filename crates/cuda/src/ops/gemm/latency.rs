@@ -1,9 +1,9 @@
 //! Launches the `latency` back end, whose kernels share `kernels/gemm/latency/mainloop.cuh`.
 
-use octavo_ops::Matrix;
+use octavo_ops::{Glu, Matrix};
 use octavo_resolver::{Card, Constant, GemmConfig, Tile};
 
-use super::{Activation, MlpOutput};
+use super::{Activation, GatedWeights, MlpOutput};
 use crate::driver::{Kernel, Launch, Ptr, TensorMap};
 use crate::ops::moe::Router;
 use crate::ops::queue::Queue;
@@ -29,8 +29,9 @@ pub(crate) struct Fusions {
 /// Whether the GEMM can fuse an [`InputNorm`]. The norm's weights are held in registers, which have room for only a
 /// few K blocks.
 pub(crate) fn can_norm_input(tile: Tile, matrix: Matrix) -> bool {
-    let warp_k_blocks = (matrix.row_bytes() / 128).div_ceil(tile.split_k);
-    tile.cluster == 1 && tile.tokens <= 8 && warp_k_blocks * tile.tokens <= 16
+    let warp_k_blocks = Tile::latency_k_blocks(&matrix).div_ceil(tile.split_k);
+    let is_plain = !matrix.format.is_four_bit() && !matrix.has_bias;
+    is_plain && tile.cluster == 1 && tile.tokens <= 8 && warp_k_blocks * tile.tokens <= 16
 }
 
 #[derive(Clone, Copy)]
@@ -47,10 +48,10 @@ pub(super) fn logits(queue: &mut Queue, tile: Tile, input: Input, weight: Weight
     queue.push(SkinnyGemm::new(queue.card, tile, weight).dense(input, Output::F32(output), Fusions::default()));
 }
 
-pub(super) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: Weight, down: Weight) -> MlpOutput {
-    let inner = queue.scratch_rows(input.tokens, down.matrix.cols);
-    let output = queue.scratch_rows(input.tokens, down.matrix.rows);
-    let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, [gate_up, down]);
+pub(super) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: GatedWeights) -> MlpOutput {
+    let inner = queue.scratch_rows(input.tokens, weights.down.matrix.cols);
+    let output = queue.scratch_rows(input.tokens, weights.down.matrix.rows);
+    let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
     queue.push(gate_up.dense(input, Output::Bf16(inner), Fusions::default()));
     queue.push(down.dense(Input { rows: inner, fp8: None, ..input }, Output::Bf16(output), Fusions::default()));
     MlpOutput { partial: PartialSum::whole(output), activation: Activation::Unquantised }
@@ -61,9 +62,9 @@ pub(super) fn experts(
     choice: GemmConfig,
     input: Input,
     router: &Router,
-    weights: [Weight; 2],
+    weights: GatedWeights,
 ) -> MlpOutput {
-    let inner = queue.scratch_rows(input.tokens * router.experts_per_token(), weights[1].matrix.cols);
+    let inner = queue.scratch_rows(input.tokens * router.experts_per_token(), weights.down.matrix.cols);
     if choice.tile.tokens == 1 {
         by_token(queue, choice, input, router, weights, inner)
     } else {
@@ -76,7 +77,7 @@ fn by_token(
     choice: GemmConfig,
     input: Input,
     router: &Router,
-    weights: [Weight; 2],
+    weights: GatedWeights,
     inner: Rows,
 ) -> MlpOutput {
     let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
@@ -99,7 +100,7 @@ fn by_expert(
     choice: GemmConfig,
     input: Input,
     router: &Router,
-    weights: [Weight; 2],
+    weights: GatedWeights,
     inner: Rows,
 ) -> MlpOutput {
     let [gate_up, down] = SkinnyGemm::pair(queue.card, choice, weights);
@@ -122,7 +123,8 @@ fn by_expert(
 struct SkinnyGemm {
     tile: Tile,
     weight: Weight,
-    gated: bool,
+    /// Of a gate and up GEMM.
+    glu: Option<Glu>,
     /// The experts that one block sums.
     experts_per_token: usize,
     uses_tma: bool,
@@ -130,11 +132,11 @@ struct SkinnyGemm {
 
 impl SkinnyGemm {
     fn new(card: &Card, tile: Tile, weight: Weight) -> Self {
-        Self { tile, weight, gated: false, experts_per_token: 1, uses_tma: card.has_clusters() }
+        Self { tile, weight, glu: None, experts_per_token: 1, uses_tma: card.has_clusters() }
     }
 
-    fn pair(card: &Card, choice: GemmConfig, [gate_up, down]: [Weight; 2]) -> [Self; 2] {
-        [Self { gated: true, ..Self::new(card, choice.tile, gate_up) }, Self::new(card, choice.down_tile, down)]
+    fn pair(card: &Card, choice: GemmConfig, GatedWeights { gate_up, glu, down }: GatedWeights) -> [Self; 2] {
+        [Self { glu: Some(glu), ..Self::new(card, choice.tile, gate_up) }, Self::new(card, choice.down_tile, down)]
     }
 
     fn dense(self, input: Input, output: Output, fusions: Fusions) -> Launch {
@@ -161,7 +163,9 @@ impl SkinnyGemm {
             .with("FORMAT", self.weight.format_code())
             .with("N", self.weight.matrix.rows)
             .with("K", self.weight.matrix.cols)
-            .flag("GATED", self.gated)
+            .flag("BIASED", self.weight.matrix.has_bias)
+            .flag("GATED", self.glu.is_some())
+            .flag("SWIGLU_OAI", self.glu == Some(Glu::SwigluOai))
             .with("TOKENS", self.tile.tokens)
             .with("ROW_TILES", row_tiles)
             .with("ROW_WARPS", row_warps)
@@ -173,24 +177,26 @@ impl SkinnyGemm {
     }
 
     fn experts_kernel(&self, queue: &Queue, file: &'static str) -> Kernel {
-        Kernel { may_spill: self.gated && queue.constants[Constant::ExpertsMaySpill] != 0, ..self.kernel(file) }
+        // In four bits the spills would be in the main loop.
+        let could_gain = self.glu.is_some() && !self.weight.matrix.format.is_four_bit();
+        Kernel { may_spill: could_gain && queue.constants[Constant::ExpertsMaySpill] != 0, ..self.kernel(file) }
     }
 
     /// Starts a launch with the weight's arguments, which every `latency` kernel takes first.
     fn launch(&self, kernel: Kernel, grid: [usize; 3]) -> Launch {
-        let Self { tile, weight: Weight { matrix, values, scales }, experts_per_token, .. } = *self;
+        let Self { tile, weight: Weight { matrix, values, scales, bias }, experts_per_token, .. } = *self;
         let (row_tiles, row_warps) = self.tile.latency_warps();
         let launch = kernel.launch(grid, 32 * experts_per_token * tile.split_k * row_warps);
-        let launch = launch.shared(tile.latency_shared_bytes(experts_per_token)).cluster(tile.cluster);
+        let launch = launch.shared(tile.latency_shared_bytes(&matrix, experts_per_token)).cluster(tile.cluster);
         let map = TensorMap {
             start: values,
             value_bytes: 1,
             shape: vec![matrix.row_bytes(), matrix.experts * matrix.rows],
             strides: vec![matrix.row_bytes()],
-            tile: vec![128, row_tiles * if self.gated { 8 } else { 16 }],
+            tile: vec![128, row_tiles * if self.glu.is_some() { 8 } else { 16 }],
             swizzle_bytes: 128,
             l2_promotion: false,
         };
-        if self.uses_tma { launch.tensor_map(map) } else { launch.value([0u64; 16]) }.value([values, scales])
+        if self.uses_tma { launch.tensor_map(map) } else { launch.value([0u64; 16]) }.value([values, scales, bias])
     }
 }

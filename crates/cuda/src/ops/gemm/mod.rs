@@ -6,11 +6,26 @@ mod deepgemm;
 pub(crate) mod latency;
 pub(crate) mod tiled;
 
+use octavo_ops::Glu;
 use octavo_resolver::{Backend, GemmConfig};
 
 use crate::ops::moe::Router;
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows, Weight};
+
+/// An MLP's or some experts' weights.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GatedWeights {
+    pub(crate) gate_up: Weight,
+    pub(crate) glu: Glu,
+    pub(crate) down: Weight,
+}
+
+impl GatedWeights {
+    pub(crate) fn swiglu(gate_up: Weight, down: Weight) -> Self {
+        Self { gate_up, glu: Glu::Swiglu, down }
+    }
+}
 
 /// What an MLP or a MoE layer leaves on the device.
 #[derive(Clone, Copy, Debug)]
@@ -48,8 +63,8 @@ pub(crate) fn logits(queue: &mut Queue, choice: GemmConfig, input: Input, weight
 
 pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: Weight, down: Weight) -> MlpOutput {
     match choice.backend {
-        Backend::Latency => latency::mlp(queue, choice, input, gate_up, down),
-        Backend::DeepGemm | Backend::Cutlass => tiled::mlp(queue, choice, input, [gate_up, down]),
+        Backend::Latency => latency::mlp(queue, choice, input, GatedWeights::swiglu(gate_up, down)),
+        Backend::DeepGemm | Backend::Cutlass => tiled::mlp(queue, choice, input, GatedWeights::swiglu(gate_up, down)),
         Backend::CublasLt => cublaslt::mlp(queue, input, [gate_up, down]),
     }
 }
@@ -60,11 +75,11 @@ pub(crate) fn experts(
     choice: GemmConfig,
     input: Input,
     router: &Router,
-    [gate_up, down]: [Weight; 2],
+    weights: GatedWeights,
 ) -> MlpOutput {
     match choice.backend {
-        Backend::Latency => latency::experts(queue, choice, input, router, [gate_up, down]),
-        Backend::DeepGemm | Backend::Cutlass => tiled::experts(queue, choice, input, router, [gate_up, down]),
+        Backend::Latency => latency::experts(queue, choice, input, router, weights),
+        Backend::DeepGemm | Backend::Cutlass => tiled::experts(queue, choice, input, router, weights),
         Backend::CublasLt => unreachable!("the resolver gives cuBLASLt only dense layers"),
     }
 }

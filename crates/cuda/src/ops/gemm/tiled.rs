@@ -1,15 +1,16 @@
 //! GEMM problems as the tiled GEMMs of `kernels/gemm/operands.cuh`, which `deepgemm` and `cutlass` both compute.
 
 use bytemuck::{Pod, Zeroable};
+use octavo_ops::Glu;
 use octavo_resolver::{Backend, GemmConfig, Tile};
 
-use super::{Activation, MlpOutput, cutlass, deepgemm};
+use super::{Activation, GatedWeights, MlpOutput, cutlass, deepgemm};
 use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::moe::{ExpertTiles, Router, Routes};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows, Weight};
 
-/// A K block is this much of each weight row, which is what one stage holds.
+/// A K block is this much of each weight row, which is what one stage holds. A four-bit row counts as if it were bf16.
 pub(crate) const BLOCK_K_BYTES: usize = 128;
 
 pub(crate) fn project(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, output: Rows) {
@@ -20,7 +21,7 @@ pub(crate) fn logits(queue: &mut Queue, choice: GemmConfig, input: Input, weight
     dense(queue, choice, input, weight, Epilogue::Logits, output.into());
 }
 
-pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: [Weight; 2]) -> MlpOutput {
+pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: GatedWeights) -> MlpOutput {
     gated(queue, choice, input, OutputRows::PerToken(input.tokens), weights)
 }
 
@@ -29,7 +30,7 @@ pub(crate) fn experts(
     choice: GemmConfig,
     input: Input,
     router: &Router,
-    weights: [Weight; 2],
+    weights: GatedWeights,
 ) -> MlpOutput {
     assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
     let (routes, expert_tiles) = router.sort(queue, input.tokens, choice.tile.tokens);
@@ -52,6 +53,18 @@ pub(crate) fn quantise(queue: &mut Queue, input: Input) -> Fp8Rows {
 fn fp8_input(queue: &mut Queue, backend: Backend, input: Input, weight: Weight) -> Option<Fp8Rows> {
     let wanted = backend.rounds_to_fp8(queue.card, weight.matrix.format);
     wanted.then(|| input.fp8.unwrap_or_else(|| quantise(queue, input)))
+}
+
+/// The input's rows, or for `deepgemm` in four bits their copy in the order of `kernels/gemm/code_order.cuh`.
+fn bf16_input(queue: &mut Queue, backend: Backend, Input { tokens, rows, .. }: Input, weight: Weight) -> Rows {
+    const THREADS: usize = 128;
+    if backend != Backend::DeepGemm || !weight.matrix.format.is_four_bit() {
+        return rows;
+    }
+    let copy = queue.scratch_rows(tokens, rows.width);
+    let launch = Kernel::new("gemm/to_code_order.cu").launch([tokens, rows.width.div_ceil(8 * THREADS), 1], THREADS);
+    queue.push(launch.ptr(rows.start).int(rows.stride).int(rows.width).ptr(copy.start));
+    copy
 }
 
 /// A copy of the input with a row for each sorted pair. It lies in `output`, which the down GEMM writes only after the
@@ -84,8 +97,11 @@ fn dense(
     output: TiledOperand,
 ) {
     let tokens = OutputRows::PerToken(input.tokens);
-    let input = fp8_input(queue, choice.backend, input, weight).map_or(input.rows.into(), TiledOperand::from);
-    TiledGemm { epilogue, tile: choice.tile, tokens, input, gathers: false, weight, output }
+    let input = match fp8_input(queue, choice.backend, input, weight) {
+        Some(fp8) => fp8.into(),
+        None => bf16_input(queue, choice.backend, input, weight).into(),
+    };
+    TiledGemm { epilogue, glu: Glu::Swiglu, tile: choice.tile, tokens, input, gathers: false, weight, output }
         .push(queue, choice.backend);
 }
 
@@ -94,34 +110,35 @@ fn gated(
     choice: GemmConfig,
     input: Input,
     tokens: OutputRows,
-    [gate_up, down]: [Weight; 2],
+    GatedWeights { gate_up, glu, down }: GatedWeights,
 ) -> MlpOutput {
     let GemmConfig { backend, tile, down_tile } = choice;
     let width = down.matrix.rows;
-    let is_int8 =
-        matches!(tokens, OutputRows::Sorted(..)) && deepgemm::writes_int8(queue.constants, choice, input.tokens, down);
+    let is_sorted = matches!(tokens, OutputRows::Sorted(..));
+    let is_int8 = is_sorted && deepgemm::writes_int8(queue.constants, choice, input.tokens, down);
     let stride = if is_int8 { PartialSum::int8_stride(width) } else { width };
     let output = queue.scratch_rows(tokens.rows(), stride);
     let output = Rows { width, ..output };
-    let (input, gathers) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
+    let (input, gathers): (TiledOperand, _) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
         (OutputRows::Sorted(routes, expert_tiles), Some(fp8))
             if deepgemm::wants_permuted_input(queue.constants, choice, gate_up) =>
         {
             (permute_input(queue, fp8, routes, expert_tiles, output).into(), false)
         }
-        (_, fp8) => (fp8.map_or(input.rows.into(), TiledOperand::from), matches!(tokens, OutputRows::Sorted(..))),
+        (_, Some(fp8)) => (fp8.into(), is_sorted),
+        (_, None) => (bf16_input(queue, backend, input, gate_up).into(), is_sorted),
     };
     let fp8_inner = input.scales.map(|_| queue.scratch_fp8(tokens.rows(), down.matrix.cols));
     let inner =
         fp8_inner.map_or_else(|| queue.scratch_rows(tokens.rows(), down.matrix.cols).into(), TiledOperand::from);
     let gate_up_gemm =
-        TiledGemm { epilogue: Epilogue::Swiglu, tile, tokens, input, gathers, weight: gate_up, output: inner };
+        TiledGemm { epilogue: Epilogue::Swiglu, glu, tile, tokens, input, gathers, weight: gate_up, output: inner };
     gate_up_gemm.push(queue, backend);
     let (epilogue, stored) = match is_int8 {
         true => (Epilogue::Int8Rows, TiledOperand { row_bytes: width, ..output.into() }),
         false => (Epilogue::Rows, output.into()),
     };
-    TiledGemm { epilogue, tile: down_tile, tokens, input: inner, gathers: false, weight: down, output: stored }
+    TiledGemm { epilogue, glu, tile: down_tile, tokens, input: inner, gathers: false, weight: down, output: stored }
         .push(queue, backend);
     let activation = fp8_inner.map_or(Activation::Unquantised, Activation::Fp8);
     MlpOutput { partial: PartialSum { is_int8, ..PartialSum::whole(output) }, activation }
@@ -185,6 +202,7 @@ impl From<Logits> for TiledOperand {
 
 pub(crate) struct TiledGemm {
     epilogue: Epilogue,
+    glu: Glu,
     pub(crate) tile: Tile,
     pub(crate) tokens: OutputRows,
     pub(crate) input: TiledOperand,
@@ -203,6 +221,7 @@ struct GemmParams {
     strides: [i32; 4],
     n: i32,
     k_blocks: i32,
+    bias: Ptr,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -235,6 +254,8 @@ impl TiledGemm {
         kernel
             .with("FORMAT", self.weight.format_code())
             .flag("FP8_INPUT", self.input.scales.is_some())
+            .flag("BIASED", self.weight.matrix.has_bias)
+            .flag("SWIGLU_OAI", self.glu == Glu::SwigluOai)
             .with("RESULT", self.epilogue as usize)
             .with("TILE_TOKENS", self.tile.tokens)
             .with("TILE_ROWS", self.tile.rows)
@@ -262,7 +283,8 @@ impl TiledGemm {
             strides: [input.stride_bytes, input_scale_stride, output.stride_bytes, output_scale_stride]
                 .map(|s| s as i32),
             n: weight.matrix.rows as i32,
-            k_blocks: (weight.matrix.row_bytes() / BLOCK_K_BYTES) as i32,
+            k_blocks: (weight.matrix.cols * if weight.matrix.format.is_fp8() { 1 } else { 2 } / BLOCK_K_BYTES) as i32,
+            bias: weight.bias,
         });
         match self.tokens {
             OutputRows::PerToken(tokens) => launch.int(tokens),

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 
 use candle_core::{Device, Tensor};
-use octavo_ops::{Format, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
+use octavo_ops::{Format, Glu, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
 use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig, GemmProblem, Tile};
 
 use crate::error::{Error, Result};
 use crate::ops::gemm::latency::{self, Fusions, InputNorm};
-use crate::ops::gemm::{self, Activation, MlpOutput};
-use crate::ops::tensor::{Input, Logits, Rows, Weight};
+use crate::ops::gemm::{self, Activation, GatedWeights, MlpOutput};
+use crate::ops::tensor::{Input, Logits, Rows};
 use crate::verify::cases::moe::{RandomRouter, Scores};
 use crate::verify::{
     Case, Cost, Expectation, Fixture, ROW_ERROR_LIMIT, Readback, Size, row_error, sampled_rows, worst_row_error,
@@ -23,8 +23,8 @@ pub(crate) fn case(name: String, size: Size, problem: GemmProblem, tokens: usize
         GemmProblem::Linear(matrix) => project(fixture, config, tokens, matrix),
         GemmProblem::Logits(matrix) => logits(fixture, config, tokens, matrix),
         GemmProblem::Mlp { gate_up, down } => mlp(fixture, config, tokens, [gate_up, down]),
-        GemmProblem::Experts { gate_up, down, routed, top_k, shared } => {
-            experts(fixture, config, tokens, [gate_up, down], any_routing(routed, top_k), shared)
+        GemmProblem::Experts { gate_up, glu, down, routed, top_k, shared } => {
+            experts(fixture, config, tokens, ([gate_up, down], glu), any_routing(routed, top_k), shared)
         }
     })
 }
@@ -41,14 +41,14 @@ fn any_routing(experts: usize, top_k: usize) -> Routing {
 /// A case in which every tile of tokens is full, as in published figures for grouped GEMMs. Those figures are for one
 /// GEMM, so `down_alone` times only the down projection.
 fn equally_loaded(card: &Card, (problem, tokens): (GemmProblem, usize), down_alone: bool) -> Option<Case> {
-    let GemmProblem::Experts { gate_up, down, routed, top_k, shared } = problem else { return None };
+    let GemmProblem::Experts { gate_up, glu, down, routed, top_k, shared } = problem else { return None };
     let config = *Backend::DeepGemm.candidates(card, &problem, tokens).first()?;
     let pairs = tokens * top_k;
     let part = if down_alone { ", the down product" } else { "" };
     let name = format!("deepgemm experts DeepSeek, {routed} with {} tokens each{part}", pairs / routed);
     Some(Case::new(name, Size::Timed, move |fixture| {
         let routing = (any_routing(routed, top_k), Scores::DEALT);
-        let expectation = scored_experts(fixture, config, tokens, [gate_up, down], routing, shared)?;
+        let expectation = scored_experts(fixture, config, tokens, ([gate_up, down], glu), routing, shared)?;
         if !down_alone {
             return Ok(expectation);
         }
@@ -91,7 +91,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     for (size, rows, cols, tokens) in
         [(Size::Small, 768, 128, 3), (Size::Full, 3072, 1536, 1), (Size::Full, 3072, 1536, 7)]
     {
-        let matrix = Matrix { experts: 1, rows, cols, format: Format::Fp8Block };
+        let matrix = Matrix::new(1, rows, cols, Format::Fp8Block);
         let config = Backend::Latency.candidates(card, &GemmProblem::Linear(matrix), tokens)[0];
         if latency::can_norm_input(config.tile, matrix) {
             let name = format!("latency {rows}x{cols} with its norm, {tokens} tokens");
@@ -155,13 +155,13 @@ impl Operand {
     fn through_mlp(
         &self,
         read: &Readback,
-        [gate_up, down]: [Weight; 2],
+        GatedWeights { gate_up, glu, down }: GatedWeights,
         expert: usize,
         terms: &[ExpertTerm],
         output: MlpOutput,
     ) -> Result<Vec<Vec<f32>>> {
         let activate = |gate_up: &Tensor, term: &ExpertTerm| {
-            let exact: Vec<f32> = (reference::swiglu(gate_up)? * f64::from(term.weight))?.to_vec1()?;
+            let exact: Vec<f32> = (reference::glu(glu, gate_up)? * f64::from(term.weight))?.to_vec1()?;
             // Rounding twice moves too many near-ties, so each of the two GEMMs is judged on its own input.
             if let Activation::Bf16(inner) = output.activation {
                 let stored = read.row(inner, term.token)?;
@@ -179,7 +179,8 @@ impl Operand {
         let projected = read.weight(gate_up, expert)?.linear(&inputs)?;
         let activated = terms.iter().enumerate().map(|(row, term)| activate(&projected.get(row)?, term));
         let activated = Tensor::new(activated.collect::<Result<Vec<_>>>()?, &Device::Cpu)?;
-        Ok(read.weight(down, expert)?.linear(&activated)?.to_vec2()?)
+        let weights = Vec::from_iter(terms.iter().map(|term| term.weight));
+        Ok(read.weight(down, expert)?.weighted_linear(&activated, &weights)?.to_vec2()?)
     }
 
     /// The cost of `rows` rows through each of the matrices, which reads the weights of `experts_used` experts.
@@ -269,8 +270,8 @@ fn logits(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matr
 
 fn mlp(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrices: [Matrix; 2]) -> Result<Expectation> {
     let operand = Operand::new(fixture, config, tokens, matrices[0])?;
-    let weights = [fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?];
-    let output: MlpOutput = gemm::mlp(&mut fixture.queue, config, operand.input, weights[0], weights[1]);
+    let weights = GatedWeights::swiglu(fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?);
+    let output = gemm::mlp(&mut fixture.queue, config, operand.input, weights.gate_up, weights.down);
     Ok(Expectation::new(operand.cost(&matrices, 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS);
         let terms = Vec::from_iter(sampled.iter().map(|&token| ExpertTerm { token, slot: 0, weight: 1.0 }));
@@ -283,24 +284,25 @@ pub(crate) fn experts(
     fixture: &mut Fixture,
     config: GemmConfig,
     tokens: usize,
-    matrices: [Matrix; 2],
+    (matrices, glu): ([Matrix; 2], Glu),
     routing: Routing,
     shared: usize,
 ) -> Result<Expectation> {
     let scores = if matrices[0].experts - shared < routing.experts { Scores::UNEVEN } else { Scores::EVEN };
-    scored_experts(fixture, config, tokens, matrices, (routing, scores), shared)
+    scored_experts(fixture, config, tokens, (matrices, glu), (routing, scores), shared)
 }
 
 fn scored_experts(
     fixture: &mut Fixture,
     config: GemmConfig,
     tokens: usize,
-    matrices: [Matrix; 2],
+    (matrices, glu): ([Matrix; 2], Glu),
     (routing, scores): (Routing, Scores),
     shared: usize,
 ) -> Result<Expectation> {
     let operand = Operand::new(fixture, config, tokens, matrices[0])?;
-    let weights = [fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?];
+    let weights =
+        GatedWeights { gate_up: fixture.random_weight(matrices[0])?, glu, down: fixture.random_weight(matrices[1])? };
     let local_experts = matrices[0].experts - shared;
     let padding = (!tokens.is_power_of_two()).then_some(tokens / 2);
     let random = RandomRouter::new(

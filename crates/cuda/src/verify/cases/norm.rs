@@ -90,7 +90,7 @@ pub(crate) fn embedding(fixture: &mut Fixture, width: usize) -> Result<Expectati
     let first_id = 100;
     let rows = 50;
     let ids = [100, 99, 149, 150, 123];
-    let table = fixture.random_weight(Matrix { experts: 1, rows, cols: width, format: Format::Bf16 })?;
+    let table = fixture.random_weight(Matrix::new(1, rows, width, Format::Bf16))?;
     let on_device = fixture.upload(&ids)?;
     let output = fixture.poisoned_rows(ids.len(), width)?;
     embed(&mut fixture.queue, ids.len(), on_device, table, first_id, output);

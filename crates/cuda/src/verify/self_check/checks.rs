@@ -80,12 +80,12 @@ impl Check {
                 Case::new(name, size, move |fixture| norm::add_norm(fixture, FEW_TOKENS, width, terms, fp8))
             }
             Self::Gemm {
-                problem: GemmProblem::Experts { gate_up, down, shared, .. },
+                problem: GemmProblem::Experts { gate_up, glu, down, shared, .. },
                 tokens,
                 choice,
                 routing: Some(it),
             } => Case::new(name, size, move |fixture| {
-                gemm::experts(fixture, choice, tokens, [gate_up, down], it, shared)
+                gemm::experts(fixture, choice, tokens, ([gate_up, down], glu), it, shared)
             }),
             Self::Gemm { problem, tokens, choice, .. } => gemm::case(name, size, problem, tokens, choice),
             Self::NormedGemm { matrix, tokens, choice } => {

@@ -52,6 +52,10 @@ impl<Source: WeightSource> WeightSource for Watched<Source> {
         self.0.scales(matrix)
     }
 
+    fn bias(&self, matrix: MatrixId) -> Result<Vec<f32>, WeightError> {
+        self.0.bias(matrix)
+    }
+
     fn vector(&self, vector: VectorId) -> Result<Vec<f32>, WeightError> {
         self.0.vector(vector)
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use candle_core::{DType, Device, IndexOp, Tensor};
 use octavo_ops::reference::{self, Rotation};
-use octavo_ops::{Columns, Format, Gqa, KvCacheId, KvScales, Matrix, MatrixId, Mla, VectorId};
+use octavo_ops::{Columns, Format, Gqa, KvCacheId, KvScales, Matrix, MatrixId, Mla, QkNorm, VectorId};
 use serde::{Deserialize, Serialize};
 
 use super::StepRows;
@@ -23,8 +23,26 @@ const FP8_SCALES: KvScales = KvScales { key: 1.4, value: 0.45 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum AttentionHeads {
-    Gqa { heads: usize, kv_heads: usize, head_dim: usize },
+    Gqa { heads: usize, kv_heads: usize, head_dim: usize, variant: GqaVariant },
     Mla { heads: usize, format: Format },
+}
+
+/// What a model adds to Llama's attention.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct GqaVariant {
+    /// How many values RoPE turns, if not all.
+    pub(super) partial_rope: Option<usize>,
+    pub(super) has_qk_norm: bool,
+    pub(super) window: Option<usize>,
+    pub(super) has_sinks: bool,
+}
+
+impl GqaVariant {
+    pub(super) const PLAIN: Self = Self { partial_rope: None, has_qk_norm: false, window: None, has_sinks: false };
+
+    pub(super) const fn of(self, heads: usize, kv_heads: usize, head_dim: usize) -> AttentionHeads {
+        AttentionHeads::Gqa { heads, kv_heads, head_dim, variant: self }
+    }
 }
 
 impl AttentionHeads {
@@ -36,7 +54,16 @@ impl AttentionHeads {
 impl fmt::Display for AttentionHeads {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Gqa { heads, kv_heads, head_dim } => write!(f, "{heads}/{kv_heads} heads of {head_dim}"),
+            Self::Gqa { heads, kv_heads, head_dim, variant } => {
+                write!(f, "{heads}/{kv_heads} heads of {head_dim}")?;
+                let additions = [
+                    variant.has_qk_norm.then(|| "normed".into()),
+                    variant.partial_rope.map(|width| format!("RoPE on {width}")),
+                    variant.window.map(|window| format!("a window of {window}")),
+                    variant.has_sinks.then(|| "sinks".into()),
+                ];
+                additions.iter().flatten().try_for_each(|addition| write!(f, ", {addition}"))
+            }
             Self::Mla { heads, .. } => write!(f, "{heads} heads"),
         }
     }
@@ -53,7 +80,9 @@ pub(super) struct AttentionCase {
 impl AttentionCase {
     pub(super) fn build(&self, fixture: &mut Fixture) -> Result<Expectation> {
         match self.heads {
-            AttentionHeads::Gqa { heads, kv_heads, head_dim } => self.gqa(fixture, heads, kv_heads, head_dim),
+            AttentionHeads::Gqa { heads, kv_heads, head_dim, variant } => {
+                self.gqa(fixture, [heads, kv_heads, head_dim], variant)
+            }
             AttentionHeads::Mla { heads, format } => self.mla(fixture, heads, format),
         }
     }
@@ -62,10 +91,17 @@ impl AttentionCase {
         if self.config.fp8_kv_cache { FP8_SCALES } else { KvScales::ONE }
     }
 
-    fn gqa(&self, fixture: &mut Fixture, heads: usize, kv_heads: usize, head_dim: usize) -> Result<Expectation> {
+    fn gqa(
+        &self,
+        fixture: &mut Fixture,
+        [heads, kv_heads, head_dim]: [usize; 3],
+        variant: GqaVariant,
+    ) -> Result<Expectation> {
+        let GqaVariant { has_qk_norm, window, has_sinks, .. } = variant;
+        let rotary_dim = variant.partial_rope.unwrap_or(head_dim);
         let KvScales { key, value } = self.kv_scales();
         let planes = [key, value].map(|scale| Plane { width: head_dim, fp8: self.config.fp8_kv_cache, scale });
-        let (batch, kv) = TestKvCache::new(fixture, self, head_dim, planes.repeat(kv_heads))?;
+        let (batch, kv) = TestKvCache::new(fixture, self, rotary_dim, planes.repeat(kv_heads))?;
         let width = heads * head_dim;
         let kv_width = kv_heads * head_dim;
         let scale = 1.0 / (head_dim as f32).sqrt();
@@ -76,22 +112,54 @@ impl AttentionCase {
             values: projected.columns(width + kv_width, kv_width),
             output: fixture.poisoned_rows(batch.tokens, width + 8)?.columns(8, width),
             cache: kv.cache,
+            qk_norm: [fixture.random_norm_weight(head_dim)?, fixture.random_norm_weight(head_dim)?],
+            // Some take most of the softmax, and some none of it.
+            sinks: fixture.random_floats(heads, 5.0)?,
         };
         let [queries, keys, values, output] = [UNUSED; 4];
-        let op =
-            Gqa { queries, keys, values, heads, kv_heads, head_dim, softmax_scale: scale, cache: KvCacheId(0), output };
+        let op = Gqa {
+            queries,
+            keys,
+            values,
+            heads,
+            kv_heads,
+            head_dim,
+            rotary_dim,
+            qk_norm: has_qk_norm.then_some(QkNorm {
+                query_weight: VectorId(0),
+                key_weight: VectorId(0),
+                epsilon: EPSILON,
+            }),
+            softmax_scale: scale,
+            window,
+            sinks: has_sinks.then_some(VectorId(0)),
+            cache: KvCacheId(0),
+            output,
+        };
         self.config.gqa(&mut fixture.queue, &batch, &op, operands);
 
-        let bytes = kv.context_bytes() + 4 * (width + kv_width) * batch.tokens;
-        let work = Cost { bytes, bf16_flops: 4 * width * pairs(&kv.sequences), ..Cost::default() };
+        let bytes = kv.context_bytes(window) + 4 * (width + kv_width) * batch.tokens;
+        let work = Cost { bytes, bf16_flops: 4 * width * pairs(&kv.sequences, window), ..Cost::default() };
         Ok(Expectation::new(work, move |reader| {
             kv.judge(reader, operands.output, |slot, tokens| {
                 let by_head = |rows: Rows| -> Result<Tensor> {
                     Ok(reader.tensor(rows, &tokens.rows)?.reshape((tokens.rows.len(), (), head_dim))?)
                 };
                 let rotation = Rotation::new(&kv.rope, &tokens.positions)?;
-                let queries = round_to_bf16(&rotation.rotate_halves(&by_head(operands.queries)?)?)?;
-                let new_keys = round_to_bf16(&rotation.rotate_halves(&by_head(operands.keys)?)?)?;
+                let rotated = |rows: Rows, norm_weight| {
+                    let mut heads = by_head(rows)?;
+                    if has_qk_norm {
+                        heads = round_to_bf16(&reference::rms_norm(
+                            &heads,
+                            &reader.vector(norm_weight, head_dim)?,
+                            EPSILON,
+                        )?)?;
+                    }
+                    round_to_bf16(&rotation.rotate_halves(&heads)?)
+                };
+                let queries = rotated(operands.queries, operands.qk_norm[0])?;
+                let new_keys = rotated(operands.keys, operands.qk_norm[1])?;
+                let sinks = reader.vector(operands.sinks, heads)?.reshape((1, heads, 1))?;
                 let new_values = by_head(operands.values)?;
                 let output = by_head(operands.output)?;
 
@@ -108,8 +176,9 @@ impl AttentionCase {
                     let sampled =
                         Vec::from_iter(sampled_rows(group_size, 3).iter().map(|at| kv_head * group_size + at));
                     let queries = select_heads(&queries, &sampled)?;
-                    let expected =
-                        reference::gqa(&queries, &keys.unsqueeze(1)?, &values.unsqueeze(1)?, &tokens.positions, scale)?;
+                    let sinks = has_sinks.then(|| select_heads(&sinks, &sampled)).transpose()?;
+                    let qkv = [&queries, &keys.unsqueeze(1)?, &values.unsqueeze(1)?];
+                    let expected = reference::windowed_gqa(qkv, &tokens.positions, scale, window, sinks.as_ref())?;
                     worst = worst.max(worst_row_error(&select_heads(&output, &sampled)?, &expected, row_error)?);
                 }
                 Ok(worst)
@@ -140,12 +209,8 @@ impl AttentionCase {
             cache: KvCacheId(0),
             output: UNUSED,
         };
-        let weight = fixture.random_weight(Matrix {
-            experts: 1,
-            rows: heads * (QK_NOPE_HEAD_DIM + V_HEAD_DIM),
-            cols: KV_LORA_RANK,
-            format,
-        })?;
+        let weight =
+            fixture.random_weight(Matrix::new(1, heads * (QK_NOPE_HEAD_DIM + V_HEAD_DIM), KV_LORA_RANK, format))?;
         let operands = MlaOperands {
             queries: fixture.random_rows(batch.tokens, heads * QK_HEAD_DIM + 8, 1.0)?.columns(8, heads * QK_HEAD_DIM),
             latent: fixture
@@ -159,9 +224,10 @@ impl AttentionCase {
         fixture.end_setup();
         self.config.mla(&mut fixture.queue, &batch, &op, operands);
 
-        let bytes = kv.context_bytes() + 2 * heads * (QK_HEAD_DIM + V_HEAD_DIM) * batch.tokens + weight.matrix.bytes();
-        let gemm = pairs(&self.step.decodes) * (2 * KV_LORA_RANK + QK_ROPE_HEAD_DIM)
-            + pairs(&self.step.chunks) * (QK_HEAD_DIM + V_HEAD_DIM)
+        let bytes =
+            kv.context_bytes(None) + 2 * heads * (QK_HEAD_DIM + V_HEAD_DIM) * batch.tokens + weight.matrix.bytes();
+        let gemm = pairs(&self.step.decodes, None) * (2 * KV_LORA_RANK + QK_ROPE_HEAD_DIM)
+            + pairs(&self.step.chunks, None) * (QK_HEAD_DIM + V_HEAD_DIM)
             + batch.tokens * (QK_NOPE_HEAD_DIM + V_HEAD_DIM) * KV_LORA_RANK;
         let work = Cost { bytes, bf16_flops: 2 * heads * gemm, fp8_flops: 0 };
         Ok(Expectation::new(work, move |reader| {
@@ -213,6 +279,7 @@ fn select_heads(by_head: &Tensor, heads: &[usize]) -> Result<Tensor> {
 }
 
 /// How many pairs there are of a query and a key that it sees.
-fn pairs(sequences: &[SequenceShape]) -> usize {
-    sequences.iter().map(|sequence| sequence.tokens * (2 * sequence.start + sequence.tokens + 1) / 2).sum()
+fn pairs(sequences: &[SequenceShape], window: Option<usize>) -> usize {
+    let contexts = sequences.iter().flat_map(|sequence| sequence.start + 1..=sequence.start + sequence.tokens);
+    contexts.map(|context| context.min(window.unwrap_or(context))).sum()
 }

@@ -109,8 +109,9 @@ impl TestKvCache {
         Ok((batch, Self { sequences, tables, padding_rows, planes, cache, rope, thorough: *thorough }))
     }
 
-    pub(super) fn context_bytes(&self) -> usize {
-        token_bytes(&self.planes) * self.sequences.iter().map(|it| it.start + it.tokens).sum::<usize>()
+    pub(super) fn context_bytes(&self, window: Option<usize>) -> usize {
+        let seen = |it: &SequenceShape| it.start.min(window.unwrap_or(it.start)) + it.tokens;
+        token_bytes(&self.planes) * self.sequences.iter().map(seen).sum::<usize>()
     }
 
     /// The worst that `error` finds in some tokens of some slots.

@@ -6,21 +6,25 @@ mod kv_cache;
 use octavo_ops::{Format, Op, Program};
 use octavo_resolver::{AttentionBackend, AttentionProblem, AttentionShape, Card};
 
-use self::judge::AttentionCase;
 pub(crate) use self::judge::AttentionHeads;
+use self::judge::{AttentionCase, GqaVariant};
 use crate::lower::DeviceWeights;
 use crate::ops::attention::AttentionConfig;
 use crate::verify::{Case, SequenceShape, Size};
 
-const LLAMA: AttentionHeads = AttentionHeads::Gqa { heads: 32, kv_heads: 8, head_dim: 128 };
-const GRANITE: AttentionHeads = AttentionHeads::Gqa { heads: 16, kv_heads: 8, head_dim: 64 };
+const PLAIN: GqaVariant = GqaVariant::PLAIN;
+const GLM: GqaVariant = GqaVariant { has_qk_norm: true, partial_rope: Some(64), ..PLAIN };
+const GPT_OSS: GqaVariant = GqaVariant { window: Some(128), has_sinks: true, ..PLAIN };
+
+const LLAMA: AttentionHeads = PLAIN.of(32, 8, 128);
+const GRANITE: AttentionHeads = PLAIN.of(16, 8, 64);
 const DEEPSEEK_RANK: AttentionHeads = AttentionHeads::Mla { heads: 16, format: Format::Fp8Block };
 const DEEPSEEK: AttentionHeads = AttentionHeads::Mla { heads: 128, format: Format::Fp8Block };
 
 impl AttentionHeads {
     pub(crate) fn shape(self) -> AttentionShape {
         match self {
-            Self::Gqa { heads, kv_heads, head_dim } => AttentionShape::Gqa { heads, kv_heads, head_dim },
+            Self::Gqa { heads, kv_heads, head_dim, .. } => AttentionShape::Gqa { heads, kv_heads, head_dim },
             Self::Mla { heads, .. } => AttentionShape::Mla { heads },
         }
     }
@@ -28,7 +32,15 @@ impl AttentionHeads {
     /// The heads of an attention. `kv_b_proj` has the format that it will have on the device.
     pub(crate) fn of(program: &Program, op: &Op) -> Option<Self> {
         match op {
-            Op::Gqa(op) => Some(Self::Gqa { heads: op.heads, kv_heads: op.kv_heads, head_dim: op.head_dim }),
+            Op::Gqa(op) => {
+                let variant = GqaVariant {
+                    partial_rope: (op.rotary_dim < op.head_dim).then_some(op.rotary_dim),
+                    has_qk_norm: op.qk_norm.is_some(),
+                    window: op.window,
+                    has_sinks: op.sinks.is_some(),
+                };
+                Some(variant.of(op.heads, op.kv_heads, op.head_dim))
+            }
             Op::Mla(op) => {
                 let format = DeviceWeights::on_device(program.matrix(op.kv_b_proj)).format;
                 Some(Self::Mla { heads: op.heads, format })
@@ -64,9 +76,11 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let unfolded = StepRows::new("one row each", &edges.map(|(cached, _)| (cached, 1)), 3, &[]);
     let mixed = StepRows::new("uneven", &[(70, 2)], 1, &[(0, 9), (100, 157), (64, 64)]);
     for heads in [
-        AttentionHeads::Gqa { heads: 4, kv_heads: 2, head_dim: 128 },
-        AttentionHeads::Gqa { heads: 9, kv_heads: 3, head_dim: 64 },
-        AttentionHeads::Gqa { heads: 11, kv_heads: 1, head_dim: 64 },
+        PLAIN.of(4, 2, 128),
+        PLAIN.of(9, 3, 64),
+        PLAIN.of(11, 1, 64),
+        GLM.of(3, 1, 128),
+        GqaVariant { window: Some(33), ..GPT_OSS }.of(4, 1, 64),
         AttentionHeads::Mla { heads: 4, format: Format::Fp8Block },
     ] {
         configs.iter().for_each(|&config| add(Size::Small, config, heads, &decodes));
@@ -80,7 +94,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         add(Size::Small, AttentionConfig { scratch_limit: three_pages, ..config }, one_head, &in_rounds);
     }
     let split = StepRows::new("keys split", &[], 0, &[(0, 20), (700, 40)]);
-    for heads in [AttentionHeads::Gqa { heads: 3, kv_heads: 1, head_dim: 64 }, one_head] {
+    for heads in [PLAIN.of(3, 1, 64), GqaVariant { window: Some(400), ..GPT_OSS }.of(3, 1, 64), one_head] {
         for &config in &configs {
             add(Size::Small, AttentionConfig { min_key_parts: 2, scratch_limit: 7 << 15, ..config }, heads, &split);
         }
@@ -94,7 +108,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
 
     let invariant = AttentionConfig { batch_invariant: true, ..best };
     let parted = StepRows::new("in parts", &[(31, 1), (255, 2), (4200, 1)], 1, &[(0, 9), (250, 14)]);
-    for heads in [AttentionHeads::Gqa { heads: 2, kv_heads: 1, head_dim: 64 }, one_head] {
+    for heads in [PLAIN.of(2, 1, 64), GPT_OSS.of(2, 1, 64), one_head] {
         let scratch_limit = if heads == one_head { 160 << 10 } else { 40 << 10 };
         configs.iter().for_each(|it| {
             add(Size::Small, AttentionConfig { hopper: it.hopper, scratch_limit, ..invariant }, heads, &parted)
@@ -107,13 +121,13 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let busy = StepRows::new("128 decodes and 3 chunks", &[(1100, 1); 128], 0, &[(0, 1024), (700, 324), (0, 1001)]);
     let turns = [(32_000, 4), (9_000, 4), (20_001, 100), (5_000, 37)];
     let turns = StepRows::new("agents' turns", &turns, 4, &[(40_000, 500), (0, 300), (7_000, 140)]);
-    for heads in [LLAMA, GRANITE, DEEPSEEK_RANK, DEEPSEEK] {
+    for heads in [LLAMA, GRANITE, GLM.of(96, 8, 128), GPT_OSS.of(64, 8, 64), DEEPSEEK_RANK, DEEPSEEK] {
         add(Size::Full, best, heads, &turns);
         add(Size::Full, best, heads, &crowd);
         [&crowd, &busy].into_iter().for_each(|step| add(Size::Full, invariant, heads, step));
         configs.iter().for_each(|&config| add(Size::Full, config, heads, &busy));
     }
-    for heads in [AttentionHeads::Gqa { heads: 8, kv_heads: 1, head_dim: 128 }, DEEPSEEK_RANK] {
+    for heads in [PLAIN.of(8, 1, 128), DEEPSEEK_RANK] {
         configs.iter().for_each(|&config| add(Size::Full, config, heads, &long));
     }
 
@@ -136,7 +150,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         return cases;
     }
     let fp8 = |config| AttentionConfig { fp8_kv_cache: true, ..config };
-    for heads in [AttentionHeads::Gqa { heads: 6, kv_heads: 2, head_dim: 64 }, one_head] {
+    for heads in [PLAIN.of(6, 2, 64), GPT_OSS.of(6, 2, 64), one_head] {
         let scratch_limit = if heads == one_head { 3 * three_pages } else { three_pages };
         for &config in &configs {
             add(Size::Small, fp8(config), heads, &decodes);

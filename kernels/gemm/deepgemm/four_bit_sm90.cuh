@@ -1,0 +1,148 @@
+// The math warps' mainloop and epilogue for four-bit weights on Hopper, which has no four-bit MMA.
+//
+// Only WGMMA's left operand can come from registers, so the operands are swapped: weights are widened into that side,
+// and tokens are the columns. One warpgroup widens while the other multiplies. The input is in the order of
+// `gemm/code_order.cuh`, and SwiGLU's output leaves in it.
+#pragma once
+#include "gemm/code_order.cuh"
+#include "gemm/deepgemm/block.cuh"
+
+static_assert(!FOUR_BIT || (TILE_ROWS == 256 && CLUSTER == 1 && SPLIT_K == 1));
+
+// A thread's weight rows are the upper and the lower row of two WGMMAs. They give neighbouring values of the output.
+constexpr int OWN_ROWS = 4;
+constexpr int OWN_OUTPUTS = RESULT == SWIGLU ? OWN_ROWS / 2 : OWN_ROWS;
+
+using SwappedSums = float[OWN_ROWS / 2][TILE_TOKENS / 2];
+
+// The first of the thread's outputs in the tile.
+INLINE int first_output() { return threadIdx.x / 4 * OWN_OUTPUTS; }
+
+// The tile's row that is the thread's `r`th. Under SWIGLU each gate row is followed by its up row.
+INLINE int own_row(int r) {
+  return RESULT == SWIGLU ? r % 2 * HALF_ROWS + column_at(first_output() + r / 2) : first_output() + r;
+}
+
+// The group scales of a thread's rows, straight from memory. A quad holds 16 bytes of each row's, and has asked for the
+// next 16.
+struct GroupScales {
+  static constexpr int K_BLOCKS = 16 / group_scale_bytes(FOUR_BIT_BLOCK_K);
+
+  const u32* words[OWN_ROWS];
+  u32 current[OWN_ROWS], next[OWN_ROWS];
+
+  INLINE GroupScales(const GemmParams& gemm, const WorkTile& work) {
+    const int columns = gemm.k_blocks * FOUR_BIT_BLOCK_K;
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r) {
+      const i64 row = work.tokens.expert * gemm.n + min(gemm.weight_row(work.column_tile, own_row(r)), gemm.n - 1);
+      words[r] =
+          reinterpret_cast<const u32*>(gemm.weight + row * four_bit_row_bytes(columns) + columns / 2) + lane_id() % 4;
+      next[r] = *words[r];
+    }
+  }
+
+  // Called for every k-block, in order.
+  INLINE void advance(int k_block, int k_blocks) {
+    if (k_block % K_BLOCKS != 0) return;
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r) {
+      current[r] = next[r];
+      if (k_block + K_BLOCKS < k_blocks) next[r] = words[r][4 * (k_block / K_BLOCKS + 1)];
+    }
+  }
+
+  // The scale of this lane's 16 codes.
+  INLINE bf16x2 of(int r, int k_block) const {
+    const int byte = group_scale_bytes(k_block % K_BLOCKS * FOUR_BIT_BLOCK_K + 16 * (lane_id() % 4));
+    return group_scale(__shfl_sync(ALL_LANES, current[r], lane_id() / 4 * 4 + byte / 4) >> 8 * (byte % 4), 0);
+  }
+};
+
+INLINE void multiply_four_bit(SwappedSums& sums, const GemmParams& gemm, const WorkTile& work, Stages& stages) {
+  constexpr int STEPS = FOUR_BIT_BLOCK_K / 16;
+  const u64 first_input = k_major_descriptor(0) | settled(k_major_descriptor(shared_address(0)));
+  GroupScales scales(gemm, work);
+#pragma unroll 1
+  for (int k_block = 0; k_block < gemm.k_blocks; ++k_block, stages.advance()) {
+    scales.advance(k_block, gemm.k_blocks);
+    stages.wait_until_full();
+    u32 weights[OWN_ROWS / 2][STEPS][4];
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r) {
+      const uint2 codes = shared_at<uint2>(stages.weights() + own_row(r) * WEIGHT_ROW_BYTES + 8 * (lane_id() % 4));
+      const bf16x2 scale = scales.of(r, k_block);
+#pragma unroll
+      for (int pair = 0; pair < 2 * STEPS; ++pair) {
+        u32& operand = weights[r / 2][pair / 2][2 * (pair % 2) + r % 2];
+        operand = widen_codes(pair < 4 ? codes.x : codes.y, pair % 4, scale);
+        asm volatile("" : "+r"(operand));
+      }
+    }
+    fence_operands(sums[0]), fence_operands(sums[1]);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < STEPS * OWN_ROWS / 2; ++i) {
+      wgmma_bf16(sums[i % 2], weights[i % 2][i / 2], advance_descriptor(first_input, stages.input() + 32 * (i / 2)),
+                 true);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_operands(sums[0]), fence_operands(sums[1]);
+    release(stages);
+  }
+}
+
+// What it needs is loaded before the mainloop, which hides the latency. A warp's stores cover whole sectors.
+struct SwappedEpilogue {
+  float routing_weights[ceil_div(TILE_TOKENS, 32)];  // of the lane's token in each 32
+  float gains[OWN_ROWS], biases[OWN_ROWS];
+
+  INLINE SwappedEpilogue(const GemmParams& gemm, const TokenParams& tokens, const WorkTile& work) {
+#pragma unroll
+    for (int i = 0; i < ceil_div(TILE_TOKENS, 32); ++i) {
+      const int token = 32 * i + lane_id();
+      const bool is_needed = (RESULT == SWIGLU || BIASED) && token < work.tokens.count;
+      routing_weights[i] = is_needed ? tokens.routing_weight(work.tokens.first + token) : 0.0f;
+    }
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r) {
+      const int row = min(gemm.weight_row(work.column_tile, own_row(r)), gemm.n - 1);
+      gains[r] = FOUR_BIT_SUM_GAIN * (HAS_ROW_SCALES ? gemm.weight_scales[work.tokens.expert * gemm.n + row] : 1.0f);
+      biases[r] = BIASED ? gemm.bias_of(work.tokens.expert, row) : 0.0f;
+    }
+  }
+
+  INLINE void write(const SwappedSums& sums, const GemmParams& gemm, const WorkTile& work) const {
+    const int column = work.column_tile * (RESULT == SWIGLU ? HALF_ROWS : TILE_ROWS) + first_output();
+    const bool is_inside = column < (RESULT == SWIGLU ? gemm.n / 2 : gemm.n);
+#pragma unroll
+    for (int i = 0; i < TILE_TOKENS / 4; ++i) {
+      const int token = i / 2 * 8 + 2 * (lane_id() % 4) + i % 2;
+      const float weight = __shfl_sync(ALL_LANES, routing_weights[i / 8], token % 32);
+      // An expert's down GEMM has an input that is already weighted, so it weighs only its bias.
+      float v[OWN_ROWS];
+#pragma unroll
+      for (int r = 0; r < OWN_ROWS; ++r) {
+        v[r] = gains[r] * sums[r / 2][i / 2 * 4 + 2 * (r % 2) + i % 2];
+        if (BIASED) v[r] += (RESULT == SWIGLU ? 1.0f : weight) * biases[r];
+      }
+      if (!is_inside || token >= work.tokens.count) continue;
+      const int row = work.tokens.first + token;
+      if (RESULT == SWIGLU)
+        *gemm.output_at<bf16x2>(row, 2 * column) = pack(weight * glu(v[0], v[1]), weight * glu(v[2], v[3]));
+      if (RESULT == ROWS) *gemm.output_at<uint2>(row, 2 * column) = {pack(v[0], v[1]), pack(v[2], v[3])};
+      if (RESULT == LOGITS) *gemm.output_at<float4>(row, 4 * column) = {v[0], v[1], v[2], v[3]};
+    }
+  }
+};
+
+INLINE void compute_four_bit(const GemmParams& gemm, const TokenParams& tokens, Stages stages) {
+  pdl_wait();
+  for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
+    const SwappedEpilogue epilogue(gemm, tokens, work);
+    SwappedSums sums = {};
+    multiply_four_bit(sums, gemm, work, stages);
+    epilogue.write(sums, gemm, work);
+  });
+}

@@ -1,0 +1,93 @@
+"""The generated checkpoints must show each mistake that servers are known to have made with their families.
+
+A mistake is planted by changing the checkpoint so that a right server computes what a wrong one would.
+"""
+
+import json
+import statistics
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from generated import MODELS, Checkpoint, Tensor
+from generated_cases import CASES
+from test_accuracy import FLOAT32, FLOAT32_LIMIT
+from yardstick.check import logprob_errors
+
+
+def setting(**changes):
+    return lambda checkpoint: checkpoint.config.update(changes)
+
+
+def each(ending, change):
+    """Replaces each tensor whose name ends so."""
+
+    def plant(checkpoint):
+        names = [name for name in checkpoint.tensors if name.endswith(ending)]
+        assert names
+        checkpoint.tensors |= {name: change(checkpoint.tensors[name]) for name in names}
+
+    return plant
+
+
+def values(tensor):
+    if tensor.dtype == "F32":
+        return np.frombuffer(tensor.data, "<f4").reshape(tensor.shape)
+    return (np.frombuffer(tensor.data, "<u2").astype("<u4") << 16).view("<f4").reshape(tensor.shape)
+
+
+def mapped(function):
+    return lambda tensor: Tensor.of(tensor.dtype, function(values(tensor)))
+
+
+def swapped_nibbles(tensor):
+    codes = np.frombuffer(tensor.data, np.uint8)
+    return replace(tensor, data=(codes << 4 | codes >> 4).tobytes())
+
+
+def halves_for_interleaved(tensor):
+    experts, rows = tensor.shape[:2]
+    halves = np.frombuffer(tensor.data, np.uint8).reshape(experts, 2, rows // 2, -1)
+    return replace(tensor, data=halves.transpose(0, 2, 1, 3).tobytes())
+
+
+def gate_s_global_scale_for_both(checkpoint):
+    for name in [name for name in checkpoint.tensors if name.endswith("up_proj.weight_scale_2")]:
+        checkpoint.tensors[name] = checkpoint.tensors[name.replace("up_proj", "gate_proj")]
+
+
+GATE_UP = ("gate_up_proj_blocks", "gate_up_proj_scales", "gate_up_proj_bias")
+FAULTS = {
+    "a window one too long": ("gpt-oss", setting(sliding_window=25)),
+    "no window": ("gpt-oss", setting(layer_types=["full_attention"] * 2)),
+    "YaRN's bounds rounded": (
+        "gpt-oss",
+        setting(rope_scaling=CASES["gpt-oss"][0]["rope_scaling"] | {"truncate": True}),
+    ),
+    "no sinks": ("gpt-oss", each("sinks", mapped(lambda sinks: sinks - 100))),
+    "sinks counted twice": ("gpt-oss", each("sinks", mapped(lambda sinks: sinks + np.log(2)))),
+    "no router bias": ("gpt-oss", each("router.bias", mapped(np.zeros_like))),
+    "two ranks add the down bias": ("gpt-oss", each("down_proj_bias", mapped(lambda bias: 2 * bias))),
+    "two ranks add the output bias": ("gpt-oss", each("o_proj.bias", mapped(lambda bias: 2 * bias))),
+    "gate and up not interleaved": ("gpt-oss", each(GATE_UP, halves_for_interleaved)),
+    "MXFP4's high half first": ("gpt-oss", each("_blocks", swapped_nibbles)),
+    "INT4's high half first": ("kimi-k25-int4", each("weight_packed", swapped_nibbles)),
+    "one global scale for gate and up": ("deepseek-nvfp4", gate_s_global_scale_for_both),
+    "the global scale multiplies": ("qwen3-moe-nvfp4", each("o_proj.weight_global_scale", mapped(np.reciprocal))),
+    "MiniMax's whole head turned": ("minimax-m2", setting(rotary_dim=128)),
+    "repeated KV heads count twice": ("minimax-m2", each("k_norm.weight", mapped(lambda weight: weight / 2**0.5))),
+    "GLM's whole head turned": ("glm4-moe", setting(partial_rotary_factor=1)),
+    "no bias on the keys": ("glm4-moe", each("k_proj.bias", mapped(np.zeros_like))),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_far_past_the_limit(launch, tmp_path, fault):
+    case, plant = FAULTS[fault]
+    checkpoint = Checkpoint(*CASES[case])
+    plant(checkpoint)
+    server = launch(checkpoint.write(tmp_path), *FLOAT32, "--served-model-name", "planted")
+    prompts = map(json.loads, (MODELS / "generated" / f"{case}.jsonl").read_text().splitlines())
+    error = statistics.fmean(error for prompt in prompts for error in logprob_errors(server.url, "planted", prompt))
+    print(f"{fault}: {error:.4f}")
+    assert error > 10 * FLOAT32_LIMIT
