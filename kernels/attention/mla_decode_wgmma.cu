@@ -57,6 +57,8 @@ INLINE void sum_pages(Shared& shared, const BatchParams& batch, const SplitKvPar
     load_page(shared, batch, cache, index);
   }
   __syncwarp();
+  // The loader may have to wait for earlier kernels, and they for another rank, which outlasts a wait for its pages.
+  if (FP8_KV_CACHE) named_barrier_sync<32 * VALUE_WARPS>(AMONG_SUMMERS);
 #pragma unroll 1
   for (int index = 0; index < min(count, STAGES - 1) && FP8_KV_CACHE; ++index) widen_page(shared, index, warp_id() - 4);
 

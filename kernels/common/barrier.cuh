@@ -2,7 +2,7 @@
 #pragma once
 #include "common/memory.cuh"
 
-// Several seconds: far longer than any earlier kernel runs.
+// Several seconds. An earlier kernel may wait longer for another rank, so no such wait may depend on one.
 constexpr i64 WAIT_LIMIT_CLOCKS = 1ll << 33;
 
 // Fails the kernel by a store to the null address. With a `trap` in two of its roles, the assembler holds both to the

@@ -11,8 +11,9 @@ constexpr int BLOCK_QUERIES = 64;
 constexpr int VALUE_WARPS = 8;
 static_assert(TILE_TOKENS == PAGE_TOKENS);
 
-// Named barriers: one among the warps that score, and one for each stage, at which they hand its P over.
-constexpr int AMONG_SCORERS = 1, HANDED_OVER = 2;
+// Named barriers: one among the warps that score, one among the others, and one for each stage, at which the scorers
+// hand its P over.
+constexpr int AMONG_SCORERS = 1, AMONG_SUMMERS = 2, HANDED_OVER = 3;
 
 // A page in 16 bits: bf16, but for an FP8 cache's latents, which are widened to f16.
 struct Stage {

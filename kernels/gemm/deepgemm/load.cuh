@@ -106,8 +106,10 @@ INLINE void wait_for_last_releases(Stages& stages) {
 INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const GemmParams& gemm,
                  const TokenParams& tokens, Stages stages) {
   const int warp = warp_id() - MATH_WARPS;
-  // A dense GEMM's weights fill the ring while the kernel before it still runs.
-  if (GROUPED || warp != 0) pdl_wait();
+  // A dense GEMM's weights fill the ring while the kernel before it still runs. That one may be waiting for another
+  // rank, for longer than the ring's waits allow, so the loader then waits for it too.
+  bool has_waited = GROUPED || warp != 0;
+  if (has_waited) pdl_wait();
   if (GATHERS) {
     for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
       const WeightLoader weights(weight_map, gemm, tokens, work);
@@ -120,7 +122,10 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
   } else if (warp == 0) {
     for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
       const WeightLoader weights(weight_map, gemm, tokens, work);
-      fill_stages(work, stages, [&](int k_block) { weights.load(stages, k_block); });
+      fill_stages(work, stages, [&](int k_block) {
+        weights.load(stages, k_block);
+        if (!has_waited && stages.stage == STAGES - 1) pdl_wait(), has_waited = true;
+      });
     });
   } else if (warp == 1) {
     for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
@@ -129,5 +134,5 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
   }
   cp_async_commit();
   cp_async_wait<0>();
-  if (CLUSTER > 1 && warp == 0) wait_for_last_releases(stages);
+  if (CLUSTER > 1 && warp == 0) pdl_wait(), wait_for_last_releases(stages);
 }

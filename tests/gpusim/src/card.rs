@@ -11,6 +11,7 @@ pub(crate) struct Card {
     pub memory_bytes: usize,
     pub max_pinned_bytes: usize,
     pub max_pitch: usize,
+    pub stream_launches: usize,
     pub shared_bytes_per_block: usize,
     /// Major × 1,000 + minor × 10.
     pub driver_version: usize,
@@ -27,6 +28,7 @@ pub(crate) static CARD: LazyLock<Card> = LazyLock::new(|| Card {
     memory_bytes: setting("GPUSIM_MEMORY_MB", 2048) << 20,
     max_pinned_bytes: setting("GPUSIM_PINNED_MB", 4096) << 20,
     max_pitch: setting("GPUSIM_MAX_PITCH", i32::MAX as usize),
+    stream_launches: setting("GPUSIM_STREAM_LAUNCHES", usize::MAX),
     shared_bytes_per_block: setting("GPUSIM_SHARED_BYTES", 232_448),
     driver_version: setting("GPUSIM_DRIVER", 13_000),
     has_nvlink: setting("GPUSIM_NVLINK", 1) != 0,

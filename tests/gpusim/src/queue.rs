@@ -82,6 +82,10 @@ impl Stream {
         }
     }
 
+    pub(crate) fn queued(&self) -> usize {
+        self.queue.lock().unwrap().len()
+    }
+
     pub(crate) fn mark(self: &Arc<Self>) -> Mark {
         let mark = Mark { stream: self.clone(), reached: Arc::default() };
         self.queue.lock().unwrap().push_back(Work::Reach(mark.reached.clone()));

@@ -124,6 +124,7 @@ driver_calls! {
         }
         call.check()?;
         let Some(stream) = config.stream.as_ref() else { fail!(NOT_SUPPORTED, "the default stream is not simulated") };
+        require!(stream.queued() < CARD.stream_launches, NOT_SUPPORTED, "a launch into a full stream would block");
         stream.submit(Work::Kernel(call));
     }
 

@@ -34,9 +34,13 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
             cx.warp.has_polled = true;
             Ok(())
         }),
-        ("griddepcontrol", []) if op.has("wait") => once(|cx| {
+        ("griddepcontrol", []) if op.has("wait") => flow(|cx| {
+            if !cx.block().predecessor_is_done {
+                cx.warp.awaits_predecessor = true;
+                return Ok(Flow::Wait);
+            }
             cx.warp.clock.predecessor_is_done = true;
-            Ok(())
+            Ok(Flow::Next)
         }),
         ("griddepcontrol", []) if op.has("launch_dependents") => once(|cx| {
             cx.launch.released_early.update(|early| early || !cx.warp.clock.predecessor_is_done);

@@ -173,6 +173,7 @@ fn wait(op: &Op, blocks: bool) -> Option<Run> {
                 })?,
             };
             if blocks && !is_over {
+                cx.warp.awaits_mbarrier = true;
                 return Ok(Flow::Wait);
             }
             cx.warp.has_polled |= !is_over;

@@ -30,6 +30,8 @@ pub(crate) struct Block {
     pub fenced: Clock,
     pub tensor_memory: Option<TensorMemory>,
     pub may_allocate: bool,
+    /// Whether `griddepcontrol.wait` lets warps pass. It does so as late as it can.
+    pub predecessor_is_done: bool,
 }
 
 impl Block {
@@ -75,6 +77,7 @@ impl Cluster {
                 fenced: Clock::default(),
                 tensor_memory: None,
                 may_allocate: true,
+                predecessor_is_done: false,
             });
         }
         Ok(cluster)
@@ -91,7 +94,18 @@ impl Cluster {
             for warp in self.warps.iter_mut().filter(|warp| warp.live != 0) {
                 round = round.max(Context::new(launch, warp, &mut self.blocks, &mut self.barrier).take_turn()?);
             }
-            require!(round != Turn::Stuck, LAUNCH_TIMEOUT, "{}", self.describe_deadlock(launch));
+            if round != Turn::Advanced && self.warps.iter().any(|warp| warp.awaits_predecessor) {
+                // An earlier kernel may wait for another rank for far longer than a kernel waits on an mbarrier.
+                require!(
+                    round == Turn::Spinning || !self.warps.iter().any(|warp| warp.awaits_mbarrier),
+                    LAUNCH_TIMEOUT,
+                    "a bounded wait lasts as long as an earlier kernel runs{}",
+                    self.describe_waits(launch)
+                );
+                self.blocks.iter_mut().for_each(|block| block.predecessor_is_done = true);
+                continue;
+            }
+            require!(round != Turn::Stuck, LAUNCH_TIMEOUT, "deadlock{}", self.describe_waits(launch));
             if round == Turn::Spinning {
                 return Ok(());
             }
@@ -99,8 +113,8 @@ impl Cluster {
         self.blocks.iter().try_for_each(Block::check_end)
     }
 
-    pub(super) fn describe_deadlock(&self, launch: &Launch) -> String {
-        let mut text = String::from("deadlock");
+    pub(super) fn describe_waits(&self, launch: &Launch) -> String {
+        let mut text = String::new();
         for (rank, block) in self.blocks.iter().enumerate() {
             let _ = write!(text, "\n  in block {:?}", block.index);
             let mut places = BTreeMap::<_, Vec<_>>::new();

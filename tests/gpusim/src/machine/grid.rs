@@ -63,7 +63,12 @@ impl Launch<'_> {
                 resident.extend(unstarted.next().transpose()?);
             }
             let before = resident.len();
-            require!(before == 0 || !stall.is_hopeless(), LAUNCH_TIMEOUT, "{}", resident[0].describe_deadlock(self));
+            require!(
+                before == 0 || !stall.is_hopeless(),
+                LAUNCH_TIMEOUT,
+                "deadlock{}",
+                resident[0].describe_waits(self)
+            );
             if before == 0 {
                 return Ok(());
             }

@@ -82,6 +82,9 @@ pub(crate) struct Warp {
     pub tensor_work: TensorWork,
     /// Whether it has looked at a flag since its last loop turn.
     pub has_polled: bool,
+    /// What stopped any of its paths in its last turn.
+    pub awaits_predecessor: bool,
+    pub awaits_mbarrier: bool,
     pub nanoseconds: u64,
 }
 
@@ -106,6 +109,8 @@ impl Warp {
             products: PendingProducts::default(),
             tensor_work: TensorWork::new(tensor_clock),
             has_polled: false,
+            awaits_predecessor: false,
+            awaits_mbarrier: false,
             nanoseconds: u64::from(launch.number) << 20,
         }
     }
@@ -203,6 +208,7 @@ impl<'a> Context<'a> {
 
     pub(super) fn take_turn(&mut self) -> Result<Turn> {
         self.warp.paths.iter_mut().for_each(|path| path.is_waiting = false);
+        (self.warp.awaits_predecessor, self.warp.awaits_mbarrier) = (false, false);
         let mut turn = Turn::Stuck;
         while let Some(position) = self.warp.paths.iter().position(|path| !path.is_waiting) {
             let path = self.warp.paths.remove(position);

@@ -64,6 +64,14 @@ inline void arrive_next_door() {
 KERNEL ends_before_arrival() { arrive_next_door<false>(); }
 KERNEL ends_after_arrival() { arrive_next_door<true>(); }
 
+KERNEL waits_behind_predecessor() {
+  __shared__ u64 full;
+  init(&full, 1);
+  if (threadIdx.x >= 32) return wait(&full);
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (threadIdx.x == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared(&full)) : "memory");
+}
+
 template <bool FENCES>
 inline void product_of_zeros(float (&d)[4]) {
   __shared__ alignas(1024) uint4 tile[64];

@@ -20,6 +20,7 @@ fn each_fault_is_named_and_placed() {
         ("traps", &["trapped"]),
         ("too_few_bytes", &["wrong byte count", "expects 16 bytes and was sent 32"]),
         ("too_many_bytes", &["deadlock", "expects 48 bytes and was sent 32"]),
+        ("waits_behind_predecessor", &["a bounded wait lasts as long as an earlier kernel runs", "warps [1]"]),
         ("missing_proxy_fence", &["no fence.proxy.async"]),
     ] {
         let message = call(&KERNELS, name, 2, 64, &[upload(&[0; 64])]).run(None).expect_err(name).message;
