@@ -5,6 +5,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from generated import Checkpoint
+from generated_cases import LLAMA, Layout
 from test_accuracy import drafts
 from test_simulated_gpu import MODELS, recorded, simulator
 from yardstick.check import reply_matches
@@ -34,6 +36,13 @@ def test_two_ranks_on_one_card_give_the_recorded_replies_with_drafts(launch, sim
     assert accepted >= 0.8 * server.metric("vllm:spec_decode_num_drafts_total") > 0
     body = {"model": "mini", "prompt": "Say", "structured_outputs": {"regex": "[a-c]{3}[0-9]"}}
     assert re.fullmatch("[a-c]{3}[0-9]", server.post("/v1/completions", body)["choices"][0]["text"])
+
+
+def test_a_step_of_more_launches_than_a_stream_holds_never_fills_it(launch, simulator, tmp_path):
+    deep = LLAMA | {"num_hidden_layers": 140, "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    env = simulator | TWO_CARDS | {"GPUSIM_STREAM_LAUNCHES": "1024", "GPUSIM_SMS": "1"}
+    server = launch(Checkpoint(deep, Layout()).write(tmp_path), *TWO_RANKS, "--max-num-batched-tokens", 2, env=env)
+    assert server.post("/v1/completions", {"prompt": [5, 6, 7], "max_tokens": 1})["usage"]["completion_tokens"] == 1
 
 
 def test_nccl_takes_over_from_an_all_reduce_that_fails_its_check(launch, simulator):

@@ -17,6 +17,7 @@ const FIRST_PEER_WAIT: Duration = Duration::from_secs(3);
 pub(crate) struct Communicator {
     pub(crate) group: RankGroup,
     pub(crate) nccl: Option<NcclComm>,
+    pub(super) peer_wait: Duration,
     /// The word that a kernel sets when it gives up on a peer.
     timed_out: Pinned,
     _memory: Memory,
@@ -58,9 +59,21 @@ impl Communicator {
         let mut communicator = match group.peers {
             Some(_) => {
                 let peers = exchange_buffers(context, &group, &mut memory, &timed_out)?;
-                Self { group: RankGroup { peers: Some(peers), ..group }, nccl: None, timed_out, _memory: memory }
+                Self {
+                    group: RankGroup { peers: Some(peers), ..group },
+                    nccl: None,
+                    peer_wait: FIRST_PEER_WAIT,
+                    timed_out,
+                    _memory: memory,
+                }
             }
-            None => Self { group, nccl: Some(join_nccl(context, &group)?), timed_out, _memory: memory },
+            None => Self {
+                group,
+                nccl: Some(join_nccl(context, &group)?),
+                peer_wait: FIRST_PEER_WAIT,
+                timed_out,
+                _memory: memory,
+            },
         };
         communicator.set_peer_wait(FIRST_PEER_WAIT);
         Ok(communicator)
@@ -68,6 +81,7 @@ impl Communicator {
 
     /// How long the kernels that are queued from now on wait for a peer.
     pub(crate) fn set_peer_wait(&mut self, wait: Duration) {
+        self.peer_wait = wait;
         if let Some(peers) = &mut self.group.peers {
             peers.patience_clocks = (wait.as_secs_f64() * CLOCKS_A_SECOND) as u64;
         }

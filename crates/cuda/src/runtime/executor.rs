@@ -14,6 +14,7 @@ use super::Communicator;
 use super::input_batch::{InputBatch, SlotState};
 use super::model_runner::{HostAddresses, ModelRunner};
 use super::step_sizes::StepSizes;
+use super::throttle::Throttle;
 use crate::driver::{Event, Gpu, Graph, Launch, Launcher, Memory, Pinned};
 use crate::error::{Error, Result};
 use crate::ops::queue::Workspace;
@@ -37,6 +38,7 @@ pub(crate) struct GpuExecutor {
     pub(super) held_back: Option<SecondPart>,
     /// Absent for a single rank.
     pub(super) communicator: Option<Communicator>,
+    pub(super) throttle: Throttle,
     pub(super) _memory: Memory,
 }
 
@@ -126,7 +128,8 @@ impl GpuExecutor {
             whole.replay()?;
             self.gpu.stream().record(&buffers.done)?;
         } else {
-            graphs.map_or_else(|| self.launcher.run(&queue.launches), |graphs| graphs.parts[0].replay())?;
+            let first_part = queue.launches;
+            graphs.map_or_else(|| self.launch_directly(&first_part), |graphs| graphs.parts[0].replay())?;
             match awaits_masks {
                 true => self.held_back = Some(second_part),
                 false => self.launch_second_part(&buffers, &second_part)?,
@@ -152,12 +155,18 @@ impl GpuExecutor {
         self.gpu.stream().upload(table.start, &buffers.masks, bytes)
     }
 
-    fn launch_second_part(&self, buffers: &StepBuffers, part: &SecondPart) -> Result<()> {
+    fn launch_second_part(&mut self, buffers: &StepBuffers, part: &SecondPart) -> Result<()> {
         match part {
             SecondPart::Graph(index) => buffers.graphs[*index].parts[1].replay()?,
-            SecondPart::Launches(launches) => self.launcher.run(launches)?,
+            SecondPart::Launches(launches) => self.launch_directly(launches)?,
         }
         self.gpu.stream().record(&buffers.done)
+    }
+
+    fn launch_directly(&mut self, launches: &[Launch]) -> Result<()> {
+        let Some(communicator) = &self.communicator else { return self.launcher.run(launches) };
+        // Our own collectives give up on a peer before this does.
+        self.throttle.run(&self.launcher, self.gpu.stream(), launches, 2 * communicator.peer_wait)
     }
 
     pub(super) fn finish(&mut self, deadline: Duration) -> Result<Vec<RowOutput>> {

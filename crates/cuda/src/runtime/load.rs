@@ -13,6 +13,7 @@ use super::footprint::gibibytes;
 use super::input_batch::{InputBatch, SlotState};
 use super::model_runner::ModelRunner;
 use super::step_sizes::StepSizes;
+use super::throttle::Throttle;
 use super::{Communicator, GpuExecutor, GpuSettings, RankContext, RankPlan};
 use crate::driver::{Event, Gpu, Launch, Launcher, Memory};
 use crate::error::{Error, Result};
@@ -101,6 +102,7 @@ impl GpuExecutor {
             in_flight: VecDeque::new(),
             held_back: None,
             communicator,
+            throttle: Throttle::default(),
             _memory: memory,
         };
         let with_graphs = settings.uses_graphs(executor.launcher.nccl.is_some());

@@ -16,6 +16,7 @@ mod offload;
 mod placement;
 mod settings;
 mod step_sizes;
+mod throttle;
 
 pub(crate) use communicator::Communicator;
 pub(crate) use dry_run::RankPlan;
