@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use octavo_distributed::{FanOut, NodeGroup, catch_panic};
 use octavo_ops::{Program, WeightSource};
-use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, Transfer, TransferEnd};
+use octavo_protocol::{Capacity, DeviceError, Executor, HostRegion, RowMasks, RowOutput, Step, Transfer, TransferEnd};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::gemm::Arithmetic;
@@ -108,6 +108,10 @@ impl Executor for CpuExecutor {
 
     fn transfer(&mut self, transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
         self.0.transfer(transfers)
+    }
+
+    fn host_regions(&self) -> Vec<HostRegion> {
+        self.0.host_regions()
     }
 }
 

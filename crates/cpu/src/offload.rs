@@ -1,15 +1,17 @@
 //! The CPU's host pool. It is ordinary memory, as its KV cache is, and a page there has its layers end to end.
 
 use std::path::Path;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::ptr::slice_from_raw_parts_mut;
+use std::sync::{Arc, PoisonError};
 
+use memmap2::{MmapMut, MmapRaw};
 use octavo_distributed::{Offloading, PageMover, PoolShare};
 use octavo_ops::{HostLayout, Program};
-use octavo_protocol::{DeviceError, Direction, Executor, PageCopy};
+use octavo_protocol::{DeviceError, Direction, Executor, HostRegion, PageCopy};
 
-use crate::executor::{CpuSettings, failure, gibibytes};
+use crate::executor::{CpuSettings, gibibytes};
 use crate::kv_cache::{CacheShape, LayerPages};
-use crate::memory::{self, Mapped};
+use crate::memory;
 
 /// Fails unless this process may take `bytes` more, on whichever device it runs.
 pub fn ensure_room_for_host_pools(bytes: usize) -> Result<(), DeviceError> {
@@ -25,7 +27,8 @@ pub fn ensure_room_for_host_pools(bytes: usize) -> Result<(), DeviceError> {
 
 #[derive(Clone)]
 pub(crate) struct HostPool {
-    bytes: Arc<RwLock<Mapped<u8>>>,
+    /// Never borrowed whole, since NIXL reads and writes some pages while others are copied.
+    memory: Arc<MmapRaw>,
     page_bytes: usize,
     share: PoolShare,
 }
@@ -42,14 +45,16 @@ impl HostPool {
         let shapes = first.all_ops().filter_map(CacheShape::of);
         let page_bytes = shapes.map(|(_, shape)| shape.page_bytes(settings.float32)).sum();
         let layout = HostLayout::new(programs, page_bytes, settings.offload_bytes).map_err(DeviceError)?;
-        let pools = (0..layout.pools).map(|_| Mapped::zeroed(layout.pool_bytes()).map(|it| Arc::new(RwLock::new(it))));
-        let pools = pools.collect::<Result<Vec<_>, _>>().map_err(failure)?;
+        let pools = (0..layout.pools).map(|_| MmapMut::map_anon(layout.pool_bytes()).map(|it| Arc::new(it.into())));
+        let pools = pools.collect::<Result<Vec<Arc<MmapRaw>>, _>>().map_err(|error| {
+            DeviceError(format!("a host pool cannot be reserved ({error}); lower --kv-offloading-size"))
+        })?;
         let of_rank = |(index, program): (usize, &&Program)| {
             let (pool, place) = layout.pool_of(index);
             let rank = program.rank.index;
             let dp_rank = program.mesh.dp_rank(rank).index;
             let share = PoolShare { rank, dp_rank, host_pages: layout.pages, turn: place.index, sharers: place.count };
-            Some(Self { bytes: pools[pool].clone(), page_bytes, share })
+            Some(Self { memory: pools[pool].clone(), page_bytes, share })
         };
         Ok((programs.iter().enumerate().map(of_rank).collect(), layout.pools * layout.pool_bytes()))
     }
@@ -63,7 +68,13 @@ pub(crate) fn attach(
 ) -> Result<Box<dyn Executor>, DeviceError> {
     let Some(pool) = pool else { return Ok(Box::new(executor)) };
     let mover = || Mover { layers: layers.clone(), pool: pool.clone() };
-    Ok(Box::new(Offloading::new(executor, pool.share, [mover(), mover()])?))
+    let region = HostRegion {
+        dp_rank: pool.share.dp_rank,
+        address: pool.memory.as_mut_ptr() as usize,
+        page_bytes: pool.page_bytes,
+        owner: pool.memory.clone(),
+    };
+    Ok(Box::new(Offloading::new(executor, pool.share, region, [mover(), mover()])?))
 }
 
 struct Mover {
@@ -73,20 +84,26 @@ struct Mover {
 
 impl PageMover for Mover {
     fn copy(&mut self, direction: Direction, copies: &[PageCopy]) -> Result<(), DeviceError> {
-        // Bytes pass through here, so that nobody who holds one lock waits for another.
-        let mut piece = Vec::new();
+        let HostPool { memory, page_bytes: host_page_bytes, .. } = &self.pool;
         for &PageCopy { page, host_page } in copies {
-            let mut host_start = host_page as usize * self.pool.page_bytes;
+            let mut offset = host_page as usize * host_page_bytes;
             for LayerPages { page_bytes, bytes } in &self.layers {
-                let cache = (bytes, page as usize * page_bytes);
-                let host = (&self.pool.bytes, host_start);
-                let ((from, from_start), (to, to_start)) = match direction {
-                    Direction::Load => (host, cache),
-                    Direction::Store => (cache, host),
-                };
-                from.read().unwrap_or_else(PoisonError::into_inner)[from_start..][..*page_bytes].clone_into(&mut piece);
-                to.write().unwrap_or_else(PoisonError::into_inner)[to_start..][..*page_bytes].copy_from_slice(&piece);
-                host_start += page_bytes;
+                assert!(offset + page_bytes <= memory.len(), "a copy stays inside the host pool");
+                let on_host = slice_from_raw_parts_mut(memory.as_mut_ptr().wrapping_add(offset), *page_bytes);
+                let in_cache = page as usize * page_bytes..(page as usize + 1) * page_bytes;
+                match direction {
+                    Direction::Load => {
+                        let mut cache = bytes.write().unwrap_or_else(PoisonError::into_inner);
+                        // SAFETY: the bytes are mapped, and nothing writes a page while a transfer reads it.
+                        cache[in_cache].copy_from_slice(unsafe { &*on_host });
+                    }
+                    Direction::Store => {
+                        let cache = bytes.read().unwrap_or_else(PoisonError::into_inner);
+                        // SAFETY: the bytes are mapped, and nothing else uses a page while a transfer writes it.
+                        unsafe { &mut *on_host }.copy_from_slice(&cache[in_cache]);
+                    }
+                }
+                offset += page_bytes;
             }
         }
         Ok(())

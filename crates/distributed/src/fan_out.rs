@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, TokenId, Transfer, TransferEnd};
+use octavo_protocol::{
+    Capacity, DeviceError, Executor, HostRegion, RowMasks, RowOutput, Step, TokenId, Transfer, TransferEnd,
+};
 
 use crate::host_group::PEER_STOPPED;
 use crate::nodes::Followers;
@@ -27,6 +29,7 @@ type RankReply = (usize, Reply);
 /// Repeats each call on every rank. After one error, every later call returns that error.
 pub struct FanOut {
     capacity: Capacity,
+    host_regions: Vec<HostRegion>,
     orders: Vec<Sender<Order>>,
     /// One from each rank for each order.
     answers: Receiver<Answer<RankReply>>,
@@ -56,7 +59,7 @@ impl FanOut {
         ranks: Vec<(usize, F)>,
     ) -> Result<FanOut, DeviceError> {
         let is_alone = ranks.len() == 1;
-        let (started, capacities) = channel();
+        let (started, starts) = channel();
         let (answer, answers) = channel();
         let mut orders = Vec::new();
         for (rank, start) in ranks {
@@ -65,10 +68,13 @@ impl FanOut {
             let started = started.clone();
             let answer = answer.clone();
             let name_rank = move |error| if is_alone { error } else { DeviceError(format!("rank {rank}: {error}")) };
-            let start = move || start().map(|executor| (executor.capacity(), executor)).map_err(name_rank);
+            let start = move || {
+                let executor = start().map_err(name_rank)?;
+                Ok((executor.capacity(), executor.host_regions(), executor))
+            };
             let run = move || match catch_panic(rank, start) {
-                Ok((capacity, executor)) => {
-                    let _ = started.send(Ok(capacity));
+                Ok((capacity, host_regions, executor)) => {
+                    let _ = started.send(Ok((rank, capacity, host_regions)));
                     drop(started);
                     obey(rank, executor, &received, &answer);
                 }
@@ -78,10 +84,13 @@ impl FanOut {
             thread.map_err(|error| DeviceError(format!("cannot start a thread for rank {rank}: {error}")))?;
         }
         drop(started);
-        let least = await_answers(&capacities, orders.len())?.into_iter().min_by_key(|capacity| capacity.pages);
+        let mut starts = await_answers(&starts, orders.len())?;
+        starts.sort_unstable_by_key(|&(rank, ..)| rank);
+        let least = starts.iter().map(|&(_, capacity, _)| capacity).min_by_key(|capacity| capacity.pages);
         let capacity = least.ok_or_else(|| DeviceError("there is no rank to start".into()))?;
+        let host_regions = starts.into_iter().flat_map(|(.., regions)| regions).collect();
         let (group_size, tally) = (orders.len(), Tally::default());
-        Ok(Self { capacity, group_size, orders, answers, followers: None, tally, failure: None })
+        Ok(Self { capacity, host_regions, group_size, orders, answers, followers: None, tally, failure: None })
     }
 
     /// For data parallelism: each `group_size` consecutive ranks give the outputs of rows of their own.
@@ -136,6 +145,10 @@ impl Executor for FanOut {
         ends.extend(self.followers.iter().flat_map(Followers::transfer_ends));
         let members = self.orders.len() + self.followers.as_ref().map_or(0, Followers::count);
         Ok(ends.into_iter().filter_map(|end| self.tally.note(end, members)).collect())
+    }
+
+    fn host_regions(&self) -> Vec<HostRegion> {
+        self.host_regions.clone()
     }
 }
 

@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use octavo_protocol::{
-    Capacity, DeviceError, Direction, Executor, PageCopy, RowMasks, RowOutput, Step, Transfer, TransferEnd,
+    Capacity, DeviceError, Direction, Executor, HostRegion, PageCopy, RowMasks, RowOutput, Step, Transfer, TransferEnd,
 };
 
 use crate::catch_panic;
@@ -35,16 +35,22 @@ pub struct Offloading<E> {
     stores: Lane,
     reports: Receiver<Report>,
     share: PoolShare,
+    region: HostRegion,
     executor: E,
 }
 
 impl<E: Executor> Offloading<E> {
     /// Takes a mover for each direction, so that a load, which a request waits for, never queues behind a store.
-    pub fn new(executor: E, share: PoolShare, [loads, stores]: [impl PageMover; 2]) -> Result<Self, DeviceError> {
+    pub fn new(
+        executor: E,
+        share: PoolShare,
+        region: HostRegion,
+        [loads, stores]: [impl PageMover; 2],
+    ) -> Result<Self, DeviceError> {
         let (report, reports) = channel();
         let loads = Lane::start("loads", share.rank, loads, report.clone())?;
         let stores = Lane::start("stores", share.rank, stores, report)?;
-        Ok(Self { loads, stores, reports, share, executor })
+        Ok(Self { loads, stores, reports, share, region, executor })
     }
 }
 
@@ -76,6 +82,11 @@ impl<E: Executor> Executor for Offloading<E> {
             }
         }
         self.reports.try_iter().chain(not_its_own).collect()
+    }
+
+    /// The first of those that share a pool speaks for it.
+    fn host_regions(&self) -> Vec<HostRegion> {
+        Vec::from_iter((self.share.turn == 0).then(|| self.region.clone()))
     }
 }
 

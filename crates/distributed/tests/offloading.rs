@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use octavo_distributed::{FanOut, Offloading, PageMover, PoolShare};
 use octavo_protocol::{
-    Capacity, DeviceError, Direction, Executor, PageCopy, RowMasks, RowOutput, Step, Transfer, TransferEnd, TransferId,
+    Capacity, DeviceError, Direction, Executor, HostRegion, PageCopy, RowMasks, RowOutput, Step, Transfer, TransferEnd,
+    TransferId,
 };
 
 struct IdleRank;
@@ -66,7 +67,8 @@ fn start() -> (FanOut, Receiver<(usize, Direction)>, Sender<Outcome>) {
     let rank = |rank| {
         let mover = Mover { rank, calls: calls.clone(), outcomes: outcomes.clone() };
         let share = PoolShare { rank, dp_rank: rank / 2, host_pages: 4, turn: rank % 2, sharers: 2 };
-        (rank, move || Offloading::new(IdleRank, share, [mover.clone(), mover]))
+        let region = HostRegion { dp_rank: share.dp_rank, address: rank, page_bytes: 1, owner: Arc::new(()) };
+        (rank, move || Offloading::new(IdleRank, share, region, [mover.clone(), mover]))
     };
     (FanOut::spawn((0..4).map(rank).collect()).unwrap(), called, decide)
 }
@@ -113,4 +115,10 @@ fn a_device_that_fails_in_a_copy_says_why() {
     let (mut ranks, _called, decide) = start();
     decide.send(Err(DeviceError("the card is gone".into()))).unwrap();
     assert_eq!(next_ends(&mut ranks, &[transfer(0, 0, Direction::Load)]).unwrap_err().0, "the card is gone");
+}
+
+#[test]
+fn each_pool_is_listed_once_in_the_order_of_the_ranks() {
+    let regions = start().0.host_regions();
+    assert_eq!(Vec::from_iter(regions.iter().map(|region| (region.dp_rank, region.address))), [(0, 0), (1, 2)]);
 }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::thread;
 use std::time::Duration;
 
-use octavo_protocol::{Capacity, DeviceError, Executor};
+use octavo_protocol::{Capacity, DeviceError, Executor, HostRegion};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::kv::KvEventQueue;
@@ -35,12 +35,15 @@ impl Default for EngineSettings {
 
 /// A handle to the engine, whose thread ends when the last handle and the last [`Generation`] are dropped.
 #[derive(Clone)]
-pub struct Engine(Arc<Handle>);
+pub struct Engine(pub(crate) Arc<Handle>);
 
-struct Handle {
-    shared: Arc<Shared>,
+pub(crate) struct Handle {
+    pub(crate) shared: Arc<Shared>,
     capacity: Capacity,
     settings: EngineSettings,
+    host_regions: Vec<HostRegion>,
+    /// For each data-parallel rank, the line of those who wait for room in its host pool.
+    pub(crate) host_lines: Vec<tokio::sync::Mutex<()>>,
 }
 
 impl Drop for Handle {
@@ -67,7 +70,10 @@ impl Engine {
                 Ok((capacity, mut executor)) => {
                     let shared = Arc::new(Shared::new(capacity, settings.lookup));
                     shared.lock().scheduler.send_kv_events_to(&settings.kv_events);
-                    drop(report.send(Ok(Self(Arc::new(Handle { shared: shared.clone(), capacity, settings })))));
+                    let host_regions = executor.host_regions();
+                    let host_lines = (0..capacity.dp_ranks).map(|_| Default::default()).collect();
+                    let handle = Handle { shared: shared.clone(), capacity, settings, host_regions, host_lines };
+                    drop(report.send(Ok(Self(Arc::new(handle)))));
                     // Reported before the executor is dropped, since a dead device may never finish tearing down.
                     if let Err(error) = catch_panic::<_, DeviceError>(|| shared.run_steps(&mut *executor, deadline)) {
                         shared.fail(error);
@@ -90,9 +96,13 @@ impl Engine {
         &self.0.settings
     }
 
+    pub fn host_regions(&self) -> &[HostRegion] {
+        &self.0.host_regions
+    }
+
     /// Queues a request. One that cannot be taken gets [`Event::Finished`] at once.
     pub fn submit(&self, request: Request) -> Generation {
-        let Handle { shared, capacity, settings } = &*self.0;
+        let Handle { shared, capacity, settings, .. } = &*self.0;
         let (sender, events) = unbounded_channel();
         let priority = request.priority;
         let dp_rank = request.dp_rank.filter(|&dp_rank| dp_rank < capacity.dp_ranks);
@@ -124,6 +134,7 @@ impl Engine {
     /// Forgets every cached prefix. Running requests keep their pages.
     pub fn reset_prefix_cache(&self) {
         self.0.shared.update(|state| state.scheduler.reset_prefix_cache());
+        self.0.shared.host_changed.notify_waiters();
     }
 
     /// Why the engine has died, if it has. Never waits for the scheduler.

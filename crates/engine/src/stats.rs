@@ -39,6 +39,8 @@ pub struct Stats {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct HostStats {
     pub used_pages: usize,
+    /// Pages that are leased to another server, or kept for a request whose KV comes from one.
+    pub pinned_pages: usize,
     pub loading_pages: usize,
     /// Pages that are being copied out, or wait for that.
     pub storing_pages: usize,
@@ -55,6 +57,7 @@ impl HostStats {
     fn plus(self, other: Self) -> Self {
         Self {
             used_pages: self.used_pages + other.used_pages,
+            pinned_pages: self.pinned_pages + other.pinned_pages,
             loading_pages: self.loading_pages + other.loading_pages,
             storing_pages: self.storing_pages + other.storing_pages,
             hits: self.hits + other.hits,

@@ -4,7 +4,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT, TransferId};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::request::Finish;
 use crate::scheduler::Scheduler;
@@ -53,6 +53,8 @@ pub(crate) struct Shared {
     /// Never held during a call into the device.
     state: Mutex<State>,
     changed: Condvar,
+    /// Wakes those who wait to pin host pages.
+    pub(crate) host_changed: Notify,
     pub(crate) failure: watch::Sender<Option<DeviceError>>,
 }
 
@@ -60,7 +62,12 @@ impl Shared {
     pub(crate) fn new(capacity: Capacity, lookup: Option<Lookup>) -> Self {
         let state =
             State { scheduler: Scheduler::new(capacity, lookup), refusal: None, stopped: false, device_called: None };
-        Self { state: Mutex::new(state), changed: Condvar::new(), failure: watch::Sender::new(None) }
+        Self {
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            host_changed: Notify::new(),
+            failure: watch::Sender::new(None),
+        }
     }
 
     /// Ignores poisoning, since clients must still be told of a panic.
@@ -107,6 +114,7 @@ impl Shared {
                 let ends;
                 (state, ends) = self.call_device(state, || executor.transfer(&transfers))?;
                 state.scheduler.end_transfers(&ends)?;
+                self.host_changed.notify_waiters();
                 transfer_ages.check(state.scheduler.oldest_transfers(), deadline)?;
                 has_polled = true;
             } else if in_flight < STEPS_IN_FLIGHT

@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::sampling::{Logprobs, Sampling, Token, TokenId, TokenMask};
-use crate::transfer::{Transfer, TransferEnd};
+use crate::transfer::{HostRegion, Transfer, TransferEnd};
 
 /// The most steps that are submitted and not yet collected: the scheduler plans one while the device runs another.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -104,6 +104,11 @@ pub trait Executor {
     fn transfer(&mut self, _transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
         Err(DeviceError("the device has no host pool".into()))
     }
+
+    /// The host pool's memory in this process, in the order of the ranks.
+    fn host_regions(&self) -> Vec<HostRegion> {
+        Vec::new()
+    }
 }
 
 impl<E: Executor + ?Sized> Executor for Box<E> {
@@ -125,6 +130,10 @@ impl<E: Executor + ?Sized> Executor for Box<E> {
 
     fn transfer(&mut self, transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
         E::transfer(self, transfers)
+    }
+
+    fn host_regions(&self) -> Vec<HostRegion> {
+        E::host_regions(self)
     }
 }
 

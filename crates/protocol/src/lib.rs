@@ -9,4 +9,4 @@ pub use executor::{
     Work,
 };
 pub use sampling::{Logprobs, MAX_TOP_LOGPROBS, Sampling, Token, TokenId, TokenMask};
-pub use transfer::{Direction, PageCopy, Transfer, TransferEnd, TransferId};
+pub use transfer::{Direction, HostRegion, PageCopy, Transfer, TransferEnd, TransferId};

@@ -1,5 +1,8 @@
 //! Copies of whole pages, between a device's KV cache and its host pool.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
@@ -38,4 +41,16 @@ pub struct TransferEnd {
     pub id: TransferId,
     /// If not, the pages that it was to write hold rubbish.
     pub succeeded: bool,
+}
+
+/// Where a host pool lies, so that other servers can read and fill its pages. Ranks whose KV differs each have a region,
+/// and a host page is then its part in each of them.
+#[derive(Clone, Debug)]
+pub struct HostRegion {
+    pub dp_rank: usize,
+    /// That of the first of [`Capacity::host_pages`](crate::Capacity::host_pages), which lie end to end.
+    pub address: usize,
+    pub page_bytes: usize,
+    /// Keeps the memory mapped.
+    pub owner: Arc<dyn Any + Send + Sync>,
 }

@@ -1,4 +1,4 @@
-//! Pinned memory that only the copy engines touch, and strided copies to and from it.
+//! Pinned memory that only the copy engines and NIXL touch, and strided copies to and from it.
 
 use std::ptr::{null, null_mut};
 
@@ -8,7 +8,7 @@ use super::stream::can_free_memory;
 use super::{Gpu, Ptr, Status, Stream};
 use crate::error::Result;
 
-/// Any GPU may copy to and from it. The host never reads it, so it has no need to be initialised.
+/// Any GPU may copy to and from it. No Rust code reads it, so it has no need to be initialised.
 pub(crate) struct HostMemory {
     start: usize,
     bytes: usize,
@@ -32,6 +32,10 @@ impl HostMemory {
         let status = unsafe { sys::cuMemHostAlloc(&mut start, bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };
         status.while_doing(format_args!("pinning {bytes} bytes"))?;
         Ok(Self { start: start as usize, bytes })
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.start
     }
 
     pub(crate) fn start_upload(&self, stream: &Stream, pieces: Strided) -> Result<()> {

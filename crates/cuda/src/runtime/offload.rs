@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use octavo_distributed::{Offloading, PageMover, PoolShare};
 use octavo_ops::{HostLayout, Program};
-use octavo_protocol::{DeviceError, Direction, Executor, PageCopy};
+use octavo_protocol::{DeviceError, Direction, Executor, HostRegion, PageCopy};
 
 use super::footprint::gibibytes;
 use super::{GpuExecutor, GpuSettings, RankPlan};
@@ -69,7 +69,9 @@ impl HostPool {
         let page_bytes: usize = first_page.iter().map(|it| it.pieces * it.piece_bytes).sum();
         assert_eq!(page_bytes, pool.page_bytes, "all ranks' pages are of one size");
         let mover = |stream| Mover { gpu: gpu.clone(), stream, first_page: first_page.clone(), pool: pool.clone() };
-        let offloading = Offloading::new(executor, pool.share, [Stream::new()?, Stream::new()?].map(mover));
+        let address = pool.memory.address();
+        let region = HostRegion { dp_rank: pool.share.dp_rank, address, page_bytes, owner: pool.memory.clone() };
+        let offloading = Offloading::new(executor, pool.share, region, [Stream::new()?, Stream::new()?].map(mover));
         Ok(Box::new(offloading.map_err(|error| Error::Setup(error.0))?))
     }
 }

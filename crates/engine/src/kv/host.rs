@@ -1,6 +1,7 @@
 //! The books of the host pool: copies of pages under the same names, of which the least recently used gives way.
 //!
-//! A host page is *blank*, *filling* (named, while its copy is queued or runs), *being read* by loads, or *idle*.
+//! A host page is *blank*, *filling* (named, while its bytes are on their way), *being read* by loads, *pinned* for an
+//! exchange with another server, or *idle*.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,9 +12,16 @@ struct HostPage {
     hash: Option<PageHash>,
     is_filled: bool,
     /// The store that fills it, or the loads that read it.
-    holders: usize,
+    copies: usize,
+    pins: usize,
     /// The key of an idle page in [`HostPool::idle`].
     last_use: u64,
+}
+
+impl HostPage {
+    fn is_free(&self) -> bool {
+        self.copies == 0 && self.pins == 0
+    }
 }
 
 pub(super) struct HostPool {
@@ -23,6 +31,8 @@ pub(super) struct HostPool {
     idle: BTreeMap<u64, u32>,
     by_hash: HashMap<PageHash, u32>,
     clock: u64,
+    /// How many pages have pins.
+    pinned: usize,
 }
 
 impl HostPool {
@@ -33,6 +43,7 @@ impl HostPool {
             idle: BTreeMap::new(),
             by_hash: HashMap::new(),
             clock: 0,
+            pinned: 0,
         }
     }
 
@@ -42,6 +53,19 @@ impl HostPool {
 
     pub(super) fn used(&self) -> usize {
         self.pages.len() - self.blank.len()
+    }
+
+    pub(super) fn pinned(&self) -> usize {
+        self.pinned
+    }
+
+    /// The pages that nothing holds.
+    pub(super) fn available(&self) -> usize {
+        self.blank.len() + self.idle.len()
+    }
+
+    pub(super) fn is_free(&self, id: u32) -> bool {
+        self.pages[id as usize].is_free()
     }
 
     /// Whether a page has this name, even one that is still filling.
@@ -54,7 +78,7 @@ impl HostPool {
     }
 
     pub(super) fn is_being_read(&self, hash: &PageHash) -> bool {
-        self.find_filled(hash).is_some_and(|id| self.pages[id as usize].holders > 0)
+        self.find_filled(hash).is_some_and(|id| self.pages[id as usize].copies > 0)
     }
 
     /// None if the page has been forgotten while it was held.
@@ -71,11 +95,11 @@ impl HostPool {
         self.idle.first_key_value().filter(|_| self.blank.is_empty()).and_then(|(_, &id)| self.hash_of(id))
     }
 
-    /// Names and holds a blank page, for a store to fill.
+    /// Names a blank page, which the caller must hold or pin until it is filled or forgotten.
     pub(super) fn reserve(&mut self, hash: PageHash) -> Option<u32> {
         let id = self.blank.pop()?;
         self.clock += 1;
-        self.pages[id as usize] = HostPage { hash: Some(hash), is_filled: false, holders: 1, last_use: self.clock };
+        self.pages[id as usize] = HostPage { hash: Some(hash), last_use: self.clock, ..HostPage::default() };
         self.by_hash.insert(hash, id);
         Some(id)
     }
@@ -83,18 +107,40 @@ impl HostPool {
     pub(super) fn hold(&mut self, id: u32) {
         let page = &mut self.pages[id as usize];
         self.idle.remove(&page.last_use);
-        page.holders += 1;
+        page.copies += 1;
     }
 
     /// Ends a copy's hold. A page that the copy has failed to fill or to read must have been forgotten.
     pub(super) fn release(&mut self, id: u32) {
+        self.mark_filled(id);
+        self.pages[id as usize].copies -= 1;
+        self.shelve_if_free(id);
+    }
+
+    pub(super) fn mark_filled(&mut self, id: u32) {
+        self.pages[id as usize].is_filled = true;
+    }
+
+    pub(super) fn pin(&mut self, id: u32) {
         let page = &mut self.pages[id as usize];
-        page.is_filled = true;
-        page.holders -= 1;
-        match (page.holders, page.hash) {
-            (0, None) => self.blank.push(id),
-            (0, Some(_)) => drop(self.idle.insert(page.last_use, id)),
-            _ => {}
+        self.idle.remove(&page.last_use);
+        self.pinned += usize::from(page.pins == 0);
+        page.pins += 1;
+    }
+
+    pub(super) fn unpin(&mut self, id: u32) {
+        let page = &mut self.pages[id as usize];
+        page.pins -= 1;
+        self.pinned -= usize::from(page.pins == 0);
+        self.shelve_if_free(id);
+    }
+
+    fn shelve_if_free(&mut self, id: u32) {
+        let page = &self.pages[id as usize];
+        match (page.is_free(), page.hash) {
+            (true, None) => self.blank.push(id),
+            (true, Some(_)) => drop(self.idle.insert(page.last_use, id)),
+            (false, _) => {}
         }
     }
 
@@ -125,14 +171,17 @@ impl HostPool {
         let mut holders = vec![0; self.pages.len()];
         filling.iter().chain(being_read).for_each(|&id| holders[id as usize] += 1);
         for (id, page) in (0..).zip(&self.pages) {
-            assert_eq!(page.holders, holders[id as usize], "holders of host page {id}");
-            assert_eq!(self.blank.contains(&id), page.holders == 0 && page.hash.is_none(), "host page {id} is blank");
+            assert_eq!(page.copies, holders[id as usize], "copies of host page {id}");
+            assert_eq!(self.blank.contains(&id), page.is_free() && page.hash.is_none(), "host page {id} is blank");
             let idle = self.idle.get(&page.last_use) == Some(&id);
-            assert_eq!(idle, page.holders == 0 && page.hash.is_some(), "host page {id} is idle");
-            assert!(page.hash.is_none() || page.is_filled != filling.contains(&id), "host page {id} is filled");
+            assert_eq!(idle, page.is_free() && page.hash.is_some(), "host page {id} is idle");
+            let is_pulled = !page.is_filled && page.pins > 0 && page.copies == 0;
+            let is_filling = is_pulled || filling.contains(&id);
+            assert!(page.hash.is_none() || page.is_filled != is_filling, "host page {id} is filled");
         }
         assert!(filling.iter().all(|&id| holders[id as usize] == 1), "a page that is filling is used");
-        assert_eq!(self.blank.len() + self.idle.len(), holders.iter().filter(|&&count| count == 0).count());
+        assert_eq!(self.available(), self.pages.iter().filter(|page| page.is_free()).count());
+        assert_eq!(self.pinned, self.pages.iter().filter(|page| page.pins > 0).count());
         assert_eq!(self.by_hash.len(), self.pages.iter().filter(|page| page.hash.is_some()).count());
         assert!(self.by_hash.iter().all(|(hash, &id)| self.hash_of(id) == Some(*hash)));
     }

@@ -4,7 +4,7 @@ use octavo_protocol::{Capacity, TokenId};
 use sha2::{Digest, Sha256};
 
 /// Names all that a page's KV depends on. SHA-256, so that no prompt can be crafted to get another's pages.
-pub(crate) type PageHash = [u8; 32];
+pub type PageHash = [u8; 32];
 
 const UNSALTED_ROOT: PageHash = [0; 32];
 

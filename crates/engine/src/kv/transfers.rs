@@ -73,13 +73,20 @@ impl PagePool {
         if self.host.has(hash) || self.find(hash).is_none() {
             return;
         }
+        match self.reserve_on_host(hash) {
+            Some(host_page) => {
+                self.host.hold(host_page);
+                self.transfers.queued_stores.push_back(host_page);
+            }
+            None => self.transfers.totals.skipped_pages += 1,
+        }
+    }
+
+    pub(super) fn reserve_on_host(&mut self, hash: &PageHash) -> Option<u32> {
         if let Some(oldest) = self.host.next_to_evict() {
             self.forget_on_host(&oldest);
         }
-        match self.host.reserve(*hash) {
-            Some(host_page) => self.transfers.queued_stores.push_back(host_page),
-            None => self.transfers.totals.skipped_pages += 1,
-        }
+        self.host.reserve(*hash)
     }
 
     /// Makes a leaving sequence's prefix the last that the host evicts, and stores whatever the host has lost of it.
@@ -176,6 +183,7 @@ impl PagePool {
     pub(crate) fn host_stats(&self) -> HostStats {
         HostStats {
             used_pages: self.host.used(),
+            pinned_pages: self.host.pinned(),
             loading_pages: self.transfers.pages_going(Direction::Load),
             storing_pages: self.transfers.pages_going(Direction::Store) + self.transfers.queued_stores.len(),
             ..self.transfers.totals

@@ -104,11 +104,15 @@ impl Scheduler {
 
     /// Queues a request on the given rank, which must exist, or else on the best one.
     pub(crate) fn add(&mut self, sequence: Sequence, priority: i32, dp_rank: Option<usize>) -> SequenceKey {
-        let dp_rank = dp_rank.unwrap_or_else(|| placement::place(&self.ranks, &sequence, self.arrivals as usize));
+        let dp_rank = dp_rank.unwrap_or_else(|| self.place(&sequence));
         self.arrivals += 1;
         let key = SequenceKey { priority, arrival: self.arrivals, dp_rank };
         self.ranks[dp_rank].enqueue(key, sequence);
         key
+    }
+
+    pub(crate) fn place(&self, sequence: &Sequence) -> usize {
+        placement::place(&self.ranks, sequence, self.arrivals as usize)
     }
 
     pub(crate) fn allow(&mut self, key: SequenceKey, allowed: Allowed) {

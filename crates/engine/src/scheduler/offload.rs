@@ -5,8 +5,18 @@ use octavo_protocol::{DeviceError, Transfer, TransferEnd, TransferId};
 use super::rank::RankScheduler;
 use super::running::Exit;
 use super::{Scheduler, SequenceKey};
+use crate::kv::{PageHash, PagePool};
 
 impl Scheduler {
+    pub(crate) fn pool(&mut self, dp_rank: usize) -> &mut PagePool {
+        &mut self.ranks[dp_rank].pool
+    }
+
+    /// The data-parallel rank whose host pool has the longest prefix of `hashes`.
+    pub(crate) fn holder_of(&self, hashes: &[PageHash]) -> usize {
+        (0..self.ranks.len()).max_by_key(|&dp_rank| self.ranks[dp_rank].pool.on_host(hashes)).expect("there is a rank")
+    }
+
     pub(crate) fn has_transfers_to_start(&self) -> bool {
         self.ranks.iter().any(|rank| rank.pool.has_transfers_to_start())
     }

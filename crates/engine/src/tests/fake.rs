@@ -133,6 +133,21 @@ impl Fake {
         }
     }
 
+    pub(super) fn host_page(&mut self, dp_rank: usize, page: u32) -> &mut [Cell] {
+        let Capacity { host_pages, page_tokens, .. } = self.capacity;
+        let page = self.capacity.total_pages() + dp_rank * host_pages + page as usize;
+        &mut self.cells[page * page_tokens..][..page_tokens]
+    }
+
+    /// What any server of this model computes for the page at `index` of a prompt.
+    pub(super) fn right_page(&self, prompt: &[TokenId], index: usize) -> Vec<Cell> {
+        let cell = |position: usize| {
+            let kv = kv_of(&prompt[..=position]);
+            Cell { kv, draft_kv: if self.has_draft_layer { mix(kv, prompt[position + 1]) } else { 0 } }
+        };
+        (index * self.capacity.page_tokens..).take(self.capacity.page_tokens).map(cell).collect()
+    }
+
     fn run(&mut self, row: Row, drafts: usize, masks: &RowMasks) -> RowOutput {
         let Capacity { pages, page_tokens, max_num_seqs, context_tokens, draft_tokens, .. } = self.capacity;
         let slot = &mut self.slots[row.slot];

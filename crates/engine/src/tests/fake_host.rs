@@ -7,7 +7,7 @@ use octavo_protocol::{Capacity, Direction, PageCopy, Transfer, TransferEnd};
 
 use super::fake::Cell;
 
-const SPOILED: Cell = Cell { kv: u64::MAX, draft_kv: u64::MAX };
+pub(super) const SPOILED: Cell = Cell { kv: u64::MAX, draft_kv: u64::MAX };
 
 /// Decides whether a transfer ends now, and whether it succeeds.
 pub(super) type Fate = Box<dyn FnMut(&Transfer) -> Option<bool> + Send>;

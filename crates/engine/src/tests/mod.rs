@@ -1,10 +1,13 @@
 //! The engine against a `fake` device: `stories` of the scheduler, its `simulation`, and the `threads` around it.
 //! `pacing` and `drafting` run it against models of a GPU's time, and `offload` has the stories of the host pool.
+//! `exchange` has those of pages that other servers read and fill.
 
 mod drafting;
 mod events;
+mod exchange;
 mod fake;
 mod fake_host;
+mod fake_peers;
 mod offload;
 mod pacing;
 mod simulation;

@@ -1,6 +1,6 @@
 //! Seeded runs of arrivals, cancels, late masks, drafts, resets and faults, on devices with too little of everything.
 //! Some have several data-parallel ranks, which are then often idle or uneven. Others have a host pool, whose
-//! transfers end late, out of order or in failure.
+//! transfers end late, out of order or in failure, and some of those exchange pages with other servers.
 
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT, Sampling
 
 use super::Client;
 use super::fake::{Fake, POISON, allowed_after, solo};
+use super::fake_peers::{Exchanges, FakePeers};
 use crate::scheduler::Scheduler;
 use crate::{Finish, Lookup, Request, Stats, StepStats, Tier};
 
@@ -51,20 +52,31 @@ pub(super) fn random_request(rng: &mut Rng, capacity: &Capacity, earlier: &[Clie
     }
 }
 
+/// Where pages may come from, each with those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Reach {
+    Device,
+    Host,
+    Peers,
+}
+
 /// What a run has met.
 struct Run {
     stats: Stats,
     steps: StepStats,
+    exchanges: Exchanges,
     steps_with_an_idle_rank: u64,
     steps_on_several_ranks: u64,
 }
 
-fn simulate(seed: u64, offloads: bool) -> Result<Run, DeviceError> {
+fn simulate(seed: u64, reach: Reach) -> Result<Run, DeviceError> {
+    let offloads = reach >= Reach::Host;
     let mut rng = Rng::with_seed(seed);
     let mut capacity = random_capacity(&mut rng);
     if offloads {
         capacity.dp_ranks = capacity.dp_ranks.max(rng.usize(1..=2));
-        capacity.host_pages = rng.usize(1..4 * capacity.pages);
+        let most = if reach == Reach::Peers { 2 } else { 4 };
+        capacity.host_pages = rng.usize(1..most * capacity.pages);
     }
     let lookup = (rng.u8(..3) == 0).then_some(Lookup { shortest: 1, longest: 4 });
     let mut scheduler = Scheduler::new(capacity, lookup);
@@ -73,6 +85,7 @@ fn simulate(seed: u64, offloads: bool) -> Result<Run, DeviceError> {
     let lateness = luck.choice([1, 3, 30]).unwrap();
     device.host.fate = Box::new(move |_| (luck.u8(..lateness) == 0).then(|| luck.u8(..10) > 0));
     let mut clients: Vec<Client> = Vec::new();
+    let mut peers = FakePeers::default();
     let cancelled = Finish::ShuttingDown;
     let died = Finish::Failed("the device died".into());
     let death = (seed.is_multiple_of(10)).then(|| rng.usize(..300));
@@ -83,7 +96,19 @@ fn simulate(seed: u64, offloads: bool) -> Result<Run, DeviceError> {
         assert!(turn < 50_000, "the engine is stuck");
         if clients.len() < REQUESTS && rng.u8(..4) == 0 {
             let request = random_request(&mut rng, &capacity, &clients);
-            clients.push(Client::join(&mut scheduler, &capacity, request));
+            if reach == Reach::Peers && rng.bool() {
+                peers.waiting.push(request);
+            } else {
+                clients.push(Client::join(&mut scheduler, &capacity, request));
+            }
+        }
+        if reach == Reach::Peers {
+            if let Some(client) = rng.choice(&clients).filter(|_| rng.u8(..40) == 0) {
+                peers.lease(client, &mut scheduler, &capacity);
+            }
+            for request in peers.turn(&mut rng, &mut scheduler, &mut device) {
+                clients.push(Client::join(&mut scheduler, &capacity, request));
+            }
         }
         if let Some(client) = rng.choice(&clients).filter(|_| rng.u8(..60) == 0) {
             scheduler.end(client.key, Some(cancelled.clone()));
@@ -115,7 +140,8 @@ fn simulate(seed: u64, offloads: bool) -> Result<Run, DeviceError> {
             device.submit(&step)?;
         } else if scheduler.steps_in_flight() > 0 {
             scheduler.commit(device.collect(Duration::MAX)?, Duration::from_micros(rng.u64(..3000)))?;
-        } else if clients.len() == REQUESTS
+        } else if clients.len() >= REQUESTS
+            && peers.is_idle()
             && clients.iter().all(|client| client.reply.finish.is_some())
             && scheduler.oldest_transfers().next().is_none()
             && !scheduler.has_transfers_to_start()
@@ -138,16 +164,17 @@ fn simulate(seed: u64, offloads: bool) -> Result<Run, DeviceError> {
         }
     }
     let stats = scheduler.stats();
-    assert_eq!((stats.running, stats.waiting, stats.used_pages), (0, 0, 0));
+    assert_eq!((stats.running, stats.waiting, stats.used_pages, stats.host.pinned_pages), (0, 0, 0, 0));
     assert_eq!(stats.host.used_pages, scheduler.cached_hashes(Tier::Host).count());
-    Ok(Run { stats, steps: scheduler.step_stats().clone(), steps_with_an_idle_rank, steps_on_several_ranks })
+    let steps = scheduler.step_stats().clone();
+    Ok(Run { stats, steps, exchanges: peers.totals, steps_with_an_idle_rank, steps_on_several_ranks })
 }
 
 /// The runs must reach the `paths` that they are meant to try.
-fn simulate_all(offloads: bool, paths: &[fn(&Run) -> u64]) {
+fn simulate_all(reach: Reach, paths: &[fn(&Run) -> u64]) {
     let run = |seed| {
         println!("seed {seed}");
-        simulate(seed, offloads).unwrap()
+        simulate(seed, reach).unwrap()
     };
     let runs: Vec<_> = (0..500).map(run).collect();
     let reached = Vec::from_iter(paths.iter().map(|count| runs.iter().filter(|run| count(run) > 0).count()));
@@ -165,7 +192,7 @@ fn every_request_gets_its_solo_output_and_no_page_is_lost() {
         |it| it.steps_with_an_idle_rank,
         |it| it.steps_on_several_ranks,
     ];
-    simulate_all(false, &paths);
+    simulate_all(Reach::Device, &paths);
 }
 
 #[test]
@@ -178,5 +205,20 @@ fn the_same_holds_with_a_host_pool() {
         |it| it.stats.host.stored_pages.saturating_sub(it.stats.host.used_pages as u64),
         |it| it.stats.host.hits.min(it.steps_on_several_ranks),
     ];
-    simulate_all(true, &paths);
+    simulate_all(Reach::Host, &paths);
+}
+
+#[test]
+fn the_same_holds_with_prefill_and_decode_servers() {
+    let paths: [fn(&Run) -> u64; _] = [
+        |it| it.stats.preemptions,
+        |it| it.stats.host.failed_pages,
+        |it| it.stats.host.hits.min(it.exchanges.pulled_pages),
+        |it| it.exchanges.leased_pages,
+        |it| it.exchanges.unconfirmed_pages,
+        |it| it.exchanges.late_writes,
+        |it| it.exchanges.waits_for_room,
+        |it| it.exchanges.waits_for_bytes,
+    ];
+    simulate_all(Reach::Peers, &paths);
 }
