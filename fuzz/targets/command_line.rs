@@ -54,6 +54,7 @@ fn read(words: &[String]) {
         findings.keep(args.nodes.check(args.comm.nnodes));
         findings.keep(args.text.generation_config());
         args.kernels.plan_options(&args.comm, &mut variables, &mut findings);
+        args.kv_transfer.settings(&mut variables, &mut findings);
         let drafts = args.shape.speculation.drafts(&mut findings);
         assert!(drafts.tokens <= octavo_protocol::MAX_DRAFTS);
         findings.keep(flags::check_mesh(args.layout(drafts).mesh, args.comm.nnodes));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use octavo_engine::{Allowed, Event, Finish, Generation, Request};
+use octavo_engine::{Allowed, Event, Finish, Generation, PinnedPages, Request};
 use octavo_protocol::{Logprobs, Token, TokenId};
 use octavo_text::{Delta, ReplyReader};
 
@@ -62,6 +62,8 @@ pub(crate) struct Choice {
     /// The tokens that those two have yet to hear of.
     tokens_since_mask: Vec<TokenId>,
     timeline: Timeline,
+    /// A prefill server's KV, which stays in the host pool until the engine has loaded it.
+    pub pulled: Option<PinnedPages>,
 }
 
 impl Choice {
@@ -92,6 +94,7 @@ impl Choice {
             max_tokens,
             reader,
             timeline,
+            pulled: None,
         }
     }
 
@@ -124,6 +127,7 @@ impl Choice {
             match self.next_event().await? {
                 Some(Event::Started { cached_tokens }) => {
                     self.job.has_started.store(true, Relaxed);
+                    self.pulled = None;
                     self.timeline.start(cached_tokens);
                     output.cached_tokens = cached_tokens;
                 }

@@ -1,17 +1,18 @@
 //! The one checked request that every generating route comes to.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use octavo_engine::{Allowed, Request};
+use octavo_engine::{Allowed, HashedPrompt, PinnedPages, Request};
 use octavo_protocol::{TokenId, TokenMask};
 use octavo_text::{Answer, Chat, Grammar, ReaderOptions, ReplyLayout, ToolChoice, ToolSchemas};
 
 use crate::choice::{Choice, Output};
 use crate::error::{ApiError, Result};
 use crate::grammar::{GrammarSource, Matcher};
+use crate::kv_transfer::KvTransferParams;
 use crate::masks::MaskSource;
 use crate::request::{Context, Int, SamplingFields, check_size};
 use crate::state::Served;
@@ -71,6 +72,8 @@ pub(crate) struct Job {
     pub grammar: Option<Arc<GrammarSource>>,
     /// Set once any choice has left the queue. A drain then lets them all finish.
     pub has_started: AtomicBool,
+    /// For the reply of a prefill server.
+    pub kv_transfer_params: OnceLock<KvTransferParams>,
     masks: MaskSource,
 }
 
@@ -122,6 +125,7 @@ impl Job {
             reader,
             grammar,
             has_started: AtomicBool::new(false),
+            kv_transfer_params: OnceLock::new(),
             masks,
         })
     }
@@ -138,10 +142,17 @@ impl Job {
         self.prompts.iter().map(Vec::len).sum()
     }
 
+    pub(crate) fn hashed_prompts(&self) -> Vec<HashedPrompt> {
+        let request = |prompt: &Vec<_>| Request { prompt: prompt.clone(), ..self.request.clone() };
+        self.prompts.iter().map(|prompt| self.served.engine.hash_prompt(request(prompt))).collect()
+    }
+
     /// Queues every choice or none. Dropping the stream cancels them. A job with a grammar needs it `compiled`.
+    /// The first prompts may have pages that were `pulled` from a prefill server.
     pub(crate) fn submit(
         self: &Arc<Self>,
         compiled: Option<(Matcher, TokenMask)>,
+        pulled: Vec<PinnedPages>,
     ) -> Result<BoxStream<'static, Result<Output>>> {
         let (compiled, first_mask) = compiled.unzip();
         let mut compiled = compiled.filter(|_| self.served.engine.stats().waiting < SHORT_QUEUE);
@@ -149,13 +160,17 @@ impl Job {
         let _admission = self.served.admission.lock().map_err(ApiError::internal)?;
         self.served.check_queue(self.choices(), self.prompt_tokens() * self.n)?;
         let mut last_rank = None;
+        let mut pulled = pulled.into_iter();
         let start = |index| {
             let first = Allowed::Run { mask: mask.clone(), tokens };
             let masks = (tokens < usize::MAX).then(|| self.masks.clone());
             let matcher = compiled.take().or_else(|| self.grammar.clone().map(Matcher::new));
             // The samples of one prompt stay together, and so share its pages.
-            let dp_rank = if index % self.n == 0 { self.request.dp_rank } else { last_rank };
-            let choice = Choice::submit(self.clone(), index, dp_rank, first, masks, matcher);
+            let (pages, dp_rank) =
+                if index % self.n == 0 { (pulled.next(), self.request.dp_rank) } else { (None, last_rank) };
+            let dp_rank = pages.as_ref().map(PinnedPages::dp_rank).or(dp_rank);
+            let mut choice = Choice::submit(self.clone(), index, dp_rank, first, masks, matcher);
+            choice.pulled = pages;
             last_rank = Some(choice.dp_rank());
             if index == 0 {
                 self.served.metrics.requests[choice.dp_rank()].n.observe(self.n as f64);

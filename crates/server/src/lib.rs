@@ -2,7 +2,8 @@
 //!
 //! A request comes in through `http`, is read and checked in `request`, and is turned by its module in `api` into a
 //! `job`. The job's `choice`s run on the engine, and `reply` sends what they make, whole or as a stream. A
-//! `grammar` runs in a process of its own. Beside all that, `kv_events` tells routers what is cached.
+//! `grammar` runs in a process of its own. Beside all that, `kv_events` tells routers what is cached, and `kv_transfer`
+//! hands a request's KV from a prefill server to a decode server.
 
 mod allocator;
 mod api;
@@ -12,6 +13,7 @@ mod grammar;
 mod http;
 mod job;
 mod kv_events;
+mod kv_transfer;
 mod masks;
 mod metrics;
 mod plan_metrics;
@@ -26,6 +28,7 @@ use std::time::{Duration, Instant};
 
 use octavo_engine::Engine;
 use octavo_text::TextModel;
+use octavo_transfer::Connector;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -42,11 +45,12 @@ pub struct LoadedModel {
     pub plan: PlanMetrics,
     /// One for each data-parallel rank, if KV events are on.
     pub kv_publishers: Vec<KvPublisher>,
+    pub connector: Connector,
 }
 
 impl LoadedModel {
     pub fn new(text: TextModel, engine: Engine) -> Self {
-        Self { text, engine, plan: PlanMetrics::default(), kv_publishers: Vec::new() }
+        Self { text, engine, plan: PlanMetrics::default(), kv_publishers: Vec::new(), connector: Connector::default() }
     }
 }
 
@@ -90,6 +94,10 @@ impl Server {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
             served.engine.drain(grace.saturating_sub(began.elapsed())).await;
+            // Decode servers have yet to read what was leased last.
+            while served.connector.producer.iter().any(|it| it.leases() > 0) && began.elapsed() < grace {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
         }
         self.closing.send_replace(true);
         if tokio::time::timeout(FLUSH_TIME, self.closing.closed()).await.is_err() {

@@ -100,6 +100,7 @@ pub(crate) fn render(app: &App) -> Result<String, fmt::Error> {
 fn register_setup(registry: &mut Registry, served: &Served) {
     served.metrics.plan.register(registry);
     crate::kv_events::register_metrics(&served.kv_publishers, registry);
+    served.connector.register_metrics(registry);
     let cache = |dp_rank: usize| {
         vec![
             ("block_size", served.capacity.page_tokens.to_string()),
@@ -129,6 +130,8 @@ fn register_host_pool(registry: &mut Registry, capacity: &Capacity, ranks: &[Sta
     );
     let used = ByRank::new(ranks, |it| gauge(it.host.used_pages));
     registry.register("octavo_kv_host_pages_used", "Its pages that hold KV", used);
+    let pinned = ByRank::new(ranks, |it| gauge(it.host.pinned_pages));
+    registry.register("octavo_kv_host_pages_pinned", "Those that are held for a transfer between servers", pinned);
     let moving = |it: &Stats| [("load", gauge(it.host.loading_pages)), ("store", gauge(it.host.storing_pages))];
     let moving = ByRank::with_label(ranks, "direction", |it| moving(it).into_iter());
     registry.register("octavo_kv_pages_moving", "Pages on their way from or to the host pool", moving);

@@ -9,13 +9,15 @@ use std::time::Duration;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt};
+use octavo_engine::PinnedPages;
 use octavo_protocol::TokenMask;
 use serde::Serialize;
 
 use crate::choice::Output;
 use crate::error::{ApiError, Result};
-use crate::grammar::{GrammarSource, Matcher};
+use crate::grammar::Matcher;
 use crate::job::Job;
+use crate::kv_transfer::Handover;
 use crate::request::{Body, Call, Context};
 use crate::state::compute;
 
@@ -82,8 +84,10 @@ impl Events {
 }
 
 pub(crate) async fn respond<R: ReplyWriter>(mut call: Call) -> Result<Response> {
-    // Under overload, refuse before the cost of tokenising.
-    call.context.served.check_queue(1, 1)?;
+    // Under overload, refuse before the cost of tokenising. A decode server first reads the body, to release its lease.
+    if call.context.served.connector.consumer.is_none() {
+        call.context.served.check_queue(1, 1)?;
+    }
     call.context.must_fit = true;
     let mut run = Run::<R>::start(call).await?;
     if !run.reply.job().stream {
@@ -113,6 +117,7 @@ pub(crate) async fn respond<R: ReplyWriter>(mut call: Call) -> Result<Response> 
 
 struct Run<R> {
     reply: R,
+    handover: Handover,
     outputs: BoxStream<'static, Result<Output>>,
     usage: Usage,
     is_over: bool,
@@ -120,8 +125,8 @@ struct Run<R> {
 
 enum Prepared<R> {
     Queued(Run<R>),
-    /// A grammar may wait long for its turn, so it is compiled after the request has left its body's lane.
-    Uncompiled(R, Arc<GrammarSource>),
+    /// A grammar may wait long for its turn, and so may a prefill server's KV. The request first leaves its body's lane.
+    Unqueued(R, Handover),
 }
 
 enum Next {
@@ -135,26 +140,41 @@ impl<R: ReplyWriter> Run<R> {
     async fn start(call: Call) -> Result<Self> {
         let _room = call.room();
         let prepared = call.prepare(|context, body| {
+            let mut handover = Handover::take(context, body)?;
+            if context.served.connector.consumer.is_some() {
+                // One that pulls has been counted already.
+                context.served.check_queue(usize::from(!handover.pulls()), 1)?;
+            }
             let reply = R::prepare(context, body)?;
             // Unsupported fields are refused before anything is queued.
             body.finish()?;
-            match reply.job().grammar.clone() {
-                Some(grammar) => Ok(Prepared::Uncompiled(reply, grammar)),
-                None => Self::queue(reply, None).map(Prepared::Queued),
+            handover.hash_prompts(reply.job());
+            if reply.job().grammar.is_some() || handover.pulls() {
+                return Ok(Prepared::Unqueued(reply, handover));
             }
+            Self::queue(reply, handover, None, Vec::new()).map(Prepared::Queued)
         });
-        match prepared.await? {
-            Prepared::Queued(run) => Ok(run),
-            Prepared::Uncompiled(reply, grammar) => {
-                let compiled = reply.job().served.until_drain(Matcher::compile(grammar)).await?;
-                compute(move || Self::queue(reply, Some(compiled))).await
-            }
-        }
+        let (reply, mut handover) = match prepared.await? {
+            Prepared::Queued(run) => return Ok(run),
+            Prepared::Unqueued(reply, handover) => (reply, handover),
+        };
+        let served = reply.job().served.clone();
+        let pulled = served.until_drain(async { Ok(handover.pull().await) }).await?;
+        let compiled = match reply.job().grammar.clone() {
+            Some(grammar) => Some(served.until_drain(Matcher::compile(grammar)).await?),
+            None => None,
+        };
+        compute(move || Self::queue(reply, handover, compiled, pulled)).await
     }
 
-    fn queue(reply: R, compiled: Option<(Matcher, TokenMask)>) -> Result<Self> {
+    fn queue(
+        reply: R,
+        handover: Handover,
+        compiled: Option<(Matcher, TokenMask)>,
+        pulled: Vec<PinnedPages>,
+    ) -> Result<Self> {
         let usage = Usage { prompt: reply.job().prompt_tokens(), ..Usage::default() };
-        Ok(Self { outputs: reply.job().submit(compiled)?, reply, usage, is_over: false })
+        Ok(Self { outputs: reply.job().submit(compiled, pulled)?, reply, handover, usage, is_over: false })
     }
 
     async fn next_within(&mut self, patience: Option<Duration>) -> Next {
@@ -197,9 +217,12 @@ impl<R: ReplyWriter> Run<R> {
                 Next::Output(output) => self.reply.gather(&mut outputs[output.index], output),
                 Next::Silence => {}
                 Next::Failed(error) => return Err(error),
-                // With log-probabilities a reply can be many megabytes.
-                Next::Finished => return compute(move || Ok(self.reply.whole(outputs, self.usage))).await,
+                Next::Finished => break,
             }
         }
+        let job = self.reply.job().clone();
+        self.handover.lease(&job).await;
+        // With log-probabilities a reply can be many megabytes.
+        compute(move || Ok(self.reply.whole(outputs, self.usage))).await
     }
 }

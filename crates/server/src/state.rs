@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use octavo_engine::Engine;
 use octavo_protocol::Capacity;
 use octavo_text::TextModel;
+use octavo_transfer::Connector;
 use tokio::sync::watch;
 
 use crate::error::ApiError;
@@ -65,13 +66,14 @@ pub(crate) struct Served {
     pub budget: Arc<PrepareBudget>,
     pub launcher: Launcher,
     pub kv_publishers: Vec<KvPublisher>,
+    pub connector: Connector,
     draining: watch::Receiver<bool>,
 }
 
 impl Served {
     pub(crate) fn new(app: &App, model: LoadedModel) -> Self {
         let settings = app.settings.clone();
-        let LoadedModel { text, engine, plan, kv_publishers } = model;
+        let LoadedModel { text, engine, plan, kv_publishers, connector } = model;
         let capacity = engine.capacity();
         // It keeps about the histories that the prefix cache can.
         let kv_tokens =
@@ -90,6 +92,7 @@ impl Served {
             engine,
             capacity,
             kv_publishers,
+            connector,
         }
     }
 
@@ -116,13 +119,15 @@ impl Served {
         }
     }
 
-    /// An empty queue takes a request of any size, so that trying again can always succeed.
+    /// An empty queue takes a request of any size, so that trying again can always succeed. Requests that wait
+    /// for a prefill server's KV count as queued.
     pub(crate) fn check_queue(&self, requests: usize, tokens: usize) -> Result<(), ApiError> {
         let stats = self.engine.stats();
+        let waiting = stats.waiting + self.connector.consumer.as_ref().map_or(0, |consumer| consumer.waiting());
         let limits = &self.settings.limits;
         let flag = match () {
-            () if stats.waiting == 0 => return Ok(()),
-            () if stats.waiting + requests > limits.queued_requests => "--max-num-queued-reqs",
+            () if waiting == 0 => return Ok(()),
+            () if waiting + requests > limits.queued_requests => "--max-num-queued-reqs",
             () if stats.waiting_tokens + tokens > limits.queued_tokens => "--max-num-queued-tokens",
             () => return Ok(()),
         };

@@ -12,6 +12,7 @@ mod device;
 mod findings;
 mod kernels;
 mod kv_events;
+mod kv_transfer;
 mod mesh;
 mod model;
 mod nodes;

@@ -10,6 +10,7 @@ use super::capacity::CapacityArgs;
 use super::device::{Device, DeviceArgs};
 use super::kernels::KernelArgs;
 use super::kv_events::KvEventArgs;
+use super::kv_transfer::KvTransferArgs;
 use super::mesh::MeshArgs;
 use super::model::{HubArgs, ShapeArgs};
 use super::nodes::{CommArgs, NodeArgs};
@@ -56,6 +57,8 @@ pub(crate) struct ServeArgs {
     pub(crate) engine: EngineArgs,
     #[command(flatten)]
     pub(crate) kv_events: KvEventArgs,
+    #[command(flatten)]
+    pub(crate) kv_transfer: KvTransferArgs,
     #[command(flatten)]
     pub(crate) comm: CommArgs,
     #[command(flatten)]

@@ -141,8 +141,8 @@ const TABLE: &[(Verdict, &str, &str)] = &[
     (Refused, "an FP8 KV cache uses the checkpoint's KV scales, or else scales of one", "calculate-kv-scales"),
     (
         Refused,
-        "octavo keeps weights on the device, and shares neither them nor KV with other servers",
-        "cpu-offload-gb=0|0.0 offload-group-size=0 kv-transfer-config= \
+        "octavo keeps weights on the device, and shares only KV with other servers",
+        "cpu-offload-gb=0|0.0 offload-group-size=0 \
          ec-transfer-config= weight-transfer-config= enable-sleep-mode checkpoint-prepare-on-startup",
     ),
     (

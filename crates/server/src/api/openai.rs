@@ -12,6 +12,7 @@ use super::logprobs::{PromptScore, Speller};
 use crate::choice::{End, Output};
 use crate::error::{ApiError, Result};
 use crate::job::Job;
+use crate::kv_transfer::KvTransferParams;
 use crate::reply::{Events, Usage};
 use crate::request::{Int, OutputFormat};
 use crate::state::unix_time;
@@ -54,6 +55,8 @@ pub(super) struct Completion<'a, Choice> {
     choices: Vec<Choice>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<CompletionUsage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_transfer_params: Option<&'a KvTransferParams>,
     #[serde(flatten)]
     prompt: PromptDetails<'a>,
 }
@@ -190,6 +193,7 @@ impl Envelope {
             completion_tokens_details: ReasoningTokens { reasoning_tokens: usage.reasoning },
         });
         let Self { id, object, created, .. } = self;
-        Completion { id, object, created: *created, model: self.job.served.name(), choices, usage, prompt }
+        let (model, kv_transfer_params) = (self.job.served.name(), self.job.kv_transfer_params.get());
+        Completion { id, object, created: *created, model, choices, usage, kv_transfer_params, prompt }
     }
 }

@@ -14,6 +14,7 @@ use super::responses::{InputFields, InputTokens, ModelResponse, ResponseFields, 
 use super::status::{ModelCard, ModelList, Version};
 use super::tokenize::{DetokenizeFields, Detokenized, TokenizeFields, Tokenized};
 use crate::error::{AnthropicErrorReply, ErrorReply};
+use crate::kv_transfer::KvTransferFields;
 use crate::request::{CommonFields, ConversationFields, JsonObject, SamplingFields, StructuredFields};
 
 pub(crate) async fn document() -> Json<Value> {
@@ -21,6 +22,7 @@ pub(crate) async fn document() -> Json<Value> {
     let common = types.named::<CommonFields>();
     let sampling = types.named::<SamplingFields>();
     let structured = types.named::<StructuredFields>();
+    let kv_transfer = types.named::<KvTransferFields>();
     let completion = types.named::<CompletionFields>();
     let conversation = types.named::<ConversationFields>();
     let dialogue = types.named::<DialogueFields>();
@@ -42,7 +44,7 @@ pub(crate) async fn document() -> Json<Value> {
     let generate = |summary, parts: &[Value], reply| {
         let mut content = json(reply);
         content["text/event-stream"] = json!({});
-        post(summary, &[parts, &[sampling.clone(), structured.clone()]].concat(), content)
+        post(summary, &[parts, &[sampling.clone(), structured.clone(), kv_transfer.clone()]].concat(), content)
     };
     let render = |parts: &[Value], reply| {
         post("The prompt's tokens", &[parts, &[sampling.clone(), structured.clone()]].concat(), json(reply))

@@ -72,6 +72,10 @@ impl<'a> Body<'a> {
         self.fields.get(field).map(|value| value.get())
     }
 
+    pub(crate) fn discard(&mut self, field: &str) {
+        self.fields.remove(field);
+    }
+
     pub(crate) fn take<T: DeserializeOwned>(&mut self) -> Result<T> {
         serde_path_to_error::deserialize(self).map_err(|error| explain("", &error))
     }

@@ -7,25 +7,33 @@ use octavo_distributed::FanOut;
 use octavo_engine::{Engine, EngineSettings, KvEventQueue};
 use octavo_protocol::{Capacity, DeviceError, Executor};
 use octavo_server::{KvPublisher, LoadedModel};
+use octavo_transfer::{Connector, IdleConnector};
 use tokio::task::spawn_blocking;
 
 use super::files::{self, ModelFiles};
-use super::kv_events;
 use super::ranks::{self, Ranks};
 use super::setup::Setup;
+use super::{kv_events, kv_transfer};
 use crate::flags::{Device, Sizes};
 
-pub(super) async fn load(setup: &Arc<Setup>) -> Result<LoadedModel> {
+pub(super) async fn load(setup: &Arc<Setup>, connector: Option<IdleConnector>) -> Result<LoadedModel> {
     let kv_publishers = kv_events::start(setup).await?;
     let queues = kv_publishers.iter().map(KvPublisher::queue).collect();
     let [for_files, for_text, for_engine] = std::array::from_fn(|_| setup.clone());
     let (device, model_files) = spawn_blocking(move || ranks::prepare(&for_files)).await??;
     let text_folder = model_files.text_folder.clone();
     let text = async { spawn_blocking(move || files::load_text(&for_text, &text_folder)).await? };
-    let engine = async { spawn_blocking(move || start_engine(&for_engine, device, &model_files, queues)).await? };
-    let (text, engine) = tokio::try_join!(text, engine)?;
+    let start = move || {
+        let engine = start_engine(&for_engine, device, &model_files, queues)?;
+        let connector = match connector {
+            Some(idle) => idle.connect(&engine, kv_transfer::fingerprint(&for_engine, device, &model_files.model)?)?,
+            None => Connector::default(),
+        };
+        anyhow::Ok((engine, connector))
+    };
+    let (text, (engine, connector)) = tokio::try_join!(text, async { spawn_blocking(start).await? })?;
     let plan = setup.plan_metrics.get().cloned().unwrap_or_default();
-    Ok(LoadedModel { plan, kv_publishers, ..LoadedModel::new(text, engine) })
+    Ok(LoadedModel { plan, kv_publishers, connector, ..LoadedModel::new(text, engine) })
 }
 
 fn start_engine(
@@ -79,7 +87,7 @@ fn report_capacity(setup: &Setup, capacity: Capacity, context_wanted: usize) -> 
     if capacity.host_pages > 0 {
         let host_tokens = capacity.host_pages * page_tokens;
         tracing::info!("host pool of {host_tokens} tokens{each}");
-        if host_tokens <= kv_tokens {
+        if host_tokens <= kv_tokens && setup.kv_transfer.is_none() {
             tracing::warn!(
                 "the host pool repeats the KV cache, and helps little unless it is larger; raise --kv-offloading-size"
             );

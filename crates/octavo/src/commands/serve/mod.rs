@@ -12,6 +12,7 @@ mod files;
 mod follower;
 mod gpu;
 mod kv_events;
+mod kv_transfer;
 mod progress;
 mod ranks;
 mod server;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use octavo_transfer::IdleConnector;
 
 use self::setup::Setup;
 use self::signals::StopSignals;
@@ -48,9 +50,11 @@ pub(crate) fn run(words: &[String]) -> Result<()> {
         unsafe { octavo_cuda::export_group_variables(&setup.args.device.cards.devices) };
     }
     let stop = StopSignals::catch()?;
+    // UCX patches the process's calls that map memory as it starts, so that comes before the threads that make them.
+    let connector = setup.kv_transfer.clone().map(IdleConnector::open).transpose()?;
     logging::stop_blocking();
     let outcome = match setup.args.nodes.node_rank {
-        0 => crate::block_on(server::run(setup.clone(), stop, began)),
+        0 => crate::block_on(server::run(setup.clone(), connector, stop, began)),
         _ => crate::block_on(follower::run(setup.clone(), stop)),
     };
     setup.cluster.leave(outcome.as_ref().err().map(|error| format!("{error:#}")));

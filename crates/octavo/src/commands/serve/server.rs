@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use octavo_server::{Server, ServerSettings};
+use octavo_transfer::IdleConnector;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
 
@@ -17,14 +18,19 @@ use super::signals::StopSignals;
 /// Room for a benchmark's clients to connect all at once.
 const LISTEN_BACKLOG: u32 = 4096;
 
-pub(super) async fn run(setup: Arc<Setup>, mut stop: StopSignals, began: Instant) -> Result<()> {
+pub(super) async fn run(
+    setup: Arc<Setup>,
+    connector: Option<IdleConnector>,
+    mut stop: StopSignals,
+    began: Instant,
+) -> Result<()> {
     let listener = listen(&setup.args.api.host, setup.args.api.port)?;
     let address = listener.local_addr()?;
     let server = Server::start(listener, setup.server.clone())?;
     tracing::info!("octavo {} listening on http://{address}", env!("CARGO_PKG_VERSION"));
 
     let model = tokio::select! {
-        model = engine::load(&setup) => model?,
+        model = engine::load(&setup, connector) => model?,
         ending = setup.cluster.ended() => return Ok(ending?),
         error = setup.stalled() => return Err(error),
         () = asked_to_stop(&setup, &mut stop) => {

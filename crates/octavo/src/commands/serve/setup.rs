@@ -7,7 +7,9 @@ use octavo_model::{Layout, Model};
 use octavo_resolver::PlanOptions;
 use octavo_server::{KvEventSettings, PlanMetrics, ServerSettings};
 use octavo_text::SamplingDefaults;
+use octavo_transfer::ConnectorSettings;
 
+use super::kv_transfer;
 use super::progress::Progress;
 use crate::flags::{Device, Drafts, Findings, ServeArgs, Sizes, Variables};
 
@@ -17,6 +19,7 @@ pub(super) struct Setup {
     pub(super) plan_options: PlanOptions,
     pub(super) drafts: Drafts,
     pub(super) kv_events: Option<KvEventSettings>,
+    pub(super) kv_transfer: Option<ConnectorSettings>,
     pub(super) chat_template: Option<String>,
     pub(super) generation_config: Option<SamplingDefaults>,
     pub(super) cluster: Arc<Cluster>,
@@ -26,7 +29,8 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    pub(super) fn new(args: ServeArgs, mut variables: Variables, findings: &mut Findings) -> Self {
+    pub(super) fn new(mut args: ServeArgs, mut variables: Variables, findings: &mut Findings) -> Self {
+        kv_transfer::provide_host_pool(&mut args, findings);
         let progress = Arc::<Progress>::default();
         // Waiting for a live node counts as progress, since that node watches its own.
         let waiting = progress.clone();
@@ -36,6 +40,7 @@ impl Setup {
             plan_options: args.kernels.plan_options(&args.comm, &mut variables, findings),
             drafts: args.shape.speculation.drafts(findings),
             kv_events: args.kv_events.settings(!args.engine.no_enable_prefix_caching, findings),
+            kv_transfer: args.kv_transfer.settings(&mut variables, findings),
             chat_template: findings.keep(chat_template).flatten(),
             generation_config: findings.keep(args.text.generation_config()).flatten(),
             cluster: Cluster::new(args.nodes.settings(args.comm.nnodes), move || waiting.tick()),

@@ -14,6 +14,7 @@ use utoipa::ToSchema;
 use crate::choice::{End, Output};
 use crate::error::{ApiError, Result};
 use crate::job::{Job, JobSpec};
+use crate::kv_transfer::KvTransferParams;
 use crate::reply::{Events, ReplyWriter, Usage, respond};
 use crate::request::{Body, Call, Context, Int, OutputFormat, SamplingFields, Strings, StructuredFields, pass_over};
 pub(super) use input::DialogueFields;
@@ -63,6 +64,8 @@ pub(super) struct AnthropicMessage<'a> {
     stop_reason: Option<&'a str>,
     stop_sequence: Option<&'a str>,
     usage: MessageUsage,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_transfer_params: Option<&'a KvTransferParams>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -206,7 +209,17 @@ impl MessageReply {
         let id = format!("msg_{}", self.job.id);
         let model = self.job.served.name();
         let usage = usage.into();
-        AnthropicMessage { id, r#type: "message", role: "assistant", model, content, stop_reason, stop_sequence, usage }
+        AnthropicMessage {
+            id,
+            r#type: "message",
+            role: "assistant",
+            model,
+            content,
+            stop_reason,
+            stop_sequence,
+            usage,
+            kv_transfer_params: self.job.kv_transfer_params.get(),
+        }
     }
 
     fn begin_call(&mut self, name: String) -> Block {

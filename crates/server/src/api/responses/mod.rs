@@ -20,6 +20,7 @@ use super::openai::ReasoningTokens;
 use crate::choice::{End, Output};
 use crate::error::{ApiError, Result};
 use crate::job::{Job, JobSpec};
+use crate::kv_transfer::KvTransferParams;
 use crate::reply::{Events, ReplyWriter, Usage, respond};
 use crate::request::{Body, Call, Context, Int, JsonObject, OutputFormat, SamplingFields, StructuredFields, pass_over};
 use crate::state::unix_time;
@@ -118,6 +119,8 @@ pub(super) struct ModelResponse<'a> {
     /// Items of type `reasoning`, `message`, `function_call`, `custom_tool_call` and `tool_search_call`.
     output: Vec<Value>,
     usage: Option<ResponseUsage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_transfer_params: Option<&'a KvTransferParams>,
     #[serde(flatten)]
     #[schema(ignore, value_type = Object)]
     settings: &'a JsonObject,
@@ -264,6 +267,7 @@ impl ResponseReply {
                 output_tokens_details: ReasoningTokens { reasoning_tokens: usage.reasoning },
                 total_tokens: usage.prompt + usage.completion,
             }),
+            kv_transfer_params: self.job.kv_transfer_params.get(),
             settings: &self.settings,
         }
     }
