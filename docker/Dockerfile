@@ -5,6 +5,8 @@ ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
 ARG CUDA=13
 # `slim` has NVRTC alone, without cuBLASLt, NCCL and the RDMA libraries.
 ARG FLAVOUR=full
+# `yes` adds NIXL, for --kv-transfer-config.
+ARG NIXL=no
 
 FROM ${RUST_IMAGE} AS build
 WORKDIR /src
@@ -30,15 +32,26 @@ RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
     && mkdir /cuda \
     && find /wheel -type f \( -iname 'license*' -o -name 'libnvrtc.so.*' -o -name 'libnvrtc-builtins.so.*' \
         -o -name 'libcublasLt.so.*' -o -name libnccl.so.2 \) -exec mv --backup=numbered {} /cuda \;
+ARG NIXL
+# Its libraries and their licences, without its Python modules or its three proprietary InfiniBand modules.
+RUN mkdir /nixl && case "${NIXL}" in \
+    yes) pip install --no-cache-dir --no-deps --target /package "nixl-cu${CUDA}==1.5.2" \
+        && mv /package/.nixl_*.libs /package/nixl_*.libs /package/nixl_*.dist-info /nixl \
+        && rm -f /nixl/nixl_*.libs/ucx/libuct_ib_mlx5_* ;; \
+    no) ;; \
+    *) echo 'error: NIXL must be yes or no' >&2 && exit 1 ;; \
+    esac
 
 FROM ${BASE_IMAGE}
 ARG FLAVOUR
-# NCCL opens these for InfiniBand and RoCE.
-RUN [ "${FLAVOUR}" = slim ] || { apt-get update \
-    && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers librdmacm1 \
+ARG NIXL
+# NCCL opens the first three for InfiniBand and RoCE, and NIXL links OpenSSL.
+RUN packages="$([ "${FLAVOUR}" = slim ] || echo libibverbs1 ibverbs-providers librdmacm1; [ "${NIXL}" = no ] || echo libssl3)"; \
+    [ -z "$packages" ] || { apt-get update && apt-get install -y --no-install-recommends $packages \
     && apt-get clean && rm -r /var/lib/apt/lists/*; }
 COPY --from=libraries /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=libraries /cuda /opt/cuda
+COPY --from=libraries /nixl /opt/nixl
 COPY --from=binary /octavo /usr/local/bin/
 COPY docker/entrypoint /usr/local/bin/octavo-entrypoint
 COPY LICENSE /usr/share/doc/octavo/
@@ -47,6 +60,7 @@ RUN install -d -m 1777 /cache/huggingface /cache/octavo && install -d -m 711 /ro
     && chmod 755 /usr/local/bin/octavo-entrypoint && ln -s octavo-entrypoint /usr/local/bin/vllm
 ENV OCTAVO_HOST=0.0.0.0 \
     OCTAVO_CUDA_LIBS=/opt/cuda \
+    OCTAVO_NIXL_LIBS=/opt/nixl \
     OCTAVO_CACHE_DIR=/cache/octavo \
     HF_HOME=/cache/huggingface \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,4 +1,4 @@
-# Sourced by the other scripts: where the checkout is, its Python environment, and NVRTC.
+# Sourced by the other scripts: where the checkout is, its Python environment, NVRTC and NIXL.
 # shellcheck shell=bash disable=SC2034
 set -euo pipefail
 
@@ -41,10 +41,34 @@ use_nvrtc() {
     export OCTAVO_CUDA_LIBS=${OCTAVO_CUDA_LIBS:+$OCTAVO_CUDA_LIBS:}$packages/nvidia/$folder/lib
 }
 
+# Installs NIXL unless OCTAVO_NIXL_LIBS names it. It declares PyTorch as a dependency, which its C library does not need.
+use_nixl() {
+    [ -z "${OCTAVO_NIXL_LIBS:-}" ] || return 0
+    local package=nixl_cu13 version=1.5.2
+    [ "$(driver_cuda_version)" != 12 ] || package=nixl_cu12
+    export OCTAVO_NIXL_LIBS=$venv/nixl
+    if [ ! -d "$OCTAVO_NIXL_LIBS/$package-$version.dist-info" ]; then
+        rm -rf "$OCTAVO_NIXL_LIBS"
+        pip_install --no-deps --no-compile --target "$OCTAVO_NIXL_LIBS" $package==$version
+    fi
+}
+
 # Sets clients_bin. Other people's clients are large and pin their own versions, so they get their own environment.
 use_clients() {
     clients_bin=${CLIENTS_BIN:-$venv/clients/bin}
     [ -n "${CLIENTS_BIN:-}" ] || venv=$venv/clients pip_install "$@"
+}
+
+use_router() {
+    use_clients vllm-router==0.1.17
+}
+
+free_port() {
+    python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'
+}
+
+answers() {
+    curl --silent --fail --noproxy '*' --max-time 5 --output /dev/null "$1"
 }
 
 # Sets model, model_root and context_tokens from a live server's /v1/models.

@@ -73,6 +73,21 @@ def test_the_pods_ask_for_what_their_flags_need(octavo, serve, hub, mixtral_mini
     assert [serve(mixtral_mini).request(path)[0] for path in probes] == [200, 200]
 
 
+def test_the_prefill_and_decode_servers_have_the_flags_and_variables_that_they_need(octavo, hub):
+    services = yaml.safe_load((DOCKER / "disaggregated.compose.yaml").read_text())["services"]
+    pods = [pod_templates(it)[0]["spec"]["containers"][0] for it in resources("disaggregated.yaml")[:2]]
+    values = {"OCTAVO_KV_TRANSFER_SECRET": "x" * 16, "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "HF_TOKEN": ""}
+    for service, pod, role in zip(
+        (services["prefill"], services["decode"]), pods, ("producer", "consumer"), strict=True
+    ):
+        names = [variable["name"] for variable in pod["env"]]
+        assert [variable.split("=")[0] for variable in service["environment"]] == names
+        assert service["command"][2:] == pod["args"][2:4] and f"kv_{role}" in pod["args"][3]
+        assert ("VLLM_NIXL_SIDE_CHANNEL_HOST" in names) == (role == "producer")
+        result = octavo(*pod["args"], "--dry-run", env=hub.offline | {name: values[name] for name in names})
+        assert result.returncode == 0 and "not needed" not in result.stderr, result.stderr
+
+
 @pytest.mark.parametrize(
     ("line", "said"),
     [
