@@ -3,22 +3,19 @@
 //! A page is *held* by sequences, *idle* (unheld, but worth keeping for the prefix that it stores) or *blank*. While it
 //! is *loading* or *being copied* to the host, a transfer holds it too.
 
-use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use octavo_protocol::{Capacity, TokenId};
 
 use super::host::HostPool;
 use super::journal::Journal;
+use super::lru::Lru;
 use super::transfers::Transfers;
 use super::{KvEventQueue, PageHash, Tier};
 
 #[derive(Clone, Default)]
 struct Page {
     holders: usize,
-    hash: Option<PageHash>,
-    /// The key of an idle page in [`PagePool::idle`].
-    idle_since: u64,
     /// The transfers that fill or read it.
     copies: usize,
 }
@@ -31,11 +28,7 @@ impl Page {
 
 pub(crate) struct PagePool {
     pages: Vec<Page>,
-    blank: Vec<u32>,
-    /// Least recently used first.
-    idle: BTreeMap<u64, u32>,
-    by_hash: HashMap<PageHash, u32>,
-    clock: u64,
+    lru: Lru,
     /// How many pages only transfers hold.
     returning: usize,
     /// None unless KV events are on.
@@ -48,10 +41,7 @@ impl PagePool {
     pub(crate) fn new(&Capacity { pages, host_pages, .. }: &Capacity, dp_rank: usize) -> Self {
         Self {
             pages: vec![Page::default(); pages],
-            blank: (0..pages as u32).rev().collect(),
-            idle: BTreeMap::new(),
-            by_hash: HashMap::new(),
-            clock: 0,
+            lru: Lru::new(pages),
             returning: 0,
             journal: None,
             host: HostPool::new(host_pages),
@@ -64,7 +54,7 @@ impl PagePool {
     }
 
     pub(crate) fn available(&self) -> usize {
-        self.blank.len() + self.idle.len()
+        self.lru.available()
     }
 
     /// The pages that will be available once the transfers under way have ended.
@@ -77,7 +67,7 @@ impl PagePool {
     }
 
     pub(super) fn find(&self, hash: &PageHash) -> Option<u32> {
-        self.by_hash.get(hash).copied()
+        self.lru.find(hash)
     }
 
     /// The cached pages of the longest prefix of `hashes`.
@@ -95,7 +85,7 @@ impl PagePool {
         for &id in pages {
             let page = &mut self.pages[id as usize];
             match (page.holders, page.copies) {
-                (0, 0) => drop(self.idle.remove(&page.idle_since)),
+                (0, 0) => self.lru.take(id),
                 (0, _) => self.returning -= 1,
                 _ => {}
             }
@@ -107,7 +97,7 @@ impl PagePool {
     pub(super) fn begin_copy(&mut self, id: u32) {
         let page = &mut self.pages[id as usize];
         if page.is_free() {
-            self.idle.remove(&page.idle_since);
+            self.lru.take(id);
             self.returning += 1;
         }
         page.copies += 1;
@@ -118,15 +108,7 @@ impl PagePool {
         page.copies -= 1;
         if page.is_free() {
             self.returning -= 1;
-            self.shelve(id);
-        }
-    }
-
-    fn shelve(&mut self, id: u32) {
-        let page = &self.pages[id as usize];
-        match page.hash {
-            None => self.blank.push(id),
-            Some(_) => drop(self.idle.insert(page.idle_since, id)),
+            self.lru.put_back(id);
         }
     }
 
@@ -136,12 +118,12 @@ impl PagePool {
         if wanted > self.available() {
             return false;
         }
-        while self.blank.len() < wanted
-            && let Some((_, &oldest)) = self.idle.first_key_value()
+        while self.lru.blank() < wanted
+            && let Some(oldest) = self.lru.oldest_idle()
         {
             self.evict(oldest);
         }
-        for id in self.blank.drain(self.blank.len() - wanted..).rev() {
+        for id in std::iter::from_fn(|| self.lru.take_blank()).take(wanted) {
             self.pages[id as usize].holders = 1;
             block_table.push(id);
         }
@@ -159,9 +141,7 @@ impl PagePool {
 
     /// The first page with a given hash wins.
     pub(super) fn name(&mut self, id: u32, hash: PageHash) {
-        if *self.by_hash.entry(hash).or_insert(id) == id {
-            self.pages[id as usize].hash = Some(hash);
-        }
+        self.lru.name(id, hash);
     }
 
     /// Makes events of those of a sequence's `pages` that are cached. Routers hear of no page but by this.
@@ -173,7 +153,7 @@ impl PagePool {
         page_tokens: usize,
     ) {
         let Some(journal) = &mut self.journal else { return };
-        let on_device = pages.clone().filter(|&index| self.by_hash.contains_key(&hashes[index]));
+        let on_device = pages.clone().filter(|&index| self.lru.find(&hashes[index]).is_some());
         let on_host = pages.filter(|&index| self.host.has(&hashes[index]));
         for (tier, index) in on_device.map(|index| (Tier::Device, index)).chain(on_host.map(|it| (Tier::Host, it))) {
             journal.store(tier, &hashes[index], hashes[..index].last(), &tokens[index * page_tokens..][..page_tokens]);
@@ -190,10 +170,9 @@ impl PagePool {
         for &id in block_table.iter().rev() {
             let page = &mut self.pages[id as usize];
             page.holders -= 1;
-            self.clock += 1;
-            page.idle_since = self.clock;
+            self.lru.touch(id);
             match (page.holders, page.copies) {
-                (0, 0) => self.shelve(id),
+                (0, 0) => self.lru.put_back(id),
                 (0, _) => self.returning += 1,
                 _ => {}
             }
@@ -208,14 +187,8 @@ impl PagePool {
 
     /// Takes away a page's name. Its holders keep it.
     fn evict(&mut self, id: u32) {
-        let page = &mut self.pages[id as usize];
-        let Some(hash) = page.hash.take() else { return };
-        self.by_hash.remove(&hash);
+        let Some(hash) = self.lru.forget(id) else { return };
         self.journal.iter_mut().for_each(|journal| journal.remove(Tier::Device, &hash));
-        if page.is_free() {
-            self.idle.remove(&page.idle_since);
-            self.blank.push(id);
-        }
     }
 
     pub(crate) fn forget_all(&mut self) {
@@ -227,7 +200,7 @@ impl PagePool {
     #[cfg(test)]
     pub(crate) fn cached_hashes(&self, tier: Tier) -> Vec<PageHash> {
         match tier {
-            Tier::Device => self.by_hash.keys().copied().collect(),
+            Tier::Device => self.lru.hashes().copied().collect(),
             Tier::Host => self.host.hashes().copied().collect(),
         }
     }
@@ -244,15 +217,13 @@ impl PagePool {
         for (id, page) in (0..).zip(&self.pages) {
             let [loading, being_copied] = [&loads, &stores].map(|all| all.iter().filter(|it| it.page == id).count());
             assert_eq!(page.copies, loading + being_copied, "copies of page {id}");
-            assert!(loading == 0 || page.copies == 1 && page.holders <= 1 && page.hash.is_none(), "page {id} loads");
+            assert!(
+                loading == 0 || page.copies == 1 && page.holders <= 1 && self.lru.hash_of(id).is_none(),
+                "page {id} loads"
+            );
             assert_eq!(page.holders, holders[id as usize], "holders of page {id}");
-            assert_eq!(self.blank.contains(&id), page.is_free() && page.hash.is_none(), "page {id} is blank");
-            let idle = self.idle.get(&page.idle_since) == Some(&id);
-            assert_eq!(idle, page.is_free() && page.hash.is_some(), "page {id} is idle");
         }
-        assert_eq!(self.available(), self.pages.iter().filter(|page| page.is_free()).count());
         assert_eq!(self.available_soon(), holders.iter().filter(|&&count| count == 0).count());
-        assert_eq!(self.by_hash.len(), self.pages.iter().filter(|page| page.hash.is_some()).count());
-        assert!(self.by_hash.iter().all(|(hash, &id)| self.pages[id as usize].hash == Some(*hash)));
+        self.lru.audit(|id| self.pages[id as usize].is_free());
     }
 }
