@@ -6,39 +6,10 @@ use std::time::Duration;
 
 use octavo_distributed::{FanOut, Offloading, PageMover, PoolShare};
 use octavo_protocol::{
-    Capacity, DeviceError, Direction, Executor, HostRegion, PageCopy, RowMasks, RowOutput, Step, Transfer, TransferEnd,
-    TransferId,
+    DeviceError, Direction, Executor, HostRegion, PageCopy, Step, Transfer, TransferEnd, TransferId,
 };
 
-struct IdleRank;
-
-impl Executor for IdleRank {
-    fn capacity(&self) -> Capacity {
-        Capacity {
-            dp_ranks: 2,
-            pages: 1,
-            page_tokens: 16,
-            host_pages: 0,
-            max_num_seqs: 1,
-            step_tokens: 16,
-            context_tokens: 16,
-            vocabulary: 8,
-            draft_tokens: 0,
-        }
-    }
-
-    fn submit(&mut self, _: &Step) -> Result<(), DeviceError> {
-        Ok(())
-    }
-
-    fn supply_masks(&mut self, _: &[RowMasks]) -> Result<(), DeviceError> {
-        Ok(())
-    }
-
-    fn collect(&mut self, _: Duration) -> Result<Vec<RowOutput>, DeviceError> {
-        Ok(Vec::new())
-    }
-}
+use crate::FakeRank;
 
 type Outcome = Result<(), DeviceError>;
 
@@ -68,7 +39,7 @@ fn start() -> (FanOut, Receiver<(usize, Direction)>, Sender<Outcome>) {
         let mover = Mover { rank, calls: calls.clone(), outcomes: outcomes.clone() };
         let share = PoolShare { rank, dp_rank: rank / 2, host_pages: 4, turn: rank % 2, sharers: 2 };
         let region = HostRegion { dp_rank: share.dp_rank, address: rank, page_bytes: 1, owner: Arc::new(()) };
-        (rank, move || Offloading::new(IdleRank, share, region, [mover.clone(), mover]))
+        (rank, move || Offloading::new(FakeRank::new(1, 0), share, region, [mover.clone(), mover]))
     };
     (FanOut::spawn((0..4).map(rank).collect()).unwrap(), called, decide)
 }

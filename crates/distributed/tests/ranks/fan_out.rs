@@ -7,57 +7,15 @@ use std::thread;
 use std::time::Duration;
 
 use octavo_distributed::{Cluster, FanOut, HostGroup, NodeSettings};
-use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step, Token, TokenId};
+use octavo_protocol::{DeviceError, Executor, Step, TokenId};
+
+use crate::FakeRank;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 /// Long enough that a rank which pauses for it answers after the others.
 const PAUSE: Duration = Duration::from_millis(50);
 
 type Start = Box<dyn FnOnce() -> Result<FakeRank, DeviceError> + Send>;
-
-struct FakeRank {
-    pages: usize,
-    token: TokenId,
-    on_submit: Box<dyn FnMut() -> Result<(), DeviceError> + Send>,
-}
-
-impl FakeRank {
-    fn new(pages: usize, token: TokenId) -> Self {
-        Self { pages, token, on_submit: Box::new(|| Ok(())) }
-    }
-
-    fn submitting(on_submit: impl FnMut() -> Result<(), DeviceError> + Send + 'static) -> Self {
-        Self { on_submit: Box::new(on_submit), ..Self::new(1, 0) }
-    }
-}
-
-impl Executor for FakeRank {
-    fn capacity(&self) -> Capacity {
-        Capacity {
-            dp_ranks: 1,
-            pages: self.pages,
-            page_tokens: 16,
-            host_pages: 0,
-            max_num_seqs: 1,
-            step_tokens: 16,
-            context_tokens: 16,
-            vocabulary: 8,
-            draft_tokens: 0,
-        }
-    }
-
-    fn submit(&mut self, _: &Step) -> Result<(), DeviceError> {
-        (self.on_submit)()
-    }
-
-    fn supply_masks(&mut self, _: &[RowMasks]) -> Result<(), DeviceError> {
-        Ok(())
-    }
-
-    fn collect(&mut self, _: Duration) -> Result<Vec<RowOutput>, DeviceError> {
-        Ok(vec![RowOutput { sampled: vec![Token { id: self.token, logprobs: None }], ..RowOutput::default() }])
-    }
-}
 
 fn fan_out(ranks: impl IntoIterator<Item = FakeRank>) -> FanOut {
     FanOut::spawn(ranks.into_iter().map(|rank| move || Ok(rank)).enumerate().collect()).unwrap()
