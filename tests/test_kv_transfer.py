@@ -54,12 +54,12 @@ def start(launch, role, *flags, model=MIXTRAL, lease_s=PATIENCE_S, env=None, **o
 
 @pytest.fixture
 def prefill(serve):
-    return start(serve, "producer")
+    return wait_until_idle(start(serve, "producer"))
 
 
 @pytest.fixture
 def decode(serve):
-    return start(serve, "consumer")
+    return wait_until_idle(start(serve, "consumer"))
 
 
 def new_body(tokens=2 * PAGE + 3):
@@ -89,6 +89,7 @@ def wait_until_idle(server):
     names = ["octavo_kv_host_pages_pinned", "octavo_kv_pages_moving", "vllm:kv_cache_usage_perc"]
     names += [name for name in ("octavo_kv_leases", "octavo_kv_pulls") if name in server.request("/metrics")[1]]
     wait_until(lambda: not any(map(server.metric, names)))
+    return server
 
 
 @contextmanager
@@ -453,6 +454,20 @@ def test_so_does_one_that_is_killed_in_warm_up_and_its_successor_is_read(launch,
     with ending(decode, "pulls", expired=1, done=1):
         assert_prefilled_locally(decode, bodies[2], complete(decode, bodies[2]))
         assert cached_tokens(complete(decode, lease(successor, new_body()))) == 2 * PAGE
+
+
+def test_nixl_calls_a_dead_server_only_once(launch, decode, relay):
+    prefill = start(launch, "producer")
+    before = decode.log().count("error loading connection info")
+    with ending(decode, "pulls", failed=3):
+        pulls = [relay(decode, lease(prefill, new_body())) for _ in range(3)]
+        for pull in pulls:
+            pull.hold(Relay.GRANT)
+        kill(prefill)
+        for pull in pulls:
+            pull.release()
+            assert cached_tokens(pull.reply()) == 0
+    assert decode.log().count("error loading connection info") == before + 1
 
 
 @pytest.mark.parametrize("end", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use octavo_engine::PinnedPages;
 use tokio::sync::oneshot;
@@ -12,6 +12,8 @@ use super::agent::{Agent, Piece, Posted};
 use crate::{Result, TransferError};
 
 const POLL: Duration = Duration::from_micros(200);
+/// How long a peer is left alone after a failure to connect. UCX leaks a socket for each, and may block meanwhile.
+const RECONNECT_PAUSE: Duration = Duration::from_secs(60);
 
 struct Read {
     /// The other agent's.
@@ -26,7 +28,9 @@ pub(crate) struct Reader(Sender<Read>);
 impl Reader {
     pub(crate) fn start(agent: Agent) -> Result<Self> {
         let (reads, queued) = channel();
-        let run = move || Reads { agent, peers: HashMap::new(), under_way: Vec::new() }.run(&queued);
+        let run = move || {
+            Reads { agent, peers: HashMap::new(), unreachable: HashMap::new(), under_way: Vec::new() }.run(&queued)
+        };
         let spawned = std::thread::Builder::new().name("kv-reads".into()).spawn(run);
         spawned.map(|_| Self(reads)).map_err(|error| TransferError(format!("cannot start NIXL's thread: {error}")))
     }
@@ -43,6 +47,8 @@ struct Reads {
     agent: Agent,
     /// Their names, by their metadata.
     peers: HashMap<Vec<u8>, CString>,
+    /// When others could last not be reached. A server that restarts has new metadata.
+    unreachable: HashMap<Vec<u8>, Instant>,
     under_way: Vec<(Read, Posted)>,
 }
 
@@ -74,10 +80,22 @@ impl Reads {
 
     fn post(&mut self, Read { metadata, pieces, .. }: &Read) -> Result<Posted> {
         if !self.peers.contains_key(metadata) {
-            self.peers.insert(metadata.clone(), self.agent.add_peer(metadata)?);
+            self.connect(metadata)?;
         }
         // SAFETY: nothing loads pages that a reservation lacks, and they stay pinned until the read has ended.
         unsafe { self.agent.post_read(&self.peers[metadata], pieces) }
+    }
+
+    fn connect(&mut self, metadata: &[u8]) -> Result<()> {
+        self.unreachable.retain(|_, failed| failed.elapsed() < RECONNECT_PAUSE);
+        if self.unreachable.contains_key(metadata) {
+            return Err(TransferError(format!("NIXL has failed to connect to it within the last {RECONNECT_PAUSE:?}")));
+        }
+        let name = self.agent.add_peer(metadata).inspect_err(|_| {
+            self.unreachable.insert(metadata.into(), Instant::now());
+        })?;
+        self.peers.insert(metadata.into(), name);
+        Ok(())
     }
 
     fn end(&mut self, Read { metadata, pages, done, .. }: Read, outcome: Result<()>) {
