@@ -60,7 +60,7 @@ use_clients() {
 }
 
 use_router() {
-    use_clients vllm-router==0.1.17
+    use_clients --no-compile vllm-router==0.1.17
 }
 
 free_port() {
