@@ -1,39 +1,35 @@
 //! The books of the host pool: copies of pages under the same names, of which the least recently used gives way.
 //!
-//! A host page is *blank*, *filling* (named, while its copy is queued or runs), *being read* by loads, or *idle*.
-
-use std::collections::{BTreeMap, HashMap};
+//! A host page is *blank*, *filling* (named, while its bytes are on their way), *being read* by loads, *pinned* for an
+//! exchange with another server, or *idle*.
 
 use super::PageHash;
+use super::lru::Lru;
 
 #[derive(Clone, Default)]
 struct HostPage {
-    hash: Option<PageHash>,
     is_filled: bool,
     /// The store that fills it, or the loads that read it.
-    holders: usize,
-    /// The key of an idle page in [`HostPool::idle`].
-    last_use: u64,
+    copies: usize,
+    pins: usize,
+}
+
+impl HostPage {
+    fn is_free(&self) -> bool {
+        self.copies == 0 && self.pins == 0
+    }
 }
 
 pub(super) struct HostPool {
     pages: Vec<HostPage>,
-    blank: Vec<u32>,
-    /// Least recently used first.
-    idle: BTreeMap<u64, u32>,
-    by_hash: HashMap<PageHash, u32>,
-    clock: u64,
+    lru: Lru,
+    /// How many pages have pins.
+    pinned: usize,
 }
 
 impl HostPool {
     pub(super) fn new(pages: usize) -> Self {
-        Self {
-            pages: vec![HostPage::default(); pages],
-            blank: (0..pages as u32).rev().collect(),
-            idle: BTreeMap::new(),
-            by_hash: HashMap::new(),
-            clock: 0,
-        }
+        Self { pages: vec![HostPage::default(); pages], lru: Lru::new(pages), pinned: 0 }
     }
 
     pub(super) fn size(&self) -> usize {
@@ -41,81 +37,107 @@ impl HostPool {
     }
 
     pub(super) fn used(&self) -> usize {
-        self.pages.len() - self.blank.len()
+        self.pages.len() - self.lru.blank()
+    }
+
+    pub(super) fn pinned(&self) -> usize {
+        self.pinned
+    }
+
+    /// The pages that nothing holds.
+    pub(super) fn available(&self) -> usize {
+        self.lru.available()
+    }
+
+    pub(super) fn is_free(&self, id: u32) -> bool {
+        self.pages[id as usize].is_free()
     }
 
     /// Whether a page has this name, even one that is still filling.
     pub(super) fn has(&self, hash: &PageHash) -> bool {
-        self.by_hash.contains_key(hash)
+        self.lru.find(hash).is_some()
     }
 
     pub(super) fn find_filled(&self, hash: &PageHash) -> Option<u32> {
-        self.by_hash.get(hash).copied().filter(|&id| self.pages[id as usize].is_filled)
+        self.lru.find(hash).filter(|&id| self.pages[id as usize].is_filled)
     }
 
     pub(super) fn is_being_read(&self, hash: &PageHash) -> bool {
-        self.find_filled(hash).is_some_and(|id| self.pages[id as usize].holders > 0)
+        self.find_filled(hash).is_some_and(|id| self.pages[id as usize].copies > 0)
     }
 
     /// None if the page has been forgotten while it was held.
     pub(super) fn hash_of(&self, id: u32) -> Option<PageHash> {
-        self.pages[id as usize].hash
+        self.lru.hash_of(id)
     }
 
     pub(super) fn hashes(&self) -> impl Iterator<Item = &PageHash> {
-        self.by_hash.keys()
+        self.lru.hashes()
     }
 
     /// The page that must be forgotten before another can be reserved, if any must and can be.
     pub(super) fn next_to_evict(&self) -> Option<PageHash> {
-        self.idle.first_key_value().filter(|_| self.blank.is_empty()).and_then(|(_, &id)| self.hash_of(id))
+        self.hash_of(self.lru.oldest_idle().filter(|_| self.lru.blank() == 0)?)
     }
 
-    /// Names and holds a blank page, for a store to fill.
+    /// Names a blank page, which the caller must hold or pin until it is filled or forgotten.
     pub(super) fn reserve(&mut self, hash: PageHash) -> Option<u32> {
-        let id = self.blank.pop()?;
-        self.clock += 1;
-        self.pages[id as usize] = HostPage { hash: Some(hash), is_filled: false, holders: 1, last_use: self.clock };
-        self.by_hash.insert(hash, id);
+        let id = self.lru.take_blank()?;
+        self.pages[id as usize].is_filled = false;
+        self.lru.name(id, hash);
+        self.lru.touch(id);
         Some(id)
     }
 
     pub(super) fn hold(&mut self, id: u32) {
-        let page = &mut self.pages[id as usize];
-        self.idle.remove(&page.last_use);
-        page.holders += 1;
+        self.lru.take(id);
+        self.pages[id as usize].copies += 1;
     }
 
     /// Ends a copy's hold. A page that the copy has failed to fill or to read must have been forgotten.
     pub(super) fn release(&mut self, id: u32) {
+        self.mark_filled(id);
+        self.pages[id as usize].copies -= 1;
+        self.put_back_if_free(id);
+    }
+
+    pub(super) fn mark_filled(&mut self, id: u32) {
+        self.pages[id as usize].is_filled = true;
+    }
+
+    pub(super) fn pin(&mut self, id: u32) {
         let page = &mut self.pages[id as usize];
-        page.is_filled = true;
-        page.holders -= 1;
-        match (page.holders, page.hash) {
-            (0, None) => self.blank.push(id),
-            (0, Some(_)) => drop(self.idle.insert(page.last_use, id)),
-            _ => {}
+        self.lru.take(id);
+        self.pinned += usize::from(page.pins == 0);
+        page.pins += 1;
+    }
+
+    pub(super) fn unpin(&mut self, id: u32) {
+        let page = &mut self.pages[id as usize];
+        page.pins -= 1;
+        self.pinned -= usize::from(page.pins == 0);
+        self.put_back_if_free(id);
+    }
+
+    fn put_back_if_free(&mut self, id: u32) {
+        if self.is_free(id) {
+            self.lru.put_back(id);
         }
     }
 
     /// Makes a prefix the most recently used, so that it is evicted from its end.
     pub(super) fn touch(&mut self, hashes: &[PageHash]) {
-        for &id in hashes.iter().rev().filter_map(|hash| self.by_hash.get(hash)) {
-            let page = &mut self.pages[id as usize];
-            self.clock += 1;
-            if self.idle.remove(&std::mem::replace(&mut page.last_use, self.clock)).is_some() {
-                self.idle.insert(self.clock, id);
+        for hash in hashes.iter().rev() {
+            if let Some(id) = self.lru.find(hash) {
+                self.lru.touch(id);
             }
         }
     }
 
     /// Takes away a name. Copies that hold the page keep it.
     pub(super) fn forget(&mut self, hash: &PageHash) {
-        let Some(id) = self.by_hash.remove(hash) else { return };
-        let page = &mut self.pages[id as usize];
-        page.hash = None;
-        if self.idle.remove(&page.last_use).is_some() {
-            self.blank.push(id);
+        if let Some(id) = self.lru.find(hash) {
+            self.lru.forget(id);
         }
     }
 
@@ -125,15 +147,13 @@ impl HostPool {
         let mut holders = vec![0; self.pages.len()];
         filling.iter().chain(being_read).for_each(|&id| holders[id as usize] += 1);
         for (id, page) in (0..).zip(&self.pages) {
-            assert_eq!(page.holders, holders[id as usize], "holders of host page {id}");
-            assert_eq!(self.blank.contains(&id), page.holders == 0 && page.hash.is_none(), "host page {id} is blank");
-            let idle = self.idle.get(&page.last_use) == Some(&id);
-            assert_eq!(idle, page.holders == 0 && page.hash.is_some(), "host page {id} is idle");
-            assert!(page.hash.is_none() || page.is_filled != filling.contains(&id), "host page {id} is filled");
+            assert_eq!(page.copies, holders[id as usize], "copies of host page {id}");
+            let is_pulled = !page.is_filled && page.pins > 0 && page.copies == 0;
+            let is_filling = is_pulled || filling.contains(&id);
+            assert!(self.hash_of(id).is_none() || page.is_filled != is_filling, "host page {id} is filled");
         }
         assert!(filling.iter().all(|&id| holders[id as usize] == 1), "a page that is filling is used");
-        assert_eq!(self.blank.len() + self.idle.len(), holders.iter().filter(|&&count| count == 0).count());
-        assert_eq!(self.by_hash.len(), self.pages.iter().filter(|page| page.hash.is_some()).count());
-        assert!(self.by_hash.iter().all(|(hash, &id)| self.hash_of(id) == Some(*hash)));
+        assert_eq!(self.pinned, self.pages.iter().filter(|page| page.pins > 0).count());
+        self.lru.audit(|id| self.is_free(id));
     }
 }
