@@ -1,8 +1,11 @@
 """`--kv-offloading-size`, on the CPU and on the simulator: an evicted history comes back from the host, bit for bit."""
 
+import math
 import re
 
 import pytest
+from generated import Checkpoint
+from generated_cases import CASES
 from test_accuracy import MODELS, describe, drafts
 from test_kv_events import DEV_MODE, config, context, decode, ipc, subscribe, wait_for_subscribers, wait_until
 from test_parallel_layouts import by_rank, complete
@@ -13,6 +16,8 @@ __all__ = ["context", "ipc", "simulator"]
 DEEPSEEK, MIXTRAL = MODELS / "deepseek-v3-mini", MODELS / "mixtral-mini"
 HOST = ("--kv-offloading-size", 1 / 64)
 SMALL_CACHE = ("--kv-cache-memory-bytes", "2M")
+# One layer's keys and values, of two heads.
+GPT_OSS_TOKEN_BYTES = 2 * 2 * 64 * 2
 GPU = ("--device", "cuda", "--max-num-seqs", 1, "--max-num-batched-tokens", 32, *HOST)
 
 
@@ -71,6 +76,22 @@ def test_an_evicted_history_comes_back_with_the_bits_of_a_computed_one(launch, m
     server = launch(MODELS / model, *HOST, *SMALL_CACHE, *flags)
     computed, loaded = assert_a_history_comes_back(server, rank=1 if "-dp" in flags else None)
     assert loaded == computed
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_history_comes_back_with_its_sliding_window(launch, tmp_path, simulator, device):
+    folder = Checkpoint(*CASES["gpt-oss"]).write(tmp_path)
+    flags = ("--device", device, "--max-num-seqs", 1, "--max-num-batched-tokens", 32, *HOST)
+    server = launch(folder, *flags, "--kv-cache-memory-bytes", 448 * GPT_OSS_TOKEN_BYTES, env=simulator)
+    assert math.prod(cache_shape(server)) == 448, "the window's layer takes no room in a page"
+    history = list(range(60, 60 + 131))
+    cold, _, _ = ask(server, history)
+    from_device, cached, _ = ask(server, history)
+    assert cached == 128 and from_device[0]["text"] == cold[0]["text"]
+    for first in range(2):
+        ask(server, [first + index % 50 for index in range(131)], max_tokens=1)
+    from_host, cached, _ = ask(server, history)
+    assert from_host == from_device and cached == 128 and server.metric("vllm:external_prefix_cache_hits_total") > 0
 
 
 @pytest.mark.parametrize("flags", [("-tp", 2), ("-dp", 2)], ids=describe)

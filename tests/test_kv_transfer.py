@@ -15,6 +15,8 @@ from types import SimpleNamespace
 
 import pytest
 from conftest import CLEAN_ENV, HTTP, OCTAVO, PATIENCE_S, ROOT
+from generated import Checkpoint
+from generated_cases import CASES
 from test_accuracy import MINI_16_BIT_LIMIT, MODELS, check, describe, drafts
 from test_kv_events import DEV_MODE, wait_until
 from test_parallel_layouts import complete
@@ -258,6 +260,12 @@ def assert_pages_arrive_with_their_bits(prefill, decode, page=PAGE, pages=2):
 def test_transferred_pages_have_the_bits_of_computed_ones(launch, model, flags, page):
     servers = [start(launch, role, *flags, model=MODELS / model) for role in ("producer", "consumer")]
     assert_pages_arrive_with_their_bits(*servers, page)
+
+
+def test_so_do_those_of_a_sliding_window(launch, tmp_path):
+    folder = Checkpoint(*CASES["gpt-oss"]).write(tmp_path)
+    servers = [start(launch, role, "-tp", 2, model=folder) for role in ("producer", "consumer")]
+    assert_pages_arrive_with_their_bits(*servers, PAGE)
 
 
 def test_so_do_those_of_an_fp8_cache_on_simulated_gpus(launch, simulator):

@@ -119,6 +119,7 @@ impl Executor for Parrot {
             context_tokens: 2048,
             vocabulary: 640,
             draft_tokens: 0,
+            window: None,
         }
     }
 

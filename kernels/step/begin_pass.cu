@@ -22,6 +22,8 @@ struct BatchArrays {
   float2* rotations;
   const int* block_tables;
   const float* frequencies;
+  int* window_rows;
+  const int* window_tables;  // null if no layer has a sliding window
 };
 
 extern "C" __global__ void begin_pass(const BatchRow* entries, Slot* slots, BatchArrays batch, int tokens,
@@ -39,11 +41,13 @@ extern "C" __global__ void begin_pass(const BatchRow* entries, Slot* slots, Batc
   }
 
   if (lane_id() == 0) {
-    int cache_row = -1;
-    if (entry.slot >= 0) {
-      const int page = batch.block_tables[i64(entry.slot) * table_stride + entry.position / PAGE_TOKENS];
-      cache_row = page * PAGE_TOKENS + entry.position % PAGE_TOKENS;
-    }
+    const auto cache_row_in = [&](const int* tables) {
+      if (entry.slot < 0) return -1;
+      const int page = tables[i64(entry.slot) * table_stride + entry.position / PAGE_TOKENS];
+      return page * PAGE_TOKENS + entry.position % PAGE_TOKENS;
+    };
+    const int cache_row = cache_row_in(batch.block_tables);
+    if (batch.window_tables) batch.window_rows[row] = cache_row_in(batch.window_tables);
     if (entry.next < 0) slots[entry.slot].position = entry.position;
     batch.token_ids[row] = entry.token;
     batch.next_ids[row] = max(entry.next, 0);

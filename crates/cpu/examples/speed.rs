@@ -68,7 +68,7 @@ fn time_sequence(executor: &mut CpuExecutor, probe: &[u64]) -> Result<Seconds, D
         let start = Instant::now();
         executor.submit(&Step {
             admitted,
-            rows: vec![Row { slot: 0, new_pages, work, mask: None }],
+            rows: vec![Row { slot: 0, new_pages, new_window_pages: Vec::new(), work, mask: None }],
             ..Step::default()
         })?;
         executor.collect(Duration::from_secs(600)).map(|_| start.elapsed().as_secs_f64())

@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use octavo_distributed::{FanOut, NodeGroup, catch_panic};
-use octavo_ops::{Program, WeightSource};
+use octavo_ops::{KvSpec, Program, WeightSource};
 use octavo_protocol::{Capacity, DeviceError, Executor, HostRegion, RowMasks, RowOutput, Step, Transfer, TransferEnd};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -17,7 +17,7 @@ use crate::group::Group;
 use crate::interpreter::Interpreter;
 use crate::kernels::Isa;
 use crate::kernels::attention::PAGE_TOKENS;
-use crate::kv_cache::CacheShape;
+use crate::kv_cache::page_bytes;
 use crate::memory;
 use crate::offload::{self, HostPool};
 use crate::worker::Worker;
@@ -191,8 +191,7 @@ fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usi
         return Err(DeviceError("the CPU needs at least one rank".into()));
     };
     let weight_bytes: usize = programs.iter().map(|program| Interpreter::weight_bytes(program)).sum();
-    let kv_caches = programs.iter().flat_map(|program| program.all_ops().filter_map(CacheShape::of));
-    let page_bytes: usize = kv_caches.map(|(_, shape)| shape.page_bytes(settings.float32)).sum();
+    let page_bytes: usize = programs.iter().map(|program| page_bytes(program, settings.float32)).sum();
 
     let spare = available.map(|available| available.saturating_sub(weight_bytes));
     let kv_bytes = settings.kv_cache_bytes.or(spare.map(|spare| spare / 2)).unwrap_or(FALLBACK_KV_BYTES);
@@ -229,6 +228,7 @@ fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usi
         context_tokens,
         vocabulary,
         draft_tokens,
+        window: KvSpec::of(first).window,
     })
 }
 

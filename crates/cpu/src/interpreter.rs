@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 use octavo_ops::{
-    BufferId, Columns, Experts, Glu, KvCacheId, MatrixId, Op, Program, VectorId, WeightError, WeightSource,
+    BufferId, Columns, Experts, Glu, KvCacheId, KvSpec, MatrixId, Op, Program, VectorId, WeightError, WeightSource,
 };
 use octavo_protocol::TokenId;
 
@@ -17,18 +17,22 @@ use crate::mlp::FeedForward;
 use crate::moe::MoeLayer;
 use crate::rope::RopeTable;
 use crate::rows::{RowSlices, select_rows, tensor_from_rows};
+use crate::slot::CpuSlot;
 
 /// The tokens that go through the model together.
 #[derive(Default)]
 pub(crate) struct ForwardBatch<'a> {
     tokens: Vec<TokenId>,
     segments: Vec<Segment<'a>>,
+    /// The same, with the block tables of the sliding window.
+    window_segments: Vec<Segment<'a>>,
 }
 
 impl<'a> ForwardBatch<'a> {
     /// Adds some tokens of a sequence from position `start` on, and gives the row of the first.
-    pub(crate) fn push(&mut self, start: usize, tokens: &[TokenId], block_table: &'a [u32]) -> usize {
-        self.segments.push(Segment { start, length: tokens.len(), block_table });
+    pub(crate) fn push(&mut self, start: usize, tokens: &[TokenId], sequence: &'a CpuSlot) -> usize {
+        self.segments.push(Segment { start, length: tokens.len(), block_table: &sequence.block_table });
+        self.window_segments.push(Segment { start, length: tokens.len(), block_table: &sequence.window_table });
         self.tokens.extend(tokens);
         self.tokens.len() - tokens.len()
     }
@@ -37,6 +41,7 @@ impl<'a> ForwardBatch<'a> {
 pub(crate) struct Interpreter {
     program: Program,
     weights: PackedWeights,
+    kv_spec: KvSpec,
     kv_caches: HashMap<KvCacheId, PagedKvCache>,
     group: Group,
 }
@@ -49,16 +54,23 @@ impl Interpreter {
         arithmetic: Arithmetic,
         pages: usize,
     ) -> Result<Self> {
-        let kv_caches = program.all_ops().filter_map(CacheShape::of);
-        let kv_caches = kv_caches
-            .map(|(id, shape)| Ok((id, PagedKvCache::new(shape, group.dcp_rank(), arithmetic, pages)?)))
-            .collect::<Result<_>>()?;
-        Ok(Self { weights: PackedWeights::load(&program, source, arithmetic)?, program, kv_caches, group })
+        let kv_spec = KvSpec::of(&program);
+        let (borrowers, owners): (Vec<_>, Vec<_>) =
+            program.all_ops().filter_map(CacheShape::of).partition(|&(id, _)| kv_spec.borrows(id));
+        let mut kv_caches = HashMap::new();
+        for (id, shape) in owners {
+            kv_caches.insert(id, PagedKvCache::new(shape, group.dcp_rank(), arithmetic, pages)?);
+        }
+        for (id, shape) in borrowers {
+            kv_caches.insert(id, kv_caches[&kv_spec.owner(id)].lend(shape));
+        }
+        Ok(Self { weights: PackedWeights::load(&program, source, arithmetic)?, program, kv_spec, kv_caches, group })
     }
 
     /// In the order of the layers.
     pub(crate) fn kv_pages(&self) -> Vec<LayerPages> {
-        (0..self.kv_caches.len()).map(|id| self.kv_caches[&KvCacheId(id)].pages()).collect()
+        let owners = (0..self.kv_caches.len()).map(KvCacheId).filter(|&id| !self.kv_spec.borrows(id));
+        owners.map(|id| self.kv_caches[&id].pages()).collect()
     }
 
     /// The memory that [`Interpreter::load`] takes, apart from the KV caches.
@@ -109,7 +121,7 @@ impl Interpreter {
     }
 
     fn run(&mut self, batch: &ForwardBatch<'_>, hidden: Option<Tensor>, only_rows: Option<&[usize]>) -> Result<Tensor> {
-        let Self { program, weights, kv_caches, group } = self;
+        let Self { program, weights, kv_spec, kv_caches, group } = self;
         let mut buffers = Buffers { widths: &program.buffers, tensors: HashMap::new() };
         let ops = match (hidden, &program.draft) {
             (None, _) => &program.ops,
@@ -117,7 +129,7 @@ impl Interpreter {
             (Some(_), None) => return Err(Error::Msg("the program has no draft layer".into())),
         };
         let rope = RopeTable::new(&program.rope, &Vec::from_iter(batch.segments.iter().flat_map(Segment::positions)))?;
-        let mut run = ForwardPass { weights, kv_caches, group, batch, rope, buffers };
+        let mut run = ForwardPass { weights, kv_spec, kv_caches, group, batch, rope, buffers };
         // After the last attention no row depends on another, so the unwanted ones can be dropped.
         let last_attention = ops.iter().rposition(|op| CacheShape::of(op).is_some()).unwrap_or(0);
         for (index, op) in ops.iter().enumerate() {
@@ -134,6 +146,7 @@ impl Interpreter {
 /// One batch on its way through the operations.
 struct ForwardPass<'a> {
     weights: &'a PackedWeights,
+    kv_spec: &'a KvSpec,
     kv_caches: &'a mut HashMap<KvCacheId, PagedKvCache>,
     group: &'a Group,
     batch: &'a ForwardBatch<'a>,
@@ -144,7 +157,7 @@ struct ForwardPass<'a> {
 impl ForwardPass<'_> {
     /// An operation's output, and where it goes.
     fn apply(&mut self, op: &Op) -> Result<(Columns, Tensor)> {
-        let Self { weights, kv_caches, group, batch, rope, buffers } = self;
+        let Self { weights, kv_spec, kv_caches, group, batch, rope, buffers } = self;
         let arithmetic = weights.arithmetic;
         let matrix = |id: MatrixId| &weights.matrices[id.0];
 
@@ -174,7 +187,8 @@ impl ForwardPass<'_> {
                 let queries = &rope.halves(&queries, op.head_dim, op.rotary_dim)?;
                 let keys = &rope.halves(&keys, op.head_dim, op.rotary_dim)?;
                 let heads = Qkv { queries, keys, values: &buffers.get(op.values)? };
-                let attended = cache(kv_caches, op.cache).attend(&batch.segments, heads, op.softmax_scale)?;
+                let segments = if kv_spec.borrows(op.cache) { &batch.window_segments } else { &batch.segments };
+                let attended = cache(kv_caches, op.cache).attend(segments, heads, op.softmax_scale)?;
                 match op.sinks {
                     Some(sinks) => (op.output, attended.with_sinks(&weights.vectors[sinks.0])?),
                     None => (op.output, attended.values),

@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
 use half::bf16;
-use octavo_ops::{KvCacheId, Op, Rank};
+use octavo_ops::{KvCacheId, KvSpec, Op, Program, Rank};
 use rayon::prelude::*;
 
 use crate::gemm::Arithmetic;
@@ -52,7 +52,7 @@ impl CacheShape {
         Some((id, Self { kv_heads, head: HeadShape { key_dim, v_head_dim }, window }))
     }
 
-    pub(crate) fn page_bytes(self, float32: bool) -> usize {
+    fn page_bytes(self, float32: bool) -> usize {
         self.kv_heads * self.head.lines() * LANES * if float32 { size_of::<f32>() } else { size_of::<bf16>() }
     }
 
@@ -60,6 +60,13 @@ impl CacheShape {
         let first = (page as usize * self.kv_heads + kv_head) * self.head.lines();
         first..first + self.head.lines()
     }
+}
+
+/// The bytes of one page, in all of a rank's layers together.
+pub(crate) fn page_bytes(program: &Program, float32: bool) -> usize {
+    let spec = KvSpec::of(program);
+    let owners = program.all_ops().filter_map(CacheShape::of).filter(|&(id, _)| !spec.borrows(id));
+    owners.map(|(_, shape)| shape.page_bytes(float32)).sum()
 }
 
 /// Queries, keys and values after RoPE, with a row for each token and its heads side by side.
@@ -104,6 +111,11 @@ impl PagedKvCache {
         let page_bytes = shape.page_bytes(arithmetic.float32);
         let bytes = Arc::new(RwLock::new(Mapped::zeroed(pages * page_bytes)?));
         Ok(Self { shape, dcp_rank, arithmetic, pages: LayerPages { page_bytes, bytes } })
+    }
+
+    /// The cache of another layer, in the same memory.
+    pub(crate) fn lend(&self, shape: CacheShape) -> Self {
+        Self { shape, pages: self.pages(), ..*self }
     }
 
     pub(crate) fn pages(&self) -> LayerPages {

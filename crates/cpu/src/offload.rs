@@ -10,7 +10,7 @@ use octavo_ops::{HostLayout, Program};
 use octavo_protocol::{DeviceError, Direction, Executor, HostRegion, PageCopy};
 
 use crate::executor::{CpuSettings, gibibytes};
-use crate::kv_cache::{CacheShape, LayerPages};
+use crate::kv_cache::{LayerPages, page_bytes};
 use crate::memory;
 
 /// Fails unless this process may take `bytes` more, on whichever device it runs.
@@ -42,8 +42,7 @@ impl HostPool {
         let Some(first) = programs.first().filter(|_| settings.offload_bytes > 0) else {
             return Ok((vec![None; programs.len()], 0));
         };
-        let shapes = first.all_ops().filter_map(CacheShape::of);
-        let page_bytes = shapes.map(|(_, shape)| shape.page_bytes(settings.float32)).sum();
+        let page_bytes = page_bytes(first, settings.float32);
         let layout = HostLayout::new(programs, page_bytes, settings.offload_bytes).map_err(DeviceError)?;
         let pools = (0..layout.pools).map(|_| MmapMut::map_anon(layout.pool_bytes()).map(|it| Arc::new(it.into())));
         let pools = pools.collect::<Result<Vec<Arc<MmapRaw>>, _>>().map_err(|error| {

@@ -12,6 +12,7 @@ pub(crate) struct CpuSlot {
     /// Guesses at the tokens that follow.
     pub(crate) drafts: Vec<TokenId>,
     pub(crate) block_table: Vec<u32>,
+    pub(crate) window_table: Vec<u32>,
     prompt_len: usize,
     sampling: Arc<Sampling>,
 }

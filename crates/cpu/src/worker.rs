@@ -71,7 +71,7 @@ impl Worker {
         let mut batch = ForwardBatch::default();
         let mut wanted = Vec::new();
         for job in &mut jobs {
-            let end = batch.push(job.start, &job.tokens, &job.sequence.block_table) + job.tokens.len();
+            let end = batch.push(job.start, &job.tokens, &job.sequence) + job.tokens.len();
             let needs_only_last = !self.runs_draft_layer && matches!(job.row.work, Work::Prefill { score: None, .. });
             job.first_row = wanted.len();
             job.row_count = if needs_only_last { 1 } else { job.tokens.len() };
@@ -124,7 +124,7 @@ impl Worker {
         for job in jobs.iter_mut().filter(|job| !job.masks.is_empty()) {
             let following = job.following_tokens();
             kept_rows.extend(job.first_row..job.first_row + following.len());
-            job.first_row = batch.push(job.start, &following, &job.sequence.block_table) + following.len() - 1;
+            job.first_row = batch.push(job.start, &following, &job.sequence) + following.len() - 1;
         }
         if kept_rows.is_empty() {
             return Ok(0);
@@ -144,7 +144,7 @@ impl Worker {
             let last = select_rows(&hidden, jobs.iter().map(|job| job.first_row))?;
             for RowState { sequence, first_row, .. } in jobs.iter_mut().map(|job| &mut **job) {
                 let position = sequence.tokens.len() - 2 + guessed;
-                *first_row = batch.push(position, &sequence.drafts[guessed - 1..], &sequence.block_table);
+                *first_row = batch.push(position, &sequence.drafts[guessed - 1..], sequence);
             }
             hidden = self.model.draft(&batch, last)?;
         }
@@ -177,6 +177,7 @@ impl Worker {
 impl<'a> RowState<'a> {
     fn new(row: &'a Row, mut sequence: CpuSlot, drafts: usize) -> Self {
         sequence.block_table.extend(&row.new_pages);
+        sequence.window_table.extend(&row.new_window_pages);
         sequence.drafts.truncate(drafts);
         let (start, tokens) = match &row.work {
             Work::Prefill { start, tokens, .. } => (*start, tokens.clone()),

@@ -53,11 +53,17 @@ fn prefill(slot: usize, prompt: &[TokenId], start: usize, length: usize) -> Row 
     let pages = (0..SLOT_PAGES).rev().map(|page| slot as u32 * SLOT_PAGES + page).filter(|_| start == 0);
     let work =
         Work::Prefill { start, tokens: prompt[start..end].into(), next: prompt.get(end).copied(), score: Some(2) };
-    Row { slot, new_pages: pages.collect(), work, mask: None }
+    Row { slot, new_pages: pages.collect(), new_window_pages: Vec::new(), work, mask: None }
 }
 
 fn decode(slot: usize) -> Row {
-    Row { slot, new_pages: Vec::new(), work: Work::Decode { max_position: SETTINGS.context_tokens }, mask: None }
+    Row {
+        slot,
+        new_pages: Vec::new(),
+        new_window_pages: Vec::new(),
+        work: Work::Decode { max_position: SETTINGS.context_tokens },
+        mask: None,
+    }
 }
 
 fn run(executor: &mut CpuExecutor, admitted: Vec<Admission>, rows: Vec<Row>) -> Vec<RowOutput> {

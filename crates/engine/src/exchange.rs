@@ -6,20 +6,20 @@
 use octavo_protocol::HostRegion;
 use tokio::sync::mpsc::unbounded_channel;
 
-use crate::kv::{Busy, PageHash, PagePool, Reserved};
+use crate::kv::{Busy, PageHash, PagePool, Reserved, with_window};
 use crate::scheduler::Sequence;
 use crate::{Engine, Request};
 
-/// A request's prompt, with the names of the pages that it could take from a cache.
+/// A request's prompt, with the names of the pages that it could take from a cache. A sliding window's come last.
 pub struct HashedPrompt {
     sequence: Sequence,
-    page_tokens: usize,
+    hashes: Vec<PageHash>,
     dp_rank: Option<usize>,
 }
 
 impl HashedPrompt {
     pub fn hashes(&self) -> &[PageHash] {
-        self.sequence.reusable_hashes(self.page_tokens)
+        &self.hashes
     }
 }
 
@@ -28,7 +28,8 @@ impl Engine {
     pub fn hash_prompt(&self, request: Request) -> HashedPrompt {
         let (capacity, dp_rank) = (self.capacity(), request.dp_rank);
         let sequence = Sequence::new(request, unbounded_channel().0, &capacity, self.settings().prefix_caching);
-        HashedPrompt { sequence, page_tokens: capacity.page_tokens, dp_rank }
+        let hashes = with_window(sequence.reusable_hashes(capacity.page_tokens), &capacity);
+        HashedPrompt { sequence, hashes, dp_rank }
     }
 
     /// Pins the longest prefix of a prompt that is on the host, once the stores that are under way have ended.

@@ -19,6 +19,8 @@ use crate::step_loop::Shared;
 #[derive(Clone, Debug)]
 pub struct EngineSettings {
     pub prefix_caching: bool,
+    /// Whether data-parallel ranks wait for each other's prompts.
+    pub prefill_hold: bool,
     /// A step that takes longer ends the engine.
     pub step_deadline: Duration,
     /// Takes drafts from each request's own tokens. Without it, any drafts are those of the device's MTP layer.
@@ -29,7 +31,13 @@ pub struct EngineSettings {
 
 impl Default for EngineSettings {
     fn default() -> Self {
-        Self { prefix_caching: true, step_deadline: Duration::from_secs(60), lookup: None, kv_events: Vec::new() }
+        Self {
+            prefix_caching: true,
+            prefill_hold: true,
+            step_deadline: Duration::from_secs(60),
+            lookup: None,
+            kv_events: Vec::new(),
+        }
     }
 }
 
@@ -68,7 +76,7 @@ impl Engine {
             match built {
                 Err(error) => drop(report.send(Err(error))),
                 Ok((capacity, mut executor)) => {
-                    let shared = Arc::new(Shared::new(capacity, settings.lookup));
+                    let shared = Arc::new(Shared::new(capacity, &settings));
                     shared.lock().scheduler.send_kv_events_to(&settings.kv_events);
                     let host_regions = executor.host_regions();
                     let host_lines = (0..capacity.dp_ranks).map(|_| Default::default()).collect();

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use octavo_protocol::{Capacity, DeviceError, Executor, STEPS_IN_FLIGHT, TransferId};
 use tokio::sync::{Notify, watch};
 
+use crate::EngineSettings;
 use crate::request::Finish;
 use crate::scheduler::Scheduler;
-use crate::scheduler::drafts::Lookup;
 
 /// Sampling waits for masks for this share of a decode step's time, while the model runs, so the device does not idle.
 const MASK_PATIENCE_SHARE: f64 = 0.75;
@@ -59,9 +59,12 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn new(capacity: Capacity, lookup: Option<Lookup>) -> Self {
-        let state =
-            State { scheduler: Scheduler::new(capacity, lookup), refusal: None, stopped: false, device_called: None };
+    pub(crate) fn new(capacity: Capacity, settings: &EngineSettings) -> Self {
+        let mut scheduler = Scheduler::new(capacity, settings.lookup);
+        if !settings.prefill_hold {
+            scheduler.never_hold_prefills();
+        }
+        let state = State { scheduler, refusal: None, stopped: false, device_called: None };
         Self {
             state: Mutex::new(state),
             changed: Condvar::new(),

@@ -1,6 +1,7 @@
 //! The operations that models are written in, and their plain reference.
 
 mod host_layout;
+mod kv_spec;
 mod mesh;
 mod op;
 mod program;
@@ -8,6 +9,7 @@ pub mod reference;
 mod weights;
 
 pub use host_layout::HostLayout;
+pub use kv_spec::KvSpec;
 pub use mesh::{Mesh, Rank};
 pub use op::{AddNorm, Embed, Experts, Glu, Gqa, Linear, Mla, Mlp, Norm, Op, QkNorm, Routing, Scoring};
 pub use program::{BufferId, Columns, Draft, KvCacheId, LmHead, Program, Rope};

@@ -39,6 +39,9 @@ pub struct Capacity {
     /// The most drafts in a step. With `n` of them, a row that ends at position `p` may also write the KV of the next
     /// `n` positions, even past `context_tokens`, and its block table must cover them.
     pub draft_tokens: usize,
+    /// How many tokens the layers with a sliding window see, their own included. A sequence then has a second block table
+    /// for those layers, with pages from the same pool.
+    pub window: Option<usize>,
 }
 
 impl Capacity {
@@ -58,6 +61,16 @@ impl Capacity {
         (tokens + 2 * self.draft_tokens).div_ceil(self.page_tokens)
     }
 
+    /// How many pages before a token's own its sliding window can reach into.
+    pub fn window_reach(&self) -> Option<usize> {
+        self.window.map(|window| (window - 1).div_ceil(self.page_tokens))
+    }
+
+    /// The most pages that a sequence holds for its sliding window, which is while it fills every step in flight.
+    pub fn max_window_pages(&self) -> usize {
+        self.window_reach().map_or(0, |reach| reach + 1 + self.pages_for(STEPS_IN_FLIGHT * self.step_tokens))
+    }
+
     /// The numbers of drafts that a step may have, in rising order. They are few, since each needs CUDA graphs.
     pub fn draft_lengths(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         let most = self.draft_tokens;
@@ -66,7 +79,7 @@ impl Capacity {
 
     /// Shortens the context to what the KV cache holds, so that a sequence that runs alone can always finish.
     pub fn usable(self) -> Result<Self, DeviceError> {
-        let kv_tokens = self.pages * self.page_tokens;
+        let kv_tokens = self.pages.saturating_sub(self.max_window_pages()).max(self.pages / 2) * self.page_tokens;
         let context_tokens = self.context_tokens.min(kv_tokens.saturating_sub(2 * self.draft_tokens));
         if context_tokens == 0 || self.max_num_seqs == 0 {
             return Err(DeviceError(format!(
@@ -226,6 +239,9 @@ pub struct Row {
     pub slot: usize,
     /// Appended to the slot's block table.
     pub new_pages: Vec<u32>,
+    /// Appended to its table for the [sliding window](Capacity::window). An entry wholly behind the window of the row's
+    /// first token may be another sequence's page.
+    pub new_window_pages: Vec<u32>,
     pub work: Work,
     /// Limits every token that this row samples.
     pub mask: Option<TokenMask>,

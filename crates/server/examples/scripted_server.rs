@@ -51,6 +51,7 @@ impl Executor for Scripted {
             context_tokens: CONTEXT_TOKENS,
             vocabulary: 1 << 18,
             draft_tokens: 0,
+            window: None,
         }
     }
 

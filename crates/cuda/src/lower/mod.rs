@@ -1,22 +1,22 @@
 //! A program bound to device memory and to a plan. `pass` turns its operations into launches.
 
 mod dispatch;
-mod kv_runs;
+mod kv_cache;
 mod pass;
 mod weights;
 
 use std::collections::{HashMap, HashSet};
 
-pub(crate) use kv_runs::LayerRun;
-use octavo_ops::{Columns, Experts, KvCacheId, Op, Program};
+pub(crate) use kv_cache::LayerRun;
+use octavo_ops::{Columns, Experts, KvCacheId, KvSpec, Op, Program};
 use octavo_resolver::{GemmProblem, Plan};
 use pass::Pass;
 pub(crate) use weights::DeviceWeights;
 
 use crate::driver::{Launch, Memory, Ptr};
 use crate::error::Result;
-use crate::ops::attention::{AttentionConfig, MlaUpProjection};
-use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
+use crate::ops::attention::MlaUpProjection;
+use crate::ops::batch::{Batch, KvCache};
 use crate::ops::comm::RankGroup;
 use crate::ops::gemm;
 use crate::ops::moe::Router;
@@ -33,6 +33,7 @@ pub(crate) struct LoweredModel {
     step_tokens: usize,
     weights: DeviceWeights,
     buffers: Vec<Rows>,
+    kv_spec: KvSpec,
     pub(crate) kv_caches: Vec<KvCache>,
     up_projections: HashMap<KvCacheId, MlaUpProjection>,
 }
@@ -65,6 +66,7 @@ impl LoweredModel {
             step_tokens,
             weights,
             buffers,
+            kv_spec: KvSpec::of(program),
             kv_caches: Vec::new(),
             up_projections,
         })
@@ -83,29 +85,6 @@ impl LoweredModel {
         let layers = program.ops.chunk_by(|_, next| !matches!(next, Op::Gqa(_) | Op::Mla(_)));
         let distinct = layers.filter(|layer| seen.insert(Vec::from_iter(layer.iter().map(shapes))));
         self.program.ops = distinct.flatten().cloned().collect();
-    }
-
-    /// The bytes that one token takes in each layer's KV cache.
-    pub(crate) fn token_bytes(&self) -> Vec<usize> {
-        let mut bytes = vec![0; self.program.kv_caches.len()];
-        for (cache, of_token) in self.program.all_ops().filter_map(|op| AttentionConfig::token_bytes(&self.plan, op)) {
-            bytes[cache.0] = of_token;
-        }
-        bytes
-    }
-
-    /// The bytes that one page takes in all layers together.
-    pub(crate) fn page_bytes(&self) -> usize {
-        self.token_bytes().iter().sum::<usize>() * PAGE_TOKENS
-    }
-
-    pub(crate) fn allocate_cache(&mut self, memory: &mut Memory, pages: usize) -> Result<()> {
-        let cache = |(index, token_bytes): (usize, usize)| {
-            let start = memory.zeroed(pages * PAGE_TOKENS * token_bytes)?;
-            Ok(KvCache { start, pages, scales: self.weights.kv_scales(KvCacheId(index)) })
-        };
-        self.kv_caches = self.token_bytes().into_iter().enumerate().map(cache).collect::<Result<_>>()?;
-        Ok(())
     }
 
     /// Queues the model's layers, from the batch's token ids to [`Self::hidden`].

@@ -235,7 +235,8 @@ impl<'a, 'card> Pass<'a, 'card> {
         let qk_norm = op.qk_norm.map_or([Ptr::NULL; 2], |norm| [norm.query_weight, norm.key_weight].map(vector));
         let sinks = op.sinks.map_or(Ptr::NULL, vector);
         let operands = GqaOperands { queries, keys, values, output, cache, qk_norm, sinks };
-        self.attention(AttentionShape::gqa(op)).gqa(self.queue, self.batch, op, operands);
+        let in_window = self.model.kv_spec.borrows(op.cache).then(|| self.batch.in_window());
+        self.attention(AttentionShape::gqa(op)).gqa(self.queue, in_window.as_ref().unwrap_or(self.batch), op, operands);
         self.pdl_waits = 2;
     }
 

@@ -34,6 +34,15 @@ pub(crate) struct Batch {
     /// `int [slots, table_stride]`.
     pub(crate) block_tables: Ptr,
     pub(crate) table_stride: usize,
+    /// Take the places of `cache_rows` and `block_tables` in the layers of a sliding window.
+    pub(crate) window_rows: Ptr,
+    pub(crate) window_tables: Ptr,
+}
+
+impl Batch {
+    pub(crate) fn in_window(&self) -> Self {
+        Self { cache_rows: self.window_rows, block_tables: self.window_tables, ..self.clone() }
+    }
 }
 
 /// A chunk of chunked prefill: consecutive prompt tokens of one sequence.

@@ -53,6 +53,8 @@ struct BatchArrays {
     rotations: Ptr,
     block_tables: Ptr,
     frequencies: Ptr,
+    window_rows: Ptr,
+    window_tables: Ptr,
 }
 
 pub(crate) struct Slots {
@@ -77,7 +79,10 @@ impl Slots {
             adjustment_stride: adjustment_stride as u64,
         };
         let mut words = |count: usize| memory.zeroed(count * size_of::<i32>());
+        let mut for_window = |count| if capacity.window.is_some() { words(count) } else { Ok(Ptr::NULL) };
         let arrays = BatchArrays {
+            window_rows: for_window(step_tokens)?,
+            window_tables: for_window(slots * table_stride)?,
             token_ids: words(step_tokens)?,
             next_ids: words(step_tokens)?,
             positions: words(step_tokens)?,
@@ -98,10 +103,21 @@ impl Slots {
         stream.write(self.adjustments(admission.slot), &Adjustment::table(admission, self.vocabulary))
     }
 
-    /// Sets the entries of a slot's block table from `first` on.
-    pub(crate) fn write_pages(&self, stream: &Stream, slot: usize, first: usize, pages: &[u32]) -> Result<()> {
-        assert!(first + pages.len() <= self.table_stride, "a block table holds no more than the context");
-        stream.write(self.arrays.block_tables.add::<u32>(slot * self.table_stride + first), pages)
+    /// Appends to a slot's block table and to its sliding window's, which have these `lengths`.
+    pub(crate) fn append_pages(
+        &self,
+        stream: &Stream,
+        slot: usize,
+        lengths: &mut [usize; 2],
+        pages: [&[u32]; 2],
+    ) -> Result<()> {
+        let tables = [self.arrays.block_tables, self.arrays.window_tables];
+        for ((tables, length), pages) in tables.into_iter().zip(lengths).zip(pages).filter(|(_, it)| !it.is_empty()) {
+            let first = std::mem::replace(length, *length + pages.len());
+            assert!(*length <= self.table_stride, "a block table holds no more than the context");
+            stream.write(tables.add::<u32>(slot * self.table_stride + first), pages)?;
+        }
+        Ok(())
     }
 
     /// Sets slots' drafts from `count` [`GuessRow`]s.
@@ -133,6 +149,8 @@ impl Slots {
             rotations,
             block_tables,
             table_stride,
+            window_rows: self.arrays.window_rows,
+            window_tables: self.arrays.window_tables,
         }
     }
 

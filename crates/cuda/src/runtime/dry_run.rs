@@ -167,7 +167,7 @@ fn range_ends(step_tokens: usize) -> impl Iterator<Item = usize> {
 fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills) -> Vec<Vec<Row>> {
     let Capacity { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *capacity;
     let ShortPrefills { tokens: short_prefill, absorbed_tokens } = short_prefills;
-    let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: None };
+    let row = |slot, work| Row { slot, new_pages: Vec::new(), new_window_pages: Vec::new(), work, mask: None };
     let decodes = |count| (0..count).map(|slot| row(slot, Work::Decode { max_position: context_tokens - 1 }));
     // `decoding` sequences decode, and prefills of up to `longest` tokens fill the rest, after up to `cached` tokens.
     let mixture = |tokens: usize, decoding: usize, longest: usize, cached: usize| {

@@ -192,9 +192,8 @@ impl GpuExecutor {
             }
         }
         for row in &step.rows {
-            let slot_state = &mut self.slot_states[row.slot];
-            slots.write_pages(stream, row.slot, slot_state.pages, &row.new_pages)?;
-            slot_state.pages += row.new_pages.len();
+            let lengths = &mut self.slot_states[row.slot].table_lengths;
+            slots.append_pages(stream, row.slot, lengths, [&row.new_pages, &row.new_window_pages])?;
         }
         Ok(())
     }

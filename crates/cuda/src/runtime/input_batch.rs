@@ -22,18 +22,18 @@ const NOT_FINITE: i32 = -1;
 pub(crate) struct SlotState {
     pub(crate) params: SampleParams,
     query: LogprobsQuery,
-    /// The pages in the slot's block table.
-    pub(crate) pages: usize,
+    /// Those of the slot's block table, and of its sliding window's.
+    pub(crate) table_lengths: [usize; 2],
 }
 
 impl SlotState {
     pub(crate) fn empty() -> Self {
-        Self { params: SampleParams::padding(), query: LogprobsQuery::drawn(None, 0), pages: 0 }
+        Self { params: SampleParams::padding(), query: LogprobsQuery::drawn(None, 0), table_lengths: [0; 2] }
     }
 
     pub(crate) fn of(admission: &Admission, vocabulary: usize) -> Self {
         let query = LogprobsQuery::drawn(admission.sampling.logprobs, vocabulary);
-        Self { params: SampleParams::of(admission, vocabulary), query, pages: 0 }
+        Self { params: SampleParams::of(admission, vocabulary), query, table_lengths: [0; 2] }
     }
 }
 

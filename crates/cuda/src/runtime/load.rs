@@ -76,6 +76,7 @@ impl GpuExecutor {
         context.barrier()?;
         let footprint = rank_plan.footprint;
         capacity.pages = footprint.pages_on(gpu, settings, 0)?;
+        capacity.usable().map_err(|error| Error::Setup(error.0))?;
         context.barrier()?;
         match settings.offload_bytes {
             0 => runner.model.allocate_cache(&mut memory, capacity.pages)?,
@@ -141,7 +142,7 @@ impl GpuExecutor {
         Ok(buffers)
     }
 
-    /// A short prefill and a decode, on the first page of each data-parallel rank.
+    /// A short prefill and a decode, on the first pages of each data-parallel rank.
     fn warm_up(&mut self, context: &RankContext) -> Result<()> {
         let length = WARM_UP_TOKENS.min(self.capacity.step_tokens);
         let tokens: Vec<_> = (0..length).map(|token| (token % self.capacity.vocabulary) as u32).collect();
@@ -153,16 +154,24 @@ impl GpuExecutor {
             sampling: Arc::default(),
         };
         let drafts = self.capacity.draft_tokens;
-        let step = |admitted, new_pages: Vec<u32>, work: Work| {
-            let row = |&slot: &usize| Row { slot, new_pages: new_pages.clone(), work: work.clone(), mask: None };
+        let has_window = self.capacity.window.is_some();
+        let step = |admitted: Vec<_>, work: Work| {
+            let page = |page, is_used: bool| Vec::from_iter((is_used && !admitted.is_empty()).then_some(page));
+            let row = |&slot: &usize| Row {
+                slot,
+                new_pages: page(0, true),
+                new_window_pages: page(1, has_window),
+                work: work.clone(),
+                mask: None,
+            };
             let rows = slots.iter().map(row).collect();
             Step { admitted, rows, drafts, ..Step::default() }
         };
         let prefill = Work::Prefill { start: 0, tokens: tokens.clone(), next: None, score: None };
         context.barrier()?;
-        self.launch(&step(slots.iter().map(admission).collect(), vec![0], prefill))?;
+        self.launch(&step(slots.iter().map(admission).collect(), prefill))?;
         context.barrier()?;
-        self.launch(&step(Vec::new(), Vec::new(), Work::Decode { max_position: length }))?;
+        self.launch(&step(Vec::new(), Work::Decode { max_position: length }))?;
         for kind in ["prefill", "decode"] {
             if self.finish(WARM_UP_DEADLINE)?[0].not_finite {
                 let fix = "check the checkpoint's weights and scales, and run `octavo doctor`";

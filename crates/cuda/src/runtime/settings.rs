@@ -1,6 +1,6 @@
 //! The flags that size a GPU's work.
 
-use octavo_ops::{Mesh, Program};
+use octavo_ops::{KvSpec, Mesh, Program};
 use octavo_protocol::{Capacity, MAX_DRAFTS};
 
 use crate::error::{Error, Result};
@@ -61,6 +61,13 @@ impl GpuSettings {
             context_tokens,
             vocabulary: program.vocabulary,
             draft_tokens,
+            window: KvSpec::of(program).window,
         })
+    }
+
+    /// The context that will be served with a KV cache of `kv_tokens`; zero if that holds no request.
+    pub fn context_tokens_with(&self, program: &Program, kv_tokens: usize) -> Result<usize> {
+        let capacity = Capacity { pages: kv_tokens / PAGE_TOKENS, ..self.capacity(program)? };
+        Ok(capacity.usable().map_or(0, |usable| usable.context_tokens))
     }
 }

@@ -124,7 +124,7 @@ fn up_to(rng: &mut fastrand::Rng, most: usize) -> usize {
 }
 
 fn random_step(rng: &mut fastrand::Rng, capacity: &Capacity) -> Vec<Row> {
-    let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: None };
+    let row = |slot, work| Row { slot, new_pages: Vec::new(), new_window_pages: Vec::new(), work, mask: None };
     let most_decodes = graph_sizes(capacity).last().unwrap();
     let decodes = (up_to(rng, most_decodes + 1) - 1).min(capacity.max_num_seqs - 1);
     let mut rows: Vec<_> = (0..decodes).map(|slot| row(slot, Work::Decode { max_position: 1 })).collect();

@@ -18,7 +18,8 @@ fn step(decodes: usize, prefills: &[(usize, usize)]) -> Vec<Row> {
     let decodes = (0..decodes).map(|_| Work::Decode { max_position: 1 });
     let prefill = |&(start, tokens)| Work::Prefill { start, tokens: vec![0; tokens], next: None, score: None };
     let rows = decodes.chain(prefills.iter().map(prefill)).enumerate();
-    rows.map(|(slot, work)| Row { slot, new_pages: Vec::new(), work, mask: None }).collect()
+    rows.map(|(slot, work)| Row { slot, new_pages: Vec::new(), new_window_pages: Vec::new(), work, mask: None })
+        .collect()
 }
 
 /// One line for a launch. Its digest covers the values of the constants and arguments, but not their names.

@@ -159,6 +159,7 @@ impl<'a> Fixture<'a> {
         let column = |index: usize| rows.iter().map(|row| row[index]).collect::<Vec<_>>();
         let angles = rows.iter().flat_map(|row| rope.frequencies.iter().map(|f| row[0].max(0) as f32 * f));
         let rotations: Vec<_> = angles.map(|angle| [rope.gain * angle.cos(), rope.gain * angle.sin()]).collect();
+        let (cache_rows, block_tables) = (self.upload(&column(2))?, self.upload(&block_tables)?);
         let batch = Batch {
             tokens: rows.len(),
             decodes: decode_rows,
@@ -168,10 +169,12 @@ impl<'a> Fixture<'a> {
             token_ids: self.memory.zeroed(rows.len() * 4)?,
             positions: self.upload(&column(0))?,
             slots: self.upload(&column(1))?,
-            cache_rows: self.upload(&column(2))?,
+            cache_rows,
             rotations: self.upload(&rotations)?,
-            block_tables: self.upload(&block_tables)?,
+            block_tables,
             table_stride,
+            window_rows: cache_rows,
+            window_tables: block_tables,
         };
         Ok((batch, tables))
     }

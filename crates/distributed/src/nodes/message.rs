@@ -126,7 +126,13 @@ mod tests {
         } else {
             Work::Decode { max_position: number(rng) }
         };
-        Row { slot: number(rng), new_pages: tokens(rng), work, mask: rng.bool().then(|| tokens(rng).into()) }
+        Row {
+            slot: number(rng),
+            new_pages: tokens(rng),
+            new_window_pages: tokens(rng),
+            work,
+            mask: rng.bool().then(|| tokens(rng).into()),
+        }
     }
 
     fn message(rng: &mut Rng) -> Message {

@@ -35,6 +35,7 @@ impl Executor for FakeRank {
             context_tokens: 16,
             vocabulary: 8,
             draft_tokens: 0,
+            window: None,
         }
     }
 

@@ -6,6 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::PageHash;
 
+/// Set in the last use of every page but an expendable one.
+const WORTH_KEEPING: u64 = 1 << 63;
+
 #[derive(Clone, Default)]
 struct Entry {
     hash: Option<PageHash>,
@@ -76,10 +79,19 @@ impl Lru {
 
     /// Makes a page the most recently used.
     pub(super) fn touch(&mut self, id: u32) {
+        self.note_use(id, WORTH_KEEPING);
+    }
+
+    /// Makes a page give way before any that has been touched.
+    pub(super) fn make_expendable(&mut self, id: u32) {
+        self.note_use(id, 0);
+    }
+
+    fn note_use(&mut self, id: u32, worth: u64) {
         self.clock += 1;
-        let before = std::mem::replace(&mut self.entries[id as usize].last_use, self.clock);
+        let before = std::mem::replace(&mut self.entries[id as usize].last_use, worth | self.clock);
         if self.idle.remove(&before).is_some() {
-            self.idle.insert(self.clock, id);
+            self.idle.insert(worth | self.clock, id);
         }
     }
 

@@ -70,11 +70,6 @@ impl PagePool {
         self.lru.find(hash)
     }
 
-    /// The cached pages of the longest prefix of `hashes`.
-    pub(crate) fn lookup(&self, hashes: &[PageHash]) -> Vec<u32> {
-        hashes.iter().map_while(|hash| self.find(hash)).collect()
-    }
-
     /// How many of `pages` would stop being available if they were shared.
     pub(crate) fn idle_among(&self, pages: &[u32]) -> usize {
         pages.iter().filter(|&&id| self.pages[id as usize].is_free()).count()
@@ -130,11 +125,20 @@ impl PagePool {
         true
     }
 
-    /// Lets others find a held page that will not be written again, which is at `index` in its sequence.
-    pub(crate) fn offer(&mut self, id: u32, hash: PageHash, index: usize) {
+    /// Whether the page at `index` of a sequence is worth storing. A later one could only take the place of an earlier
+    /// one, and is of no use without it.
+    pub(crate) fn host_reaches(&self, index: usize) -> bool {
+        index < self.host.size()
+    }
+
+    /// Lets others find a held page that will not be written again.
+    pub(crate) fn offer(&mut self, id: u32, hash: PageHash, stores: bool) {
+        // An idle twin would be evicted before the pages that follow this one, and cut them off.
+        if let Some(twin) = self.find(&hash).filter(|&twin| self.pages[twin as usize].is_free()) {
+            self.lru.forget(twin);
+        }
         self.name(id, hash);
-        // A later page could only take the place of an earlier one, and is of no use without it.
-        if index < self.host.size() {
+        if stores {
             self.queue_store(&hash);
         }
     }
@@ -168,21 +172,33 @@ impl PagePool {
     /// Gives up a sequence's pages, last first, so that a prefix is evicted from its end.
     pub(crate) fn release(&mut self, block_table: &[u32]) {
         for &id in block_table.iter().rev() {
-            let page = &mut self.pages[id as usize];
-            page.holders -= 1;
             self.lru.touch(id);
-            match (page.holders, page.copies) {
-                (0, 0) => self.lru.put_back(id),
-                (0, _) => self.returning += 1,
-                _ => {}
-            }
+            self.drop_holder(id);
         }
     }
 
-    /// Takes a sequence's pages out of the prefix cache, and their copies off the host.
-    pub(crate) fn forget(&mut self, block_table: &[u32], hashes: &[PageHash]) {
-        block_table.iter().for_each(|&id| self.evict(id));
-        hashes.iter().for_each(|hash| self.forget_on_host(hash));
+    /// Gives up a page that is unlikely to be wanted again.
+    pub(super) fn release_as_expendable(&mut self, id: u32) {
+        self.lru.make_expendable(id);
+        self.drop_holder(id);
+    }
+
+    fn drop_holder(&mut self, id: u32) {
+        let page = &mut self.pages[id as usize];
+        page.holders -= 1;
+        match (page.holders, page.copies) {
+            (0, 0) => self.lru.put_back(id),
+            (0, _) => self.returning += 1,
+            _ => {}
+        }
+    }
+
+    /// Takes pages out of the prefix cache, and their copies off the host.
+    pub(crate) fn forget(&mut self, hashes: impl Iterator<Item = PageHash>) {
+        for hash in hashes {
+            self.find(&hash).into_iter().for_each(|id| self.evict(id));
+            self.forget_on_host(&hash);
+        }
     }
 
     /// Takes away a page's name. Its holders keep it.

@@ -51,16 +51,11 @@ impl Transfers {
 }
 
 impl PagePool {
-    /// How many of the first of `hashes` could be loaded.
-    pub(crate) fn loadable(&self, hashes: &[PageHash]) -> usize {
-        hashes.iter().map_while(|hash| self.host.find_filled(hash)).count()
-    }
-
     pub(crate) fn is_loading(&self, hash: &PageHash) -> bool {
         self.host.is_being_read(hash)
     }
 
-    /// Fills pages that a sequence has just been given with those that [`Self::loadable`] has just counted.
+    /// Fills pages that a sequence has just been given with those that [`Self::lookup`] has just found on the host.
     pub(crate) fn start_load(&mut self, pages: &[u32], hashes: &[PageHash]) -> TransferId {
         let copy = |(&page, hash)| PageCopy { page, host_page: self.host.find_filled(hash).expect("it is loadable") };
         let copies = Vec::from_iter(pages.iter().zip(hashes).map(copy));

@@ -9,6 +9,7 @@ use super::drafts::Drafter;
 use super::rank::RankScheduler;
 use super::running::Exit;
 use super::{Scheduler, SequenceKey, StepInFlight};
+use crate::kv::window_hash;
 use crate::request::Finish;
 
 impl Scheduler {
@@ -33,6 +34,7 @@ impl Scheduler {
 
     fn learn_time(&mut self, &StepInFlight { load, drafts, .. }: &StepInFlight, time: Duration) {
         self.step_stats.count_time(time);
+        self.hold.iter_mut().for_each(|hold| hold.note_step(time.as_secs_f64()));
         let seconds = Some(time.as_secs_f64()).filter(|&seconds| seconds > 0.0);
         if let Some(seconds) = seconds.filter(|_| load.prefill_tokens >= SHORTEST_CHUNK) {
             self.cost.get_or_insert_with(|| CostModel::new(load, seconds)).learn(load, seconds);
@@ -61,7 +63,7 @@ impl RankScheduler {
         pending.check(&output, self.capacity.vocabulary)?;
         if output.not_finite {
             self.stats.not_finite += 1;
-            self.pool.forget(&running.block_table, running.sequence.hashes());
+            self.pool.forget(running.sequence.hashes().iter().flat_map(|hash| [*hash, window_hash(hash)]));
             return Ok(Some(Finish::Failed(self.guard.note_failure(&running.sequence)?.into())));
         }
         let sampled = output.sampled.len();

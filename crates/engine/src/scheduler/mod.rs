@@ -6,7 +6,8 @@
 //! whose prefix was `offload`ed gets no row until that has been loaded.
 //!
 //! Each data-parallel `rank` has its own queue, pages and budget, and `placement` gives it requests. Their experts tie
-//! the ranks together, so a step's drafts, its time and the streams that wait for it are common to all.
+//! the ranks together, so a step's drafts, its time and the streams that wait for it are common to all, and a `hold`
+//! starts their prompts together.
 
 mod allowance;
 mod budget;
@@ -14,6 +15,7 @@ mod commit;
 mod cost;
 pub(crate) mod drafts;
 pub(crate) mod guard;
+mod hold;
 mod offload;
 mod placement;
 mod prefills;
@@ -29,6 +31,7 @@ use octavo_protocol::{Capacity, Row, RowMasks, Step};
 use self::budget::Streams;
 use self::cost::{CostModel, Load};
 use self::drafts::{Drafter, Lookup};
+use self::hold::PrefillHold;
 use self::rank::RankScheduler;
 use self::running::RunningSequence;
 pub(crate) use self::sequence::Sequence;
@@ -49,17 +52,14 @@ pub(crate) struct SequenceKey {
 struct StepBuilder {
     step: Step,
     keys: Vec<SequenceKey>,
+    /// The last arrival that may start.
+    released: u64,
 }
 
 impl StepBuilder {
     fn push(&mut self, key: SequenceKey, row: Row) {
         self.step.rows.push(row);
         self.keys.push(key);
-    }
-
-    fn push_prefill(&mut self, key: SequenceKey, running: &mut RunningSequence, tokens: usize) {
-        self.step.admitted.extend(running.admission());
-        self.push(key, running.plan_prefill(tokens));
     }
 }
 
@@ -81,6 +81,7 @@ pub(crate) struct Scheduler {
     /// The sequences whose masks the newest step has yet to be given.
     awaited: Vec<SequenceKey>,
     drafter: Drafter,
+    hold: Option<PrefillHold>,
     /// The time of the latest step that had no prefill.
     decode_time: Duration,
     arrivals: u64,
@@ -96,10 +97,15 @@ impl Scheduler {
             cost: None,
             awaited: Vec::new(),
             drafter: Drafter::new(lookup),
+            hold: Some(PrefillHold::default()),
             decode_time: Duration::ZERO,
             arrivals: 0,
             step_stats: StepStats::default(),
         }
+    }
+
+    pub(crate) fn never_hold_prefills(&mut self) {
+        self.hold = None;
     }
 
     /// Queues a request on the given rank, which must exist, or else on the best one.
@@ -201,6 +207,8 @@ impl Scheduler {
         let fullest = self.ranks.iter().max_by_key(|rank| rank.decoding().count())?;
         let mut builder = StepBuilder::default();
         builder.step.drafts = self.drafter.choose(fullest.decoding(), &self.capacity);
+        let release = |hold: &mut PrefillHold| hold.release(self.arrivals, &self.ranks, streams.all, self.cost);
+        builder.released = self.hold.as_mut().map_or(self.arrivals, release);
         let budgets = Vec::from_iter(self.ranks.iter_mut().map(|rank| rank.plan(&mut builder, streams, self.cost)));
         if builder.keys.is_empty() {
             return None;

@@ -11,10 +11,9 @@ const REQUEST_TOKENS: usize = 1024;
 pub(super) fn place(ranks: &[RankScheduler], sequence: &Sequence, turn: usize) -> usize {
     let badness = |&dp_rank: &usize| {
         let rank = &ranks[dp_rank];
-        let cached = rank.cached_pages(sequence);
-        let found = cached.len() + rank.loadable_pages(sequence, cached.len());
-        let missing = sequence.tokens.len() - found * rank.capacity.page_tokens;
-        (!rank.has_room_after_queue(sequence, &cached), missing + rank.backlog() + REQUEST_TOKENS * rank.requests())
+        let hit = rank.lookup(sequence);
+        let missing = sequence.tokens.len() - hit.pages() * rank.capacity.page_tokens;
+        (!rank.has_room_after_queue(sequence, &hit), missing + rank.backlog() + REQUEST_TOKENS * rank.requests())
     };
     let in_turn = (0..ranks.len()).map(|offset| (turn + offset) % ranks.len());
     if ranks.len() == 1 { 0 } else { in_turn.min_by_key(badness).expect("there is a rank") }

@@ -1,11 +1,13 @@
 //! Which prompts a step goes on with, and which queued requests it admits.
 
 use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Range;
 
 use super::budget::Budget;
 use super::rank::RankScheduler;
-use super::running::{AwaitedLoad, Exit, RunningSequence};
+use super::running::{Exit, RunningSequence};
 use super::{Sequence, SequenceKey, StepBuilder};
+use crate::kv::{Hit, window_pages};
 use crate::request::Event;
 
 /// A request waits for another's prefill if that will spare it this many pages.
@@ -22,9 +24,12 @@ impl RankScheduler {
             let ready = running.prefill_ready();
             if (1..=longest).contains(&ready.len())
                 && builder.step.rows.iter().all(|row| row.slot != running.slot)
-                && let tokens @ 1.. = budget.take(ready)
+                && let end = ready.end.min(running.window_limit(&self.capacity, self.pool.available()))
+                && ready.start < end
+                && let tokens @ 1.. = budget.take(ready.start..end)
             {
-                builder.push_prefill(key, running, tokens);
+                builder.step.admitted.extend(running.admission());
+                builder.push(key, running.plan_prefill(&self.capacity, &mut self.pool, tokens));
             }
         }
         let mut after = Unbounded;
@@ -32,45 +37,53 @@ impl RankScheduler {
         while budget.is_open() && passed_over < MAX_PASSED_OVER && !self.free_slots.is_empty() {
             let Some((&key, sequence)) = self.waiting.range((after, Unbounded)).next() else { return };
             after = Excluded(key);
-            let cached = self.cached_pages(sequence);
-            let loadable = self.loadable_pages(sequence, cached.len());
-            let found = cached.len() + loadable;
-            let missing = found * self.capacity.page_tokens..sequence.tokens.len();
-            // One load serves all who want its pages.
-            let is_loading = loadable > 0 && self.pool.is_loading(&sequence.hashes()[cached.len()]);
-            if missing.len() > longest || sequence.awaits_mask() || is_loading || self.prefix_is_coming(sequence, found)
-            {
+            if key.arrival > builder.released {
                 passed_over += 1;
                 continue;
             }
-            if !self.has_room(sequence, &cached, 0) {
+            let hit = self.lookup(sequence);
+            let missing = hit.pages() * self.capacity.page_tokens..sequence.tokens.len();
+            let to_load = hit.on_host(sequence.hashes()).next();
+            // One load serves all who want its pages.
+            let waits = to_load.is_some_and(|hash| self.pool.is_loading(&hash)) || sequence.awaits_mask();
+            if missing.len() > longest || waits || self.prefix_is_coming(sequence, hit.pages()) {
+                passed_over += 1;
+                continue;
+            }
+            if !self.has_room(sequence, &hit, 0) {
                 return;
             }
-            if loadable > 0 {
-                self.admit(key, cached, loadable);
+            if to_load.is_some() {
+                self.admit(key, &hit);
                 continue;
             }
             budget.stretch_for(missing.clone());
             if let tokens @ 1.. = budget.take(missing) {
-                builder.push_prefill(key, self.admit(key, cached, 0), tokens);
+                self.admit(key, &hit);
+                let running = self.running.get_mut(&key).expect("it has been admitted");
+                builder.step.admitted.extend(running.admission());
+                builder.push(key, running.plan_prefill(&self.capacity, &mut self.pool, tokens));
                 self.report_start(key, 0);
             }
         }
     }
 
-    pub(super) fn cached_pages(&self, sequence: &Sequence) -> Vec<u32> {
-        self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens))
+    /// The positions that the first request queued since `arrival` would prefill, if there is room for it.
+    pub(super) fn prompt_after(&self, arrival: u64) -> Option<Range<usize>> {
+        let (_, sequence) = self.waiting.iter().find(|(key, _)| key.arrival > arrival)?;
+        let hit = self.lookup(sequence);
+        let can_start = !self.free_slots.is_empty() && self.has_room(sequence, &hit, 0);
+        can_start.then(|| hit.pages() * self.capacity.page_tokens..sequence.tokens.len())
     }
 
-    /// How many pages the host has of those that follow the `cached` ones.
-    pub(super) fn loadable_pages(&self, sequence: &Sequence, cached: usize) -> usize {
-        self.pool.loadable(&sequence.reusable_hashes(self.capacity.page_tokens)[cached..])
+    pub(super) fn lookup(&self, sequence: &Sequence) -> Hit {
+        self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens), self.capacity.window_reach().unwrap_or(0))
     }
 
     /// Whether there would be a slot and pages for a sequence even if all that are queued had theirs.
-    pub(super) fn has_room_after_queue(&self, sequence: &Sequence, cached: &[u32]) -> bool {
+    pub(super) fn has_room_after_queue(&self, sequence: &Sequence, hit: &Hit) -> bool {
         let queued_pages = self.stats.waiting_tokens.div_ceil(self.capacity.page_tokens);
-        self.requests() < self.capacity.max_num_seqs && self.has_room(sequence, cached, queued_pages)
+        self.requests() < self.capacity.max_num_seqs && self.has_room(sequence, hit, queued_pages)
     }
 
     /// Whether a running prefill is about to cache enough of this sequence's prefix to be worth waiting for.
@@ -82,30 +95,26 @@ impl RankScheduler {
     }
 
     /// Whether the pool holds all of a sequence's known tokens, headroom for it and for those that run, and `more` pages.
-    fn has_room(&self, sequence: &Sequence, cached: &[u32], more: usize) -> bool {
-        let growth = |sequence: &Sequence, held: usize| {
-            let tokens = (sequence.tokens.len() + self.headroom).min(sequence.max_len);
-            self.capacity.pages_for(tokens).saturating_sub(held)
+    fn has_room(&self, sequence: &Sequence, hit: &Hit, more: usize) -> bool {
+        let peak = |sequence: &Sequence, window_start: usize| {
+            let (known, max_len) = (sequence.tokens.len(), sequence.max_len);
+            self.capacity.pages_for((known + self.headroom).min(max_len))
+                + window_pages(&self.capacity, window_start, known, max_len)
         };
-        let staying = self.running.values().filter(|running| running.exit != Some(Exit::Ended));
-        let reserved: usize = staying.map(|running| growth(&running.sequence, running.block_table.len())).sum();
-        reserved + more + growth(sequence, cached.len()) + self.pool.idle_among(cached) <= self.pool.available()
+        let growth = |running: &RunningSequence| {
+            let window_start = running.window.as_ref().map_or(0, |window| window.first);
+            peak(&running.sequence, window_start).saturating_sub(running.block_tables().map(<[u32]>::len).sum())
+        };
+        let reserved: usize = self.running.values().filter(|it| it.exit != Some(Exit::Ended)).map(growth).sum();
+        let cached = hit.on_device();
+        let own = peak(sequence, hit.pages() - hit.window.len()).saturating_sub(cached.len());
+        reserved + more + own + self.pool.idle_among(&cached) <= self.pool.available()
     }
 
-    /// Gives a queued sequence a slot and all its pages, and starts to load those that are `loadable`.
-    fn admit(&mut self, key: SequenceKey, mut block_table: Vec<u32>, loadable: usize) -> &mut RunningSequence {
+    fn admit(&mut self, key: SequenceKey, hit: &Hit) {
         let sequence = self.dequeue(key).expect("the key came from the queue");
         let slot = self.free_slots.pop().expect("a slot is free");
-        let to_load = block_table.len()..block_table.len() + loadable;
-        let pages = self.capacity.pages_for(sequence.tokens.len());
-        self.pool.share(&block_table);
-        assert!(self.pool.grow(&mut block_table, pages), "there is room for an admitted sequence");
-        let mut running = RunningSequence::new(sequence, slot, block_table, to_load.end, self.capacity.page_tokens);
-        if loadable > 0 {
-            let id = self.pool.start_load(&running.block_table[to_load.clone()], &running.sequence.hashes()[to_load]);
-            running.load = Some(AwaitedLoad { id, pages: loadable });
-        }
-        self.running.entry(key).or_insert(running)
+        self.running.insert(key, RunningSequence::new(sequence, slot, hit, &self.capacity, &mut self.pool));
     }
 
     /// Tells a client how much of its prompt was cached, the first time that its sequence is ready for a row.

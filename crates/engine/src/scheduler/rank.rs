@@ -150,8 +150,8 @@ impl RankScheduler {
             running.exit.is_some() && running.rows_in_flight.is_empty()
         };
         let Some((_, mut running)) = self.running.extract_if(key..=key, left).next() else { return };
-        running.keep_on_host(&mut self.pool, self.capacity.page_tokens);
-        self.pool.release(&running.block_table);
+        running.keep_on_host(&mut self.pool, &self.capacity);
+        running.block_tables().for_each(|table| self.pool.release(table));
         self.free_slots.push(running.slot);
         if running.exit == Some(Exit::Preempted) {
             self.enqueue(key, running.sequence);
@@ -172,7 +172,7 @@ impl RankScheduler {
     /// Panics if a page, a slot or a queued token is lost or counted twice.
     #[cfg(test)]
     pub(super) fn audit(&self, dp_rank: usize) {
-        self.pool.audit(self.running.values().map(|running| running.block_table.as_slice()));
+        self.pool.audit(self.running.values().flat_map(RunningSequence::block_tables));
         assert!(self.running.values().all(|it| it.load.is_none() || it.rows_in_flight.is_empty()));
         let mut slots: Vec<_> = self.running.values().map(|it| it.slot).chain(self.free_slots.clone()).collect();
         slots.sort_unstable();

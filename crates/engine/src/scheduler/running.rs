@@ -7,7 +7,7 @@ use octavo_protocol::{Admission, Capacity, DeviceError, Guess, Row, RowMasks, Ro
 
 use super::drafts::Match;
 use super::sequence::Sequence;
-use crate::kv::PagePool;
+use crate::kv::{Hit, PagePool, WindowTable, with_window};
 use crate::request::{Event, Finish};
 
 /// Why a sequence gets no more rows. It keeps its slot and pages until its rows in flight have committed.
@@ -61,7 +61,9 @@ pub(crate) struct RunningSequence {
     pub(crate) sequence: Sequence,
     pub(crate) slot: usize,
     /// The KV cache pages of its tokens, in order.
-    pub(crate) block_table: Vec<u32>,
+    block_table: Vec<u32>,
+    /// Those of the layers with a sliding window, if the model has any.
+    pub(crate) window: Option<WindowTable>,
     pub(crate) exit: Option<Exit>,
     /// It gets no row until this has ended.
     pub(crate) load: Option<AwaitedLoad>,
@@ -84,18 +86,27 @@ pub(crate) struct RunningSequence {
 }
 
 impl RunningSequence {
-    /// Starts after the block table's first `cached` pages, which the caller has shared or is loading.
-    pub(crate) fn new(
-        sequence: Sequence,
-        slot: usize,
-        block_table: Vec<u32>,
-        cached: usize,
-        page_tokens: usize,
-    ) -> Self {
+    /// Takes the pages of all known tokens, for which there must be room, and starts to load those that are on the host.
+    /// The window's pages come as each row needs them.
+    pub(crate) fn new(sequence: Sequence, slot: usize, hit: &Hit, capacity: &Capacity, pool: &mut PagePool) -> Self {
+        let (cached, page_tokens) = (hit.pages(), capacity.page_tokens);
+        pool.share(&hit.on_device());
+        let mut block_table = hit.cached.clone();
+        let has_room = pool.grow(&mut block_table, capacity.pages_for(sequence.tokens.len()));
+        assert!(has_room, "there is room for an admitted sequence");
+        let prompt_pages = (sequence.prompt_len - 1) / page_tokens;
+        let window = capacity.window_reach().map(|reach| WindowTable::new(reach, hit, prompt_pages, pool));
+
+        let in_window = window.iter().flat_map(|window| &window.pages).zip(&hit.window);
+        let in_window = in_window.filter_map(|(page, cached)| cached.is_none().then_some(page));
+        let to_load = Vec::from_iter(block_table[hit.cached.len()..cached].iter().chain(in_window).copied());
+        let hashes = Vec::from_iter(hit.on_host(sequence.hashes()));
+        let load =
+            (!to_load.is_empty()).then(|| AwaitedLoad { id: pool.start_load(&to_load, &hashes), pages: hit.loadable });
         Self {
             slot,
             exit: None,
-            load: None,
+            load,
             rows_in_flight: VecDeque::new(),
             matched: None,
             layer_drafts: Vec::new(),
@@ -105,8 +116,13 @@ impl RunningSequence {
             prefill: cached * page_tokens..sequence.tokens.len(),
             prefill_planned: cached * page_tokens,
             block_table,
+            window,
             sequence,
         }
+    }
+
+    pub(crate) fn block_tables(&self) -> impl Iterator<Item = &[u32]> {
+        std::iter::once(self.block_table.as_slice()).chain(self.window.iter().map(|window| window.pages.as_slice()))
     }
 
     /// None once it has had a row.
@@ -164,10 +180,25 @@ impl RunningSequence {
         ready.then(|| longest - 1)
     }
 
-    /// How many more pages the next decode row needs.
+    /// How many more pages the next row needs, at the least. A chunk in flight will give back some of its window's.
     pub(crate) fn pages_lacking(&self, capacity: &Capacity) -> usize {
-        let wanted = self.decode_position(capacity).map_or(0, |position| capacity.pages_for(position + 1));
-        wanted.saturating_sub(self.block_table.len())
+        let to_prefill = self.prefill_ready().next().filter(|_| self.rows_in_flight.is_empty());
+        let wanted = self.decode_position(capacity).or(to_prefill).map_or(0, |next| capacity.pages_for(next + 1));
+        let lengths = std::iter::once(self.block_table.len()).chain(self.window.iter().map(WindowTable::end));
+        lengths.map(|length| wanted.saturating_sub(length)).sum()
+    }
+
+    /// The position before which a chunk must end, if its window can have `available` more pages.
+    pub(crate) fn window_limit(&self, capacity: &Capacity, available: usize) -> usize {
+        let tokens = |window: &WindowTable| (window.end() + available) * capacity.page_tokens;
+        self.window.as_ref().map_or(usize::MAX, |window| tokens(window).saturating_sub(2 * capacity.draft_tokens))
+    }
+
+    /// Lengthens the block tables for a row that ends at `end`, for which there must be pages.
+    fn grow(&mut self, capacity: &Capacity, pool: &mut PagePool, end: usize) {
+        let pages = capacity.pages_for(end);
+        let has_room = pool.grow(&mut self.block_table, pages) && self.window.iter_mut().all(|it| it.grow(pool, pages));
+        assert!(has_room, "a row's pages have been counted");
     }
 
     /// Gives a decode row, and whether it must await its masks.
@@ -179,17 +210,19 @@ impl RunningSequence {
         guess: Option<Guess>,
     ) -> Option<(Row, bool)> {
         let max_position = self.decode_position(capacity)?;
-        if !pool.grow(&mut self.block_table, capacity.pages_for(max_position + 1)) {
+        if self.pages_lacking(capacity) > pool.available() {
             return None;
         }
+        self.grow(capacity, pool, max_position + 1);
         let awaits_masks = !self.sequence.allowance.covers(max_position + 1 + drafts);
         let pending = RowInFlight { max_sampled: 1 + drafts, drafts, guess, ..RowInFlight::default() };
         Some((self.issue_row(Work::Decode { max_position }, pending, awaits_masks), awaits_masks))
     }
 
-    pub(crate) fn plan_prefill(&mut self, tokens: usize) -> Row {
+    pub(crate) fn plan_prefill(&mut self, capacity: &Capacity, pool: &mut PagePool, tokens: usize) -> Row {
         let chunk = self.prefill_planned..self.prefill_planned + tokens;
         self.prefill_planned = chunk.end;
+        self.grow(capacity, pool, chunk.end);
         let next = self.sequence.tokens.get(chunk.end).copied();
         let score = self.sequence.scoring();
         let work =
@@ -202,9 +235,10 @@ impl RunningSequence {
     fn issue_row(&mut self, work: Work, pending: RowInFlight, awaits_masks: bool) -> Row {
         let new_pages = self.block_table[self.pages_sent..].to_vec();
         self.pages_sent = self.block_table.len();
+        let new_window_pages = self.window.as_mut().map_or(Vec::new(), WindowTable::take_unsent);
         let mask = self.sequence.allowance.mask().filter(|_| pending.max_sampled > 0 && !awaits_masks).cloned();
         self.rows_in_flight.push_back(pending);
-        Row { slot: self.slot, new_pages, work, mask }
+        Row { slot: self.slot, new_pages, new_window_pages, work, mask }
     }
 
     /// The drafts of a row that follows the known tokens directly.
@@ -251,18 +285,20 @@ impl RunningSequence {
         let finish = self.sequence.accept_tokens(output.sampled);
         let computed = pending.chunk.map_or(self.sequence.tokens.len() - 1, |chunk| chunk.end);
         for &hash in self.sequence.hashes().iter().take(computed / page_tokens).skip(self.pages_offered) {
-            pool.offer(self.block_table[self.pages_offered], hash, self.pages_offered);
+            pool.offer(self.block_table[self.pages_offered], hash, pool.host_reaches(self.pages_offered));
+            self.window.iter().for_each(|window| window.offer(pool, &hash, self.pages_offered));
             self.pages_offered += 1;
         }
+        self.window.iter_mut().for_each(|window| window.slide(pool, computed / page_tokens));
         self.announce(pool, page_tokens);
         finish
     }
 
     /// For a sequence that is leaving.
-    pub(crate) fn keep_on_host(&mut self, pool: &mut PagePool, page_tokens: usize) {
-        if pool.keep_on_host(&self.sequence.hashes()[..self.pages_offered]) {
+    pub(crate) fn keep_on_host(&mut self, pool: &mut PagePool, capacity: &Capacity) {
+        if pool.keep_on_host(&with_window(&self.sequence.hashes()[..self.pages_offered], capacity)) {
             self.pages_announced = 0;
-            self.announce(pool, page_tokens);
+            self.announce(pool, capacity.page_tokens);
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! The KV at a position is the hash of the tokens up to it; the draft layer's also covers the next token. Each row
 //! reads its whole context through its block table and panics at a wrong cell, so a page that was lost, freed early or
-//! shared wrongly cannot go unseen.
+//! shared wrongly cannot go unseen. It reads the pages of its sliding window too, whose cells differ from the others.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -94,12 +94,19 @@ pub(super) struct Cell {
     pub(super) draft_kv: u64,
 }
 
+impl Cell {
+    fn of_window(self) -> Self {
+        Self { kv: mix(self.kv, POISON), draft_kv: 0 }
+    }
+}
+
 #[derive(Clone, Default)]
 struct Slot {
     tokens: Vec<TokenId>,
     drafts: Vec<TokenId>,
     seed: u64,
     pages: Vec<u32>,
+    window_pages: Vec<u32>,
 }
 
 pub(super) struct Fake {
@@ -139,8 +146,13 @@ impl Fake {
         &mut self.cells[page * page_tokens..][..page_tokens]
     }
 
-    /// What any server of this model computes for the page at `index` of a prompt.
+    /// What any server of this model computes for the page at `index` of a prompt. The window's follow its full pages.
     pub(super) fn right_page(&self, prompt: &[TokenId], index: usize) -> Vec<Cell> {
+        let full_pages = (prompt.len() - 1) / self.capacity.page_tokens;
+        if index >= full_pages {
+            let same_tokens = index - full_pages.min(self.capacity.window_reach().unwrap());
+            return self.right_page(prompt, same_tokens).into_iter().map(Cell::of_window).collect();
+        }
         let cell = |position: usize| {
             let kv = kv_of(&prompt[..=position]);
             Cell { kv, draft_kv: if self.has_draft_layer { mix(kv, prompt[position + 1]) } else { 0 } }
@@ -152,7 +164,8 @@ impl Fake {
         let Capacity { pages, page_tokens, max_num_seqs, context_tokens, draft_tokens, .. } = self.capacity;
         let slot = &mut self.slots[row.slot];
         slot.pages.extend(row.new_pages);
-        assert!(slot.pages.len() <= self.capacity.pages_for(context_tokens));
+        slot.window_pages.extend(row.new_window_pages);
+        assert!(slot.pages.len().max(slot.window_pages.len()) <= self.capacity.pages_for(context_tokens));
         let mut output = RowOutput::default();
         let (start, known, verified) = match row.work {
             Work::Prefill { start, tokens, next, score: scoring } => {
@@ -191,22 +204,34 @@ impl Fake {
             output.drafts = slot.drafts.clone();
         }
 
-        assert!(slot.pages.iter().all(|&page| (page as usize) < pages));
-        let page = |position: usize| row.slot / max_num_seqs * pages + slot.pages[position / page_tokens] as usize;
-        let address = |position: usize| page(position) * page_tokens + position % page_tokens;
+        assert!(slot.pages.iter().chain(&slot.window_pages).all(|&page| (page as usize) < pages));
+        let address = |table: &[u32], position: usize| {
+            let page = row.slot / max_num_seqs * pages + table[position / page_tokens] as usize;
+            page * page_tokens + position % page_tokens
+        };
+        // Kernels load the window's first page whole.
+        let first_seen = self.capacity.window.map(|window| (start + 1).saturating_sub(window) / page_tokens);
+        let window_at =
+            |position| first_seen.filter(|&page| position / page_tokens >= page).map(|_| &slot.window_pages);
         let mut kv = kv_of(&[]);
         for position in 0..positions.end {
             kv = mix(kv, slot.tokens[position]);
-            let right =
-                Cell { kv, draft_kv: if self.has_draft_layer { mix(kv, slot.tokens[position + 1]) } else { 0 } };
-            if positions.contains(&position) {
-                self.cells[address(position)] = right;
+            let full = Cell { kv, draft_kv: if self.has_draft_layer { mix(kv, slot.tokens[position + 1]) } else { 0 } };
+            for (table, right) in
+                window_at(position).map(|it| (it, full.of_window())).into_iter().chain([(&slot.pages, full)])
+            {
+                let cell = &mut self.cells[address(table, position)];
+                if positions.contains(&position) {
+                    *cell = right;
+                }
+                assert_eq!(*cell, right, "the KV of slot {} at {position}", row.slot);
             }
-            assert_eq!(self.cells[address(position)], right, "the KV of slot {} at {position}", row.slot);
         }
         // Rejected drafts, and the new ones, leave rubbish behind the row.
         for position in positions.end..start + known + verified.unwrap_or(0) + drafts {
-            self.cells[address(position)] = Cell::default();
+            for table in window_at(position).into_iter().chain([&slot.pages]) {
+                self.cells[address(table, position)] = Cell::default();
+            }
         }
         output.not_finite = samples > 0 && slot.tokens.contains(&POISON);
         output

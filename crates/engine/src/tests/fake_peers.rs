@@ -10,7 +10,7 @@ use super::Client;
 use super::fake::Fake;
 use super::fake_host::SPOILED;
 use crate::Request;
-use crate::kv::{Busy, HashChain, PageHash, Reserved};
+use crate::kv::{Busy, HashChain, PageHash, Reserved, with_window};
 use crate::scheduler::Scheduler;
 
 struct Pins {
@@ -49,7 +49,7 @@ pub(super) struct FakePeers {
 fn hashes_of(request: &Request, capacity: &Capacity) -> Vec<PageHash> {
     let mut chain = HashChain::new(request.cache_salt.as_deref(), capacity);
     chain.catch_up(&request.prompt);
-    chain.hashes()[..(request.prompt.len() - 1) / capacity.page_tokens].into()
+    with_window(&chain.hashes()[..(request.prompt.len() - 1) / capacity.page_tokens], capacity)
 }
 
 impl FakePeers {

@@ -1,6 +1,6 @@
 //! The engine against a `fake` device: `stories` of the scheduler, its `simulation`, and the `threads` around it.
 //! `pacing` and `drafting` run it against models of a GPU's time, and `offload` has the stories of the host pool.
-//! `exchange` has those of pages that other servers read and fill.
+//! `exchange` has those of pages that other servers read and fill, and `window` those of a sliding window.
 
 mod drafting;
 mod events;
@@ -13,6 +13,7 @@ mod pacing;
 mod simulation;
 mod stories;
 mod threads;
+mod window;
 
 use octavo_protocol::{Capacity, Logprobs, TokenId};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -31,6 +32,7 @@ const ROOMY: Capacity = Capacity {
     context_tokens: 512,
     vocabulary: 32,
     draft_tokens: 0,
+    window: None,
 };
 
 /// Prompts with different tags differ from their first token.

@@ -17,14 +17,14 @@ fn history(tag: TokenId) -> Request {
     request(tag, 17, 1)
 }
 
-struct Rig {
-    scheduler: Scheduler,
+pub(super) struct Rig {
+    pub(super) scheduler: Scheduler,
     device: Fake,
-    clients: Vec<Client>,
+    pub(super) clients: Vec<Client>,
 }
 
 impl Rig {
-    fn new(capacity: Capacity) -> Self {
+    pub(super) fn new(capacity: Capacity) -> Self {
         Self { scheduler: Scheduler::new(capacity, None), device: Fake::new(capacity), clients: Vec::new() }
     }
 
@@ -36,18 +36,18 @@ impl Rig {
         rig
     }
 
-    fn fill_device(&mut self) {
+    pub(super) fn fill_device(&mut self) {
         let tag = 10 + self.clients.len() as TokenId;
         self.serve(request(tag, self.device.capacity().context_tokens - 1, 1));
     }
 
-    fn add(&mut self, request: Request) -> usize {
+    pub(super) fn add(&mut self, request: Request) -> usize {
         self.clients.push(Client::join(&mut self.scheduler, &self.device.capacity(), request));
         self.clients.len() - 1
     }
 
     /// Gives the request's cached tokens.
-    fn serve(&mut self, request: Request) -> usize {
+    pub(super) fn serve(&mut self, request: Request) -> usize {
         let client = self.add(request);
         self.run();
         self.cached_tokens_of_finished(client)
@@ -66,7 +66,7 @@ impl Rig {
     }
 
     /// Runs until only transfers that are held back could change anything.
-    fn run(&mut self) {
+    pub(super) fn run(&mut self) {
         loop {
             let ends = self.device.transfer(&self.scheduler.take_transfers()).unwrap();
             self.scheduler.end_transfers(&ends).unwrap();

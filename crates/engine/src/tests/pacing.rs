@@ -20,22 +20,29 @@ const CAPACITY: Capacity = Capacity {
     context_tokens: 160_000,
     vocabulary: 32,
     draft_tokens: 0,
+    window: None,
 };
 
 /// Costs in milliseconds.
 #[derive(Clone, Copy)]
 struct Device {
+    /// Each has rows of its own, and all share the experts' work.
+    dp_ranks: usize,
     dense_weights: f64,
     /// Of all experts; a token reads `expert_share` of them.
     expert_weights: f64,
     expert_share: f64,
     token: f64,
+    /// The part of the experts, if `token` leaves it out.
+    expert_token: f64,
     pair: f64,
     chunk_context: f64,
     decode_context: f64,
 }
 
 const SPARSE_LATENT: Device = Device {
+    dp_ranks: 1,
+    expert_token: 0.0,
     dense_weights: 1.3,
     expert_weights: 13.0,
     expert_share: 1.0 / 32.0,
@@ -45,6 +52,8 @@ const SPARSE_LATENT: Device = Device {
     decode_context: 1.2e-5,
 };
 const FEW_EXPERTS: Device = Device {
+    dp_ranks: 1,
+    expert_token: 0.0,
     dense_weights: 0.8,
     expert_weights: 14.0,
     expert_share: 0.25,
@@ -54,25 +63,40 @@ const FEW_EXPERTS: Device = Device {
     decode_context: 4.1e-5,
 };
 const DENSE: Device = Device { dense_weights: 2.8, expert_weights: 0.0, token: 12.5e-3, ..FEW_EXPERTS };
+/// The projection of R1 on eight H200s in `docs/scaling.md`.
+const NODE: Device = Device {
+    dp_ranks: 8,
+    dense_weights: 7.0,
+    expert_weights: 18.5,
+    expert_share: 1.0 / 32.0,
+    token: 0.078,
+    expert_token: 0.06,
+    pair: 9e-6,
+    chunk_context: 3e-3,
+    decode_context: 3.9e-5,
+};
 
 impl Device {
     fn milliseconds(&self, step: &Step) -> f64 {
-        let (mut tokens, mut attention) = (0.0, 0.0);
+        let mut ranks = vec![(0.0, 0.0); self.dp_ranks];
         for row in &step.rows {
+            let (tokens, attention) = &mut ranks[row.slot / CAPACITY.max_num_seqs];
             match &row.work {
                 Work::Decode { max_position } => {
-                    tokens += 1.0;
-                    attention += self.decode_context * *max_position as f64;
+                    *tokens += 1.0;
+                    *attention += self.decode_context * *max_position as f64;
                 }
                 Work::Prefill { start, tokens: chunk, .. } => {
                     let (start, length) = (*start as f64, chunk.len() as f64);
-                    tokens += length;
-                    attention += self.pair * length * (start + length / 2.0) + self.chunk_context * start;
+                    *tokens += length;
+                    *attention += self.pair * length * (start + length / 2.0) + self.chunk_context * start;
                 }
             }
         }
+        let tokens: f64 = ranks.iter().map(|(tokens, _)| tokens).sum();
+        let slowest = ranks.iter().map(|(tokens, attention)| self.token * tokens + attention).fold(0.0, f64::max);
         let experts = self.expert_weights * (1.0 - (1.0 - self.expert_share).powf(tokens));
-        self.dense_weights + experts + self.token * tokens + attention
+        self.dense_weights + experts + self.expert_token * tokens / self.dp_ranks as f64 + slowest
     }
 }
 
@@ -85,8 +109,9 @@ struct Client {
     last_token: Option<f64>,
 }
 
-fn clients(count: usize, arrival: f64, turns: &[(usize, usize)]) -> impl Iterator<Item = Client> {
-    let client = move |_| Client { arrival, turns: turns.iter().copied().collect(), events: None, last_token: None };
+fn clients(count: usize, arrival: f64, turns: &[(usize, usize)]) -> impl Iterator<Item = Client> + use<> {
+    let turns = VecDeque::from(turns.to_vec());
+    let client = move |_| Client { arrival, turns: turns.clone(), events: None, last_token: None };
     (0..count).map(client)
 }
 
@@ -95,6 +120,8 @@ struct Outcome {
     /// Sorted.
     gaps: Vec<f64>,
     longest_first_token: f64,
+    /// The wait of the last request to start.
+    latest_first_token: f64,
     total: f64,
 }
 
@@ -104,11 +131,18 @@ impl Outcome {
     }
 }
 
-/// A scheduler that is not `timed` hears of no step's time, and so counts only tokens.
+fn scheduler_for(device: Device) -> Scheduler {
+    Scheduler::new(Capacity { dp_ranks: device.dp_ranks, ..CAPACITY }, None)
+}
+
 fn serve(device: Device, timed: bool, clients: impl Iterator<Item = Client>) -> Outcome {
+    serve_with(scheduler_for(device), device, timed, clients)
+}
+
+/// A scheduler that is not `timed` hears of no step's time, and so counts only tokens.
+fn serve_with(mut scheduler: Scheduler, device: Device, timed: bool, clients: impl Iterator<Item = Client>) -> Outcome {
     let mut clients: Vec<_> = clients.collect();
     let mut rng = Rng::with_seed(0);
-    let mut scheduler = Scheduler::new(CAPACITY, None);
     let mut in_flight = VecDeque::new();
     let mut outcome = Outcome::default();
     while clients.iter().any(|client| client.events.is_some() || !client.turns.is_empty()) {
@@ -152,7 +186,10 @@ fn listen(client: &mut Client, outcome: &mut Outcome) {
         match event {
             Event::Token(_) => match client.last_token.replace(now) {
                 Some(last) => outcome.gaps.push(now - last),
-                None => outcome.longest_first_token = outcome.longest_first_token.max(now - client.arrival),
+                None => {
+                    outcome.latest_first_token = now - client.arrival;
+                    outcome.longest_first_token = outcome.longest_first_token.max(now - client.arrival)
+                }
             },
             Event::Finished(_) => client.events = None,
             _ => {}
@@ -193,4 +230,38 @@ fn a_device_a_thousand_times_slower_still_gets_large_chunks() {
     let crowd = || clients(1, 0.0, &[(300, 400)]).chain(clients(1, 5000.0, &[(30_000, 1)]));
     let [full, paced] = [false, true].map(|timed| serve(slow, timed, crowd()));
     assert!(paced.gap(1.0) < full.gap(1.0) / 2.0 && paced.longest_first_token < 1.05 * full.longest_first_token);
+}
+
+#[test]
+fn data_parallel_ranks_that_prefill_together_serve_more() {
+    for (users, prompt, longest_hold) in [(256, 8192, 3000.0), (64, 8192, 1000.0), (256, 1024, 1000.0)] {
+        let crowd = || {
+            let mut rng = Rng::with_seed(1);
+            (0..users).flat_map(move |_| {
+                let turns = [(); 4].map(|()| (rng.usize(prompt * 4 / 5..=prompt), rng.usize(820..=1024)));
+                clients(1, 30_000.0 * rng.f64(), &turns)
+            })
+        };
+        let mut unheld = scheduler_for(NODE);
+        unheld.never_hold_prefills();
+        let (unheld, held) = (serve_with(unheld, NODE, true, crowd()), serve(NODE, true, crowd()));
+        println!("{users} users of {prompt} tokens: {:.2} times the throughput", unheld.total / held.total);
+        println!(
+            "the longest first token: {:.0} ms, and {:.0} unheld",
+            held.longest_first_token, unheld.longest_first_token
+        );
+        assert!(unheld.total > 1.15 * held.total);
+        assert!(held.longest_first_token < unheld.longest_first_token + 1.2 * longest_hold);
+    }
+}
+
+#[test]
+fn a_prompt_is_not_held_for_few_streams_nor_long_if_it_is_short() {
+    for (streams, prompt) in [(7, 4000), (16, 20)] {
+        let crowd = || clients(streams, 0.0, &[(300, 900)]).chain(clients(1, 3000.0, &[(prompt, 1)]));
+        let mut unheld = scheduler_for(NODE);
+        unheld.never_hold_prefills();
+        let (unheld, held) = (serve_with(unheld, NODE, true, crowd()), serve(NODE, true, crowd()));
+        assert!(held.latest_first_token < unheld.latest_first_token + 60.0);
+    }
 }

@@ -1,6 +1,7 @@
 //! Seeded runs of arrivals, cancels, late masks, drafts, resets and faults, on devices with too little of everything.
 //! Some have several data-parallel ranks, which are then often idle or uneven. Others have a host pool, whose
 //! transfers end late, out of order or in failure, and some of those exchange pages with other servers.
+//! A third of the models have a sliding window.
 
 use std::time::Duration;
 
@@ -28,6 +29,7 @@ pub(super) fn random_capacity(rng: &mut Rng) -> Capacity {
         context_tokens: rng.usize(10..80),
         vocabulary: 32,
         draft_tokens,
+        window: None,
     };
     capacity.usable().unwrap()
 }
@@ -67,6 +69,7 @@ struct Run {
     exchanges: Exchanges,
     steps_with_an_idle_rank: u64,
     steps_on_several_ranks: u64,
+    has_window: bool,
 }
 
 fn simulate(seed: u64, reach: Reach) -> Result<Run, DeviceError> {
@@ -77,6 +80,10 @@ fn simulate(seed: u64, reach: Reach) -> Result<Run, DeviceError> {
         capacity.dp_ranks = capacity.dp_ranks.max(rng.usize(1..=2));
         let most = if reach == Reach::Peers { 2 } else { 4 };
         capacity.host_pages = rng.usize(1..most * capacity.pages);
+    }
+    if seed % 3 == 1 {
+        let pages = capacity.pages + capacity.pages_for(0).max(rng.usize(..capacity.pages));
+        capacity = Capacity { pages, window: Some(rng.usize(1..12)), ..capacity }.usable()?;
     }
     let lookup = (rng.u8(..3) == 0).then_some(Lookup { shortest: 1, longest: 4 });
     let mut scheduler = Scheduler::new(capacity, lookup);
@@ -167,7 +174,14 @@ fn simulate(seed: u64, reach: Reach) -> Result<Run, DeviceError> {
     assert_eq!((stats.running, stats.waiting, stats.used_pages, stats.host.pinned_pages), (0, 0, 0, 0));
     assert_eq!(stats.host.used_pages, scheduler.cached_hashes(Tier::Host).count());
     let steps = scheduler.step_stats().clone();
-    Ok(Run { stats, steps, exchanges: peers.totals, steps_with_an_idle_rank, steps_on_several_ranks })
+    Ok(Run {
+        stats,
+        steps,
+        exchanges: peers.totals,
+        steps_with_an_idle_rank,
+        steps_on_several_ranks,
+        has_window: capacity.window.is_some(),
+    })
 }
 
 /// The runs must reach the `paths` that they are meant to try.
@@ -179,6 +193,9 @@ fn simulate_all(reach: Reach, paths: &[fn(&Run) -> u64]) {
     let runs: Vec<_> = (0..500).map(run).collect();
     let reached = Vec::from_iter(paths.iter().map(|count| runs.iter().filter(|run| count(run) > 0).count()));
     assert!(reached.iter().all(|&runs| runs > 100), "{reached:?}");
+    let with_window = |count: &fn(&Run) -> u64| runs.iter().filter(|run| run.has_window && count(run) > 0).count();
+    let reached = Vec::from_iter(paths.iter().map(with_window));
+    assert!(reached.iter().all(|&runs| runs > 15), "with a window: {reached:?}");
 }
 
 #[test]

@@ -103,8 +103,8 @@ pub(crate) struct FileArgs {
     /// A branch, tag or commit of the tokenizer
     #[arg(long, value_name = "REVISION")]
     tokenizer_revision: Option<String>,
-    /// Stop unless the checkpoint is FP8; octavo never quantises weights itself
-    #[arg(short, long, value_name = "METHOD", value_parser = ["fp8", "compressed-tensors", "modelopt"])]
+    /// Stop unless the checkpoint is quantised so; octavo never quantises weights itself
+    #[arg(short, long, value_name = "METHOD", value_parser = ["fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "mxfp4"])]
     pub(crate) quantization: Option<String>,
 }
 
@@ -117,6 +117,12 @@ pub(crate) struct EngineArgs {
     /// Compute every prompt afresh
     #[arg(long)]
     pub(crate) no_enable_prefix_caching: bool,
+    /// Start data-parallel ranks' prompts together, as is the default
+    #[arg(long, hide = true)]
+    enable_prefill_hold: bool,
+    /// Under --data-parallel-size, start each prompt at once, for an earlier first token and less throughput
+    #[arg(long)]
+    pub(crate) no_enable_prefill_hold: bool,
     /// A step that takes longer ends the server [default: 60 on a GPU, 600 on the CPU]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     step_timeout: Option<u32>,

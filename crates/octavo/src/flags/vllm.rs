@@ -44,7 +44,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
          long-prefill-token-threshold-adaptive max-num-partial-prefills= max-long-partial-prefills= \
          prefill-schedule-interval= cache-aware-admission-window= cache-aware-admission-threshold= \
          disable-hybrid-kv-cache-manager enable-extensible-kv-cache prefix-caching-hash-algo= prefix-match-unit= \
-         enable-cumem-allocator",
+         enable-cumem-allocator disable-sliding-window swa-bounded-replay prefix-cache-retention-interval=",
     ),
     (
         NotNeeded,
@@ -107,7 +107,7 @@ const TABLE: &[(Verdict, &str, &str)] = &[
     (
         NotNeeded,
         "it concerns other families of models",
-        "disable-sliding-window swa-bounded-replay prefix-cache-retention-interval= kv-sharing-fast-prefill \
+        "kv-sharing-fast-prefill \
          mamba-backend= mamba-ssu-algorithm= mamba-prefill-backend= mamba-cache-dtype= mamba-ssm-cache-dtype= \
          mamba-block-size= mamba-cache-philox-rounds= enable-mamba-cache-stochastic-rounding \
          enable-mamba-shared-prefix-checkpoint use-replayssm replayssm-buffer-len= gdn-prefill-backend= \

@@ -62,6 +62,7 @@ impl Executor for Scripted {
             context_tokens,
             vocabulary,
             draft_tokens: 0,
+            window: None,
         }
     }
 

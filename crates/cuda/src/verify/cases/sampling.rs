@@ -185,6 +185,7 @@ fn check_sampling(
         context_tokens: 1,
         vocabulary,
         draft_tokens: 0,
+        window: None,
     };
     let slots = Slots::new(&mut fixture.memory, &capacity, &Rope { frequencies: Vec::new(), gain: 1.0 })?;
     let logits = Logits { start: fixture.poisoned::<f32>(count * stride)?, stride };

@@ -39,6 +39,8 @@ fn expect<T: PartialEq + Debug>(what: &str, got: &[T], expected: &[T]) -> Result
 /// and 1 take their drafts from guesses.
 fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     const FAR: i32 = 150_000;
+    /// Where the sliding window's pages begin.
+    const WINDOW_PAGES: i32 = 20_000;
     let page_tokens = PAGE_TOKENS;
     let vocabulary = 100;
     let capacity = Capacity {
@@ -51,6 +53,7 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         context_tokens: 160_000,
         vocabulary,
         draft_tokens: 2,
+        window: Some(128),
     };
     let rope = Rope { frequencies: (0..rotary_pairs).map(|pair| 0.8f32.powi(pair)).collect(), gain: 1.25 };
     let slots = Slots::new(&mut fixture.memory, &capacity, &rope)?;
@@ -62,14 +65,21 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         gpu.stream().write(slots.sequences.slots, &held)?;
         for slot in 0..6 {
             let pages: Vec<_> = (0..2_400).map(|index| page(slot, index) as u32).collect();
-            slots.write_pages(gpu.stream(), slot as usize, 0, &pages)?;
+            let in_window = Vec::from_iter(pages.iter().map(|page| page + WINDOW_PAGES as u32));
+            slots.append_pages(gpu.stream(), slot as usize, &mut [0; 2], [&pages, &in_window])?;
         }
     }
     let sampling = Arc::new(Sampling { presence_penalty: 1.0, ..Sampling::default() });
     let slot_state = |slot| {
         SlotState::of(&Admission { slot, tokens: [0].into(), prompt_len: 1, sampling: sampling.clone() }, vocabulary)
     };
-    let row = |slot, work| Row { slot, new_pages: Vec::new(), work, mask: (slot == 0).then(|| [0; 4].into()) };
+    let row = |slot, work| Row {
+        slot,
+        new_pages: Vec::new(),
+        new_window_pages: Vec::new(),
+        work,
+        mask: (slot == 0).then(|| [0; 4].into()),
+    };
     let rows = vec![
         row(3, Work::Prefill { start: 60, tokens: (40..49).collect(), next: Some(49), score: None }),
         row(4, Work::Prefill { start: 0, tokens: vec![50, 51], next: None, score: None }),
@@ -134,6 +144,8 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         expect("the tokens", &ints(batch.token_ids)?, &column(&|_, _, token| token))?;
         expect("the slots", &ints(batch.slots)?, &column(&|slot, _, _| slot))?;
         expect("the cache rows", &ints(batch.cache_rows)?, &column(&cache_row))?;
+        let window_row = |slot, at, _| if at < 0 { -1 } else { cache_row(slot, at, 0) + WINDOW_PAGES * size };
+        expect("the window's cache rows", &ints(batch.window_rows)?, &column(&window_row))?;
         let next: Vec<_> =
             [11, 12, 13, 21, 77, 78, 31, 32, 33, 61, 62, 63, 0, 0, 0, 51, 0].into_iter().chain(41..50).collect();
         expect("the next tokens", &ints(slots.shifted(batch.clone()).token_ids)?, &next)?;

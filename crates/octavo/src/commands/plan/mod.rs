@@ -135,7 +135,7 @@ impl Planner<'_> {
         let footprint = Footprint::of(&program, &plan, &settings)?;
         let kv_tokens = footprint.kv_tokens(card, &settings);
         let context_wanted = sizes.context_tokens;
-        let context_tokens = context_wanted.min(kv_tokens.saturating_sub(2 * sizes.draft_tokens));
+        let context_tokens = settings.context_tokens_with(&program, kv_tokens)?;
         let fits = context_tokens >= args.capacity.max_model_len().unwrap_or(1);
         Ok(PlanReport {
             mesh,

@@ -46,6 +46,7 @@ fn start_engine(
     let sizes = setup.sizes(device, &files.model);
     let settings = EngineSettings {
         prefix_caching: !setup.args.engine.no_enable_prefix_caching,
+        prefill_hold: !setup.args.engine.no_enable_prefill_hold,
         step_deadline: setup.args.engine.step_deadline(device),
         lookup: setup.drafts.lookup,
         kv_events,

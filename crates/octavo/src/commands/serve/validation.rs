@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use octavo_checkpoint::Config;
 use octavo_model::Model;
+use octavo_ops::Format;
 
 use super::kv_events;
 use super::setup::Setup;
@@ -100,9 +101,17 @@ pub(super) fn open_model(setup: &Setup, folder: &Path) -> Result<Model, Vec<Stri
     let mut problems = Vec::new();
     match (model.program(setup.layout(), 0), &args.files.quantization) {
         (Err(error), _) => problems.push(error.to_string()),
-        (Ok(program), Some(method)) if !program.matrices.iter().any(|matrix| matrix.format.is_fp8()) => {
-            let fix = "drop the flag, or serve one that is";
-            problems.push(format!("--quantization {method}: this checkpoint is not FP8; {fix}"));
+        (Ok(program), Some(method)) => {
+            let (name, is_meant): (_, fn(Format) -> bool) = match method.as_str() {
+                "fp8" => ("FP8", Format::is_fp8),
+                "mxfp4" => ("MXFP4", |format| format == Format::Mxfp4),
+                "modelopt_fp4" => ("NVFP4", |format| format == Format::Nvfp4),
+                _ => ("FP8 or four-bit", Format::is_quantised),
+            };
+            if !program.matrices.iter().any(|matrix| is_meant(matrix.format)) {
+                let fix = "drop the flag, or serve one that is";
+                problems.push(format!("--quantization {method}: this checkpoint is not {name}; {fix}"));
+            }
         }
         _ => {}
     }

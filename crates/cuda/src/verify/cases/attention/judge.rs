@@ -101,7 +101,7 @@ impl AttentionCase {
         let rotary_dim = variant.partial_rope.unwrap_or(head_dim);
         let KvScales { key, value } = self.kv_scales();
         let planes = [key, value].map(|scale| Plane { width: head_dim, fp8: self.config.fp8_kv_cache, scale });
-        let (batch, kv) = TestKvCache::new(fixture, self, rotary_dim, planes.repeat(kv_heads))?;
+        let (batch, kv) = TestKvCache::new(fixture, self, rotary_dim, window, planes.repeat(kv_heads))?;
         let width = heads * head_dim;
         let kv_width = kv_heads * head_dim;
         let scale = 1.0 / (head_dim as f32).sqrt();
@@ -193,7 +193,7 @@ impl AttentionCase {
             Plane { width: KV_LORA_RANK, fp8: self.config.fp8_kv_cache, scale },
             Plane { width: QK_ROPE_HEAD_DIM, fp8: false, scale },
         ];
-        let (batch, kv) = TestKvCache::new(fixture, self, QK_ROPE_HEAD_DIM, planes.to_vec())?;
+        let (batch, kv) = TestKvCache::new(fixture, self, QK_ROPE_HEAD_DIM, None, planes.to_vec())?;
         let op = Mla {
             queries: UNUSED,
             latent: UNUSED,

@@ -80,14 +80,25 @@ impl TestKvCache {
         fixture: &mut Fixture,
         case: &AttentionCase,
         rotated: usize,
+        window: Option<usize>,
         planes: Vec<Plane>,
     ) -> Result<(Batch, Self)> {
         let AttentionCase { step, thorough, .. } = case;
         let frequencies = (0..rotated / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotated as f32)).collect();
         let rope = Rope { frequencies, gain: 1.0 };
-        let (batch, tables) = fixture.batch(&step.decodes, step.padding, &step.chunks, &rope)?;
+        let (mut batch, tables) = fixture.batch(&step.decodes, step.padding, &step.chunks, &rope)?;
         let sequences = [&step.decodes[..], &step.chunks].concat();
-        let pages = tables.iter().map(Vec::len).sum::<usize>().max(1);
+        let unused_page = tables.iter().map(Vec::len).sum::<usize>();
+        let pages = unused_page + 1;
+        if let Some(window) = window {
+            // Pages behind the window have been given back, and may hold anything.
+            let mut entries = vec![unused_page as i32; tables.len() * batch.table_stride];
+            for ((entries, table), sequence) in entries.chunks_mut(batch.table_stride).zip(&tables).zip(&sequences) {
+                let first_seen = (sequence.start + 1).saturating_sub(window) / PAGE_TOKENS;
+                entries[first_seen..table.len()].copy_from_slice(&table[first_seen..]);
+            }
+            batch.block_tables = fixture.upload(&entries)?;
+        }
         let token_bytes = token_bytes(&planes);
         let scales = case.kv_scales();
         let cache = if *thorough {

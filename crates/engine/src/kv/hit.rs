@@ -1,0 +1,51 @@
+//! Finds the longest prefix at which a sequence can resume, from the pages on the device and on the host.
+
+use super::window::{window_before, window_hash};
+use super::{PageHash, PagePool};
+
+pub(crate) struct Hit {
+    /// The first pages of the prefix, which are on the device.
+    pub(crate) cached: Vec<u32>,
+    /// How many further pages it has, which are on the host.
+    pub(crate) loadable: usize,
+    /// The sliding window's pages before its end. None stands for one that is on the host.
+    pub(crate) window: Vec<Option<u32>>,
+    /// How long it would be, had no page of the window been evicted.
+    pub(super) matched: usize,
+}
+
+impl Hit {
+    pub(crate) fn pages(&self) -> usize {
+        self.cached.len() + self.loadable
+    }
+
+    pub(crate) fn on_device(&self) -> Vec<u32> {
+        self.cached.iter().chain(self.window.iter().flatten()).copied().collect()
+    }
+
+    /// The names of the pages that are on the host, the window's last. `hashes` are the sequence's.
+    pub(crate) fn on_host(&self, hashes: &[PageHash]) -> impl Iterator<Item = PageHash> {
+        let window = hashes[self.pages() - self.window.len()..].iter().zip(&self.window);
+        let window = window.filter(|(_, page)| page.is_none()).map(|(hash, _)| window_hash(hash));
+        hashes[self.cached.len()..self.pages()].iter().copied().chain(window)
+    }
+}
+
+impl PagePool {
+    /// `reach` is the sliding window's, or zero.
+    pub(crate) fn lookup(&self, hashes: &[PageHash], reach: usize) -> Hit {
+        let mut cached = Vec::from_iter(hashes.iter().map_while(|hash| self.find(hash)));
+        let matched = cached.len() + hashes[cached.len()..].iter().map_while(|it| self.host.find_filled(it)).count();
+        let window_page = |hash| {
+            let hash = window_hash(hash);
+            self.find(&hash).map(Some).or_else(|| self.host.find_filled(&hash).map(|_| None))
+        };
+        let resumable = |pages| {
+            let window: Option<Vec<_>> = hashes[window_before(pages, reach)].iter().map(window_page).collect();
+            Some((pages, window?))
+        };
+        let (pages, window) = (1..=matched).rev().find_map(resumable).unwrap_or_default();
+        cached.truncate(pages);
+        Hit { loadable: pages - cached.len(), cached, window, matched }
+    }
+}
