@@ -147,7 +147,6 @@ def test_a_node_that_dies_while_idle_is_named_and_hangs_nothing(launch_nodes, mi
         ("deepseek-v3-mini", "-tp 2 -ep -dcp 4", "must divide --tensor-parallel-size 2; the sizes that work are 1, 2"),
         ("mixtral-mini", "-dp 2 -tp 2 -ep -n 4", "the numbers of nodes that work are 1, 2"),
         ("mixtral-mini", "-dp 200 -tp 2", "there can be at most 256 ranks"),
-        ("mixtral-mini", "-dp 2 -tp 2 -ep --device cuda", "needs --device cpu; on GPUs use -dp 4 or -tp 4"),
     ],
 )
 def test_a_layout_that_cannot_run_is_refused_with_those_that_can(octavo, model, flags, said):

@@ -66,3 +66,18 @@ def test_two_nodes_dispatch_through_nccl(launch_nodes, simulator):
     assert "2 ranks are joined by NCCL" in first.log()
     assert_shortest_replies(first, "deepseek-v3-mini")
     assert all(by_rank(first, "vllm:generation_tokens_total"))
+
+
+def test_each_rank_may_be_a_tensor_parallel_group(launch, simulator):
+    flags = (*DP, "-tp", 2, "-ep", "--strict-kernels", *drafts(2))
+    server = launch(MODELS / "deepseek-v3-mini", *flags, env=simulator | {"GPUSIM_CARDS": "4"})
+    assert "4 ranks are joined by octavo's own dispatch and all-reduce" in server.log()
+    assert_shortest_replies(server, "deepseek-v3-mini")
+    assert all(by_rank(server, "vllm:spec_decode_num_accepted_tokens_total"))
+
+
+def test_so_may_each_node_through_nccl(launch_nodes, simulator):
+    flags = (*DP, "-tp", 2, "-ep", "--max-num-batched-tokens", 64, "--moe-backend", "deepgemm")
+    first, _ = launch_nodes(MODELS / "mixtral-mini", *flags, env=simulator | TWO_CARDS)
+    assert "4 ranks are joined by NCCL" in first.log()
+    assert mean_error(first, "mixtral-mini") <= LIMIT_FP8

@@ -100,6 +100,20 @@ def test_doctor_stresses_each_connection_that_there_is(octavo, simulator):
     assert result.stdout.count("ok  ") == 1 and "GPU 0 has no peer access to GPU 1" in result.stdout
 
 
+def test_doctor_s_report_holds_each_layout_to_one_rank(octavo, simulator, tmp_path):
+    doctor = ("doctor", "-tp", 2, "--small", "--report", tmp_path / "node.json")
+    result = octavo(*doctor, env=simulator | TWO_CARDS | {"GPUSIM_MEMORY_MB": "8192"})
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads((tmp_path / "node.json").read_text())
+    assert [layout["flags"] for layout in report["layouts"]] == ["-tp 2", "-tp 2 -ep", "-dp 2 -ep"]
+    assert all(0 < layout["error"] < layout["limit"] < 0.1 for layout in report["layouts"])
+    assert all(connection["row_error"] < 0.01 for connection in report["connections"])
+
+    result = octavo(*doctor, env=simulator | TWO_CARDS | {"OCTAVO_BREAK": "holders"})
+    own = json.loads((tmp_path / "node.json").read_text())["connections"][0]
+    assert result.returncode == 1 and "went to other ranks than those of its experts" in own["failure"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -28,7 +28,7 @@ def sharing(count: int, axis: str = "-tp") -> list[str]:
 def own_all_reduce(rig: Rig) -> list[Job]:
     expert_parallel = [*sharing(2), "-ep", *DRAFTS]
     jobs = [
-        doctor(rig, "doctor, two ranks", sharing(2)),
+        doctor(rig, "doctor, two ranks", [*sharing(2), "--report", str(rig.logs / "node.json")]),
         mini(
             rig, f"{DEEPSEEK_MINI.name}, two ranks, -ep, two drafts", DEEPSEEK_MINI, expert_parallel, LIMIT_FP8, ranks=2
         ),
@@ -88,6 +88,8 @@ def data_parallel(rig: Rig) -> list[Job]:
     reference = references.cut(rig, WIDE)
     minis = {"-dp 2 -ep, two drafts": (DEEPSEEK_MINI, ["-ep", *DRAFTS]), "-dp 2": (MIXTRAL_MINI, [])}
     jobs = [cut(rig, f"{WIDE} cut, -dp 8 -ep", WIDE, sharing(8, "-dp") + wide, SETS, more_gb=ALONE)]
+    mixed = ["-dp", "2", "-tp", "4", "--devices", ",".join("0" * 8)]
+    jobs.append(cut(rig, f"{WIDE} cut, -dp 2 -tp 4 -ep", WIDE, mixed + wide, SETS, more_gb=ALONE))
     for layout, (model, flags) in minis.items():
         jobs.append(mini(rig, f"{model.name}, {layout}", model, two + flags, LIMIT_FP8, ranks=2))
         jobs.append(Job(f"{model.name}, NCCL, {layout}", partial(nccl_mini, rig, model, flags, axis="-dp"), ALONE))

@@ -91,7 +91,9 @@ fn run() -> Result<()> {
         }
     }
     let command = Command::parse_from(words.into_iter().map(flags::respell));
-    logging::start(&logging::LogArgs::default());
+    // The plans of the servers that `doctor` starts would bury its results.
+    let is_doctor = matches!(command, Command::Doctor(_));
+    logging::start(&if is_doctor { logging::LogArgs::only_warnings() } else { logging::LogArgs::default() });
     match command {
         Command::Serve(_) | Command::Plan(_) => Ok(Command::command().print_help()?),
         Command::Chat(args) => block_on(chat::run(*args)),

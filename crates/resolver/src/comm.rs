@@ -9,6 +9,8 @@ use serde::Serialize;
 use crate::plan::RULE_OF_THUMB;
 use crate::{Card, KernelFamily, PlanError, PlanInputs, PlannedKernel, TunedConfig};
 
+const OVER_PEER_MEMORY: &str = "over peer memory, to the ranks of a token's experts";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CommBackend {
@@ -30,8 +32,10 @@ pub struct AllReduceProblem {
 pub struct CommPlan {
     pub problem: AllReduceProblem,
     pub backend: CommBackend,
-    /// The ranks are data-parallel, and so have no all-reduce.
+    /// Whether the ranks are data-parallel.
     pub dispatches: bool,
+    /// That of a tensor-parallel group, if it has several ranks.
+    pub all_reduce: Option<AllReduceProblem>,
     /// Up to here the custom all-reduce sends every rank's rows to all, in one hop. Above, it takes two hops and the
     /// fewest bytes. Both give the same bits.
     pub one_shot_max_tokens: usize,
@@ -72,8 +76,15 @@ pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Resul
         return Ok(None);
     }
     let dispatches = program.mesh.dp > 1;
-    let plan =
-        |backend, one_shot_max_tokens, source| CommPlan { problem, backend, dispatches, one_shot_max_tokens, source };
+    let all_reduce = (program.mesh.tp > 1).then_some(AllReduceProblem { ranks: program.mesh.tp, ..problem });
+    let plan = |backend, one_shot_max_tokens, source| CommPlan {
+        problem,
+        backend,
+        dispatches,
+        all_reduce,
+        one_shot_max_tokens,
+        source,
+    };
     if let Some(reason) = custom_refusal(inputs, problem) {
         if options.batch_invariant {
             let conflict = "--batch-invariant cannot be kept with NCCL, whose order of sums varies";
@@ -81,9 +92,7 @@ pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Resul
         }
         return Ok(Some(plan(CommBackend::Nccl, 0, reason)));
     }
-    if dispatches {
-        return Ok(Some(plan(CommBackend::Custom, 0, "over peer memory, to the ranks of a token's experts".into())));
-    }
+    let Some(problem) = all_reduce else { return Ok(Some(plan(CommBackend::Custom, 0, OVER_PEER_MEMORY.into()))) };
     let tuned = |config: &&TunedConfig| Some((config.one_shot_max_tokens(&problem)?, config.describe(card)));
     let guess = || (problem.guess_one_shot_max_tokens(card), RULE_OF_THUMB.into());
     let (tokens, source) = configs.iter().find_map(tuned).unwrap_or_else(guess);
@@ -107,20 +116,16 @@ fn custom_refusal(inputs: PlanInputs<'_>, problem: AllReduceProblem) -> Option<S
 
 impl CommPlan {
     pub(crate) fn kernels(&self, max_tokens: usize) -> Vec<PlannedKernel> {
-        let all_reduce = format!("all-reduce, {}", self.problem);
         let planned = |operation: &str, kernel: &str, max_tokens| PlannedKernel {
             operation: operation.into(),
             kernel: kernel.into(),
             max_tokens,
         };
-        if self.dispatches {
-            return vec![planned(
-                &format!("dispatch and combine, {}", self.problem),
-                &self.backend.to_string(),
-                max_tokens,
-            )];
-        }
-        let mut kernels = vec![planned("all-gather of logits", &self.backend.to_string(), max_tokens)];
+        let backend = self.backend.to_string();
+        let dispatch = || planned(&format!("dispatch and combine, {}", self.problem), &backend, max_tokens);
+        let mut kernels = Vec::from_iter(self.dispatches.then(dispatch));
+        let Some(all_reduce) = self.all_reduce.map(|problem| format!("all-reduce, {problem}")) else { return kernels };
+        kernels.push(planned("all-gather of logits", &backend, max_tokens));
         if self.backend == CommBackend::Nccl {
             kernels.push(planned(&all_reduce, "nccl", max_tokens));
             return kernels;
@@ -151,15 +156,13 @@ impl fmt::Display for AllReduceProblem {
 
 impl fmt::Display for CommPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { problem, backend, dispatches, one_shot_max_tokens, source } = self;
-        let collectives = if *dispatches { "dispatch and combine" } else { "all-reduce and all-gather" };
-        write!(f, "  {collectives}, {problem}: {backend}")?;
-        match backend {
-            CommBackend::Custom if *dispatches => writeln!(f, ", {source}"),
-            CommBackend::Custom => {
-                writeln!(f, ", one-shot up to {one_shot_max_tokens} tokens, then two-shot ({source})")
-            }
-            CommBackend::Nccl => writeln!(f, "\n    custom is off: {source}"),
-        }
+        let Self { problem, backend, dispatches, all_reduce, one_shot_max_tokens, source } = self;
+        let shots = format!("one-shot up to {one_shot_max_tokens} tokens, then two-shot ({source})");
+        let dispatch = dispatches.then_some(("dispatch and combine", *problem, OVER_PEER_MEMORY));
+        let all_reduce = all_reduce.map(|problem| ("all-reduce and all-gather", problem, shots.as_str()));
+        dispatch.into_iter().chain(all_reduce).try_for_each(|(collectives, problem, how)| match backend {
+            CommBackend::Custom => writeln!(f, "  {collectives}, {problem}: {backend}, {how}"),
+            CommBackend::Nccl => writeln!(f, "  {collectives}, {problem}: {backend}\n    custom is off: {source}"),
+        })
     }
 }

@@ -119,6 +119,8 @@ pub(crate) enum Collective {
     SumBf16 { values: Ptr, count: usize },
     /// An all-gather: `all` gets each rank's `count` values in turn.
     GatherF32 { own: Ptr, count: usize, all: Ptr },
+    /// The same among all ranks, as is the next. Those above stay within a tensor-parallel group.
+    DispatchF32 { own: Ptr, count: usize, all: Ptr },
     /// A reduce-scatter: `all` has `count` values for each rank in turn, and `own` gets the sum of this rank's.
     SumAndScatterBf16 { all: Ptr, count: usize, own: Ptr },
 }

@@ -87,7 +87,10 @@ impl NcclUniqueId {
 /// A rank's NCCL communicator. It lasts as long as the process, since leaving waits for the other ranks.
 #[derive(Clone, Copy)]
 pub(crate) struct NcclComm {
+    /// Of all ranks.
     handle: Handle,
+    /// Of its tensor-parallel group.
+    tp_handle: Handle,
     nccl: &'static Functions,
 }
 
@@ -102,10 +105,12 @@ impl NcclComm {
     /// Fails if the network has. NCCL reports that in no other way, and its kernel then waits for ever.
     pub(crate) fn ensure_healthy(&self) -> Result<()> {
         let action = "exchanging data through NCCL (NCCL_DEBUG=INFO shows more)";
-        let mut status = 0;
-        // SAFETY: the handle is live, and the call writes only `status`.
-        self.nccl.check(unsafe { (self.nccl.async_error)(self.handle, &mut status) }, action)?;
-        self.nccl.check(status, action)
+        [self.handle, self.tp_handle].into_iter().try_for_each(|handle| {
+            let mut status = 0;
+            // SAFETY: the handle is live, and the call writes only `status`.
+            self.nccl.check(unsafe { (self.nccl.async_error)(handle, &mut status) }, action)?;
+            self.nccl.check(status, action)
+        })
     }
 
     /// Joins the group with the GPU that is bound to this thread, and waits for all the other ranks.
@@ -114,18 +119,26 @@ impl NcclComm {
         let mut handle = Handle::default();
         // SAFETY: the call writes only the handle.
         let status = unsafe { (nccl.join)(&mut handle, rank.count as i32, unique_id, rank.index as i32) };
-        nccl.check(status, "joining the other ranks through NCCL").map(|()| Self { handle, nccl })
+        nccl.check(status, "joining the other ranks through NCCL").map(|()| Self { handle, tp_handle: handle, nccl })
+    }
+
+    /// Joins a tensor-parallel group that is only a part of all ranks.
+    pub(crate) fn join_part(self, unique_id: NcclUniqueId, tp_rank: Rank) -> Result<Self> {
+        Ok(Self { tp_handle: Self::join(unique_id, tp_rank)?.handle, ..self })
     }
 
     pub(super) fn queue(&self, collective: Collective, stream: &Stream) -> Result<()> {
-        let Self { handle, nccl } = *self;
-        // SAFETY: both handles are live, and only device memory is touched.
+        let Self { handle, tp_handle, nccl } = *self;
+        // SAFETY: all handles are live, and only device memory is touched.
         let status = unsafe {
             match collective {
                 Collective::SumBf16 { values, count } => {
-                    (nccl.all_reduce)(values.0, values.0, count, BFLOAT16, SUM, handle, stream.0)
+                    (nccl.all_reduce)(values.0, values.0, count, BFLOAT16, SUM, tp_handle, stream.0)
                 }
                 Collective::GatherF32 { own, count, all } => {
+                    (nccl.all_gather)(own.0, all.0, count, FLOAT32, tp_handle, stream.0)
+                }
+                Collective::DispatchF32 { own, count, all } => {
                     (nccl.all_gather)(own.0, all.0, count, FLOAT32, handle, stream.0)
                 }
                 Collective::SumAndScatterBf16 { all, count, own } => {

@@ -33,6 +33,8 @@ pub(crate) struct LoweredModel {
     step_tokens: usize,
     weights: DeviceWeights,
     buffers: Vec<Rows>,
+    /// Present where ranks are both data-parallel and tensor-parallel.
+    zero_row: Option<Ptr>,
     kv_spec: KvSpec,
     pub(crate) kv_caches: Vec<KvCache>,
     up_projections: HashMap<KvCacheId, MlaUpProjection>,
@@ -49,6 +51,8 @@ impl LoweredModel {
     ) -> Result<Self> {
         let buffer = |&width: &usize| Ok(Rows::packed(memory.zeroed(step_tokens * width * size_of::<u16>())?, width));
         let buffers = program.buffers.iter().map(buffer).collect::<Result<_>>()?;
+        let is_mixed = program.mesh.dp > 1 && program.mesh.tp > 1;
+        let zero_row = is_mixed.then(|| memory.zeroed(program.head.input.width * size_of::<u16>())).transpose()?;
         let mut queue =
             Queue::new(&plan.card, plan.constants, Workspace::new(&mut Memory::dry(), WorkspaceSize::default())?);
         let mut up_projections = HashMap::new();
@@ -66,6 +70,7 @@ impl LoweredModel {
             step_tokens,
             weights,
             buffers,
+            zero_row,
             kv_spec: KvSpec::of(program),
             kv_caches: Vec::new(),
             up_projections,
@@ -147,7 +152,7 @@ impl LoweredModel {
 
     /// The ranks that share this one's rows, if any do.
     pub(crate) fn tp_group(&self) -> Option<RankGroup> {
-        self.group.filter(|_| self.program.mesh.tp > 1)
+        self.group.filter(|_| self.program.mesh.tp > 1).map(RankGroup::tensor_parallel)
     }
 
     pub(crate) fn hidden(&self) -> Rows {

@@ -116,7 +116,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down)).partial
     }
 
-    /// For shared experts in another format than the routed ones. An add-and-norm with no output adds the routed terms
+    /// For shared experts in another format or shard than the routed ones. An add-and-norm with no output adds the routed terms
     /// to their rows, as it would to a residual.
     fn experts_beside_shared(&mut self, op: &ops::Experts, shared: &ops::Mlp, next: &ops::AddNorm) -> PartialSum {
         let sum = self.mlp(shared);

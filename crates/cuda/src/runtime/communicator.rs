@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::RankContext;
 use crate::driver::{Gpu, Memory, NcclComm, NcclUniqueId, Pinned};
 use crate::error::{Error, Result};
-use crate::ops::comm::{PeerBuffers, RankGroup};
+use crate::ops::comm::{CommShape, PeerBuffers, RankGroup};
 
 /// About the fastest that any supported card's clock runs.
 const CLOCKS_A_SECOND: f64 = 2e9;
@@ -92,17 +92,21 @@ impl Communicator {
         let Some(peers) = self.group.peers.filter(|_| self.timed_out.as_slice::<u32>()[0] != 0) else { return Ok(()) };
         let seconds = peers.patience_clocks as f64 / CLOCKS_A_SECOND;
         let cause = format!("rank {} waited about {seconds:.0} s for another, which sent nothing", peers.rank);
-        let action = if self.dispatches() { "a dispatch to the experts" } else { "an all-reduce" };
+        let action = self.collectives(["an all-reduce", "a dispatch to the experts", "a dispatch or an all-reduce"]);
         Err(Error::Driver { action: action.into(), cause })
     }
 
     pub(crate) fn describe(&self) -> String {
-        let collective = if self.dispatches() { "dispatch" } else { "all-reduce" };
+        let collective = self.collectives(["all-reduce", "dispatch", "dispatch and all-reduce"]);
         self.nccl.map_or_else(|| format!("octavo's own {collective} over peer memory"), |nccl| nccl.describe())
     }
 
-    fn dispatches(&self) -> bool {
-        self.group.shape.dispatched_experts.is_some()
+    fn collectives<'a>(&self, [all_reduce, dispatch, both]: [&'a str; 3]) -> &'a str {
+        match self.group.shape {
+            CommShape { dispatched_experts: None, .. } => all_reduce,
+            CommShape { tp: 1, .. } => dispatch,
+            _ => both,
+        }
     }
 }
 
@@ -130,8 +134,18 @@ fn exchange_buffers(
 fn join_nccl(context: &RankContext, group: &RankGroup) -> Result<NcclComm> {
     Communicator::ensure_suits_nccl(&context.gpu)?;
     // Each node makes an id, which shows that it has NCCL before any other waits for it there. The first one is used.
-    let own_id = context.is_first.then(NcclUniqueId::new).transpose()?;
+    let CommShape { rank, tp, .. } = group.shape;
+    let nccl = NcclComm::join(id_of(context, 0, context.is_first)?, rank)?;
+    if tp == 1 || tp == rank.count {
+        return Ok(nccl);
+    }
+    let tp_rank = group.shape.tp_rank();
+    nccl.join_part(id_of(context, rank.index - tp_rank.index, tp_rank.index == 0)?, tp_rank)
+}
+
+/// The id that rank `maker` has made. Every rank must call it.
+fn id_of(context: &RankContext, maker: usize, makes_one: bool) -> Result<NcclUniqueId> {
+    let own_id = makes_one.then(NcclUniqueId::new).transpose()?;
     let ids = context.host_group.gather(own_id.map_or(Vec::new(), |id| id.0.into()))?;
-    let id = ids[0].as_slice().try_into().map_err(|_| Error::Setup("NCCL's unique id is damaged".into()))?;
-    NcclComm::join(NcclUniqueId(id), group.shape.rank)
+    ids[maker].as_slice().try_into().map(NcclUniqueId).map_err(|_| Error::Setup("NCCL's unique id is damaged".into()))
 }

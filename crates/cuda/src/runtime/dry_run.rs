@@ -46,7 +46,11 @@ impl RankPlan {
         for drafts in dry.capacity.draft_lengths() {
             // Steps with fewer drafts differ only if they decode, or if the MTP layer then stops early.
             let all_differ = drafts == dry.capacity.draft_tokens || drafts == 0 && dry.runner.has_draft_layer;
-            let extremes = extreme_steps(&Capacity { draft_tokens: drafts, ..dry.capacity }, ShortPrefills::of(&plan));
+            let extremes = extreme_steps(
+                &Capacity { draft_tokens: drafts, ..dry.capacity },
+                ShortPrefills::of(&plan),
+                dry.sharers,
+            );
             let differing =
                 extremes.into_iter().filter(|rows| all_differ || matches!(rows[0].work, Work::Decode { .. }));
             for rows in differing {
@@ -79,6 +83,8 @@ impl RankPlan {
 pub(crate) struct DryModel {
     pub(crate) capacity: Capacity,
     dp_rank: usize,
+    /// How many ranks divide the rows for a dispatch.
+    sharers: usize,
     runner: ModelRunner,
     workspace: Workspace,
     weight_bytes: usize,
@@ -98,7 +104,16 @@ impl DryModel {
         let runner = ModelRunner::new(memory, program, model, &capacity)?;
         let workspace = Workspace::new(memory, WorkspaceSize::default())?;
         let dp_rank = program.mesh.dp_rank(program.rank.index).index;
-        Ok(Self { capacity, dp_rank, runner, workspace, weight_bytes, state_bytes: memory.bytes() - weight_bytes })
+        let sharers = if program.mesh.dp > 1 { program.mesh.tp } else { 1 };
+        Ok(Self {
+            capacity,
+            dp_rank,
+            sharers,
+            runner,
+            workspace,
+            weight_bytes,
+            state_bytes: memory.bytes() - weight_bytes,
+        })
     }
 
     /// All the launches of a step of these rows, while each other data-parallel rank has its `dp_tokens`.
@@ -134,7 +149,9 @@ impl DryModel {
             return vec![0];
         }
         let own = StepSizes::of(&Step { rows: rows.into(), drafts, ..Step::default() }, &self.capacity).tokens[0];
-        let pieces = |others| Piece::cut(&[vec![own], vec![others; dp_ranks - 1]].concat(), step_tokens).len();
+        let pieces = |others| {
+            Piece::cut_shares(&[vec![own], vec![others; dp_ranks - 1]].concat(), self.sharers, step_tokens).len()
+        };
         let fullest = Vec::from_iter(1..=step_tokens).partition_point(|&others| pieces(others) <= pieces(1));
         vec![0, own, fullest]
     }
@@ -164,7 +181,7 @@ fn range_ends(step_tokens: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Each CUDA graph's step; then, at both ends of each range of the plan, the mixtures of rows that need the most.
-fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills) -> Vec<Vec<Row>> {
+fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills, sharers: usize) -> Vec<Vec<Row>> {
     let Capacity { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *capacity;
     let ShortPrefills { tokens: short_prefill, absorbed_tokens } = short_prefills;
     let row = |slot, work| Row { slot, new_pages: Vec::new(), new_window_pages: Vec::new(), work, mask: None };
@@ -194,6 +211,9 @@ fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills) -> Vec<Vec<
             steps.push(mixture(tokens, 0, longest, ShortPrefills::ABSORBED_CONTEXT));
         }
     }
+    // The same ends, for each rank's share of a dispatch.
+    let whole = range_ends(step_tokens).map(|share| share * sharers).filter(|&it| sharers > 1 && it <= step_tokens);
+    steps.extend(whole.map(|tokens| mixture(tokens, 0, tokens, 0)));
     // Long contexts are slow to queue, and need the most in the largest steps.
     let lengths = [step_tokens, step_tokens.div_ceil(max_num_seqs).max(short_prefill + 1)];
     steps.extend(lengths.map(|longest| mixture(step_tokens, 0, longest, context_tokens)));

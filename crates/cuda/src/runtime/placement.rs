@@ -126,8 +126,8 @@ impl RankContext {
         Ok(faults.iter().find(|fault| !fault.is_empty()).map(|fault| String::from_utf8_lossy(fault).into()))
     }
 
-    /// Whether every rank has given the same bytes.
-    pub(crate) fn all_agree(&self, own: impl Into<Vec<u8>>) -> Result<bool> {
-        Ok(self.host_group.gather(own.into())?.windows(2).all(|pair| pair[0] == pair[1]))
+    /// Whether each `tp` consecutive ranks have given the same bytes.
+    pub(crate) fn groups_agree(&self, tp: usize, own: impl Into<Vec<u8>>) -> Result<bool> {
+        Ok(self.host_group.gather(own.into())?.chunks(tp).all(|group| group.iter().all(|it| *it == group[0])))
     }
 }

@@ -38,18 +38,19 @@ impl GpuSettings {
     pub(crate) fn capacity(&self, program: &Program) -> Result<Capacity> {
         let Self { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *self;
         let Mesh { dp, tp, dcp, .. } = program.mesh;
+        let dispatching_ranks = if dp > 1 { dp * tp } else { 0 };
         let limits = [
-            ("--data-parallel-size", dp, 1, MAX_DP_RANKS),
+            ("--data-parallel-size", dp, 1, (MAX_DP_RANKS / tp).max(1)),
             ("num_speculative_tokens", draft_tokens, 0, MAX_DRAFTS),
             ("--max-num-seqs", max_num_seqs, 1, MAX_STEP_TOKENS),
-            ("--max-num-batched-tokens", step_tokens, dp.max(1 + draft_tokens), MAX_STEP_TOKENS),
+            ("--max-num-batched-tokens", step_tokens, dispatching_ranks.max(1 + draft_tokens), MAX_STEP_TOKENS),
             ("--max-model-len", context_tokens, 1, 1 << 24),
         ];
         if let Some((name, value, least, most)) = limits.iter().find(|(_, it, least, most)| it < least || it > most) {
             return Err(Error::Setup(format!("{name} is {value}, and on a GPU it must be from {least} to {most}")));
         }
-        if dcp > 1 || dp > 1 && tp > 1 {
-            return Err(Error::Setup("a GPU's ranks are either tensor-parallel or data-parallel, and no more".into()));
+        if dcp > 1 {
+            return Err(Error::Setup("context parallelism is not built for GPUs".into()));
         }
         Ok(Capacity {
             dp_ranks: dp,

@@ -71,13 +71,14 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
 #[test]
 fn the_self_check_covers_every_launch_of_data_parallel_ranks() {
     let card = &Card::named("h200").unwrap();
-    for dp in [8, 16] {
-        let program = &Shape::DeepSeek.rank(Layout { draft: true, ..models::data_parallel(dp) }, dp - 1);
+    for (dp, tp) in [(8, 1), (16, 1), (2, 4), (2, 8)] {
+        let mesh = Mesh { tp, ..models::data_parallel(dp).mesh };
+        let program = &Shape::DeepSeek.rank(Layout { draft: true, mesh }, dp * tp - 1);
         let rank_plan = rank_plan(program, card, &PlanOptions::default(), &settings(2048, 3));
         let formats = rank_plan.launches.keys().filter_map(|kernel| kernel.constant("FP8"));
         assert_eq!(BTreeSet::from_iter(formats), BTreeSet::from([0, 1]), "tokens travel as their experts take them");
         let exchanges = exchanges_for(program, [&rank_plan].into_iter());
-        assert_eq!(unchecked(program, &rank_plan, &exchanges), [""; 0], "{dp} ranks");
+        assert_eq!(unchecked(program, &rank_plan, &exchanges), [""; 0], "{mesh:?}");
     }
 }
 
@@ -181,7 +182,8 @@ fn no_step_needs_more_than_the_dry_run_found() {
         };
         let mesh = Mesh { expert_parallel: true, ..Mesh::tensor_parallel(rng.usize(1..=2)) };
         let dp = rng.choice([2, 4, 8]).filter(|&dp| (48..70).contains(&seed) && dp <= settings.step_tokens);
-        let mesh = dp.map_or(mesh, |dp| models::data_parallel(dp).mesh);
+        let tp = |dp| if 2 * dp <= settings.step_tokens.min(8) { mesh.tp } else { 1 };
+        let mesh = dp.map_or(mesh, |dp| Mesh { tp: tp(dp), ..models::data_parallel(dp).mesh });
         let layout = Layout { mesh, draft: draft_tokens > 0 && seed % 4 < 2 && seed < 64 };
         let program = &model.program(layout, rng.usize(..mesh.ranks())).unwrap();
         let found = rank_plan(program, card, &random_options(rng, card, seed), &settings);

@@ -38,7 +38,12 @@ pub fn tune_all_reduce(program: &Program, devices: &[usize], config: &mut TunedC
 
 fn time_rank(context: &RankContext, problem: AllReduceProblem, shape: CommShape) -> Result<Vec<AllReduceTiming>> {
     let group = RankGroup {
-        shape: CommShape { rank: Rank { index: context.index, count: problem.ranks }, ..shape },
+        shape: CommShape {
+            rank: Rank { index: context.index, count: problem.ranks },
+            tp: problem.ranks,
+            dispatched_experts: None,
+            ..shape
+        },
         peers: Some(PeerBuffers::default()),
         ranks_share_cards: problem.ranks_share_cards,
         one_shot_max_tokens: 0,

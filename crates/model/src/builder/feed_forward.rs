@@ -71,7 +71,11 @@ impl Builder<'_> {
         let MoeWeights { routing, router, bias, mut routed, glu, mut shared } = moe;
         let mesh = self.layout.mesh;
         let formats = |mlp: &MlpWeights| Ok::<_, ModelError>([self.format(&mlp.gate)?, self.format(&mlp.down)?]);
-        let runs_apart = mesh.dp > 1 || formats(shared.as_ref().unwrap_or(&routed[0]))? != formats(&routed[0])?;
+        // Dealt out whole, a shared expert would give one rank a row for every token.
+        let is_sharded = |it: &MlpWeights| mesh.tp > 1 && it.width().is_multiple_of(mesh.tp * SCALE_BLOCK);
+        let runs_apart = mesh.dp > 1
+            || mesh.expert_parallel && shared.as_ref().is_some_and(is_sharded)
+            || formats(shared.as_ref().unwrap_or(&routed[0]))? != formats(&routed[0])?;
         let sharers = if mesh.dp > 1 { WHOLE } else { self.tp_rank() };
         let apart = shared.take_if(|_| runs_apart);
         let shared_output = apart.map(|it| self.sharded_mlp("shared experts", input, it, sharers)).transpose()?;
@@ -84,7 +88,7 @@ impl Builder<'_> {
         let bias = bias.map(|bias| self.vector(&bias, routing.experts)).transpose()?;
         let (local_experts, (gate_up, down)) = if mesh.expert_parallel {
             let local_experts = equal_share(self.rank, routing.experts, "experts")?;
-            // A shared expert goes to one rank, so that it enters the sum once.
+            // A shared expert that is too narrow to divide goes to one rank, so that it enters the sum once.
             let shared = shared.skip(self.rank.index).step_by(self.rank.count);
             let experts = routed.drain(local_experts.clone()).chain(shared).collect();
             (local_experts, self.mlp_matrices(experts, WHOLE, "an expert")?)

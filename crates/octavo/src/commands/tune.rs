@@ -70,6 +70,10 @@ pub(crate) fn run(args: &TuneArgs) -> Result<()> {
     let started = Instant::now();
     let layout = args.model.shape.layout(args.model.drafts()?);
     let parts = args.parts(layout.mesh.ranks())?;
+    ensure!(
+        layout.mesh.dp == 1 || !parts.contains(&Part::AllReduce),
+        "the all-reduce is timed without --data-parallel-size; name one card in --devices"
+    );
     // SAFETY: the process has one thread.
     unsafe { octavo_cuda::export_group_variables(&args.cards.devices) };
     let model = args.model.open()?;

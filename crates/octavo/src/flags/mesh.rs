@@ -23,16 +23,11 @@ impl MeshArgs {
     }
 }
 
-pub(crate) fn check_mesh_on_gpus(Mesh { dp, tp, dcp, .. }: Mesh) -> Result<()> {
+pub(crate) fn check_mesh_on_gpus(Mesh { dcp, .. }: Mesh) -> Result<()> {
     ensure!(
         dcp == 1,
         "--decode-context-parallel-size needs --device cpu; for more KV on GPUs, use --data-parallel-size with \
          --enable-expert-parallel"
-    );
-    ensure!(
-        dp == 1 || tp == 1,
-        "--data-parallel-size with --tensor-parallel-size needs --device cpu; on GPUs use -dp {0} or -tp {0}",
-        dp * tp
     );
     Ok(())
 }
@@ -68,5 +63,9 @@ pub(crate) fn check_mesh(Mesh { dp, tp, dcp, .. }: Mesh, nnodes: usize) -> Resul
 
 /// The flag that decides how many GPUs a mesh takes.
 pub(crate) fn ranks_flag(mesh: Mesh) -> &'static str {
-    if mesh.dp > 1 { "--data-parallel-size" } else { "--tensor-parallel-size" }
+    match mesh {
+        Mesh { dp: 1, .. } => "--tensor-parallel-size",
+        Mesh { tp: 1, .. } => "--data-parallel-size",
+        _ => "--data-parallel-size times --tensor-parallel-size",
+    }
 }

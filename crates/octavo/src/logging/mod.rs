@@ -42,6 +42,12 @@ pub(crate) struct LogArgs {
     log_level: Level,
 }
 
+impl LogArgs {
+    pub(crate) fn only_warnings() -> Self {
+        Self { log_level: Level::Warning, ..Self::default() }
+    }
+}
+
 pub(crate) fn start(args: &LogArgs) {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| match args.log_level {
         Level::Error => EnvFilter::new("error"),

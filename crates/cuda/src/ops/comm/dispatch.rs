@@ -82,7 +82,7 @@ impl RankGroup {
         let launch = launch.value(router.argument()).value(TokenRows::new(own, router.logits));
         queue.push(dispatch.with_inbox(launch.ptr(dispatch.holders).ptr(outbox), 0));
         if self.peers.is_none() {
-            queue.follow_with(Collective::GatherF32 {
+            queue.follow_with(Collective::DispatchF32 {
                 own: outbox,
                 count: nccl_bytes / size_of::<f32>(),
                 all: outboxes,

@@ -9,7 +9,7 @@ use octavo_ops::{Op, Program, Rank};
 use octavo_resolver::{AllReduceProblem, CommBackend, CommPlan};
 
 pub(crate) use self::dispatch::{COMBINE_KERNEL, DISPATCH_KERNEL};
-pub(crate) use self::piece::{MAX_DP_RANKS, Piece};
+pub(crate) use self::piece::{MAX_DP_RANKS, Piece, share_of};
 use super::norm::FusedAddNorm;
 use super::queue::Queue;
 use super::tensor::{Logits, PartialSum};
@@ -27,6 +27,8 @@ const INBOXES: usize = 3;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CommShape {
     pub(crate) rank: Rank,
+    /// This many consecutive ranks are tensor-parallel.
+    pub(crate) tp: usize,
     pub(crate) hidden_size: usize,
     pub(crate) vocabulary: usize,
     /// For data-parallel ranks, the most experts that a router chooses among.
@@ -38,10 +40,19 @@ impl CommShape {
         let experts = program.all_ops().map(|op| if let Op::Experts(op) = op { op.routing.experts } else { 0 });
         Self {
             rank: program.rank,
+            tp: program.mesh.tp,
             hidden_size: program.head.input.width,
             vocabulary: program.vocabulary,
             dispatched_experts: experts.max().filter(|_| program.mesh.dp > 1),
         }
+    }
+
+    pub(crate) fn tp_rank(&self) -> Rank {
+        Rank { index: self.rank.index % self.tp, count: self.tp }
+    }
+
+    fn tensor_parallel(&self) -> Self {
+        Self { rank: self.tp_rank(), dispatched_experts: None, ..*self }
     }
 
     /// The logits that a rank computes; the last rank may have fewer.
@@ -54,9 +65,14 @@ impl CommShape {
         memory.filled(self.all_inbox_bytes(), 0xff)
     }
 
-    /// A dispatch has one inbox, and a combine another.
     fn all_inbox_bytes(&self) -> usize {
-        self.inbox_bytes() * if self.dispatched_experts.is_some() { 2 } else { INBOXES }
+        let all_reduces = self.tp > 1 || self.dispatched_experts.is_none();
+        self.tp_inboxes_start() + if all_reduces { INBOXES * self.tensor_parallel().inbox_bytes() } else { 0 }
+    }
+
+    /// A dispatch has the first inbox, and a combine the second.
+    fn tp_inboxes_start(&self) -> usize {
+        self.dispatched_experts.map_or(0, |experts| 2 * self.dispatch_inbox_bytes(experts))
     }
 
     fn gathered_row_bytes(&self) -> usize {
@@ -83,7 +99,8 @@ pub(crate) struct PeerBuffers {
     pub(crate) rank: u64,
 }
 
-/// A rank's view of all ranks, as plain data. They are either tensor-parallel or data-parallel.
+/// A rank's view of all ranks, as plain data. All of them dispatch, and its [tensor-parallel](Self::tensor_parallel)
+/// part all-reduces.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RankGroup {
     pub(crate) shape: CommShape,
@@ -103,6 +120,18 @@ impl RankGroup {
             ranks_share_cards: plan.problem.ranks_share_cards,
             one_shot_max_tokens: plan.one_shot_max_tokens,
         }
+    }
+
+    /// The ranks that share this one's rows.
+    pub(crate) fn tensor_parallel(self) -> Self {
+        let shape = self.shape.tensor_parallel();
+        let first = self.shape.rank.index - shape.rank.index;
+        let of_part = |mut peers: PeerBuffers| {
+            peers.inboxes.rotate_left(first);
+            let inboxes = peers.inboxes.map(|start| start.add_bytes(self.shape.tp_inboxes_start()));
+            PeerBuffers { inboxes, rank: shape.rank.index as u64, ..peers }
+        };
+        Self { shape, peers: self.peers.map(of_part), ..self }
     }
 
     pub(crate) fn problem(&self) -> AllReduceProblem {

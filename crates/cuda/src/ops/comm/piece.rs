@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use octavo_ops::Rank;
 
 /// See `kernels/comm/piece.cuh`.
 pub(crate) const MAX_DP_RANKS: usize = 32;
@@ -28,7 +29,18 @@ pub(super) struct PieceParams {
     first_own: i32,
 }
 
+/// The rows, of its data-parallel rank's `tokens`, that one rank of a tensor-parallel group dispatches.
+pub(crate) fn share_of(tokens: usize, Rank { index, count }: Rank) -> Range<usize> {
+    tokens * index / count..tokens * (index + 1) / count
+}
+
 impl Piece {
+    /// As [`Self::cut`], where `tp` ranks share the rows of each data-parallel one.
+    pub(crate) fn cut_shares(dp_tokens: &[usize], tp: usize, step_tokens: usize) -> Vec<Self> {
+        let shares = |&tokens| (0..tp).map(move |index| share_of(tokens, Rank { index, count: tp }).len());
+        Self::cut(&Vec::from_iter(dp_tokens.iter().flat_map(shares)), step_tokens)
+    }
+
     /// The fewest pieces, with an equal share of each rank's `tokens` in each so that all links work at once. A step
     /// must hold a row for each rank.
     pub(crate) fn cut(tokens: &[usize], step_tokens: usize) -> Vec<Self> {

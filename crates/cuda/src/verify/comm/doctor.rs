@@ -1,16 +1,17 @@
-//! `octavo doctor -tp N`: the custom all-reduce and NCCL under the same stress, and the time that each takes.
+//! `octavo doctor -tp N`: our own collectives and NCCL's under the same stress, and the time of an all-reduce by each.
 
 use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
-use octavo_ops::Rank;
+use octavo_ops::{Rank, Routing, Scoring};
 
+use super::DispatchShape;
 use super::exchange::{self, Exchange, FULL, SMALL};
 use super::stress::Stress;
 use crate::driver::Gpu;
 use crate::error::{Error, Result};
-use crate::ops::comm::RankGroup;
+use crate::ops::comm::{CommShape, MAX_DP_RANKS, RankGroup};
 use crate::runtime::{Communicator, Placement, RankContext};
 use crate::verify::terms::Terms;
 
@@ -27,6 +28,7 @@ const STRESSED: [(usize, Terms); 8] = [
     (1, Terms::bf16(2)),
     (1100, Terms::int8(9)),
 ];
+const LOCAL_EXPERTS: usize = 8;
 const TIMED_TOKENS: [usize; 4] = [1, 16, 128, 1024];
 
 #[derive(Debug)]
@@ -58,7 +60,7 @@ pub fn check_group(devices: &[usize], small: bool, mut report: impl FnMut(GroupR
     };
     report(match peer_access {
         Ok(()) => check_backend(&placement, &gpus, true, small)?,
-        Err(reason) => unavailable("octavo's own all-reduce", reason),
+        Err(reason) => unavailable("octavo's own collectives", reason),
     });
     report(match check_backend(&placement, &gpus, false, small) {
         Err(Error::Setup(reason)) => unavailable("NCCL", reason),
@@ -72,7 +74,8 @@ fn check_backend(placement: &Placement, gpus: &[Arc<Gpu>], custom: bool, small: 
     let check_rank = move |context: &RankContext| {
         let rank = Rank { index: context.index, count };
         let group = exchange::group(&context.gpu.card, rank, if small { SMALL } else { FULL }, context.gpu.sharers > 1);
-        let group = RankGroup { peers: group.peers.filter(|_| custom), ..group };
+        let shape = CommShape { dispatched_experts: Some(count * LOCAL_EXPERTS), ..group.shape };
+        let group = RankGroup { shape, peers: group.peers.filter(|_| custom), ..group };
         stress(context, &Communicator::connect(context, group)?, small)
     };
     let (sender, reports) = channel();
@@ -88,7 +91,14 @@ fn stress(context: &RankContext, communicator: &Communicator, small: bool) -> Re
     let all_reduces = if small { &STRESSED[..3] } else { &STRESSED[..] };
     let all_reduces = all_reduces.iter().map(|&(tokens, terms)| Exchange::AllReduce { tokens, terms });
     let all_gathers = [1, if small { 3 } else { 70 }].map(|rows| Exchange::AllGather { rows });
-    let exchanges = Vec::from_iter(all_reduces.chain(all_gathers));
+    let ranks = communicator.group.shape.rank.count;
+    let routing = Routing { experts: ranks * LOCAL_EXPERTS, top_k: 8, scoring: Scoring::Softmax };
+    let dispatch = |turn: usize| {
+        let is_fp8 = turn % 2 == 1 && context.gpu.card.converts_fp8();
+        Exchange::Dispatch(DispatchShape { routing, local_experts: LOCAL_EXPERTS, is_fp8, terms: Terms::bf16(8), turn })
+    };
+    let dispatches = (0..if small { 2 } else { ranks }).filter(|_| ranks <= MAX_DP_RANKS).map(dispatch);
+    let exchanges = Vec::from_iter(all_reduces.chain(all_gathers).chain(dispatches));
     let stress = Stress { exchanges: &exchanges, repeats: 1, rounds: if small { 2 } else { 40 } };
     let worst_error = match stress.run(context, communicator)? {
         Ok(passed) => passed.worst_error,

@@ -39,7 +39,7 @@ type Judge = Box<dyn Fn(&Readback) -> Result<f32>>;
 pub(in crate::verify) struct ExchangeOutput {
     pub(super) start: Ptr,
     pub(super) bytes: usize,
-    /// Every rank must have the same bytes.
+    /// Every rank of a tensor-parallel group must have the same bytes.
     pub(super) is_common: bool,
     pub(super) judge: Judge,
 }
@@ -59,7 +59,7 @@ pub(in crate::verify) fn group(card: &Card, rank: Rank, sizes: (usize, usize), r
     let (hidden_size, vocabulary) = sizes;
     let problem = AllReduceProblem { ranks: rank.count, hidden_size, ranks_share_cards };
     RankGroup {
-        shape: CommShape { rank, hidden_size, vocabulary, dispatched_experts: None },
+        shape: CommShape { rank, tp: rank.count, hidden_size, vocabulary, dispatched_experts: None },
         peers: Some(PeerBuffers::default()),
         ranks_share_cards,
         one_shot_max_tokens: problem.guess_one_shot_max_tokens(card),
@@ -74,8 +74,8 @@ pub(in crate::verify) fn queue(
     repeats: usize,
 ) -> Result<Vec<ExchangeOutput>> {
     let queue = |exchange: &Exchange| match *exchange {
-        Exchange::AllReduce { tokens, terms } => all_reduce(fixture, group, tokens, terms, repeats),
-        Exchange::AllGather { rows } => all_gather(fixture, group, rows, repeats),
+        Exchange::AllReduce { tokens, terms } => all_reduce(fixture, group.tensor_parallel(), tokens, terms, repeats),
+        Exchange::AllGather { rows } => all_gather(fixture, group.tensor_parallel(), rows, repeats),
         Exchange::Dispatch(shape) => dispatch::queue(fixture, group, shape),
     };
     exchanges.iter().map(queue).collect()

@@ -28,12 +28,18 @@ const ONE_SHOT_TOKENS: usize = 3;
 /// An exchange for each variant of the collectives that any of these ranks can launch; none for a single rank.
 /// Every rank runs them all, since an exchange needs all ranks.
 pub(crate) fn exchanges_for<'a>(program: &Program, rank_plans: impl Iterator<Item = &'a RankPlan>) -> Vec<Exchange> {
+    let rank_plans = Vec::from_iter(rank_plans);
+    let mut exchanges = if program.mesh.tp > 1 { all_reduces(&rank_plans) } else { Vec::new() };
     if program.mesh.dp > 1 {
-        return dispatches(program, &Vec::from_iter(rank_plans.flat_map(|rank_plan| rank_plan.launches.keys())));
+        exchanges.extend(dispatches(program, &Vec::from_iter(rank_plans.iter().flat_map(|it| it.launches.keys()))));
     }
+    exchanges
+}
+
+fn all_reduces(rank_plans: &[&RankPlan]) -> Vec<Exchange> {
     let mut sizes = BTreeSet::new();
     for RankPlan { plan, launches, .. } in rank_plans {
-        let Some(comm) = &plan.comm else { return Vec::new() };
+        let comm = plan.comm.as_ref().expect("a plan for several ranks has collectives");
         let tokens_and_terms = |kernel: &Kernel| {
             let tokens = match kernel.constant("TWO_SHOT")? {
                 0 => ONE_SHOT_TOKENS.min(comm.one_shot_max_tokens),
@@ -69,7 +75,8 @@ fn dispatches(program: &Program, kernels: &[&Kernel]) -> Vec<Exchange> {
             }
         }
     }
-    let turns = shapes.iter().cycle().zip(0..shapes.len().max(program.mesh.dp.min(AllReduceProblem::MAX_CUSTOM_RANKS)));
+    let turns =
+        shapes.iter().cycle().zip(0..shapes.len().max(program.rank.count.min(AllReduceProblem::MAX_CUSTOM_RANKS)));
     turns.map(|(&shape, turn)| Exchange::Dispatch(DispatchShape { turn, ..shape })).collect()
 }
 

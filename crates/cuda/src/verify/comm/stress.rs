@@ -78,7 +78,10 @@ impl<'a> Stress<'a> {
 
             let common_digest = digest(staged.result.iter().filter(|output| output.is_common), &harness.reader())?;
             let digest = digest(staged.result.iter(), &harness.reader())?;
-            let verdict = match (context.all_agree(common_digest.to_le_bytes())?, judged_digest.replace(digest)) {
+            let verdict = match (
+                context.groups_agree(communicator.group.shape.tp, common_digest.to_le_bytes())?,
+                judged_digest.replace(digest),
+            ) {
                 (false, _) => Err(Error::Wrong("the ranks' results differ".into())),
                 (true, Some(earlier)) if earlier == digest => Ok(0.0),
                 (true, Some(_)) if communicator.nccl.is_none() => {

@@ -1,5 +1,7 @@
 //! `octavo doctor`: the driver, the libraries and the card, then every kernel against the reference.
 
+mod generated;
+mod layouts;
 mod ranks;
 mod report;
 
@@ -23,8 +25,8 @@ pub(crate) struct DoctorArgs {
     /// Time the kernels too, and write the machine, the checks and the times to this JSON file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// In place of the kernels, stress and time the all-reduce and NCCL between this many GPUs [short: -tp]
-    #[arg(long, value_name = "RANKS", conflicts_with_all = ["only", "report"], value_parser = value_parser!(u8).range(1..))]
+    /// In place of the kernels, stress the collectives between this many GPUs; with --report, also serve a generated model under each layout [short: -tp]
+    #[arg(long, value_name = "RANKS", conflicts_with = "only", value_parser = value_parser!(u8).range(1..))]
     tensor_parallel_size: Option<u8>,
 }
 
@@ -84,7 +86,7 @@ impl Selection {
 pub(crate) fn run(args: &DoctorArgs) -> Result<()> {
     let selection = &args.selection;
     if let Some(ranks) = args.tensor_parallel_size {
-        return ranks::run(ranks.into(), &selection.devices, args.small);
+        return ranks::run(ranks.into(), &selection.devices, args.small, args.report.as_deref());
     }
     let device = selection.device()?;
     let machine = Machine::inspect(device)?;

@@ -1,6 +1,7 @@
 //! The file that `doctor --report` writes: the machine, each check's result, and the kernels' times.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use octavo_cuda::{CheckOptions, Machine, Outcome, Timing, time_kernels};
@@ -52,7 +53,7 @@ impl DoctorReport {
         let ended = time_kernels(&options, |Timing { name, time, bytes, fp8_flops, bf16_flops, .. }| {
             let mut entry = json!({"name": name, "bytes": bytes, "fp8_flops": fp8_flops, "bf16_flops": bf16_flops});
             match time {
-                Ok(time) => entry["micros"] = (time.as_nanos() as f64 / 1e3).into(),
+                Ok(time) => entry["micros"] = micros(time).into(),
                 Err(error) => entry["failure"] = error.to_string().into(),
             }
             self.push("timings", entry);
@@ -65,11 +66,16 @@ impl DoctorReport {
             .with_context(|| format!("cannot write the report {}", self.path.display()))
     }
 
-    fn push(&mut self, list: &str, entry: Value) {
-        if let Some(entries) = self.contents[list].as_array_mut() {
-            entries.push(entry);
+    pub(super) fn push(&mut self, list: &str, entry: Value) {
+        match &mut self.contents[list] {
+            Value::Array(entries) => entries.push(entry),
+            absent => *absent = json!([entry]),
         }
     }
+}
+
+pub(super) fn micros(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e3
 }
 
 fn describe(Machine { gpu_count, card, free_bytes, driver, nvrtc, .. }: &Machine) -> Value {

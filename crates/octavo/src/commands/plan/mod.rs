@@ -254,7 +254,7 @@ fn attention_json(planned: &AttentionPlan, plan: &Plan) -> Value {
 fn collectives_json(planned: &CommPlan) -> Value {
     json!({
         "backend": planned.backend,
-        "one_shot_max_tokens": (planned.backend == CommBackend::Custom && !planned.dispatches).then_some(planned.one_shot_max_tokens),
+        "one_shot_max_tokens": (planned.backend == CommBackend::Custom && planned.all_reduce.is_some()).then_some(planned.one_shot_max_tokens),
         "source": planned.source,
     })
 }
