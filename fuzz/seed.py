@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
 
 import generated  # noqa: E402
+import generated_cases  # noqa: E402
 
 STRING = r'"(?:[^"\\]|\\.)*"'
 LONGEST_WORD = 60
@@ -105,7 +106,7 @@ def checkpoints() -> Iterator[bytes]:
     small = {"vocab_size": 8, "num_hidden_layers": 1, "hidden_size": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
     small |= {"first_k_dense_replace": 0, "n_routed_experts": 2, "n_group": 1, "topk_group": 1}
     small |= {"num_local_experts": 2, "num_experts_per_tok": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    for config, layout in generated.CASES.values():
+    for config, layout in generated_cases.CASES.values():
         model = generated.Checkpoint(config | {key: small[key] for key in small if config.get(key)}, layout)
         header = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in model.tensors.items()}
         index = {"weight_map": dict.fromkeys(header, "model.safetensors")}

@@ -29,6 +29,8 @@ class Tensor:
     def of(dtype: str, values: Array) -> "Tensor":
         """Rounds to f16, but cuts to bf16, which serves as well for random weights."""
         floats = np.asarray(values, "<f4")
+        if dtype == "F8_E8M0":
+            return Tensor(dtype, floats.shape, (127 + np.log2(floats).round()).astype(np.uint8).tobytes())
         stored = (floats.view("<u4") >> 16).astype("<u2") if dtype == "BF16" else floats
         return Tensor(dtype, floats.shape, (floats.astype("<f2") if dtype == "F16" else stored).tobytes())
 
@@ -72,7 +74,9 @@ class Checkpoint:
         self.norm(f"{name}.input_layernorm", self.hidden)
         self.norm(f"{name}.post_attention_layernorm", self.hidden)
         family, width = self.config["model_type"], self.config["intermediate_size"]
-        (self.latent_attention if family == "deepseek_v3" else self.attention)(f"{name}.self_attn")
+        (self.latent_attention if "kv_lora_rank" in self.config else self.attention)(f"{name}.self_attn")
+        if "index_topk" in self.config and self.config.get("indexer_types", [])[index : index + 1] != ["shared"]:
+            self.indexer(f"{name}.self_attn.indexer")
         moe, experts = f"{name}.block_sparse_moe", self.config.get("num_local_experts", 0)
         if family == "minimax_m2":
             self.tensors[f"{moe}.e_score_correction_bias"] = Tensor.of("F32", self.random.uniform(-0.2, 0.2, experts))
@@ -129,6 +133,14 @@ class Checkpoint:
         self.norm(f"{name}.kv_a_layernorm", latent)
         self.linear(f"{name}.kv_b_proj", heads * (plain + value), latent)
         self.linear(f"{name}.o_proj", self.hidden, heads * value)
+
+    def indexer(self, name: str) -> None:
+        heads, head_dim = self.config["index_n_heads"], self.config["index_head_dim"]
+        self.linear(f"{name}.wq_b", heads * head_dim, self.config["q_lora_rank"])
+        self.linear(f"{name}.wk", head_dim, self.hidden)
+        self.norm(f"{name}.k_norm", head_dim)
+        self.bias(f"{name}.k_norm.bias", head_dim)
+        self.plain(f"{name}.weights_proj", heads, self.hidden)
 
     def deepseek_experts(self, name: str) -> None:
         experts, width = self.config["n_routed_experts"], self.config["moe_intermediate_size"]

@@ -183,6 +183,26 @@ GPT_OSS = MIXTRAL | {
     "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128, "truncate": False},
 }
 NARROW_DEEPSEEK = DEEPSEEK | {"num_attention_heads": 4, "num_key_value_heads": 4, "n_shared_experts": 1}
+V32 = NARROW_DEEPSEEK | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 24,
+    "num_nextn_predict_layers": 1,
+}
+# A head of `kv_b_proj` is three and a half blocks of scales.
+GLM_5 = V32 | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 3,
+    "indexer_types": ["full", "full", "shared"],
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "rope_scaling": None,
+    "n_group": 1,
+    "topk_group": 1,
+}
 
 CASES: dict[str, tuple[Config, Layout]] = {
     "deepseek-null-q-rank": (DEEPSEEK | {"q_lora_rank": None, "norm_topk_prob": False}, BLOCK_FP8),
@@ -204,4 +224,8 @@ CASES: dict[str, tuple[Config, Layout]] = {
     "gpt-oss": (GPT_OSS, MXFP4),
     "deepseek-nvfp4": (NARROW_DEEPSEEK, NVFP4_MODEL_OPT),
     "kimi-k25-int4": (NARROW_DEEPSEEK | {"n_group": 1, "topk_group": 1}, replace(INT4, in_kimi_k25=True)),
+    "deepseek-v32": (V32, replace(BLOCK_FP8, scale_dtype="F8_E8M0")),
+    "glm-5": (GLM_5, BLOCK_FP8),
+    # For 16 bits. Rounding swaps tokens at a selection's edge, which with only 24 moves transformers' own scores by 0.13.
+    "glm-5-top-150": (GLM_5 | {"index_topk": 150}, BLOCK_FP8),
 }

@@ -121,6 +121,8 @@ SPREAD_CASES = [
     ("deepseek-nvfp4", EXPERT_PARALLEL),
     ("kimi-k25-int4", ("-tp", 4, "-dcp", 2)),
     ("kimi-k25-int4", ("-dp", 2, "-ep")),
+    ("deepseek-v32", (*EXPERT_PARALLEL, "--max-num-batched-tokens", 19, *drafts(2))),
+    ("glm-5", ("-dp", 2, *EXPERT_PARALLEL, "--max-num-batched-tokens", 37, *drafts(1))),
 ]
 
 
@@ -128,6 +130,20 @@ SPREAD_CASES = [
 def test_a_generated_checkpoint_gives_the_recorded_scores(launch, tmp_path, case, flags):
     server = launch(Checkpoint(*CASES[case]).write(tmp_path), *FLOAT32, *flags)
     check(server, MODELS / "generated" / f"{case}.jsonl", "--max-error", FLOAT32_LIMIT)
+
+
+@pytest.mark.parametrize("case", ["deepseek-v32", "glm-5"])
+def test_sparse_attention_decodes_and_resumes_a_prefix_as_it_prefills(launch, tmp_path, case):
+    server = launch(Checkpoint(*CASES[case]).write(tmp_path), *FLOAT32, "--served-model-name", case, *drafts(2))
+    body = {"model": case, "temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+    prompt = [7 + index * index % 600 for index in range(270)]
+    cold, cached = (server.post("/v1/completions", body | {"prompt": prompt, "max_tokens": 140}) for _ in range(2))
+    assert cached["usage"]["prompt_tokens_details"]["cached_tokens"] == 256
+    whole = prompt + cold["choices"][0]["token_ids"]
+    scored = server.post("/v1/completions", body | {"prompt": whole, "max_tokens": 1, "echo": True})
+    expected = scored["choices"][0]["logprobs"]["token_logprobs"][len(prompt) : len(whole)]
+    for reply in (cold, cached):
+        assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=FLOAT32_LIMIT)
 
 
 @pytest.mark.skipif("OCTAVO_TEST_REAL_MODELS" not in os.environ, reason="set OCTAVO_TEST_REAL_MODELS to download 3 GB")

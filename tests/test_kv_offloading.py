@@ -94,6 +94,14 @@ def test_a_history_comes_back_with_its_sliding_window(launch, tmp_path, simulato
     assert from_host == from_device and cached == 128 and server.metric("vllm:external_prefix_cache_hits_total") > 0
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_history_comes_back_with_its_indexer_s_keys(launch, tmp_path, simulator, device):
+    flags = ("--device", device, "--max-num-seqs", 1, "--max-num-batched-tokens", 16, *HOST)
+    folder = Checkpoint(*CASES["deepseek-v32"]).write(tmp_path)
+    server = launch(folder, *flags, "--kv-cache-memory-bytes", "576K", env=simulator)
+    assert_a_history_comes_back(server, pages=1)
+
+
 @pytest.mark.parametrize("flags", [("-tp", 2), ("-dp", 2)], ids=describe)
 def test_two_nodes_each_keep_their_part(launch_nodes, flags):
     first, _ = launch_nodes(DEEPSEEK, *HOST, *SMALL_CACHE, "-ep", *flags, *drafts(1))

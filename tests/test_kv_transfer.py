@@ -262,9 +262,10 @@ def test_transferred_pages_have_the_bits_of_computed_ones(launch, model, flags, 
     assert_pages_arrive_with_their_bits(*servers, page)
 
 
-def test_so_do_those_of_a_sliding_window(launch, tmp_path):
-    folder = Checkpoint(*CASES["gpt-oss"]).write(tmp_path)
-    servers = [start(launch, role, "-tp", 2, model=folder) for role in ("producer", "consumer")]
+@pytest.mark.parametrize(("case", "flags"), [("gpt-oss", ()), ("glm-5", ("-ep",))])
+def test_so_do_those_of_a_sliding_window_and_of_an_indexer(launch, tmp_path, case, flags):
+    folder = Checkpoint(*CASES[case]).write(tmp_path)
+    servers = [start(launch, role, "-tp", 2, *flags, model=folder) for role in ("producer", "consumer")]
     assert_pages_arrive_with_their_bits(*servers, PAGE)
 
 

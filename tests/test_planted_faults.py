@@ -56,6 +56,12 @@ def gate_s_global_scale_for_both(checkpoint):
         checkpoint.tensors[name] = checkpoint.tensors[name.replace("up_proj", "gate_proj")]
 
 
+def an_earlier_layer_s_selection_shared(checkpoint):
+    checkpoint.config["indexer_types"] = ["full", "shared", "shared"]
+    kept = (item for item in checkpoint.tensors.items() if "layers.1.self_attn.indexer" not in item[0])
+    checkpoint.tensors = dict(kept)
+
+
 GATE_UP = ("gate_up_proj_blocks", "gate_up_proj_scales", "gate_up_proj_bias")
 FAULTS = {
     "a window one too long": ("gpt-oss", setting(sliding_window=25)),
@@ -78,6 +84,13 @@ FAULTS = {
     "repeated KV heads count twice": ("minimax-m2", each("k_norm.weight", mapped(lambda weight: weight / 2**0.5))),
     "GLM's whole head turned": ("glm4-moe", setting(partial_rotary_factor=1)),
     "no bias on the keys": ("glm4-moe", each("k_proj.bias", mapped(np.zeros_like))),
+    "V3.2's indexer paired as its attention is": ("deepseek-v32", setting(indexer_rope_interleave=True)),
+    "GLM's indexer paired as V3.2's is": ("glm-5", setting(indexer_rope_interleave=False)),
+    "dense attention": ("deepseek-v32", setting(index_topk=2048)),
+    "one token too many selected": ("deepseek-v32", setting(index_topk=25)),
+    "no bias on the indexer's keys": ("deepseek-v32", each("k_norm.bias", mapped(np.zeros_like))),
+    "the indexer's weights negated": ("deepseek-v32", each("weights_proj.weight", mapped(np.negative))),
+    "the wrong layer's selection shared": ("glm-5", an_earlier_layer_s_selection_shared),
 }
 
 

@@ -1,4 +1,4 @@
-"""The generated checkpoints of the families with biases, norms of heads, windows or four bits, on the simulated GPU."""
+"""The generated checkpoints of the families with biases, norms of heads, windows, four bits or indexers, simulated."""
 
 import pytest
 from generated import MODELS, Checkpoint
@@ -20,6 +20,7 @@ SMALL = ("--device", "cuda", "--strict-kernels", "--max-num-seqs", 2, "--kv-cach
         ("glm4-moe", "a100", 96, drafts(1)),
         ("minimax-m2", "h100", 16, ("-tp", 2)),
         ("kimi-k25-int4", "h100", 96, ()),
+        ("glm-5-top-150", "a100", 96, drafts(1)),
     ],
     ids=describe,
 )
@@ -28,3 +29,10 @@ def test_a_family_gives_the_recorded_scores(launch, tmp_path, case, card, step_t
     env = simulated(**CARDS[card], GPUSIM_CARDS="2")
     server = launch(folder, *SMALL, "--max-num-batched-tokens", step_tokens, *flags, env=env)
     check(server, MODELS / "generated" / f"{case}.jsonl", "--max-error", REAL_16_BIT_LIMIT)
+
+
+def test_an_indexer_with_the_wrong_pairing_ends_start_up(octavo, tmp_path):
+    folder = Checkpoint(*CASES["glm-5-top-150"]).write(tmp_path)
+    env = simulated(**CARDS["a100"]) | {"OCTAVO_BREAK": "pairing"}
+    result = octavo("serve", folder, "--port", 0, *SMALL, "--max-num-batched-tokens", 1, env=env)
+    assert result.returncode == 1 and "the indexer's selection for row" in result.stderr, result.stderr

@@ -1,6 +1,6 @@
 // MLA decode on `mma.sync`: paged split-KV attention of the absorbed queries over the latents. It leaves partial
 // results for `mla_merge.cu`.
-// Constants: HEADS, STAGES, HOPPER.
+// Constants: HEADS, STAGES, HOPPER, and those of `split_kv.cuh`.
 //
 // A block takes one split (x) for 16 heads (y), which are the MMA's rows. Each warp loads its own columns of the
 // latents, and uses them twice: as K for its term of the scores, and as V. It also takes eight of the tile's RoPE keys,
@@ -18,7 +18,7 @@ constexpr int TOKEN_BYTES = in_cache(plane_bytes(KV_LORA_RANK, 1));
 constexpr int OWN_BYTES = plane_bytes(COLUMNS, 8);
 constexpr int KEYS_START = TOKEN_BYTES * TILE_TOKENS;
 constexpr int STAGE_BYTES = KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, TILE_TOKENS);
-static_assert(EIGHTS == WARPS && !FOLDS);
+static_assert(EIGHTS == WARPS && !FOLDS && !(TOP_K && HOPPER));
 // With more than 16 heads, other blocks read the same tiles from L2.
 constexpr CacheHint CACHE_HINT = HEADS <= 16 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 
@@ -58,6 +58,27 @@ struct TileSource {
     }
   }
 };
+
+// Gathers what `warp` uses of a tile of selected tokens, of which each lane names one. Zeros stand for a row of -1.
+INLINE void gather(u32 stage, const u8* cache, int own_cache_row, int warp) {
+#pragma unroll
+  for (int first = 0; first < TILE_TOKENS; first += 4) {
+    const int token = first + lane_id() / 8;
+    const int cache_row = __shfl_sync(ALL_LANES, own_cache_row, token);
+    const u8* page = cache + i64(max(cache_row, 0) / PAGE_TOKENS) * MLA_PAGE_BYTES;
+    const int in_page = cache_row & PAGE_TOKENS - 1;
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += 8 * PIECE) {
+      const int piece = (warp * COLUMNS + column) / PIECE + lane_id() % 8;
+      const u32 to = stage + in_cache(piece_offset<KV_LORA_RANK>(token, piece));
+      const u8* from = page + in_cache(piece_offset<KV_LORA_RANK>(in_page, piece));
+      FP8_KV_CACHE ? cp_async_8(to, from, cache_row >= 0) : cp_async(to, from, cache_row >= 0);
+    }
+    if (first / 8 != warp) continue;
+    cp_async(stage + KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(token, lane_id() % 8),
+             page + ROPE_KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(in_page, lane_id() % 8), cache_row >= 0);
+  }
+}
 
 // Widens a warp's columns of a tile of FP8 latents to bf16.
 INLINE void widen_own(u8* to, const u8* from, int warp) {
@@ -153,7 +174,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   const auto load_ahead = [&](int index) {
     if ((!HOPPER || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
       const TileSource source(cache, ahead);
-      if constexpr (HOPPER) {
+      if constexpr (TOP_K > 0) {
+        gather(stage_of(index), cache, ahead.page, warp);
+      } else if constexpr (HOPPER) {
         source.load_early(stage_of(index), tile_barriers.of(index));
       } else {
         source.copy(stage_of(index), warp, 0, source.early, TILE_TOKENS);
@@ -176,7 +199,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 
     // Waits for the tile, and adds this step's tokens, which `mla_absorb.cu` has put in the KV cache.
     const auto complete = [&] {
-      if (tile.first_new() < TILE_TOKENS) {
+      if (!TOP_K && tile.first_new() < TILE_TOKENS) {
         const TileSource source(cache, tile);
         source.copy(stage_of(index), warp, source.early, TILE_TOKENS, tile.end_new());
         cp_async_commit();

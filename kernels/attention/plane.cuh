@@ -15,11 +15,11 @@ constexpr int PIECE = 8;
 constexpr int RUN = 32;
 constexpr int ATOM_BYTES = 1024;
 
-// MLA's sizes, under their names in DeepSeek's config.json.
+// MLA's sizes, under their names in DeepSeek's config.json. QK_NOPE_HEAD_DIM and V_HEAD_DIM differ between models, so the
+// kernels that meet `kv_b_proj` take them as constants.
 constexpr int KV_LORA_RANK = 512;
 constexpr int QK_ROPE_HEAD_DIM = 64;
-constexpr int QK_NOPE_HEAD_DIM = 128;
-constexpr int V_HEAD_DIM = 128;
+constexpr int INDEX_HEAD_DIM = 128;
 
 // The size of a bf16 plane of `tokens` tokens. For a multiple of eight, it is also where that token starts.
 constexpr int plane_bytes(int width, int tokens = PAGE_TOKENS) { return tokens * width * 2; }

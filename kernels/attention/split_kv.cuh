@@ -12,7 +12,10 @@
 // alone, and all of its context is read from the KV cache.
 //
 // With a WINDOW, the tiles that lie before it are left out of the line.
-// Constants: TILE_TOKENS, SPLIT_BY_ROW, FOLDS; WINDOW, or zero for none.
+//
+// With a TOP_K, for sparse attention, a row's context is its selected tokens. `block_tables` then lists those: TOP_K
+// rows of the KV cache for each row of the batch.
+// Constants: TILE_TOKENS, SPLIT_BY_ROW, FOLDS; WINDOW and TOP_K, or zero for none.
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/batch.cuh"
@@ -28,6 +31,11 @@ struct SplitKvParams {
 
 INLINE int fold_rows(const BatchParams& batch) { return FOLDS ? batch.fold_rows : 1; }
 
+// The last token of a row's context.
+INLINE int last_token(const BatchParams& batch, int row) {
+  return TOP_K ? min(batch.positions[row], TOP_K - 1) : batch.positions[row];
+}
+
 // Whether a row is in the fold of the row before it.
 INLINE bool continues_fold(const BatchParams& batch, int row) {
   if (row % fold_rows(batch) == 0 || row >= batch.decodes) return false;
@@ -41,7 +49,7 @@ INLINE int first_tile(const BatchParams& batch, int row) {
 }
 
 INLINE int context_tiles(const BatchParams& batch, int row) {
-  return row < batch.decodes ? (batch.positions[row] + TILE_TOKENS) / TILE_TOKENS - first_tile(batch, row) : 0;
+  return row < batch.decodes ? (last_token(batch, row) + TILE_TOKENS) / TILE_TOKENS - first_tile(batch, row) : 0;
 }
 
 // A row's tiles in the line.
@@ -68,9 +76,10 @@ struct TileCursor {
   int rows = 1;       // in the fold
   int first_token;
   int cached;       // the row's tokens from earlier steps; the others are this step's rows up to its own
-  int table, page;  // the row's first entry in the block tables, and the tile's page
+  int table, page;  // the row's first entry in the block tables; the tile's page, or this lane's selected token
 
   INLINE TileCursor(const BatchParams& batch, const SplitKvParams& split_kv, int split) {
+    if constexpr (TOP_K > 0) pdl_wait();
     if constexpr (SPLIT_BY_ROW) {
       start_in_row(batch, split_kv, split);
     } else {
@@ -112,7 +121,7 @@ struct TileCursor {
     const int skipped = split % split_kv.splits * size;
     tiles_left = min(size, tiles - skipped);
     if (tiles_left <= 0) return;
-    position = batch.positions[row], cached = position + 1;
+    position = last_token(batch, row), cached = position + 1;
     table = batch.slots[row] * batch.table_stride;
     first_token = (first_tile(batch, row) + skipped) * TILE_TOKENS;
     find_page(batch);
@@ -147,12 +156,19 @@ struct TileCursor {
     find_page(batch);
   }
 
-  INLINE void find_page(const BatchParams& batch) { page = batch.block_tables[table + first_token / PAGE_TOKENS]; }
+  INLINE void find_page(const BatchParams& batch) {
+    if constexpr (TOP_K > 0) {
+      const int token = first_token + lane_id();
+      page = token <= position ? batch.block_tables[i64(row) * TOP_K + token] : -1;
+    } else {
+      page = batch.block_tables[table + first_token / PAGE_TOKENS];
+    }
+  }
 
   INLINE void enter_row(const BatchParams& batch) {
     const int slot = batch.slots[row];
     first_token = first_tile(batch, row) * TILE_TOKENS;
-    cached = position = batch.positions[row];
+    cached = position = last_token(batch, row);
     table = slot * batch.table_stride;
     for (rows = 1; continues_fold(batch, first_row());) ++rows;
     for (int earlier = row - 1; earlier >= 0 && cached > 0; --earlier, --cached) {

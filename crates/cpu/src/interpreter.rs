@@ -4,14 +4,15 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 use octavo_ops::{
-    BufferId, Columns, Experts, Glu, KvCacheId, KvSpec, MatrixId, Op, Program, VectorId, WeightError, WeightSource,
+    BufferId, Columns, Experts, Glu, Indexer, KvCacheId, KvSpec, MatrixId, Mla, Op, Program, Sparse, VectorId,
+    WeightError, WeightSource, reference,
 };
 use octavo_protocol::TokenId;
 
 use crate::gemm::{Arithmetic, PackedMatrix};
 use crate::group::Group;
 use crate::kernels::elementwise::{add_weighted, rms_norm};
-use crate::kv_cache::{CacheShape, LayerPages, PagedKvCache, Qkv, Segment};
+use crate::kv_cache::{CacheShape, LayerPages, PagedKvCache, Qkv, Segment, Selection};
 use crate::mla::AbsorbedMla;
 use crate::mlp::FeedForward;
 use crate::moe::MoeLayer;
@@ -55,8 +56,7 @@ impl Interpreter {
         pages: usize,
     ) -> Result<Self> {
         let kv_spec = KvSpec::of(&program);
-        let (borrowers, owners): (Vec<_>, Vec<_>) =
-            program.all_ops().filter_map(CacheShape::of).partition(|&(id, _)| kv_spec.borrows(id));
+        let (borrowers, owners): (Vec<_>, Vec<_>) = CacheShape::all(&program).partition(|&(id, _)| kv_spec.borrows(id));
         let mut kv_caches = HashMap::new();
         for (id, shape) in owners {
             kv_caches.insert(id, PagedKvCache::new(shape, group.dcp_rank(), arithmetic, pages)?);
@@ -129,9 +129,9 @@ impl Interpreter {
             (Some(_), None) => return Err(Error::Msg("the program has no draft layer".into())),
         };
         let rope = RopeTable::new(&program.rope, &Vec::from_iter(batch.segments.iter().flat_map(Segment::positions)))?;
-        let mut run = ForwardPass { weights, kv_spec, kv_caches, group, batch, rope, buffers };
+        let mut run = ForwardPass { weights, kv_spec, kv_caches, group, batch, rope, buffers, selection: None };
         // After the last attention no row depends on another, so the unwanted ones can be dropped.
-        let last_attention = ops.iter().rposition(|op| CacheShape::of(op).is_some()).unwrap_or(0);
+        let last_attention = ops.iter().rposition(|op| op.kv_cache().is_some()).unwrap_or(0);
         for (index, op) in ops.iter().enumerate() {
             let (columns, output) = run.apply(op)?;
             run.buffers.set(columns, output)?;
@@ -152,12 +152,14 @@ struct ForwardPass<'a> {
     batch: &'a ForwardBatch<'a>,
     rope: RopeTable,
     buffers: Buffers<'a>,
+    /// The latest indexer's.
+    selection: Option<Selection>,
 }
 
 impl ForwardPass<'_> {
     /// An operation's output, and where it goes.
     fn apply(&mut self, op: &Op) -> Result<(Columns, Tensor)> {
-        let Self { weights, kv_spec, kv_caches, group, batch, rope, buffers } = self;
+        let Self { weights, kv_spec, kv_caches, group, batch, rope, buffers, .. } = self;
         let arithmetic = weights.arithmetic;
         let matrix = |id: MatrixId| &weights.matrices[id.0];
 
@@ -186,7 +188,7 @@ impl ForwardPass<'_> {
                 }
                 let queries = &rope.halves(&queries, op.head_dim, op.rotary_dim)?;
                 let keys = &rope.halves(&keys, op.head_dim, op.rotary_dim)?;
-                let heads = Qkv { queries, keys, values: &buffers.get(op.values)? };
+                let heads = Qkv { queries, keys, values: &buffers.get(op.values)?, selection: None };
                 let segments = if kv_spec.borrows(op.cache) { &batch.window_segments } else { &batch.segments };
                 let attended = cache(kv_caches, op.cache).attend(segments, heads, op.softmax_scale)?;
                 match op.sinks {
@@ -194,28 +196,7 @@ impl ForwardPass<'_> {
                     None => (op.output, attended.values),
                 }
             }
-            Op::Mla(op) => {
-                let queries = rope.last_pairs(
-                    &buffers.get(op.queries)?,
-                    op.qk_nope_head_dim + op.qk_rope_head_dim,
-                    op.qk_rope_head_dim,
-                )?;
-                let keys = rope.last_pairs(&buffers.get(op.latent)?, op.latent.width, op.qk_rope_head_dim)?;
-                let latent = weights.norm(&keys.narrow(1, 0, op.kv_lora_rank)?, op.latent_norm, op.epsilon)?;
-                keys.slice_set(&latent, 1, 0)?;
-                let absorbed = &weights.absorbed[&op.kv_b_proj];
-                (
-                    op.output,
-                    absorbed.attend(
-                        arithmetic,
-                        group,
-                        op,
-                        cache(kv_caches, op.cache),
-                        &batch.segments,
-                        [&queries, &keys],
-                    )?,
-                )
-            }
+            Op::Mla(op) => (op.output, self.mla(op)?),
             Op::Mlp(op) => {
                 (op.output, weights.feed_forward(op.gate_up, Glu::Swiglu, op.down).dense(&buffers.get(op.input)?)?)
             }
@@ -224,6 +205,34 @@ impl ForwardPass<'_> {
                 (op.output, weights.moe(op).apply(group, &buffers.get(op.input)?, shared_output)?)
             }
         })
+    }
+
+    fn mla(&mut self, op: &Mla) -> Result<Tensor> {
+        if let Some(Sparse { top_k, indexer: Some(indexer) }) = op.sparse {
+            self.selection = Some(self.index(indexer, op.qk_rope_head_dim, top_k)?);
+        }
+        let Self { weights, kv_caches, group, batch, rope, buffers, selection, .. } = self;
+        let query_dim = op.qk_nope_head_dim + op.qk_rope_head_dim;
+        let queries = &rope.last_pairs(&buffers.get(op.queries)?, query_dim, op.qk_rope_head_dim)?;
+        let keys = &rope.last_pairs(&buffers.get(op.latent)?, op.latent.width, op.qk_rope_head_dim)?;
+        let values = &weights.norm(&keys.narrow(1, 0, op.kv_lora_rank)?, op.latent_norm, op.epsilon)?;
+        keys.slice_set(values, 1, 0)?;
+        let heads = Qkv { queries, keys, values, selection: op.sparse.and(selection.as_ref()) };
+        let cache = cache(kv_caches, op.cache);
+        weights.absorbed[&op.kv_b_proj].attend(weights.arithmetic, group, op, cache, &batch.segments, heads)
+    }
+
+    fn index(&mut self, indexer: Indexer, rotary_dim: usize, top_k: usize) -> Result<Selection> {
+        let Self { weights, kv_caches, batch, rope, buffers, .. } = self;
+        let rotated = |heads: &Tensor| match indexer.interleaved {
+            true => rope.first_pairs(heads, indexer.key.width),
+            false => rope.halves(heads, indexer.key.width, rotary_dim),
+        };
+        let vector = |id: VectorId| Tensor::new(weights.vectors[id.0].as_slice(), &Device::Cpu);
+        let (weight, bias) = (vector(indexer.key_norm)?, vector(indexer.key_bias)?);
+        let keys = rotated(&reference::layer_norm(&buffers.get(indexer.key)?, &weight, &bias, Indexer::EPSILON)?)?;
+        let inputs = [&rotated(&buffers.get(indexer.queries)?)?, &keys, &buffers.get(indexer.head_weights)?];
+        cache(kv_caches, indexer.cache).index(&batch.segments, inputs, top_k)
     }
 }
 

@@ -7,12 +7,13 @@ use std::sync::{Arc, PoisonError, RwLock};
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
 use half::bf16;
-use octavo_ops::{KvCacheId, KvSpec, Op, Program, Rank};
+use octavo_ops::{KvCacheId, KvSpec, Op, Program, Rank, reference};
 use rayon::prelude::*;
 
 use crate::gemm::Arithmetic;
 use crate::kernels::LANES;
 use crate::kernels::attention::{HeadShape, PAGE_TOKENS, Query, attend};
+use crate::kernels::indexer::index_scores;
 use crate::kernels::packed::Cached;
 use crate::memory::Mapped;
 use crate::rows::RowSlices;
@@ -42,6 +43,12 @@ pub(crate) struct CacheShape {
 }
 
 impl CacheShape {
+    pub(crate) fn all(program: &Program) -> impl Iterator<Item = (KvCacheId, Self)> {
+        let keys_alone = |key_dim| Self { kv_heads: 1, head: HeadShape { key_dim, v_head_dim: 0 }, window: None };
+        let of_indexers = program.indexers().map(move |indexer| (indexer.cache, keys_alone(indexer.key.width)));
+        program.all_ops().filter_map(Self::of).chain(of_indexers)
+    }
+
     /// The cache that an operation uses. A latent is both key and value, so it is kept in both of their layouts.
     pub(crate) fn of(op: &Op) -> Option<(KvCacheId, Self)> {
         let (id, kv_heads, key_dim, v_head_dim, window) = match op {
@@ -65,7 +72,7 @@ impl CacheShape {
 /// The bytes of one page, in all of a rank's layers together.
 pub(crate) fn page_bytes(program: &Program, float32: bool) -> usize {
     let spec = KvSpec::of(program);
-    let owners = program.all_ops().filter_map(CacheShape::of).filter(|&(id, _)| !spec.borrows(id));
+    let owners = CacheShape::all(program).filter(|&(id, _)| !spec.borrows(id));
     owners.map(|(_, shape)| shape.page_bytes(float32)).sum()
 }
 
@@ -74,7 +81,11 @@ pub(crate) struct Qkv<'a> {
     pub(crate) queries: &'a Tensor,
     pub(crate) keys: &'a Tensor,
     pub(crate) values: &'a Tensor,
+    pub(crate) selection: Option<&'a Selection>,
 }
+
+/// For each row, the positions that sparse attention reads, in rising order.
+pub(crate) type Selection = Vec<Vec<usize>>;
 
 /// Attention over the tokens that this rank keeps.
 pub(crate) struct Attended {
@@ -129,33 +140,69 @@ impl PagedKvCache {
         let values = RowSlices::of(heads.values)?;
         if self.arithmetic.float32 {
             self.store::<f32>(segments, &keys, &values);
-            self.read::<f32>(segments, &queries, scale)
+            self.read::<f32>(segments, &queries, heads.selection, scale)
         } else {
             self.store::<bf16>(segments, &keys, &values);
-            self.read::<bf16>(segments, &queries, scale)
+            self.read::<bf16>(segments, &queries, heads.selection, scale)
         }
+    }
+
+    /// Stores an indexer's keys, and selects each row's `top_k` tokens.
+    pub(crate) fn index(&mut self, segments: &[Segment<'_>], inputs: [&Tensor; 3], top_k: usize) -> Result<Selection> {
+        match self.arithmetic.float32 {
+            true => self.index_as::<f32>(segments, inputs, top_k),
+            false => self.index_as::<bf16>(segments, inputs, top_k),
+        }
+    }
+
+    fn index_as<C: Cached>(
+        &mut self,
+        segments: &[Segment<'_>],
+        [queries, keys, head_weights]: [&Tensor; 3],
+        top_k: usize,
+    ) -> Result<Selection> {
+        let (queries, keys, head_weights) =
+            (RowSlices::of(queries)?, RowSlices::of(keys)?, RowSlices::of(head_weights)?);
+        self.store::<C>(segments, &keys, &keys);
+        let bytes = self.pages.bytes.read().unwrap_or_else(PoisonError::into_inner);
+        let lines = cast_slice::<u8, [C; LANES]>(&bytes);
+        let select = |(row, (block_table, position)): (usize, (&[u32], usize))| {
+            if position < top_k {
+                return (0..=position).collect();
+            }
+            let pages = block_table[..=position / PAGE_TOKENS].iter().map(|&page| &lines[self.shape.lines(page, 0)]);
+            let scores =
+                index_scores(self.arithmetic.isa, &Vec::from_iter(pages), queries.row(row), head_weights.row(row));
+            reference::select_tokens(&scores[..=position], top_k)
+        };
+        Ok(Vec::from_iter(tokens(segments)).into_par_iter().enumerate().map(select).collect())
     }
 
     fn store<C: Cached>(&mut self, segments: &[Segment<'_>], keys: &RowSlices<'_>, values: &RowSlices<'_>) {
         let Self { shape, dcp_rank, .. } = *self;
         let mut bytes = self.pages.bytes.write().unwrap_or_else(PoisonError::into_inner);
         let lines = cast_slice_mut::<u8, [C; LANES]>(&mut bytes);
-        let tokens =
-            segments.iter().flat_map(|segment| segment.positions().map(|position| (segment.block_table, position)));
-        for (row, (block_table, position)) in tokens.enumerate() {
+        let HeadShape { key_dim, v_head_dim } = shape.head;
+        for (row, (block_table, position)) in tokens(segments).enumerate() {
             let place = kept_before(dcp_rank, position);
             if kept_before(dcp_rank, position + 1) == place {
                 continue;
             }
-            let heads = keys.row(row).chunks(shape.head.key_dim).zip(values.row(row).chunks(shape.head.v_head_dim));
-            for (kv_head, (key, value)) in heads.enumerate() {
+            for (kv_head, key) in keys.row(row).chunks(key_dim).enumerate() {
+                let value = &values.row(row)[kv_head * v_head_dim..][..v_head_dim];
                 let page = &mut lines[shape.lines(block_table[place / PAGE_TOKENS], kv_head)];
                 shape.head.store(page, place % PAGE_TOKENS, key, value);
             }
         }
     }
 
-    fn read<C: Cached>(&self, segments: &[Segment<'_>], queries: &RowSlices<'_>, scale: f32) -> Result<Attended> {
+    fn read<C: Cached>(
+        &self,
+        segments: &[Segment<'_>],
+        queries: &RowSlices<'_>,
+        selection: Option<&Selection>,
+        scale: f32,
+    ) -> Result<Attended> {
         let CacheShape { kv_heads, head, window } = self.shape;
         let bytes = self.pages.bytes.read().unwrap_or_else(PoisonError::into_inner);
         let lines = cast_slice::<u8, [C; LANES]>(&bytes);
@@ -177,6 +224,7 @@ impl PagedKvCache {
                 readers[segment * kv_heads + kv_head].extend((end > 0).then_some(Query {
                     vector,
                     visible: start..end,
+                    selected: selection.map(|selection| selection[row].as_slice()),
                     output,
                     lse,
                 }));
@@ -195,6 +243,11 @@ impl PagedKvCache {
             lse: Tensor::from_vec(lse, (queries.count, heads), &Device::Cpu)?,
         })
     }
+}
+
+/// Each row's block table and position.
+fn tokens<'a>(segments: &[Segment<'a>]) -> impl Iterator<Item = (&'a [u32], usize)> {
+    segments.iter().flat_map(|segment| segment.positions().map(|position| (segment.block_table, position)))
 }
 
 /// How many of a sequence's positions below `end` a rank keeps.

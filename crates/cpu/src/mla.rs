@@ -32,7 +32,7 @@ impl AbsorbedMla {
         kv_b_proj.rows * kv_b_proj.cols * size_of::<f32>()
     }
 
-    /// `queries` and `keys` are rotated, and the latent that starts each key is normed.
+    /// `queries` and `keys` are rotated, and `values` is the normed latent that starts each key.
     pub(crate) fn attend(
         &self,
         arithmetic: Arithmetic,
@@ -40,7 +40,7 @@ impl AbsorbedMla {
         op: &Mla,
         cache: &mut PagedKvCache,
         segments: &[Segment<'_>],
-        [queries, keys]: [&Tensor; 2],
+        Qkv { queries, keys, values, selection }: Qkv<'_>,
     ) -> Result<Tensor> {
         let tokens = queries.dim(0)?;
         let rows = |head| (0..tokens).map(|token| token * op.heads + head).collect();
@@ -56,8 +56,8 @@ impl AbsorbedMla {
         let plain = each_head(&self.w_uk, &queries.flatten_to(1)?.narrow(1, 0, op.qk_nope_head_dim)?)?;
         let rotary = queries.narrow(D::Minus1, op.qk_nope_head_dim, op.qk_rope_head_dim)?.contiguous()?;
         let queries = &Tensor::cat(&[plain, rotary], D::Minus1)?.flatten_from(1)?;
-        let values = &keys.narrow(1, 0, op.kv_lora_rank)?;
-        let mut attend = |queries: &Tensor| cache.attend(segments, Qkv { queries, keys, values }, op.softmax_scale);
+        let mut attend =
+            |queries: &Tensor| cache.attend(segments, Qkv { queries, keys, values, selection }, op.softmax_scale);
         let mixed = match group.mesh.dcp {
             1 => attend(queries)?.values,
             _ => merge(group, op, &attend(&Tensor::cat(&group.gather_dcp(queries)?, 1)?.contiguous()?)?)?,

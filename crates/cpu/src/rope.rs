@@ -24,6 +24,11 @@ impl RopeTable {
         self.rotate(heads, head_dim, |pair| (pair, pair + rotary_dim / 2))
     }
 
+    /// Rotates the start of each head of each row, pairing element `2i` with `2i + 1`.
+    pub(crate) fn first_pairs(&self, heads: &Tensor, head_dim: usize) -> Result<Tensor> {
+        self.rotate(heads, head_dim, |pair| (2 * pair, 2 * pair + 1))
+    }
+
     /// Rotates the end of each head of each row, pairing element `2i` with `2i + 1`.
     pub(crate) fn last_pairs(&self, heads: &Tensor, head_dim: usize, qk_rope_head_dim: usize) -> Result<Tensor> {
         let first = head_dim - qk_rope_head_dim;

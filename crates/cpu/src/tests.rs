@@ -208,7 +208,8 @@ fn check_attention(window: Option<usize>, sinks: Option<&[f32]>) {
             PagedKvCache::new(CacheShape::of(&op).unwrap().1, Rank { index: 0, count: 1 }, arithmetic, 3).unwrap();
         let mut attend = |start, length, [queries, keys, values]: &[Tensor; 3]| {
             let segment = Segment { start, length, block_table: &[2, 0, 1] };
-            let attended = cache.attend(&[segment], Qkv { queries, keys, values }, softmax_scale).unwrap();
+            let attended =
+                cache.attend(&[segment], Qkv { queries, keys, values, selection: None }, softmax_scale).unwrap();
             match sinks {
                 Some(sinks) => attended.with_sinks(sinks).unwrap(),
                 None => attended.values,

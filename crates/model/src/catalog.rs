@@ -116,7 +116,9 @@ impl<'a> Catalog<'a> {
     }
 
     fn fp8_format(&self, values: &Tensor, scales: &Tensor) -> Result<Format> {
-        check_float(scales)?;
+        if scales.dtype != Dtype::F8_E8M0 {
+            check_float(scales)?;
+        }
         let [rows, cols] = as_matrix(&values.shape);
         let grid = [rows.div_ceil(SCALE_BLOCK), cols.div_ceil(SCALE_BLOCK)];
         // A matrix of one block has one scale either way, and should match the matrices that it is stacked with.

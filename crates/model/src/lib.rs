@@ -134,11 +134,14 @@ impl Model {
             let problem = "is absent or zero: the model has no draft layer, so serve it without --speculative-config";
             return Err(self.config.error("num_nextn_predict_layers", problem).into());
         }
-        if layout.mesh.dcp > 1 && built.program.ops.iter().any(|op| matches!(op, Op::Gqa(_))) {
-            let problem = format!(
-                "names {}, which has no latent attention (MLA); serve it without --decode-context-parallel-size",
-                self.architecture()
-            );
+        let no_dcp = built.program.ops.iter().find_map(|op| match op {
+            Op::Gqa(_) => Some("which has no latent attention (MLA)"),
+            Op::Mla(op) if op.sparse.is_some() => Some("whose indexer needs a whole context on each rank"),
+            _ => None,
+        });
+        if let Some(reason) = no_dcp.filter(|_| layout.mesh.dcp > 1) {
+            let problem =
+                format!("names {}, {reason}; serve it without --decode-context-parallel-size", self.architecture());
             return Err(self.config.error("architectures", problem).into());
         }
         for &Matrix { experts, rows, cols, .. } in &built.program.matrices {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use octavo_checkpoint::Config;
 use octavo_model::{Layout, Model};
 use octavo_ops::{Format, MatrixId, Mesh, Op, Program, WeightSource};
 use serde_json::{Value, json};
@@ -176,7 +177,7 @@ fn what_would_change_the_result_and_is_not_built_is_refused_by_name() {
 }
 
 /// What makes a mini model's config another family's.
-fn other_families() -> [(&'static str, Value); 5] {
+fn other_families() -> [(&'static str, Value); 6] {
     let qwen = json!({"architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": true, "moe_intermediate_size": 128,
         "decoder_sparse_step": 1, "mlp_only_layers": []});
     let minimax = json!({"architectures": ["MiniMaxM2ForCausalLM"], "rotary_dim": 64, "num_mtp_modules": 3});
@@ -184,7 +185,10 @@ fn other_families() -> [(&'static str, Value); 5] {
         "quantization_config": {"quant_method": "mxfp4"}});
     let glm = json!({"architectures": ["Glm4MoeForCausalLM"], "partial_rotary_factor": 0.5, "head_dim": 128});
     let kimi = json!({"architectures": ["KimiK25ForConditionalGeneration"], "text_config": {}});
-    [(MIXTRAL, qwen), (MIXTRAL, minimax), (MIXTRAL, gpt_oss), (DEEPSEEK, glm), (DEEPSEEK, kimi)]
+    let glm_5 = json!({"architectures": ["GlmMoeDsaForCausalLM"], "index_n_heads": 8, "index_head_dim": 128,
+        "index_topk": 16, "index_topk_freq": 2, "index_skip_topk_offset": 1, "index_topk_pattern": null,
+        "indexer_types": null, "mlp_layer_types": null});
+    [(MIXTRAL, qwen), (MIXTRAL, minimax), (MIXTRAL, gpt_oss), (DEEPSEEK, glm), (DEEPSEEK, kimi), (DEEPSEEK, glm_5)]
 }
 
 fn with(mut changes: Value, key: &str, value: &Value) -> Value {
@@ -194,7 +198,7 @@ fn with(mut changes: Value, key: &str, value: &Value) -> Value {
 
 #[test]
 fn each_family_refuses_by_name_the_designs_that_it_is_not_built_for() {
-    let [qwen, minimax, gpt_oss, glm, kimi] = &other_families();
+    let [qwen, minimax, gpt_oss, glm, kimi, glm_5] = &other_families();
     for ((name, changes), key, value, said) in [
         (qwen, "norm_topk_prob", json!(false), "is false, but only true is served"),
         (qwen, "norm_topk_prob", json!(null), "is missing"),
@@ -207,6 +211,10 @@ fn each_family_refuses_by_name_the_designs_that_it_is_not_built_for() {
         (gpt_oss, "layer_types", json!(["full_attention"]), "must say sliding_attention or full_attention for each"),
         (glm, "partial_rotary_factor", json!(2), "or `rotary_dim` turns 256 values, but must turn from 2 to"),
         (kimi, "text_config", json!(null), "is missing"),
+        (glm_5, "index_head_dim", json!(32), "is 32, but RoPE turns 64 of its values"),
+        (glm_5, "index_topk_pattern", json!("SFFFFF"), "must mark each of the"),
+        (glm_5, "indexer_types", json!(["full"]), "must mark each of the"),
+        (glm_5, "mlp_layer_types", json!(["sparse", "dense"]), r#"must be "dense" for the first_k_dense_replace (1)"#),
     ] {
         plan(name, changes.clone(), ranks(1)).unwrap();
         let error = plan(name, with(changes.clone(), key, &value), ranks(1)).unwrap_err();
@@ -267,8 +275,7 @@ fn published_configs_build_or_name_their_architecture() {
     let list = |folder| std::fs::read_dir(folder).expect("this test needs the published configs in ../shared");
     let folders = list(&published).chain(list(&families));
     for folder in folders.map(|entry| entry.unwrap().path()).filter(|folder| folder.join("config.json").exists()) {
-        let is_served =
-            !["V2", "V3.2", "V4", "GLM-5", "K3", "Qwen3.5"].iter().any(|name| folder.to_string_lossy().contains(name));
+        let is_served = !["V2", "V4", "K3", "Qwen3.5"].iter().any(|name| folder.to_string_lossy().contains(name));
         match Model::open(&folder) {
             Ok(model) => assert!(model.program(ranks(1), 0).is_ok() && is_served, "{}", folder.display()),
             Err(error) => assert!(!is_served && error.to_string().contains("`architectures`"), "{error}"),
@@ -280,6 +287,17 @@ fn published_configs_build_or_name_their_architecture() {
     assert_eq!(gibibytes, 637, "the files' 641 GiB, less the draft layer's copies of the embeddings and the head");
     assert!(plan("DeepSeek-R1", ranks(32)).unwrap_err().to_string().ends_with("1, 2, 4, 8, 16"));
     assert_eq!(plan("nvidia-Llama-3.1-70B-Instruct-FP8", ranks(16)).unwrap().matrices[1].format, Format::Fp8Row);
+
+    let indexed_layers = |changes: Value| {
+        let folder = families.join("GLM-5.2-FP8");
+        let config = Config::read(&folder.join("config.json")).unwrap().overridden(changes.as_object().unwrap(), "");
+        let program = Model::with_config(&folder, config).unwrap().program(ranks(8), 0).unwrap();
+        let layers = program.ops.iter().filter_map(|op| if let Op::Mla(op) = op { Some(op) } else { None });
+        Vec::from_iter(layers.enumerate().filter_map(|(index, op)| op.indexer().map(|_| index)))
+    };
+    let listed = indexed_layers(json!({}));
+    assert_eq!((listed.len(), &listed[..5]), (21, &[0, 1, 2, 6, 10][..]));
+    assert_eq!(indexed_layers(json!({"indexer_types": null})), listed, "the frequency gives the published list");
 
     // The formats of the last layer's output projection, of any shared experts that run apart, and of its experts.
     let formats = |folder: PathBuf| {

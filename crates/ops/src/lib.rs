@@ -11,6 +11,8 @@ mod weights;
 pub use host_layout::HostLayout;
 pub use kv_spec::KvSpec;
 pub use mesh::{Mesh, Rank};
-pub use op::{AddNorm, Embed, Experts, Glu, Gqa, Linear, Mla, Mlp, Norm, Op, QkNorm, Routing, Scoring};
+pub use op::{
+    AddNorm, Embed, Experts, Glu, Gqa, Indexer, Linear, Mla, Mlp, Norm, Op, QkNorm, Routing, Scoring, Sparse,
+};
 pub use program::{BufferId, Columns, Draft, KvCacheId, LmHead, Program, Rope};
 pub use weights::{Format, KvScales, Matrix, MatrixId, SCALE_BLOCK, VectorId, WeightError, WeightSource};

@@ -27,7 +27,10 @@ impl Op {
             Self::Embed(_) => Vec::new(),
             Self::AddNorm(op) => vec![op.partial, op.residual],
             Self::Gqa(op) => vec![op.queries, op.keys, op.values],
-            Self::Mla(op) => vec![op.queries, op.latent],
+            Self::Mla(op) => {
+                let indexed = op.indexer().into_iter().flat_map(|it| [it.queries, it.key, it.head_weights]);
+                [op.queries, op.latent].into_iter().chain(indexed).collect()
+            }
             Self::Experts(op) => std::iter::once(op.input).chain(op.shared_output).collect(),
             Self::Norm(Norm { input, .. }) | Self::Linear(Linear { input, .. }) | Self::Mlp(Mlp { input, .. }) => {
                 vec![*input]
@@ -46,6 +49,16 @@ impl Op {
             Self::Mla(op) => op.output,
             Self::Mlp(op) => op.output,
             Self::Experts(op) => op.output,
+        }
+    }
+
+    /// The cache that an attention reads its keys and values from.
+    pub fn kv_cache(&self) -> Option<KvCacheId> {
+        match self {
+            Self::Gqa(Gqa { cache, .. }) | Self::Mla(Mla { cache, .. }) => Some(*cache),
+            Self::Embed(_) | Self::AddNorm(_) | Self::Norm(_) | Self::Linear(_) | Self::Mlp(_) | Self::Experts(_) => {
+                None
+            }
         }
     }
 
@@ -154,8 +167,44 @@ pub struct Mla {
     pub v_head_dim: usize,
     pub kv_lora_rank: usize,
     pub softmax_scale: f32,
+    pub sparse: Option<Sparse>,
     pub cache: KvCacheId,
     pub output: Columns,
+}
+
+impl Mla {
+    pub fn indexer(&self) -> Option<Indexer> {
+        self.sparse?.indexer
+    }
+}
+
+/// DSA (DeepSeek sparse attention): all of a token's heads attend to the same `top_k` tokens of its context.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sparse {
+    pub top_k: usize,
+    /// With none, the layer takes the selection of the last layer that had one.
+    pub indexer: Option<Indexer>,
+}
+
+/// DSA's lightning indexer. It caches each token's key, after LayerNorm and RoPE, and selects the tokens with the highest
+/// `Σ_heads weight * relu(query · key)`. Ties go to the earlier token. The paper's positive factors change no choice.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Indexer {
+    /// Each head is as wide as the key.
+    pub queries: Columns,
+    pub key: Columns,
+    /// One for each head.
+    pub head_weights: Columns,
+    pub key_norm: VectorId,
+    pub key_bias: VectorId,
+    /// RoPE turns a head's *first* values. It pairs `2i` with `2i + 1` if this is set, and else their two halves.
+    pub interleaved: bool,
+    pub cache: KvCacheId,
+}
+
+impl Indexer {
+    /// The LayerNorm's, which no config states.
+    pub const EPSILON: f32 = 1e-6;
 }
 
 /// `output = down · (silu(gate · input) * (up · input))`: a partial sum, which may be [`Experts::shared_output`].

@@ -1,14 +1,14 @@
 //! One rank's step of a model, as data.
 
 use crate::mesh::{Mesh, Rank};
-use crate::op::Op;
+use crate::op::{Indexer, Op};
 use crate::weights::{Matrix, MatrixId};
 
 /// An activation with one row for each token of the step. Layers reuse the same few.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BufferId(pub usize);
 
-/// One layer's paged KV cache.
+/// One layer's paged KV cache, or that of its indexer's keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct KvCacheId(pub usize);
 
@@ -71,6 +71,11 @@ pub struct Program {
 impl Program {
     pub fn matrix(&self, id: MatrixId) -> Matrix {
         self.matrices[id.0]
+    }
+
+    /// Each indexer of sparse attention.
+    pub fn indexers(&self) -> impl Iterator<Item = Indexer> {
+        self.all_ops().filter_map(|op| if let Op::Mla(op) = op { op.indexer() } else { None })
     }
 
     /// The model's operations, then the MTP layer's.

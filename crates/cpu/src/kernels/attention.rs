@@ -38,6 +38,8 @@ pub(crate) struct Query<'a> {
     pub(crate) vector: &'a [f32],
     /// The tokens that the query sees, at least one. Neither end falls from one query to the next.
     pub(crate) visible: Range<usize>,
+    /// If only some of those count, their positions in rising order.
+    pub(crate) selected: Option<&'a [usize]>,
     pub(crate) output: &'a mut [f32],
     pub(crate) lse: &'a mut f32,
 }
@@ -86,6 +88,11 @@ fn tile<V: Vector, C: Cached, const N: usize>(
     }
     for (query, weights) in queries.iter_mut().zip(weights.chunks_mut(stride)) {
         let seen = query.visible.start - skipped..query.visible.end - skipped;
+        if let Some(selected) = query.selected {
+            let mut selected = selected.iter().peekable();
+            let others = query.visible.clone().filter(|position| selected.next_if_eq(&position).is_none());
+            others.for_each(|position| weights[position - skipped] = f32::NEG_INFINITY);
+        }
         *query.lse = softmax(&mut weights[seen.clone()], scale);
         weights[..seen.start].fill(0.0);
         weights[seen.end..].fill(0.0);

@@ -11,6 +11,7 @@ pub(crate) mod attention;
 #[cfg(target_arch = "x86_64")]
 mod bf16_dot;
 pub(crate) mod elementwise;
+pub(crate) mod indexer;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 pub(crate) mod packed;

@@ -5,7 +5,9 @@ use crate::driver::Kernel;
 const VARIABLE: &str = "OCTAVO_BREAK";
 
 /// A fault is a name, a part of the path of the kernels to break, the text to find in them, and its replacement.
-const FAULTS: [[&str; 4]; 7] = [
+const FAULTS: [[&str; 4]; 8] = [
+    // The indexer's queries pair their halves, whatever the model says.
+    ["pairing", "indexer_scores", "if constexpr (INTERLEAVED)", "if constexpr (false)"],
     // Every row of a weight takes the first row's block scales.
     ["scale", "deepgemm", "min(row, n - 1) / SCALE_BLOCK", "0"],
     // The routing bias keeps only the bits that bf16 has.

@@ -1,4 +1,4 @@
-//! The KV cache's memory. For offloading, neighbouring layers of one size share an allocation, so that one strided copy
+//! The KV cache's memory. For offloading, layers of one size share an allocation, so that one strided copy
 //! moves a page of them all.
 
 use std::collections::HashMap;
@@ -8,7 +8,7 @@ use octavo_ops::KvCacheId;
 use super::LoweredModel;
 use crate::driver::{Memory, Ptr};
 use crate::error::Result;
-use crate::ops::attention::AttentionConfig;
+use crate::ops::attention::{AttentionConfig, INDEX_TOKEN_BYTES};
 use crate::ops::batch::{KvCache, PAGE_TOKENS};
 
 /// Layers whose caches follow each other in one allocation.
@@ -24,6 +24,7 @@ impl LoweredModel {
     /// The bytes that one token takes in each layer's KV cache.
     pub(crate) fn token_bytes(&self) -> Vec<usize> {
         let mut bytes = vec![0; self.program.kv_caches.len()];
+        self.program.indexers().for_each(|indexer| bytes[indexer.cache.0] = INDEX_TOKEN_BYTES);
         for (cache, of_token) in self.program.all_ops().filter_map(|op| AttentionConfig::token_bytes(&self.plan, op)) {
             bytes[cache.0] = of_token;
         }
@@ -52,10 +53,12 @@ impl LoweredModel {
         self.owners().chunk_by(|(_, left), (_, right)| left == right).map(of_run).collect()
     }
 
-    /// The layers that have memory of their own, each with the bytes of its page.
+    /// The layers that have memory of their own, each with the bytes of its page. Those of one size are together.
     fn owners(&self) -> Vec<(KvCacheId, usize)> {
         let layers = (0..).map(KvCacheId).zip(self.token_bytes().into_iter().map(|bytes| bytes * PAGE_TOKENS));
-        layers.filter(|&(cache, _)| !self.kv_spec.borrows(cache)).collect()
+        let mut owners = Vec::from_iter(layers.filter(|&(cache, _)| !self.kv_spec.borrows(cache)));
+        owners.sort_by_key(|&(_, page_bytes)| page_bytes);
+        owners
     }
 
     fn allocate(&mut self, memory: &mut Memory, pages: usize, in_runs: bool) -> Result<()> {

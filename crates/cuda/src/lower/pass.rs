@@ -5,7 +5,7 @@ use octavo_resolver::{AttentionShape, Backend, Constant, GemmConfig, GemmProblem
 
 use super::LoweredModel;
 use crate::driver::Ptr;
-use crate::ops::attention::{AttentionConfig, GqaOperands, MlaOperands};
+use crate::ops::attention::{AttentionConfig, GqaOperands, IndexerOperands, MlaOperands};
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{self, latency};
 use crate::ops::norm::{self, FusedAddNorm};
@@ -27,6 +27,8 @@ pub(super) struct Pass<'a, 'card> {
     pdl_waits: usize,
     /// Whether nothing reads the attention's output, so that it need only fill its KV cache.
     only_stores_kv: bool,
+    /// Room for sparse attention's selection, which later layers may share.
+    selected: Ptr,
 }
 
 impl<'a, 'card> Pass<'a, 'card> {
@@ -37,7 +39,9 @@ impl<'a, 'card> Pass<'a, 'card> {
         };
         let widest = model.program.all_ops().map(normed_width).max().unwrap_or(0);
         let fp8_room = queue.scratch::<u8>(Fp8Rows::bytes(batch.tokens, widest));
-        Self { model, queue, batch, fp8_room, fp8: None, pdl_waits: 1, only_stores_kv: false }
+        let sparse = model.program.all_ops().filter_map(|op| if let Op::Mla(op) = op { op.sparse } else { None });
+        let selected = queue.scratch::<i32>(batch.tokens * sparse.map(|sparse| sparse.top_k).max().unwrap_or(0));
+        Self { model, queue, batch, fp8_room, fp8: None, pdl_waits: 1, only_stores_kv: false, selected }
     }
 
     pub(super) fn only_storing_kv(self) -> Self {
@@ -246,7 +250,17 @@ impl<'a, 'card> Pass<'a, 'card> {
         let latent_norm = weights.vector(op.latent_norm);
         let up_projection = up_projections[&op.cache];
         let cache = kv_caches[op.cache.0];
-        let operands = MlaOperands { queries, latent, output, latent_norm, up_projection, cache };
+        let indexer = op.indexer().map(|indexer| IndexerOperands {
+            queries: self.model.rows(indexer.queries),
+            key: self.model.rows(indexer.key),
+            head_weights: self.model.rows(indexer.head_weights),
+            key_norm: weights.vector(indexer.key_norm),
+            key_bias: weights.vector(indexer.key_bias),
+            interleaved: indexer.interleaved,
+            cache: kv_caches[indexer.cache.0].start,
+        });
+        let selected = self.selected;
+        let operands = MlaOperands { queries, latent, output, latent_norm, up_projection, cache, indexer, selected };
         let attention = self.attention(AttentionShape::mla(op));
         if self.only_stores_kv {
             return attention.mla_store_kv(self.queue, self.batch, op, operands);
@@ -259,7 +273,9 @@ impl<'a, 'card> Pass<'a, 'card> {
     }
 
     fn attention(&self, shape: AttentionShape) -> AttentionConfig {
-        AttentionConfig::of(&self.model.plan, shape, self.batch.decodes, self.batch.longest_run)
+        let is_sparse = matches!(shape, AttentionShape::SparseMla { .. });
+        let decode_rows = if is_sparse { self.batch.tokens } else { self.batch.decodes };
+        AttentionConfig::of(&self.model.plan, shape, decode_rows, self.batch.longest_run)
     }
 
     fn choice(&self, problem: GemmProblem) -> GemmConfig {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use half::{bf16, f16};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use octavo_ops::{Experts, Format, KvCacheId, KvScales, Matrix, MatrixId, Program, VectorId, WeightSource};
+use octavo_ops::{Experts, Format, KvCacheId, KvScales, Matrix, MatrixId, Op, Program, VectorId, WeightSource};
 
 use crate::driver::{Event, Gpu, Memory, Pinned, Ptr, Stream};
 use crate::error::Result;
@@ -80,8 +80,9 @@ impl DeviceWeights {
 
     /// Reads an FP8 KV cache's scales. They stay on the host, and reach the kernels as arguments.
     pub(crate) fn read_kv_scales(&mut self, program: &Program, source: &dyn WeightSource, speaks: bool) -> Result<()> {
-        let layers = program.kv_caches.len();
-        for cache in (0..layers).map(KvCacheId) {
+        let caches = Vec::from_iter(program.all_ops().filter_map(Op::kv_cache));
+        let layers = caches.len();
+        for cache in caches {
             self.kv_scales.extend(source.kv_scales(cache)?.map(|scales| (cache, scales)));
         }
         let used = match self.kv_scales.len() {

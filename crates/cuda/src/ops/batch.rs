@@ -1,5 +1,7 @@
 //! Which tokens a step runs, and where their KV lies.
 
+use std::ops::Range;
+
 use octavo_ops::KvScales;
 
 use crate::driver::Ptr;
@@ -43,6 +45,31 @@ impl Batch {
     pub(crate) fn in_window(&self) -> Self {
         Self { cache_rows: self.window_rows, block_tables: self.window_tables, ..self.clone() }
     }
+
+    /// Some of the rows as a batch of decode rows, for heads in which `rotated` values take RoPE.
+    pub(crate) fn as_decodes(&self, rows: Range<usize>, rotated: usize) -> Self {
+        let [token_ids, positions, slots, cache_rows] =
+            [self.token_ids, self.positions, self.slots, self.cache_rows].map(|all| all.add::<i32>(rows.start));
+        let tokens = rows.len();
+        let rotations = self.rotations.add::<f32>(rows.start * rotated);
+        Self {
+            tokens,
+            decodes: tokens,
+            chunks: Vec::new(),
+            token_ids,
+            positions,
+            slots,
+            cache_rows,
+            rotations,
+            ..self.clone()
+        }
+    }
+}
+
+/// Rows in groups of `size`, or of one if that is none.
+pub(crate) fn groups(rows: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let size = size.max(1);
+    rows.clone().step_by(size).map(move |first| first..rows.end.min(first + size))
 }
 
 /// A chunk of chunked prefill: consecutive prompt tokens of one sequence.
@@ -53,6 +80,16 @@ pub(crate) struct Chunk {
     /// The first token's position; the KV before it is in the cache.
     pub(crate) start: usize,
     pub(crate) slot: usize,
+}
+
+impl Chunk {
+    /// The tokens before a position, and the others. Either may be none.
+    pub(crate) fn split_at(self, position: usize) -> (Self, Self) {
+        let before = position.saturating_sub(self.start).min(self.tokens);
+        let Self { first_row, tokens, start, slot } = self;
+        let rest = Self { first_row: first_row + before, tokens: tokens - before, start: start + before, slot };
+        (Self { tokens: before, ..self }, rest)
+    }
 }
 
 /// One layer's KV: `pages * PAGE_TOKENS` tokens, zeroed at start-up. The layout in a page is attention's own.

@@ -25,15 +25,25 @@ pub(super) enum Shape {
     GptOss,
     DeepSeekRankNvfp4,
     KimiRankInt4,
+    DeepSeekV32Rank,
+    Glm5Rank,
 }
 
 impl Shape {
     pub(super) const YARDSTICK: [Self; 5] =
         [Self::DeepSeekRank, Self::DeepSeek, Self::Mixtral, Self::Llama, Self::Granite];
 
-    /// Those with biases, norms of heads, windows or four-bit weights.
-    pub(super) const VARIED: [Self; 6] =
-        [Self::Qwen3Moe, Self::Glm, Self::MiniMax, Self::GptOss, Self::DeepSeekRankNvfp4, Self::KimiRankInt4];
+    /// Those with biases, norms of heads, windows, four-bit weights or sparse attention.
+    pub(super) const VARIED: [Self; 8] = [
+        Self::Qwen3Moe,
+        Self::Glm,
+        Self::MiniMax,
+        Self::GptOss,
+        Self::DeepSeekRankNvfp4,
+        Self::KimiRankInt4,
+        Self::DeepSeekV32Rank,
+        Self::Glm5Rank,
+    ];
 
     pub(super) fn whole(self) -> Program {
         self.rank(Layout::default(), 0)
@@ -47,6 +57,7 @@ impl Shape {
         let mini = match self {
             Self::DeepSeekMini | Self::DeepSeekRank | Self::DeepSeek => "deepseek-v3-mini",
             Self::Glm | Self::DeepSeekRankNvfp4 | Self::KimiRankInt4 => "deepseek-v3-mini",
+            Self::DeepSeekV32Rank | Self::Glm5Rank => "deepseek-v3-mini",
             _ => "mixtral-mini",
         };
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{mini}/config.json"));
@@ -75,6 +86,19 @@ impl Shape {
         let quantised_rank = |quantization: Value| {
             let mut changes = deepseek(16, 2304, 256, 16160);
             changes["quantization_config"] = quantization;
+            changes
+        };
+        let sparse_rank = |architecture: &str,
+                           heads,
+                           index_heads: usize,
+                           [plain, value]: [usize; 2],
+                           frequency: usize| {
+            let mut changes = deepseek(heads, 2304, 256, 16160);
+            let sparse = json!({
+                "architectures": [architecture], "index_n_heads": index_heads, "index_head_dim": 128, "index_topk": 2048,
+                "qk_nope_head_dim": plain, "v_head_dim": value, "index_topk_freq": frequency,
+            });
+            sparse.as_object().unwrap().iter().for_each(|(key, value)| changes[key] = value.clone());
             changes
         };
         let block_fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
@@ -116,6 +140,8 @@ impl Shape {
                 "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["*.self_attn"]},
             }),
             Self::DeepSeekRankNvfp4 => quantised_rank(json!({"quant_algo": "NVFP4", "ignore": ["*.q_*", "*.kv_*"]})),
+            Self::DeepSeekV32Rank => sparse_rank("DeepseekV32ForCausalLM", 16, 64, [128, 128], 1),
+            Self::Glm5Rank => sparse_rank("GlmMoeDsaForCausalLM", 8, 32, [192, 256], 4),
             Self::KimiRankInt4 => quantised_rank(json!({
                 "quant_method": "compressed-tensors", "ignore": ["*.self_attn", "*.shared_experts", "model.layers.0"],
                 "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4}}},

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use octavo_ops::Program;
+use octavo_ops::{Op, Program};
 use octavo_resolver::{Card, Plan};
 
 use super::random_step::{RandomStep, StepShape};
@@ -54,7 +54,7 @@ impl Profiler {
         let end = launches.iter().rposition(is_add_norm).map_or(0, |last| last + 1);
         let repeats = |&length: &usize| names[end - length..end] == names[end - 2 * length..end - length];
         let length = (2..=end / 2).find(repeats).unwrap_or(end);
-        let layers = LAYERS.min(program.kv_caches.len() / 2).max(1);
+        let layers = LAYERS.min(program.ops.iter().filter_map(Op::kv_cache).count() / 2).max(1);
         let first = end - layers * length;
         // The embedding and its norm give the router real tokens, and one more layer fills the pipeline.
         let embedded = launches.iter().position(is_add_norm).map_or(0, |norm| norm + 1);

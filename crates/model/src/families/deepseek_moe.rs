@@ -8,8 +8,8 @@ use super::{MAX_EXPERTS, MAX_LAYERS, layer_count};
 use crate::Result;
 use crate::builder::{Builder, BuiltRank, MlpWeights, MoeWeights, ResidualBranch, Slice, part};
 
-/// Gets its input and its module.
-type Attention<'a> = &'a dyn Fn(&mut Builder<'_>, Columns, &str) -> Result<ResidualBranch>;
+/// Gets its input, its module and its layer's index.
+type Attention<'a> = &'a dyn Fn(&mut Builder<'_>, Columns, &str, usize) -> Result<ResidualBranch>;
 
 pub(super) struct DeepSeekMoe<'a> {
     attention: Attention<'a>,
@@ -43,7 +43,7 @@ impl<'a> DeepSeekMoe<'a> {
     fn layer(&self, net: &mut Builder<'_>, branch: ResidualBranch, index: usize) -> Result<ResidualBranch> {
         let layer = format!("model.layers.{index}");
         let x = net.add_norm(branch, &format!("{layer}.input_layernorm"))?;
-        let branch = (self.attention)(net, x, &format!("{layer}.self_attn"))?;
+        let branch = (self.attention)(net, x, &format!("{layer}.self_attn"), index)?;
         let x = net.add_norm(branch, &format!("{layer}.post_attention_layernorm"))?;
         if index < self.dense_layers {
             net.mlp(x, MlpWeights::new(&format!("{layer}.mlp"), net.hidden, self.dense_width))
@@ -86,11 +86,20 @@ impl<'a> DeepSeekMoe<'a> {
 
     pub(super) fn read(config: &Config, attention: Attention<'a>) -> Result<Self> {
         config.only("moe_layer_freq", 1)?;
+        let layers = layer_count(config)?;
+        let dense_layers = config.count("first_k_dense_replace", 0..=MAX_LAYERS, None)?;
+        let kinds = (0..layers).map(|index| if index < dense_layers { "dense" } else { "sparse" });
+        let listed: Option<Vec<String>> = config.optional("mlp_layer_types")?;
+        if listed.is_some_and(|listed| !listed.iter().take(layers).eq(kinds)) {
+            let problem =
+                format!("must be \"dense\" for the first_k_dense_replace ({dense_layers}) layers, then \"sparse\"");
+            return Err(config.error("mlp_layer_types", problem).into());
+        }
         Ok(Self {
             attention,
-            layers: layer_count(config)?,
+            layers,
             mtp_layers: config.count("num_nextn_predict_layers", 0..=MAX_LAYERS, Some(0))?,
-            dense_layers: config.count("first_k_dense_replace", 0..=MAX_LAYERS, None)?,
+            dense_layers,
             dense_width: config.size("intermediate_size")?,
             expert_width: config.size("moe_intermediate_size")?,
             shared_experts: config.count("n_shared_experts", 0..=MAX_EXPERTS, Some(0))?,

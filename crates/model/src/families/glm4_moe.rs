@@ -19,5 +19,5 @@ pub(super) fn build(config: &Config, net: Builder<'_>) -> Result<BuiltRank> {
     };
     let rope_config = RopeConfig::read_partial(config, attention.head_dim, 1e4)?;
     let attention = attention.with_partial(&rope_config);
-    DeepSeekMoe::read(config, &|net, x, module| attention.apply(net, x, module))?.build(net, rope_config.rope)
+    DeepSeekMoe::read(config, &|net, x, module, _| attention.apply(net, x, module))?.build(net, rope_config.rope)
 }

@@ -2,6 +2,7 @@
 
 mod deepseek_moe;
 mod deepseek_v3;
+mod deepseek_v32;
 mod glm4_moe;
 mod gpt_oss;
 mod gqa;
@@ -21,7 +22,7 @@ use crate::builder::{Builder, BuiltRank};
 const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 4096;
 
-static FAMILIES: [ModelFamily; 10] = [
+static FAMILIES: [ModelFamily; 12] = [
     ModelFamily { architecture: "DeepseekV3ForCausalLM", build: deepseek_v3::build },
     ModelFamily { architecture: "MixtralForCausalLM", build: mixtral::build },
     ModelFamily { architecture: "LlamaForCausalLM", build: llama::build },
@@ -32,6 +33,8 @@ static FAMILIES: [ModelFamily; 10] = [
     ModelFamily { architecture: "Glm4MoeForCausalLM", build: glm4_moe::build },
     ModelFamily { architecture: "MiniMaxM2ForCausalLM", build: minimax_m2::build },
     ModelFamily { architecture: kimi_k25::ARCHITECTURE, build: kimi_k25::build },
+    ModelFamily { architecture: "DeepseekV32ForCausalLM", build: deepseek_v32::build },
+    ModelFamily { architecture: "GlmMoeDsaForCausalLM", build: deepseek_v32::build_glm },
 ];
 
 #[derive(Debug)]

@@ -3,6 +3,7 @@
 use candle_core::{D, Device, Result, Tensor};
 
 use super::layers::{softmax, split};
+use super::ranking::top_k;
 use crate::op::Mla;
 
 /// Grouped-query attention (GQA): `softmax(scale * Q Kᵀ + mask) V`, where consecutive query heads share a KV head.
@@ -61,6 +62,18 @@ pub fn mla(
     let keys = Tensor::cat(&[latents, rope_keys], D::Minus1)?;
     let attended = gqa(&queries, &keys.unsqueeze(1)?, &latents.unsqueeze(1)?, positions, op.softmax_scale)?;
     each_head(&attended, &w_uv.t()?)
+}
+
+/// The indexer's score of each of `keys`, `[context, head_dim]`, for one token's `queries`, `[heads, head_dim]`.
+pub fn index_scores(queries: &Tensor, head_weights: &Tensor, keys: &Tensor) -> Result<Vec<f32>> {
+    head_weights.unsqueeze(0)?.matmul(&queries.matmul(&keys.t()?)?.relu()?)?.squeeze(0)?.to_vec1()
+}
+
+/// The positions of the `count` highest scores, in rising order. Ties go to the earlier one.
+pub fn select_tokens(scores: &[f32], count: usize) -> Vec<usize> {
+    let mut positions = top_k(scores, count);
+    positions.sort_unstable();
+    positions
 }
 
 /// `[tokens, context]`: zero in the window that ends at each token's own position, and -∞ elsewhere.

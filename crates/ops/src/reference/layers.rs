@@ -1,4 +1,4 @@
-//! Linear layers, RMSNorm, SwiGLU and softmax. Activations are `[tokens, width]`.
+//! Linear layers, norms, SwiGLU and softmax. Activations are `[tokens, width]`.
 
 use candle_core::{D, Result, Tensor};
 
@@ -14,6 +14,11 @@ pub fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f32) -> Result<Tensor>
     let mean_square = input.sqr()?.mean_keepdim(D::Minus1)?;
     let scale = (mean_square + f64::from(epsilon))?.sqrt()?.recip()?;
     input.broadcast_mul(&scale)?.broadcast_mul(weight)
+}
+
+/// The RMSNorm of `input` less its mean, plus `bias`.
+pub fn layer_norm(input: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f32) -> Result<Tensor> {
+    rms_norm(&input.broadcast_sub(&input.mean_keepdim(D::Minus1)?)?, weight, epsilon)?.broadcast_add(bias)
 }
 
 /// `silu(gate) * up`, where each row of `gate_up` is the gate and then the up projection.

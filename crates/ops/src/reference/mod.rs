@@ -11,8 +11,8 @@ mod rope;
 mod routing;
 mod sampling;
 
-pub use attention::{gqa, mla, windowed_gqa};
-pub use layers::{glu, linear, mlp, rms_norm, swiglu};
+pub use attention::{gqa, index_scores, mla, select_tokens, windowed_gqa};
+pub use layers::{glu, layer_norm, linear, mlp, rms_norm, swiglu};
 pub use numbers::{E4M3_MAX, decode_e4m3, dequantise, encode_e4m3, round_bf16, round_to_fp8, round_to_fp8_in_groups};
 pub use rope::Rotation;
 pub use routing::route;

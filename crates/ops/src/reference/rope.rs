@@ -30,12 +30,14 @@ impl Rotation {
         Tensor::cat(&[x, y, unturned], D::Minus1)
     }
 
-    /// DeepSeek's (interleaved) RoPE on `[tokens, heads, head_dim]`: element `2i` pairs with `2i + 1`.
+    /// DeepSeek's (interleaved) RoPE on `[tokens, heads, head_dim]`: element `2i` pairs with `2i + 1`, and any after
+    /// those pairs stay as they are.
     pub fn rotate_pairs(&self, heads: &Tensor) -> Result<Tensor> {
-        let (tokens, head_count, head_dim) = heads.dims3()?;
-        let pairs = heads.reshape((tokens, head_count, head_dim / 2, 2))?;
+        let (rotary, unturned) = split(heads, 2 * self.cos.dim(D::Minus1)?)?;
+        let (tokens, head_count, rotary_dim) = rotary.dims3()?;
+        let pairs = rotary.reshape((tokens, head_count, rotary_dim / 2, 2))?;
         let rotated = self.rotate(&pairs.get_on_dim(3, 0)?, &pairs.get_on_dim(3, 1)?)?;
-        Tensor::stack(&rotated, 3)?.reshape(heads.shape())
+        Tensor::cat(&[Tensor::stack(&rotated, 3)?.reshape(rotary.shape())?, unturned], D::Minus1)
     }
 
     fn rotate(&self, x: &Tensor, y: &Tensor) -> Result<[Tensor; 2]> {

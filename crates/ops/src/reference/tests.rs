@@ -68,6 +68,15 @@ fn neighbouring_query_heads_share_a_kv_head_and_see_no_later_token() {
 }
 
 #[test]
+fn the_indexer_weighs_each_head_s_positive_part_and_ties_go_to_the_earlier_token() {
+    let keys = tensor(&[[-1f32, -1.0], [2.0, 1.0], [0.0, 1.0], [-3.0, 0.0], [1.0, -5.0]]);
+    let scores = index_scores(&tensor(&[[1f32, 0.0], [0.0, 1.0]]), &tensor(&[2f32, -1.0]), &keys).unwrap();
+    assert_eq!(scores, [0.0, 3.0, -1.0, 0.0, 2.0]);
+    assert_eq!(select_tokens(&scores, 3), [0, 1, 4]);
+    assert_eq!(select_tokens(&scores, 9), [0, 1, 2, 3, 4]);
+}
+
+#[test]
 fn absorbed_mla_is_attention_over_the_expanded_keys_and_values() -> Result<()> {
     let unused = Columns { buffer: BufferId(0), first: 0, width: 0 };
     let op = Mla {
@@ -82,6 +91,7 @@ fn absorbed_mla_is_attention_over_the_expanded_keys_and_values() -> Result<()> {
         v_head_dim: 5,
         kv_lora_rank: 7,
         softmax_scale: 0.4,
+        sparse: None,
         cache: KvCacheId(0),
         output: unused,
     };

@@ -61,8 +61,8 @@ impl AttentionShape {
     pub fn head_groups(self, kernel: DecodeKernel) -> usize {
         match (self, kernel) {
             (Self::Gqa { kv_heads, .. }, _) => kv_heads,
-            (Self::Mla { heads }, DecodeKernel::Mma) => heads.div_ceil(MMA_HEADS),
-            (Self::Mla { heads }, DecodeKernel::Wgmma) => heads.div_ceil(WGMMA_HEADS),
+            (Self::Mla { heads } | Self::SparseMla { heads }, DecodeKernel::Mma) => heads.div_ceil(MMA_HEADS),
+            (Self::Mla { heads } | Self::SparseMla { heads }, DecodeKernel::Wgmma) => heads.div_ceil(WGMMA_HEADS),
         }
     }
 
@@ -82,7 +82,7 @@ impl AttentionShape {
         }
         let (quantised, always_bf16) = match self {
             Self::Gqa { head_dim, .. } => (2 * head_dim, 0),
-            Self::Mla { .. } => (kv_lora_rank, qk_rope_head_dim),
+            Self::Mla { .. } | Self::SparseMla { .. } => (kv_lora_rank, qk_rope_head_dim),
         };
         let token_bytes = if fp8_kv_cache { quantised } else { 2 * quantised } + 2 * always_bf16;
         let widened_tile = if fp8_kv_cache { 2 * quantised * tile_tokens } else { 0 };
@@ -100,10 +100,8 @@ impl AttentionProblem {
         let fits = self.shared_bytes(config) <= card.shared_bytes;
         fits && match (self.shape, kernel) {
             (AttentionShape::Gqa { .. }, _) => kernel == DecodeKernel::Mma && merge_warps == GQA_MERGE_WARPS,
-            (AttentionShape::Mla { .. }, DecodeKernel::Mma) => MLA_MERGE_WARPS.contains(&merge_warps),
-            (AttentionShape::Mla { .. }, DecodeKernel::Wgmma) => {
-                self.has_wgmma() && stages == 3 && MLA_MERGE_WARPS.contains(&merge_warps)
-            }
+            (_, DecodeKernel::Mma) => MLA_MERGE_WARPS.contains(&merge_warps),
+            (_, DecodeKernel::Wgmma) => self.has_wgmma() && stages == 3 && MLA_MERGE_WARPS.contains(&merge_warps),
         }
     }
 
@@ -112,7 +110,7 @@ impl AttentionProblem {
         let rows = rows.next_power_of_two();
         let guess = match self.shape {
             AttentionShape::Gqa { .. } => self.guess_gqa(card, rows),
-            AttentionShape::Mla { heads } => self.guess_mla(card, heads, rows),
+            AttentionShape::Mla { heads } | AttentionShape::SparseMla { heads } => self.guess_mla(card, heads, rows),
         };
         let DecodeConfig { stages, blocks_per_sm, .. } = guess;
         let other_stages = if stages == 2 { 3 } else { 2 };
@@ -163,7 +161,7 @@ impl AttentionProblem {
         match self.shape {
             AttentionShape::Gqa { heads, kv_heads, .. } => MMA_HEADS / (heads / kv_heads),
             AttentionShape::Mla { heads } if self.has_wgmma() => (WGMMA_HEADS / heads).max(1),
-            AttentionShape::Mla { .. } => 1,
+            AttentionShape::Mla { .. } | AttentionShape::SparseMla { .. } => 1,
         }
     }
 
@@ -178,7 +176,7 @@ impl AttentionProblem {
 
     /// A block's static and dynamic shared memory together.
     fn shared_bytes(&self, config: DecodeConfig) -> usize {
-        let exchanges_scores = matches!(self.shape, AttentionShape::Mla { .. }) && config.kernel == DecodeKernel::Mma;
+        let exchanges_scores = !matches!(self.shape, AttentionShape::Gqa { .. }) && config.kernel == DecodeKernel::Mma;
         let static_bytes = if exchanges_scores { MLA_STATIC_BYTES } else { 0 };
         static_bytes + self.shape.decode_shared_bytes(config, self.fp8_kv_cache)
     }

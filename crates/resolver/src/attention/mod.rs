@@ -28,8 +28,18 @@ pub enum AttentionBackend {
 /// One rank's heads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum AttentionShape {
-    Gqa { heads: usize, kv_heads: usize, head_dim: usize },
-    Mla { heads: usize },
+    Gqa {
+        heads: usize,
+        kv_heads: usize,
+        head_dim: usize,
+    },
+    Mla {
+        heads: usize,
+    },
+    /// Over the tokens that an indexer has selected.
+    SparseMla {
+        heads: usize,
+    },
 }
 
 /// Everything but the card and the batch that decides how attention is best run.
@@ -55,15 +65,23 @@ impl AttentionBackend {
 }
 
 impl AttentionShape {
-    /// The only `kv_lora_rank`, `qk_nope_head_dim`, `qk_rope_head_dim` and `v_head_dim` that MLA's kernels take.
+    /// DeepSeek's `kv_lora_rank`, `qk_nope_head_dim`, `qk_rope_head_dim` and `v_head_dim`: all that MLA's prefill takes.
     pub const MLA_DIMS: [usize; 4] = [512, 128, 64, 128];
+    /// GLM-5's, which run on the kernels of sparse attention alone.
+    const WIDE_MLA_DIMS: [usize; 4] = [512, 192, 64, 256];
+    pub const INDEX_HEAD_DIM: usize = 128;
+
+    /// Whether MLA's prefill can expand this operation's latents into keys and values.
+    pub fn can_expand(op: &Mla) -> bool {
+        mla_dims(op) == Self::MLA_DIMS
+    }
 
     pub fn gqa(op: &Gqa) -> Self {
         Self::Gqa { heads: op.heads, kv_heads: op.kv_heads, head_dim: op.head_dim }
     }
 
     pub fn mla(op: &Mla) -> Self {
-        Self::Mla { heads: op.heads }
+        if op.sparse.is_some() { Self::SparseMla { heads: op.heads } } else { Self::Mla { heads: op.heads } }
     }
 
     pub fn of(op: &Op) -> Option<Self> {
@@ -102,9 +120,18 @@ pub(crate) fn gqa_refusal(op: &Gqa) -> Option<String> {
     scale_refusal(op.softmax_scale)
 }
 
+fn mla_dims(op: &Mla) -> [usize; 4] {
+    [op.kv_lora_rank, op.qk_nope_head_dim, op.qk_rope_head_dim, op.v_head_dim]
+}
+
 pub(crate) fn mla_refusal(op: &Mla) -> Option<String> {
-    let dims = [op.kv_lora_rank, op.qk_nope_head_dim, op.qk_rope_head_dim, op.v_head_dim];
-    if dims != AttentionShape::MLA_DIMS {
+    let dims = mla_dims(op);
+    if let Some((heads, head_dim)) = op.indexer().map(|it| (it.head_weights.width, it.key.width))
+        && (head_dim != AttentionShape::INDEX_HEAD_DIM || !heads.is_multiple_of(8) || heads > 64)
+    {
+        return Some(format!("an indexer on a GPU needs 8, 16 … 64 heads of 128, not {heads} of {head_dim}"));
+    }
+    if dims != AttentionShape::MLA_DIMS && (op.sparse.is_none() || dims != AttentionShape::WIDE_MLA_DIMS) {
         let names = "kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim and v_head_dim";
         return Some(format!("MLA on a GPU needs {names} of {:?}, not {dims:?}", AttentionShape::MLA_DIMS));
     }
@@ -155,9 +182,12 @@ impl AttentionPlan {
 
     pub(crate) fn kernels(&self) -> Vec<PlannedKernel> {
         let AttentionProblem { shape, backend, .. } = self.problem;
+        // TMA cannot gather single tokens.
+        let is_sparse = matches!(shape, AttentionShape::SparseMla { .. });
+        let decode_backend = if is_sparse { AttentionBackend::Portable } else { backend };
         let decode = plan::runs(&self.decode, |config| config.kernel).map(|range| PlannedKernel {
             operation: format!("decode {shape}"),
-            kernel: format!("{backend} {}", range.choice.kernel),
+            kernel: format!("{decode_backend} {}", range.choice.kernel),
             max_tokens: range.max_tokens,
         });
         let prefill = self.decode.last().map(|range| PlannedKernel {
@@ -186,6 +216,9 @@ impl AttentionPlan {
             _ if batch_invariant => "on the decode kernels",
             AttentionShape::Gqa { .. } => "over the paged KV cache",
             AttentionShape::Mla { .. } => "over keys and values expanded from the latents; decode is absorbed",
+            AttentionShape::SparseMla { .. } => {
+                "on the decode kernels, but expanded where every token is selected and the heads are DeepSeek's"
+            }
         };
         writeln!(f, "    prefill: {prefill}")?;
         if let (rows @ 2.., false) = (self.problem.max_fold_rows(), batch_invariant) {
@@ -216,6 +249,7 @@ impl fmt::Display for AttentionShape {
         match self {
             Self::Gqa { heads, kv_heads, head_dim } => write!(f, "gqa {heads}/{kv_heads} heads of {head_dim}"),
             Self::Mla { heads } => write!(f, "mla {heads} heads"),
+            Self::SparseMla { heads } => write!(f, "sparse mla {heads} heads"),
         }
     }
 }

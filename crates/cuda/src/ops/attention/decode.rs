@@ -5,7 +5,7 @@ use octavo_ops::{Gqa, Mla};
 use octavo_resolver::{AttentionShape, DecodeConfig, DecodeKernel};
 
 use super::params::{BatchParams, MlaAppendParams, SplitKvParams, kv_scales, score_scale};
-use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, V_HEAD_DIM};
+use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, with_head_dims};
 use crate::driver::{Kernel, Ptr};
 use crate::ops::batch::{Batch, PAGE_TOKENS};
 use crate::ops::queue::Queue;
@@ -25,9 +25,15 @@ pub(super) enum SplitSchedule {
 }
 
 impl SplitSchedule {
-    fn kernel(self, file: &'static str, config: AttentionConfig, window: Option<usize>) -> Kernel {
+    fn kernel(
+        self,
+        file: &'static str,
+        config: AttentionConfig,
+        window: Option<usize>,
+        top_k: Option<usize>,
+    ) -> Kernel {
         let kernel = Kernel::new(file).with("TILE_TOKENS", config.decode.kernel.tile_tokens());
-        let kernel = kernel.with("WINDOW", window.unwrap_or(0));
+        let kernel = kernel.with("WINDOW", window.unwrap_or(0)).with("TOP_K", top_k.unwrap_or(0));
         kernel.flag("SPLIT_BY_ROW", self != Self::Even).flag("FOLDS", config.fold_rows > 1)
     }
 
@@ -87,7 +93,7 @@ pub(super) fn gqa(
     let params = BatchParams::folded(batch, config.fold_rows);
 
     let kernel = schedule
-        .kernel("attention/gqa_decode.cu", config, op.window)
+        .kernel("attention/gqa_decode.cu", config, op.window, None)
         .with("KV_HEADS", op.kv_heads)
         .with("STAGES", stages);
     let kernel =
@@ -104,7 +110,7 @@ pub(super) fn gqa(
     let spread = schedule.spread(batch, config, splits, 32);
     let blocks = (op.heads * op.head_dim / PIECE * spread).div_ceil(threads);
     let kernel = schedule
-        .kernel("attention/gqa_merge.cu", config, op.window)
+        .kernel("attention/gqa_merge.cu", config, op.window, None)
         .with("HEADS", op.heads)
         .with("HEAD_DIM", op.head_dim);
     let launch = kernel.flag("SINKS", op.sinks.is_some()).launch([blocks, batch.decodes, 1], threads);
@@ -122,7 +128,7 @@ pub(super) fn mla_absorb(
     let absorbed = queue.scratch::<u16>(batch.decodes * op.heads * (KV_LORA_RANK + QK_ROPE_HEAD_DIM));
     let grid = [KV_LORA_RANK / 64 + 1, op.heads + 1, batch.decodes.div_ceil(32)];
     let kernel = config.on_kv_cache(Kernel::new("attention/mla_absorb.cu")).with("HEADS", op.heads);
-    let launch = kernel.launch(grid, 128).value(BatchParams::of(batch));
+    let launch = with_head_dims(kernel, op).launch(grid, 128).value(BatchParams::of(batch));
     let launch =
         launch.value(MlaAppendParams::new(op, operands)).ptr(operands.cache.start).value(operands.queries.strided());
     queue.push(launch.ptr(operands.up_projection.w_uk_t).ptr(absorbed));
@@ -145,7 +151,8 @@ pub(super) fn mla(
     let shape = PartialShape { heads: op.heads, width: KV_LORA_RANK, tile_tokens, fold_rows: config.fold_rows };
     let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, PAGE_TOKENS / tile_tokens);
     let params = BatchParams::folded(batch, config.fold_rows);
-    let kernel = |file| schedule.kernel(file, config, None).with("HEADS", op.heads);
+    let kernel =
+        |file| schedule.kernel(file, config, None, op.sparse.map(|sparse| sparse.top_k)).with("HEADS", op.heads);
     let head_groups = heads.head_groups(config.decode.kernel);
     let launch = match config.decode.kernel {
         DecodeKernel::Wgmma => {
@@ -165,14 +172,14 @@ pub(super) fn mla(
     // Every slice of a head's outputs repeats the merging, which only pays while heads alone leave SMs idle. Blackwell's
     // registers do not hold the wider slice.
     let terms = if config.hopper && 2 * op.heads > queue.card.sms { 2 } else { 4 };
-    let slices = V_HEAD_DIM * terms / (8 * warps);
+    let slices = op.v_head_dim * terms / (8 * warps);
     let most_rows = warps / 2;
     let row_blocks = (queue.card.sms / (slices * op.heads)).max(1);
     // A second pass over rows costs more than wider spreading gains.
     let spread_in_one_pass = 1 << (most_rows / batch.decodes.div_ceil(row_blocks)).max(1).ilog2();
     let spread = schedule.spread(batch, config, splits, spread_in_one_pass);
     let row_blocks = row_blocks.min(batch.decodes.div_ceil(most_rows / spread));
-    let kernel = kernel("attention/mla_merge.cu").with("WARPS", warps).with("TERMS", terms);
+    let kernel = with_head_dims(kernel("attention/mla_merge.cu"), op).with("WARPS", warps).with("TERMS", terms);
     let launch = kernel.launch([slices, op.heads, row_blocks], 32 * warps);
     let launch = launch.value(params).value(split_kv).ptr(operands.up_projection.kv_b_proj);
     queue.push(launch.value(operands.output.strided()).int(spread));

@@ -9,7 +9,7 @@ use octavo_ops::{Gqa, Mla};
 
 use super::decode::{self, MAX_ROW_SPLITS, ROW_SPLIT_TOKENS, SplitSchedule};
 use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, prefill};
-use crate::ops::batch::Batch;
+use crate::ops::batch::{Batch, groups};
 use crate::ops::queue::Queue;
 
 pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Gqa, operands: GqaOperands) {
@@ -17,7 +17,7 @@ pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
     for (rows, schedule) in row_groups(config, batch, op.heads * op.head_dim) {
         let queries = operands.queries.skip(rows.start);
         let output = operands.output.skip(rows.start);
-        let batch = as_decodes(batch, rows, op.rotary_dim);
+        let batch = batch.as_decodes(rows, op.rotary_dim);
         let operands = GqaOperands { queries, output, ..operands };
         queue.scope(|queue| decode::gqa(queue, config, schedule, &batch, op, operands));
     }
@@ -26,47 +26,24 @@ pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
 /// MLA's decode kernels append each group of rows to the KV cache before it attends.
 pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Mla, operands: MlaOperands) {
     for (rows, schedule) in row_groups(config, batch, op.heads * KV_LORA_RANK) {
-        let [queries, latent, output] =
-            [operands.queries, operands.latent, operands.output].map(|all| all.skip(rows.start));
-        let batch = as_decodes(batch, rows, QK_ROPE_HEAD_DIM);
-        let operands = MlaOperands { queries, latent, output, ..operands };
+        let operands = operands.skip(rows.start);
+        let batch = batch.as_decodes(rows, QK_ROPE_HEAD_DIM);
         queue.scope(|queue| decode::mla(queue, config, schedule, &batch, op, operands));
     }
 }
 
 /// Groups as many rows as have room for their partial results, each of `width` values. Decode rows go apart from the
 /// prefill chunks: the host knows the chunks' positions, and launches no blocks that would have nothing to do.
-fn row_groups(
+pub(super) fn row_groups(
     config: AttentionConfig,
     batch: &Batch,
     width: usize,
 ) -> impl Iterator<Item = (Range<usize>, SplitSchedule)> {
-    let size = (config.scratch_limit / (MAX_ROW_SPLITS * width * size_of::<u16>())).max(1);
-    let divided =
-        move |rows: Range<usize>| rows.clone().step_by(size).map(move |first| first..rows.end.min(first + size));
-    let decodes = divided(0..batch.decodes).map(|rows| (rows, SplitSchedule::ByRow { splits: MAX_ROW_SPLITS }));
-    decodes.chain(divided(batch.decodes..batch.tokens).map(|rows| {
+    let size = config.scratch_limit / (MAX_ROW_SPLITS * width * size_of::<u16>());
+    let decodes = groups(0..batch.decodes, size).map(|rows| (rows, SplitSchedule::ByRow { splits: MAX_ROW_SPLITS }));
+    decodes.chain(groups(batch.decodes..batch.tokens, size).map(|rows| {
         let begun = batch.chunks.iter().filter(|it| it.first_row < rows.end && rows.start < it.first_row + it.tokens);
         let longest = begun.map(|chunk| chunk.start + chunk.tokens.min(rows.end - chunk.first_row)).max().unwrap_or(1);
         (rows, SplitSchedule::ByRow { splits: longest.div_ceil(ROW_SPLIT_TOKENS).min(MAX_ROW_SPLITS) })
     }))
-}
-
-/// Some of the batch's rows as a batch of decode rows, for heads in which `rotated` values take RoPE.
-fn as_decodes(batch: &Batch, rows: Range<usize>, rotated: usize) -> Batch {
-    let [token_ids, positions, slots, cache_rows] =
-        [batch.token_ids, batch.positions, batch.slots, batch.cache_rows].map(|all| all.add::<i32>(rows.start));
-    let tokens = rows.len();
-    let rotations = batch.rotations.add::<f32>(rows.start * rotated);
-    Batch {
-        tokens,
-        decodes: tokens,
-        chunks: Vec::new(),
-        token_ids,
-        positions,
-        slots,
-        cache_rows,
-        rotations,
-        ..batch.clone()
-    }
 }

@@ -6,23 +6,28 @@ mod invariant;
 mod params;
 mod prefill;
 mod schedule;
+mod sparse;
 
 use octavo_ops::{Gqa, KvCacheId, Mla, Op};
 use octavo_resolver::{AttentionBackend, AttentionProblem, AttentionShape, Card, DecodeConfig, Plan};
 use serde::{Deserialize, Serialize};
 
 use self::decode::SplitSchedule;
+pub(crate) use self::sparse::IndexerOperands;
 use crate::driver::{Kernel, Memory, Ptr};
 use crate::error::Result;
 use crate::ops::batch::{Batch, KvCache};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Rows, Weight};
 
-// The sizes that MLA's kernels are written for.
+// The sizes that MLA's kernels are written for. Decode also takes other sizes of a head's keys and values.
 pub(crate) const KV_LORA_RANK: usize = AttentionShape::MLA_DIMS[0];
 pub(crate) const QK_ROPE_HEAD_DIM: usize = AttentionShape::MLA_DIMS[2];
 pub(crate) const QK_NOPE_HEAD_DIM: usize = AttentionShape::MLA_DIMS[1];
 pub(crate) const V_HEAD_DIM: usize = AttentionShape::MLA_DIMS[3];
+pub(crate) const INDEX_HEAD_DIM: usize = AttentionShape::INDEX_HEAD_DIM;
+/// An indexer's keys stay bf16 beside an FP8 KV cache, since a rounded score would change the selection.
+pub(crate) const INDEX_TOKEN_BYTES: usize = plane_bytes(INDEX_HEAD_DIM, 1);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GqaOperands {
@@ -62,6 +67,21 @@ pub(crate) struct MlaOperands {
     pub(crate) latent_norm: Ptr,
     pub(crate) up_projection: MlaUpProjection,
     pub(crate) cache: KvCache,
+    pub(crate) indexer: Option<IndexerOperands>,
+    /// For sparse attention, `int [tokens, top_k]`: the rows of the KV cache that the latest indexer has selected.
+    pub(crate) selected: Ptr,
+}
+
+impl MlaOperands {
+    fn skip(self, rows: usize) -> Self {
+        let [queries, latent, output] = [self.queries, self.latent, self.output].map(|all| all.skip(rows));
+        Self { queries, latent, output, ..self }
+    }
+}
+
+/// A kernel that meets `kv_b_proj`.
+fn with_head_dims(kernel: Kernel, op: &Mla) -> Kernel {
+    kernel.with("QK_NOPE_HEAD_DIM", op.qk_nope_head_dim).with("V_HEAD_DIM", op.v_head_dim)
 }
 
 /// MLA's `kv_b_proj`, dequantised to bf16.
@@ -76,11 +96,11 @@ pub(crate) struct MlaUpProjection {
 impl MlaUpProjection {
     /// The launch that this queues must have ended before a step starts.
     pub(crate) fn new(queue: &mut Queue, memory: &mut Memory, op: &Mla, weight: Weight) -> Result<Self> {
-        let rows = op.heads * (QK_NOPE_HEAD_DIM + V_HEAD_DIM);
+        let rows = op.heads * (op.qk_nope_head_dim + op.v_head_dim);
         let kv_b_proj = memory.allocate(rows * KV_LORA_RANK * size_of::<u16>())?;
-        let w_uk_t = memory.allocate(op.heads * KV_LORA_RANK * QK_NOPE_HEAD_DIM * size_of::<u16>())?;
+        let w_uk_t = memory.allocate(op.heads * KV_LORA_RANK * op.qk_nope_head_dim * size_of::<u16>())?;
         let kernel = Kernel::new("attention/mla_dequantise_kv_b.cu").with("FORMAT", weight.format_code());
-        let launch = kernel.launch([rows, 1, 1], KV_LORA_RANK).in_order();
+        let launch = with_head_dims(kernel, op).launch([rows, 1, 1], KV_LORA_RANK).in_order();
         queue.push(launch.ptr(weight.values).ptr(weight.scales).ptr(kv_b_proj).ptr(w_uk_t));
         Ok(Self { kv_b_proj, w_uk_t })
     }
@@ -182,6 +202,9 @@ impl AttentionConfig {
     }
 
     pub(crate) fn mla(self, queue: &mut Queue, batch: &Batch, op: &Mla, operands: MlaOperands) {
+        if let Some(sparse) = op.sparse {
+            return sparse::mla(queue, self, batch, (op, sparse), operands);
+        }
         if self.batch_invariant {
             return invariant::mla(queue, self, batch, op, operands);
         }
@@ -197,6 +220,14 @@ impl AttentionConfig {
     pub(crate) fn mla_store_kv(self, queue: &mut Queue, batch: &Batch, op: &Mla, operands: MlaOperands) {
         if self.batch_invariant {
             return self.mla(queue, batch, op, operands);
+        }
+        if let Some(indexer) = operands.indexer {
+            indexer.store_keys(queue, batch);
+        }
+        if !AttentionShape::can_expand(op) {
+            let all_rows = batch.as_decodes(0..batch.tokens, QK_ROPE_HEAD_DIM);
+            queue.scope(|queue| decode::mla_absorb(queue, self, &all_rows, op, operands));
+            return;
         }
         if batch.decodes > 0 {
             queue.scope(|queue| decode::mla_absorb(queue, self, batch, op, operands));

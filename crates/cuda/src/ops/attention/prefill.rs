@@ -10,7 +10,7 @@ use super::params::{BatchParams, MlaAppendParams, PrefillParams, kv_scales, scor
 use super::schedule::{ContextPages, Limits, PrefillShape, Schedule, TILE_KEYS, context_chunks, spare_rows};
 use super::{
     AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_NOPE_HEAD_DIM, QK_ROPE_HEAD_DIM, V_HEAD_DIM,
-    plane_bytes,
+    plane_bytes, with_head_dims,
 };
 use crate::driver::{Kernel, Ptr};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
@@ -97,8 +97,10 @@ pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
         let planes = 2 * op.heads;
         let tile_tokens = if config.hopper { PAGE_TOKENS } else { PAGE_TOKENS / 2 };
         let grid = [planes, (queue.card.sms / planes).clamp(1, entries.len()), 1];
-        let launch =
-            config.on_kv_cache(Kernel::new("attention/mla_expand.cu")).flag("HOPPER", config.hopper).launch(grid, 256);
+        let launch = config
+            .on_kv_cache(with_head_dims(Kernel::new("attention/mla_expand.cu"), op))
+            .flag("HOPPER", config.hopper)
+            .launch(grid, 256);
         let launch = launch.shared(3 * plane_bytes(KV_LORA_RANK, tile_tokens)).value(BatchParams::of(batch));
         let launch = launch.ptr(queue.table(&entries)).int(entries.len()).ptr(latents);
         queue.push(launch.ptr(operands.up_projection.kv_b_proj).ptr(prefill.expanded));

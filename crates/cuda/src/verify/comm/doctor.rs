@@ -92,10 +92,18 @@ fn stress(context: &RankContext, communicator: &Communicator, small: bool) -> Re
     let all_reduces = all_reduces.iter().map(|&(tokens, terms)| Exchange::AllReduce { tokens, terms });
     let all_gathers = [1, if small { 3 } else { 70 }].map(|rows| Exchange::AllGather { rows });
     let ranks = communicator.group.shape.rank.count;
-    let routing = Routing { experts: ranks * LOCAL_EXPERTS, top_k: 8, scoring: Scoring::Softmax };
+    // With many more experts to a token than ranks, every token would go to every rank.
+    let top_k = ranks.clamp(2, 8);
+    let routing = Routing { experts: ranks * LOCAL_EXPERTS, top_k, scoring: Scoring::Softmax };
     let dispatch = |turn: usize| {
         let is_fp8 = turn % 2 == 1 && context.gpu.card.converts_fp8();
-        Exchange::Dispatch(DispatchShape { routing, local_experts: LOCAL_EXPERTS, is_fp8, terms: Terms::bf16(8), turn })
+        Exchange::Dispatch(DispatchShape {
+            routing,
+            local_experts: LOCAL_EXPERTS,
+            is_fp8,
+            terms: Terms::bf16(top_k),
+            turn,
+        })
     };
     let dispatches = (0..if small { 2 } else { ranks }).filter(|_| ranks <= MAX_DP_RANKS).map(dispatch);
     let exchanges = Vec::from_iter(all_reduces.chain(all_gathers).chain(dispatches));

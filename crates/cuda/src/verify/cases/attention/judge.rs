@@ -4,20 +4,18 @@ use std::fmt;
 
 use candle_core::{DType, Device, IndexOp, Tensor};
 use octavo_ops::reference::{self, Rotation};
-use octavo_ops::{Columns, Format, Gqa, KvCacheId, KvScales, Matrix, MatrixId, Mla, QkNorm, VectorId};
+use octavo_ops::{Columns, Format, Gqa, KvCacheId, KvScales, QkNorm, VectorId};
 use serde::{Deserialize, Serialize};
 
 use super::StepRows;
+use super::indexer::SparseVariant;
 use super::kv_cache::{Plane, TestKvCache};
 use crate::error::Result;
-use crate::ops::attention::{
-    AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, MlaUpProjection, QK_NOPE_HEAD_DIM, QK_ROPE_HEAD_DIM,
-    V_HEAD_DIM,
-};
+use crate::ops::attention::{AttentionConfig, GqaOperands};
 use crate::ops::tensor::Rows;
 use crate::verify::{Cost, Expectation, Fixture, SequenceShape, row_error, sampled_rows, worst_row_error};
 
-const EPSILON: f32 = 1e-6;
+pub(super) const EPSILON: f32 = 1e-6;
 /// Far from one and from each other, so that a kernel which ignores or swaps a scale fails.
 const FP8_SCALES: KvScales = KvScales { key: 1.4, value: 0.45 };
 
@@ -25,6 +23,7 @@ const FP8_SCALES: KvScales = KvScales { key: 1.4, value: 0.45 };
 pub(crate) enum AttentionHeads {
     Gqa { heads: usize, kv_heads: usize, head_dim: usize, variant: GqaVariant },
     Mla { heads: usize, format: Format },
+    SparseMla { heads: usize, format: Format, variant: SparseVariant },
 }
 
 /// What a model adds to Llama's attention.
@@ -47,7 +46,11 @@ impl GqaVariant {
 
 impl AttentionHeads {
     pub(super) fn family(self) -> &'static str {
-        if matches!(self, Self::Gqa { .. }) { "gqa" } else { "mla" }
+        match self {
+            Self::Gqa { .. } => "gqa",
+            Self::Mla { .. } => "mla",
+            Self::SparseMla { .. } => "sparse",
+        }
     }
 }
 
@@ -65,6 +68,9 @@ impl fmt::Display for AttentionHeads {
                 additions.iter().flatten().try_for_each(|addition| write!(f, ", {addition}"))
             }
             Self::Mla { heads, .. } => write!(f, "{heads} heads"),
+            Self::SparseMla { heads, variant: SparseVariant { v_head_dim, index_heads, top_k, .. }, .. } => {
+                write!(f, "{heads} heads of {v_head_dim}, the top {top_k} by {index_heads} heads")
+            }
         }
     }
 }
@@ -83,7 +89,8 @@ impl AttentionCase {
             AttentionHeads::Gqa { heads, kv_heads, head_dim, variant } => {
                 self.gqa(fixture, [heads, kv_heads, head_dim], variant)
             }
-            AttentionHeads::Mla { heads, format } => self.mla(fixture, heads, format),
+            AttentionHeads::Mla { heads, format } => self.mla(fixture, heads, format, None),
+            AttentionHeads::SparseMla { heads, format, variant } => self.mla(fixture, heads, format, Some(variant)),
         }
     }
 
@@ -185,101 +192,24 @@ impl AttentionCase {
             })
         }))
     }
-
-    fn mla(&self, fixture: &mut Fixture, heads: usize, format: Format) -> Result<Expectation> {
-        const QK_HEAD_DIM: usize = QK_NOPE_HEAD_DIM + QK_ROPE_HEAD_DIM;
-        let scale = self.kv_scales().key;
-        let planes = [
-            Plane { width: KV_LORA_RANK, fp8: self.config.fp8_kv_cache, scale },
-            Plane { width: QK_ROPE_HEAD_DIM, fp8: false, scale },
-        ];
-        let (batch, kv) = TestKvCache::new(fixture, self, QK_ROPE_HEAD_DIM, None, planes.to_vec())?;
-        let op = Mla {
-            queries: UNUSED,
-            latent: UNUSED,
-            latent_norm: VectorId(0),
-            epsilon: EPSILON,
-            kv_b_proj: MatrixId(0),
-            heads,
-            qk_nope_head_dim: QK_NOPE_HEAD_DIM,
-            qk_rope_head_dim: QK_ROPE_HEAD_DIM,
-            v_head_dim: V_HEAD_DIM,
-            kv_lora_rank: KV_LORA_RANK,
-            softmax_scale: 1.0 / (QK_HEAD_DIM as f32).sqrt(),
-            cache: KvCacheId(0),
-            output: UNUSED,
-        };
-        let weight =
-            fixture.random_weight(Matrix::new(1, heads * (QK_NOPE_HEAD_DIM + V_HEAD_DIM), KV_LORA_RANK, format))?;
-        let operands = MlaOperands {
-            queries: fixture.random_rows(batch.tokens, heads * QK_HEAD_DIM + 8, 1.0)?.columns(8, heads * QK_HEAD_DIM),
-            latent: fixture
-                .random_rows(batch.tokens, KV_LORA_RANK + QK_ROPE_HEAD_DIM + 8, 1.3)?
-                .columns(8, KV_LORA_RANK + QK_ROPE_HEAD_DIM),
-            output: fixture.poisoned_rows(batch.tokens, heads * V_HEAD_DIM + 8)?.columns(8, heads * V_HEAD_DIM),
-            latent_norm: fixture.random_norm_weight(KV_LORA_RANK)?,
-            up_projection: MlaUpProjection::new(&mut fixture.queue, &mut fixture.memory, &op, weight)?,
-            cache: kv.cache,
-        };
-        fixture.end_setup();
-        self.config.mla(&mut fixture.queue, &batch, &op, operands);
-
-        let bytes =
-            kv.context_bytes(None) + 2 * heads * (QK_HEAD_DIM + V_HEAD_DIM) * batch.tokens + weight.matrix.bytes();
-        let gemm = pairs(&self.step.decodes, None) * (2 * KV_LORA_RANK + QK_ROPE_HEAD_DIM)
-            + pairs(&self.step.chunks, None) * (QK_HEAD_DIM + V_HEAD_DIM)
-            + batch.tokens * (QK_NOPE_HEAD_DIM + V_HEAD_DIM) * KV_LORA_RANK;
-        let work = Cost { bytes, bf16_flops: 2 * heads * gemm, fp8_flops: 0 };
-        Ok(Expectation::new(work, move |reader| {
-            let sampled = sampled_rows(heads, 4);
-            let weight = reader.weight(weight, 0)?;
-            let rows_of = |head: &usize| {
-                weight.rows(head * (QK_NOPE_HEAD_DIM + V_HEAD_DIM)..(head + 1) * (QK_NOPE_HEAD_DIM + V_HEAD_DIM))
-            };
-            let kv_b_proj = round_to_bf16(&Tensor::cat(&sampled.iter().map(rows_of).collect::<Result<Vec<_>>>()?, 0)?)?;
-            let latent_norm = reader.vector(operands.latent_norm, KV_LORA_RANK)?;
-            kv.judge(reader, operands.output, |slot, tokens| {
-                let sampled_heads = |rows: Rows| {
-                    select_heads(&reader.tensor(rows, &tokens.rows)?.reshape((tokens.rows.len(), heads, ()))?, &sampled)
-                };
-                let rotation = Rotation::new(&kv.rope, &tokens.positions)?;
-                let latents = kv.read_plane(reader, slot, 0)?;
-                let rope_keys = kv.read_plane(reader, slot, 1)?;
-
-                let new = reader.tensor(operands.latent, &tokens.rows)?;
-                let new_latents = reference::rms_norm(&new.i((.., ..KV_LORA_RANK))?, &latent_norm, EPSILON)?;
-                let new_rope_keys = rotation.rotate_pairs(&new.i((.., KV_LORA_RANK..))?.unsqueeze(1)?)?.squeeze(1)?;
-                let stored_error = |stored: &[f32], exact: &[f32]| planes[0].error(stored, exact);
-                let latent_error = worst_row_error(&tokens.select(&latents)?, &new_latents, stored_error)?;
-                let key_error = worst_row_error(&tokens.select(&rope_keys)?, &new_rope_keys, row_error)?;
-
-                let queries = sampled_heads(operands.queries)?;
-                let q_rope = rotation.rotate_pairs(&queries.i((.., .., QK_NOPE_HEAD_DIM..))?)?;
-                let queries = round_to_bf16(&Tensor::cat(&[queries.i((.., .., ..QK_NOPE_HEAD_DIM))?, q_rope], 2)?)?;
-                let expected = reference::mla(&op, &queries, &latents, &rope_keys, &kv_b_proj, &tokens.positions)?;
-                let output_error = worst_row_error(&sampled_heads(operands.output)?, &expected, row_error)?;
-                Ok(latent_error.max(key_error).max(output_error))
-            })
-        }))
-    }
 }
 
 /// Fills an operation's columns, which go unread: the launches take their operands apart from it.
-const UNUSED: Columns = Columns { buffer: octavo_ops::BufferId(0), first: 0, width: 0 };
+pub(super) const UNUSED: Columns = Columns { buffer: octavo_ops::BufferId(0), first: 0, width: 0 };
 
 /// The kernels hold rotated heads and `kv_b_proj` in bf16.
-fn round_to_bf16(values: &Tensor) -> Result<Tensor> {
+pub(super) fn round_to_bf16(values: &Tensor) -> Result<Tensor> {
     Ok(values.to_dtype(DType::BF16)?.to_dtype(DType::F32)?)
 }
 
 /// Some heads of `[tokens, heads, head_dim]`.
-fn select_heads(by_head: &Tensor, heads: &[usize]) -> Result<Tensor> {
+pub(super) fn select_heads(by_head: &Tensor, heads: &[usize]) -> Result<Tensor> {
     let indices = Tensor::from_iter(heads.iter().map(|&head| head as u32), &Device::Cpu)?;
     Ok(by_head.contiguous()?.index_select(&indices, 1)?)
 }
 
 /// How many pairs there are of a query and a key that it sees.
-fn pairs(sequences: &[SequenceShape], window: Option<usize>) -> usize {
+pub(super) fn pairs(sequences: &[SequenceShape], window: Option<usize>) -> usize {
     let contexts = sequences.iter().flat_map(|sequence| sequence.start + 1..=sequence.start + sequence.tokens);
     contexts.map(|context| context.min(window.unwrap_or(context))).sum()
 }

@@ -7,6 +7,7 @@ use octavo_ops::reference::{decode_e4m3, encode_e4m3};
 use rayon::prelude::*;
 
 use super::judge::AttentionCase;
+use crate::driver::Ptr;
 use crate::error::{Error, Result};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::tensor::Rows;
@@ -65,6 +66,7 @@ impl SampledTokens {
 }
 
 /// A step's sequences, by slot, and their cache.
+#[derive(Clone)]
 pub(super) struct TestKvCache {
     pub(super) sequences: Vec<SequenceShape>,
     tables: Vec<Vec<i32>>,
@@ -99,12 +101,19 @@ impl TestKvCache {
             }
             batch.block_tables = fixture.upload(&entries)?;
         }
+        let cache = KvCache { start: Ptr::NULL, pages, scales: case.kv_scales() };
+        let padding_rows = batch.decodes - step.padding..batch.decodes;
+        let empty = Self { sequences, tables, padding_rows, planes: Vec::new(), cache, rope, thorough: *thorough };
+        Ok((batch, empty.beside(fixture, planes)?))
+    }
+
+    /// Another cache of random tokens, under the same block tables.
+    pub(super) fn beside(&self, fixture: &mut Fixture, planes: Vec<Plane>) -> Result<Self> {
         let token_bytes = token_bytes(&planes);
-        let scales = case.kv_scales();
-        let cache = if *thorough {
+        let start = if self.thorough {
             // These bytes are NaN in either format.
-            let mut bytes = vec![0xff; pages * PAGE_TOKENS * token_bytes];
-            for (sequence, table) in sequences.iter().zip(&tables) {
+            let mut bytes = vec![0xff; self.cache.pages * PAGE_TOKENS * token_bytes];
+            for (sequence, table) in self.sequences.iter().zip(&self.tables) {
                 for (position, index) in (0..sequence.start).flat_map(|at| (0..planes.len()).map(move |it| (at, it))) {
                     let plane = &mut bytes[plane_start(&planes, table[position / PAGE_TOKENS], index)..];
                     for place in places(planes[index].width, position % PAGE_TOKENS) {
@@ -112,12 +121,16 @@ impl TestKvCache {
                     }
                 }
             }
-            KvCache { start: fixture.upload(&bytes)?, pages, scales }
+            fixture.upload(&bytes)?
         } else {
-            KvCache { scales, ..fixture.random_cache(pages, token_bytes, planes[0].fp8)? }
+            fixture.random_cache(self.cache.pages, token_bytes, planes[0].fp8)?.start
         };
-        let padding_rows = batch.decodes - step.padding..batch.decodes;
-        Ok((batch, Self { sequences, tables, padding_rows, planes, cache, rope, thorough: *thorough }))
+        Ok(Self { planes, cache: KvCache { start, ..self.cache }, ..self.clone() })
+    }
+
+    /// Where each of a slot's positions lies.
+    pub(super) fn cache_rows(&self, slot: usize) -> impl Iterator<Item = i32> {
+        self.tables[slot].iter().flat_map(|page| page * PAGE_TOKENS as i32..(page + 1) * PAGE_TOKENS as i32)
     }
 
     pub(super) fn context_bytes(&self, window: Option<usize>) -> usize {

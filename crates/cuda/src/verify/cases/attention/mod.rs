@@ -1,11 +1,14 @@
 //! Attention's cases: steps of real and of awkward shapes.
 
+mod indexer;
 mod judge;
 mod kv_cache;
+mod mla;
 
 use octavo_ops::{Format, Op, Program};
 use octavo_resolver::{AttentionBackend, AttentionProblem, AttentionShape, Card};
 
+use self::indexer::SparseVariant;
 pub(crate) use self::judge::AttentionHeads;
 use self::judge::{AttentionCase, GqaVariant};
 use crate::lower::DeviceWeights;
@@ -21,15 +24,26 @@ const GRANITE: AttentionHeads = PLAIN.of(16, 8, 64);
 const DEEPSEEK_RANK: AttentionHeads = AttentionHeads::Mla { heads: 16, format: Format::Fp8Block };
 const DEEPSEEK: AttentionHeads = AttentionHeads::Mla { heads: 128, format: Format::Fp8Block };
 
+const V32: SparseVariant =
+    SparseVariant { qk_nope_head_dim: 128, v_head_dim: 128, index_heads: 64, interleaved: false, top_k: 2048 };
+const GLM_5: SparseVariant =
+    SparseVariant { qk_nope_head_dim: 192, v_head_dim: 256, index_heads: 32, interleaved: true, ..V32 };
+
+const fn sparse(heads: usize, variant: SparseVariant) -> AttentionHeads {
+    AttentionHeads::SparseMla { heads, format: Format::Fp8Block, variant }
+}
+
 impl AttentionHeads {
     pub(crate) fn shape(self) -> AttentionShape {
         match self {
             Self::Gqa { heads, kv_heads, head_dim, .. } => AttentionShape::Gqa { heads, kv_heads, head_dim },
             Self::Mla { heads, .. } => AttentionShape::Mla { heads },
+            Self::SparseMla { heads, .. } => AttentionShape::SparseMla { heads },
         }
     }
 
-    /// The heads of an attention. `kv_b_proj` has the format that it will have on the device.
+    /// The heads of an attention. `kv_b_proj` has the format that it will have on the device. A layer that shares a
+    /// selection has none, since the layer that made it launches the same kernels.
     pub(crate) fn of(program: &Program, op: &Op) -> Option<Self> {
         match op {
             Op::Gqa(op) => {
@@ -43,7 +57,15 @@ impl AttentionHeads {
             }
             Op::Mla(op) => {
                 let format = DeviceWeights::on_device(program.matrix(op.kv_b_proj)).format;
-                Some(Self::Mla { heads: op.heads, format })
+                let Some(sparse) = op.sparse else { return Some(Self::Mla { heads: op.heads, format }) };
+                let variant = sparse.indexer.map(|indexer| SparseVariant {
+                    qk_nope_head_dim: op.qk_nope_head_dim,
+                    v_head_dim: op.v_head_dim,
+                    index_heads: indexer.head_weights.width,
+                    interleaved: indexer.interleaved,
+                    top_k: sparse.top_k,
+                })?;
+                Some(Self::SparseMla { heads: op.heads, format, variant })
             }
             Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
         }
@@ -60,7 +82,8 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         let name = format!("{}-{} {heads}, {}{portable}{invariant}{cache}", heads.family(), step.kind(), step.name);
         let backend = if config.hopper { AttentionBackend::Hopper } else { AttentionBackend::Portable };
         let problem = AttentionProblem { shape: heads.shape(), backend, fp8_kv_cache: config.fp8_kv_cache };
-        let decode_rows = step.padding + step.decodes.iter().map(|sequence| sequence.tokens).sum::<usize>();
+        let chunks = if matches!(heads, AttentionHeads::SparseMla { .. }) { &step.chunks[..] } else { &[] };
+        let decode_rows = step.padding + step.decodes.iter().chain(chunks).map(|it| it.tokens).sum::<usize>();
         // A card on which no kernel fits is refused a plan, so there is nothing to check.
         let Some(decode) = problem.guess(card, decode_rows, config.batch_invariant) else { return };
         let longest_run = step.decodes.iter().map(|sequence| sequence.tokens).max().unwrap_or(1);
@@ -115,6 +138,13 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         });
     }
 
+    let small_v32 = sparse(3, SparseVariant { index_heads: 8, top_k: 100, ..V32 });
+    let small_glm = sparse(2, SparseVariant { top_k: 40, ..GLM_5 });
+    let selecting = StepRows::new("uneven", &[(0, 1), (98, 4), (2500, 2)], 1, &[(85, 40), (130, 9), (0, 5)]);
+    add(Size::Small, best, small_v32, &selecting);
+    add(Size::Small, AttentionConfig { scratch_limit: 36 << 10, ..best }, small_glm, &selecting);
+    add(Size::Small, invariant, sparse(1, SparseVariant { index_heads: 8, top_k: 300, ..V32 }), &parted);
+
     let crowd: Vec<_> = (0..600).map(|index| (index * index % 701, 1 + index % 3 / 2)).chain([(30_000, 1)]).collect();
     let crowd = StepRows::new("1024 uneven rows", &crowd, 223, &[]);
     let long = StepRows::new("after 128000", &[(128_000, 2)], 0, &[(128_000, 200)]);
@@ -129,6 +159,15 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     for heads in [PLAIN.of(8, 1, 128), DEEPSEEK_RANK] {
         configs.iter().for_each(|&config| add(Size::Full, config, heads, &long));
+    }
+
+    for heads in [sparse(128, V32), sparse(8, GLM_5)] {
+        [&long, &turns, &crowd].into_iter().for_each(|step| add(Size::Full, best, heads, step));
+        add(Size::Full, invariant, heads, &long);
+        for (rows, context) in [(1, 1152), (1, 64_000), (128, 4096)] {
+            add(Size::Timed, best, heads, &StepRows::decodes(rows, context));
+        }
+        add(Size::Timed, best, heads, &StepRows::chunks(1, 32_000, 1024));
     }
 
     for heads in [LLAMA, DEEPSEEK_RANK] {
@@ -159,6 +198,8 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     add(Size::Small, fp8(best), DEEPSEEK, &StepRows::new("2 uneven", &[(700, 1), (63, 2)], 0, &[]));
     add(Size::Full, fp8(best), DEEPSEEK, &crowd);
+    add(Size::Small, fp8(best), small_v32, &selecting);
+    add(Size::Full, fp8(best), sparse(16, V32), &long);
     for heads in [LLAMA, DEEPSEEK_RANK] {
         add(Size::Full, fp8(best), heads, &crowd);
         add(Size::Full, fp8(best), heads, &turns);
@@ -174,10 +215,12 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
 
 /// For the self-check: that many decode rows of uneven lengths, or else chunks that cross tiles of both kinds.
 pub(crate) fn step_case(name: String, config: AttentionConfig, heads: AttentionHeads, decodes: usize) -> Case {
-    // The first fold's rows lie on both sides of a page's edge.
-    let sequence = |row| (if row == 0 { 639 } else { 29 * row % 150 }, config.fold_rows.min(decodes - row));
+    // Sparse attention's contexts lie on both sides of `top_k`, and the first fold's rows of a page's edge.
+    let top_k = if let AttentionHeads::SparseMla { variant, .. } = heads { variant.top_k } else { 0 };
+    let sequence = |row| (if row == 0 { top_k + 639 } else { 29 * row % 150 }, config.fold_rows.min(decodes - row));
     let lengths: Vec<_> = (0..decodes).step_by(config.fold_rows).map(sequence).collect();
-    let step = StepRows::new("", &lengths, 0, if decodes == 0 { &[(150, 110), (0, 20)] } else { &[] });
+    let chunks = [(top_k.saturating_sub(50).max(150), 110), (0, 20)];
+    let step = StepRows::new("", &lengths, 0, if decodes == 0 { &chunks } else { &[] });
     let case = AttentionCase { config, heads, step, thorough: false };
     Case::new(name, Size::Full, move |fixture| case.build(fixture))
 }

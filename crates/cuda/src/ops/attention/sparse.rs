@@ -1,0 +1,123 @@
+//! Sparse MLA (DeepSeek's DSA): the indexer selects each row's tokens, and the decode kernels gather those.
+//!
+//! Every row has a selection of its own, so a prompt's rows attend as decode rows do. The first `top_k` tokens of a
+//! sequence select their whole context, and take the dense prefill, which has under a third of the arithmetic.
+
+use std::ops::Range;
+
+use octavo_ops::{Indexer, Mla, Sparse};
+use octavo_resolver::AttentionShape;
+
+use super::decode::{self, SplitSchedule};
+use super::params::BatchParams;
+use super::{AttentionConfig, INDEX_HEAD_DIM, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, invariant, prefill};
+use crate::driver::{Kernel, Ptr};
+use crate::ops::batch::{Batch, Chunk, PAGE_TOKENS, groups};
+use crate::ops::queue::Queue;
+use crate::ops::tensor::Rows;
+
+/// Each block of the decode kernels reads every row's position, so more rows than this run in turns.
+const MOST_ROWS: usize = 1024;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct IndexerOperands {
+    pub(crate) queries: Rows,
+    pub(crate) key: Rows,
+    pub(crate) head_weights: Rows,
+    /// `float [INDEX_HEAD_DIM]`, as is the bias.
+    pub(crate) key_norm: Ptr,
+    pub(crate) key_bias: Ptr,
+    pub(crate) interleaved: bool,
+    pub(crate) cache: Ptr,
+}
+
+impl IndexerOperands {
+    pub(super) fn store_keys(self, queue: &mut Queue, batch: &Batch) {
+        const THREADS: usize = 128;
+        let kernel = Kernel::new("attention/indexer_store.cu").flag("INTERLEAVED", self.interleaved);
+        let launch = kernel.launch([(batch.tokens * INDEX_HEAD_DIM / 8).div_ceil(THREADS), 1, 1], THREADS);
+        let launch =
+            launch.value(BatchParams::of(batch)).value(self.key.strided()).ptr(self.key_norm).ptr(self.key_bias);
+        queue.push(launch.float(Indexer::EPSILON).ptr(self.cache).int(batch.tokens));
+    }
+
+    /// Selects for `rows` of the batch, whose contexts are at most `context` long.
+    fn select(
+        self,
+        queue: &mut Queue,
+        batch: &Batch,
+        (rows, context): (Range<usize>, usize),
+        top_k: usize,
+        selected: Ptr,
+    ) {
+        const WARPS: usize = 4;
+        /// Decode rows' contexts are uneven, and even the longest must spread over many SMs.
+        const MIN_DECODE_SPLITS: usize = 64;
+        let min_splits = if rows.start < batch.decodes { MIN_DECODE_SPLITS } else { 1 };
+        let splits =
+            (2 * WARPS * queue.card.sms).div_ceil(rows.len()).max(min_splits).min(context.div_ceil(PAGE_TOKENS));
+        let params = BatchParams::of(&batch.as_decodes(rows.clone(), QK_ROPE_HEAD_DIM));
+        let scores = queue.scratch::<f32>(rows.len() * context);
+
+        let kernel = Kernel::new("attention/indexer_scores.cu").with("HEADS", self.head_weights.width);
+        let kernel = kernel.flag("INTERLEAVED", self.interleaved).with("TOP_K", top_k);
+        let launch = kernel.launch([(rows.len() * splits).div_ceil(WARPS), 1, 1], 32 * WARPS).value(params);
+        let [queries, head_weights] = [self.queries, self.head_weights].map(|all| all.skip(rows.start).strided());
+        queue.push(launch.value(queries).value(head_weights).ptr(self.cache).ptr(scores).int(context).int(splits));
+
+        let launch = Kernel::new("attention/indexer_top_k.cu").with("TOP_K", top_k).launch([rows.len(), 1, 1], 1024);
+        queue.push(launch.value(params).ptr(scores).int(context).ptr(selected.add::<i32>(rows.start * top_k)));
+    }
+}
+
+pub(super) fn mla(
+    queue: &mut Queue,
+    config: AttentionConfig,
+    batch: &Batch,
+    (op, Sparse { top_k, .. }): (&Mla, Sparse),
+    operands: MlaOperands,
+) {
+    let dense_end = if AttentionShape::can_expand(op) && !config.batch_invariant { top_k } else { 0 };
+    let (dense, sparse): (Vec<_>, Vec<_>) = batch.chunks.iter().map(|chunk| chunk.split_at(dense_end)).unzip();
+    let [dense, sparse] = [dense, sparse].map(|parts| Vec::from_iter(parts.into_iter().filter(|part| part.tokens > 0)));
+
+    if let Some(indexer) = operands.indexer {
+        indexer.store_keys(queue, batch);
+        // Only the device knows the decode rows' positions.
+        let decodes = (0..batch.decodes, batch.table_stride * PAGE_TOKENS);
+        for (rows, context) in std::iter::once(decodes).chain(neighbours(&sparse)) {
+            for rows in groups(rows, config.scratch_limit / (context * size_of::<f32>())) {
+                queue.scope(|queue| indexer.select(queue, batch, (rows, context), top_k, operands.selected));
+            }
+        }
+    }
+    if !dense.is_empty() {
+        queue.scope(|queue| prefill::mla(queue, config, &Batch { chunks: dense, ..batch.clone() }, op, operands));
+    }
+
+    let turns: Vec<_> = if config.batch_invariant {
+        invariant::row_groups(config, batch, op.heads * KV_LORA_RANK).collect()
+    } else {
+        let row_bytes = op.heads * (2 * KV_LORA_RANK + QK_ROPE_HEAD_DIM) * size_of::<u16>();
+        let runs = std::iter::once(0..batch.decodes).chain(neighbours(&sparse).map(|(rows, _)| rows));
+        let turns = runs.flat_map(|rows| groups(rows, MOST_ROWS.min(config.scratch_limit / row_bytes)));
+        turns.map(|rows| (rows, SplitSchedule::Even)).collect()
+    };
+    for (rows, schedule) in turns {
+        let block_tables = operands.selected.add::<i32>(rows.start * top_k);
+        let operands = operands.skip(rows.start);
+        let batch = Batch { block_tables, ..batch.as_decodes(rows, QK_ROPE_HEAD_DIM) };
+        queue.scope(|queue| {
+            decode::mla(queue, AttentionConfig { hopper: false, ..config }, schedule, &batch, op, operands)
+        });
+    }
+}
+
+/// The rows of each run of chunks that adjoin, and its longest context.
+fn neighbours(chunks: &[Chunk]) -> impl Iterator<Item = (Range<usize>, usize)> {
+    chunks.chunk_by(|left, right| left.first_row + left.tokens == right.first_row).map(|run| {
+        let tokens: usize = run.iter().map(|chunk| chunk.tokens).sum();
+        let context = run.iter().map(|chunk| chunk.start + chunk.tokens).fold(0, usize::max);
+        (run[0].first_row..run[0].first_row + tokens, context)
+    })
+}

@@ -1,0 +1,91 @@
+// The indexer's scores: `scores` [row, stride] is the sum over heads of weight * relu(query . key), for each token of a
+// row's context. A row whose whole context is selected gets none. Constants: HEADS, INTERLEAVED, TOP_K.
+//
+// A warp keeps one row's queries in registers and takes one split of its context, 16 keys to an MMA. Neighbouring warps
+// take neighbouring rows, so that in a prompt they find each other's keys in L1. A score's bits depend on no other row.
+#include "attention/batch.cuh"
+#include "attention/rope.cuh"
+#include "common/mma.cuh"
+#include "common/pdl.cuh"
+
+constexpr int WARPS = 4;
+constexpr int RUNS = INDEX_HEAD_DIM / RUN;
+constexpr int TILE_TOKENS = 16;
+constexpr int MIN_TILES = 4;  // with fewer, a warp would read more queries than keys
+
+// Eight heads, as B fragments in the keys' stored order.
+struct EightHeads {
+  uint4 pieces[RUNS];
+  float2 weights;  // of the two heads whose dot products this lane gets
+
+  INLINE void load(const bf16* queries, const bf16* head_weights, const float2* rotations) {
+    const int t = lane_id() % 4;
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) pieces[run] = load_piece(queries + lane_id() / 4 * INDEX_HEAD_DIM, 4 * run + t);
+    if constexpr (INTERLEAVED) {
+#pragma unroll
+      for (int run = 0; run < QK_ROPE_HEAD_DIM / RUN; ++run) {
+        CosSin<4> cos_sin;
+        cos_sin.load(rotations, 4 * (4 * run + t));
+        pieces[run] = rotate_interleaved(pieces[run], cos_sin);
+      }
+    } else {
+      CosSin<8> cos_sin;
+      cos_sin.load(rotations, 8 * t);
+      rotate_halves(pieces[0], pieces[1], cos_sin);
+    }
+#pragma unroll
+    for (uint4& piece : pieces) piece = stored_order(piece);
+    weights = unpack(reinterpret_cast<const bf16x2*>(head_weights)[t]);
+  }
+
+  INLINE void add_scores(const u32 (&keys)[2 * RUNS][4], float& upper, float& lower) const {
+    float dots[4] = {};
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      mma_bf16(dots, keys[2 * run], pieces[run].x, pieces[run].y);
+      mma_bf16(dots, keys[2 * run + 1], pieces[run].z, pieces[run].w);
+    }
+    upper = fmaf(weights.y, fmaxf(dots[1], 0.0f), fmaf(weights.x, fmaxf(dots[0], 0.0f), upper));
+    lower = fmaf(weights.y, fmaxf(dots[3], 0.0f), fmaf(weights.x, fmaxf(dots[2], 0.0f), lower));
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
+    indexer_scores(BatchParams batch, StridedRows queries, StridedRows head_weights, const u8* cache, float* scores,
+                   int stride, int splits) {
+  pdl_launch_dependents();
+  const int warp = blockIdx.x * WARPS + warp_id();
+  const int row = warp % batch.decodes;
+  const int context = batch.positions[row] + 1;
+  const int split_tokens = TILE_TOKENS * max(ceil_div(context, TILE_TOKENS * splits), MIN_TILES);
+  const int start = warp / batch.decodes * split_tokens;
+  const int end = min(start + split_tokens, context);
+  pdl_wait();
+  if (context <= TOP_K || start >= end) return;
+
+  EightHeads heads[HEADS / 8];
+#pragma unroll
+  for (int i = 0; i < HEADS / 8; ++i) {
+    heads[i].load(queries[row] + 8 * i * INDEX_HEAD_DIM, head_weights[row] + 8 * i,
+                  batch.rotations + i64(row) * (QK_ROPE_HEAD_DIM / 2));
+  }
+  const int* table = batch.block_tables + batch.slots[row] * batch.table_stride;
+  const int g = lane_id() / 4, t = lane_id() % 4;
+#pragma unroll 1
+  for (int first = start; first < end; first += TILE_TOKENS) {
+    const u8* page = cache + i64(table[first / PAGE_TOKENS]) * plane_bytes(INDEX_HEAD_DIM);
+    const auto piece = [&](int token, int run) {
+      return *reinterpret_cast<const uint4*>(page + piece_offset<INDEX_HEAD_DIM>(token % PAGE_TOKENS, 4 * run + t));
+    };
+    u32 keys[2 * RUNS][4];
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) set_a_fragments(keys + 2 * run, piece(first + g, run), piece(first + g + 8, run));
+    float upper = 0.0f, lower = 0.0f;
+#pragma unroll
+    for (const EightHeads& eight : heads) eight.add_scores(keys, upper, lower);
+    upper = warp_sum<4>(upper), lower = warp_sum<4>(lower);
+    const int token = first + g + 8 * t;
+    if (t < 2 && token < end) scores[i64(row) * stride + token] = t == 0 ? upper : lower;
+  }
+}
