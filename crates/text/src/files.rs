@@ -112,6 +112,10 @@ impl TextFiles {
         })
     }
 
+    pub(crate) fn architectures(&self) -> impl Iterator<Item = &str> {
+        self.config["architectures"].as_array().into_iter().flatten().filter_map(Value::as_str)
+    }
+
     /// The special tokens, under the names by which templates read them.
     pub(crate) fn special_tokens(&self) -> Map<String, Value> {
         ["bos_token", "eos_token", "unk_token", "pad_token"]

@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 pub use bad_words::BadWords;
 pub use budget::{BudgetStep, ReasoningBudget};
+pub use chat::built_in::built_in_templates;
 pub use chat::{Chat, ChatError, Ending, Message, Prompt, Tool, ToolCall, ToolChoice};
 pub use dialect::{Dialect, ReasoningFormat, ReplyLayout};
 pub use files::{LoadError, SamplingDefaults};
@@ -36,6 +37,7 @@ pub use reader::{ReaderOptions, ReplyReader};
 pub use tokenizer::{TokenId, Tokenizer, TokenizerError};
 
 use chat::Prompter;
+use chat::built_in::template_for;
 use dialect::harmony;
 use files::TextFiles;
 
@@ -88,7 +90,7 @@ impl TextModel {
         let tokenizer = Arc::new(tokenizer);
         let templates = match &options.chat_template {
             Some(source) => Some((source.clone(), None)),
-            None => files.templates()?,
+            None => files.templates()?.or_else(|| Some((files.architectures().find_map(template_for)?.into(), None))),
         };
         let prompter = templates.map(|(default, for_tools)| {
             let has_token = |text: &str| tokenizer.id_of(text).is_some();

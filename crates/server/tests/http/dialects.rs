@@ -1,6 +1,6 @@
 //! Dialects that need more of a route than the reply's text.
 
-use octavo_text::Dialect;
+use octavo_text::{Dialect, built_in_templates};
 use serde_json::{Value, json};
 
 use crate::rig::{CHAT, Rig, chat, merge};
@@ -32,6 +32,20 @@ fn elements_take_their_types_from_the_request_s_tools() {
     let rig = Rig::with(|setup| setup.text.tool_format = Some(Dialect::Glm47));
     let element = |key| format!("<arg_key>{key}</arg_key><arg_value>12</arg_value>");
     rig.say(&format!("Hm.</think><tool_call>f{}{}</tool_call>", element("code"), element("n")));
+    assert_eq!(reasoning_and_call(&rig), json!(["Hm.", "f", {"code": "12", "n": 12}]));
+}
+
+#[test]
+fn dsml_is_read_on_every_api() {
+    let rig = Rig::with(|setup| {
+        setup.text.chat_template = built_in_templates().find(|(name, _)| *name == "deepseek_v4").map(|it| it.1.into());
+        setup.context_tokens = 4096;
+    });
+    let element =
+        |key, is_string| format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">12</｜DSML｜parameter>\n");
+    let call =
+        format!("<｜DSML｜invoke name=\"f\">\n{}{}</｜DSML｜invoke>\n", element("code", true), element("n", false));
+    rig.say(&format!("Hm.</think>\n\n<｜DSML｜tool_calls>\n{call}</｜DSML｜tool_calls>"));
     assert_eq!(reasoning_and_call(&rig), json!(["Hm.", "f", {"code": "12", "n": 12}]));
 }
 

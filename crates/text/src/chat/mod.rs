@@ -1,5 +1,6 @@
 //! A conversation, and how it becomes a prompt.
 
+pub(crate) mod built_in;
 mod harmony;
 mod history;
 mod order;

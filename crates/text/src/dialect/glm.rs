@@ -12,10 +12,12 @@ const END_VALUE: &str = "</arg_value>";
 const TAGS: ParameterTags = ParameterTags {
     before_key: KEY,
     after_key: END_KEY,
+    marks: None,
     before_value: VALUE,
     padding: "",
     end_tag: END_VALUE,
     gap: "",
+    if_none: "",
     call_ends: &[END_TOOL_CALL],
 };
 

@@ -27,10 +27,12 @@ pub(super) const MINIMAX: Description = Description {
         parameters: Some(ParameterTags {
             before_key: "<parameter name=\"",
             after_key: "\">",
+            marks: None,
             before_value: "",
             padding: "",
             end_tag: "</parameter>",
             gap: "\n",
+            if_none: "",
             call_ends: &[END_INVOKE, END_CALLS],
         }),
     },

@@ -4,6 +4,7 @@
 //! work from that one description, so they cannot disagree.
 
 mod deepseek;
+mod dsml;
 mod glm;
 mod granite;
 pub(crate) mod harmony;
@@ -20,13 +21,17 @@ use std::str::FromStr;
 
 pub use reasoning::ReasoningFormat;
 pub(crate) use reasoning::{END_THINK, THINK, Thinking};
-pub(crate) use syntax::{FUNCTIONS, Head, MAX_NAME_BYTES, ParameterTags, Syntax, is_key, is_name, numbered_id};
+pub(crate) use syntax::{
+    FUNCTIONS, Head, MAX_NAME_BYTES, ParameterTags, Syntax, TypeMarks, is_key, is_name, numbered_id,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Dialect {
     /// DeepSeek-V3 and R1.
     DeepSeekV3,
     DeepSeekV31,
+    DeepSeekV32,
+    DeepSeekV4,
     Mistral,
     /// Mistral from tokenizer version 11 on, which has an `[ARGS]` token.
     MistralV11,
@@ -62,6 +67,8 @@ pub(crate) enum CallIds {
     NineCharacters,
     /// `functions.NAME:INDEX`, counted through the conversation.
     Numbered,
+    /// Any, since none is shown: results are put in the order of their calls.
+    Positional,
 }
 
 /// What a checkpoint shows of its dialect.
@@ -74,7 +81,9 @@ struct Clues<'a> {
 
 impl Dialect {
     /// In the order of detection: a dialect comes before any other whose markers it shares.
-    pub(crate) const ALL: [Self; 13] = [
+    pub(crate) const ALL: [Self; 15] = [
+        Self::DeepSeekV32,
+        Self::DeepSeekV4,
         Self::DeepSeekV3,
         Self::DeepSeekV31,
         Self::Mistral,
@@ -94,6 +103,8 @@ impl Dialect {
         match self {
             Self::DeepSeekV3 => &deepseek::V3,
             Self::DeepSeekV31 => &deepseek::V31,
+            Self::DeepSeekV32 => &dsml::V32,
+            Self::DeepSeekV4 => &dsml::V4,
             Self::Mistral => &mistral::MISTRAL,
             Self::MistralV11 => &mistral::V11,
             Self::Granite => &granite::GRANITE,

@@ -21,10 +21,12 @@ pub(super) const QWEN3_CODER: Description = Description {
         parameters: Some(ParameterTags {
             before_key: PARAMETER,
             after_key: ">",
+            marks: None,
             before_value: "",
             padding: "\n",
             end_tag: "</parameter>",
             gap: "\n",
+            if_none: "",
             call_ends: &[END_FUNCTION, END_TOOL_CALL],
         }),
         ..HERMES.syntax

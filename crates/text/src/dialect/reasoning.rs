@@ -40,9 +40,10 @@ pub enum ReasoningFormat {
 }
 
 /// vLLM's values of `--reasoning-parser`, and `none`.
-const NAMES: [(&str, ReasoningFormat); 9] = [
+const NAMES: [(&str, ReasoningFormat); 10] = [
     ("deepseek_r1", ReasoningFormat::Leading),
     ("deepseek_v3", ReasoningFormat::Tagged),
+    ("deepseek_v4", ReasoningFormat::Tagged),
     ("glm45", ReasoningFormat::Tagged),
     ("glm47", ReasoningFormat::Tagged),
     ("kimi_k2", ReasoningFormat::Tagged),

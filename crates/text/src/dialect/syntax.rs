@@ -26,17 +26,27 @@ pub(crate) struct Syntax {
     pub parameters: Option<ParameterTags>,
 }
 
-/// Each argument is written as `before_key KEY after_key before_value padding VALUE padding end_tag gap`. A string is
-/// written as it is, and any other value as JSON.
+/// Each argument is written as `before_key KEY after_key MARK before_value padding VALUE padding end_tag gap`. A string
+/// is written as it is, and any other value as JSON.
 pub(crate) struct ParameterTags {
     pub before_key: &'static str,
     pub after_key: &'static str,
+    /// Without these, only the tool's schema tells a string from JSON.
+    pub marks: Option<TypeMarks>,
     pub before_value: &'static str,
     pub padding: &'static str,
     pub end_tag: &'static str,
     pub gap: &'static str,
+    /// Stands in place of the arguments of a call that has none.
+    pub if_none: &'static str,
     /// Any of these may follow the last argument.
     pub call_ends: &'static [&'static str],
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct TypeMarks {
+    pub string: &'static str,
+    pub json: &'static str,
 }
 
 pub(crate) enum Head {
@@ -95,12 +105,14 @@ impl Syntax {
 impl ParameterTags {
     /// The members of a JSON object as elements.
     pub(crate) fn write(&self, arguments: &str) -> String {
-        let Self { before_key, after_key, before_value, padding, end_tag, gap, .. } = self;
+        let Self { before_key, after_key, before_value, padding, end_tag, gap, if_none, .. } = self;
+        let TypeMarks { string, json } = self.marks.unwrap_or_default();
         let write = |(key, value): (String, Value)| {
-            let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            format!("{before_key}{key}{after_key}{before_value}{padding}{value}{padding}{end_tag}{gap}")
+            let (mark, value) = value.as_str().map_or_else(|| (json, value.to_string()), |text| (string, text.into()));
+            format!("{before_key}{key}{after_key}{mark}{before_value}{padding}{value}{padding}{end_tag}{gap}")
         };
-        serde_json::from_str::<Map<String, Value>>(arguments).into_iter().flatten().map(write).collect()
+        let members = serde_json::from_str::<Map<String, Value>>(arguments).unwrap_or_default();
+        if members.is_empty() { (*if_none).into() } else { members.into_iter().map(write).collect() }
     }
 }
 

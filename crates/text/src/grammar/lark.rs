@@ -7,7 +7,7 @@ use super::schema::{ParameterForm, Schema};
 use super::{Answer, GrammarError, JsonWhitespace, gbnf, tags};
 use crate::TextModel;
 use crate::chat::{Chat, Tool, ToolChoice};
-use crate::dialect::{Head, ParameterTags, Syntax};
+use crate::dialect::{Head, ParameterTags, Syntax, TypeMarks};
 use crate::tokenizer::Tokenizer;
 
 /// Models like a space or a blank line before JSON and calls, above all after `</think>`.
@@ -131,7 +131,9 @@ impl Calls {
                 Schema { source: arguments_schema(tool), label, is_strict: tool.strict, head, form: form.clone() };
             alternatives.push(format!("{name} {}", lark.json(schema)));
         }
-        lark.define("call", &format!("({}) {}", alternatives.join(" | "), literal(syntax.after_arguments)));
+        let if_none = syntax.parameters.as_ref().map(|tags| tags.if_none).filter(|text| !text.is_empty());
+        let if_none = if_none.map(|text| format!("({})? ", literal(text))).unwrap_or_default();
+        lark.define("call", &format!("({}) {if_none}{}", alternatives.join(" | "), literal(syntax.after_arguments)));
 
         let is_single = chat.one_call || named.is_some();
         let more = if is_single { String::new() } else { format!("({} call)*", literal(syntax.separator)) };
@@ -160,14 +162,17 @@ impl Calls {
 }
 
 fn parameter_form(tags: &ParameterTags, markers: &[&str], tokenizer: &Tokenizer) -> ParameterForm {
-    let &ParameterTags { before_key, after_key, before_value, padding, end_tag, gap, .. } = tags;
+    let &ParameterTags { before_key, after_key, marks, before_value, padding, end_tag, gap, .. } = tags;
+    let TypeMarks { string, json } = marks.unwrap_or_default();
     let literal = |parts: &[&str]| literal(&parts.concat(), markers, tokenizer);
     // A special token is no text, so it ends a string by itself.
-    let is_special = tokenizer.id_of(end_tag).is_some_and(|token| tokenizer.is_special(token));
-    let (spelled_end, special_end) = if is_special { ("", end_tag) } else { (end_tag, "") };
+    let is_special = |marker: &&&str| tokenizer.id_of(marker).is_some_and(|token| tokenizer.is_special(token));
+    let first_special = markers.iter().filter(is_special).filter_map(|marker| end_tag.find(marker)).min();
+    let (spelled_end, special_end) = end_tag.split_at(first_special.unwrap_or(end_tag.len()));
     ParameterForm {
         before_key: literal(&[before_key]),
-        before_value: literal(&[after_key, before_value, padding]),
+        before_string: literal(&[after_key, string, before_value, padding]),
+        before_json: literal(&[after_key, json, before_value, padding]),
         after_json: literal(&[padding, end_tag, gap]),
         string_end: [padding, spelled_end].concat(),
         after_string: literal(&[special_end, gap]),

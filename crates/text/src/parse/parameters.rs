@@ -1,6 +1,6 @@
 //! Turns a call's parameter elements into a JSON object as they arrive.
 //!
-//! Such elements escape nothing and do not mark strings, so each value takes its type from the tool's schema.
+//! Such elements escape nothing. A value whose element does not mark its type takes that from the tool's schema.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::scan::{Cursor, Halt, partial_suffix};
-use crate::dialect::ParameterTags;
+use crate::dialect::{ParameterTags, TypeMarks};
 use crate::json_schema::JsonTypes;
 use crate::json_schema::tree::Node;
 
@@ -16,12 +16,20 @@ use crate::json_schema::tree::Node;
 #[derive(Clone, Debug, Default)]
 pub struct ToolSchemas(pub(crate) Arc<HashMap<String, Arc<Node>>>);
 
+#[derive(Clone, Copy, PartialEq)]
+enum ValueKind {
+    String,
+    Json,
+    /// The text will tell which of these types it has.
+    OneOf(JsonTypes),
+}
+
 pub(super) struct ParameterReader {
     tags: &'static ParameterTags,
     schema: Arc<Node>,
     has_parameters: bool,
-    /// The types that the open value may have.
-    open: Option<JsonTypes>,
+    /// What the open value is.
+    open: Option<ValueKind>,
     /// The open value so far. One that can only be a string is passed on instead.
     value: String,
 }
@@ -36,7 +44,7 @@ impl ParameterReader {
     pub(super) fn read(&mut self, text: &mut &str, json: &mut String) -> bool {
         loop {
             let step = match self.open {
-                Some(types) => self.read_value(types, false, text, json),
+                Some(kind) => self.read_value(kind, false, text, json),
                 None => self.read_key(text, json),
             };
             match step {
@@ -53,21 +61,22 @@ impl ParameterReader {
     /// The last of the JSON. Arguments that were cut short stay open, so that no client takes them for whole.
     pub(super) fn finish(&mut self, mut text: &str, ended_turn: bool) -> String {
         let mut json = String::new();
-        if let Some(types) = self.open
-            && self.read_value(types, true, &mut text, &mut json).is_err()
+        if let Some(kind) = self.open
+            && self.read_value(kind, true, &mut text, &mut json).is_err()
         {
-            let quote = if types == JsonTypes::STRING { "" } else { "\"" };
+            let quote = if kind == ValueKind::String { "" } else { "\"" };
             return json + quote + &escape(&(std::mem::take(&mut self.value) + text));
         }
         json + if ended_turn && text.trim().is_empty() { "}" } else { "" }
     }
 
     fn read_key(&mut self, text: &mut &str, json: &mut String) -> Result<(), Halt> {
-        let ParameterTags { before_key, after_key, before_value, padding, .. } = self.tags;
+        let ParameterTags { before_key, after_key, marks, before_value, padding, .. } = self.tags;
         *text = text.trim_start();
         let mut cursor = Cursor(text);
         cursor.one_of(&[before_key])?;
         let key = cursor.key_before(after_key)?;
+        let marked = marks.map_or(Ok(None), |marks| read_mark(marks, &mut cursor))?;
         if !before_value.is_empty() {
             cursor.one_of(&[before_value.trim()])?;
         }
@@ -76,14 +85,17 @@ impl ParameterReader {
         }
         *text = cursor.0.strip_prefix(padding).unwrap_or(cursor.0);
 
-        let types = JsonTypes::of_property(&self.schema, key);
+        let kind = marked.unwrap_or_else(|| match JsonTypes::of_property(&self.schema, key) {
+            JsonTypes::STRING => ValueKind::String,
+            types => ValueKind::OneOf(types),
+        });
         let comma = if std::mem::replace(&mut self.has_parameters, true) { ", " } else { "" };
-        json.extend([comma, "\"", &escape(key), "\": ", if types == JsonTypes::STRING { "\"" } else { "" }]);
-        self.open = Some(types);
+        json.extend([comma, "\"", &escape(key), "\": ", if kind == ValueKind::String { "\"" } else { "" }]);
+        self.open = Some(kind);
         Ok(())
     }
 
-    fn read_value(&mut self, types: JsonTypes, is_last: bool, text: &mut &str, json: &mut String) -> Result<(), Halt> {
+    fn read_value(&mut self, kind: ValueKind, is_last: bool, text: &mut &str, json: &mut String) -> Result<(), Halt> {
         let ParameterTags { end_tag, padding, .. } = self.tags;
         // An end tag that no other tag follows is part of the value.
         let mut sequels = text
@@ -92,7 +104,7 @@ impl ParameterReader {
         let end = sequels.find(|(_, sequel)| !matches!(sequel, Err(Halt::Mismatch)));
         let start = end.as_ref().map_or(text.len() - partial_suffix(text, end_tag), |(start, _)| *start);
         let certain = text[..start].strip_suffix(padding).unwrap_or(&text[..start]);
-        if types == JsonTypes::STRING {
+        if kind == ValueKind::String {
             *json += &escape(certain);
         } else {
             self.value += certain;
@@ -102,14 +114,25 @@ impl ParameterReader {
             return Err(Halt::Incomplete);
         }
         *text = &text[start + end_tag.len()..];
-        *json += &if types == JsonTypes::STRING { "\"".into() } else { typed(&std::mem::take(&mut self.value), types) };
+        *json += &if kind == ValueKind::String { "\"".into() } else { typed(&std::mem::take(&mut self.value), kind) };
         self.open = None;
         Ok(())
     }
 }
 
+/// Gives none if the model left the mark out.
+fn read_mark(marks: TypeMarks, cursor: &mut Cursor) -> Result<Option<ValueKind>, Halt> {
+    for (mark, kind) in [(marks.string, ValueKind::String), (marks.json, ValueKind::Json)] {
+        match cursor.one_of(&[mark.trim_start()]) {
+            Err(Halt::Mismatch) => {}
+            read => return read.map(|()| Some(kind)),
+        }
+    }
+    Ok(None)
+}
+
 /// A value's JSON. Text that is no JSON is a string whatever the schema says, for the client to refuse.
-fn typed(text: &str, types: JsonTypes) -> String {
+fn typed(text: &str, kind: ValueKind) -> String {
     // Qwen3-Coder's template prints these as Python does.
     let json = match text.trim() {
         "True" => "true",
@@ -117,9 +140,13 @@ fn typed(text: &str, types: JsonTypes) -> String {
         "None" => "null",
         json => json,
     };
-    let may_be_string = types.has(JsonTypes::STRING) || types == JsonTypes::NONE;
+    let is_meant = |value: &Value| {
+        let ValueKind::OneOf(types) = kind else { return true };
+        let may_be_string = types.has(JsonTypes::STRING) || types == JsonTypes::NONE;
+        !value.is_string() && (types.has(JsonTypes::of_value(value)) || !may_be_string)
+    };
     match serde_json::from_str::<Value>(json) {
-        Ok(value) if !value.is_string() && (types.has(JsonTypes::of_value(&value)) || !may_be_string) => json.into(),
+        Ok(value) if is_meant(&value) => json.into(),
         _ => Value::from(text).to_string(),
     }
 }

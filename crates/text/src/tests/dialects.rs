@@ -13,7 +13,9 @@ use crate::{
     ToolCall,
 };
 
-const FAMILIES: [(&str, Dialect, Thinking); 13] = [
+const FAMILIES: [(&str, Dialect, Thinking); 15] = [
+    ("deepseek_v32", Dialect::DeepSeekV32, Thinking::Never),
+    ("deepseek_v4", Dialect::DeepSeekV4, Thinking::Already),
     ("Qwen3-30B-A3B", Dialect::Hermes, Thinking::Maybe),
     ("Qwen3-Instruct-2507", Dialect::Hermes, Thinking::Never),
     ("Qwen3-Coder", Dialect::Qwen3Coder, Thinking::Never),
@@ -106,7 +108,8 @@ fn a_parser_is_named_as_in_vllm() {
     assert_eq!(find("glm45", "</arg_key><arg_value>"), Dialect::Glm47);
     let others = ["glm47", "qwen3_coder", "qwen3_xml", "minimax_m2", "kimi_k2"].map(|name| find(name, ""));
     assert_eq!(others, [Dialect::Glm47, Dialect::Qwen3Coder, Dialect::Qwen3Coder, Dialect::MiniMax, Dialect::Kimi]);
-    assert_eq!("minimax_m2".parse(), Ok(ReasoningFormat::Tagged));
+    assert_eq!(["deepseek_v32", "deepseek_v4"].map(|name| find(name, "")), [Dialect::DeepSeekV32, Dialect::DeepSeekV4]);
+    assert_eq!(["minimax_m2", "deepseek_v4"].map(str::parse), [const { Ok(ReasoningFormat::Tagged) }; 2]);
     let error = "glm".parse::<Dialect>().unwrap_err();
     assert!(error.starts_with("unknown tool call parser `glm`; use one of ") && error.contains(" glm45, "), "{error}");
 }

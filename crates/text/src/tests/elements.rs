@@ -12,7 +12,8 @@ use crate::{
     Chat, Delta, Dialect, GrammarError, ReasoningFormat, TextModel, TextOptions, Tool, ToolChoice, ToolSchemas,
 };
 
-const DIALECTS: [Dialect; 4] = [Dialect::Qwen3Coder, Dialect::Glm45, Dialect::Glm47, Dialect::MiniMax];
+/// Those whose elements mark no type.
+const UNMARKED: [Dialect; 4] = [Dialect::Qwen3Coder, Dialect::Glm45, Dialect::Glm47, Dialect::MiniMax];
 
 /// One tool, `f`.
 pub(super) fn schemas(schema: Value) -> ToolSchemas {
@@ -42,7 +43,7 @@ fn a_value_takes_its_type_from_the_schema() {
         (json!({}), "\"a\"", r#""\"a\"""#),
     ] {
         let tools = schemas(json!({"properties": {"k": schema}, "$defs": {"code": {"type": "string"}}}));
-        for dialect in DIALECTS {
+        for dialect in UNMARKED {
             let reply = dialect.syntax().write([("f", &*json!({"k": text}).to_string())]);
             let expected = call("f", &format!(r#"{{"k": {json}}}"#));
             assert_eq!(parse_with(calling(dialect), &tools, &reply), expected, "{dialect:?} {schema}");
@@ -73,14 +74,14 @@ fn arguments_are_closed_only_if_the_model_ended_its_turn_between_them() {
 }
 
 /// The dialect's markers are spelled out, plain tokens or special ones.
-fn models(dialect: Dialect) -> [TextModel; 3] {
+pub(super) fn models(dialect: Dialect) -> [TextModel; 3] {
     let options =
         || TextOptions { tool_format: Some(dialect), reasoning: Some(ReasoningFormat::Off), ..Default::default() };
     let with_markers = |special| with_tokens(dialect.syntax().markers, special, options());
     [mini("deepseek-v3-mini", options()), with_markers(false), with_markers(true)]
 }
 
-fn forced(model: TextModel, parameters: &Value, strict: bool) -> Result<Rig, GrammarError> {
+pub(super) fn forced(model: TextModel, parameters: &Value, strict: bool) -> Result<Rig, GrammarError> {
     let tool = Tool { name: "f".into(), description: None, parameters: parameters.as_object().cloned(), strict };
     Rig::new(model, Chat { tools: vec![tool], tool_choice: ToolChoice::Named("f".into()), ..Chat::default() }, None)
 }
@@ -116,7 +117,8 @@ fn a_strict_call_holds_each_value_to_its_schema() {
         ("same", json!(["A"]), json!(["a"])),
         ("unlisted", json!([]), json!([1])),
     ];
-    for (dialect, model) in DIALECTS.into_iter().flat_map(|dialect| models(dialect).map(|model| (dialect, model))) {
+    let dialects = UNMARKED.into_iter().chain([Dialect::DeepSeekV32, Dialect::DeepSeekV4]);
+    for (dialect, model) in dialects.flat_map(|dialect| models(dialect).map(|model| (dialect, model))) {
         let rig = forced(model, &parameters, true).unwrap();
         let write = |arguments: &Value| dialect.syntax().write([("f", &*arguments.to_string())]);
         assert!(!rig.takes(&write(&json!({"n": 10}))), "{dialect:?}");

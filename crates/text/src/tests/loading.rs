@@ -4,7 +4,7 @@ use super::{deepseek, repository};
 use crate::{Chat, ChatError, LoadError, Message, TextModel, TextOptions};
 
 /// A folder with these files and the mini DeepSeek's tokenizer, which here adds no BOS, as the real one's does not.
-fn load(files: &[(&str, &str)]) -> Result<TextModel, LoadError> {
+pub(super) fn load(files: &[(&str, &str)]) -> Result<TextModel, LoadError> {
     let folder = tempfile::tempdir().unwrap();
     let tokenizer = std::fs::read(repository().join("tests/models/deepseek-v3-mini/tokenizer.json")).unwrap();
     let mut tokenizer: serde_json::Value = serde_json::from_slice(&tokenizer).unwrap();

@@ -1,5 +1,6 @@
 mod budgets;
 mod dialects;
+mod dsml;
 mod elements;
 mod grammars;
 mod harmony;

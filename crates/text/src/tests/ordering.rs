@@ -1,11 +1,11 @@
-//! Conversations in any order, on every published template.
+//! Conversations in any order, on every published or built-in template.
 
 use fastrand::Rng;
 
 use super::prompts::{chat, prompter, published, published_prompter};
 use super::weather_tool;
 use crate::chat::Prompter;
-use crate::{Chat, Message, ToolCall};
+use crate::{Chat, Message, ToolCall, built_in_templates};
 
 fn every_published_prompter() -> Vec<(String, Prompter)> {
     let shelves = [published(), published().with_file_name("published-families")];
@@ -14,7 +14,7 @@ fn every_published_prompter() -> Vec<(String, Prompter)> {
         let source = std::fs::read_to_string(folder.path().join("chat_template.jinja")).ok()?;
         Some((folder.file_name().into_string().unwrap(), prompter(&source)))
     };
-    folders.filter_map(load).collect()
+    folders.filter_map(load).chain(built_in_templates().map(|(name, source)| (name.into(), prompter(source)))).collect()
 }
 
 /// Each piece of text is a word that stands nowhere else.
@@ -50,7 +50,7 @@ fn words(message: &Message) -> impl Iterator<Item = &str> {
 #[ignore = "needs ../shared/published"]
 fn any_conversation_is_taken_whole_and_its_earlier_prompts_stay_prefixes() {
     let prompters = every_published_prompter();
-    assert!(prompters.len() >= 26, "only {} templates were found", prompters.len());
+    assert!(prompters.len() >= 28, "only {} templates were found", prompters.len());
     for (name, prompter) in &prompters {
         for seed in 0..60 {
             let rng = &mut Rng::with_seed(seed);

@@ -93,6 +93,17 @@ fn each_family_s_calls_are_found() {
              <｜tool▁call▁begin｜>b<｜tool▁sep｜><｜tool▁call▁end｜><｜tool▁calls▁end｜>",
         ),
         (
+            Dialect::DeepSeekV32,
+            "\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"a\">\n\
+             <｜DSML｜parameter name=\"x\" string=\"false\">1</｜DSML｜parameter>\n</｜DSML｜invoke>\n\
+             <｜DSML｜invoke name=\"b\">\n\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+        ),
+        (
+            Dialect::DeepSeekV4,
+            "<｜DSML｜tool_calls><｜DSML｜invoke name=\"a\"><｜DSML｜parameter name=\"x\">1</｜DSML｜parameter>\
+             </｜DSML｜invoke><｜DSML｜invoke name=\"b\"></｜DSML｜tool_calls>",
+        ),
+        (
             Dialect::Mistral,
             r#"[TOOL_CALLS] [{"name": "a", "arguments": {"x": 1}, "id": "abc}12345"}, {"arguments": {}, "name": "b"}]"#,
         ),
@@ -209,8 +220,10 @@ fn replies() -> impl Strategy<Value = (ReplyLayout, String)> {
             let parts =
                 [syntax.open, syntax.before_name, syntax.before_arguments, syntax.after_arguments, syntax.close];
             let other = ["<think>", "</think>", "{", "}", "\"", "\\", "<", " ", "\n", "f", "é🙂", r#"{"name": "g"}"#];
-            let tags = syntax.parameters.iter();
-            let tags = Vec::from_iter(tags.flat_map(|it| [it.before_key, it.after_key, it.before_value, it.end_tag]));
+            let tags =
+                syntax.parameters.iter().flat_map(|it| [it.before_key, it.after_key, it.before_value, it.end_tag]);
+            let marks = syntax.parameters.iter().flat_map(|it| it.marks).flat_map(|it| [it.string, it.json]);
+            let tags = Vec::from_iter(tags.chain(marks));
             let words = [&parts, &tags[..], syntax.markers, syntax.openers, syntax.filler, &other].concat();
             let calls = syntax.write([("f", r#"{"a": {"b": "}"}, "long": "x\n"}"#), ("g", "{}")]);
             let part_of_calls =

@@ -7,7 +7,7 @@ use super::{deepseek, mini, repository, weather_tool};
 use crate::chat::Prompter;
 use crate::dialect::Thinking;
 use crate::template::Template;
-use crate::{Chat, ChatError, Dialect, Ending, Message, ReasoningFormat, TextOptions, ToolCall};
+use crate::{Chat, ChatError, Dialect, Ending, Message, ReasoningFormat, TextOptions, ToolCall, built_in_templates};
 
 /// The published templates are other people's files, so they lie beside the repository and not in it.
 pub(super) fn published() -> PathBuf {
@@ -21,8 +21,10 @@ pub(super) fn prompter(source: &str) -> Prompter {
     Prompter::new(source, None, tokens, |_| false, &TextOptions::default()).unwrap()
 }
 
+/// A model that publishes no template goes by the name of the one that octavo brings.
 pub(super) fn published_prompter(name: &str) -> Prompter {
-    prompter(&published_template(name))
+    let built_in = built_in_templates().find(|(known, _)| *known == name);
+    prompter(&built_in.map_or_else(|| published_template(name), |(_, source)| source.into()))
 }
 
 pub(super) fn published_template(name: &str) -> String {
@@ -32,6 +34,10 @@ pub(super) fn published_template(name: &str) -> String {
 
 fn render(source: &str, variables: Value) -> String {
     Template::new(source, 100_000).unwrap().render(Serde(&variables)).unwrap()
+}
+
+pub(super) fn fnv(text: &str) -> u32 {
+    text.bytes().fold(0x811c_9dc5, |state, byte| (state ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
 pub(super) fn chat(messages: &[(&str, &str)]) -> Chat {
@@ -73,9 +79,6 @@ fn published_templates_render_as_in_transformers() {
 #[test]
 #[ignore = "needs ../shared/published"]
 fn the_newer_families_templates_give_the_prompts_recorded_from_transformers() {
-    let fnv = |text: &str| {
-        text.bytes().fold(0x811c_9dc5, |state: u32, byte| (state ^ u32::from(byte)).wrapping_mul(0x0100_0193))
-    };
     let cases = std::fs::read_to_string(repository().join("tests/stored/renders.jsonl")).unwrap();
     let mut checked = 0;
     for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {

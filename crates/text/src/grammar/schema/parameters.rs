@@ -23,9 +23,10 @@ const MAX_DEPTH: usize = 32;
 /// A dialect's tags, spelled for one vocabulary.
 #[derive(Clone, Serialize, Deserialize)]
 pub(in crate::grammar) struct ParameterForm {
-    /// Lark for all that lies before a key, between it and its value, and after a value in JSON.
+    /// Lark for all that lies before a key, between it and a value of each kind, and after a value in JSON.
     pub before_key: String,
-    pub before_value: String,
+    pub before_string: String,
+    pub before_json: String,
     pub after_json: String,
     /// The text that closes a string, and Lark for the rest of its element.
     pub string_end: String,
@@ -81,34 +82,24 @@ impl ParameterWriter<'_> {
 
     /// The rules of `element_INDEX`, or none if no value fits.
     fn element(&self, index: usize, key: &str, schema: &Value) -> Result<Option<String>, String> {
-        let ParameterForm { before_key, before_value, after_json, string_end, after_string, end_tag, .. } = self.form;
+        let ParameterForm {
+            before_key, before_string, before_json, after_json, string_end, after_string, end_tag, ..
+        } = self.form;
         let types = JsonTypes::of(self.root, schema);
-        let define = |value: &str| format!("element_{index}: {before_key} {key} {before_value} {value}\n");
+        let define = |value: &str| format!("element_{index}: {before_key} {key} {value}\n");
+        let as_json = |schema| format!("{before_json} {} {after_json}", self.json(schema));
         if types == JsonTypes::NONE {
             return Ok(None);
         }
-        let Some(mut text) = self.strings(schema, 0)? else {
-            return Ok(Some(define(&format!("{} {after_json}", self.json(schema.clone())))));
+        let Some(mut text) = self.strings(schema, 0)? else { return Ok(Some(define(&as_json(schema.clone())))) };
+        let others = if before_string == before_json {
+            part_from_strings(schema, types, &mut text)
+        } else {
+            (types != JsonTypes::STRING).then(|| schema.clone())
         };
-        // The parser reads a string that looks like another allowed type as that, so then it must fit as that too.
-        let is_plain = |node: &&Node| node.keys().all(|keyword| PLAIN_KEYWORDS.contains(&keyword.as_str()));
-        let mut others = Vec::new();
-        if schema.as_object().is_some_and(|node| !tree::nodes(node).iter().all(is_plain)) {
-            let rivals = [(JsonTypes::INTEGER, "number", "[0-9-]"), (JsonTypes::ARRAY, "array", r"\[")];
-            for (rival, name, first) in rivals.into_iter().chain([(JsonTypes::OBJECT, "object", r"\{")]) {
-                if types.has(rival) {
-                    text += &format!(r" & ~/\s*{first}(?s:.*)/");
-                    others.push(name);
-                }
-            }
-        }
-        for (constant, spelling) in [(JsonTypes::NULL, "null"), (JsonTypes::TRUE, "true"), (JsonTypes::FALSE, "false")]
-        {
-            text += &if types.has(constant) { format!(" | \"{spelling}\"") } else { String::new() };
-        }
-        let mut value = format!("TEXT_{index} {after_string}");
-        if !others.is_empty() {
-            value = format!("({value} | {} {after_json})", self.json(json!({"type": others, "allOf": [schema]})));
+        let mut value = format!("{before_string} TEXT_{index} {after_string}");
+        if let Some(others) = others {
+            value = format!("({value} | {})", as_json(others));
         }
         // A lexeme takes all that it can, so the text and its end must be one.
         let text = format!("(({text}) & ~({ANY} {} {ANY})) {}", json!(end_tag), json!(string_end));
@@ -188,6 +179,26 @@ impl ParameterWriter<'_> {
     fn refuse(&self, reason: String) -> Result<(), String> {
         if self.is_strict { Err(reason) } else { Ok(()) }
     }
+}
+
+/// With no mark, the parser reads a string that looks like another allowed type as that, so then it must fit as that too.
+/// Makes the terminal `text` say so, and gives a schema for the values that it no longer takes.
+fn part_from_strings(schema: &Value, types: JsonTypes, text: &mut String) -> Option<Value> {
+    let is_plain = |node: &&Node| node.keys().all(|keyword| PLAIN_KEYWORDS.contains(&keyword.as_str()));
+    let mut others = Vec::new();
+    if schema.as_object().is_some_and(|node| !tree::nodes(node).iter().all(is_plain)) {
+        let rivals = [(JsonTypes::INTEGER, "number", "[0-9-]"), (JsonTypes::ARRAY, "array", r"\[")];
+        for (rival, name, first) in rivals.into_iter().chain([(JsonTypes::OBJECT, "object", r"\{")]) {
+            if types.has(rival) {
+                *text += &format!(r" & ~/\s*{first}(?s:.*)/");
+                others.push(name);
+            }
+        }
+    }
+    for (constant, spelling) in [(JsonTypes::NULL, "null"), (JsonTypes::TRUE, "true"), (JsonTypes::FALSE, "false")] {
+        *text += &if types.has(constant) { format!(" | \"{spelling}\"") } else { String::new() };
+    }
+    (!others.is_empty()).then(|| json!({"type": others, "allOf": [schema]}))
 }
 
 /// A schema's pattern may match anywhere in a string, but for its anchors. A terminal must match all of it.
