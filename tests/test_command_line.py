@@ -65,6 +65,7 @@ def test_a_dry_run_lists_every_problem_at_once(octavo, deepseek_mini):
         "-dcp 3": "--decode-context-parallel-size needs --device cpu",
         "-pp 2": "--pipeline-parallel-size is not supported",
         "--enable-lora": "--enable-lora is not supported",
+        "--tokenizer-mode mistral": "use one of auto, hf, deepseek_v32, deepseek_v4",
         "--port 99999": "--port",
         "--max-num-seq 4": "similar argument exists: '--max-num-seqs'",
         "--max-num-batched-tokens": "--max-num-batched-tokens needs a value",
@@ -217,6 +218,13 @@ def test_vllm_s_example_template_for_deepseek_gives_way_to_the_model_s_own(launc
     case = json.loads((deepseek_mini / "chats.jsonl").read_text().splitlines()[0])
     reply = server.post("/v1/chat/completions", {"messages": case["messages"], "max_tokens": 1})
     assert reply["usage"]["prompt_tokens"] == case["reply"]["prompt_tokens"]
+
+
+def test_a_tokenizer_mode_takes_the_built_in_template_over_the_model_s_own(launch, deepseek_mini):
+    parsers = ("--tool-call-parser", "deepseek_v4", "--reasoning-parser", "deepseek_v4")
+    server = launch(deepseek_mini, "--tokenizer-mode", "deepseek_v4", *parsers)
+    tokens = server.post("/tokenize", {"messages": [{"role": "user", "content": "a"}]})["tokens"]
+    assert "Reasoning Effort: Absolute maximum" in server.post("/detokenize", {"tokens": tokens})["prompt"]
 
 
 @pytest.mark.parametrize("flags", ["-tp 16", "--distributed-executor-backend ray"])

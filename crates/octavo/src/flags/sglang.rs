@@ -30,9 +30,11 @@ const FLAGS: [(&str, &str); 23] = [
 ];
 
 /// One of our flags, SGLang's value for it, and ours.
-const VALUES: [(&str, &str, &str); 16] = [
+const VALUES: [(&str, &str, &str); 19] = [
     ("tool-call-parser", "deepseekv3", "deepseek_v3"),
     ("tool-call-parser", "deepseekv31", "deepseek_v31"),
+    ("tool-call-parser", "deepseekv32", "deepseek_v32"),
+    ("tool-call-parser", "deepseekv4", "deepseek_v4"),
     ("tool-call-parser", "llama3", "llama3_json"),
     ("tool-call-parser", "qwen", "hermes"),
     ("tool-call-parser", "qwen25", "hermes"),
@@ -43,6 +45,7 @@ const VALUES: [(&str, &str, &str); 16] = [
     ("reasoning-parser", "minimax", "minimax_m2"),
     ("reasoning-parser", "deepseek-r1", "deepseek_r1"),
     ("reasoning-parser", "deepseek-v3", "deepseek_v3"),
+    ("reasoning-parser", "deepseek-v4", "deepseek_v4"),
     ("reasoning-parser", "qwen3-thinking", "deepseek_r1"),
     // With DeepSeek's models, SGLang runs the MTP layer under either name.
     ("spec-method", "EAGLE", "mtp"),

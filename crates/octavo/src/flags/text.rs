@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use octavo_text::{Dialect, JsonWhitespace, ReasoningFormat, SamplingDefaults, TextOptions};
+use octavo_text::{Dialect, JsonWhitespace, ReasoningFormat, SamplingDefaults, TextOptions, built_in_templates};
 use serde_json::{Map, Value};
 
 use super::findings::Findings;
@@ -24,6 +24,9 @@ pub(crate) struct TextArgs {
     /// A Jinja file, or the template itself, in place of the model's
     #[arg(long, value_name = "FILE")]
     chat_template: Option<String>,
+    /// `deepseek_v32` or `deepseek_v4` takes octavo's own template for that model, even if the checkpoint has one
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = tokenizer_mode)]
+    tokenizer_mode: TokenizerMode,
     /// Template variables that a request may replace, such as {"thinking":true}
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub(crate) default_chat_template_kwargs: Option<Map<String, Value>>,
@@ -48,6 +51,21 @@ pub(crate) struct TextArgs {
     /// Sampling defaults that outrank --generation-config, such as {"temperature":0.6}; max_new_tokens is also a ceiling
     #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = overrides)]
     pub(crate) override_generation_config: SamplingDefaults,
+}
+
+#[derive(Clone)]
+struct TokenizerMode {
+    template: Option<&'static str>,
+}
+
+fn tokenizer_mode(mode: &str) -> Result<TokenizerMode> {
+    let template = built_in_templates().find_map(|(name, source)| (name == mode).then_some(source));
+    let names = Vec::from_iter(built_in_templates().map(|(name, _)| name)).join(", ");
+    ensure!(
+        template.is_some() || ["auto", "hf"].contains(&mode),
+        "octavo reads the checkpoint's tokenizer as it is; use one of auto, hf, {names}"
+    );
+    Ok(TokenizerMode { template })
 }
 
 #[derive(Clone, Default)]
@@ -91,6 +109,10 @@ fn overrides(text: &str) -> Result<SamplingDefaults> {
 
 impl TextArgs {
     pub(crate) fn chat_template(&self, findings: &mut Findings) -> Result<Option<String>> {
+        Ok(self.given_template(findings)?.or(self.tokenizer_mode.template.map(String::from)))
+    }
+
+    fn given_template(&self, findings: &mut Findings) -> Result<Option<String>> {
         let Some(given) = &self.chat_template else { return Ok(None) };
         if given.contains("{{") || given.contains("{%") {
             return Ok(Some(given.clone()));

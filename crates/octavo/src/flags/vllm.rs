@@ -167,8 +167,8 @@ const TABLE: &[(Verdict, &str, &str)] = &[
     (
         Refused,
         "octavo reads safetensors, config.json and tokenizer.json as they are; change those files instead",
-        "load-format=auto|safetensors|fastsafetensors|runai_streamer config-format=auto|hf tokenizer-mode=auto|hf \
-         hf-config-path= quantization-config=",
+        "load-format=auto|safetensors|fastsafetensors|runai_streamer config-format=auto|hf hf-config-path= \
+         quantization-config=",
     ),
     (Refused, "use --hf-overrides", "rope-scaling= rope-theta="),
     (
