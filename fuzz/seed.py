@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
 
 import generated  # noqa: E402
+import generated_cases  # noqa: E402
 
 STRING = r'"(?:[^"\\]|\\.)*"'
 LONGEST_WORD = 60
@@ -73,8 +74,11 @@ def requests() -> Iterator[bytes]:
 
 
 def replies() -> Iterator[bytes]:
+    (count,) = re.findall(r"const ALL: \[Self; (\d+)\]", read("crates/text/src/dialect/mod.rs"))
+    # The last choice is no dialect.
+    choices = range(int(count) + 1)
     for text in strings(read("crates/text/src/tests/parsing.rs")):
-        yield from (bytes([dialect, switches, 0]) + text.encode() for dialect in range(14) for switches in (0, 3, 6))
+        yield from (bytes([dialect, switches, 0]) + text.encode() for dialect in choices for switches in (0, 3, 6))
 
 
 def command_line() -> Iterator[bytes]:
@@ -105,7 +109,7 @@ def checkpoints() -> Iterator[bytes]:
     small = {"vocab_size": 8, "num_hidden_layers": 1, "hidden_size": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
     small |= {"first_k_dense_replace": 0, "n_routed_experts": 2, "n_group": 1, "topk_group": 1}
     small |= {"num_local_experts": 2, "num_experts_per_tok": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    for config, layout in generated.CASES.values():
+    for config, layout in generated_cases.CASES.values():
         model = generated.Checkpoint(config | {key: small[key] for key in small if config.get(key)}, layout)
         header = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in model.tensors.items()}
         index = {"weight_map": dict.fromkeys(header, "model.safetensors")}
@@ -134,7 +138,7 @@ def write(target: str, inputs: Iterable[bytes], words: Iterable[str]) -> None:
 
 
 def main() -> None:
-    dialects = list(strings(read("crates/text/src/format.rs", "crates/text/src/parse/*.rs")))
+    dialects = list(strings(read("crates/text/src/dialect/*.rs", "crates/text/src/parse/*.rs")))
     routes = read("crates/server/src/api/**/*.rs", "crates/server/src/request/*.rs", "crates/text/src/chat/*.rs")
     write("requests", requests(), [*dialects, *strings(routes), *re.findall(r"^ +(\w+): ", routes, re.MULTILINE)])
     write("replies", replies(), dialects)
