@@ -74,8 +74,11 @@ def requests() -> Iterator[bytes]:
 
 
 def replies() -> Iterator[bytes]:
+    (count,) = re.findall(r"const ALL: \[Self; (\d+)\]", read("crates/text/src/dialect/mod.rs"))
+    # The last choice is no dialect.
+    choices = range(int(count) + 1)
     for text in strings(read("crates/text/src/tests/parsing.rs")):
-        yield from (bytes([dialect, switches, 0]) + text.encode() for dialect in range(14) for switches in (0, 3, 6))
+        yield from (bytes([dialect, switches, 0]) + text.encode() for dialect in choices for switches in (0, 3, 6))
 
 
 def command_line() -> Iterator[bytes]:
@@ -135,7 +138,7 @@ def write(target: str, inputs: Iterable[bytes], words: Iterable[str]) -> None:
 
 
 def main() -> None:
-    dialects = list(strings(read("crates/text/src/format.rs", "crates/text/src/parse/*.rs")))
+    dialects = list(strings(read("crates/text/src/dialect/*.rs", "crates/text/src/parse/*.rs")))
     routes = read("crates/server/src/api/**/*.rs", "crates/server/src/request/*.rs", "crates/text/src/chat/*.rs")
     write("requests", requests(), [*dialects, *strings(routes), *re.findall(r"^ +(\w+): ", routes, re.MULTILINE)])
     write("replies", replies(), dialects)
