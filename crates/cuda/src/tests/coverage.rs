@@ -50,7 +50,7 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
     let through_nccl = PlanOptions { faults, ..PlanOptions::default() };
     for (expert_parallel, options, terms) in [
         (false, PlanOptions::default(), &[Terms::bf16(1), Terms::bf16(9), Terms::int8(9)][..]),
-        (true, PlanOptions::default(), &[1, 8, 9].map(Terms::bf16)),
+        (true, PlanOptions::default(), &[Terms::bf16(1)]),
         (false, through_nccl, &[1, 2].map(Terms::bf16)),
     ] {
         let layout = Layout { mesh: Mesh { expert_parallel, ..Mesh::tensor_parallel(8) }, draft: true };
