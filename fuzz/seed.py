@@ -110,7 +110,7 @@ def checkpoints() -> Iterator[bytes]:
     small |= {"first_k_dense_replace": 0, "n_routed_experts": 2, "n_group": 1, "topk_group": 1}
     small |= {"num_local_experts": 2, "num_experts_per_tok": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
     for config, layout in generated_cases.CASES.values():
-        model = generated.Checkpoint(config | {key: small[key] for key in small if config.get(key)}, layout)
+        model = generated.generate(config | {key: small[key] for key in small if config.get(key)}, layout)
         header = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in model.tensors.items()}
         index = {"weight_map": dict.fromkeys(header, "model.safetensors")}
         # The layouts: one rank, two, two with whole experts, and one that drafts.

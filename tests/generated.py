@@ -16,6 +16,7 @@ import numpy as np
 from generated_cases import BLOCK, Config, Layout
 
 MODELS = Path(__file__).parent / "models"
+STREAMS = 4
 Array = Any
 
 
@@ -44,6 +45,10 @@ class Checkpoint:
         # This generator's stream is frozen across numpy's versions.
         self.random = np.random.RandomState(0)
         self.tensors: dict[str, Tensor] = {}
+        self.model()
+
+    def model(self) -> None:
+        config, layout = self.config, self.layout
         self.plain("model.embed_tokens", config["vocab_size"], self.hidden)
         self.norm("model.norm", self.hidden)
         if not config["tie_word_embeddings"]:
@@ -205,7 +210,7 @@ class Checkpoint:
     def plain(self, name: str, *shape: int) -> None:
         self.tensors[f"{name}.weight"] = Tensor.of(self.dtype, self.random.uniform(-2, 2, shape) / shape[-1] ** 0.5)
 
-    def linear(self, name: str, rows: int, cols: int) -> None:
+    def linear(self, name: str, rows: int, cols: int, gain: float = 1) -> None:
         layout = self.layout
         if layout.four_bit and re.search(layout.four_bit_modules, name):
             return self.four_bit(name, rows, cols)
@@ -216,10 +221,94 @@ class Checkpoint:
         self.tensors[f"{name}.weight"] = Tensor("F8_E4M3", (rows, cols), (codes + (codes >= 0x7F)).tobytes())
         blocks = (-(-rows // BLOCK), -(-cols // BLOCK))
         shape = {"tensor": layout.single_shape, "channel": (rows, 1), "block": blocks}[layout.strategy]
-        scales = self.random.uniform(0.5, 1.5, shape) / (100 * cols**0.5)
+        scales = gain * self.random.uniform(0.5, 1.5, shape) / (100 * cols**0.5)
         self.tensors[f"{name}.{layout.scale_name}"] = Tensor.of(layout.scale_dtype, scales)
         for scale in layout.static_scales:
             self.tensors[f"{name}.{scale}"] = Tensor.of(layout.scale_dtype, np.full(layout.single_shape, 0.02))
+
+
+class V4Checkpoint(Checkpoint):
+    """DeepSeek-V4's tensors have names of their own."""
+
+    def model(self) -> None:
+        self.plain("embed", self.config["vocab_size"], self.hidden)
+        self.plain("head", self.config["vocab_size"], self.hidden)
+        self.end("")
+        layers = self.config["num_hidden_layers"]
+        for index in range(layers):
+            self.layer(f"layers.{index}", index)
+        self.layer("mtp.0", layers)
+        self.end("mtp.0.")
+        for kind in "eh":
+            self.norm(f"mtp.0.{kind}norm", self.hidden)
+            self.linear(f"mtp.0.{kind}_proj", self.hidden, self.hidden)
+
+    def end(self, prefix: str) -> None:
+        self.mixer(f"{prefix}hc_head", STREAMS, 1)
+        self.norm(f"{prefix}norm", self.hidden)
+
+    def layer(self, name: str, index: int) -> None:
+        for block in ("attn", "ffn"):
+            self.mixer(f"{name}.hc_{block}", STREAMS * (2 + STREAMS), 3)
+            self.norm(f"{name}.{block}_norm", self.hidden)
+        self.compressed_attention(f"{name}.attn", self.config["compress_ratios"][index])
+        self.experts(f"{name}.ffn", is_hashed=index < self.config["num_hash_layers"])
+
+    def floats(self, name: str, spread: float, *shape: int, centre: float = 0) -> None:
+        self.tensors[name] = Tensor.of("F32", centre + self.random.uniform(-spread, spread, shape))
+
+    def mixer(self, name: str, rows: int, scales: int) -> None:
+        self.floats(f"{name}_fn", 2 / (STREAMS * self.hidden) ** 0.5, rows, STREAMS * self.hidden)
+        self.floats(f"{name}_base", 2, rows)
+        self.floats(f"{name}_scale", 0.5, scales, centre=1)
+
+    def compressed_attention(self, name: str, ratio: int) -> None:
+        keys = "num_attention_heads", "head_dim", "q_lora_rank", "o_groups", "index_n_heads", "index_head_dim"
+        heads, head_dim, rank, groups, index_heads, index_dim = (self.config[key] for key in keys)
+        grouped = groups * self.config["o_lora_rank"]
+        self.linear(f"{name}.wq_a", rank, self.hidden)
+        self.norm(f"{name}.q_norm", rank)
+        self.linear(f"{name}.wq_b", heads * head_dim, rank)
+        self.linear(f"{name}.wkv", head_dim, self.hidden)
+        self.norm(f"{name}.kv_norm", head_dim)
+        self.linear(f"{name}.wo_a", grouped, heads * head_dim // groups)
+        self.linear(f"{name}.wo_b", self.hidden, grouped)
+        self.floats(f"{name}.attn_sink", 2, heads, centre=2)
+        if ratio:
+            self.compressor(f"{name}.compressor", ratio, head_dim)
+        if ratio == 4:
+            self.linear(f"{name}.indexer.wq_b", index_heads * index_dim, rank)
+            self.plain(f"{name}.indexer.weights_proj", index_heads, self.hidden)
+            self.compressor(f"{name}.indexer.compressor", ratio, index_dim)
+
+    def compressor(self, name: str, ratio: int, width: int) -> None:
+        channels = 2 * width if ratio == 4 else width
+        self.plain(f"{name}.wkv", channels, self.hidden)
+        self.plain(f"{name}.wgate", channels, self.hidden)
+        self.floats(f"{name}.ape", 2, ratio, channels)
+        self.norm(f"{name}.norm", width)
+
+    def experts(self, name: str, is_hashed: bool) -> None:
+        experts, width = self.config["n_routed_experts"], self.config["moe_intermediate_size"]
+        self.plain(f"{name}.gate", experts, self.hidden)
+        if is_hashed:
+            # Some tokens list an expert twice.
+            table = self.random.randint(0, experts, (self.config["vocab_size"], self.config["num_experts_per_tok"]))
+            self.tensors[f"{name}.gate.tid2eid"] = Tensor("I64", table.shape, table.astype("<i8").tobytes())
+        else:
+            self.floats(f"{name}.gate.bias", 0.3, experts)
+        # The gate and up projections are large enough to meet the clamp, and the down projection makes up for that.
+        sizes = zip(("w1", "w3", "w2"), [(width, self.hidden, 8)] * 2 + [(self.hidden, width, 1 / 128)], strict=True)
+        for part, (rows, cols, gain) in sizes:
+            self.linear(f"{name}.shared_experts.{part}", rows, cols, gain)
+            lowest = 126 + round(np.log2(gain / (3 * cols**0.5)))
+            for stem in (f"{name}.experts.{expert}.{part}" for expert in range(experts)):
+                self.tensors[f"{stem}.weight"] = self.random_bytes("I8", (rows, cols // 2))
+                self.tensors[f"{stem}.scale"] = self.random_bytes("F8_E8M0", (rows, cols // 32), lowest, lowest + 3)
+
+
+def generate(config: Config, layout: Layout) -> Checkpoint:
+    return (V4Checkpoint if config["model_type"] == "deepseek_v4" else Checkpoint)(config, layout)
 
 
 def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -203,6 +203,39 @@ GLM_5 = V32 | {
     "n_group": 1,
     "topk_group": 1,
 }
+V4 = LLAMA | {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128, 0],
+    "num_hash_layers": 1,
+    "num_nextn_predict_layers": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 128,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "sliding_window": 24,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 6,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 256},
+    "hc_mult": 4,
+    "hc_eps": 1e-6,
+    "hc_sinkhorn_iters": 20,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.5,
+    "scoring_func": "sqrtsoftplus",
+    "swiglu_limit": 10.0,
+    "expert_dtype": "fp4",
+}
+V4_LAYOUT = replace(BLOCK_FP8, scale_name="scale", scale_dtype="F8_E8M0")
 
 CASES: dict[str, tuple[Config, Layout]] = {
     "deepseek-null-q-rank": (DEEPSEEK | {"q_lora_rank": None, "norm_topk_prob": False}, BLOCK_FP8),
@@ -226,6 +259,8 @@ CASES: dict[str, tuple[Config, Layout]] = {
     "kimi-k25-int4": (NARROW_DEEPSEEK | {"n_group": 1, "topk_group": 1}, replace(INT4, in_kimi_k25=True)),
     "deepseek-v32": (V32, replace(BLOCK_FP8, scale_dtype="F8_E8M0")),
     "glm-5": (GLM_5, BLOCK_FP8),
-    # For 16 bits. Rounding swaps tokens at a selection's edge, which with only 24 moves transformers' own scores by 0.13.
+    # For 16 bits. Rounding swaps tokens at a selection's edge, which with 24 moves transformers' scores by 0.13.
     "glm-5-top-150": (GLM_5 | {"index_topk": 150}, BLOCK_FP8),
+    "deepseek-v4": (V4, V4_LAYOUT),
+    "deepseek-v4-top-40": (V4 | {"index_topk": 40}, V4_LAYOUT),
 }

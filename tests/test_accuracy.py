@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from generated import MODELS, Checkpoint
+from generated import MODELS, generate
 from generated_cases import CASES
 
 YARDSTICK = Path(__file__).parent / "yardstick"
@@ -123,18 +123,20 @@ SPREAD_CASES = [
     ("kimi-k25-int4", ("-dp", 2, "-ep")),
     ("deepseek-v32", (*EXPERT_PARALLEL, "--max-num-batched-tokens", 19, *drafts(2))),
     ("glm-5", ("-dp", 2, *EXPERT_PARALLEL, "--max-num-batched-tokens", 37, *drafts(1))),
+    ("deepseek-v4", ("-tp", 2, "--max-num-batched-tokens", 19, *drafts(2))),
+    ("deepseek-v4", ("-dp", 2, *EXPERT_PARALLEL, "--max-num-batched-tokens", 37, *drafts(1))),
 ]
 
 
 @pytest.mark.parametrize(("case", "flags"), [(case, ()) for case in CASES] + SPREAD_CASES, ids=describe)
 def test_a_generated_checkpoint_gives_the_recorded_scores(launch, tmp_path, case, flags):
-    server = launch(Checkpoint(*CASES[case]).write(tmp_path), *FLOAT32, *flags)
+    server = launch(generate(*CASES[case]).write(tmp_path), *FLOAT32, *flags)
     check(server, MODELS / "generated" / f"{case}.jsonl", "--max-error", FLOAT32_LIMIT)
 
 
-@pytest.mark.parametrize("case", ["deepseek-v32", "glm-5"])
+@pytest.mark.parametrize("case", ["deepseek-v32", "glm-5", "deepseek-v4"])
 def test_sparse_attention_decodes_and_resumes_a_prefix_as_it_prefills(launch, tmp_path, case):
-    server = launch(Checkpoint(*CASES[case]).write(tmp_path), *FLOAT32, "--served-model-name", case, *drafts(2))
+    server = launch(generate(*CASES[case]).write(tmp_path), *FLOAT32, "--served-model-name", case, *drafts(2))
     body = {"model": case, "temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
     prompt = [7 + index * index % 600 for index in range(270)]
     cold, cached = (server.post("/v1/completions", body | {"prompt": prompt, "max_tokens": 140}) for _ in range(2))
@@ -144,6 +146,21 @@ def test_sparse_attention_decodes_and_resumes_a_prefix_as_it_prefills(launch, tm
     expected = scored["choices"][0]["logprobs"]["token_logprobs"][len(prompt) : len(whole)]
     for reply in (cold, cached):
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=FLOAT32_LIMIT)
+
+
+def test_preempted_requests_get_their_unfinished_runs_back(launch, tmp_path):
+    folder = generate(*CASES["deepseek-v4"]).write(tmp_path)
+    body = {"model": "v4", "temperature": 0, "logprobs": 0, "ignore_eos": True, "max_tokens": 200}
+    body["prompt"] = [[9 + first, 7, first] for first in range(4)]
+
+    def scores(*flags):
+        server = launch(folder, *FLOAT32, "--served-model-name", "v4", "--max-num-batched-tokens", 16, *flags)
+        choices = server.post("/v1/completions", body)["choices"]
+        each = [score for choice in choices for score in choice["logprobs"]["token_logprobs"]]
+        return each, server.metric("vllm:num_preemptions_total")
+
+    (roomy, _), (tight, preemptions) = scores(), scores("--kv-cache-memory-bytes", "16M")
+    assert preemptions > 0 and tight == pytest.approx(roomy, abs=FLOAT32_LIMIT)
 
 
 @pytest.mark.skipif("OCTAVO_TEST_REAL_MODELS" not in os.environ, reason="set OCTAVO_TEST_REAL_MODELS to download 3 GB")

@@ -4,7 +4,7 @@ import copy
 import json
 
 import pytest
-from generated import Checkpoint, Tensor, write_shard
+from generated import Tensor, generate, write_shard
 from generated_cases import CASES
 
 MLP = "model.layers.0.mlp"
@@ -14,7 +14,7 @@ SHARD = "model-2-of-2.safetensors"
 
 @pytest.fixture(scope="module")
 def whole():
-    return Checkpoint(*CASES["deepseek-edge-blocks"])
+    return generate(*CASES["deepseek-edge-blocks"])
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from generated import Checkpoint
+from generated import generate
 from generated_cases import CASES
 
 PUBLISHED = Path(__file__).resolve().parents[2] / "shared/published"
@@ -341,6 +341,6 @@ def test_help_and_completions_know_the_flags(octavo):
     [("gpt-oss", "mxfp4", "fp8", "FP8"), ("deepseek-nvfp4", "modelopt_fp4", "mxfp4", "MXFP4")],
 )
 def test_quantization_is_checked_against_the_checkpoint(octavo, tmp_path, case, right, wrong, said):
-    serve = ("serve", Checkpoint(*CASES[case]).write(tmp_path), "--device", "cpu", "--dry-run", "--quantization")
+    serve = ("serve", generate(*CASES[case]).write(tmp_path), "--device", "cpu", "--dry-run", "--quantization")
     assert octavo(*serve, right).returncode == 0
     assert f"--quantization {wrong}: this checkpoint is not {said}; drop the flag" in octavo(*serve, wrong).stderr

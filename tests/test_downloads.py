@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from generated import Checkpoint, write_shard
+from generated import generate, write_shard
 from generated_cases import CASES, MIXTRAL, Layout
 
 MODEL = "owner/model"
@@ -31,7 +31,7 @@ def replacing(functions, folder):
 @pytest.fixture(scope="module")
 def sharded(tmp_path_factory):
     narrow = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 6, "num_local_experts": 8}
-    checkpoint = Checkpoint(MIXTRAL | narrow, Layout())
+    checkpoint = generate(MIXTRAL | narrow, Layout())
     folder = checkpoint.write(tmp_path_factory.mktemp("sharded"))
     for path in folder.glob("*.safetensors"):
         path.unlink()
@@ -95,9 +95,9 @@ def test_two_servers_share_a_cache_while_one_request_in_five_fails(
 
 
 def test_a_cached_copy_is_served_whole_when_a_newer_commits_weights_are_refused(launch, hub, tmp_path):
-    hub.publish(MODEL, Checkpoint(*CASES["llama-f16"]).write(tmp_path / "older"))
+    hub.publish(MODEL, generate(*CASES["llama-f16"]).write(tmp_path / "older"))
     expected = launch(MODEL, env=hub.env).post("/v1/completions", REQUEST)["choices"]
-    hub.publish(MODEL, Checkpoint(*CASES["granite"]).write(tmp_path / "newer"))
+    hub.publish(MODEL, generate(*CASES["granite"]).write(tmp_path / "newer"))
     hub.fault = lambda method, file: 404 if method == "GET" and file.endswith(".safetensors") else None
     server = launch(MODEL, env=hub.env)
     assert f"using the cached copy of {MODEL}, not the newer commit" in server.log()

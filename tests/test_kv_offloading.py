@@ -4,7 +4,7 @@ import math
 import re
 
 import pytest
-from generated import Checkpoint
+from generated import generate
 from generated_cases import CASES
 from test_accuracy import MODELS, describe, drafts
 from test_kv_events import DEV_MODE, config, context, decode, ipc, subscribe, wait_for_subscribers, wait_until
@@ -80,7 +80,7 @@ def test_an_evicted_history_comes_back_with_the_bits_of_a_computed_one(launch, m
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_history_comes_back_with_its_sliding_window(launch, tmp_path, simulator, device):
-    folder = Checkpoint(*CASES["gpt-oss"]).write(tmp_path)
+    folder = generate(*CASES["gpt-oss"]).write(tmp_path)
     flags = ("--device", device, "--max-num-seqs", 1, "--max-num-batched-tokens", 32, *HOST)
     server = launch(folder, *flags, "--kv-cache-memory-bytes", 448 * GPT_OSS_TOKEN_BYTES, env=simulator)
     assert math.prod(cache_shape(server)) == 448, "the window's layer takes no room in a page"
@@ -97,9 +97,23 @@ def test_a_history_comes_back_with_its_sliding_window(launch, tmp_path, simulato
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_history_comes_back_with_its_indexer_s_keys(launch, tmp_path, simulator, device):
     flags = ("--device", device, "--max-num-seqs", 1, "--max-num-batched-tokens", 16, *HOST)
-    folder = Checkpoint(*CASES["deepseek-v32"]).write(tmp_path)
+    folder = generate(*CASES["deepseek-v32"]).write(tmp_path)
     server = launch(folder, *flags, "--kv-cache-memory-bytes", "576K", env=simulator)
     assert_a_history_comes_back(server, pages=1)
+
+
+def test_a_history_comes_back_with_its_unfinished_runs(launch, tmp_path):
+    flags = ("--max-num-seqs", 1, "--max-num-batched-tokens", 32, "--kv-offloading-size", 1 / 8)
+    server = launch(generate(*CASES["deepseek-v4"]).write(tmp_path), *flags, "--kv-cache-memory-bytes", "4M")
+    # Its pages end halfway through a run of 128, which the reply completes.
+    history = list(range(60, 60 + 200))
+    cold, _, _ = ask(server, history, max_tokens=70)
+    from_device, cached, _ = ask(server, history, max_tokens=70)
+    assert cached == 192 and from_device[0]["text"] == cold[0]["text"]
+    for first in range(3):
+        ask(server, [first + index % 50 for index in range(200)], max_tokens=1)
+    from_host, cached, _ = ask(server, history, max_tokens=70)
+    assert from_host == from_device and cached == 192 and server.metric("vllm:external_prefix_cache_hits_total") > 0
 
 
 @pytest.mark.parametrize("flags", [("-tp", 2), ("-dp", 2)], ids=describe)

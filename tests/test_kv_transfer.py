@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 from conftest import CLEAN_ENV, HTTP, OCTAVO, PATIENCE_S, ROOT
-from generated import Checkpoint
+from generated import generate
 from generated_cases import CASES
 from test_accuracy import MINI_16_BIT_LIMIT, MODELS, check, describe, drafts
 from test_kv_events import DEV_MODE, wait_until
@@ -262,9 +262,9 @@ def test_transferred_pages_have_the_bits_of_computed_ones(launch, model, flags, 
     assert_pages_arrive_with_their_bits(*servers, page)
 
 
-@pytest.mark.parametrize(("case", "flags"), [("gpt-oss", ()), ("glm-5", ("-ep",))])
+@pytest.mark.parametrize(("case", "flags"), [("gpt-oss", ()), ("glm-5", ("-ep",)), ("deepseek-v4", ())])
 def test_so_do_those_of_a_sliding_window_and_of_an_indexer(launch, tmp_path, case, flags):
-    folder = Checkpoint(*CASES[case]).write(tmp_path)
+    folder = generate(*CASES[case]).write(tmp_path)
     servers = [start(launch, role, "-tp", 2, *flags, model=folder) for role in ("producer", "consumer")]
     assert_pages_arrive_with_their_bits(*servers, PAGE)
 

@@ -5,7 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from generated import Checkpoint
+from generated import generate
 from generated_cases import CASES
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from test_accuracy import FLOAT32, FLOAT32_LIMIT, MODELS, check, describe, drafts
@@ -70,7 +70,7 @@ def test_two_nodes_give_the_recorded_scores_and_replies(launch_nodes, model, fla
     ids=describe,
 )
 def test_a_generated_checkpoint_gives_the_recorded_scores(launch, tmp_path, case, flags):
-    server = launch(Checkpoint(*CASES[case]).write(tmp_path), *FLOAT32, *flags)
+    server = launch(generate(*CASES[case]).write(tmp_path), *FLOAT32, *flags)
     check(server, MODELS / "generated" / f"{case}.jsonl", "--max-error", FLOAT32_LIMIT)
 
 

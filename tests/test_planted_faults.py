@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from generated import MODELS, Checkpoint, Tensor
+from generated import MODELS, Tensor, generate
 from generated_cases import CASES
 from test_accuracy import FLOAT32, FLOAT32_LIMIT
 from yardstick.check import logprob_errors
@@ -62,6 +62,31 @@ def an_earlier_layer_s_selection_shared(checkpoint):
     checkpoint.tensors = dict(kept)
 
 
+def exponents_plus(shift):
+    return lambda scales: replace(scales, data=bytes(code + shift for code in scales.data))
+
+
+def no_clamp(checkpoint):
+    """Shrinks `up` to within the limit, and makes up for that in the shared expert's down projection."""
+    each("shared_experts.w3.scale", exponents_plus(-6))(checkpoint)
+    each("shared_experts.w2.scale", exponents_plus(6))(checkpoint)
+
+
+def transposed_comb(weights):
+    return np.concatenate([weights[:8], weights[8:].reshape(4, 4, -1).swapaxes(0, 1).reshape(weights[8:].shape)])
+
+
+def overlapping_halves_swapped(checkpoint):
+    for leaf, axis in (("wkv.weight", 0), ("wgate.weight", 0), ("ape", 1)):
+        each(f"layers.1.attn.compressor.{leaf}", mapped(lambda it, axis=axis: np.roll(it, 512, axis)))(checkpoint)
+
+
+def hashed_layer_routed_by_score(checkpoint):
+    checkpoint.config["num_hash_layers"] = 0
+    del checkpoint.tensors["layers.0.ffn.gate.tid2eid"]
+    checkpoint.tensors["layers.0.ffn.gate.bias"] = Tensor.of("F32", np.zeros(8))
+
+
 GATE_UP = ("gate_up_proj_blocks", "gate_up_proj_scales", "gate_up_proj_bias")
 FAULTS = {
     "a window one too long": ("gpt-oss", setting(sliding_window=25)),
@@ -91,13 +116,24 @@ FAULTS = {
     "no bias on the indexer's keys": ("deepseek-v32", each("k_norm.bias", mapped(np.zeros_like))),
     "the indexer's weights negated": ("deepseek-v32", each("weights_proj.weight", mapped(np.negative))),
     "the wrong layer's selection shared": ("glm-5", an_earlier_layer_s_selection_shared),
+    "V4 with one table of RoPE": ("deepseek-v4", setting(compress_rope_theta=1e4, rope_scaling=None)),
+    "V4's entries without YaRN": ("deepseek-v4", setting(rope_scaling=None)),
+    "V4's window one too long": ("deepseek-v4", setting(sliding_window=25)),
+    "V4 attends to every entry": ("deepseek-v4", setting(index_topk=512)),
+    "V4 without sinks": ("deepseek-v4", each("attn_sink", mapped(lambda sinks: sinks - 100))),
+    "V4's heavy runs have no position bias": ("deepseek-v4", each("2.attn.compressor.ape", mapped(np.zeros_like))),
+    "V4's runs overlap by the wrong halves": ("deepseek-v4", overlapping_halves_swapped),
+    "V4's comb transposed": ("deepseek-v4", each(("ffn_fn", "ffn_base"), mapped(transposed_comb))),
+    "V4 with one round of Sinkhorn": ("deepseek-v4", setting(hc_sinkhorn_iters=1)),
+    "V4 without hash routing": ("deepseek-v4", hashed_layer_routed_by_score),
+    "V4's shared expert not clamped": ("deepseek-v4", no_clamp),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_far_past_the_limit(launch, tmp_path, fault):
     case, plant = FAULTS[fault]
-    checkpoint = Checkpoint(*CASES[case])
+    checkpoint = generate(*CASES[case])
     plant(checkpoint)
     server = launch(checkpoint.write(tmp_path), *FLOAT32, "--served-model-name", "planted")
     prompts = map(json.loads, (MODELS / "generated" / f"{case}.jsonl").read_text().splitlines())

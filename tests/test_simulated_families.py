@@ -1,7 +1,7 @@
 """The generated checkpoints of the families with biases, norms of heads, windows, four bits or indexers, simulated."""
 
 import pytest
-from generated import MODELS, Checkpoint
+from generated import MODELS, generate
 from generated_cases import CASES
 from test_accuracy import REAL_16_BIT_LIMIT, check, describe, drafts
 from test_simulated_gpu import CARDS, simulated
@@ -21,18 +21,19 @@ SMALL = ("--device", "cuda", "--strict-kernels", "--max-num-seqs", 2, "--kv-cach
         ("minimax-m2", "h100", 16, ("-tp", 2)),
         ("kimi-k25-int4", "h100", 96, ()),
         ("glm-5-top-150", "a100", 96, drafts(1)),
+        ("deepseek-v4-top-40", "a100", 96, ("-tp", 2, *drafts(1))),
     ],
     ids=describe,
 )
 def test_a_family_gives_the_recorded_scores(launch, tmp_path, case, card, step_tokens, flags):
-    folder = Checkpoint(*CASES[case]).write(tmp_path)
+    folder = generate(*CASES[case]).write(tmp_path)
     env = simulated(**CARDS[card], GPUSIM_CARDS="2")
     server = launch(folder, *SMALL, "--max-num-batched-tokens", step_tokens, *flags, env=env)
     check(server, MODELS / "generated" / f"{case}.jsonl", "--max-error", REAL_16_BIT_LIMIT)
 
 
 def test_an_indexer_with_the_wrong_pairing_ends_start_up(octavo, tmp_path):
-    folder = Checkpoint(*CASES["glm-5-top-150"]).write(tmp_path)
+    folder = generate(*CASES["glm-5-top-150"]).write(tmp_path)
     env = simulated(**CARDS["a100"]) | {"OCTAVO_BREAK": "pairing"}
     result = octavo("serve", folder, "--port", 0, *SMALL, "--max-num-batched-tokens", 1, env=env)
     assert result.returncode == 1 and "the indexer's selection for row" in result.stderr, result.stderr

@@ -5,7 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from generated import Checkpoint
+from generated import generate
 from generated_cases import LLAMA, Layout
 from test_accuracy import drafts
 from test_simulated_gpu import MODELS, recorded, simulator
@@ -41,7 +41,7 @@ def test_two_ranks_on_one_card_give_the_recorded_replies_with_drafts(launch, sim
 def test_a_step_of_more_launches_than_a_stream_holds_never_fills_it(launch, simulator, tmp_path):
     deep = LLAMA | {"num_hidden_layers": 140, "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
     env = simulator | TWO_CARDS | {"GPUSIM_STREAM_LAUNCHES": "1024", "GPUSIM_SMS": "1"}
-    server = launch(Checkpoint(deep, Layout()).write(tmp_path), *TWO_RANKS, "--max-num-batched-tokens", 2, env=env)
+    server = launch(generate(deep, Layout()).write(tmp_path), *TWO_RANKS, "--max-num-batched-tokens", 2, env=env)
     assert server.post("/v1/completions", {"prompt": [5, 6, 7], "max_tokens": 1})["usage"]["completion_tokens"] == 1
 
 

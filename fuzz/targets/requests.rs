@@ -120,6 +120,7 @@ impl Executor for Parrot {
             vocabulary: 640,
             draft_tokens: 0,
             window: None,
+            window_parts: 1,
         }
     }
 

@@ -1,7 +1,9 @@
 // The split-KV combine of GQA decode: merges the partial results of `gqa_decode.cu` by their LSE.
-// Constants: HEADS, HEAD_DIM, SINKS.
+// It serves DeepSeek-V4 too, whose heads it rotates back.
+// Constants: HEADS, HEAD_DIM, SINKS; ROPE_PAIRS, the stride of those rotations, or zero for none.
 // Blocks along x share a row (y), with `spread` threads for each of its pieces.
 #include "attention/merge.cuh"
+#include "attention/rope.cuh"
 #include "common/pdl.cuh"
 
 extern "C" __global__ void gqa_merge(BatchParams batch, SplitKvParams split_kv, StridedRows output, int spread,
@@ -15,7 +17,14 @@ extern "C" __global__ void gqa_merge(BatchParams batch, SplitKvParams split_kv, 
   const bool stores = thread == piece * spread;
   const RowPartials partials(batch, split_kv, split_tiles(split_kv, tiles_before(batch, batch.decodes)), row);
   pdl_wait();
-  const uint4 merged = merge_piece<HEADS, HEAD_DIM, 5>(split_kv, partials, piece / HEAD_PIECES, piece % HEAD_PIECES,
-                                                       spread, SINKS ? sinks : nullptr);
+  uint4 merged = merge_piece<HEADS, HEAD_DIM, 5>(split_kv, partials, piece / HEAD_PIECES, piece % HEAD_PIECES, spread,
+                                                 SINKS ? sinks : nullptr);
+  if (const int rotary_piece = piece % HEAD_PIECES - (HEAD_DIM - QK_ROPE_HEAD_DIM) / PIECE;
+      ROPE_PAIRS && rotary_piece >= 0) {
+    CosSin<4> cos_sin;
+    cos_sin.load(batch.rotations + i64(row) * ROPE_PAIRS, 4 * rotary_piece);
+    cos_sin.invert();
+    merged = rotate_interleaved(merged, cos_sin);
+  }
   if (stores) store_piece(output[row], piece, merged);
 }

@@ -1,9 +1,11 @@
-// The indexer's scores: `scores` [row, stride] is the sum over heads of weight * relu(query . key), for each token of a
-// row's context. A row whose whole context is selected gets none. Constants: HEADS, INTERLEAVED, TOP_K.
+// The indexer's scores: `scores` [row, stride] is the sum over heads of weight * relu(query . key), for each key of a
+// row's context, which has one for each RATIO tokens. A row whose whole context is selected gets none.
+// Constants: HEADS, TOP_K, RATIO; INTERLEAVED, FIRST_ROTARY, and ROPE_PAIRS, the stride of the rotations.
 //
 // A warp keeps one row's queries in registers and takes one split of its context, 16 keys to an MMA. Neighbouring warps
 // take neighbouring rows, so that in a prompt they find each other's keys in L1. A score's bits depend on no other row.
 #include "attention/batch.cuh"
+#include "attention/paged_plane.cuh"
 #include "attention/rope.cuh"
 #include "common/mma.cuh"
 #include "common/pdl.cuh"
@@ -11,6 +13,8 @@
 constexpr int WARPS = 4;
 constexpr int RUNS = INDEX_HEAD_DIM / RUN;
 constexpr int TILE_TOKENS = 16;
+constexpr int PAGE_KEYS = PAGE_TOKENS / RATIO;
+static_assert(PAGE_KEYS % TILE_TOKENS == 0 && (INTERLEAVED || FIRST_ROTARY == 0));
 constexpr int MIN_TILES = 4;  // with fewer, a warp would read more queries than keys
 
 // Eight heads, as B fragments in the keys' stored order.
@@ -21,13 +25,14 @@ struct EightHeads {
   INLINE void load(const bf16* queries, const bf16* head_weights, const float2* rotations) {
     const int t = lane_id() % 4;
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) pieces[run] = load_piece(queries + lane_id() / 4 * INDEX_HEAD_DIM, 4 * run + t);
+    for (int run = 0; run < RUNS; ++run)
+      pieces[run] = load_piece(queries + lane_id() / 4 * INDEX_HEAD_DIM, 4 * run + t);
     if constexpr (INTERLEAVED) {
 #pragma unroll
       for (int run = 0; run < QK_ROPE_HEAD_DIM / RUN; ++run) {
         CosSin<4> cos_sin;
         cos_sin.load(rotations, 4 * (4 * run + t));
-        pieces[run] = rotate_interleaved(pieces[run], cos_sin);
+        pieces[FIRST_ROTARY / RUN + run] = rotate_interleaved(pieces[FIRST_ROTARY / RUN + run], cos_sin);
       }
     } else {
       CosSin<8> cos_sin;
@@ -52,12 +57,12 @@ struct EightHeads {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
-    indexer_scores(BatchParams batch, StridedRows queries, StridedRows head_weights, const u8* cache, float* scores,
-                   int stride, int splits) {
+    indexer_scores(BatchParams batch, StridedRows queries, StridedRows head_weights, const u8* cache,
+                   PagedPlane keys_at, float* scores, int stride, int splits) {
   pdl_launch_dependents();
   const int warp = blockIdx.x * WARPS + warp_id();
   const int row = warp % batch.decodes;
-  const int context = batch.positions[row] + 1;
+  const int context = (batch.positions[row] + 1) / RATIO;
   const int split_tokens = TILE_TOKENS * max(ceil_div(context, TILE_TOKENS * splits), MIN_TILES);
   const int start = warp / batch.decodes * split_tokens;
   const int end = min(start + split_tokens, context);
@@ -68,19 +73,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 #pragma unroll
   for (int i = 0; i < HEADS / 8; ++i) {
     heads[i].load(queries[row] + 8 * i * INDEX_HEAD_DIM, head_weights[row] + 8 * i,
-                  batch.rotations + i64(row) * (QK_ROPE_HEAD_DIM / 2));
+                  batch.rotations + i64(row) * ROPE_PAIRS);
   }
-  const int* table = batch.block_tables + batch.slots[row] * batch.table_stride;
+  const int slot = batch.slots[row];
   const int g = lane_id() / 4, t = lane_id() % 4;
 #pragma unroll 1
   for (int first = start; first < end; first += TILE_TOKENS) {
-    const u8* page = cache + i64(table[first / PAGE_TOKENS]) * plane_bytes(INDEX_HEAD_DIM);
+    const u8* page = cache + i64(keys_at.start(slot, first * RATIO)) * KIB;
     const auto piece = [&](int token, int run) {
-      return *reinterpret_cast<const uint4*>(page + piece_offset<INDEX_HEAD_DIM>(token % PAGE_TOKENS, 4 * run + t));
+      return *reinterpret_cast<const uint4*>(page + piece_offset<INDEX_HEAD_DIM>(token % PAGE_KEYS, 4 * run + t));
     };
     u32 keys[2 * RUNS][4];
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) set_a_fragments(keys + 2 * run, piece(first + g, run), piece(first + g + 8, run));
+    for (int run = 0; run < RUNS; ++run)
+      set_a_fragments(keys + 2 * run, piece(first + g, run), piece(first + g + 8, run));
     float upper = 0.0f, lower = 0.0f;
 #pragma unroll
     for (const EightHeads& eight : heads) eight.add_scores(keys, upper, lower);

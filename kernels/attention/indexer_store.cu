@@ -1,5 +1,5 @@
-// Appends the indexer's keys to their cache, after LayerNorm and RoPE. A page is one bf16 plane. Half a warp takes a row.
-// Constant: INTERLEAVED.
+// Appends the indexer's keys to their cache, after LayerNorm and RoPE. A page is one bf16 plane. Half a warp takes a
+// row. Constant: INTERLEAVED.
 #include "attention/batch.cuh"
 #include "common/pdl.cuh"
 

@@ -1,7 +1,9 @@
-// Selects each row's TOP_K highest scores exactly, with ties going to the earlier token. `selected` [row, TOP_K] gets
-// those tokens' rows of the KV cache in the order of their positions, so that attention always sums in one order.
-// Constant: TOP_K. A block takes a row.
+// Selects each row's TOP_K highest scores exactly, with ties going to the earlier token. A row's list gets those
+// tokens' rows of the KV cache in the order of their positions, so that attention always sums in one order. They follow
+// its window of RECENT tokens, and each may be an entry for RATIO tokens.
+// Constants: TOP_K, RECENT, RATIO. A block takes a row.
 #include "attention/batch.cuh"
+#include "attention/paged_plane.cuh"
 #include "common/pdl.cuh"
 #include "common/radix_select.cuh"
 
@@ -14,14 +16,14 @@ INLINE int sum_of_earlier_warps(int value) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    indexer_top_k(BatchParams batch, const float* all_scores, int stride, int* all_selected) {
+    indexer_top_k(BatchParams batch, const float* all_scores, int stride, PagedPlane cache, int* lists,
+                  int list_stride) {
   pdl_launch_dependents();
   const int row = blockIdx.x;
-  const int context = batch.positions[row] + 1;
+  const int context = (batch.positions[row] + 1) / RATIO;
   const float* scores = all_scores + i64(row) * stride;
-  int* selected = all_selected + i64(row) * TOP_K;
-  const int* table = batch.block_tables + batch.slots[row] * batch.table_stride;
-  const auto cache_row = [&](int token) { return table[token / PAGE_TOKENS] * PAGE_TOKENS + token % PAGE_TOKENS; };
+  int* selected = lists + i64(row) * list_stride + min(batch.positions[row] + 1, RECENT);
+  const auto cache_row = [&, slot = batch.slots[row]](int token) { return cache.row<RATIO>(slot, token); };
   pdl_wait();
   if (context <= TOP_K) {
     for (int token = threadIdx.x; token < context; token += THREADS) selected[token] = cache_row(token);

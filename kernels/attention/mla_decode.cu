@@ -5,11 +5,16 @@
 // A block takes one split (x) for 16 heads (y), which are the MMA's rows. Each warp loads its own columns of the
 // latents, and uses them twice: as K for its term of the scores, and as V. It also takes eight of the tile's RoPE keys,
 // and a quarter of the softmax.
+//
+// With RECENT it serves DeepSeek-V4, whose KV is a latent with no RoPE key beside it, in plain rows.
 #include "attention/kv_cache.cuh"
 #include "attention/gemms.cuh"
+#include "attention/paged_plane.cuh"
 #include "attention/split_kv.cuh"
 #include "common/pdl.cuh"
 
+constexpr bool HAS_ROPE_KEYS = RECENT == 0;
+constexpr int QUERY_WIDTH = KV_LORA_RANK + (HAS_ROPE_KEYS ? QK_ROPE_HEAD_DIM : 0);
 constexpr int WARPS = 4;
 constexpr int COLUMNS = KV_LORA_RANK / WARPS;
 constexpr int EIGHTS = TILE_TOKENS / 8;
@@ -18,7 +23,7 @@ constexpr int TOKEN_BYTES = in_cache(plane_bytes(KV_LORA_RANK, 1));
 constexpr int OWN_BYTES = plane_bytes(COLUMNS, 8);
 constexpr int KEYS_START = TOKEN_BYTES * TILE_TOKENS;
 constexpr int STAGE_BYTES = KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, TILE_TOKENS);
-static_assert(EIGHTS == WARPS && !FOLDS && !(TOP_K && HOPPER));
+static_assert(EIGHTS == WARPS && !FOLDS && !(GATHERS && HOPPER));
 // With more than 16 heads, other blocks read the same tiles from L2.
 constexpr CacheHint CACHE_HINT = HEADS <= 16 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 
@@ -71,10 +76,11 @@ INLINE void gather(u32 stage, const u8* cache, int own_cache_row, int warp) {
     for (int column = 0; column < COLUMNS; column += 8 * PIECE) {
       const int piece = (warp * COLUMNS + column) / PIECE + lane_id() % 8;
       const u32 to = stage + in_cache(piece_offset<KV_LORA_RANK>(token, piece));
-      const u8* from = page + in_cache(piece_offset<KV_LORA_RANK>(in_page, piece));
+      const u8* from = HAS_ROPE_KEYS ? page + in_cache(piece_offset<KV_LORA_RANK>(in_page, piece))
+                                     : cache + i64(max(cache_row, 0)) * KIB + 16 * piece;
       FP8_KV_CACHE ? cp_async_8(to, from, cache_row >= 0) : cp_async(to, from, cache_row >= 0);
     }
-    if (first / 8 != warp) continue;
+    if (!HAS_ROPE_KEYS || first / 8 != warp) continue;
     cp_async(stage + KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(token, lane_id() % 8),
              page + ROPE_KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(in_page, lane_id() % 8), cache_row >= 0);
   }
@@ -99,7 +105,7 @@ struct AbsorbedQueries {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = min(first_head + 8 * half + lane_id() / 4, HEADS - 1);
-      const bf16* query = absorbed + (row * HEADS + head) * (KV_LORA_RANK + QK_ROPE_HEAD_DIM) + first_column;
+      const bf16* query = absorbed + (row * HEADS + head) * QUERY_WIDTH + first_column;
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) pieces[run][half] = load_piece(query, 4 * run + lane_id() % 4);
     }
@@ -174,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   const auto load_ahead = [&](int index) {
     if ((!HOPPER || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
       const TileSource source(cache, ahead);
-      if constexpr (TOP_K > 0) {
+      if constexpr (GATHERS) {
         gather(stage_of(index), cache, ahead.page, warp);
       } else if constexpr (HOPPER) {
         source.load_early(stage_of(index), tile_barriers.of(index));
@@ -195,11 +201,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     AbsorbedQueries<COLUMNS / RUN> raw;
     AbsorbedQueries<QK_ROPE_HEAD_DIM / RUN> raw_rope;
     raw.load(absorbed, tile.row, first_head, warp * COLUMNS);
-    raw_rope.load(absorbed, tile.row, first_head, KV_LORA_RANK);
+    if constexpr (HAS_ROPE_KEYS) raw_rope.load(absorbed, tile.row, first_head, KV_LORA_RANK);
 
     // Waits for the tile, and adds this step's tokens, which `mla_absorb.cu` has put in the KV cache.
     const auto complete = [&] {
-      if (!TOP_K && tile.first_new() < TILE_TOKENS) {
+      if (!GATHERS && tile.first_new() < TILE_TOKENS) {
         const TileSource source(cache, tile);
         source.copy(stage_of(index), warp, source.early, TILE_TOKENS, tile.end_new());
         cp_async_commit();
@@ -226,8 +232,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       float scores[4 * EIGHTS] = {};
       gemm_qk<COLUMNS, KV_LORA_RANK>(scores, query, latents);
       float of_keys[4] = {};
-      gemm_qk<QK_ROPE_HEAD_DIM>(of_keys, rope_query,
-                                stage_of(index) + KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, 8 * warp));
+      if constexpr (HAS_ROPE_KEYS) {
+        gemm_qk<QK_ROPE_HEAD_DIM>(of_keys, rope_query,
+                                  stage_of(index) + KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, 8 * warp));
+      }
       exchange.terms[WARPS][warp][lane] = {of_keys[0], of_keys[1], of_keys[2], of_keys[3]};
 #pragma unroll
       for (int i = 0; i < 4 * EIGHTS; i += 4) {

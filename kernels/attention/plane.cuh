@@ -15,8 +15,8 @@ constexpr int PIECE = 8;
 constexpr int RUN = 32;
 constexpr int ATOM_BYTES = 1024;
 
-// MLA's sizes, under their names in DeepSeek's config.json. QK_NOPE_HEAD_DIM and V_HEAD_DIM differ between models, so the
-// kernels that meet `kv_b_proj` take them as constants.
+// MLA's sizes, under their names in DeepSeek's config.json. QK_NOPE_HEAD_DIM and V_HEAD_DIM differ between models, so
+// the kernels that meet `kv_b_proj` take them as constants.
 constexpr int KV_LORA_RANK = 512;
 constexpr int QK_ROPE_HEAD_DIM = 64;
 constexpr int INDEX_HEAD_DIM = 128;

@@ -18,6 +18,11 @@ struct CosSin {
     for (float4& both : two) both = {both.x * inverse, both.y * inverse, both.z * inverse, both.w * inverse};
   }
 
+  INLINE void invert() {
+#pragma unroll
+    for (float4& both : two) both = {both.x, -both.y, both.z, -both.w};
+  }
+
   INLINE void rotate(int pair, float& x, float& y) const {
     const float4 both = two[pair / 2];
     const float cos = pair % 2 ? both.z : both.x, sin = pair % 2 ? both.w : both.y;
@@ -38,10 +43,14 @@ INLINE void rotate_halves(uint4& first, uint4& second, const CosSin<8>& cos_sin)
   second = pack(y);
 }
 
+INLINE void rotate_interleaved(float (&values)[8], const CosSin<4>& cos_sin) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) cos_sin.rotate(i, values[2 * i], values[2 * i + 1]);
+}
+
 INLINE uint4 rotate_interleaved(uint4 piece, const CosSin<4>& cos_sin) {
   float values[8];
   unpack(piece, values);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) cos_sin.rotate(i, values[2 * i], values[2 * i + 1]);
+  rotate_interleaved(values, cos_sin);
   return pack(values);
 }

@@ -13,14 +13,16 @@
 //
 // With a WINDOW, the tiles that lie before it are left out of the line.
 //
-// With a TOP_K, for sparse attention, a row's context is its selected tokens. `block_tables` then lists those: TOP_K
-// rows of the KV cache for each row of the batch.
-// Constants: TILE_TOKENS, SPLIT_BY_ROW, FOLDS; WINDOW and TOP_K, or zero for none.
+// With a RATIO, for sparse attention, `block_tables` has a list of rows of the KV cache for each row of the batch, and
+// that is its context: up to RECENT tokens, then up to TOP_K of the entries that each stand for RATIO tokens.
+// Constants: TILE_TOKENS, SPLIT_BY_ROW, FOLDS; WINDOW, RATIO, RECENT and TOP_K, or zero for none.
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/batch.cuh"
 #include "common/pdl.cuh"
 #include "common/tma.cuh"
+
+constexpr bool GATHERS = RATIO > 0;
 
 struct SplitKvParams {
   bf16* outputs;  // [partial, head, width], already normalised
@@ -33,7 +35,8 @@ INLINE int fold_rows(const BatchParams& batch) { return FOLDS ? batch.fold_rows 
 
 // The last token of a row's context.
 INLINE int last_token(const BatchParams& batch, int row) {
-  return TOP_K ? min(batch.positions[row], TOP_K - 1) : batch.positions[row];
+  const int tokens = batch.positions[row] + 1;
+  return (GATHERS ? min(tokens, RECENT) + min(tokens / greater(RATIO, 1), TOP_K) : tokens) - 1;
 }
 
 // Whether a row is in the fold of the row before it.
@@ -79,7 +82,7 @@ struct TileCursor {
   int table, page;  // the row's first entry in the block tables; the tile's page, or this lane's selected token
 
   INLINE TileCursor(const BatchParams& batch, const SplitKvParams& split_kv, int split) {
-    if constexpr (TOP_K > 0) pdl_wait();
+    if constexpr (GATHERS) pdl_wait();
     if constexpr (SPLIT_BY_ROW) {
       start_in_row(batch, split_kv, split);
     } else {
@@ -157,9 +160,9 @@ struct TileCursor {
   }
 
   INLINE void find_page(const BatchParams& batch) {
-    if constexpr (TOP_K > 0) {
+    if constexpr (GATHERS) {
       const int token = first_token + lane_id();
-      page = token <= position ? batch.block_tables[i64(row) * TOP_K + token] : -1;
+      page = token <= position ? batch.block_tables[i64(row) * batch.table_stride + token] : -1;
     } else {
       page = batch.block_tables[table + first_token / PAGE_TOKENS];
     }

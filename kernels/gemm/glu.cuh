@@ -1,12 +1,14 @@
-// The gated linear unit that joins the gate and up projections. Constant: SWIGLU_OAI, for GPT-OSS's.
+// The gated linear unit that joins the gate and up projections. Constant: GLU, which counts the kinds of `Glu` in Rust.
 #pragma once
 #include "common/types.cuh"
 
 INLINE float glu(float gate, float up) {
-  if (!SWIGLU_OAI) return swiglu(gate, up);
-  constexpr float ALPHA = 1.702f, LIMIT = 7.0f;
+  if (GLU == 0) return swiglu(gate, up);
+  constexpr bool IS_OAI = GLU == 1;
+  constexpr float LIMIT = IS_OAI ? 7.0f : 10.0f;
   // Unlike `fminf`, these keep a NaN.
   gate = gate > LIMIT ? LIMIT : gate;
   up = fabsf(up) > LIMIT ? up > 0.0f ? LIMIT : -LIMIT : up;
-  return __fdividef(gate, 1.0f + fast_exp2(-ALPHA * LOG2_E * gate)) * (up + 1.0f);
+  if (!IS_OAI) return swiglu(gate, up);
+  return __fdividef(gate, 1.0f + fast_exp2(-1.702f * LOG2_E * gate)) * (up + 1.0f);
 }

@@ -1,5 +1,5 @@
 // The GEMM that the tiled back ends compute: input [tokens, k] times weight [n, k] transposed, a tile at a time.
-// Constants: FORMAT, FP8_INPUT, BIASED, SWIGLU_OAI, RESULT, TILE_TOKENS (BLOCK_M), TILE_ROWS (BLOCK_N), SPLIT_K,
+// Constants: FORMAT, FP8_INPUT, BIASED, GLU, RESULT, TILE_TOKENS (BLOCK_M), TILE_ROWS (BLOCK_N), SPLIT_K,
 // STAGES.
 #pragma once
 #include "gemm/four_bit.cuh"

@@ -1,8 +1,9 @@
-// Top-k routing, by softmax or by DeepSeek's grouped sigmoid with a bias. One warp selects one token's experts from its
-// router logits, in f32 throughout. Ties go to the lower id.
-// Constants: EXPERTS, TOP_K, LOCAL_EXPERTS, SHARED, SIGMOID, GROUPS, KEPT_GROUPS, NORMALISE.
+// Top-k routing, by softmax, or with a bias by DeepSeek's grouped sigmoid or its root of softplus. One warp selects one
+// token's experts from its router logits, in f32 throughout. Ties go to the lower id.
+// Constants: EXPERTS, TOP_K, LOCAL_EXPERTS, SHARED, SIGMOID, SOFTPLUS, GROUPS, KEPT_GROUPS, NORMALISE.
 #pragma once
 #include "common/warp.cuh"
+#include "moe/softplus.cuh"
 
 constexpr int EXPERTS_PER_TOKEN = TOP_K + SHARED;
 static_assert(EXPERTS_PER_TOKEN <= 32 && GROUPS <= 32 && EXPERTS % GROUPS == 0);
@@ -80,7 +81,7 @@ struct TopK {
       if (routed && i == expert % GROUP_SIZE % LANE_EXPERTS) weight = theirs;
     }
     const float largest = __shfl_sync(ALL_LANES, weight, 0);
-    if (!SIGMOID && routed) weight = expf(weight - largest);
+    if (!SIGMOID && !SOFTPLUS && routed) weight = expf(weight - largest);
     if (NORMALISE) weight /= warp_sum(weight) + 1e-20f;
     return position < 0 ? 0.0f : routed ? weight * router.scale : 1.0f;
   }
@@ -88,6 +89,7 @@ struct TopK {
  private:
   // A Newton step rounds as a division would, without the branches that would make a lane's scores wait for each other.
   static INLINE float score(float logit) {
+    if (SOFTPLUS) return sqrtf(softplus(logit));
     if (!SIGMOID) return logit;
     const float divisor = 1.0f + expf(logit < -80.0f ? 80.0f : -logit);
     const float guess = __fdividef(1.0f, divisor);

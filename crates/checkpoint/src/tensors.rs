@@ -59,6 +59,8 @@ impl Tensor {
             Dtype::F32 => bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
             Dtype::BF16 => bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
             Dtype::F16 => bytes.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
+            Dtype::I64 => bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes) as f32).collect(),
+            Dtype::I32 => bytes.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes) as f32).collect(),
             // A scale that is a power of two, of which the last code is NaN.
             Dtype::F8_E8M0 => bytes.iter().map(|&code| 2f64.powi(i32::from(code) - 127) as f32).collect(),
             other => return Err(self.error(format!("is {other}, but must be F32, BF16 or F16"))),

@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use octavo_distributed::{FanOut, NodeGroup, catch_panic};
-use octavo_ops::{KvSpec, Program, WeightSource};
+use octavo_ops::{KvSpec, PackedPages, Program, WeightSource};
 use octavo_protocol::{Capacity, DeviceError, Executor, HostRegion, RowMasks, RowOutput, Step, Transfer, TransferEnd};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -229,6 +229,7 @@ fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usi
         vocabulary,
         draft_tokens,
         window: KvSpec::of(first).window,
+        window_parts: PackedPages::of(first, PAGE_TOKENS).map_or(1, |packed| packed.window_parts),
     })
 }
 

@@ -4,13 +4,15 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 use octavo_ops::{
-    BufferId, Columns, Experts, Glu, Indexer, KvCacheId, KvSpec, MatrixId, Mla, Op, Program, Sparse, VectorId,
-    WeightError, WeightSource, reference,
+    BufferId, Columns, CompressedMqa, Experts, Glu, HyperConnection, Indexer, KvCacheId, KvSpec, MatrixId, Mla, Op,
+    PackedPages, Program, Sparse, StreamUpdate, VectorId, WeightError, WeightSource, reference,
 };
 use octavo_protocol::TokenId;
 
+use crate::compressed::{CompressedLayer, PackedKvCache, Token};
 use crate::gemm::{Arithmetic, PackedMatrix};
 use crate::group::Group;
+use crate::kernels::attention::PAGE_TOKENS;
 use crate::kernels::elementwise::{add_weighted, rms_norm};
 use crate::kv_cache::{CacheShape, LayerPages, PagedKvCache, Qkv, Segment, Selection};
 use crate::mla::AbsorbedMla;
@@ -44,6 +46,8 @@ pub(crate) struct Interpreter {
     weights: PackedWeights,
     kv_spec: KvSpec,
     kv_caches: HashMap<KvCacheId, PagedKvCache>,
+    /// Takes the place of all `kv_caches`.
+    packed_cache: Option<PackedKvCache>,
     group: Group,
 }
 
@@ -64,13 +68,25 @@ impl Interpreter {
         for (id, shape) in borrowers {
             kv_caches.insert(id, kv_caches[&kv_spec.owner(id)].lend(shape));
         }
-        Ok(Self { weights: PackedWeights::load(&program, source, arithmetic)?, program, kv_spec, kv_caches, group })
+        let packed = PackedPages::of(&program, PAGE_TOKENS);
+        let packed_cache = packed.map(|layout| PackedKvCache::new(layout, arithmetic.float32, pages)).transpose()?;
+        Ok(Self {
+            weights: PackedWeights::load(&program, source, arithmetic)?,
+            program,
+            kv_spec,
+            kv_caches,
+            packed_cache,
+            group,
+        })
     }
 
     /// In the order of the layers.
     pub(crate) fn kv_pages(&self) -> Vec<LayerPages> {
         let owners = (0..self.kv_caches.len()).map(KvCacheId).filter(|&id| !self.kv_spec.borrows(id));
-        owners.map(|id| self.kv_caches[&id].pages()).collect()
+        owners
+            .map(|id| self.kv_caches[&id].pages())
+            .chain(self.packed_cache.iter().map(|it| it.pages.clone()))
+            .collect()
     }
 
     /// The memory that [`Interpreter::load`] takes, apart from the KV caches.
@@ -107,7 +123,7 @@ impl Interpreter {
         for op in ops.iter().filter(|_| self.program.mesh.dp > 1) {
             if let Op::Experts(op) = op {
                 let no_rows = Tensor::zeros((0, op.input.width), DType::F32, &Device::Cpu)?;
-                self.weights.moe(op).apply(&self.group, &no_rows, None)?;
+                self.weights.moe(op).apply(&self.group, &[], &no_rows, None)?;
             }
         }
         Ok(())
@@ -116,35 +132,53 @@ impl Interpreter {
     /// The logits of the whole vocabulary, gathered from the tensor-parallel group.
     pub(crate) fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         let head = &self.program.head;
-        let own = self.weights.matrices[head.weight.0].apply(self.weights.arithmetic, hidden)?;
+        let own = self.weights.matrices[head.weight.0]
+            .apply(self.weights.arithmetic, &hidden.narrow(1, 0, head.input.width)?)?;
         Tensor::cat(&self.group.gather_tp(&own.affine(head.scale.into(), 0.0)?)?, 1)
     }
 
     fn run(&mut self, batch: &ForwardBatch<'_>, hidden: Option<Tensor>, only_rows: Option<&[usize]>) -> Result<Tensor> {
-        let Self { program, weights, kv_spec, kv_caches, group } = self;
+        let Self { program, weights, kv_spec, kv_caches, packed_cache, group } = self;
         let mut buffers = Buffers { widths: &program.buffers, tensors: HashMap::new() };
         let ops = match (hidden, &program.draft) {
             (None, _) => &program.ops,
-            (Some(hidden), Some(draft)) => buffers.set(program.head.input, hidden).map(|()| &draft.ops)?,
+            (Some(hidden), Some(draft)) => buffers.set(program.hidden_state(), hidden).map(|()| &draft.ops)?,
             (Some(_), None) => return Err(Error::Msg("the program has no draft layer".into())),
         };
         let rope = RopeTable::new(&program.rope, &Vec::from_iter(batch.segments.iter().flat_map(Segment::positions)))?;
-        let mut run = ForwardPass { weights, kv_spec, kv_caches, group, batch, rope, buffers, selection: None };
+        let mut run = ForwardPass {
+            weights,
+            kv_spec,
+            kv_caches,
+            group,
+            batch,
+            rope,
+            buffers,
+            program,
+            packed_cache: packed_cache.as_ref(),
+            tokens: batch.tokens.clone(),
+            selection: None,
+            stream_weights: None,
+        };
         // After the last attention no row depends on another, so the unwanted ones can be dropped.
         let last_attention = ops.iter().rposition(|op| op.kv_cache().is_some()).unwrap_or(0);
         for (index, op) in ops.iter().enumerate() {
             let (columns, output) = run.apply(op)?;
             run.buffers.set(columns, output)?;
             if let Some(rows) = only_rows.filter(|_| index == last_attention) {
-                run.buffers.keep_rows(rows)?;
+                run.keep_rows(rows)?;
             }
         }
-        run.buffers.get(program.head.input)
+        run.buffers.get(program.hidden_state())
     }
 }
 
 /// One batch on its way through the operations.
 struct ForwardPass<'a> {
+    program: &'a Program,
+    packed_cache: Option<&'a PackedKvCache>,
+    /// Of the rows that are kept.
+    tokens: Vec<TokenId>,
     weights: &'a PackedWeights,
     kv_spec: &'a KvSpec,
     kv_caches: &'a mut HashMap<KvCacheId, PagedKvCache>,
@@ -154,12 +188,14 @@ struct ForwardPass<'a> {
     buffers: Buffers<'a>,
     /// The latest indexer's.
     selection: Option<Selection>,
+    /// Those that the latest hyper-connection has left for the next.
+    stream_weights: Option<Tensor>,
 }
 
 impl ForwardPass<'_> {
     /// An operation's output, and where it goes.
     fn apply(&mut self, op: &Op) -> Result<(Columns, Tensor)> {
-        let Self { weights, kv_spec, kv_caches, group, batch, rope, buffers, .. } = self;
+        let Self { weights, kv_spec, kv_caches, group, batch, rope, buffers, tokens, .. } = self;
         let arithmetic = weights.arithmetic;
         let matrix = |id: MatrixId| &weights.matrices[id.0];
 
@@ -197,14 +233,57 @@ impl ForwardPass<'_> {
                 }
             }
             Op::Mla(op) => (op.output, self.mla(op)?),
+            Op::CompressedMqa(op) => (op.output, self.compressed_mqa(op)?),
+            Op::HyperConnection(op) => (op.output, self.hyper_connection(op)?),
             Op::Mlp(op) => {
-                (op.output, weights.feed_forward(op.gate_up, Glu::Swiglu, op.down).dense(&buffers.get(op.input)?)?)
+                (op.output, weights.feed_forward(op.gate_up, op.glu, op.down).dense(&buffers.get(op.input)?)?)
             }
             Op::Experts(op) => {
                 let shared_output = op.shared_output.map(|columns| buffers.get(columns)).transpose()?;
-                (op.output, weights.moe(op).apply(group, &buffers.get(op.input)?, shared_output)?)
+                (op.output, weights.moe(op).apply(group, tokens, &buffers.get(op.input)?, shared_output)?)
             }
         })
+    }
+
+    fn keep_rows(&mut self, rows: &[usize]) -> Result<()> {
+        self.tokens = rows.iter().map(|&row| self.tokens[row]).collect();
+        for tensor in self.buffers.tensors.values_mut().chain(&mut self.stream_weights) {
+            *tensor = select_rows(&tensor.contiguous()?, rows.iter().copied())?;
+        }
+        Ok(())
+    }
+
+    fn hyper_connection(&mut self, op: &HyperConnection) -> Result<Tensor> {
+        let Self { weights, group, buffers, stream_weights, .. } = self;
+        let branch = add_branch(None, &group.gather_tp(&buffers.get(op.partial)?)?, 1.0)?;
+        let old = || buffers.get(op.streams)?.reshape(((), HyperConnection::STREAMS, op.partial.width));
+        let streams = match (op.update, &*stream_weights) {
+            (StreamUpdate::Start, _) => branch.unsqueeze(1)?.repeat((1, HyperConnection::STREAMS, 1))?,
+            (StreamUpdate::Add, _) => old()?.broadcast_add(&branch.unsqueeze(1)?)?,
+            (StreamUpdate::Mix, Some(by)) => reference::mix_streams(&old()?, &branch, by)?,
+            (StreamUpdate::Mix, None) => return Err(Error::Msg("the streams are mixed before they start".into())),
+        };
+        let (streams, [mixer, base, scale]) =
+            (streams.contiguous()?, [op.mixer, op.base, op.scale].map(|id| weights.tensor(id)));
+        buffers.set(op.streams, streams.flatten_from(1)?)?;
+        let (sum, next) = reference::collapse_streams(op, &streams, [&mixer?, &base?, &scale?])?;
+        *stream_weights = next;
+        Ok(sum)
+    }
+
+    fn compressed_mqa(&self, op: &CompressedMqa) -> Result<Tensor> {
+        let ForwardBatch { segments, window_segments, .. } = self.batch;
+        let tokens = segments.iter().zip(window_segments).flat_map(|(main, window)| {
+            main.positions().map(|position| Token { position, tables: [main.block_table, window.block_table] })
+        });
+        let layer = CompressedLayer {
+            op,
+            cache: self.packed_cache.expect("`load` made every operation's cache"),
+            rope: self.program.rope.part(op.rope_pairs.clone()),
+            tokens: &Vec::from_iter(tokens),
+            vectors: &self.weights.vectors,
+        };
+        layer.attend(|columns| self.buffers.get(columns))
     }
 
     fn mla(&mut self, op: &Mla) -> Result<Tensor> {
@@ -228,8 +307,7 @@ impl ForwardPass<'_> {
             true => rope.first_pairs(heads, indexer.key.width),
             false => rope.halves(heads, indexer.key.width, rotary_dim),
         };
-        let vector = |id: VectorId| Tensor::new(weights.vectors[id.0].as_slice(), &Device::Cpu);
-        let (weight, bias) = (vector(indexer.key_norm)?, vector(indexer.key_bias)?);
+        let (weight, bias) = (weights.tensor(indexer.key_norm)?, weights.tensor(indexer.key_bias)?);
         let keys = rotated(&reference::layer_norm(&buffers.get(indexer.key)?, &weight, &bias, Indexer::EPSILON)?)?;
         let inputs = [&rotated(&buffers.get(indexer.queries)?)?, &keys, &buffers.get(indexer.head_weights)?];
         cache(kv_caches, indexer.cache).index(&batch.segments, inputs, top_k)
@@ -259,13 +337,6 @@ impl Buffers<'_> {
     fn get(&self, columns: Columns) -> Result<Tensor> {
         let unwritten = || Error::Msg(format!("{columns:?} are read before they are written"));
         self.tensors.get(&columns.buffer).ok_or_else(unwritten)?.narrow(1, columns.first, columns.width)
-    }
-
-    fn keep_rows(&mut self, rows: &[usize]) -> Result<()> {
-        for tensor in self.tensors.values_mut() {
-            *tensor = select_rows(&tensor.contiguous()?, rows.iter().copied())?;
-        }
-        Ok(())
     }
 
     fn set(&mut self, columns: Columns, mut tensor: Tensor) -> Result<()> {
@@ -311,6 +382,10 @@ impl PackedWeights {
         Ok(Self { arithmetic, matrices, absorbed, vectors })
     }
 
+    fn tensor(&self, id: VectorId) -> Result<Tensor> {
+        Tensor::new(self.vectors[id.0].as_slice(), &Device::Cpu)
+    }
+
     fn feed_forward(&self, gate_up: MatrixId, glu: Glu, down: MatrixId) -> FeedForward<'_> {
         FeedForward {
             arithmetic: self.arithmetic,
@@ -325,6 +400,7 @@ impl PackedWeights {
             op,
             router: &self.matrices[op.router.0],
             bias: op.bias.map(|bias| self.vectors[bias.0].as_slice()),
+            hash_table: op.hash_table.map(|table| self.vectors[table.0].as_slice()),
             experts: self.feed_forward(op.gate_up, op.glu, op.down),
         }
     }

@@ -7,9 +7,10 @@ use std::sync::{Arc, PoisonError, RwLock};
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
 use half::bf16;
-use octavo_ops::{KvCacheId, KvSpec, Op, Program, Rank, reference};
+use octavo_ops::{KvCacheId, KvSpec, Op, PackedPages, Program, Rank, reference};
 use rayon::prelude::*;
 
+use crate::compressed::PackedKvCache;
 use crate::gemm::Arithmetic;
 use crate::kernels::LANES;
 use crate::kernels::attention::{HeadShape, PAGE_TOKENS, Query, attend};
@@ -71,6 +72,9 @@ impl CacheShape {
 
 /// The bytes of one page, in all of a rank's layers together.
 pub(crate) fn page_bytes(program: &Program, float32: bool) -> usize {
+    if let Some(layout) = PackedPages::of(program, PAGE_TOKENS) {
+        return PackedKvCache::page_bytes(&layout, float32);
+    }
     let spec = KvSpec::of(program);
     let owners = CacheShape::all(program).filter(|&(id, _)| !spec.borrows(id));
     owners.map(|(_, shape)| shape.page_bytes(float32)).sum()

@@ -5,6 +5,7 @@
 //! reference. The layers have earned our own `kernels`, which are tested against it. They read weights in their stored
 //! format and sum each output in one order, so a token's result is the same bits in any batch.
 
+mod compressed;
 mod executor;
 mod gemm;
 mod group;

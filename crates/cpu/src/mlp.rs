@@ -66,17 +66,26 @@ impl FeedForward<'_> {
 }
 
 /// Each token's experts and their weights. The router's input is never rounded: a near tie decides which experts run.
+/// Under hash routing, `listed` has each token's experts.
 pub(crate) fn route(
     arithmetic: Arithmetic,
     op: &Experts,
     router: &PackedMatrix,
     bias: Option<&[f32]>,
     input: &Tensor,
+    listed: Option<&Tensor>,
 ) -> Result<Vec<Vec<(usize, f32)>>> {
     let logits = router.apply(arithmetic.exact(), input)?;
     let logits = RowSlices::of(&logits)?;
     let tokens = (0..logits.count).into_par_iter().with_min_len(TOKENS_PER_TASK);
-    Ok(tokens.map(|token| reference::route(&op.routing, logits.row(token), bias)).collect())
+    let listed = listed.map(RowSlices::of).transpose()?;
+    let of_token = |token| match &listed {
+        Some(listed) => {
+            reference::route(&op.routing, &reference::hashed_logits(logits.row(token), listed.row(token)), None)
+        }
+        None => reference::route(&op.routing, logits.row(token), bias),
+    };
+    Ok(tokens.map(of_token).collect())
 }
 
 /// Gathers consecutive batches into bundles, and gives each batch's bundle and its first row there.

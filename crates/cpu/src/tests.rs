@@ -255,6 +255,7 @@ fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negati
             router: matrix,
             bias: None,
             routing,
+            hash_table: None,
             local_experts: 0..0,
             shared: 0,
             shared_output: None,
@@ -265,7 +266,7 @@ fn the_choice_of_experts_is_exact_with_a_bias_near_40_and_with_all_scores_negati
         };
         let exact = expected(bias.as_deref());
         for arithmetic in every_arithmetic() {
-            let choices = route(arithmetic, &op, &router, bias.as_deref(), &input).unwrap();
+            let choices = route(arithmetic, &op, &router, bias.as_deref(), &input, None).unwrap();
             assert_eq!(choices.into_iter().map(ids).collect::<Vec<_>>(), exact, "{arithmetic:?}");
         }
         if let Some(bias) = bias {

@@ -72,8 +72,18 @@ impl<'a> Catalog<'a> {
         [self.prefix, name].concat()
     }
 
-    pub(crate) fn vector(&self, name: &str, length: usize) -> Result<Option<Arc<Tensor>>> {
-        self.tensors.map(|tensors| floats(tensors, &self.full_name(name), &[length])).transpose()
+    pub(crate) fn vector(&self, name: &str, shape: &[usize]) -> Result<Option<Arc<Tensor>>> {
+        self.tensors.map(|tensors| floats(tensors, &self.full_name(name), shape)).transpose()
+    }
+
+    pub(crate) fn integers(&self, name: &str, shape: &[usize]) -> Result<Option<Arc<Tensor>>> {
+        let Some(tensors) = self.tensors else { return Ok(None) };
+        let tensor = tensors.require(&self.full_name(name))?;
+        check_shape(tensor, shape)?;
+        match tensor.dtype {
+            Dtype::I64 | Dtype::I32 => Ok(Some(tensor.clone())),
+            other => Err(tensor.error(format!("is {other}, but must be I64 or I32")).into()),
+        }
     }
 
     pub(crate) fn kv_scales(&self, module: &str, contents: KvContents) -> KvScaleTensors {
@@ -105,7 +115,7 @@ impl<'a> Catalog<'a> {
             Dtype::F16 => (Format::F16, None),
             Dtype::F32 => (Format::F32, None),
             Dtype::F8_E4M3 => {
-                let names = ["weight_scale_inv", "weight_scale"].map(|leaf| format!("{module}.{leaf}"));
+                let names = ["weight_scale_inv", "weight_scale", "scale"].map(|leaf| format!("{module}.{leaf}"));
                 let missing = || values.error(format!("is FP8, but has no `{}` or `{}`", names[0], names[1]));
                 let scales = names.iter().find_map(|name| tensors.get(name)).ok_or_else(missing)?;
                 (self.fp8_format(&values, scales)?, Some(scales.clone()))

@@ -14,8 +14,8 @@ pub(crate) const GLOBAL_DIVISOR: &str = ".weight_global_scale";
 /// The module's weight, if it is stored in four bits. `shape` counts values.
 pub(crate) fn find(tensors: &Tensors, module: &str, shape: &[usize]) -> Result<Option<StoredMatrix>> {
     let tensor = |ending: &str| tensors.get(&[module, ending].concat());
-    let model_opt = || tensor(".weight").filter(|weight| weight.dtype == Dtype::U8);
-    let Some(values) = tensor("_blocks").or_else(|| tensor(".weight_packed")).or_else(model_opt) else {
+    let in_bytes = || tensor(".weight").filter(|weight| matches!(weight.dtype, Dtype::U8 | Dtype::I8));
+    let Some(values) = tensor("_blocks").or_else(|| tensor(".weight_packed")).or_else(in_bytes) else {
         return Ok(None);
     };
     let (&cols, rows) = shape.split_last().expect("a matrix has columns");
@@ -31,6 +31,9 @@ pub(crate) fn find(tensors: &Tensors, module: &str, shape: &[usize]) -> Result<O
     let (format, values, group_scales) = match (ending, values.dtype) {
         ("_blocks", _) => {
             (Format::Mxfp4, packed(ending, Dtype::U8, &[cols / 32, 16])?, packed("_scales", Dtype::U8, &[cols / 32])?)
+        }
+        (_, Dtype::I8) => {
+            (Format::Mxfp4, packed(ending, Dtype::I8, &[cols / 2])?, packed(".scale", Dtype::F8_E8M0, &[cols / 32])?)
         }
         (_, Dtype::I32) => (
             Format::Int4,

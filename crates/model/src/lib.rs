@@ -135,7 +135,7 @@ impl Model {
             return Err(self.config.error("num_nextn_predict_layers", problem).into());
         }
         let no_dcp = built.program.ops.iter().find_map(|op| match op {
-            Op::Gqa(_) => Some("which has no latent attention (MLA)"),
+            Op::Gqa(_) | Op::CompressedMqa(_) => Some("which has no latent attention (MLA)"),
             Op::Mla(op) if op.sparse.is_some() => Some("whose indexer needs a whole context on each rank"),
             _ => None,
         });

@@ -18,6 +18,8 @@ pub(crate) struct DeclaredFormats {
     pub(crate) linear: Format,
     /// The format of embeddings, routers and the LM head.
     pub(crate) plain: Format,
+    /// The routed experts' format, where DeepSeek-V4 gives them their own.
+    experts: Option<Format>,
     /// Matches the projections that are plain all the same. Most four-bit checkpoints quantise only their experts.
     excluded: Option<Regex>,
 }
@@ -35,13 +37,36 @@ impl DeclaredFormats {
             None if model_opt.exists() => Config::read(&model_opt)?.section("quantization")?,
             section => section,
         };
-        let Some(section) = section else { return Ok(Self { linear: plain, plain, excluded: None }) };
+        let Some(section) = section else { return Ok(Self { linear: plain, plain, experts: None, excluded: None }) };
         let linear = quantised_format(&section)?;
-        Ok(Self { linear, plain, excluded: if linear.is_four_bit() { exclusions(&section)? } else { None } })
+        Ok(Self {
+            linear,
+            plain,
+            experts: expert_format(config, &section)?,
+            excluded: if linear.is_four_bit() { exclusions(&section)? } else { None },
+        })
     }
 
     pub(crate) fn of_projection(&self, module: &str) -> Format {
-        if self.excluded.as_ref().is_some_and(|excluded| excluded.is_match(module)) { self.plain } else { self.linear }
+        match self.experts {
+            Some(format) if module.contains(".experts.") => format,
+            _ if self.excluded.as_ref().is_some_and(|excluded| excluded.is_match(module)) => self.plain,
+            _ => self.linear,
+        }
+    }
+}
+
+fn expert_format(config: &Config, section: &Config) -> Result<Option<Format>> {
+    if section.optional::<String>("moe_quant_algo")?.is_some() {
+        section.only("moe_quant_algo", "NVFP4")?;
+        return in_groups(section, Format::Nvfp4).map(Some);
+    }
+    match config.optional::<String>("expert_dtype")?.as_deref() {
+        Some("fp4") => Ok(Some(Format::Mxfp4)),
+        Some("fp8") | None => Ok(None),
+        Some(other) => {
+            Err(config.error("expert_dtype", format!("is {other:?}, but only fp4 and fp8 are served")).into())
+        }
     }
 }
 

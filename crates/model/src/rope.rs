@@ -19,7 +19,19 @@ impl RopeConfig {
     /// Reads a RoPE that turns all `width` values.
     pub(crate) fn read(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
         places(config)?.iter().try_for_each(|place| place.only(PARTIAL_FACTOR, 1))?;
-        Self::of_width(config, width, default_theta)
+        Self::of_width(config, width, config.positive("rope_theta", Some(default_theta))?)
+    }
+
+    /// DeepSeek-V4's two tables, end to end: a plain one, and the scaled one of the layers that compress. Neither has a gain.
+    pub(crate) fn read_plain_and_compressed(config: &Config, width: usize) -> Result<Rope> {
+        if config.section("rope_parameters")?.is_some() {
+            let problem = "is not read for this model; give `rope_theta`, `compress_rope_theta` and `rope_scaling`";
+            return Err(config.error("rope_parameters", problem).into());
+        }
+        let scaled = Self::of_width(config, width, config.positive("compress_rope_theta", None)?)?;
+        let plain =
+            Self::new(plain_frequencies(config.positive("rope_theta", Some(1e4))?, width), 1.0, 1.0).finite(config)?;
+        Ok(Rope { frequencies: [plain.rope.frequencies, scaled.rope.frequencies].concat(), gain: 1.0 })
     }
 
     /// Reads a RoPE that turns the first part of each head: a half, unless the config says otherwise.
@@ -38,32 +50,34 @@ impl RopeConfig {
             let problem = format!("or `rotary_dim` turns {width} values, but must turn from 2 to a head's {head_dim}");
             return Err(config.error(PARTIAL_FACTOR, problem).into());
         }
-        Self::of_width(config, width, default_theta)
+        Self::of_width(config, width, config.positive("rope_theta", Some(default_theta))?)
     }
 
-    fn of_width(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
-        let read = Self::read_unchecked(config, width, default_theta)?;
-        // Settings that are each in range can still overflow together, and every logit would then be NaN.
+    fn of_width(config: &Config, width: usize, theta: f64) -> Result<Self> {
+        Self::read_unchecked(config, width, theta)?.finite(config)
+    }
+
+    /// Settings that are each in range can still overflow together, and every logit would then be NaN.
+    fn finite(self, config: &Config) -> Result<Self> {
         let context = config.size("max_position_embeddings")? as f32;
-        let last_angles = read.rope.frequencies.iter().map(|frequency| frequency * context);
-        if !last_angles.chain([read.head_gain.powi(2) as f32]).all(f32::is_finite) {
+        let last_angles = self.rope.frequencies.iter().map(|frequency| frequency * context);
+        if !last_angles.chain([self.head_gain.powi(2) as f32]).all(f32::is_finite) {
             let problem = "and RoPE's scaling give an angle or a gain that is not finite; restore the model's own";
             return Err(config.error("rope_theta", problem).into());
         }
-        Ok(read)
+        Ok(self)
     }
 
-    fn read_unchecked(config: &Config, width: usize, default_theta: f64) -> Result<Self> {
+    fn read_unchecked(config: &Config, width: usize, mut theta: f64) -> Result<Self> {
         if !width.is_multiple_of(2) {
             return Err(config.error("head_dim", format!("comes to {width}, but rotation needs pairs")).into());
         }
         let scaling = config.section("rope_scaling")?;
         let parameters = config.section("rope_parameters")?;
-        let mut theta = config.positive("rope_theta", Some(default_theta))?;
         for section in parameters.iter().chain(&scaling) {
             theta = section.positive("rope_theta", Some(theta))?;
         }
-        let plain: Vec<f64> = (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect();
+        let plain = plain_frequencies(theta, width);
         let Some(section) = scaling.or(parameters) else { return Ok(Self::new(plain, 1.0, 1.0)) };
 
         let key = if section.optional::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
@@ -85,6 +99,10 @@ impl RopeConfig {
         let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
         Self { rope: Rope { frequencies, gain: gain as f32 }, head_gain }
     }
+}
+
+fn plain_frequencies(theta: f64, width: usize) -> Vec<f64> {
+    (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect()
 }
 
 /// The config, and those of its sections that may hold RoPE's settings.

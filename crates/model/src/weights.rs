@@ -1,5 +1,6 @@
 //! A rank's weights, read straight from the checkpoint's files. A matrix is a stack of pieces of tensors.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,6 +17,8 @@ pub struct Weights {
     pub(crate) matrices: Vec<(Matrix, Vec<TensorPiece>)>,
     /// Each is a part of a tensor, most often all of it.
     pub(crate) vectors: Vec<(Arc<Tensor>, Range<usize>)>,
+    /// For each vector that lists experts, how many there are.
+    pub(crate) hash_tables: HashMap<usize, usize>,
     pub(crate) kv_scales: Vec<KvScaleTensors>,
     reads: Arc<SharedReads>,
 }
@@ -98,7 +101,13 @@ impl WeightSource for Weights {
 
     fn vector(&self, vector: VectorId) -> Result<Vec<f32>, WeightError> {
         let (tensor, part) = &self.vectors[vector.0];
-        Ok(self.floats(tensor)?[part.clone()].into())
+        let values = &self.floats(tensor)?[part.clone()];
+        if let Some(&experts) = self.hash_tables.get(&vector.0)
+            && let Some(stray) = values.iter().find(|id| !(0.0..experts as f32).contains(id))
+        {
+            return Err(failed(tensor.error(format!("names expert {stray}, but there are {experts}"))));
+        }
+        Ok(values.into())
     }
 
     fn kv_scales(&self, cache: KvCacheId) -> Result<Option<KvScales>, WeightError> {

@@ -275,7 +275,7 @@ fn published_configs_build_or_name_their_architecture() {
     let list = |folder| std::fs::read_dir(folder).expect("this test needs the published configs in ../shared");
     let folders = list(&published).chain(list(&families));
     for folder in folders.map(|entry| entry.unwrap().path()).filter(|folder| folder.join("config.json").exists()) {
-        let is_served = !["V2", "V4", "K3", "Qwen3.5"].iter().any(|name| folder.to_string_lossy().contains(name));
+        let is_served = !["V2", "K3", "Qwen3.5"].iter().any(|name| folder.to_string_lossy().contains(name));
         match Model::open(&folder) {
             Ok(model) => assert!(model.program(ranks(1), 0).is_ok() && is_served, "{}", folder.display()),
             Err(error) => assert!(!is_served && error.to_string().contains("`architectures`"), "{error}"),

@@ -10,7 +10,7 @@ use crate::{KvCacheId, Op, Program};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct KvSpec {
-    /// The widest window of any layer that borrows.
+    /// The widest window of any layer that borrows, or whose [pages are packed](crate::PackedPages).
     pub window: Option<usize>,
     lenders: HashMap<KvCacheId, KvCacheId>,
 }
@@ -26,7 +26,9 @@ impl KvSpec {
                 spec.window = spec.window.max(op.window);
             }
         }
-        spec
+        let packed =
+            program.all_ops().filter_map(|op| if let Op::CompressedMqa(op) = op { Some(op.reach()) } else { None });
+        Self { window: spec.window.max(packed.max()), ..spec }
     }
 
     /// The cache whose memory holds this one's pages.

@@ -1,10 +1,11 @@
-//! The operations. One that yields a rank's *partial sum* is always followed at once by the [`AddNorm`] that
-//! completes it over the tensor-parallel group, and nothing else reads that sum.
+//! The operations. One that yields a rank's *partial sum* is always followed at once by the [`AddNorm`] or the
+//! [`HyperConnection`] that completes it over the tensor-parallel group, and nothing else reads that sum.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::compressed::CompressedMqa;
 use crate::program::{Columns, KvCacheId};
 use crate::weights::{MatrixId, VectorId};
 
@@ -12,10 +13,12 @@ use crate::weights::{MatrixId, VectorId};
 pub enum Op {
     Embed(Embed),
     AddNorm(AddNorm),
+    HyperConnection(HyperConnection),
     Norm(Norm),
     Linear(Linear),
     Gqa(Gqa),
     Mla(Mla),
+    CompressedMqa(CompressedMqa),
     Mlp(Mlp),
     Experts(Experts),
 }
@@ -26,6 +29,8 @@ impl Op {
         match self {
             Self::Embed(_) => Vec::new(),
             Self::AddNorm(op) => vec![op.partial, op.residual],
+            Self::HyperConnection(op) => vec![op.partial, op.streams],
+            Self::CompressedMqa(op) => op.inputs(),
             Self::Gqa(op) => vec![op.queries, op.keys, op.values],
             Self::Mla(op) => {
                 let indexed = op.indexer().into_iter().flat_map(|it| [it.queries, it.key, it.head_weights]);
@@ -38,11 +43,13 @@ impl Op {
         }
     }
 
-    /// The activation that the operation overwrites. [`AddNorm`] also updates its residual, which is an input.
+    /// The activation that the operation overwrites. A residual is updated too, but counts as an input.
     pub fn output(&self) -> Columns {
         match self {
             Self::Embed(op) => op.output,
             Self::AddNorm(op) => op.output,
+            Self::HyperConnection(op) => op.output,
+            Self::CompressedMqa(op) => op.output,
             Self::Norm(op) => op.output,
             Self::Linear(op) => op.output,
             Self::Gqa(op) => op.output,
@@ -52,13 +59,23 @@ impl Op {
         }
     }
 
+    /// Whether it completes a partial sum.
+    pub fn is_all_reduce(&self) -> bool {
+        matches!(self, Self::AddNorm(_) | Self::HyperConnection(_))
+    }
+
     /// The cache that an attention reads its keys and values from.
     pub fn kv_cache(&self) -> Option<KvCacheId> {
         match self {
             Self::Gqa(Gqa { cache, .. }) | Self::Mla(Mla { cache, .. }) => Some(*cache),
-            Self::Embed(_) | Self::AddNorm(_) | Self::Norm(_) | Self::Linear(_) | Self::Mlp(_) | Self::Experts(_) => {
-                None
-            }
+            Self::CompressedMqa(op) => Some(op.cache),
+            Self::Embed(_)
+            | Self::AddNorm(_)
+            | Self::HyperConnection(_)
+            | Self::Norm(_)
+            | Self::Linear(_)
+            | Self::Mlp(_)
+            | Self::Experts(_) => None,
         }
     }
 
@@ -70,7 +87,9 @@ impl Op {
             Self::Mla(op) => vec![op.kv_b_proj],
             Self::Mlp(op) => vec![op.gate_up, op.down],
             Self::Experts(op) => vec![op.router, op.gate_up, op.down],
-            Self::AddNorm(_) | Self::Norm(_) | Self::Gqa(_) => Vec::new(),
+            Self::AddNorm(_) | Self::HyperConnection(_) | Self::Norm(_) | Self::Gqa(_) | Self::CompressedMqa(_) => {
+                Vec::new()
+            }
         }
     }
 }
@@ -96,6 +115,46 @@ pub struct AddNorm {
     pub weight: VectorId,
     pub epsilon: f32,
     pub output: Columns,
+}
+
+/// mHC (manifold-constrained hyper-connections), DeepSeek-V4's residual of four streams. It all-reduces a branch into the
+/// streams. From the new streams it then works out the weights of their sum, which is the output, and those by which the
+/// next one will [mix](StreamUpdate::Mix).
+#[derive(Clone, Debug, PartialEq)]
+pub struct HyperConnection {
+    pub partial: Columns,
+    pub update: StreamUpdate,
+    /// Side by side.
+    pub streams: Columns,
+    /// [`Self::mixer_rows`] rows, each as wide as the streams. It is a vector so that it stays f32.
+    pub mixer: VectorId,
+    pub base: VectorId,
+    pub scale: VectorId,
+    /// No branch follows the last, so it needs only the weights of the sum.
+    pub is_last: bool,
+    pub norm_epsilon: f32,
+    pub epsilon: f32,
+    pub sinkhorn_iterations: usize,
+    pub output: Columns,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StreamUpdate {
+    /// Each stream starts as the branch.
+    Start,
+    /// The branch is added to each stream.
+    Add,
+    /// Stream `k` becomes `post[k] * branch + Σ_j comb[j][k] * stream[j]`.
+    Mix,
+}
+
+impl HyperConnection {
+    pub const STREAMS: usize = 4;
+
+    /// Those for `pre`, the weights of the sum; then for `post` and for `comb`.
+    pub const fn mixer_rows(is_last: bool) -> usize {
+        Self::STREAMS * if is_last { 1 } else { 2 + Self::STREAMS }
+    }
 }
 
 /// `output = rms_norm(input) * weight`.
@@ -207,12 +266,13 @@ impl Indexer {
     pub const EPSILON: f32 = 1e-6;
 }
 
-/// `output = down · (silu(gate · input) * (up · input))`: a partial sum, which may be [`Experts::shared_output`].
+/// `output = down · glu(gate · input, up · input)`: a partial sum, which may be [`Experts::shared_output`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mlp {
     pub input: Columns,
     /// All gate rows, then all up rows.
     pub gate_up: MatrixId,
+    pub glu: Glu,
     pub down: MatrixId,
     pub output: Columns,
 }
@@ -230,6 +290,8 @@ pub struct Experts {
     /// Added to the scores when experts are selected, but not to their routing weights.
     pub bias: Option<VectorId>,
     pub routing: Routing,
+    /// Hash routing: each token id's `top_k` experts, which scores then only weigh.
+    pub hash_table: Option<VectorId>,
     /// The routed experts that this rank holds, which come first in the matrices. The others add nothing here.
     pub local_experts: Range<usize>,
     /// How many shared experts follow the routed ones in the matrices. Every token takes them with weight one.
@@ -252,11 +314,23 @@ pub enum Glu {
     Swiglu,
     /// GPT-OSS's: `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most the limit and `up` within it.
     SwigluOai,
+    /// DeepSeek-V4's: `silu(gate) * up`, limited likewise.
+    SwigluClamped,
 }
 
 impl Glu {
-    pub const OAI_ALPHA: f32 = 1.702;
+    const OAI_ALPHA: f32 = 1.702;
     pub const OAI_LIMIT: f32 = 7.0;
+    pub const CLAMPED_LIMIT: f32 = 10.0;
+
+    /// The gate's limit, the factor in its sigmoid, and what is added to `up`.
+    pub fn constants(self) -> [f32; 3] {
+        match self {
+            Self::Swiglu => [f32::INFINITY, 1.0, 0.0],
+            Self::SwigluOai => [Self::OAI_LIMIT, Self::OAI_ALPHA, 1.0],
+            Self::SwigluClamped => [Self::CLAMPED_LIMIT, 1.0, 0.0],
+        }
+    }
 }
 
 /// How router logits become experts and weights, all in f32. Ties go to the lower id.
@@ -275,4 +349,7 @@ pub enum Scoring {
     /// biased scores in the kept groups win. A winner's weight is its unbiased score, divided by the winners' sum if
     /// `normalise`, times `scale`.
     GroupedSigmoid { groups: usize, kept_groups: usize, normalise: bool, scale: f32 },
+    /// Scores are `sqrt(softplus(logit))`, and the best biased ones win. A winner's weight is its share of the winners'
+    /// unbiased scores, times `scale`.
+    SqrtSoftplus { scale: f32 },
 }

@@ -1,5 +1,7 @@
 //! One rank's step of a model, as data.
 
+use std::ops::Range;
+
 use crate::mesh::{Mesh, Rank};
 use crate::op::{Indexer, Op};
 use crate::weights::{Matrix, MatrixId};
@@ -28,6 +30,12 @@ pub struct Rope {
     pub gain: f32,
 }
 
+impl Rope {
+    pub fn part(&self, pairs: Range<usize>) -> Self {
+        Self { frequencies: self.frequencies[pairs].into(), gain: self.gain }
+    }
+}
+
 /// `logits = scale * weight · input`, for this rank's part of the vocabulary and only the tokens that need them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LmHead {
@@ -41,7 +49,7 @@ pub struct LmHead {
 /// DeepSeek's MTP (multi-token prediction) layer, which drafts for speculative decoding.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draft {
-    /// Runs on each position's *next* token. It reads the position's hidden state from [`LmHead::input`] and leaves
+    /// Runs on each position's *next* token. It reads the position's hidden state from [`Program::hidden_state`] and leaves
     /// its own there, ready for the head and for another pass.
     pub ops: Vec<Op>,
 }
@@ -55,7 +63,7 @@ pub struct Program {
     pub vocabulary: usize,
     /// Each buffer's width.
     pub buffers: Vec<usize>,
-    /// Each KV cache's values for one token.
+    /// Each KV cache's values for one token, or for one entry.
     pub kv_caches: Vec<usize>,
     pub matrices: Vec<Matrix>,
     /// Each vector's length.
@@ -71,6 +79,11 @@ pub struct Program {
 impl Program {
     pub fn matrix(&self, id: MatrixId) -> Matrix {
         self.matrices[id.0]
+    }
+
+    /// What the MTP layer takes from a position: the buffer that starts with the head's input.
+    pub fn hidden_state(&self) -> Columns {
+        Columns { width: self.buffers[self.head.input.buffer.0], ..self.head.input }
     }
 
     /// Each indexer of sparse attention.

@@ -42,6 +42,8 @@ pub struct Capacity {
     /// How many tokens the layers with a sliding window see, their own included. A sequence then has a second block table
     /// for those layers, with pages from the same pool.
     pub window: Option<usize>,
+    /// How many pages the window's table has for the tokens of one page of the other. They follow each other there.
+    pub window_parts: usize,
 }
 
 impl Capacity {
@@ -68,7 +70,8 @@ impl Capacity {
 
     /// The most pages that a sequence holds for its sliding window, which is while it fills every step in flight.
     pub fn max_window_pages(&self) -> usize {
-        self.window_reach().map_or(0, |reach| reach + 1 + self.pages_for(STEPS_IN_FLIGHT * self.step_tokens))
+        self.window_reach()
+            .map_or(0, |reach| self.window_parts * (reach + 1 + self.pages_for(STEPS_IN_FLIGHT * self.step_tokens)))
     }
 
     /// The numbers of drafts that a step may have, in rising order. They are few, since each needs CUDA graphs.
@@ -79,7 +82,8 @@ impl Capacity {
 
     /// Shortens the context to what the KV cache holds, so that a sequence that runs alone can always finish.
     pub fn usable(self) -> Result<Self, DeviceError> {
-        let kv_tokens = self.pages.saturating_sub(self.max_window_pages()).max(self.pages / 2) * self.page_tokens;
+        let pages = self.pages.saturating_sub(self.max_window_pages()).max(self.pages / (1 + self.window_parts));
+        let kv_tokens = pages * self.page_tokens;
         let context_tokens = self.context_tokens.min(kv_tokens.saturating_sub(2 * self.draft_tokens));
         if context_tokens == 0 || self.max_num_seqs == 0 {
             return Err(DeviceError(format!(

@@ -16,6 +16,9 @@ pub(crate) fn check(inputs: PlanInputs<'_>) -> Result<(), PlanError> {
     if options.fp8_kv_cache && !card.converts_fp8() {
         return Err(PlanError(format!("--kv-cache-dtype fp8 needs sm_89 or later, not {card}; leave the flag out")));
     }
+    if options.fp8_kv_cache && program.all_ops().any(|op| matches!(op, Op::CompressedMqa(_))) {
+        return Err(PlanError("--kv-cache-dtype fp8 is not built for compressed attention; leave the flag out".into()));
+    }
     match program.all_ops().find_map(|op| refusal(program, op)) {
         Some(reason) => Err(PlanError(format!("this model cannot run on a GPU: {reason}; pass --device cpu"))),
         None => Ok(()),
@@ -39,6 +42,7 @@ fn refusal(program: &Program, op: &Op) -> Option<String> {
             Some("its `kv_b_proj` has four-bit weights".into())
         }
         Op::Mla(op) => attention::mla_refusal(op),
-        Op::Experts(_) | Op::Linear(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Mlp(_) => None,
+        Op::CompressedMqa(op) => attention::compressed_refusal(op),
+        Op::Experts(_) | Op::Linear(_) | Op::HyperConnection(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Mlp(_) => None,
     }
 }

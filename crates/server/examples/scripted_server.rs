@@ -52,6 +52,7 @@ impl Executor for Scripted {
             vocabulary: 1 << 18,
             draft_tokens: 0,
             window: None,
+            window_parts: 1,
         }
     }
 

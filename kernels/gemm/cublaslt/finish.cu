@@ -1,6 +1,7 @@
 // The epilogue of a cuBLASLt GEMM, for what it cannot fuse on every card: per-token and per-channel scales if SCALED,
-// and SwiGLU of the result's two halves if GATED. `width` is the output's.
+// and the GLU of the result's two halves if GATED. `width` is the output's.
 #include "common/pdl.cuh"
+#include "gemm/glu.cuh"
 
 INLINE void read_eight(const bf16* row, int column, const float* token_scale, const float* row_scales, float (&v)[8]) {
   unpack(*reinterpret_cast<const uint4*>(row + column), v);
@@ -28,7 +29,7 @@ extern "C" __global__ void finish(const bf16* result, const float* token_scales,
     float up[8];
     read_eight(row, width + column, token_scales + token, row_scales, up);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) v[i] = swiglu(v[i], up[i]);
+    for (int i = 0; i < 8; ++i) v[i] = glu(v[i], up[i]);
   }
   *reinterpret_cast<uint4*>(output + i64(token) * stride + column) = pack(v);
 }

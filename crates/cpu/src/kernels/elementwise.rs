@@ -30,10 +30,10 @@ pub(crate) fn glu(isa: Isa, kind: Glu, gate_up: &[f32], output: &mut [f32]) {
                     *output = gate / (1.0 + exp(-gate)) * up;
                 }
             } else {
+                let [limit, alpha, shift] = kind.constants();
                 for ((output, gate), up) in units {
-                    let gate = gate.clamp(f32::NEG_INFINITY, Glu::OAI_LIMIT);
-                    let up = up.clamp(-Glu::OAI_LIMIT, Glu::OAI_LIMIT);
-                    *output = gate / (1.0 + exp(-Glu::OAI_ALPHA * gate)) * (up + 1.0);
+                    let gate = gate.clamp(f32::NEG_INFINITY, limit);
+                    *output = gate / (1.0 + exp(-alpha * gate)) * (up.clamp(-limit, limit) + shift);
                 }
             }
         },
@@ -109,13 +109,13 @@ mod tests {
     #[test]
     fn each_glu_and_the_norm_match_the_reference() {
         let gates: Vec<f32> = (-1000..1001).map(|step| step as f32 * 0.0973).collect();
-        let ups: Vec<f32> = gates.iter().map(|gate| 9.0 * gate.sin()).collect();
+        let ups: Vec<f32> = gates.iter().map(|gate| 12.0 * gate.sin()).collect();
         let gate_up = [gates.as_slice(), &ups].concat();
         let tensor = |values: &[f32]| Tensor::new(values, &Device::Cpu).unwrap();
         let normed = reference::rms_norm(&tensor(&gates), &tensor(&ups), 50.0).unwrap();
         for isa in Isa::available() {
             let mut output = vec![0.0; gates.len()];
-            for kind in [Glu::Swiglu, Glu::SwigluOai] {
+            for kind in [Glu::Swiglu, Glu::SwigluOai, Glu::SwigluClamped] {
                 glu(isa, kind, &gate_up, &mut output);
                 assert_close(&output, &reference::glu(kind, &tensor(&gate_up)).unwrap());
             }

@@ -70,6 +70,6 @@ impl LoweredModel {
 
     fn whole_mlp(&self, queue: &mut Queue, op: &Mlp, input: Input) -> Rows {
         let choice = self.plan.choice(&GemmProblem::mlp(&self.program, op), input.tokens);
-        gemm::mlp(queue, choice, input, self.weights.matrix(op.gate_up), self.weights.matrix(op.down)).partial.rows
+        gemm::mlp(queue, choice, input, self.weights.mlp(op)).partial.rows
     }
 }

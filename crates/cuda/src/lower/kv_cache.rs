@@ -55,6 +55,9 @@ impl LoweredModel {
 
     /// The layers that have memory of their own, each with the bytes of its page. Those of one size are together.
     fn owners(&self) -> Vec<(KvCacheId, usize)> {
+        if let Some(packed) = &self.packed_pages {
+            return vec![(KvCacheId(0), packed.page_values * size_of::<u16>())];
+        }
         let layers = (0..).map(KvCacheId).zip(self.token_bytes().into_iter().map(|bytes| bytes * PAGE_TOKENS));
         let mut owners = Vec::from_iter(layers.filter(|&(cache, _)| !self.kv_spec.borrows(cache)));
         owners.sort_by_key(|&(_, page_bytes)| page_bytes);
@@ -69,8 +72,8 @@ impl LoweredModel {
             starts
                 .extend(run.iter().zip(0..).map(|(&(cache, _), layer)| (cache, start.add_bytes(layer * layer_bytes))));
         }
-        let of_layer =
-            |cache| KvCache { start: starts[&self.kv_spec.owner(cache)], pages, scales: self.weights.kv_scales(cache) };
+        let owner = |cache| if self.packed_pages.is_some() { KvCacheId(0) } else { self.kv_spec.owner(cache) };
+        let of_layer = |cache| KvCache { start: starts[&owner(cache)], pages, scales: self.weights.kv_scales(cache) };
         self.kv_caches = (0..self.program.kv_caches.len()).map(KvCacheId).map(of_layer).collect();
         Ok(())
     }

@@ -8,7 +8,7 @@ mod weights;
 use std::collections::{HashMap, HashSet};
 
 pub(crate) use kv_cache::LayerRun;
-use octavo_ops::{Columns, Experts, KvCacheId, KvSpec, Op, Program};
+use octavo_ops::{Columns, Experts, KvCacheId, KvSpec, Op, PackedPages, Program};
 use octavo_resolver::{GemmProblem, Plan};
 use pass::Pass;
 pub(crate) use weights::DeviceWeights;
@@ -16,7 +16,7 @@ pub(crate) use weights::DeviceWeights;
 use crate::driver::{Launch, Memory, Ptr};
 use crate::error::Result;
 use crate::ops::attention::MlaUpProjection;
-use crate::ops::batch::{Batch, KvCache};
+use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::comm::RankGroup;
 use crate::ops::gemm;
 use crate::ops::moe::Router;
@@ -36,6 +36,8 @@ pub(crate) struct LoweredModel {
     /// Present where ranks are both data-parallel and tensor-parallel.
     zero_row: Option<Ptr>,
     kv_spec: KvSpec,
+    /// With these, every cache starts where the pages do.
+    pub(crate) packed_pages: Option<PackedPages>,
     pub(crate) kv_caches: Vec<KvCache>,
     up_projections: HashMap<KvCacheId, MlaUpProjection>,
 }
@@ -72,6 +74,7 @@ impl LoweredModel {
             buffers,
             zero_row,
             kv_spec: KvSpec::of(program),
+            packed_pages: PackedPages::of(program, PAGE_TOKENS),
             kv_caches: Vec::new(),
             up_projections,
         })
@@ -83,11 +86,16 @@ impl LoweredModel {
         let program = &self.program;
         let shapes = |op: &Op| {
             let matrices = Vec::from_iter(op.matrices().into_iter().map(|id| program.matrix(id)));
-            let window = if let Op::Gqa(op) = op { op.window } else { None };
-            (std::mem::discriminant(op), op.inputs(), op.output(), matrices, window)
+            let variant = match op {
+                Op::Gqa(op) => op.window.unwrap_or(0),
+                Op::Experts(op) => op.hash_table.is_some().into(),
+                Op::HyperConnection(op) => op.is_last.into(),
+                _ => 0,
+            };
+            (std::mem::discriminant(op), op.inputs(), op.output(), matrices, variant)
         };
         let mut seen = HashSet::new();
-        let layers = program.ops.chunk_by(|_, next| !matches!(next, Op::Gqa(_) | Op::Mla(_)));
+        let layers = program.ops.chunk_by(|_, next| next.kv_cache().is_none());
         let distinct = layers.filter(|layer| seen.insert(Vec::from_iter(layer.iter().map(shapes))));
         self.program.ops = distinct.flatten().cloned().collect();
     }
@@ -106,7 +114,7 @@ impl LoweredModel {
     /// Queues as much of the MTP layer as fills its KV cache, for a step that wants no drafts.
     pub(crate) fn fill_draft_cache(&self, queue: &mut Queue, batch: &Batch) {
         let ops = self.program.draft.as_ref().map_or(&[][..], |draft| &draft.ops);
-        let end = ops.iter().rposition(|op| matches!(op, Op::Gqa(_) | Op::Mla(_))).map_or(0, |last| last + 1);
+        let end = ops.iter().rposition(|op| op.kv_cache().is_some()).map_or(0, |last| last + 1);
         queue.scope(|queue| Pass::new(self, queue, batch).only_storing_kv().run(&ops[..end]));
     }
 
@@ -156,13 +164,13 @@ impl LoweredModel {
     }
 
     pub(crate) fn hidden(&self) -> Rows {
-        self.rows(self.program.head.input)
+        self.rows(self.program.hidden_state())
     }
 
     /// Queues the LM head's GEMM. The head's scale is left to the sampler.
     pub(crate) fn logits(&self, queue: &mut Queue, hidden: Rows, tokens: usize, output: Logits) {
         let choice = self.plan.choice(&GemmProblem::head(&self.program), tokens);
-        let input = Input { tokens, rows: hidden, fp8: None };
+        let input = Input { tokens, rows: hidden.columns(0, self.program.head.input.width), fp8: None };
         let weight = self.weights.matrix(self.program.head.weight);
         queue.scope(|queue| gemm::logits(queue, choice, input, weight, output));
     }

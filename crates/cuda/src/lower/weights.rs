@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use half::{bf16, f16};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use octavo_ops::{Experts, Format, KvCacheId, KvScales, Matrix, MatrixId, Op, Program, VectorId, WeightSource};
+use octavo_ops::{Experts, Format, KvCacheId, KvScales, Matrix, MatrixId, Mlp, Op, Program, VectorId, WeightSource};
 
 use crate::driver::{Event, Gpu, Memory, Pinned, Ptr, Stream};
 use crate::error::Result;
@@ -67,6 +67,10 @@ impl DeviceWeights {
     }
 
     pub(crate) fn experts(&self, op: &Experts) -> GatedWeights {
+        GatedWeights { gate_up: self.matrix(op.gate_up), glu: op.glu, down: self.matrix(op.down) }
+    }
+
+    pub(crate) fn mlp(&self, op: &Mlp) -> GatedWeights {
         GatedWeights { gate_up: self.matrix(op.gate_up), glu: op.glu, down: self.matrix(op.down) }
     }
 

@@ -31,12 +31,16 @@ pub(crate) struct Batch {
     pub(crate) slots: Ptr,
     /// `int [tokens]`: vLLM's slot mapping, `page * PAGE_TOKENS + position % PAGE_TOKENS`, or -1.
     pub(crate) cache_rows: Ptr,
-    /// `float2 [tokens, RoPE pairs]`: each pair's cosine and sine.
+    /// `float2 [tokens, rope_pairs]`: each pair's cosine and sine.
     pub(crate) rotations: Ptr,
+    /// `float [rope_pairs]`.
+    pub(crate) frequencies: Ptr,
+    pub(crate) rope_pairs: usize,
     /// `int [slots, table_stride]`.
     pub(crate) block_tables: Ptr,
     pub(crate) table_stride: usize,
-    /// Take the places of `cache_rows` and `block_tables` in the layers of a sliding window.
+    /// Take the places of `cache_rows` and `block_tables` in the layers of a sliding window. Where its pages come in
+    /// parts, the tables are as many times longer, and the rows mean nothing.
     pub(crate) window_rows: Ptr,
     pub(crate) window_tables: Ptr,
 }
@@ -46,12 +50,12 @@ impl Batch {
         Self { cache_rows: self.window_rows, block_tables: self.window_tables, ..self.clone() }
     }
 
-    /// Some of the rows as a batch of decode rows, for heads in which `rotated` values take RoPE.
-    pub(crate) fn as_decodes(&self, rows: Range<usize>, rotated: usize) -> Self {
+    /// Some of the rows as a batch of decode rows.
+    pub(crate) fn as_decodes(&self, rows: Range<usize>) -> Self {
         let [token_ids, positions, slots, cache_rows] =
             [self.token_ids, self.positions, self.slots, self.cache_rows].map(|all| all.add::<i32>(rows.start));
         let tokens = rows.len();
-        let rotations = self.rotations.add::<f32>(rows.start * rotated);
+        let rotations = self.rotations.add::<[f32; 2]>(rows.start * self.rope_pairs);
         Self {
             tokens,
             decodes: tokens,

@@ -10,4 +10,5 @@ pub(crate) mod norm;
 pub(crate) mod queue;
 pub(crate) mod sampling;
 pub(crate) mod step;
+pub(crate) mod streams;
 pub(crate) mod tensor;

@@ -69,7 +69,7 @@ impl Router {
 
     pub(crate) fn specialise(&self, kernel: Kernel) -> Kernel {
         let (groups, kept_groups, normalise) = match self.routing.scoring {
-            Scoring::Softmax => (1, 1, true),
+            Scoring::Softmax | Scoring::SqrtSoftplus { .. } => (1, 1, true),
             Scoring::GroupedSigmoid { groups, kept_groups, normalise, .. } => (groups, kept_groups, normalise),
         };
         kernel
@@ -77,7 +77,8 @@ impl Router {
             .with("TOP_K", self.routing.top_k)
             .with("LOCAL_EXPERTS", self.local_experts.len())
             .with("SHARED", self.shared)
-            .flag("SIGMOID", self.routing.scoring != Scoring::Softmax)
+            .flag("SIGMOID", matches!(self.routing.scoring, Scoring::GroupedSigmoid { .. }))
+            .flag("SOFTPLUS", matches!(self.routing.scoring, Scoring::SqrtSoftplus { .. }))
             .with("GROUPS", groups)
             .with("KEPT_GROUPS", kept_groups)
             .flag("NORMALISE", normalise)
@@ -86,7 +87,7 @@ impl Router {
     pub(crate) fn argument(&self) -> RouterParams {
         let scale = match self.routing.scoring {
             Scoring::Softmax => 1.0,
-            Scoring::GroupedSigmoid { scale, .. } => scale,
+            Scoring::GroupedSigmoid { scale, .. } | Scoring::SqrtSoftplus { scale } => scale,
         };
         RouterParams {
             logits: self.logits.start,
@@ -97,6 +98,14 @@ impl Router {
             scale,
             unused: 0,
         }
+    }
+
+    /// Leaves only the logits of the experts that `table`, `float [vocabulary, top_k]`, lists for each token.
+    pub(crate) fn hash(&self, queue: &mut Queue, tokens: usize, token_ids: Ptr, table: Ptr) {
+        let kernel =
+            Kernel::new("moe/hash_logits.cu").with("EXPERTS", self.routing.experts).with("TOP_K", self.routing.top_k);
+        let launch = kernel.launch([tokens, 1, 1], 128).ptr(token_ids).ptr(table);
+        queue.push(launch.ptr(self.logits.start).int(self.logits.stride));
     }
 
     /// Selects each token's experts, and sorts the pairs by this rank's experts.

@@ -62,13 +62,14 @@ pub(crate) struct Slots {
     arrays: BatchArrays,
     vocabulary: usize,
     table_stride: usize,
+    window_parts: usize,
     rope_pairs: usize,
     rope_gain: f32,
 }
 
 impl Slots {
     pub(crate) fn new(memory: &mut Memory, capacity: &Capacity, rope: &Rope) -> Result<Self> {
-        let Capacity { max_num_seqs: slots, step_tokens, vocabulary, .. } = *capacity;
+        let Capacity { max_num_seqs: slots, step_tokens, vocabulary, window_parts, .. } = *capacity;
         let adjustment_stride = vocabulary.next_multiple_of(4);
         let table_stride = capacity.pages_for(capacity.context_tokens);
         let rope_pairs = rope.frequencies.len();
@@ -82,7 +83,7 @@ impl Slots {
         let mut for_window = |count| if capacity.window.is_some() { words(count) } else { Ok(Ptr::NULL) };
         let arrays = BatchArrays {
             window_rows: for_window(step_tokens)?,
-            window_tables: for_window(slots * table_stride)?,
+            window_tables: for_window(slots * table_stride * window_parts)?,
             token_ids: words(step_tokens)?,
             next_ids: words(step_tokens)?,
             positions: words(step_tokens)?,
@@ -92,7 +93,7 @@ impl Slots {
             block_tables: words(slots * table_stride)?,
             frequencies: memory.upload(&rope.frequencies)?,
         };
-        Ok(Self { sequences, arrays, vocabulary, table_stride, rope_pairs, rope_gain: rope.gain })
+        Ok(Self { sequences, arrays, vocabulary, table_stride, window_parts, rope_pairs, rope_gain: rope.gain })
     }
 
     pub(crate) fn adjustments(&self, slot: usize) -> Ptr {
@@ -111,11 +112,16 @@ impl Slots {
         lengths: &mut [usize; 2],
         pages: [&[u32]; 2],
     ) -> Result<()> {
-        let tables = [self.arrays.block_tables, self.arrays.window_tables];
-        for ((tables, length), pages) in tables.into_iter().zip(lengths).zip(pages).filter(|(_, it)| !it.is_empty()) {
+        let tables = [
+            (self.arrays.block_tables, self.table_stride),
+            (self.arrays.window_tables, self.table_stride * self.window_parts),
+        ];
+        for (((tables, stride), length), pages) in
+            tables.into_iter().zip(lengths).zip(pages).filter(|(_, it)| !it.is_empty())
+        {
             let first = std::mem::replace(length, *length + pages.len());
-            assert!(*length <= self.table_stride, "a block table holds no more than the context");
-            stream.write(tables.add::<u32>(slot * self.table_stride + first), pages)?;
+            assert!(*length <= stride, "a block table holds no more than the context");
+            stream.write(tables.add::<u32>(slot * stride + first), pages)?;
         }
         Ok(())
     }
@@ -147,6 +153,8 @@ impl Slots {
             slots,
             cache_rows,
             rotations,
+            frequencies: self.arrays.frequencies,
+            rope_pairs: self.rope_pairs,
             block_tables,
             table_stride,
             window_rows: self.arrays.window_rows,

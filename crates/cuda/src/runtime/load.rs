@@ -1,6 +1,7 @@
 //! Brings one rank up: weights and kernels, working memory, the KV cache, CUDA graphs, and a first two steps.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -154,13 +155,13 @@ impl GpuExecutor {
             sampling: Arc::default(),
         };
         let drafts = self.capacity.draft_tokens;
-        let has_window = self.capacity.window.is_some();
+        let window_pages = self.capacity.window.map_or(0, |_| self.capacity.window_parts as u32);
         let step = |admitted: Vec<_>, work: Work| {
-            let page = |page, is_used: bool| Vec::from_iter((is_used && !admitted.is_empty()).then_some(page));
+            let if_new = |pages: Range<u32>| Vec::from_iter(pages.filter(|_| !admitted.is_empty()));
             let row = |&slot: &usize| Row {
                 slot,
-                new_pages: page(0, true),
-                new_window_pages: page(1, has_window),
+                new_pages: if_new(0..1),
+                new_window_pages: if_new(1..1 + window_pages),
                 work: work.clone(),
                 mask: None,
             };

@@ -1,6 +1,6 @@
 //! The flags that size a GPU's work.
 
-use octavo_ops::{KvSpec, Mesh, Program};
+use octavo_ops::{KvSpec, Mesh, PackedPages, Program};
 use octavo_protocol::{Capacity, MAX_DRAFTS};
 
 use crate::error::{Error, Result};
@@ -63,6 +63,7 @@ impl GpuSettings {
             vocabulary: program.vocabulary,
             draft_tokens,
             window: KvSpec::of(program).window,
+            window_parts: PackedPages::of(program, PAGE_TOKENS).map_or(1, |packed| packed.window_parts),
         })
     }
 

@@ -27,6 +27,7 @@ pub(super) enum Shape {
     KimiRankInt4,
     DeepSeekV32Rank,
     Glm5Rank,
+    DeepSeekV4Flash,
 }
 
 impl Shape {
@@ -34,7 +35,7 @@ impl Shape {
         [Self::DeepSeekRank, Self::DeepSeek, Self::Mixtral, Self::Llama, Self::Granite];
 
     /// Those with biases, norms of heads, windows, four-bit weights or sparse attention.
-    pub(super) const VARIED: [Self; 8] = [
+    pub(super) const VARIED: [Self; 9] = [
         Self::Qwen3Moe,
         Self::Glm,
         Self::MiniMax,
@@ -43,6 +44,7 @@ impl Shape {
         Self::KimiRankInt4,
         Self::DeepSeekV32Rank,
         Self::Glm5Rank,
+        Self::DeepSeekV4Flash,
     ];
 
     pub(super) fn whole(self) -> Program {
@@ -57,7 +59,7 @@ impl Shape {
         let mini = match self {
             Self::DeepSeekMini | Self::DeepSeekRank | Self::DeepSeek => "deepseek-v3-mini",
             Self::Glm | Self::DeepSeekRankNvfp4 | Self::KimiRankInt4 => "deepseek-v3-mini",
-            Self::DeepSeekV32Rank | Self::Glm5Rank => "deepseek-v3-mini",
+            Self::DeepSeekV32Rank | Self::Glm5Rank | Self::DeepSeekV4Flash => "deepseek-v3-mini",
             _ => "mixtral-mini",
         };
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{mini}/config.json"));
@@ -142,6 +144,14 @@ impl Shape {
             Self::DeepSeekRankNvfp4 => quantised_rank(json!({"quant_algo": "NVFP4", "ignore": ["*.q_*", "*.kv_*"]})),
             Self::DeepSeekV32Rank => sparse_rank("DeepseekV32ForCausalLM", 16, 64, [128, 128], 1),
             Self::Glm5Rank => sparse_rank("GlmMoeDsaForCausalLM", 8, 32, [192, 256], 4),
+            Self::DeepSeekV4Flash => json!({
+                "architectures": ["DeepseekV4ForCausalLM"], "vocab_size": 129_280, "hidden_size": 4096,
+                "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 1, "sliding_window": 128,
+                "num_attention_heads": 64, "num_key_value_heads": 1, "head_dim": 512, "q_lora_rank": 1024, "o_groups": 8,
+                "o_lora_rank": 1024, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "hc_eps": 1e-6,
+                "hc_sinkhorn_iters": 20, "compress_rope_theta": 160_000, "moe_intermediate_size": 2048, "n_group": 1,
+                "n_routed_experts": 256, "num_experts_per_tok": 6, "scoring_func": "sqrtsoftplus", "expert_dtype": "fp4",
+            }),
             Self::KimiRankInt4 => quantised_rank(json!({
                 "quant_method": "compressed-tensors", "ignore": ["*.self_attn", "*.shared_experts", "model.layers.0"],
                 "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4}}},

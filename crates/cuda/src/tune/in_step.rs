@@ -128,7 +128,7 @@ fn neighbours(problem: &GemmProblem, choice: GemmConfig) -> Vec<GemmConfig> {
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => {
             moves(matrix, choice.tile).map(|tile| GemmConfig { tile, down_tile: tile, ..choice }).collect()
         }
-        GemmProblem::Mlp { gate_up, down } | GemmProblem::Experts { gate_up, down, .. } => {
+        GemmProblem::Mlp { gate_up, down, .. } | GemmProblem::Experts { gate_up, down, .. } => {
             let second = moves(down, choice.down_tile).map(|down_tile| GemmConfig { down_tile, ..choice });
             moves(gate_up, choice.tile).map(|tile| GemmConfig { tile, ..choice }).chain(second).collect()
         }

@@ -1,11 +1,11 @@
 //! One step of a model on random weights and a random KV cache, for timing.
 
-use octavo_ops::{Matrix, MatrixId, Op, Program, VectorId};
+use octavo_ops::{KvSpec, Matrix, MatrixId, Op, Program, VectorId};
 use octavo_resolver::{LM_HEAD_TOKENS, Plan, ShortPrefills};
 
 use crate::error::Result;
 use crate::lower::{DeviceWeights, LoweredModel};
-use crate::ops::batch::Batch;
+use crate::ops::batch::{Batch, PAGE_TOKENS};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
 use crate::verify::{Fixture, SequenceShape};
@@ -66,8 +66,19 @@ impl RandomStep {
         let weights = random_weights(fixture, program)?;
         let mut model = LoweredModel::new(&mut fixture.memory, program, weights, plan, batch.tokens)?;
         let pages = tables.iter().map(Vec::len).sum();
-        let cache = |token_bytes| fixture.random_cache(pages, token_bytes, plan.fp8_kv_cache);
-        model.kv_caches = model.token_bytes().into_iter().map(cache).collect::<Result<_>>()?;
+        model.kv_caches = if let Some(packed) = &model.packed_pages {
+            let sequences = [decodes, chunks].concat();
+            let (_, pages) = fixture.window_tables(
+                &mut batch,
+                &sequences,
+                KvSpec::of(program).window.unwrap_or(1),
+                packed.window_parts,
+            )?;
+            vec![fixture.random_cache(pages, model.page_bytes() / PAGE_TOKENS, false)?; program.kv_caches.len()]
+        } else {
+            let cache = |token_bytes| fixture.random_cache(pages, token_bytes, plan.fp8_kv_cache);
+            model.token_bytes().into_iter().map(cache).collect::<Result<_>>()?
+        };
         fixture.queue.launches.append(&mut model.after_load);
         fixture.end_setup();
 
@@ -99,7 +110,7 @@ fn random_weights(fixture: &mut Fixture, program: &Program) -> Result<DeviceWeig
 
 /// The model's first layers. The rest of the model's weights shrink to nothing, so that any model fits the card.
 pub(super) fn first_layers(program: &Program) -> Program {
-    let norms = program.ops.iter().enumerate().filter(|(_, op)| matches!(op, Op::AddNorm(_)));
+    let norms = program.ops.iter().enumerate().filter(|(_, op)| op.is_all_reduce());
     let end = norms.map(|(index, _)| index + 1).nth(2 * LAYERS).unwrap_or(program.ops.len());
     let mut shortened = Program { ops: program.ops[..end].to_vec(), draft: None, ..program.clone() };
     let used: Vec<_> = shortened.ops.iter().flat_map(Op::matrices).chain([shortened.head.weight]).collect();

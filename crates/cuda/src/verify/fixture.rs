@@ -171,11 +171,37 @@ impl<'a> Fixture<'a> {
             slots: self.upload(&column(1))?,
             cache_rows,
             rotations: self.upload(&rotations)?,
+            frequencies: self.upload(&rope.frequencies)?,
+            rope_pairs: rope.frequencies.len(),
             block_tables,
             table_stride,
             window_rows: cache_rows,
             window_tables: block_tables,
         };
         Ok((batch, tables))
+    }
+
+    /// Gives a batch of these sequences window tables in `parts`, with pages after its own. Entries behind the window
+    /// share the first of those. Also gives the tables, and the number of all pages.
+    pub(crate) fn window_tables(
+        &mut self,
+        batch: &mut Batch,
+        sequences: &[SequenceShape],
+        window: usize,
+        parts: usize,
+    ) -> Result<(Vec<Vec<u32>>, usize)> {
+        let end = |sequence: &SequenceShape| (sequence.start + sequence.tokens).div_ceil(PAGE_TOKENS);
+        let unused_page = sequences.iter().map(end).sum::<usize>() as u32;
+        let mut pages = unused_page + 1..;
+        let table = |sequence: &SequenceShape| {
+            let seen = (sequence.start + 1).saturating_sub(window) / PAGE_TOKENS * parts..end(sequence) * parts;
+            let mut table = vec![unused_page; batch.table_stride * parts];
+            table[seen.clone()].iter_mut().zip(&mut pages).for_each(|(entry, page)| *entry = page);
+            self.rng.shuffle(&mut table[seen]);
+            table
+        };
+        let tables = Vec::from_iter(sequences.iter().map(table));
+        batch.window_tables = self.upload(&tables.concat())?;
+        Ok((tables, pages.start as usize))
     }
 }

@@ -36,6 +36,7 @@ impl Executor for FakeRank {
             vocabulary: 8,
             draft_tokens: 0,
             window: None,
+            window_parts: 1,
         }
     }
 

@@ -1,6 +1,6 @@
 //! Finds the longest prefix at which a sequence can resume, from the pages on the device and on the host.
 
-use super::window::{window_before, window_hash};
+use super::window::{window_before, window_hashes};
 use super::{PageHash, PagePool};
 
 pub(crate) struct Hit {
@@ -10,6 +10,8 @@ pub(crate) struct Hit {
     pub(crate) loadable: usize,
     /// The sliding window's pages before its end. None stands for one that is on the host.
     pub(crate) window: Vec<Option<u32>>,
+    /// The index of the page for whose tokens the first of those is.
+    pub(crate) window_start: usize,
     /// How long it would be, had no page of the window been evicted.
     pub(super) matched: usize,
 }
@@ -24,28 +26,26 @@ impl Hit {
     }
 
     /// The names of the pages that are on the host, the window's last. `hashes` are the sequence's.
-    pub(crate) fn on_host(&self, hashes: &[PageHash]) -> impl Iterator<Item = PageHash> {
-        let window = hashes[self.pages() - self.window.len()..].iter().zip(&self.window);
-        let window = window.filter(|(_, page)| page.is_none()).map(|(hash, _)| window_hash(hash));
+    pub(crate) fn on_host(&self, hashes: &[PageHash], parts: usize) -> impl Iterator<Item = PageHash> {
+        let window = hashes[self.window_start..].iter().flat_map(move |hash| window_hashes(hash, parts));
+        let window = window.zip(&self.window).filter(|(_, page)| page.is_none()).map(|(hash, _)| hash);
         hashes[self.cached.len()..self.pages()].iter().copied().chain(window)
     }
 }
 
 impl PagePool {
     /// `reach` is the sliding window's, or zero.
-    pub(crate) fn lookup(&self, hashes: &[PageHash], reach: usize) -> Hit {
+    pub(crate) fn lookup(&self, hashes: &[PageHash], reach: usize, parts: usize) -> Hit {
         let mut cached = Vec::from_iter(hashes.iter().map_while(|hash| self.find(hash)));
         let matched = cached.len() + hashes[cached.len()..].iter().map_while(|it| self.host.find_filled(it)).count();
-        let window_page = |hash| {
-            let hash = window_hash(hash);
-            self.find(&hash).map(Some).or_else(|| self.host.find_filled(&hash).map(|_| None))
-        };
+        let window_page = |hash| self.find(&hash).map(Some).or_else(|| self.host.find_filled(&hash).map(|_| None));
         let resumable = |pages| {
-            let window: Option<Vec<_>> = hashes[window_before(pages, reach)].iter().map(window_page).collect();
+            let names = hashes[window_before(pages, reach)].iter().flat_map(|hash| window_hashes(hash, parts));
+            let window: Option<Vec<_>> = names.map(window_page).collect();
             Some((pages, window?))
         };
         let (pages, window) = (1..=matched).rev().find_map(resumable).unwrap_or_default();
         cached.truncate(pages);
-        Hit { loadable: pages - cached.len(), cached, window, matched }
+        Hit { loadable: pages - cached.len(), cached, window, window_start: window_before(pages, reach).start, matched }
     }
 }

@@ -26,4 +26,4 @@ pub(crate) use pins::{Busy, Reserved};
 pub(crate) use pool::PagePool;
 pub(crate) use prefix::HashChain;
 pub use prefix::PageHash;
-pub(crate) use window::{WindowTable, window_hash, window_pages, with_window};
+pub(crate) use window::{WindowTable, window_hashes, window_pages, with_window};

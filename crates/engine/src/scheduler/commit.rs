@@ -9,7 +9,7 @@ use super::drafts::Drafter;
 use super::rank::RankScheduler;
 use super::running::Exit;
 use super::{Scheduler, SequenceKey, StepInFlight};
-use crate::kv::window_hash;
+use crate::kv::window_hashes;
 use crate::request::Finish;
 
 impl Scheduler {
@@ -63,7 +63,13 @@ impl RankScheduler {
         pending.check(&output, self.capacity.vocabulary)?;
         if output.not_finite {
             self.stats.not_finite += 1;
-            self.pool.forget(running.sequence.hashes().iter().flat_map(|hash| [*hash, window_hash(hash)]));
+            self.pool.forget(
+                running
+                    .sequence
+                    .hashes()
+                    .iter()
+                    .flat_map(|hash| window_hashes(hash, self.capacity.window_parts).chain([*hash])),
+            );
             return Ok(Some(Finish::Failed(self.guard.note_failure(&running.sequence)?.into())));
         }
         let sampled = output.sampled.len();

@@ -43,7 +43,7 @@ impl RankScheduler {
             }
             let hit = self.lookup(sequence);
             let missing = hit.pages() * self.capacity.page_tokens..sequence.tokens.len();
-            let to_load = hit.on_host(sequence.hashes()).next();
+            let to_load = hit.on_host(sequence.hashes(), self.capacity.window_parts).next();
             // One load serves all who want its pages.
             let waits = to_load.is_some_and(|hash| self.pool.is_loading(&hash)) || sequence.awaits_mask();
             if missing.len() > longest || waits || self.prefix_is_coming(sequence, hit.pages()) {
@@ -77,7 +77,11 @@ impl RankScheduler {
     }
 
     pub(super) fn lookup(&self, sequence: &Sequence) -> Hit {
-        self.pool.lookup(sequence.reusable_hashes(self.capacity.page_tokens), self.capacity.window_reach().unwrap_or(0))
+        self.pool.lookup(
+            sequence.reusable_hashes(self.capacity.page_tokens),
+            self.capacity.window_reach().unwrap_or(0),
+            self.capacity.window_parts,
+        )
     }
 
     /// Whether there would be a slot and pages for a sequence even if all that are queued had theirs.
@@ -107,7 +111,7 @@ impl RankScheduler {
         };
         let reserved: usize = self.running.values().filter(|it| it.exit != Some(Exit::Ended)).map(growth).sum();
         let cached = hit.on_device();
-        let own = peak(sequence, hit.pages() - hit.window.len()).saturating_sub(cached.len());
+        let own = peak(sequence, hit.window_start).saturating_sub(cached.len());
         reserved + more + own + self.pool.idle_among(&cached) <= self.pool.available()
     }
 

@@ -95,12 +95,14 @@ impl RunningSequence {
         let has_room = pool.grow(&mut block_table, capacity.pages_for(sequence.tokens.len()));
         assert!(has_room, "there is room for an admitted sequence");
         let prompt_pages = (sequence.prompt_len - 1) / page_tokens;
-        let window = capacity.window_reach().map(|reach| WindowTable::new(reach, hit, prompt_pages, pool));
+        let window = capacity
+            .window_reach()
+            .map(|reach| WindowTable::new(reach, capacity.window_parts, hit, prompt_pages, pool));
 
         let in_window = window.iter().flat_map(|window| &window.pages).zip(&hit.window);
         let in_window = in_window.filter_map(|(page, cached)| cached.is_none().then_some(page));
         let to_load = Vec::from_iter(block_table[hit.cached.len()..cached].iter().chain(in_window).copied());
-        let hashes = Vec::from_iter(hit.on_host(sequence.hashes()));
+        let hashes = Vec::from_iter(hit.on_host(sequence.hashes(), capacity.window_parts));
         let load =
             (!to_load.is_empty()).then(|| AwaitedLoad { id: pool.start_load(&to_load, &hashes), pages: hit.loadable });
         Self {
@@ -184,13 +186,13 @@ impl RunningSequence {
     pub(crate) fn pages_lacking(&self, capacity: &Capacity) -> usize {
         let to_prefill = self.prefill_ready().next().filter(|_| self.rows_in_flight.is_empty());
         let wanted = self.decode_position(capacity).or(to_prefill).map_or(0, |next| capacity.pages_for(next + 1));
-        let lengths = std::iter::once(self.block_table.len()).chain(self.window.iter().map(WindowTable::end));
-        lengths.map(|length| wanted.saturating_sub(length)).sum()
+        let in_window = self.window.as_ref().map_or(0, |window| wanted.saturating_sub(window.end()) * window.parts);
+        wanted.saturating_sub(self.block_table.len()) + in_window
     }
 
     /// The position before which a chunk must end, if its window can have `available` more pages.
     pub(crate) fn window_limit(&self, capacity: &Capacity, available: usize) -> usize {
-        let tokens = |window: &WindowTable| (window.end() + available) * capacity.page_tokens;
+        let tokens = |window: &WindowTable| (window.end() + available / window.parts) * capacity.page_tokens;
         self.window.as_ref().map_or(usize::MAX, |window| tokens(window).saturating_sub(2 * capacity.draft_tokens))
     }
 

@@ -95,8 +95,8 @@ pub(super) struct Cell {
 }
 
 impl Cell {
-    fn of_window(self) -> Self {
-        Self { kv: mix(self.kv, POISON), draft_kv: 0 }
+    fn of_window(self, part: usize) -> Self {
+        Self { kv: mix(self.kv, POISON), draft_kv: part as u64 }
     }
 }
 
@@ -150,8 +150,10 @@ impl Fake {
     pub(super) fn right_page(&self, prompt: &[TokenId], index: usize) -> Vec<Cell> {
         let full_pages = (prompt.len() - 1) / self.capacity.page_tokens;
         if index >= full_pages {
-            let same_tokens = index - full_pages.min(self.capacity.window_reach().unwrap());
-            return self.right_page(prompt, same_tokens).into_iter().map(Cell::of_window).collect();
+            let (in_window, parts) = (index - full_pages, self.capacity.window_parts);
+            let same_tokens = full_pages.saturating_sub(self.capacity.window_reach().unwrap()) + in_window / parts;
+            let full = self.right_page(prompt, same_tokens);
+            return full.into_iter().map(|cell| cell.of_window(in_window % parts)).collect();
         }
         let cell = |position: usize| {
             let kv = kv_of(&prompt[..=position]);
@@ -165,7 +167,10 @@ impl Fake {
         let slot = &mut self.slots[row.slot];
         slot.pages.extend(row.new_pages);
         slot.window_pages.extend(row.new_window_pages);
-        assert!(slot.pages.len().max(slot.window_pages.len()) <= self.capacity.pages_for(context_tokens));
+        assert!(
+            slot.pages.len().max(slot.window_pages.len() / self.capacity.window_parts)
+                <= self.capacity.pages_for(context_tokens)
+        );
         let mut output = RowOutput::default();
         let (start, known, verified) = match row.work {
             Work::Prefill { start, tokens, next, score: scoring } => {
@@ -211,14 +216,18 @@ impl Fake {
         };
         // Kernels load the window's first page whole.
         let first_seen = self.capacity.window.map(|window| (start + 1).saturating_sub(window) / page_tokens);
-        let window_at =
-            |position| first_seen.filter(|&page| position / page_tokens >= page).map(|_| &slot.window_pages);
+        let parts = self.capacity.window_parts;
+        let table_of = |part| Vec::from_iter(slot.window_pages.iter().copied().skip(part).step_by(parts));
+        let window_tables = Vec::from_iter((0..parts).map(table_of));
+        let window_at = |position| {
+            window_tables.iter().filter(move |_| first_seen.is_some_and(|page| position / page_tokens >= page))
+        };
         let mut kv = kv_of(&[]);
         for position in 0..positions.end {
             kv = mix(kv, slot.tokens[position]);
             let full = Cell { kv, draft_kv: if self.has_draft_layer { mix(kv, slot.tokens[position + 1]) } else { 0 } };
             for (table, right) in
-                window_at(position).map(|it| (it, full.of_window())).into_iter().chain([(&slot.pages, full)])
+                window_at(position).zip((0..).map(|part| full.of_window(part))).chain([(&slot.pages, full)])
             {
                 let cell = &mut self.cells[address(table, position)];
                 if positions.contains(&position) {
@@ -229,7 +238,7 @@ impl Fake {
         }
         // Rejected drafts, and the new ones, leave rubbish behind the row.
         for position in positions.end..start + known + verified.unwrap_or(0) + drafts {
-            for table in window_at(position).into_iter().chain([&slot.pages]) {
+            for table in window_at(position).chain([&slot.pages]) {
                 self.cells[address(table, position)] = Cell::default();
             }
         }

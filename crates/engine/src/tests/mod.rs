@@ -33,6 +33,7 @@ const ROOMY: Capacity = Capacity {
     vocabulary: 32,
     draft_tokens: 0,
     window: None,
+    window_parts: 1,
 };
 
 /// Prompts with different tags differ from their first token.

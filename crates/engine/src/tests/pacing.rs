@@ -21,6 +21,7 @@ const CAPACITY: Capacity = Capacity {
     vocabulary: 32,
     draft_tokens: 0,
     window: None,
+    window_parts: 1,
 };
 
 /// Costs in milliseconds.

@@ -1,7 +1,7 @@
 //! Seeded runs of arrivals, cancels, late masks, drafts, resets and faults, on devices with too little of everything.
 //! Some have several data-parallel ranks, which are then often idle or uneven. Others have a host pool, whose
 //! transfers end late, out of order or in failure, and some of those exchange pages with other servers.
-//! A third of the models have a sliding window.
+//! A third of the models have a sliding window, most with its pages in parts.
 
 use std::time::Duration;
 
@@ -30,6 +30,7 @@ pub(super) fn random_capacity(rng: &mut Rng) -> Capacity {
         vocabulary: 32,
         draft_tokens,
         window: None,
+        window_parts: 1,
     };
     capacity.usable().unwrap()
 }
@@ -82,8 +83,10 @@ fn simulate(seed: u64, reach: Reach) -> Result<Run, DeviceError> {
         capacity.host_pages = rng.usize(1..most * capacity.pages);
     }
     if seed % 3 == 1 {
-        let pages = capacity.pages + capacity.pages_for(0).max(rng.usize(..capacity.pages));
-        capacity = Capacity { pages, window: Some(rng.usize(1..12)), ..capacity }.usable()?;
+        let window_parts = 1 + (seed / 3 % 3) as usize;
+        let pages = capacity.pages + window_parts * capacity.pages_for(0).max(rng.usize(..capacity.pages));
+        let host_pages = capacity.host_pages * window_parts;
+        capacity = Capacity { pages, host_pages, window: Some(rng.usize(1..12)), window_parts, ..capacity }.usable()?;
     }
     let lookup = (rng.u8(..3) == 0).then_some(Lookup { shortest: 1, longest: 4 });
     let mut scheduler = Scheduler::new(capacity, lookup);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use octavo_ops::{Columns, Experts, Glu, MatrixId, Mlp, Op, Rank, Routing, SCALE_BLOCK};
+use octavo_ops::{Columns, Experts, Glu, MatrixId, Mlp, Op, Rank, Routing, SCALE_BLOCK, VectorId};
 
 use super::slice::FOUR_BIT_CUT;
 use super::{Builder, ResidualBranch, Slice, equal_share};
@@ -47,6 +47,7 @@ pub(crate) struct MoeWeights {
     pub(crate) routing: Routing,
     pub(crate) router: Slice,
     pub(crate) bias: Option<String>,
+    pub(crate) hash_table: Option<String>,
     pub(crate) routed: Vec<MlpWeights>,
     pub(crate) glu: Glu,
     /// The shared experts, side by side in one MLP. Each is as wide as a routed one.
@@ -58,17 +59,17 @@ impl MoeWeights {
     pub(crate) fn new(routing: Routing, router: String, hidden: usize, expert: impl Fn(usize) -> MlpWeights) -> Self {
         let router = Slice::plain(router, routing.experts, hidden);
         let routed = (0..routing.experts).map(expert).collect();
-        Self { routing, router, bias: None, routed, glu: Glu::Swiglu, shared: None }
+        Self { routing, router, bias: None, hash_table: None, routed, glu: Glu::Swiglu, shared: None }
     }
 }
 
 impl Builder<'_> {
     pub(crate) fn mlp(&mut self, input: Columns, weights: MlpWeights) -> Result<ResidualBranch> {
-        Ok(ResidualBranch::new(self.sharded_mlp("partial", input, weights, self.tp_rank())?))
+        Ok(ResidualBranch::new(self.sharded_mlp("partial", input, (weights, Glu::Swiglu), self.tp_rank())?))
     }
 
     pub(crate) fn experts(&mut self, input: Columns, moe: MoeWeights) -> Result<ResidualBranch> {
-        let MoeWeights { routing, router, bias, mut routed, glu, mut shared } = moe;
+        let MoeWeights { routing, router, bias, hash_table, mut routed, glu, mut shared } = moe;
         let mesh = self.layout.mesh;
         let formats = |mlp: &MlpWeights| Ok::<_, ModelError>([self.format(&mlp.gate)?, self.format(&mlp.down)?]);
         // Dealt out whole, a shared expert would give one rank a row for every token.
@@ -78,7 +79,8 @@ impl Builder<'_> {
             || formats(shared.as_ref().unwrap_or(&routed[0]))? != formats(&routed[0])?;
         let sharers = if mesh.dp > 1 { WHOLE } else { self.tp_rank() };
         let apart = shared.take_if(|_| runs_apart);
-        let shared_output = apart.map(|it| self.sharded_mlp("shared experts", input, it, sharers)).transpose()?;
+        let shared_output =
+            apart.map(|it| self.sharded_mlp("shared experts", input, (it, glu), sharers)).transpose()?;
 
         let width = routed[0].width();
         let shared = shared
@@ -86,6 +88,7 @@ impl Builder<'_> {
             .flat_map(|all| (0..all.width()).step_by(width).map(|first| all.clone().part(first..first + width)));
         let router = self.matrix(1, &[router])?;
         let bias = bias.map(|bias| self.vector(&bias, routing.experts)).transpose()?;
+        let hash_table = hash_table.map(|name| self.hash_table(&name, routing)).transpose()?;
         let (local_experts, (gate_up, down)) = if mesh.expert_parallel {
             let local_experts = equal_share(self.rank, routing.experts, "experts")?;
             // A shared expert that is too narrow to divide goes to one rank, so that it enters the sum once.
@@ -102,6 +105,7 @@ impl Builder<'_> {
             router,
             bias,
             routing,
+            hash_table,
             local_experts,
             shared,
             shared_output,
@@ -113,10 +117,23 @@ impl Builder<'_> {
         Ok(ResidualBranch::new(output))
     }
 
-    fn sharded_mlp(&mut self, role: &'static str, input: Columns, weights: MlpWeights, shard: Rank) -> Result<Columns> {
+    fn hash_table(&mut self, name: &str, Routing { experts, top_k, .. }: Routing) -> Result<VectorId> {
+        let table =
+            self.add_vector(self.catalog.integers(name, &[self.vocabulary, top_k])?, 0..self.vocabulary * top_k);
+        self.weights.hash_tables.insert(table.0, experts);
+        Ok(table)
+    }
+
+    fn sharded_mlp(
+        &mut self,
+        role: &'static str,
+        input: Columns,
+        (weights, glu): (MlpWeights, Glu),
+        shard: Rank,
+    ) -> Result<Columns> {
         let (gate_up, down) = self.mlp_matrices(vec![weights], shard, "an MLP")?;
         let output = self.buffer(role, self.hidden);
-        self.push(Op::Mlp(Mlp { input, gate_up, down, output }));
+        self.push(Op::Mlp(Mlp { input, gate_up, glu, down, output }));
         Ok(output)
     }
 

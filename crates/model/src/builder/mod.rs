@@ -3,10 +3,12 @@
 
 mod feed_forward;
 mod slice;
+mod streams;
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use octavo_checkpoint::Config;
+use octavo_checkpoint::{Config, Tensor};
 use octavo_ops::{
     AddNorm, BufferId, Columns, Draft, Embed, Format, KvCacheId, Linear, LmHead, Matrix, MatrixId, Norm, Op, Program,
     Rank, Rope, VectorId,
@@ -14,6 +16,7 @@ use octavo_ops::{
 
 pub(crate) use self::feed_forward::{MlpWeights, MoeWeights};
 pub(crate) use self::slice::Slice;
+pub(crate) use self::streams::Streams;
 use crate::catalog::Catalog;
 use crate::kv_scales::KvContents;
 use crate::weights::Weights;
@@ -57,6 +60,8 @@ pub(crate) struct Builder<'a> {
     pub(crate) hidden: usize,
     pub(crate) epsilon: f32,
     vocabulary: usize,
+    pub(crate) embedding_module: &'static str,
+    pub(crate) head_module: &'static str,
     ties_embeddings: bool,
     /// Each buffer's role and width. Layers that ask for the same share it.
     buffers: Vec<(&'static str, usize)>,
@@ -81,6 +86,8 @@ impl<'a> Builder<'a> {
             hidden: config.size("hidden_size")?,
             epsilon: config.positive("rms_norm_eps", None)? as f32,
             vocabulary: config.size("vocab_size")?,
+            embedding_module: "model.embed_tokens",
+            head_module: "lm_head",
             ties_embeddings: config.optional("tie_word_embeddings")?.unwrap_or(false),
             buffers: Vec::new(),
             kv_caches: Vec::new(),
@@ -138,9 +145,18 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn vector_part(&mut self, tensor: &str, length: usize, part: Range<usize>) -> Result<VectorId> {
+        Ok(self.add_vector(self.catalog.vector(tensor, &[length])?, part))
+    }
+
+    /// A small matrix that stays f32, as its rows end to end.
+    pub(crate) fn vector_of_rows(&mut self, tensor: &str, rows: usize, cols: usize) -> Result<VectorId> {
+        Ok(self.add_vector(self.catalog.vector(tensor, &[rows, cols])?, 0..rows * cols))
+    }
+
+    fn add_vector(&mut self, tensor: Option<Arc<Tensor>>, part: Range<usize>) -> VectorId {
         self.vectors.push(part.len());
-        self.weights.vectors.extend(self.catalog.vector(tensor, length)?.map(|tensor| (tensor, part)));
-        Ok(VectorId(self.vectors.len() - 1))
+        self.weights.vectors.extend(tensor.map(|tensor| (tensor, part)));
+        VectorId(self.vectors.len() - 1)
     }
 
     /// Stacks the slices one below another, as the rows of `experts` equal matrices.
@@ -216,11 +232,16 @@ impl<'a> Builder<'a> {
             self.push(Op::Linear(Linear { input, weight, output: whole }));
         } else {
             for (slice, output) in slices.into_iter().zip(outputs) {
-                let weight = self.matrix(1, &[slice])?;
-                self.push(Op::Linear(Linear { input, weight, output }));
+                self.project_into(input, slice, output)?;
             }
         }
         Ok(outputs)
+    }
+
+    pub(crate) fn project_into(&mut self, input: Columns, slice: Slice, output: Columns) -> Result<()> {
+        let weight = self.matrix(1, &[slice])?;
+        self.push(Op::Linear(Linear { input, weight, output }));
+        Ok(())
     }
 
     /// A row-parallel projection back to the hidden size: each rank holds some of the weight's columns.
@@ -232,10 +253,10 @@ impl<'a> Builder<'a> {
     /// Ends the model with its LM head.
     pub(crate) fn finish(mut self, input: Columns, logit_scale: f32, rope: Rope) -> Result<BuiltRank> {
         let weight = if self.ties_embeddings {
-            self.skip("lm_head".into());
+            self.skip(self.head_module.into());
             self.embedding()?
         } else {
-            self.vocabulary_matrix("lm_head")?
+            self.vocabulary_matrix(self.head_module)?
         };
         let head = LmHead { input, weight, first_token: self.tokens()?.start, scale: logit_scale };
         let draft = self.draft_start.map(|start| Draft { ops: self.ops.split_off(start) });
@@ -256,7 +277,7 @@ impl<'a> Builder<'a> {
     }
 
     fn embedding(&mut self) -> Result<MatrixId> {
-        let table = self.embedding.map_or_else(|| self.vocabulary_matrix("model.embed_tokens"), Ok)?;
+        let table = self.embedding.map_or_else(|| self.vocabulary_matrix(self.embedding_module), Ok)?;
         Ok(*self.embedding.insert(table))
     }
 

@@ -1,8 +1,10 @@
-//! The models that are served, a file each. `gqa` and `deepseek_moe` are parts that several share.
+//! The models that are served, a file each. `gqa`, `deepseek_moe` and `compressed_attention` are parts of them.
 
+mod compressed_attention;
 mod deepseek_moe;
 mod deepseek_v3;
 mod deepseek_v32;
+mod deepseek_v4;
 mod glm4_moe;
 mod gpt_oss;
 mod gqa;
@@ -22,7 +24,7 @@ use crate::builder::{Builder, BuiltRank};
 const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 4096;
 
-static FAMILIES: [ModelFamily; 12] = [
+static FAMILIES: [ModelFamily; 13] = [
     ModelFamily { architecture: "DeepseekV3ForCausalLM", build: deepseek_v3::build },
     ModelFamily { architecture: "MixtralForCausalLM", build: mixtral::build },
     ModelFamily { architecture: "LlamaForCausalLM", build: llama::build },
@@ -35,6 +37,7 @@ static FAMILIES: [ModelFamily; 12] = [
     ModelFamily { architecture: kimi_k25::ARCHITECTURE, build: kimi_k25::build },
     ModelFamily { architecture: "DeepseekV32ForCausalLM", build: deepseek_v32::build },
     ModelFamily { architecture: "GlmMoeDsaForCausalLM", build: deepseek_v32::build_glm },
+    ModelFamily { architecture: "DeepseekV4ForCausalLM", build: deepseek_v4::build },
 ];
 
 #[derive(Debug)]

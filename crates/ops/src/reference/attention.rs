@@ -64,6 +64,27 @@ pub fn mla(
     each_head(&attended, &w_uv.t()?)
 }
 
+/// A compressor's entry, before its norm. `pending` has the values and then the gates of each token that the entry is
+/// made of, and `position_bias` is `[ratio, _]`.
+pub fn compress(pending: &Tensor, position_bias: &Tensor, width: usize) -> Result<Tensor> {
+    let (ratio, channels) = position_bias.dims2()?;
+    let runs = pending.dim(0)? / ratio;
+    let (values, gates) = split(pending, channels)?;
+    let gates = (gates + position_bias.repeat((runs, 1))?)?;
+    // The last run gives its last channels, and a run before it its first.
+    let of_runs = |all: &Tensor| {
+        let of_run = |run| all.narrow(0, run * ratio, ratio)?.narrow(1, channels - (runs - run) * width, width);
+        Tensor::cat(&(0..runs).map(of_run).collect::<Result<Vec<_>>>()?, 0)?.t()
+    };
+    (softmax(&of_runs(&gates)?)? * of_runs(&values)?)?.sum(1)
+}
+
+/// One token's `[heads, head_dim]` queries over all of some vectors, each of which is both key and value.
+pub fn shared_kv_mqa(queries: &Tensor, vectors: &Tensor, scale: f32, sinks: &Tensor) -> Result<Tensor> {
+    let (last, vectors) = (vectors.dim(0)? - 1, &vectors.unsqueeze(1)?);
+    windowed_gqa([&queries.unsqueeze(0)?, vectors, vectors], &[last], scale, None, Some(sinks))?.squeeze(0)
+}
+
 /// The indexer's score of each of `keys`, `[context, head_dim]`, for one token's `queries`, `[heads, head_dim]`.
 pub fn index_scores(queries: &Tensor, head_weights: &Tensor, keys: &Tensor) -> Result<Vec<f32>> {
     head_weights.unsqueeze(0)?.matmul(&queries.matmul(&keys.t()?)?.relu()?)?.squeeze(0)?.to_vec1()

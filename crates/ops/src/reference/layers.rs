@@ -11,9 +11,12 @@ pub fn linear(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
 
 /// `input / sqrt(mean(input²) + epsilon) * weight`.
 pub fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f32) -> Result<Tensor> {
+    unweighted_rms_norm(input, epsilon)?.broadcast_mul(weight)
+}
+
+pub fn unweighted_rms_norm(input: &Tensor, epsilon: f32) -> Result<Tensor> {
     let mean_square = input.sqr()?.mean_keepdim(D::Minus1)?;
-    let scale = (mean_square + f64::from(epsilon))?.sqrt()?.recip()?;
-    input.broadcast_mul(&scale)?.broadcast_mul(weight)
+    input.broadcast_mul(&(mean_square + f64::from(epsilon))?.sqrt()?.recip()?)
 }
 
 /// The RMSNorm of `input` less its mean, plus `bias`.
@@ -27,16 +30,19 @@ pub fn swiglu(gate_up: &Tensor) -> Result<Tensor> {
     gate.silu()? * up
 }
 
-/// As [`swiglu`], for either kind of gate.
+/// As [`swiglu`], for any kind of gate.
 pub fn glu(kind: Glu, gate_up: &Tensor) -> Result<Tensor> {
     if kind == Glu::Swiglu {
         return swiglu(gate_up);
     }
     let (gate, up) = split(gate_up, gate_up.dim(D::Minus1)? / 2)?;
-    let gate = gate.minimum(Glu::OAI_LIMIT)?;
-    let up = up.clamp(-Glu::OAI_LIMIT, Glu::OAI_LIMIT)?;
-    let sigmoid = ((&gate * f64::from(-Glu::OAI_ALPHA))?.exp()? + 1.0)?.recip()?;
-    gate * sigmoid * (up + 1.0)?
+    let [limit, alpha, shift] = kind.constants();
+    let gate = gate.minimum(limit)?;
+    sigmoid(&(&gate * f64::from(alpha))?)? * gate * (up.clamp(-limit, limit)? + f64::from(shift))?
+}
+
+pub(super) fn sigmoid(input: &Tensor) -> Result<Tensor> {
+    (input.neg()?.exp()? + 1.0)?.recip()
 }
 
 /// A dense MLP, or one expert.

@@ -40,6 +40,16 @@ impl Rotation {
         Tensor::cat(&[Tensor::stack(&rotated, 3)?.reshape(rotary.shape())?, unturned], D::Minus1)
     }
 
+    /// As [`Self::rotate_pairs`], on the last values of each head.
+    pub fn rotate_last_pairs(&self, heads: &Tensor) -> Result<Tensor> {
+        let (unturned, rotary) = split(heads, heads.dim(D::Minus1)? - 2 * self.cos.dim(D::Minus1)?)?;
+        Tensor::cat(&[unturned, self.rotate_pairs(&rotary)?], D::Minus1)?.contiguous()
+    }
+
+    pub fn inverse(&self) -> Result<Self> {
+        Ok(Self { cos: self.cos.clone(), sin: self.sin.neg()? })
+    }
+
     fn rotate(&self, x: &Tensor, y: &Tensor) -> Result<[Tensor; 2]> {
         let Self { cos, sin } = self;
         Ok([(x.broadcast_mul(cos)? - y.broadcast_mul(sin)?)?, (y.broadcast_mul(cos)? + x.broadcast_mul(sin)?)?])

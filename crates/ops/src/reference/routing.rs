@@ -22,7 +22,31 @@ pub fn route(routing: &Routing, logits: &[f32], bias: Option<&[f32]>) -> Vec<(us
             let total = if normalise { winners.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20 } else { 1.0 };
             winners.into_iter().map(|expert| (expert, scores[expert] / total * scale)).collect()
         }
+        Scoring::SqrtSoftplus { scale } => {
+            let scores: Vec<f32> = logits.iter().map(|&logit| softplus(logit).sqrt()).collect();
+            let winners = top_k(&biased(&scores), routing.top_k);
+            let total = winners.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
+            winners.into_iter().map(|expert| (expert, scores[expert] / total * scale)).collect()
+        }
     }
+}
+
+/// Hash routing, as logits for [`Scoring::SqrtSoftplus`] with no bias: each expert's score is multiplied by the number of
+/// times that it is `listed`.
+pub fn hashed_logits(logits: &[f32], listed: &[f32]) -> Vec<f32> {
+    let of_expert = |(expert, &logit): (usize, &f32)| match listed.iter().filter(|&&it| it == expert as f32).count() {
+        0 => f32::NEG_INFINITY,
+        1 => logit,
+        times => {
+            let squared_score = (times * times) as f32 * softplus(logit);
+            squared_score + (-(-squared_score).exp_m1()).ln()
+        }
+    };
+    logits.iter().enumerate().map(of_expert).collect()
+}
+
+fn softplus(logit: f32) -> f32 {
+    logit.max(0.0) + (-logit.abs()).exp().ln_1p()
 }
 
 /// The sum is taken in f64, so that its order does not matter.
@@ -61,6 +85,15 @@ mod tests {
         for offset in [0.0, 40.0, -40.0] {
             let bias = [0.03, 0.0, 0.02, 0.021, 0.01, 0.01].map(|bias| bias + offset);
             assert_eq!(route(&GROUPED, &[0.0; 6], Some(&bias)), [(3, 1.25), (2, 1.25)]);
+        }
+    }
+
+    #[test]
+    fn listed_experts_win_whatever_their_scores_and_one_that_is_listed_twice_counts_twice() {
+        let routing = Routing { experts: 4, top_k: 3, scoring: Scoring::SqrtSoftplus { scale: 1.5 } };
+        let routes = route(&routing, &hashed_logits(&[9.0, -2.0, 9.0, -2.0], &[3.0, 1.0, 3.0]), None);
+        for ((expert, weight), expected) in routes.into_iter().zip([(3, 1.0), (1, 0.5), (0, 0.0)]) {
+            assert!(expert == expected.0 && (weight - expected.1).abs() < 1e-6, "{expert} has {weight}");
         }
     }
 

@@ -61,8 +61,12 @@ impl AttentionShape {
     pub fn head_groups(self, kernel: DecodeKernel) -> usize {
         match (self, kernel) {
             (Self::Gqa { kv_heads, .. }, _) => kv_heads,
-            (Self::Mla { heads } | Self::SparseMla { heads }, DecodeKernel::Mma) => heads.div_ceil(MMA_HEADS),
-            (Self::Mla { heads } | Self::SparseMla { heads }, DecodeKernel::Wgmma) => heads.div_ceil(WGMMA_HEADS),
+            (Self::Mla { heads } | Self::SparseMla { heads } | Self::CompressedMqa { heads }, DecodeKernel::Mma) => {
+                heads.div_ceil(MMA_HEADS)
+            }
+            (Self::Mla { heads } | Self::SparseMla { heads } | Self::CompressedMqa { heads }, DecodeKernel::Wgmma) => {
+                heads.div_ceil(WGMMA_HEADS)
+            }
         }
     }
 
@@ -82,7 +86,7 @@ impl AttentionShape {
         }
         let (quantised, always_bf16) = match self {
             Self::Gqa { head_dim, .. } => (2 * head_dim, 0),
-            Self::Mla { .. } | Self::SparseMla { .. } => (kv_lora_rank, qk_rope_head_dim),
+            Self::Mla { .. } | Self::SparseMla { .. } | Self::CompressedMqa { .. } => (kv_lora_rank, qk_rope_head_dim),
         };
         let token_bytes = if fp8_kv_cache { quantised } else { 2 * quantised } + 2 * always_bf16;
         let widened_tile = if fp8_kv_cache { 2 * quantised * tile_tokens } else { 0 };
@@ -99,7 +103,9 @@ impl AttentionProblem {
         }
         let fits = self.shared_bytes(config) <= card.shared_bytes;
         fits && match (self.shape, kernel) {
-            (AttentionShape::Gqa { .. }, _) => kernel == DecodeKernel::Mma && merge_warps == GQA_MERGE_WARPS,
+            (AttentionShape::Gqa { .. } | AttentionShape::CompressedMqa { .. }, _) => {
+                kernel == DecodeKernel::Mma && merge_warps == GQA_MERGE_WARPS
+            }
             (_, DecodeKernel::Mma) => MLA_MERGE_WARPS.contains(&merge_warps),
             (_, DecodeKernel::Wgmma) => self.has_wgmma() && stages == 3 && MLA_MERGE_WARPS.contains(&merge_warps),
         }
@@ -111,6 +117,9 @@ impl AttentionProblem {
         let guess = match self.shape {
             AttentionShape::Gqa { .. } => self.guess_gqa(card, rows),
             AttentionShape::Mla { heads } | AttentionShape::SparseMla { heads } => self.guess_mla(card, heads, rows),
+            AttentionShape::CompressedMqa { heads } => {
+                DecodeConfig { merge_warps: GQA_MERGE_WARPS, ..self.guess_mla(card, heads, rows) }
+            }
         };
         let DecodeConfig { stages, blocks_per_sm, .. } = guess;
         let other_stages = if stages == 2 { 3 } else { 2 };
@@ -161,7 +170,7 @@ impl AttentionProblem {
         match self.shape {
             AttentionShape::Gqa { heads, kv_heads, .. } => MMA_HEADS / (heads / kv_heads),
             AttentionShape::Mla { heads } if self.has_wgmma() => (WGMMA_HEADS / heads).max(1),
-            AttentionShape::Mla { .. } | AttentionShape::SparseMla { .. } => 1,
+            AttentionShape::Mla { .. } | AttentionShape::SparseMla { .. } | AttentionShape::CompressedMqa { .. } => 1,
         }
     }
 

@@ -5,7 +5,7 @@ pub(crate) mod short_prefills;
 
 use std::fmt;
 
-use octavo_ops::{Gqa, Mla, Op, Program};
+use octavo_ops::{CompressedMqa, Gqa, Mla, Op, Program};
 use serde::{Deserialize, Serialize};
 
 use self::decode::{DecodeConfig, MMA_HEADS};
@@ -38,6 +38,10 @@ pub enum AttentionShape {
     },
     /// Over the tokens that an indexer has selected.
     SparseMla {
+        heads: usize,
+    },
+    /// Over a window and entries.
+    CompressedMqa {
         heads: usize,
     },
 }
@@ -88,8 +92,20 @@ impl AttentionShape {
         match op {
             Op::Gqa(op) => Some(Self::gqa(op)),
             Op::Mla(op) => Some(Self::mla(op)),
-            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
+            Op::CompressedMqa(op) => Some(Self::CompressedMqa { heads: op.heads() }),
+            Op::Embed(_)
+            | Op::AddNorm(_)
+            | Op::HyperConnection(_)
+            | Op::Norm(_)
+            | Op::Linear(_)
+            | Op::Mlp(_)
+            | Op::Experts(_) => None,
         }
+    }
+
+    /// Whether each row attends over a list of its own, on the decode kernels even in a prompt.
+    pub fn gathers(self) -> bool {
+        matches!(self, Self::SparseMla { .. } | Self::CompressedMqa { .. })
     }
 
     /// Each distinct shape, in the order of its first use.
@@ -126,16 +142,26 @@ fn mla_dims(op: &Mla) -> [usize; 4] {
 
 pub(crate) fn mla_refusal(op: &Mla) -> Option<String> {
     let dims = mla_dims(op);
-    if let Some((heads, head_dim)) = op.indexer().map(|it| (it.head_weights.width, it.key.width))
-        && (head_dim != AttentionShape::INDEX_HEAD_DIM || !heads.is_multiple_of(8) || heads > 64)
-    {
-        return Some(format!("an indexer on a GPU needs 8, 16 … 64 heads of 128, not {heads} of {head_dim}"));
-    }
     if dims != AttentionShape::MLA_DIMS && (op.sparse.is_none() || dims != AttentionShape::WIDE_MLA_DIMS) {
         let names = "kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim and v_head_dim";
         return Some(format!("MLA on a GPU needs {names} of {:?}, not {dims:?}", AttentionShape::MLA_DIMS));
     }
-    scale_refusal(op.softmax_scale)
+    op.indexer().and_then(|it| indexer_refusal(it.head_weights.width, it.key.width)).or(scale_refusal(op.softmax_scale))
+}
+
+pub(crate) fn compressed_refusal(op: &CompressedMqa) -> Option<String> {
+    let dims = [op.kv.width, 2 * op.rope_pairs.len()];
+    if dims != [512, 64] {
+        return Some(format!(
+            "compressed attention on a GPU needs head_dim and qk_rope_head_dim of [512, 64], not {dims:?}"
+        ));
+    }
+    op.indexer.and_then(|indexer| indexer_refusal(indexer.head_weights.width, indexer.keys.width))
+}
+
+fn indexer_refusal(heads: usize, head_dim: usize) -> Option<String> {
+    (head_dim != AttentionShape::INDEX_HEAD_DIM || !heads.is_multiple_of(8) || heads > 64)
+        .then(|| format!("an indexer on a GPU needs 8, 16 … 64 heads of 128, not {heads} of {head_dim}"))
 }
 
 fn scale_refusal(scale: f32) -> Option<String> {
@@ -144,11 +170,11 @@ fn scale_refusal(scale: f32) -> Option<String> {
 
 pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Result<Vec<AttentionPlan>, PlanError> {
     let PlanInputs { card, program, options, .. } = inputs;
-    let backend = match options.fault(KernelFamily::HopperAttention) {
-        Some(_) => AttentionBackend::Portable,
-        None => AttentionBackend::best(card),
+    let backend = |shape| match (shape, options.fault(KernelFamily::HopperAttention)) {
+        (AttentionShape::CompressedMqa { .. }, _) | (_, Some(_)) => AttentionBackend::Portable,
+        (_, None) => AttentionBackend::best(card),
     };
-    let problem = |shape| AttentionProblem { shape, backend, fp8_kv_cache: options.fp8_kv_cache };
+    let problem = |shape| AttentionProblem { shape, backend: backend(shape), fp8_kv_cache: options.fp8_kv_cache };
     AttentionShape::all(program).into_iter().map(|shape| resolve_problem(inputs, configs, problem(shape))).collect()
 }
 
@@ -183,8 +209,7 @@ impl AttentionPlan {
     pub(crate) fn kernels(&self) -> Vec<PlannedKernel> {
         let AttentionProblem { shape, backend, .. } = self.problem;
         // TMA cannot gather single tokens.
-        let is_sparse = matches!(shape, AttentionShape::SparseMla { .. });
-        let decode_backend = if is_sparse { AttentionBackend::Portable } else { backend };
+        let decode_backend = if shape.gathers() { AttentionBackend::Portable } else { backend };
         let decode = plan::runs(&self.decode, |config| config.kernel).map(|range| PlannedKernel {
             operation: format!("decode {shape}"),
             kernel: format!("{decode_backend} {}", range.choice.kernel),
@@ -214,6 +239,7 @@ impl AttentionPlan {
         writeln!(f, "  attention, {} ({})", self.problem, plan::sources(&self.decode))?;
         let prefill = match self.problem.shape {
             _ if batch_invariant => "on the decode kernels",
+            AttentionShape::CompressedMqa { .. } => "on the decode kernels",
             AttentionShape::Gqa { .. } => "over the paged KV cache",
             AttentionShape::Mla { .. } => "over keys and values expanded from the latents; decode is absorbed",
             AttentionShape::SparseMla { .. } => {
@@ -250,6 +276,7 @@ impl fmt::Display for AttentionShape {
             Self::Gqa { heads, kv_heads, head_dim } => write!(f, "gqa {heads}/{kv_heads} heads of {head_dim}"),
             Self::Mla { heads } => write!(f, "mla {heads} heads"),
             Self::SparseMla { heads } => write!(f, "sparse mla {heads} heads"),
+            Self::CompressedMqa { heads } => write!(f, "compressed mqa {heads} heads"),
         }
     }
 }

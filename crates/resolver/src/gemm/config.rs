@@ -14,6 +14,7 @@ pub enum GemmProblem {
     Logits(Matrix),
     Mlp {
         gate_up: Matrix,
+        glu: Glu,
         down: Matrix,
     },
     /// Each token takes `top_k` of the model's `routed` experts, and the matrices' last `shared` experts.

@@ -18,7 +18,7 @@ pub(super) fn refusal(card: &Card, problem: &GemmProblem) -> Option<String> {
             Some("it gives logits only from 16-bit weights".into())
         }
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => format_refusal(card, matrix),
-        GemmProblem::Mlp { gate_up, down } => format_refusal(card, gate_up).or_else(|| format_refusal(card, down)),
+        GemmProblem::Mlp { gate_up, down, .. } => format_refusal(card, gate_up).or_else(|| format_refusal(card, down)),
     };
     by_format.or_else(|| tiled::refusal(problem))
 }

@@ -65,7 +65,7 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => {
             dense(matrix).iter().map(|&tile| choice(tile, tile)).collect()
         }
-        GemmProblem::Mlp { gate_up, down } => vary_each(&dense(gate_up), &dense(down)),
+        GemmProblem::Mlp { gate_up, down, .. } => vary_each(&dense(gate_up), &dense(down)),
         GemmProblem::Experts { gate_up, down, routed, top_k, shared, .. } => {
             let search = |matrix, tokens, copies, experts_per_token| TileSearch {
                 card,
@@ -104,7 +104,7 @@ pub(crate) fn accepts(card: &Card, problem: &GemmProblem, GemmConfig { tile, dow
     let sound = |matrix: Matrix, tile, experts_per_token| is_sound(card, &matrix, tile, experts_per_token);
     match *problem {
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => sound(matrix, tile, 1),
-        GemmProblem::Mlp { gate_up, down } => sound(gate_up, tile, 1) && sound(down, down_tile, 1),
+        GemmProblem::Mlp { gate_up, down, .. } => sound(gate_up, tile, 1) && sound(down, down_tile, 1),
         GemmProblem::Experts { gate_up, down, top_k, shared, .. } => {
             let experts_per_token = if tile.tokens == 1 { top_k + shared } else { 1 };
             let alike = tile.tokens == down_tile.tokens && tile.cluster == 1 && down_tile.cluster == 1;

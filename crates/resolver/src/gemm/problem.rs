@@ -16,7 +16,7 @@ impl GemmProblem {
     }
 
     pub fn mlp(program: &Program, op: &Mlp) -> Self {
-        Self::Mlp { gate_up: on_gpu(program, op.gate_up), down: on_gpu(program, op.down) }
+        Self::Mlp { gate_up: on_gpu(program, op.gate_up), glu: op.glu, down: on_gpu(program, op.down) }
     }
 
     pub fn router(program: &Program, op: &Experts) -> Self {
@@ -45,7 +45,13 @@ impl GemmProblem {
             Op::Linear(op) => vec![Self::project(program, op)],
             Op::Mlp(op) => vec![Self::mlp(program, op)],
             Op::Experts(op) => vec![Self::router(program, op), Self::experts(program, op)],
-            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) => Vec::new(),
+            Op::Embed(_)
+            | Op::AddNorm(_)
+            | Op::Norm(_)
+            | Op::HyperConnection(_)
+            | Op::Gqa(_)
+            | Op::Mla(_)
+            | Op::CompressedMqa(_) => Vec::new(),
         };
         let mut seen = HashSet::new();
         program
@@ -68,7 +74,7 @@ impl GemmProblem {
     pub(crate) fn matrices(&self) -> [Matrix; 2] {
         match *self {
             Self::Linear(matrix) | Self::Logits(matrix) => [matrix; 2],
-            Self::Mlp { gate_up, down } | Self::Experts { gate_up, down, .. } => [gate_up, down],
+            Self::Mlp { gate_up, down, .. } | Self::Experts { gate_up, down, .. } => [gate_up, down],
         }
     }
 
@@ -83,18 +89,28 @@ impl fmt::Display for GemmProblem {
         match *self {
             Self::Linear(weight) => write!(f, "project {}", shape(weight)),
             Self::Logits(weight) => write!(f, "logits {}", shape(weight)),
-            Self::Mlp { gate_up, down } => write!(f, "mlp {}, {}", shape(gate_up), shape(down)),
+            Self::Mlp { gate_up, glu, down } => {
+                write!(f, "mlp {}{}, {}", shape(gate_up), unless_plain(glu), shape(down))
+            }
             Self::Experts { gate_up, glu, down, routed, top_k, shared } => {
                 let local_experts = gate_up.experts - shared;
                 let gate_up = shape(gate_up);
                 let down = shape(down);
-                let glu = if glu == Glu::SwigluOai { ", swigluoai" } else { "" };
+                let glu = unless_plain(glu);
                 write!(
                     f,
                     "experts {gate_up}{glu}, {down}, top {top_k} of {routed}, {local_experts} held, {shared} shared"
                 )
             }
         }
+    }
+}
+
+fn unless_plain(glu: Glu) -> &'static str {
+    match glu {
+        Glu::Swiglu => "",
+        Glu::SwigluOai => ", swigluoai",
+        Glu::SwigluClamped => ", clamped",
     }
 }
 

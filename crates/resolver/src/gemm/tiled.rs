@@ -29,7 +29,7 @@ pub(super) fn accepts(problem: &GemmProblem, choice: GemmConfig, runs: impl Fn(M
     match *problem {
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => runs(matrix, false, tile),
         GemmProblem::Experts { .. } if tile.tokens != down_tile.tokens => false,
-        GemmProblem::Mlp { gate_up, down } | GemmProblem::Experts { gate_up, down, .. } => {
+        GemmProblem::Mlp { gate_up, down, .. } | GemmProblem::Experts { gate_up, down, .. } => {
             runs(gate_up, true, tile) && runs(down, false, down_tile)
         }
     }
@@ -84,7 +84,7 @@ pub(super) fn best(
             let options: Vec<_> = of_any_height(dense(matrix, false));
             options.into_iter().map(|(tile, time)| (tile, tile, time)).collect()
         }
-        GemmProblem::Mlp { gate_up, down } => {
+        GemmProblem::Mlp { gate_up, down, .. } => {
             paired(of_any_height(dense(gate_up, true)), of_any_height(dense(down, false)))
         }
         GemmProblem::Experts { gate_up, down, routed, top_k, shared, .. } => {

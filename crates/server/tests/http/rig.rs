@@ -63,6 +63,7 @@ impl Executor for Scripted {
             vocabulary,
             draft_tokens: 0,
             window: None,
+            window_parts: 1,
         }
     }
 

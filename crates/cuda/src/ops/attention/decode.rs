@@ -1,14 +1,16 @@
 //! Split-KV decode. Grids depend on the number of rows alone: `kernels/attention/split_kv.cuh` schedules the contexts
 //! on the device.
 
-use octavo_ops::{Gqa, Mla};
+use octavo_ops::{CompressedMqa, Gqa, Mla};
 use octavo_resolver::{AttentionShape, DecodeConfig, DecodeKernel};
 
+use super::indexer::ListShape;
 use super::params::{BatchParams, MlaAppendParams, SplitKvParams, kv_scales, score_scale};
-use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, with_head_dims};
+use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, sparse, with_head_dims};
 use crate::driver::{Kernel, Ptr};
 use crate::ops::batch::{Batch, PAGE_TOKENS};
 use crate::ops::queue::Queue;
+use crate::ops::tensor::Rows;
 
 const PIECE: usize = 8;
 /// A context that is split by its own length has splits of this size, until there would be too many.
@@ -25,15 +27,9 @@ pub(super) enum SplitSchedule {
 }
 
 impl SplitSchedule {
-    fn kernel(
-        self,
-        file: &'static str,
-        config: AttentionConfig,
-        window: Option<usize>,
-        top_k: Option<usize>,
-    ) -> Kernel {
+    fn kernel(self, file: &'static str, config: AttentionConfig, window: Option<usize>, lists: ListShape) -> Kernel {
         let kernel = Kernel::new(file).with("TILE_TOKENS", config.decode.kernel.tile_tokens());
-        let kernel = kernel.with("WINDOW", window.unwrap_or(0)).with("TOP_K", top_k.unwrap_or(0));
+        let kernel = lists.specialise(kernel.with("WINDOW", window.unwrap_or(0)));
         kernel.flag("SPLIT_BY_ROW", self != Self::Even).flag("FOLDS", config.fold_rows > 1)
     }
 
@@ -93,7 +89,7 @@ pub(super) fn gqa(
     let params = BatchParams::folded(batch, config.fold_rows);
 
     let kernel = schedule
-        .kernel("attention/gqa_decode.cu", config, op.window, None)
+        .kernel("attention/gqa_decode.cu", config, op.window, ListShape::default())
         .with("KV_HEADS", op.kv_heads)
         .with("STAGES", stages);
     let kernel =
@@ -110,11 +106,52 @@ pub(super) fn gqa(
     let spread = schedule.spread(batch, config, splits, 32);
     let blocks = (op.heads * op.head_dim / PIECE * spread).div_ceil(threads);
     let kernel = schedule
-        .kernel("attention/gqa_merge.cu", config, op.window, None)
+        .kernel("attention/gqa_merge.cu", config, op.window, ListShape::default())
         .with("HEADS", op.heads)
         .with("HEAD_DIM", op.head_dim);
-    let launch = kernel.flag("SINKS", op.sinks.is_some()).launch([blocks, batch.decodes, 1], threads);
+    let launch =
+        kernel.flag("SINKS", op.sinks.is_some()).with("ROPE_PAIRS", 0).launch([blocks, batch.decodes, 1], threads);
     queue.push(launch.value(params).value(split_kv).value(operands.output.strided()).int(spread).ptr(operands.sinks));
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct MqaOperands {
+    /// `[rows, heads, KV_LORA_RANK]`, normed and rotated.
+    pub(super) queries: Ptr,
+    pub(super) pages: Ptr,
+    pub(super) sinks: Ptr,
+    pub(super) output: Rows,
+}
+
+/// DeepSeek-V4 attends as MLA does, and merges as GQA does.
+pub(super) fn mqa(
+    queue: &mut Queue,
+    config: AttentionConfig,
+    schedule: SplitSchedule,
+    batch: &Batch,
+    (op, lists): (&CompressedMqa, ListShape),
+    operands: MqaOperands,
+) {
+    let heads = AttentionShape::CompressedMqa { heads: op.heads() };
+    let DecodeConfig { kernel: decode_kernel, stages, merge_warps, .. } = config.decode;
+    let tile_tokens = decode_kernel.tile_tokens();
+    let shape = PartialShape { heads: op.heads(), width: KV_LORA_RANK, tile_tokens, fold_rows: 1 };
+    let splits = heads.kv_splits(queue.card, config.decode);
+    let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, PAGE_TOKENS / tile_tokens);
+    let kernel = |file| schedule.kernel(file, config, None, lists).with("HEADS", op.heads());
+
+    let decode =
+        config.on_kv_cache(kernel("attention/mla_decode.cu")).with("STAGES", stages).flag("HOPPER", config.hopper);
+    let launch = decode.launch([splits, heads.head_groups(decode_kernel), 1], 128);
+    let launch = launch.shared(heads.decode_shared_bytes(config.decode, false)).value(BatchParams::of(batch));
+    let launch = launch.value(split_kv).ptr(operands.queries).ptr(operands.pages);
+    queue.push(launch.float(op.softmax_scale * std::f32::consts::LOG2_E).float(1.0));
+
+    let threads = 32 * merge_warps;
+    let merge = kernel("attention/gqa_merge.cu").with("HEAD_DIM", KV_LORA_RANK).flag("SINKS", true);
+    let grid = [(op.queries.width / PIECE).div_ceil(threads), batch.decodes, 1];
+    let launch = merge.with("ROPE_PAIRS", batch.rope_pairs).launch(grid, threads).value(BatchParams::of(batch));
+    queue.push(launch.value(split_kv).value(operands.output.strided()).int(1).ptr(operands.sinks));
 }
 
 /// Appends the decode rows to the KV cache, and gives their absorbed queries.
@@ -151,8 +188,11 @@ pub(super) fn mla(
     let shape = PartialShape { heads: op.heads, width: KV_LORA_RANK, tile_tokens, fold_rows: config.fold_rows };
     let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, PAGE_TOKENS / tile_tokens);
     let params = BatchParams::folded(batch, config.fold_rows);
-    let kernel =
-        |file| schedule.kernel(file, config, None, op.sparse.map(|sparse| sparse.top_k)).with("HEADS", op.heads);
+    let kernel = |file| {
+        schedule
+            .kernel(file, config, None, op.sparse.map(sparse::list_shape).unwrap_or_default())
+            .with("HEADS", op.heads)
+    };
     let head_groups = heads.head_groups(config.decode.kernel);
     let launch = match config.decode.kernel {
         DecodeKernel::Wgmma => {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use octavo_ops::{Gqa, Mla};
 
 use super::decode::{self, MAX_ROW_SPLITS, ROW_SPLIT_TOKENS, SplitSchedule};
-use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, prefill};
+use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, prefill};
 use crate::ops::batch::{Batch, groups};
 use crate::ops::queue::Queue;
 
@@ -17,7 +17,7 @@ pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
     for (rows, schedule) in row_groups(config, batch, op.heads * op.head_dim) {
         let queries = operands.queries.skip(rows.start);
         let output = operands.output.skip(rows.start);
-        let batch = batch.as_decodes(rows, op.rotary_dim);
+        let batch = batch.as_decodes(rows);
         let operands = GqaOperands { queries, output, ..operands };
         queue.scope(|queue| decode::gqa(queue, config, schedule, &batch, op, operands));
     }
@@ -27,7 +27,7 @@ pub(super) fn gqa(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op:
 pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Mla, operands: MlaOperands) {
     for (rows, schedule) in row_groups(config, batch, op.heads * KV_LORA_RANK) {
         let operands = operands.skip(rows.start);
-        let batch = batch.as_decodes(rows, QK_ROPE_HEAD_DIM);
+        let batch = batch.as_decodes(rows);
         queue.scope(|queue| decode::mla(queue, config, schedule, &batch, op, operands));
     }
 }

@@ -1,7 +1,9 @@
-//! GQA and MLA, from the projections' rows to the output's: RoPE, the append to the paged KV cache, and a step's decode
+//! Attention, from the projections' rows to the output's: RoPE, the append to the paged KV cache, and a step's decode
 //! rows and prefill chunks. `plane.cuh` and `kv_cache.cuh` in `kernels/attention` describe the KV cache.
 
+mod compressed;
 mod decode;
+mod indexer;
 mod invariant;
 mod params;
 mod prefill;
@@ -12,6 +14,7 @@ use octavo_ops::{Gqa, KvCacheId, Mla, Op};
 use octavo_resolver::{AttentionBackend, AttentionProblem, AttentionShape, Card, DecodeConfig, Plan};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::compressed::CompressedLayer;
 use self::decode::SplitSchedule;
 pub(crate) use self::sparse::IndexerOperands;
 use crate::driver::{Kernel, Memory, Ptr};
@@ -164,7 +167,15 @@ impl AttentionConfig {
         match op {
             Op::Gqa(op) => Some((op.cache, config.cached_bytes(2 * op.kv_heads * op.head_dim, 1))),
             Op::Mla(op) => Some((op.cache, config.mla_cached_bytes(1))),
-            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
+            // Its pages are packed.
+            Op::CompressedMqa(_) => None,
+            Op::Embed(_)
+            | Op::AddNorm(_)
+            | Op::HyperConnection(_)
+            | Op::Norm(_)
+            | Op::Linear(_)
+            | Op::Mlp(_)
+            | Op::Experts(_) => None,
         }
     }
 
@@ -225,7 +236,7 @@ impl AttentionConfig {
             indexer.store_keys(queue, batch);
         }
         if !AttentionShape::can_expand(op) {
-            let all_rows = batch.as_decodes(0..batch.tokens, QK_ROPE_HEAD_DIM);
+            let all_rows = batch.as_decodes(0..batch.tokens);
             queue.scope(|queue| decode::mla_absorb(queue, self, &all_rows, op, operands));
             return;
         }

@@ -43,6 +43,24 @@ impl BatchParams {
     }
 }
 
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct PagedPlane {
+    pub(super) tables: Ptr,
+    pub(super) table_stride: u32,
+    pub(super) parts: u32,
+    pub(super) page_size: u32,
+    pub(super) first: u32,
+}
+
+impl PagedPlane {
+    /// Of a cache that has its pages to itself.
+    pub(super) fn whole(batch: &Batch, page_size: usize) -> Self {
+        let table_stride = batch.table_stride as u32;
+        Self { tables: batch.block_tables, table_stride, parts: 1, page_size: page_size as u32, first: 0 }
+    }
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct MlaAppendParams {

@@ -9,15 +9,18 @@ use octavo_ops::{Indexer, Mla, Sparse};
 use octavo_resolver::AttentionShape;
 
 use super::decode::{self, SplitSchedule};
-use super::params::BatchParams;
-use super::{AttentionConfig, INDEX_HEAD_DIM, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, invariant, prefill};
+use super::indexer::{ListShape, Selection};
+use super::params::{BatchParams, PagedPlane};
+use super::{
+    AttentionConfig, INDEX_HEAD_DIM, INDEX_TOKEN_BYTES, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, invariant, prefill,
+};
 use crate::driver::{Kernel, Ptr};
 use crate::ops::batch::{Batch, Chunk, PAGE_TOKENS, groups};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Rows;
 
 /// Each block of the decode kernels reads every row's position, so more rows than this run in turns.
-const MOST_ROWS: usize = 1024;
+pub(super) const MOST_ROWS: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IndexerOperands {
@@ -41,42 +44,33 @@ impl IndexerOperands {
         queue.push(launch.float(Indexer::EPSILON).ptr(self.cache).int(batch.tokens));
     }
 
-    /// Selects for `rows` of the batch, whose contexts are at most `context` long.
-    fn select(
-        self,
-        queue: &mut Queue,
-        batch: &Batch,
-        (rows, context): (Range<usize>, usize),
-        top_k: usize,
-        selected: Ptr,
-    ) {
-        const WARPS: usize = 4;
-        /// Decode rows' contexts are uneven, and even the longest must spread over many SMs.
-        const MIN_DECODE_SPLITS: usize = 64;
-        let min_splits = if rows.start < batch.decodes { MIN_DECODE_SPLITS } else { 1 };
-        let splits =
-            (2 * WARPS * queue.card.sms).div_ceil(rows.len()).max(min_splits).min(context.div_ceil(PAGE_TOKENS));
-        let params = BatchParams::of(&batch.as_decodes(rows.clone(), QK_ROPE_HEAD_DIM));
-        let scores = queue.scratch::<f32>(rows.len() * context);
-
-        let kernel = Kernel::new("attention/indexer_scores.cu").with("HEADS", self.head_weights.width);
-        let kernel = kernel.flag("INTERLEAVED", self.interleaved).with("TOP_K", top_k);
-        let launch = kernel.launch([(rows.len() * splits).div_ceil(WARPS), 1, 1], 32 * WARPS).value(params);
-        let [queries, head_weights] = [self.queries, self.head_weights].map(|all| all.skip(rows.start).strided());
-        queue.push(launch.value(queries).value(head_weights).ptr(self.cache).ptr(scores).int(context).int(splits));
-
-        let launch = Kernel::new("attention/indexer_top_k.cu").with("TOP_K", top_k).launch([rows.len(), 1, 1], 1024);
-        queue.push(launch.value(params).ptr(scores).int(context).ptr(selected.add::<i32>(rows.start * top_k)));
+    fn selection(self, batch: &Batch, shape: ListShape) -> Selection {
+        let Self { queries, head_weights, interleaved, cache, .. } = self;
+        let keys = (cache, PagedPlane::whole(batch, (PAGE_TOKENS * INDEX_TOKEN_BYTES) >> 10));
+        Selection {
+            shape,
+            queries,
+            head_weights,
+            first_rotary: 0,
+            interleaved,
+            keys,
+            kv: PagedPlane::whole(batch, PAGE_TOKENS),
+        }
     }
+}
+
+pub(super) fn list_shape(Sparse { top_k, .. }: Sparse) -> ListShape {
+    ListShape { recent: 0, ratio: 1, top_k }
 }
 
 pub(super) fn mla(
     queue: &mut Queue,
     config: AttentionConfig,
     batch: &Batch,
-    (op, Sparse { top_k, .. }): (&Mla, Sparse),
+    (op, sparse): (&Mla, Sparse),
     operands: MlaOperands,
 ) {
+    let (shape, top_k) = (list_shape(sparse), sparse.top_k);
     let dense_end = if AttentionShape::can_expand(op) && !config.batch_invariant { top_k } else { 0 };
     let (dense, sparse): (Vec<_>, Vec<_>) = batch.chunks.iter().map(|chunk| chunk.split_at(dense_end)).unzip();
     let [dense, sparse] = [dense, sparse].map(|parts| Vec::from_iter(parts.into_iter().filter(|part| part.tokens > 0)));
@@ -86,8 +80,9 @@ pub(super) fn mla(
         // Only the device knows the decode rows' positions.
         let decodes = (0..batch.decodes, batch.table_stride * PAGE_TOKENS);
         for (rows, context) in std::iter::once(decodes).chain(neighbours(&sparse)) {
-            for rows in groups(rows, config.scratch_limit / (context * size_of::<f32>())) {
-                queue.scope(|queue| indexer.select(queue, batch, (rows, context), top_k, operands.selected));
+            for rows in groups(rows, config.scratch_limit / Selection::score_bytes(shape, context)) {
+                let lists = (operands.selected.add::<i32>(rows.start * top_k), top_k);
+                queue.scope(|queue| indexer.selection(batch, shape).queue(queue, batch, (rows, context), lists));
             }
         }
     }
@@ -106,7 +101,7 @@ pub(super) fn mla(
     for (rows, schedule) in turns {
         let block_tables = operands.selected.add::<i32>(rows.start * top_k);
         let operands = operands.skip(rows.start);
-        let batch = Batch { block_tables, ..batch.as_decodes(rows, QK_ROPE_HEAD_DIM) };
+        let batch = Batch { block_tables, table_stride: top_k, ..batch.as_decodes(rows) };
         queue.scope(|queue| {
             decode::mla(queue, AttentionConfig { hopper: false, ..config }, schedule, &batch, op, operands)
         });
@@ -114,7 +109,7 @@ pub(super) fn mla(
 }
 
 /// The rows of each run of chunks that adjoin, and its longest context.
-fn neighbours(chunks: &[Chunk]) -> impl Iterator<Item = (Range<usize>, usize)> {
+pub(super) fn neighbours(chunks: &[Chunk]) -> impl Iterator<Item = (Range<usize>, usize)> {
     chunks.chunk_by(|left, right| left.first_row + left.tokens == right.first_row).map(|run| {
         let tokens: usize = run.iter().map(|chunk| chunk.tokens).sum();
         let context = run.iter().map(|chunk| chunk.start + chunk.tokens).fold(0, usize::max);

@@ -165,7 +165,7 @@ impl SkinnyGemm {
             .with("K", self.weight.matrix.cols)
             .flag("BIASED", self.weight.matrix.has_bias)
             .flag("GATED", self.glu.is_some())
-            .flag("SWIGLU_OAI", self.glu == Some(Glu::SwigluOai))
+            .with("GLU", self.glu.unwrap_or(Glu::Swiglu) as usize)
             .with("TOKENS", self.tile.tokens)
             .with("ROW_TILES", row_tiles)
             .with("ROW_WARPS", row_warps)

@@ -21,12 +21,6 @@ pub(crate) struct GatedWeights {
     pub(crate) down: Weight,
 }
 
-impl GatedWeights {
-    pub(crate) fn swiglu(gate_up: Weight, down: Weight) -> Self {
-        Self { gate_up, glu: Glu::Swiglu, down }
-    }
-}
-
 /// What an MLP or a MoE layer leaves on the device.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MlpOutput {
@@ -61,11 +55,11 @@ pub(crate) fn logits(queue: &mut Queue, choice: GemmConfig, input: Input, weight
     }
 }
 
-pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, gate_up: Weight, down: Weight) -> MlpOutput {
+pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: GatedWeights) -> MlpOutput {
     match choice.backend {
-        Backend::Latency => latency::mlp(queue, choice, input, GatedWeights::swiglu(gate_up, down)),
-        Backend::DeepGemm | Backend::Cutlass => tiled::mlp(queue, choice, input, GatedWeights::swiglu(gate_up, down)),
-        Backend::CublasLt => cublaslt::mlp(queue, input, [gate_up, down]),
+        Backend::Latency => latency::mlp(queue, choice, input, weights),
+        Backend::DeepGemm | Backend::Cutlass => tiled::mlp(queue, choice, input, weights),
+        Backend::CublasLt => cublaslt::mlp(queue, input, weights),
     }
 }
 

@@ -255,7 +255,7 @@ impl TiledGemm {
             .with("FORMAT", self.weight.format_code())
             .flag("FP8_INPUT", self.input.scales.is_some())
             .flag("BIASED", self.weight.matrix.has_bias)
-            .flag("SWIGLU_OAI", self.glu == Glu::SwigluOai)
+            .with("GLU", self.glu as usize)
             .with("RESULT", self.epilogue as usize)
             .with("TILE_TOKENS", self.tile.tokens)
             .with("TILE_ROWS", self.tile.rows)

@@ -22,7 +22,7 @@ pub(crate) fn case(name: String, size: Size, problem: GemmProblem, tokens: usize
     Case::new(name, size, move |fixture| match problem {
         GemmProblem::Linear(matrix) => project(fixture, config, tokens, matrix),
         GemmProblem::Logits(matrix) => logits(fixture, config, tokens, matrix),
-        GemmProblem::Mlp { gate_up, down } => mlp(fixture, config, tokens, [gate_up, down]),
+        GemmProblem::Mlp { gate_up, glu, down } => mlp(fixture, config, tokens, ([gate_up, down], glu)),
         GemmProblem::Experts { gate_up, glu, down, routed, top_k, shared } => {
             experts(fixture, config, tokens, ([gate_up, down], glu), any_routing(routed, top_k), shared)
         }
@@ -122,8 +122,10 @@ enum Rounding {
 
 impl Operand {
     /// The rows are part of wider ones, as a fused projection's are.
-    fn new(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Self> {
-        let rows = fixture.random_rows(tokens, matrix.cols + 64, 1.0)?.columns(64, matrix.cols);
+    fn new(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix, glu: Option<Glu>) -> Result<Self> {
+        // Large enough that some sums meet the clamp.
+        let deviation = if glu == Some(Glu::SwigluClamped) { 8.0 } else { 1.0 };
+        let rows = fixture.random_rows(tokens, matrix.cols + 64, deviation)?.columns(64, matrix.cols);
         let rounding = match (config.backend, matrix.format) {
             (Backend::CublasLt, Format::Fp8Row) => Rounding::ByToken,
             (backend, format) if backend.rounds_to_fp8(fixture.queue.card, format) => Rounding::ByBlock,
@@ -228,7 +230,7 @@ fn worst(tokens: &[usize], expected: Vec<Vec<f32>>, got: impl Fn(usize) -> Resul
 }
 
 fn project(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
-    let operand = Operand::new(fixture, config, tokens, matrix)?;
+    let operand = Operand::new(fixture, config, tokens, matrix, None)?;
     let weight = fixture.random_weight(matrix)?;
     let output: Rows = fixture.poisoned_rows(tokens, matrix.rows + 64)?.columns(0, matrix.rows);
     gemm::project(&mut fixture.queue, config, operand.input, weight, output);
@@ -255,7 +257,7 @@ pub(crate) fn normed(fixture: &mut Fixture, config: GemmConfig, tokens: usize, m
 }
 
 fn logits(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
-    let operand = Operand::new(fixture, config, tokens, matrix)?;
+    let operand = Operand::new(fixture, config, tokens, matrix, None)?;
     let weight = fixture.random_weight(matrix)?;
     let stride = matrix.rows.next_multiple_of(4);
     let output = Logits { start: fixture.poisoned::<f32>(tokens * stride)?, stride };
@@ -268,10 +270,16 @@ fn logits(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matr
     }))
 }
 
-fn mlp(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrices: [Matrix; 2]) -> Result<Expectation> {
-    let operand = Operand::new(fixture, config, tokens, matrices[0])?;
-    let weights = GatedWeights::swiglu(fixture.random_weight(matrices[0])?, fixture.random_weight(matrices[1])?);
-    let output = gemm::mlp(&mut fixture.queue, config, operand.input, weights.gate_up, weights.down);
+fn mlp(
+    fixture: &mut Fixture,
+    config: GemmConfig,
+    tokens: usize,
+    (matrices, glu): ([Matrix; 2], Glu),
+) -> Result<Expectation> {
+    let operand = Operand::new(fixture, config, tokens, matrices[0], Some(glu))?;
+    let weights =
+        GatedWeights { gate_up: fixture.random_weight(matrices[0])?, glu, down: fixture.random_weight(matrices[1])? };
+    let output = gemm::mlp(&mut fixture.queue, config, operand.input, weights);
     Ok(Expectation::new(operand.cost(&matrices, 1, tokens), move |read| {
         let sampled = sampled_rows(tokens, SAMPLED_ROWS);
         let terms = Vec::from_iter(sampled.iter().map(|&token| ExpertTerm { token, slot: 0, weight: 1.0 }));
@@ -300,7 +308,7 @@ fn scored_experts(
     (routing, scores): (Routing, Scores),
     shared: usize,
 ) -> Result<Expectation> {
-    let operand = Operand::new(fixture, config, tokens, matrices[0])?;
+    let operand = Operand::new(fixture, config, tokens, matrices[0], Some(glu))?;
     let weights =
         GatedWeights { gate_up: fixture.random_weight(matrices[0])?, glu, down: fixture.random_weight(matrices[1])? };
     let local_experts = matrices[0].experts - shared;

@@ -34,6 +34,7 @@ pub(super) fn all() -> Vec<Shape> {
         ("logits 13x320, biased", GemmProblem::Logits(biased(Matrix::new(1, 13, 320, Bf16))), few()),
         ("dense 72x8512 nvfp4", linear(72, 8512, Nvfp4), few()),
         ("mlp 320x192 int4", mlp(320, 192, Int4), few()),
+        ("mlp 256x256 block, clamped", clamped(mlp(256, 256, Fp8Block)), vec![(Small, 5)]),
         ("experts mini nvfp4", experts([4, 4, 2, 1], 256, 64, Nvfp4), few()),
         ("experts mini GPT-OSS, half held", gpt_oss_experts([4, 8, 3], 576, 320), small()),
         ("dense 2112x7168 block", linear(2112, 7168, Fp8Block), dense()),
@@ -73,6 +74,7 @@ pub(super) fn all() -> Vec<Shape> {
         ("experts Qwen3-30B", experts([128, 128, 8, 0], 2048, 768, Fp8Block), sizes(&[1, 32, 8192], &[3, 1001])),
         ("experts GPT-OSS-120B", gpt_oss_experts([128, 128, 4], 2880, 2880), sizes(&[1, 32, 8192], &[3, 1001])),
         ("experts DeepSeek rank nvfp4", experts([256, 256, 8, 0], 7168, 256, Nvfp4), sizes(&[1, 32, 8192], &[1001])),
+        ("experts V4 Flash", clamped(experts([256, 256, 6, 0], 4096, 2048, Mxfp4)), sizes(&[1, 32], &[1001])),
         ("experts Kimi rank int4", experts([384, 384, 8, 0], 7168, 256, Int4), sizes(&[1, 32], &[1001])),
     ]
 }
@@ -84,6 +86,13 @@ pub(super) fn equally_loaded() -> [(GemmProblem, usize); 2] {
 
 pub(super) fn narrow_experts() -> GemmProblem {
     experts([4, 4, 2, 1], 384, 256, Fp8Block)
+}
+
+fn clamped(mut problem: GemmProblem) -> GemmProblem {
+    if let GemmProblem::Mlp { glu, .. } | GemmProblem::Experts { glu, .. } = &mut problem {
+        *glu = Glu::SwigluClamped;
+    }
+    problem
 }
 
 fn biased(matrix: Matrix) -> Matrix {
@@ -101,7 +110,11 @@ fn linear(rows: usize, cols: usize, format: Format) -> GemmProblem {
 }
 
 fn mlp(hidden: usize, inner: usize, format: Format) -> GemmProblem {
-    GemmProblem::Mlp { gate_up: Matrix::new(1, 2 * inner, hidden, format), down: Matrix::new(1, hidden, inner, format) }
+    GemmProblem::Mlp {
+        gate_up: Matrix::new(1, 2 * inner, hidden, format),
+        glu: Glu::Swiglu,
+        down: Matrix::new(1, hidden, inner, format),
+    }
 }
 
 fn experts(

@@ -8,6 +8,7 @@ pub(super) mod moe;
 pub(super) mod norm;
 pub(super) mod sampling;
 pub(super) mod step;
+pub(super) mod streams;
 
 use octavo_resolver::Card;
 
@@ -17,6 +18,7 @@ use super::Case;
 pub(crate) fn all(card: &Card) -> Vec<Case> {
     let families = [
         norm::cases(card),
+        streams::cases(),
         attention::cases(card),
         moe::cases(card),
         gemm::cases(card),

@@ -47,7 +47,8 @@ impl RandomRouter {
     ) -> Result<Self> {
         let stride = routing.experts.next_multiple_of(4);
         let mut around = |centre: f32, spread: f32| centre + spread * (fixture.rng.f32() + fixture.rng.f32() - 1.0);
-        let choices: Vec<_> = (0..1 << 12).map(|_| with_round_score(around(scores.logit_centre, 2.5))).collect();
+        let choices: Vec<_> =
+            (0..1 << 12).map(|_| with_round_score(routing.scoring, around(scores.logit_centre, 2.5))).collect();
         let bias = (routing.scoring != Scoring::Softmax)
             .then(|| (0..routing.experts).map(|_| around(scores.bias_centre, scores.bias_spread)).collect::<Vec<_>>());
         let mut logits: Vec<_> = (0..tokens * stride).map(|_| choices[fixture.rng.usize(..choices.len())]).collect();
@@ -90,18 +91,24 @@ fn deal<'a>(rng: &mut fastrand::Rng, routing: Routing, tokens: impl Iterator<Ite
             rng.shuffle(&mut deck);
         }
         for expert in deck.split_off(deck.len() - routing.top_k) {
-            logits[expert] = with_round_score(4.0 + rng.f32());
+            logits[expert] = with_round_score(routing.scoring, 4.0 + rng.f32());
         }
     }
 }
 
-/// A nearby logit whose sigmoid is a whole number of f32's steps at 40. The sigmoid plus a bias near 40 is then far
+/// A nearby logit whose score is a whole number of f32's steps at 40. The score plus a bias near 40 is then far
 /// from any tie, so the last bit of a sound kernel's exponential cannot change the experts.
-fn with_round_score(logit: f32) -> f32 {
+fn with_round_score(scoring: Scoring, logit: f32) -> f32 {
     let step = f64::from(40f32.next_up() - 40.0);
-    let score = (1.0 / (1.0 + f64::from(-logit).exp()) / step).round() * step;
+    let rounded = |score: f64| (score / step).round() * step;
+    if let Scoring::SqrtSoftplus { .. } = scoring {
+        return rounded(f64::from(logit).exp().ln_1p().sqrt()).powi(2).exp_m1().ln() as f32;
+    }
+    let score = rounded(1.0 / (1.0 + f64::from(-logit).exp()));
     (score / (1.0 - score)).ln() as f32
 }
+
+const V4: Routing = Routing { experts: 256, top_k: 6, scoring: Scoring::SqrtSoftplus { scale: 1.5 } };
 
 pub(crate) fn cases(_card: &Card) -> Vec<Case> {
     let sigmoid =
@@ -118,6 +125,7 @@ pub(crate) fn cases(_card: &Card) -> Vec<Case> {
             37,
         ),
         (Size::Full, "DeepSeek", Routing { experts: 256, top_k: 8, scoring: sigmoid(8, 4, true) }, 0..256, 1, 2051),
+        (Size::Small, "DeepSeek-V4", V4, 0..256, 0, 37),
         (Size::Full, "Kimi", Routing { experts: 384, top_k: 8, scoring: sigmoid(1, 1, true) }, 0..384, 1, 301),
         (Size::Full, "uneven groups", Routing { experts: 60, top_k: 6, scoring: sigmoid(3, 2, false) }, 0..60, 2, 301),
         (Size::Full, "Granite", Routing { experts: 32, top_k: 8, scoring: Scoring::Softmax }, 0..32, 0, 8191),
@@ -126,7 +134,8 @@ pub(crate) fn cases(_card: &Card) -> Vec<Case> {
         ("a bias near 40", Scores { bias_spread: 0.3, ..Scores::EVEN }),
         ("all scores negative", Scores { logit_centre: -4.0, bias_centre: -2.0, bias_spread: 0.05, dealt: false }),
     ];
-    let mut cases = Vec::new();
+    let mut cases =
+        vec![Case::new("routing DeepSeek-V4, hashed".into(), Size::Small, |fixture| check_hashing(fixture, V4))];
     for (size, model, routing, local_experts, shared, tokens) in models {
         // A few tokens have a kernel of their own.
         for ((kind, scores), tokens) in scores.into_iter().flat_map(|it| [(it, 7), (it, 32), (it, tokens)]) {
@@ -152,6 +161,24 @@ pub(crate) fn check_routing(
         judge_tiles(read, routes, groups)?;
         judge_routes(read, routes, &random)
     }))
+}
+
+/// The first token id lists an expert twice.
+pub(crate) fn check_hashing(fixture: &mut Fixture, routing: Routing) -> Result<Expectation> {
+    let (token_ids, top_k) = ([4, 0, 2, 4, 1], routing.top_k);
+    let mut table = Vec::from_iter((0..5 * top_k).map(|_| fixture.rng.usize(..routing.experts) as f32));
+    table[0] = table[top_k - 1];
+    let mut random =
+        RandomRouter::new(fixture, routing, (0..routing.experts, 0), (token_ids.len(), None), Scores::EVEN)?;
+    (random.router.bias, random.bias) = (Ptr::NULL, None);
+    for (logits, id) in random.logits.chunks_mut(random.router.logits.stride).zip(token_ids) {
+        let hashed = reference::hashed_logits(logits, &table[id as usize * top_k..][..top_k]);
+        logits.copy_from_slice(&hashed);
+    }
+    let (ids, table) = (fixture.upload::<i32>(&token_ids)?, fixture.upload(&table)?);
+    random.router.hash(&mut fixture.queue, token_ids.len(), ids, table);
+    let (routes, _) = random.router.sort(&mut fixture.queue, token_ids.len(), 8);
+    Ok(Expectation::new(Cost::default(), move |read| judge_routes(read, routes, &random)))
 }
 
 fn judge_routes(read: &Readback, routes: Routes, random: &RandomRouter) -> Result<f32> {

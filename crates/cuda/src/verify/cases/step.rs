@@ -54,6 +54,7 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         vocabulary,
         draft_tokens: 2,
         window: Some(128),
+        window_parts: 1,
     };
     let rope = Rope { frequencies: (0..rotary_pairs).map(|pair| 0.8f32.powi(pair)).collect(), gain: 1.25 };
     let slots = Slots::new(&mut fixture.memory, &capacity, &rope)?;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::ops::Range;
 
-use octavo_ops::{Matrix, Op, Program, Routing};
+use octavo_ops::{Matrix, Op, Program, Routing, StreamUpdate};
 use octavo_resolver::{Backend, Constants, GemmConfig, GemmProblem, KernelFamily, Plan};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use crate::ops::attention::AttentionConfig;
 use crate::ops::gemm::latency;
 use crate::ops::tensor::PartialSum;
 use crate::verify::cases::attention::AttentionHeads;
-use crate::verify::cases::{attention, gemm, moe, norm, sampling, step};
+use crate::verify::cases::{attention, gemm, moe, norm, sampling, step, streams};
 use crate::verify::terms::Terms;
 use crate::verify::{Case, Size, dry_run};
 
@@ -30,6 +30,12 @@ pub(super) enum Check {
         local_experts: Range<usize>,
         shared: usize,
         tokens: usize,
+    },
+    Hashing(Routing),
+    Streams {
+        hidden: usize,
+        update: StreamUpdate,
+        is_last: bool,
     },
     Embedding {
         width: usize,
@@ -75,6 +81,10 @@ impl Check {
             Self::Routing { routing, local_experts, shared, tokens } => Case::new(name, size, move |fixture| {
                 moe::check_routing(fixture, routing, (local_experts.clone(), shared), tokens, moe::Scores::EVEN)
             }),
+            Self::Hashing(routing) => Case::new(name, size, move |fixture| moe::check_hashing(fixture, routing)),
+            Self::Streams { hidden, update, is_last } => {
+                Case::new(name, size, move |fixture| streams::connection(fixture, FEW_TOKENS, hidden, update, is_last))
+            }
             Self::Embedding { width } => Case::new(name, size, move |fixture| norm::embedding(fixture, width)),
             Self::Norm { width, terms, fp8 } => {
                 Case::new(name, size, move |fixture| norm::add_norm(fixture, FEW_TOKENS, width, terms, fp8))
@@ -118,6 +128,8 @@ impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Routing { routing, .. } => write!(f, "routing to {} of {} experts", routing.top_k, routing.experts),
+            Self::Hashing(routing) => write!(f, "hash routing to {} of {} experts", routing.top_k, routing.experts),
+            Self::Streams { hidden, .. } => write!(f, "the residual's streams, {hidden} wide"),
             Self::Embedding { width } => write!(f, "the embedding, {width} wide"),
             Self::Norm { width, terms, .. } => write!(f, "the norm of {terms}, {width} wide"),
             Self::Gemm { problem, tokens, choice, .. } => write!(f, "{} {problem}, {tokens} tokens", choice.backend),
@@ -192,6 +204,9 @@ fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
     match op {
         Op::Embed(op) => vec![Check::Embedding { width: op.output.width }],
         Op::AddNorm(op) => norm(op.output.width, Terms::bf16(1)),
+        Op::HyperConnection(op) => {
+            vec![Check::Streams { hidden: op.output.width, update: op.update, is_last: op.is_last }]
+        }
         Op::Norm(op) => norm(op.output.width, Terms::bf16(1)),
         Op::Experts(op) => {
             let routing = |tokens| Check::Routing {
@@ -203,13 +218,14 @@ fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
             let width = op.output.width;
             let count = op.routing.top_k + op.shared;
             let mut checks = Vec::from([FEW_TOKENS, 31, 15, 7].map(routing));
+            checks.extend(op.hash_table.map(|_| Check::Hashing(op.routing)));
             checks.extend(norm(width, Terms::bf16(count)));
             if width.is_multiple_of(PartialSum::INT8_PIECE) {
                 checks.extend(norm(width, Terms::int8(count)));
             }
             checks
         }
-        Op::Gqa(_) | Op::Mla(_) => {
+        Op::Gqa(_) | Op::Mla(_) | Op::CompressedMqa(_) => {
             AttentionHeads::of(program, op).map_or(Vec::new(), |heads| attention_checks(plan, heads))
         }
         Op::Linear(_) | Op::Mlp(_) => Vec::new(),

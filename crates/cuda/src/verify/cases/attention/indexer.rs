@@ -41,15 +41,11 @@ impl TestIndexer {
     pub(super) fn new(fixture: &mut Fixture, variant: SparseVariant, tokens: usize, kv: &TestKvCache) -> Result<Self> {
         let SparseVariant { index_heads, interleaved, top_k, .. } = variant;
         let keys = kv.beside(fixture, vec![Plane { width: INDEX_HEAD_DIM, fp8: false, scale: 1.0 }])?;
-        // Every third row has only one head that counts, so that half of its scores tie at zero.
-        let counts = |index: usize| index / index_heads % 3 != 1 || index % index_heads == 5;
-        let weight = |index| bf16::from_f32(if counts(index) { fixture.rng.f32() - 0.5 } else { 0.0 }).to_bits();
-        let head_weights = Vec::from_iter((0..tokens * index_heads).map(weight));
         let projected = fixture.random_rows(tokens, (index_heads + 1) * INDEX_HEAD_DIM, 1.0)?;
         let operands = IndexerOperands {
             queries: projected.columns(INDEX_HEAD_DIM, index_heads * INDEX_HEAD_DIM),
             key: projected.columns(0, INDEX_HEAD_DIM),
-            head_weights: Rows::packed(fixture.upload(&head_weights)?, index_heads),
+            head_weights: random_head_weights(fixture, tokens, index_heads)?,
             key_norm: fixture.random_norm_weight(INDEX_HEAD_DIM)?,
             key_bias: fixture.random_floats(INDEX_HEAD_DIM, 0.3)?,
             interleaved,
@@ -87,12 +83,25 @@ impl TestIndexer {
             let selected = Vec::from_iter(cache_rows.iter().map(|it| positions.get(it).copied().unwrap_or(usize::MAX)));
             let context = keys.narrow(0, 0, position + 1)?;
             let scores = reference::index_scores(&queries.get(index)?, &head_weights.get(index)?, &context)?;
-            match fault(&scores, &selected) {
-                Some(fault) => Err(Error::Wrong(format!("the indexer's selection for row {row} {fault}"))),
-                None => Ok(selected),
-            }
+            checked(row, &scores, selected)
         };
         Ok((key_error, tokens.rows.iter().zip(&tokens.positions).enumerate().map(selection).collect::<Result<_>>()?))
+    }
+}
+
+/// Every third row has only one head that counts, so that half of its scores tie at zero.
+pub(super) fn random_head_weights(fixture: &mut Fixture, tokens: usize, heads: usize) -> Result<Rows> {
+    let counts = |index: usize| index / heads % 3 != 1 || index % heads == 5;
+    let weight = |index| bf16::from_f32(if counts(index) { fixture.rng.f32() - 0.5 } else { 0.0 }).to_bits();
+    let weights = Vec::from_iter((0..tokens * heads).map(weight));
+    Ok(Rows::packed(fixture.upload(&weights)?, heads))
+}
+
+/// Passes a row's selection on if it is right.
+pub(super) fn checked(row: usize, scores: &[f32], selected: Vec<usize>) -> Result<Vec<usize>> {
+    match fault(scores, &selected) {
+        Some(fault) => Err(Error::Wrong(format!("the indexer's selection for row {row} {fault}"))),
+        None => Ok(selected),
     }
 }
 

@@ -8,6 +8,7 @@ use octavo_ops::{Columns, Format, Gqa, KvCacheId, KvScales, QkNorm, VectorId};
 use serde::{Deserialize, Serialize};
 
 use super::StepRows;
+use super::compressed::CompressedVariant;
 use super::indexer::SparseVariant;
 use super::kv_cache::{Plane, TestKvCache};
 use crate::error::Result;
@@ -24,6 +25,7 @@ pub(crate) enum AttentionHeads {
     Gqa { heads: usize, kv_heads: usize, head_dim: usize, variant: GqaVariant },
     Mla { heads: usize, format: Format },
     SparseMla { heads: usize, format: Format, variant: SparseVariant },
+    Compressed { heads: usize, variant: CompressedVariant },
 }
 
 /// What a model adds to Llama's attention.
@@ -50,6 +52,7 @@ impl AttentionHeads {
             Self::Gqa { .. } => "gqa",
             Self::Mla { .. } => "mla",
             Self::SparseMla { .. } => "sparse",
+            Self::Compressed { .. } => "compressed",
         }
     }
 }
@@ -68,6 +71,7 @@ impl fmt::Display for AttentionHeads {
                 additions.iter().flatten().try_for_each(|addition| write!(f, ", {addition}"))
             }
             Self::Mla { heads, .. } => write!(f, "{heads} heads"),
+            Self::Compressed { heads, variant } => write!(f, "{heads} heads, {variant}"),
             Self::SparseMla { heads, variant: SparseVariant { v_head_dim, index_heads, top_k, .. }, .. } => {
                 write!(f, "{heads} heads of {v_head_dim}, the top {top_k} by {index_heads} heads")
             }
@@ -90,6 +94,7 @@ impl AttentionCase {
                 self.gqa(fixture, [heads, kv_heads, head_dim], variant)
             }
             AttentionHeads::Mla { heads, format } => self.mla(fixture, heads, format, None),
+            AttentionHeads::Compressed { heads, variant } => self.compressed(fixture, heads, variant),
             AttentionHeads::SparseMla { heads, format, variant } => self.mla(fixture, heads, format, Some(variant)),
         }
     }

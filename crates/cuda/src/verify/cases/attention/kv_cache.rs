@@ -69,7 +69,7 @@ impl SampledTokens {
 #[derive(Clone)]
 pub(super) struct TestKvCache {
     pub(super) sequences: Vec<SequenceShape>,
-    tables: Vec<Vec<i32>>,
+    pub(super) tables: Vec<Vec<i32>>,
     padding_rows: std::ops::Range<usize>,
     planes: Vec<Plane>,
     pub(super) cache: KvCache,
@@ -84,6 +84,17 @@ impl TestKvCache {
         rotated: usize,
         window: Option<usize>,
         planes: Vec<Plane>,
+    ) -> Result<(Batch, Self)> {
+        let (batch, empty) = Self::empty(fixture, case, rotated, window)?;
+        Ok((batch, empty.beside(fixture, planes)?))
+    }
+
+    /// With block tables, but no memory.
+    pub(super) fn empty(
+        fixture: &mut Fixture,
+        case: &AttentionCase,
+        rotated: usize,
+        window: Option<usize>,
     ) -> Result<(Batch, Self)> {
         let AttentionCase { step, thorough, .. } = case;
         let frequencies = (0..rotated / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotated as f32)).collect();
@@ -104,7 +115,7 @@ impl TestKvCache {
         let cache = KvCache { start: Ptr::NULL, pages, scales: case.kv_scales() };
         let padding_rows = batch.decodes - step.padding..batch.decodes;
         let empty = Self { sequences, tables, padding_rows, planes: Vec::new(), cache, rope, thorough: *thorough };
-        Ok((batch, empty.beside(fixture, planes)?))
+        Ok((batch, empty))
     }
 
     /// Another cache of random tokens, under the same block tables.
@@ -192,7 +203,7 @@ fn plane_start(planes: &[Plane], page: i32, index: usize) -> usize {
 }
 
 /// Where a plane holds each of a token's values, by `plane.cuh`.
-fn places(width: usize, token: usize) -> impl Iterator<Item = usize> {
+pub(super) fn places(width: usize, token: usize) -> impl Iterator<Item = usize> {
     (0..width).map(move |column| {
         let piece = column / 32 * 4 + column / 2 % 4;
         let pair = column / 8 % 4;

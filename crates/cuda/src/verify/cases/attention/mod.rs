@@ -1,5 +1,6 @@
 //! Attention's cases: steps of real and of awkward shapes.
 
+mod compressed;
 mod indexer;
 mod judge;
 mod kv_cache;
@@ -8,6 +9,7 @@ mod mla;
 use octavo_ops::{Format, Op, Program};
 use octavo_resolver::{AttentionBackend, AttentionProblem, AttentionShape, Card};
 
+use self::compressed::CompressedVariant;
 use self::indexer::SparseVariant;
 pub(crate) use self::judge::AttentionHeads;
 use self::judge::{AttentionCase, GqaVariant};
@@ -29,6 +31,10 @@ const V32: SparseVariant =
 const GLM_5: SparseVariant =
     SparseVariant { qk_nope_head_dim: 192, v_head_dim: 256, index_heads: 32, interleaved: true, ..V32 };
 
+const V4_WINDOW: CompressedVariant = CompressedVariant { window: 128, ratio: None, indexer: None };
+const V4_SPARSE: CompressedVariant = CompressedVariant { ratio: Some(4), indexer: Some((64, 512)), ..V4_WINDOW };
+const V4_HEAVY: CompressedVariant = CompressedVariant { ratio: Some(128), ..V4_WINDOW };
+
 const fn sparse(heads: usize, variant: SparseVariant) -> AttentionHeads {
     AttentionHeads::SparseMla { heads, format: Format::Fp8Block, variant }
 }
@@ -39,6 +45,7 @@ impl AttentionHeads {
             Self::Gqa { heads, kv_heads, head_dim, .. } => AttentionShape::Gqa { heads, kv_heads, head_dim },
             Self::Mla { heads, .. } => AttentionShape::Mla { heads },
             Self::SparseMla { heads, .. } => AttentionShape::SparseMla { heads },
+            Self::Compressed { heads, .. } => AttentionShape::CompressedMqa { heads },
         }
     }
 
@@ -67,7 +74,14 @@ impl AttentionHeads {
                 })?;
                 Some(Self::SparseMla { heads: op.heads, format, variant })
             }
-            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Linear(_) | Op::Mlp(_) | Op::Experts(_) => None,
+            Op::CompressedMqa(op) => Some(Self::Compressed { heads: op.heads(), variant: CompressedVariant::of(op) }),
+            Op::Embed(_)
+            | Op::AddNorm(_)
+            | Op::HyperConnection(_)
+            | Op::Norm(_)
+            | Op::Linear(_)
+            | Op::Mlp(_)
+            | Op::Experts(_) => None,
         }
     }
 }
@@ -82,7 +96,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         let name = format!("{}-{} {heads}, {}{portable}{invariant}{cache}", heads.family(), step.kind(), step.name);
         let backend = if config.hopper { AttentionBackend::Hopper } else { AttentionBackend::Portable };
         let problem = AttentionProblem { shape: heads.shape(), backend, fp8_kv_cache: config.fp8_kv_cache };
-        let chunks = if matches!(heads, AttentionHeads::SparseMla { .. }) { &step.chunks[..] } else { &[] };
+        let chunks = if heads.shape().gathers() { &step.chunks[..] } else { &[] };
         let decode_rows = step.padding + step.decodes.iter().chain(chunks).map(|it| it.tokens).sum::<usize>();
         // A card on which no kernel fits is refused a plan, so there is nothing to check.
         let Some(decode) = problem.guess(card, decode_rows, config.batch_invariant) else { return };
@@ -145,6 +159,13 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     add(Size::Small, AttentionConfig { scratch_limit: 36 << 10, ..best }, small_glm, &selecting);
     add(Size::Small, invariant, sparse(1, SparseVariant { index_heads: 8, top_k: 300, ..V32 }), &parted);
 
+    let compressed = |heads, variant| AttentionHeads::Compressed { heads, variant };
+    let in_runs = StepRows::new("uneven", &[(0, 1), (3, 1), (125, 4), (700, 2)], 1, &[(240, 19), (0, 9)]);
+    let small_sparse = CompressedVariant { window: 40, indexer: Some((8, 33)), ..V4_SPARSE };
+    add(Size::Small, best, compressed(17, V4_WINDOW), &unfolded);
+    add(Size::Small, AttentionConfig { scratch_limit: 40 << 10, ..best }, compressed(2, small_sparse), &in_runs);
+    add(Size::Small, invariant, compressed(1, V4_HEAVY), &in_runs);
+
     let crowd: Vec<_> = (0..600).map(|index| (index * index % 701, 1 + index % 3 / 2)).chain([(30_000, 1)]).collect();
     let crowd = StepRows::new("1024 uneven rows", &crowd, 223, &[]);
     let long = StepRows::new("after 128000", &[(128_000, 2)], 0, &[(128_000, 200)]);
@@ -161,7 +182,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         configs.iter().for_each(|&config| add(Size::Full, config, heads, &long));
     }
 
-    for heads in [sparse(128, V32), sparse(8, GLM_5)] {
+    for heads in [sparse(128, V32), sparse(8, GLM_5), compressed(64, V4_SPARSE), compressed(64, V4_HEAVY)] {
         [&long, &turns, &crowd].into_iter().for_each(|step| add(Size::Full, best, heads, step));
         add(Size::Full, invariant, heads, &long);
         for (rows, context) in [(1, 1152), (1, 64_000), (128, 4096)] {
@@ -216,7 +237,13 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
 /// For the self-check: that many decode rows of uneven lengths, or else chunks that cross tiles of both kinds.
 pub(crate) fn step_case(name: String, config: AttentionConfig, heads: AttentionHeads, decodes: usize) -> Case {
     // Sparse attention's contexts lie on both sides of `top_k`, and the first fold's rows of a page's edge.
-    let top_k = if let AttentionHeads::SparseMla { variant, .. } = heads { variant.top_k } else { 0 };
+    let top_k = match heads {
+        AttentionHeads::SparseMla { variant, .. } => variant.top_k,
+        AttentionHeads::Compressed { variant, .. } => {
+            variant.indexer.zip(variant.ratio).map_or(0, |(it, ratio)| it.1 * ratio)
+        }
+        AttentionHeads::Gqa { .. } | AttentionHeads::Mla { .. } => 0,
+    };
     let sequence = |row| (if row == 0 { top_k + 639 } else { 29 * row % 150 }, config.fold_rows.min(decodes - row));
     let lengths: Vec<_> = (0..decodes).step_by(config.fold_rows).map(sequence).collect();
     let chunks = [(top_k.saturating_sub(50).max(150), 110), (0, 20)];

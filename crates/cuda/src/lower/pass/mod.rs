@@ -1,16 +1,18 @@
 //! Turns a list of operations into launches, fusing neighbours where the plan's kernels can.
 
+mod attention;
+
 use octavo_ops::{self as ops, Columns, MatrixId, Op};
-use octavo_resolver::{AttentionShape, Backend, Constant, GemmConfig, GemmProblem};
+use octavo_resolver::{Backend, Constant, GemmConfig, GemmProblem};
 
 use super::LoweredModel;
 use crate::driver::Ptr;
-use crate::ops::attention::{AttentionConfig, GqaOperands, IndexerOperands, MlaOperands};
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{self, latency};
 use crate::ops::norm::{self, FusedAddNorm};
 use crate::ops::queue::Queue;
-use crate::ops::tensor::{Fp8Rows, Input, PartialSum};
+use crate::ops::streams::{MIXING_WEIGHTS, StreamOperands, hyper_connection};
+use crate::ops::tensor::{Fp8Rows, Input, PartialSum, Rows};
 
 /// Above this many tokens, blocks fill the SMs and leave the next kernel no room to start early.
 const SMALL_STEP_TOKENS: usize = 8;
@@ -29,19 +31,28 @@ pub(super) struct Pass<'a, 'card> {
     only_stores_kv: bool,
     /// Room for sparse attention's selection, which later layers may share.
     selected: Ptr,
+    /// Room for the weights that one hyper-connection leaves for the next.
+    mixing: Ptr,
 }
 
 impl<'a, 'card> Pass<'a, 'card> {
     pub(super) fn new(model: &'a LoweredModel, queue: &'a mut Queue<'card>, batch: &'a Batch) -> Self {
         let normed_width = |op: &Op| match op {
             Op::AddNorm(ops::AddNorm { output, .. }) | Op::Norm(ops::Norm { output, .. }) => output.width,
-            Op::Embed(_) | Op::Linear(_) | Op::Gqa(_) | Op::Mla(_) | Op::Mlp(_) | Op::Experts(_) => 0,
+            _ => 0,
         };
         let widest = model.program.all_ops().map(normed_width).max().unwrap_or(0);
         let fp8_room = queue.scratch::<u8>(Fp8Rows::bytes(batch.tokens, widest));
-        let sparse = model.program.all_ops().filter_map(|op| if let Op::Mla(op) = op { op.sparse } else { None });
-        let selected = queue.scratch::<i32>(batch.tokens * sparse.map(|sparse| sparse.top_k).max().unwrap_or(0));
-        Self { model, queue, batch, fp8_room, fp8: None, pdl_waits: 1, only_stores_kv: false, selected }
+        let listed = |op: &Op| match op {
+            Op::Mla(op) => op.sparse.map(|sparse| sparse.top_k),
+            Op::CompressedMqa(op) => op.indexer.map(|indexer| op.window + indexer.top_k),
+            _ => None,
+        };
+        let selected =
+            queue.scratch::<i32>(batch.tokens * model.program.all_ops().filter_map(listed).max().unwrap_or(0));
+        let has_streams = model.program.ops.iter().any(|op| matches!(op, Op::HyperConnection(_)));
+        let mixing = queue.scratch::<f32>(if has_streams { batch.tokens * MIXING_WEIGHTS } else { 0 });
+        Self { model, queue, batch, mixing, fp8_room, fp8: None, pdl_waits: 1, only_stores_kv: false, selected }
     }
 
     pub(super) fn only_storing_kv(self) -> Self {
@@ -59,17 +70,17 @@ impl<'a, 'card> Pass<'a, 'card> {
     /// Queues the first operation, or the first few as one, and gives the rest.
     fn next<'o>(&mut self, ops: &'o [Op]) -> &'o [Op] {
         match ops {
-            [branch, Op::AddNorm(op), rest @ ..] => {
+            [branch, op, rest @ ..] if op.is_all_reduce() => {
                 let partial = self.partial_sum(branch);
-                self.add_norm(partial, op, rest);
+                self.complete(partial, op, rest);
                 rest
             }
-            [Op::Mlp(shared), Op::Experts(experts), Op::AddNorm(op), rest @ ..] => {
+            [Op::Mlp(shared), Op::Experts(experts), op, rest @ ..] if op.is_all_reduce() => {
                 let partial = match self.model.program.mesh.dp {
                     1 => self.experts_beside_shared(experts, shared, op),
                     _ => self.experts(experts, Some(shared)),
                 };
-                self.add_norm(partial, op, rest);
+                self.complete(partial, op, rest);
                 rest
             }
             [Op::Norm(norm), Op::Linear(op), rest @ ..] if self.can_fuse(norm, op, rest) => {
@@ -83,7 +94,8 @@ impl<'a, 'card> Pass<'a, 'card> {
                     Op::Linear(op) => self.project(op.input, None, op),
                     Op::Gqa(op) => self.gqa(op),
                     Op::Mla(op) => self.mla(op),
-                    Op::Embed(_) | Op::AddNorm(_) | Op::Mlp(_) | Op::Experts(_) => {
+                    Op::CompressedMqa(op) => self.compressed_mqa(op),
+                    Op::Embed(_) | Op::AddNorm(_) | Op::HyperConnection(_) | Op::Mlp(_) | Op::Experts(_) => {
                         unreachable!("a partial sum is followed by the operation that completes it")
                     }
                 }
@@ -107,7 +119,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             }
             Op::Mlp(op) => self.mlp(op),
             Op::Experts(op) => self.experts(op, None),
-            Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) => {
+            Op::AddNorm(_) | Op::HyperConnection(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) | Op::CompressedMqa(_) => {
                 unreachable!("only a partial sum is added to the residual")
             }
         }
@@ -117,23 +129,35 @@ impl<'a, 'card> Pass<'a, 'card> {
         let LoweredModel { program, weights, .. } = self.model;
         let choice = self.choice(GemmProblem::mlp(program, op));
         let input = self.input(op.input);
-        gemm::mlp(self.queue, choice, input, weights.matrix(op.gate_up), weights.matrix(op.down)).partial
+        gemm::mlp(self.queue, choice, input, weights.mlp(op)).partial
     }
 
     /// For shared experts in another format or shard than the routed ones. An add-and-norm with no output adds the routed terms
     /// to their rows, as it would to a residual.
-    fn experts_beside_shared(&mut self, op: &ops::Experts, shared: &ops::Mlp, next: &ops::AddNorm) -> PartialSum {
+    fn experts_beside_shared(&mut self, op: &ops::Experts, shared: &ops::Mlp, next: &Op) -> PartialSum {
         let sum = self.mlp(shared);
         let routed = self.experts(op, None);
-        let norm = self.plain_norm(routed, next.weight, next.epsilon, next.output, &[]);
-        FusedAddNorm { residual: Some(sum.rows), output: None, ..norm }.queue(self.queue);
+        self.only_add(routed, sum.rows, next).queue(self.queue);
         sum
+    }
+
+    /// An add-and-norm with no output. The kernel still loads a weight, so it borrows one of the operation that follows.
+    fn only_add(&mut self, partial: PartialSum, sum: Rows, next: &Op) -> FusedAddNorm {
+        let weight = match next {
+            Op::AddNorm(op) => op.weight,
+            Op::HyperConnection(op) => op.mixer,
+            _ => unreachable!("a partial sum is followed by the operation that completes it"),
+        };
+        FusedAddNorm { residual: Some(sum), output: None, ..self.plain_norm(partial, weight, 1.0, next.output(), &[]) }
     }
 
     fn experts(&mut self, op: &ops::Experts, shared: Option<&ops::Mlp>) -> PartialSum {
         let LoweredModel { program, weights, .. } = self.model;
         let input = self.input(op.input);
         let router = self.model.route(self.queue, op, input, self.batch.positions);
+        if let Some(table) = op.hash_table {
+            router.hash(self.queue, input.tokens, self.batch.token_ids, weights.vector(table));
+        }
         if program.mesh.dp > 1 {
             self.model.dispatched_experts(self.queue, (op, shared), input, &router, &self.batch.dp_tokens);
             return PartialSum::whole(self.model.rows(op.output));
@@ -160,15 +184,40 @@ impl<'a, 'card> Pass<'a, 'card> {
         let choice = self.choice(GemmProblem::project(&self.model.program, op));
         choice.backend == Backend::Latency
             && op.input == norm.output
-            && !matches!(rest, [Op::AddNorm(_), ..])
+            && !rest.first().is_some_and(Op::is_all_reduce)
             && !self.is_read_later(norm.output, rest)
             && latency::can_norm_input(choice.tile, self.model.weights.matrix(op.weight).matrix)
     }
 
-    fn add_norm(&mut self, partial: PartialSum, op: &ops::AddNorm, rest: &[Op]) {
-        let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
-        let residual = Some(self.model.rows(op.residual));
-        let norm = FusedAddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain };
+    fn complete(&mut self, partial: PartialSum, completion: &Op, rest: &[Op]) {
+        match completion {
+            Op::AddNorm(op) => {
+                let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
+                let residual = Some(self.model.rows(op.residual));
+                self.all_reduce(FusedAddNorm {
+                    scale: op.scale,
+                    residual,
+                    starts_residual: op.starts_residual,
+                    ..plain
+                });
+            }
+            Op::HyperConnection(op) => {
+                let mut branch = partial.rows;
+                if self.model.tp_group().is_some() || partial.terms > 1 || partial.places.is_some() || partial.is_int8 {
+                    branch = self.queue.scratch_rows(self.batch.tokens, op.partial.width);
+                    let sum = self.only_add(partial, branch, completion);
+                    self.all_reduce(FusedAddNorm { starts_residual: true, ..sum });
+                }
+                let [streams, output] = [op.streams, op.output].map(|columns| self.model.rows(columns));
+                let weights = [op.mixer, op.base, op.scale].map(|id| self.model.weights.vector(id));
+                let operands = StreamOperands { branch, streams, mixing: self.mixing, weights, output };
+                hyper_connection(self.queue, self.batch.tokens, op, operands);
+            }
+            _ => unreachable!("only these are all-reduces"),
+        }
+    }
+
+    fn all_reduce(&mut self, norm: FusedAddNorm) {
         match self.model.tp_group() {
             Some(group) => group.all_reduce_add_norm(self.queue, norm),
             None => norm.queue(self.queue),
@@ -213,7 +262,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             Op::Linear(op) => (GemmProblem::project(program, op), op.weight),
             Op::Mlp(op) => (GemmProblem::mlp(program, op), op.gate_up),
             Op::Experts(op) => (GemmProblem::experts(program, op), op.gate_up),
-            Op::Embed(_) | Op::AddNorm(_) | Op::Norm(_) | Op::Gqa(_) | Op::Mla(_) => return false,
+            _ => return false,
         };
         let format = self.model.weights.matrix(weight).matrix.format;
         op.inputs() == [columns] && self.choice(problem).backend.rounds_to_fp8(self.queue.card, format)
@@ -230,52 +279,6 @@ impl<'a, 'card> Pass<'a, 'card> {
             }
         }
         self.model.program.head.input.buffer == columns.buffer
-    }
-
-    fn gqa(&mut self, op: &ops::Gqa) {
-        let [queries, keys, values, output] = [op.queries, op.keys, op.values, op.output].map(|c| self.model.rows(c));
-        let cache = self.model.kv_caches[op.cache.0];
-        let vector = |id| self.model.weights.vector(id);
-        let qk_norm = op.qk_norm.map_or([Ptr::NULL; 2], |norm| [norm.query_weight, norm.key_weight].map(vector));
-        let sinks = op.sinks.map_or(Ptr::NULL, vector);
-        let operands = GqaOperands { queries, keys, values, output, cache, qk_norm, sinks };
-        let in_window = self.model.kv_spec.borrows(op.cache).then(|| self.batch.in_window());
-        self.attention(AttentionShape::gqa(op)).gqa(self.queue, in_window.as_ref().unwrap_or(self.batch), op, operands);
-        self.pdl_waits = 2;
-    }
-
-    fn mla(&mut self, op: &ops::Mla) {
-        let LoweredModel { weights, kv_caches, up_projections, .. } = self.model;
-        let [queries, latent, output] = [op.queries, op.latent, op.output].map(|columns| self.model.rows(columns));
-        let latent_norm = weights.vector(op.latent_norm);
-        let up_projection = up_projections[&op.cache];
-        let cache = kv_caches[op.cache.0];
-        let indexer = op.indexer().map(|indexer| IndexerOperands {
-            queries: self.model.rows(indexer.queries),
-            key: self.model.rows(indexer.key),
-            head_weights: self.model.rows(indexer.head_weights),
-            key_norm: weights.vector(indexer.key_norm),
-            key_bias: weights.vector(indexer.key_bias),
-            interleaved: indexer.interleaved,
-            cache: kv_caches[indexer.cache.0].start,
-        });
-        let selected = self.selected;
-        let operands = MlaOperands { queries, latent, output, latent_norm, up_projection, cache, indexer, selected };
-        let attention = self.attention(AttentionShape::mla(op));
-        if self.only_stores_kv {
-            return attention.mla_store_kv(self.queue, self.batch, op, operands);
-        }
-        attention.mla(self.queue, self.batch, op, operands);
-        // With more rows its blocks fill the SMs, and the projection starts late.
-        if self.batch.tokens <= 2 {
-            self.pdl_waits = 3;
-        }
-    }
-
-    fn attention(&self, shape: AttentionShape) -> AttentionConfig {
-        let is_sparse = matches!(shape, AttentionShape::SparseMla { .. });
-        let decode_rows = if is_sparse { self.batch.tokens } else { self.batch.decodes };
-        AttentionConfig::of(&self.model.plan, shape, decode_rows, self.batch.longest_run)
     }
 
     fn choice(&self, problem: GemmProblem) -> GemmConfig {
