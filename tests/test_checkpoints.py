@@ -67,3 +67,10 @@ def test_a_cut_or_missing_shard_is_named(refusal, whole, tmp_path):
     assert f"{SHARD}: is cut short" in refusal(tmp_path)
     shard.unlink()
     assert f"{SHARD}: No such file" in refusal(tmp_path)
+
+
+def test_a_hash_table_that_names_no_expert_is_refused(refusal, tmp_path):
+    checkpoint, name = generate(*CASES["deepseek-v4"]), "layers.0.ffn.gate.tid2eid"
+    table = checkpoint.tensors[name]
+    checkpoint.tensors[name] = Tensor("I64", table.shape, table.data[:-8] + (8).to_bytes(8, "little"))
+    assert f"`{name}` names expert 8, but there are 8" in refusal(checkpoint.write(tmp_path))

@@ -1,6 +1,6 @@
 // GQA decode: paged split-KV attention (flash-decoding), fused with RoPE and the append to the KV cache. It leaves
 // partial results for `gqa_merge.cu`.
-// Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, ROTARY_DIM, STAGES, HOPPER, and those of `split_kv.cuh`.
+// Constants: KV_HEADS, GQA_GROUP, HEAD_DIM, ROTARY_DIM, STAGES, TMA, and those of `split_kv.cuh`.
 //
 // A block is one warp, with one split (x) of one KV head (y); the MMA's rows are that KV head's query heads, for
 // each row of a fold. Earlier steps' KV loads ahead of the PDL wait. This step's comes straight from the projections,
@@ -65,8 +65,8 @@ extern "C" __global__ void __launch_bounds__(32, 1)
       const u8* from = head_planes(cache, ahead.page, kv_head);
       from += in_cache(plane_bytes(HEAD_DIM, 1)) * (ahead.first_token % PAGE_TOKENS);
       const u32 to = shared_address(stage_of(index));
-      const bool in_bulk = HOPPER && ahead.first_new() >= TILE_TOKENS;
-      if (HOPPER && lane_id() == 0) tile_barriers.of(index).arrive_expect_tx(in_bulk ? 2 * LOAD_BYTES : 0);
+      const bool in_bulk = TMA && ahead.first_new() >= TILE_TOKENS;
+      if (TMA && lane_id() == 0) tile_barriers.of(index).arrive_expect_tx(in_bulk ? 2 * LOAD_BYTES : 0);
       if (!in_bulk) {
 #pragma unroll 1
         for (int token = 0; token < TILE_TOKENS; token += 8) {
@@ -83,14 +83,14 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     }
     cp_async_commit();
   };
-  if (HOPPER && lane_id() == 0) tile_barriers.init();
+  if (TMA && lane_id() == 0) tile_barriers.init();
   __syncwarp();
 #pragma unroll 1
   for (int index = 0; index < STAGES; ++index) load_ahead(index);
 
   // Waits for the tile, and adds this step's tokens to it. The fold's own tokens also go to the KV cache.
   const auto complete = [&](int index) {
-    if constexpr (HOPPER) tile_barriers.wait(index);
+    if constexpr (TMA) tile_barriers.wait(index);
     cp_async_wait<STAGES - 1>();
     __syncwarp();
     if constexpr (FP8_KV_CACHE) {

@@ -1,6 +1,6 @@
 // MLA decode on `mma.sync`: paged split-KV attention of the absorbed queries over the latents. It leaves partial
 // results for `mla_merge.cu`.
-// Constants: HEADS, STAGES, HOPPER, and those of `split_kv.cuh`.
+// Constants: HEADS, STAGES, TMA, and those of `split_kv.cuh`.
 //
 // A block takes one split (x) for 16 heads (y), which are the MMA's rows. Each warp loads its own columns of the
 // latents, and uses them twice: as K for its term of the scores, and as V. It also takes eight of the tile's RoPE keys,
@@ -23,7 +23,7 @@ constexpr int TOKEN_BYTES = in_cache(plane_bytes(KV_LORA_RANK, 1));
 constexpr int OWN_BYTES = plane_bytes(COLUMNS, 8);
 constexpr int KEYS_START = TOKEN_BYTES * TILE_TOKENS;
 constexpr int STAGE_BYTES = KEYS_START + plane_bytes(QK_ROPE_HEAD_DIM, TILE_TOKENS);
-static_assert(EIGHTS == WARPS && !FOLDS && !(GATHERS && HOPPER));
+static_assert(EIGHTS == WARPS && !FOLDS && !(GATHERS && TMA));
 // With more than 16 heads, other blocks read the same tiles from L2.
 constexpr CacheHint CACHE_HINT = HEADS <= 16 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 
@@ -178,20 +178,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     return FP8_KV_CACHE ? shared_address(stages) + STAGES * STAGE_BYTES : stage_of(index);
   };
   const auto load_ahead = [&](int index) {
-    if ((!HOPPER || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
+    if ((!TMA || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
       const TileSource source(cache, ahead);
       if constexpr (GATHERS) {
         gather(stage_of(index), cache, ahead.page, warp);
-      } else if constexpr (HOPPER) {
+      } else if constexpr (TMA) {
         source.load_early(stage_of(index), tile_barriers.of(index));
       } else {
         source.copy(stage_of(index), warp, 0, source.early, TILE_TOKENS);
       }
       ahead.advance(batch);
     }
-    if constexpr (!HOPPER) cp_async_commit();
+    if constexpr (!TMA) cp_async_commit();
   };
-  if (HOPPER && threadIdx.x == LOADER) tile_barriers.init();
+  if (TMA && threadIdx.x == LOADER) tile_barriers.init();
   __syncthreads();
 #pragma unroll 1
   for (int index = 0; index < STAGES; ++index) load_ahead(index);
@@ -211,7 +211,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         cp_async_commit();
         cp_async_wait<0>();
       }
-      if constexpr (HOPPER) {
+      if constexpr (TMA) {
         tile_barriers.wait(index);
       } else {
         cp_async_wait<STAGES - 1>();
@@ -243,7 +243,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       }
       __syncthreads();
       // Every warp has now left the tile before.
-      if (HOPPER && index > 0) load_ahead(index - 1 + STAGES);
+      if (TMA && index > 0) load_ahead(index - 1 + STAGES);
       exchange.update(softmax, tile, scale, kv_scale, split_kv.lse + first_result, heads);
       __syncthreads();
 
@@ -262,7 +262,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         if (lane / 4 + 8 < heads) store_sums(upper + 8 * KV_LORA_RANK, sums, 1, factors.y);
       }
       __syncwarp();
-      if (!HOPPER) load_ahead(index + STAGES);
+      if (!TMA) load_ahead(index + STAGES);
       ++index;
       tile.advance(batch);
       if (!ended) complete();

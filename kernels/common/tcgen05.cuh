@@ -67,13 +67,23 @@ INLINE void tcgen05_commit(Mbarrier barrier) {
                : "memory");
 }
 
-// A whole warp reads 16 lanes by 32 columns, into the registers that `wgmma.cuh` gives 16 rows of d.
+// A whole warp reads 16 lanes by 32 columns, into the registers that `wgmma.cuh` gives 16 rows of d. They are
+// not to be read before `tmem_wait`.
 INLINE void tmem_load(u32 address, float (&d)[16]) {
   asm volatile(
       "tcgen05.ld.sync.aligned.16x256b.x4.b32 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
-      "[%16]; tcgen05.wait::ld.sync.aligned;"
+      "[%16];"
       : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7]), "=f"(d[8]),
         "=f"(d[9]), "=f"(d[10]), "=f"(d[11]), "=f"(d[12]), "=f"(d[13]), "=f"(d[14]), "=f"(d[15])
       : "r"(address)
       : "memory");
+}
+
+// Waits for all of the thread's loads, which fill these registers.
+template <int LOADS>
+INLINE void tmem_wait(float (&d)[LOADS][16]) {
+  asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
+  // Keeps the compiler from reading them any earlier.
+#pragma unroll
+  for (int i = 0; i < 16 * LOADS; ++i) asm volatile("" : "+f"(d[i / 16][i % 16]));
 }

@@ -57,11 +57,17 @@ INLINE void tma_load_multicast(u32 to, const TensorMap& map, Mbarrier full, int 
 
 // A bulk copy of consecutive bytes, with no tensor map. Both addresses and the count are multiples of 16.
 INLINE void tma_load_1d(u32 to, const void* from, u32 bytes, Mbarrier full, CacheHint hint = CacheHint::EVICT_NORMAL) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(full.address), "l"(u64(hint))
-      : "memory");
+  // Consumer Blackwell only emulates a load into a cluster. Its compilers all know the other form; Hopper's may not.
+#if __CUDA_ARCH__ >= 1200
+#define OWN_SHARED "shared::cta"
+#else
+#define OWN_SHARED "shared::cluster"
+#endif
+  asm volatile("cp.async.bulk." OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(full.address), "l"(u64(hint))
+               : "memory");
+#undef OWN_SHARED
 }
 
 // Orders ordinary accesses to shared memory before those of TMA and of WGMMA. Each writer calls it ahead of the barrier

@@ -36,6 +36,9 @@ SHAPES = {
     "deepseek-v3-rank-nvfp4": Shape(
         26, ["--layers", "5", "--sharp"], 9, 22, ("deepseek-v3-rank", "--experts", "nvfp4")
     ),
+    "deepseek-v32-dp-rank": Shape(20, ["--layers", "2", "--sharp", "--set", '{"first_k_dense_replace": 1}'], 12, 70),
+    "glm-5-rank": Shape(40, ["--layers", "5", "--sharp"], 9, 40),
+    "deepseek-v4-flash": Shape(42, ["--layers", "4", "--sharp", "--set", '{"n_routed_experts": 32}'], 9, 70),
 }
 # A draft layer goes unread without its flag, so one checkpoint serves the runs with and without.
 DRAFT_LAYER = {"deepseek-v3-rank": ["--set", '{"num_nextn_predict_layers": 1}']}

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use octavo_checkpoint::Config;
 use octavo_model::{Layout, Model};
-use octavo_ops::{Format, MatrixId, Mesh, Op, Program, WeightSource};
+use octavo_ops::{Format, MatrixId, Mesh, Op, PackedPages, Program, WeightSource};
 use serde_json::{Value, json};
 
 const DEEPSEEK: &str = "deepseek-v3-mini";
@@ -177,7 +177,7 @@ fn what_would_change_the_result_and_is_not_built_is_refused_by_name() {
 }
 
 /// What makes a mini model's config another family's.
-fn other_families() -> [(&'static str, Value); 6] {
+fn other_families() -> [(&'static str, Value); 7] {
     let qwen = json!({"architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": true, "moe_intermediate_size": 128,
         "decoder_sparse_step": 1, "mlp_only_layers": []});
     let minimax = json!({"architectures": ["MiniMaxM2ForCausalLM"], "rotary_dim": 64, "num_mtp_modules": 3});
@@ -188,7 +188,20 @@ fn other_families() -> [(&'static str, Value); 6] {
     let glm_5 = json!({"architectures": ["GlmMoeDsaForCausalLM"], "index_n_heads": 8, "index_head_dim": 128,
         "index_topk": 16, "index_topk_freq": 2, "index_skip_topk_offset": 1, "index_topk_pattern": null,
         "indexer_types": null, "mlp_layer_types": null});
-    [(MIXTRAL, qwen), (MIXTRAL, minimax), (MIXTRAL, gpt_oss), (DEEPSEEK, glm), (DEEPSEEK, kimi), (DEEPSEEK, glm_5)]
+    let v4 = json!({"architectures": ["DeepseekV4ForCausalLM"], "num_hidden_layers": 3, "compress_ratios": [0, 4, 128],
+        "num_hash_layers": 1, "sliding_window": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 512,
+        "o_groups": 2, "o_lora_rank": 128, "index_n_heads": 8, "index_head_dim": 128, "index_topk": 16, "hc_eps": 1e-6,
+        "hc_mult": 4, "hc_sinkhorn_iters": 20, "compress_rope_theta": 160_000, "n_group": 1, "swiglu_limit": 10,
+        "scoring_func": "sqrtsoftplus", "expert_dtype": "fp4"});
+    [
+        (MIXTRAL, qwen),
+        (MIXTRAL, minimax),
+        (MIXTRAL, gpt_oss),
+        (DEEPSEEK, glm),
+        (DEEPSEEK, kimi),
+        (DEEPSEEK, glm_5),
+        (DEEPSEEK, v4),
+    ]
 }
 
 fn with(mut changes: Value, key: &str, value: &Value) -> Value {
@@ -198,7 +211,7 @@ fn with(mut changes: Value, key: &str, value: &Value) -> Value {
 
 #[test]
 fn each_family_refuses_by_name_the_designs_that_it_is_not_built_for() {
-    let [qwen, minimax, gpt_oss, glm, kimi, glm_5] = &other_families();
+    let [qwen, minimax, gpt_oss, glm, kimi, glm_5, v4] = &other_families();
     for ((name, changes), key, value, said) in [
         (qwen, "norm_topk_prob", json!(false), "is false, but only true is served"),
         (qwen, "norm_topk_prob", json!(null), "is missing"),
@@ -211,6 +224,11 @@ fn each_family_refuses_by_name_the_designs_that_it_is_not_built_for() {
         (gpt_oss, "layer_types", json!(["full_attention"]), "must say sliding_attention or full_attention for each"),
         (glm, "partial_rotary_factor", json!(2), "or `rotary_dim` turns 256 values, but must turn from 2 to"),
         (kimi, "text_config", json!(null), "is missing"),
+        (v4, "hc_mult", json!(2), "is 2, but only 4 is served"),
+        (v4, "swiglu_limit", json!(7), "is 7, but only 10 is served"),
+        (v4, "compress_ratios", json!([0, 2, 128]), "must be 0, 4 or 128 for each of the 3 layers"),
+        (v4, "expert_dtype", json!("int4"), r#"is "int4", but only fp4 and fp8 are served"#),
+        (v4, "rope_parameters", json!({"main": {}}), "is not read for this model"),
         (glm_5, "index_head_dim", json!(32), "is 32, but RoPE turns 64 of its values"),
         (glm_5, "index_topk_pattern", json!("SFFFFF"), "must mark each of the"),
         (glm_5, "indexer_types", json!(["full"]), "must mark each of the"),
@@ -298,6 +316,10 @@ fn published_configs_build_or_name_their_architecture() {
     let listed = indexed_layers(json!({}));
     assert_eq!((listed.len(), &listed[..5]), (21, &[0, 1, 2, 6, 10][..]));
     assert_eq!(indexed_layers(json!({"indexer_types": null})), listed, "the frequency gives the published list");
+
+    let flash = Model::open(&families.join("DeepSeek-V4-Flash")).unwrap().program(ranks(1), 0).unwrap();
+    let packed = PackedPages::of(&flash, 64).unwrap();
+    assert_eq!((packed.page_values, packed.window_parts), (21 * 16 * (512 + 128) + 20 * 512, 32));
 
     // The formats of the last layer's output projection, of any shared experts that run apart, and of its experts.
     let formats = |folder: PathBuf| {

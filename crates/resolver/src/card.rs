@@ -23,17 +23,30 @@ pub struct Card {
 }
 
 /// For planning with no GPU: a short name, the driver's name, capability, SMs, KiB of shared memory and MiB of memory.
-const KNOWN: [(&str, &str, u32, usize, usize, usize); 7] = [
+const KNOWN: [(&str, &str, u32, usize, usize, usize); 10] = [
     ("a100", "NVIDIA A100-SXM4-80GB", 80, 108, 163, 81_100),
     ("l40s", "NVIDIA L40S", 89, 142, 99, 45_400),
+    ("h20", "NVIDIA H20", 90, 78, 227, 97_300),
     ("h100", "NVIDIA H100 80GB HBM3", 90, 132, 227, 81_000),
     ("h200", "NVIDIA H200", 90, 132, 227, 143_100),
     ("b200", "NVIDIA B200", 100, 148, 227, 182_600),
+    ("gb200", "NVIDIA GB200", 100, 152, 227, 188_400),
     ("b300", "NVIDIA B300 SXM6 AC", 103, 148, 227, 274_100),
+    ("gb300", "NVIDIA GB300", 103, 152, 227, 283_100),
     ("rtx-pro-6000", "NVIDIA RTX PRO 6000 Blackwell", 120, 188, 99, 97_200),
 ];
 
 impl Card {
+    /// Whether it has TMA, at least for a block's own shared memory.
+    pub fn has_tma(&self) -> bool {
+        self.capability >= 90
+    }
+
+    /// WGMMA came and went with Hopper.
+    pub fn has_wgmma(&self) -> bool {
+        self.capability == 90
+    }
+
     /// Whether it has thread block clusters and TMA loads into them. Consumer Blackwell cards only emulate those loads.
     pub fn has_clusters(&self) -> bool {
         (90..120).contains(&self.capability)
@@ -59,9 +72,8 @@ impl Card {
     pub fn standing_in_for(&self, other: &Self) -> Result<Self, String> {
         let has_instructions = match other.capability {
             ..90 => self.capability >= other.capability,
-            // WGMMA came and went with Hopper.
-            90 => self.capability == 90,
-            _ => self.has_clusters() || (self.capability >= 90 && !other.has_clusters()),
+            90 => self.has_wgmma(),
+            _ => self.has_clusters() || (self.has_tma() && !other.has_clusters()),
         };
         if !has_instructions {
             return Err(format!("{self} lacks instructions that the plan of {} needs", other.name));

@@ -142,7 +142,7 @@ fn a_gpu_plays_only_the_cards_whose_instructions_and_shared_memory_it_has() {
     assert_eq!(roles("a100"), ["a100"]);
     assert_eq!(roles("l40s"), ["l40s"]);
     assert_eq!(roles("h100"), Vec::from_iter(Card::names()));
-    assert_eq!(roles("b200"), ["a100", "l40s", "b200", "b300", "rtx-pro-6000"]);
+    assert_eq!(roles("b200"), ["a100", "l40s", "b200", "gb200", "b300", "gb300", "rtx-pro-6000"]);
     assert_eq!(roles("rtx-pro-6000"), ["l40s", "rtx-pro-6000"]);
 
     let (program, options) = (&program("deepseek-v3", Format::Fp8Block), &PlanOptions::default());

@@ -8,6 +8,8 @@
 static_assert(SHARED_BYTES > 113 * 1024, "two blocks must not fit one SM");
 
 constexpr int PARTIALS = lesser(TMEM_COLUMNS / TILE_ROWS, 4);
+// The reads of tensor memory that share one wait. Each takes 32 rows, and 16 registers.
+constexpr int LOADS_IN_FLIGHT = TILE_ROWS % 128 == 0 ? 4 : TILE_ROWS % 96 == 0 ? 3 : TILE_ROWS % 64 == 0 ? 2 : 1;
 constexpr int TMEM_START_AT = PARTIALS_AT + Ring<PARTIALS>::BYTES;
 static_assert(TMEM_START_AT + sizeof(u32) <= SHARED_BYTES);
 
@@ -93,12 +95,16 @@ struct Mainloop {
       __syncwarp();
       if (has_tokens) {
 #pragma unroll
-        for (int row = 0; row < TILE_ROWS; row += 32) {
-          float partial[16];
-          tmem_load(partials.at(lane, row), partial);
+        for (int first = 0; first < TILE_ROWS; first += 32 * LOADS_IN_FLIGHT) {
+          float partial[LOADS_IN_FLIGHT][16];
 #pragma unroll
-          for (int i = 0; i < 16; ++i) {
-            sums[row / 2 + i] += partial[i] * (token_scales[i / 2 % 2] * weight_scales[row / SCALE_RUN]);
+          for (int load = 0; load < LOADS_IN_FLIGHT; ++load)
+            tmem_load(partials.at(lane, first + 32 * load), partial[load]);
+          tmem_wait(partial);
+#pragma unroll
+          for (int i = 0; i < 16 * LOADS_IN_FLIGHT; ++i) {
+            const float scale = token_scales[i / 2 % 2] * weight_scales[(first + i / 16 * 32) / SCALE_RUN];
+            sums[first / 2 + i] += partial[i / 16][i % 16] * scale;
           }
         }
       }

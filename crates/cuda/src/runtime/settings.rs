@@ -67,6 +67,12 @@ impl GpuSettings {
         })
     }
 
+    /// How much of the KV cache a request takes for its sliding window while it decodes, in tokens.
+    pub fn window_tokens(&self, program: &Program) -> Result<usize> {
+        let capacity = self.capacity(program)?;
+        Ok(capacity.window_reach().map_or(0, |reach| (reach + 1) * capacity.window_parts * PAGE_TOKENS))
+    }
+
     /// The context that will be served with a KV cache of `kv_tokens`; zero if that holds no request.
     pub fn context_tokens_with(&self, program: &Program, kv_tokens: usize) -> Result<usize> {
         let capacity = Capacity { pages: kv_tokens / PAGE_TOKENS, ..self.capacity(program)? };

@@ -17,8 +17,9 @@ use crate::verify::{Size, cases, dry_run};
 /// The launches of the card's plans. For a kernel file that no plan uses, the checks at real shapes supply launches.
 fn launches(card: &Card, programs: &[Program]) -> Vec<Launch> {
     // The KV cache's format and cuBLASLt touch different kernels, so one more plan covers both.
-    let options = &PlanOptions { fp8_kv_cache: card.has_cublaslt && card.converts_fp8(), ..PlanOptions::default() };
-    let planned = |program| rank_plan(program, card, options, &settings(8192, 0)).launches.into_values();
+    let fp8_kv_cache = |program| card.has_cublaslt && card.converts_fp8() && models::takes_fp8_cache(program);
+    let options = |program| PlanOptions { fp8_kv_cache: fp8_kv_cache(program), ..PlanOptions::default() };
+    let planned = |program| rank_plan(program, card, &options(program), &settings(8192, 0)).launches.into_values();
     let mut launches: Vec<_> = programs.iter().flat_map(planned).collect();
     let files: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.file).collect();
     let real_shapes = cases::all(card).into_par_iter().filter(|case| case.size != Size::Small);

@@ -22,8 +22,9 @@ fn models_on_cards() -> Vec<(Program, Card)> {
     Shape::YARDSTICK.into_iter().chain(Shape::VARIED).map(Shape::whole).flat_map(on_cards).collect()
 }
 
-fn options(card: &Card, batch_invariant: bool) -> PlanOptions {
-    PlanOptions { batch_invariant, fp8_kv_cache: card.capability == 100, ..PlanOptions::default() }
+fn options(program: &Program, card: &Card, batch_invariant: bool) -> PlanOptions {
+    let fp8_kv_cache = card.capability == 100 && models::takes_fp8_cache(program);
+    PlanOptions { batch_invariant, fp8_kv_cache, ..PlanOptions::default() }
 }
 
 fn unchecked(program: &Program, rank_plan: &RankPlan, exchanges: &[Exchange]) -> Vec<String> {
@@ -36,7 +37,7 @@ fn the_self_check_runs_every_kernel_that_serving_does() {
         let rank_plan = rank_plan(
             program,
             card,
-            &options(card, index % 5 == 0),
+            &options(program, card, index % 5 == 0),
             &settings(2048, if index % 7 == 0 { MAX_DRAFTS } else { 0 }),
         );
         assert_eq!(unchecked(program, &rank_plan, &[]), [""; 0], "on {card}");
@@ -100,7 +101,7 @@ fn a_batch_invariant_step_of_any_size_has_the_arithmetic_of_one_token_s() {
     };
     for (program, card) in &models_on_cards() {
         let [of_one, of_any] =
-            [1, 8192].map(|tokens| rank_plan(program, card, &options(card, true), &settings(tokens, 0)));
+            [1, 8192].map(|tokens| rank_plan(program, card, &options(program, card, true), &settings(tokens, 0)));
         assert!(of_any.plan.gemms.iter().all(|gemm| gemm.backends().count() == 1), "{}", of_any.plan);
         let mut others = of_any.launches.keys().filter(|kernel| !of_one.launches.contains_key(kernel));
         assert_eq!(others.find(|it| !only_moves_or_chooses(it) && !is_whole_tile(it)), None, "on {card}");

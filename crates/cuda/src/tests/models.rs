@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use octavo_model::{Layout, Model};
-use octavo_ops::{Mesh, Program};
+use octavo_ops::{Mesh, Op, Program};
 use octavo_resolver::{Card, PlanInputs, PlanOptions, resolve};
 use serde_json::{Value, json};
 
@@ -160,14 +160,22 @@ impl Shape {
     }
 }
 
+pub(super) fn takes_fp8_cache(program: &Program) -> bool {
+    !program.all_ops().any(|op| matches!(op, Op::CompressedMqa(_)))
+}
+
 pub(super) fn data_parallel(dp: usize) -> Layout {
     Layout { mesh: Mesh { dp, expert_parallel: true, ..Mesh::tensor_parallel(1) }, draft: false }
 }
 
-/// Every known card, with cuBLASLt and without.
+/// Every known card but those that differ from another only in size, with cuBLASLt and without.
 pub(super) fn cards() -> Vec<Card> {
     let both_ways = |card: Card| [Card { has_cublaslt: true, ..card.clone() }, card];
-    Card::names().filter_map(Card::named).flat_map(both_ways).collect()
+    Card::names()
+        .filter(|name| !["h20", "gb200", "gb300"].contains(name))
+        .filter_map(Card::named)
+        .flat_map(both_ways)
+        .collect()
 }
 
 pub(super) fn settings(step_tokens: usize, draft_tokens: usize) -> GpuSettings {

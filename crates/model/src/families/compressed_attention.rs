@@ -1,7 +1,7 @@
 //! DeepSeek-V4's attention. Ranks divide the groups of heads, and each makes all keys, entries and selections itself.
 
 use octavo_checkpoint::Config;
-use octavo_ops::{Columns, CompressedMqa, Compressor, EntryIndexer, Op, Rope};
+use octavo_ops::{Columns, CompressedMqa, Compressor, EntryIndexer, Op, Rope, SCALE_BLOCK};
 
 use crate::Result;
 use crate::builder::{Builder, ResidualBranch, Slice, head_range, part};
@@ -117,6 +117,11 @@ impl CompressedAttention {
                 .error("o_groups", format!("is {groups}, which does not divide the {heads} heads"))
                 .into());
         }
+        let o_lora_rank = config.size("o_lora_rank")?;
+        if !o_lora_rank.is_multiple_of(SCALE_BLOCK) {
+            let problem = format!("is {o_lora_rank}, but each group's rows must be whole blocks of {SCALE_BLOCK}");
+            return Err(config.error("o_lora_rank", problem).into());
+        }
         let ratios: Vec<usize> = config.required("compress_ratios")?;
         if ratios.len() < layers || ratios.iter().any(|ratio| ![0, SPARSE_RATIO, HEAVY_RATIO].contains(ratio)) {
             let problem = format!("must be 0, {SPARSE_RATIO} or {HEAVY_RATIO} for each of the {layers} layers");
@@ -129,7 +134,7 @@ impl CompressedAttention {
             head_dim,
             q_lora_rank: config.size("q_lora_rank")?,
             groups,
-            o_lora_rank: config.size("o_lora_rank")?,
+            o_lora_rank,
             window: config.size("sliding_window")?,
             index_heads: config.size("index_n_heads")?,
             index_head_dim,

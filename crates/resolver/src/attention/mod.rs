@@ -19,9 +19,9 @@ const INVARIANT_ROWS: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AttentionBackend {
-    /// TMA and WGMMA.
+    /// WGMMA, and TMA in prefill.
     Hopper,
-    /// `cp.async` and `mma.sync`.
+    /// `mma.sync`, and `cp.async` in prefill.
     Portable,
 }
 
@@ -58,13 +58,15 @@ pub struct AttentionProblem {
 #[non_exhaustive]
 pub struct AttentionPlan {
     pub problem: AttentionProblem,
+    /// Whether decode loads its tiles by TMA, and not by `cp.async`.
+    pub decodes_by_tma: bool,
     /// By the number of decode rows, in rising order.
     pub decode: Vec<BatchRange<DecodeConfig>>,
 }
 
 impl AttentionBackend {
     pub fn best(card: &Card) -> Self {
-        if card.capability == 90 { Self::Hopper } else { Self::Portable }
+        if card.has_wgmma() { Self::Hopper } else { Self::Portable }
     }
 }
 
@@ -193,8 +195,11 @@ fn resolve_problem(
         let (choice, source) = configs.iter().find_map(tuned).or_else(guess)?;
         Some(BatchRange { max_tokens, choice, source })
     };
+    // TMA cannot gather single tokens.
+    let decodes_by_tma =
+        card.has_tma() && !problem.shape.gathers() && options.fault(KernelFamily::HopperAttention).is_none();
     match plan::range_ends(inputs.step_tokens).map(range).collect() {
-        Some(decode) => Ok(AttentionPlan { problem, decode }),
+        Some(decode) => Ok(AttentionPlan { problem, decodes_by_tma, decode }),
         None => Err(PlanError(format!("{card} has too little shared memory for {problem}; pass --device cpu"))),
     }
 }
@@ -208,7 +213,6 @@ impl AttentionPlan {
 
     pub(crate) fn kernels(&self) -> Vec<PlannedKernel> {
         let AttentionProblem { shape, backend, .. } = self.problem;
-        // TMA cannot gather single tokens.
         let decode_backend = if shape.gathers() { AttentionBackend::Portable } else { backend };
         let decode = plan::runs(&self.decode, |config| config.kernel).map(|range| PlannedKernel {
             operation: format!("decode {shape}"),
@@ -247,6 +251,7 @@ impl AttentionPlan {
             }
         };
         writeln!(f, "    prefill: {prefill}")?;
+        writeln!(f, "    decode loads by {}", if self.decodes_by_tma { "TMA" } else { "cp.async" })?;
         if let (rows @ 2.., false) = (self.problem.max_fold_rows(), batch_invariant) {
             let kernel = self.problem.folded(self.decode_config(1)).kernel;
             writeln!(f, "    drafts and short prefills: {kernel}, up to {rows} rows to one reading of their context")?;

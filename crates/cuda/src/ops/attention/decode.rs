@@ -92,8 +92,10 @@ pub(super) fn gqa(
         .kernel("attention/gqa_decode.cu", config, op.window, ListShape::default())
         .with("KV_HEADS", op.kv_heads)
         .with("STAGES", stages);
-    let kernel =
-        kernel.flag("HOPPER", config.hopper).with("GQA_GROUP", op.heads / op.kv_heads).with("HEAD_DIM", op.head_dim);
+    let kernel = kernel
+        .flag("TMA", config.decodes_by_tma)
+        .with("GQA_GROUP", op.heads / op.kv_heads)
+        .with("HEAD_DIM", op.head_dim);
     let kernel = kernel.with("ROTARY_DIM", op.rotary_dim);
     let launch = config.on_kv_cache(kernel).launch([splits, op.kv_heads, 1], 32).shared(shared_bytes);
     let launch = launch.value(params).value(split_kv);
@@ -141,7 +143,7 @@ pub(super) fn mqa(
     let kernel = |file| schedule.kernel(file, config, None, lists).with("HEADS", op.heads());
 
     let decode =
-        config.on_kv_cache(kernel("attention/mla_decode.cu")).with("STAGES", stages).flag("HOPPER", config.hopper);
+        config.on_kv_cache(kernel("attention/mla_decode.cu")).with("STAGES", stages).flag("TMA", config.decodes_by_tma);
     let launch = decode.launch([splits, heads.head_groups(decode_kernel), 1], 128);
     let launch = launch.shared(heads.decode_shared_bytes(config.decode, false)).value(BatchParams::of(batch));
     let launch = launch.value(split_kv).ptr(operands.queries).ptr(operands.pages);
@@ -201,7 +203,7 @@ pub(super) fn mla(
             config.on_kv_cache(kernel).launch([head_groups, splits, 1], 384).cluster(cluster)
         }
         DecodeKernel::Mma => {
-            let kernel = kernel("attention/mla_decode.cu").with("STAGES", stages).flag("HOPPER", config.hopper);
+            let kernel = kernel("attention/mla_decode.cu").with("STAGES", stages).flag("TMA", config.decodes_by_tma);
             config.on_kv_cache(kernel).launch([splits, head_groups, 1], 128)
         }
     };

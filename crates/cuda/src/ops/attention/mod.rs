@@ -112,8 +112,9 @@ impl MlaUpProjection {
 /// The plan's choices for one attention in one step. The checks make others too.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct AttentionConfig {
-    /// TMA and WGMMA, in place of the portable kernels.
+    /// Hopper's kernels, on WGMMA, in place of the portable ones.
     pub(crate) hopper: bool,
+    pub(crate) decodes_by_tma: bool,
     pub(crate) batch_invariant: bool,
     pub(crate) fp8_kv_cache: bool,
     pub(crate) decode: DecodeConfig,
@@ -131,6 +132,7 @@ impl AttentionConfig {
     pub(crate) fn best(card: &Card) -> Self {
         Self {
             hopper: AttentionBackend::best(card) == AttentionBackend::Hopper,
+            decodes_by_tma: card.has_tma(),
             batch_invariant: false,
             fp8_kv_cache: false,
             decode: DecodeConfig::default(),
@@ -140,11 +142,17 @@ impl AttentionConfig {
         }
     }
 
+    /// With what every card has.
+    pub(crate) fn portable(self) -> Self {
+        Self { hopper: false, decodes_by_tma: false, ..self }
+    }
+
     /// For a step of `decode_rows`, of which one sequence has at most `longest_run`.
     pub(crate) fn of(plan: &Plan, shape: AttentionShape, decode_rows: usize, longest_run: usize) -> Self {
         let planned = plan.attention(shape);
         let config = Self {
             hopper: planned.problem.backend == AttentionBackend::Hopper,
+            decodes_by_tma: planned.decodes_by_tma,
             batch_invariant: plan.batch_invariant,
             fp8_kv_cache: plan.fp8_kv_cache,
             decode: planned.decode_config(decode_rows),

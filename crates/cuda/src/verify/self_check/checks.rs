@@ -111,7 +111,9 @@ impl Check {
     pub(super) fn family(&self) -> Option<KernelFamily> {
         match self {
             Self::Gemm { choice, .. } | Self::NormedGemm { choice, .. } => Some(KernelFamily::Gemm(choice.backend)),
-            Self::Attention { method, .. } if method.hopper => Some(KernelFamily::HopperAttention),
+            Self::Attention { method, .. } if method.hopper || method.decodes_by_tma => {
+                Some(KernelFamily::HopperAttention)
+            }
             _ => None,
         }
     }

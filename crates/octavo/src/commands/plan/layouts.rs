@@ -38,7 +38,7 @@ impl Planner<'_> {
             }
             let flags =
                 format!("{} {gpus}{}", if dp > 1 { "-dp" } else { "-tp" }, if expert_parallel { " -ep" } else { "" });
-            let users = dp * (report.kv_tokens / user_context).min(self.sizes.max_num_seqs);
+            let users = dp * (report.kv_tokens / (user_context + report.window_tokens)).min(self.sizes.max_num_seqs);
             Some(Candidate { flags, kv_tokens: dp * report.kv_tokens, users, chosen_for: Vec::new() })
         };
         if gpus == 1 {

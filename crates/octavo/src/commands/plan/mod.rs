@@ -67,6 +67,8 @@ struct PlanReport {
     footprint: Footprint,
     /// On each data-parallel rank.
     kv_tokens: usize,
+    /// What each request takes beyond its context.
+    window_tokens: usize,
     /// The context that the flags and the model ask for, and the part of it that the KV cache holds.
     context_wanted: usize,
     context_tokens: usize,
@@ -143,6 +145,7 @@ impl Planner<'_> {
             plan,
             footprint,
             kv_tokens,
+            window_tokens: settings.window_tokens(&program)?,
             context_wanted,
             context_tokens,
             fits,

@@ -90,7 +90,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let best = AttentionConfig::best(card);
     let mut cases = Vec::new();
     let mut add = |size, config: AttentionConfig, heads: AttentionHeads, step: &StepRows| {
-        let portable = if config.hopper == best.hopper { "" } else { ", portable" };
+        let portable = if config.decodes_by_tma == best.decodes_by_tma { "" } else { ", portable" };
         let invariant = if config.batch_invariant { ", batch-invariant" } else { "" };
         let cache = if config.fp8_kv_cache { ", fp8 cache" } else { "" };
         let name = format!("{}-{} {heads}, {}{portable}{invariant}{cache}", heads.family(), step.kind(), step.name);
@@ -105,7 +105,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         let case = AttentionCase { config, heads, step: step.clone(), thorough: size == Size::Small };
         cases.push(Case::new(name, size, move |fixture| case.build(fixture)));
     };
-    let configs = if best.hopper { vec![best, AttentionConfig { hopper: false, ..best }] } else { vec![best] };
+    let configs = if best.decodes_by_tma { vec![best, best.portable()] } else { vec![best] };
 
     // Contexts end on and beside the edges of tiles and pages, and drafts cross them.
     let edges = [(0, 1), (31, 1), (32, 1), (62, 4), (0, 3), (300, 2), (127, 1)];
@@ -148,7 +148,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     for heads in [PLAIN.of(2, 1, 64), GPT_OSS.of(2, 1, 64), one_head] {
         let scratch_limit = if heads == one_head { 160 << 10 } else { 40 << 10 };
         configs.iter().for_each(|it| {
-            add(Size::Small, AttentionConfig { hopper: it.hopper, scratch_limit, ..invariant }, heads, &parted)
+            add(Size::Small, AttentionConfig { batch_invariant: true, scratch_limit, ..*it }, heads, &parted)
         });
     }
 
