@@ -62,7 +62,7 @@ def test_published_launch_commands_pass_a_dry_run(octavo, hub, deepseek_mini, mo
 
 def test_a_dry_run_lists_every_problem_at_once(octavo, deepseek_mini):
     faults = {
-        "-dcp 3": "--decode-context-parallel-size needs --device cpu",
+        "-dcp 3": "on GPUs --decode-context-parallel-size must be 1 or all of --tensor-parallel-size",
         "-pp 2": "--pipeline-parallel-size is not supported",
         "--enable-lora": "--enable-lora is not supported",
         "--tokenizer-mode mistral": "use one of auto, hf, deepseek_v32, deepseek_v4",

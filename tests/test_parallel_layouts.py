@@ -155,5 +155,5 @@ def test_a_layout_that_cannot_run_is_refused_with_those_that_can(octavo, model, 
 
 
 def test_no_gpu_plan_is_given_for_a_layout_that_only_the_cpu_runs(octavo, deepseek_mini):
-    result = octavo("plan", deepseek_mini, "-tp", 2, "-dcp", 2, "-ep")
-    assert result.returncode == 1 and "--decode-context-parallel-size needs --device cpu" in result.stderr
+    result = octavo("plan", deepseek_mini, "-tp", 4, "-dcp", 2, "-ep")
+    assert result.returncode == 1 and "must be 1 or all of --tensor-parallel-size 4, not 2" in result.stderr

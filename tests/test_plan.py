@@ -44,7 +44,8 @@ def test_the_layouts_of_a_node_are_compared(octavo, plan, deepseek_mini, tmp_pat
     report = plan(tmp_path, *flags)
     layouts = {layout["flags"]: layout for layout in report["layouts"]}
     chosen = {aim: flags for flags, layout in layouts.items() for aim in layout["chosen_for"]}
-    assert chosen == {"latency": "-tp 8", "throughput": "-dp 8 -ep"}
+    assert chosen == {"latency": "-tp 8", "throughput": "-dp 8 -ep", "long contexts": "-tp 8 -dcp 8"}
+    assert layouts["-tp 8 -dcp 8"]["kv_tokens"] >= 5_000_000
     assert report["memory"]["kv_tokens"] == layouts["-dp 8 -ep"]["kv_tokens"] >= 3_400_000
     assert (layouts["-tp 8"]["users"], layouts["-dp 8 -ep"]["users"]) == (11, 48)
     assert report["collectives"]["backend"] == "custom" and plan(deepseek_mini)["layouts"] == []

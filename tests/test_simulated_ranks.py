@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from generated import generate
-from generated_cases import LLAMA, Layout
-from test_accuracy import drafts
-from test_simulated_gpu import MODELS, recorded, simulator
+from generated_cases import CASES, LLAMA, Layout
+from test_accuracy import REAL_16_BIT_LIMIT, check, describe, drafts
+from test_simulated_gpu import CARDS, MODELS, recorded, simulated, simulator
 from yardstick.check import reply_matches
 
 __all__ = ["simulator"]
@@ -36,6 +36,26 @@ def test_two_ranks_on_one_card_give_the_recorded_replies_with_drafts(launch, sim
     assert accepted >= 0.8 * server.metric("vllm:spec_decode_num_drafts_total") > 0
     body = {"model": "mini", "prompt": "Say", "structured_outputs": {"regex": "[a-c]{3}[0-9]"}}
     assert re.fullmatch("[a-c]{3}[0-9]", server.post("/v1/completions", body)["choices"][0]["text"])
+
+
+@pytest.mark.parametrize("flags", [drafts(1), ("--disable-custom-all-reduce",)], ids=describe)
+def test_context_parallel_ranks_give_the_recorded_scores_and_decode_as_they_prefill(launch, tmp_path, flags):
+    folder = generate(*CASES["deepseek-wide-experts"]).write(tmp_path)
+    flags = (*TWO_RANKS, "-dcp", 2, "--strict-kernels", "--max-num-batched-tokens", 48, *flags)
+    server = launch(folder, *flags, env=simulated(**CARDS["a100"], **TWO_CARDS))
+    check(server, MODELS / "generated/deepseek-wide-experts.jsonl", "--max-error", REAL_16_BIT_LIMIT)
+
+    # The replies cross from one rank's part of a page to the other's, and from there to the next page.
+    body = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True, "max_tokens": 6}
+    prompts = [list(range(9, 9 + length)) for length in (61, 125)]
+    for prompt, reply in zip(
+        prompts, server.post("/v1/completions", body | {"prompt": prompts})["choices"], strict=True
+    ):
+        again = server.post(
+            "/v1/completions", body | {"prompt": prompt + reply["token_ids"], "max_tokens": 0, "echo": True}
+        )
+        expected = again["choices"][0]["logprobs"]["token_logprobs"][len(prompt) :]
+        assert reply["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=2 * REAL_16_BIT_LIMIT)
 
 
 def test_a_step_of_more_launches_than_a_stream_holds_never_fills_it(launch, simulator, tmp_path):
@@ -105,7 +125,7 @@ def test_doctor_s_report_holds_each_layout_to_one_rank(octavo, simulator, tmp_pa
     result = octavo(*doctor, env=simulator | TWO_CARDS | {"GPUSIM_MEMORY_MB": "8192"})
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "node.json").read_text())
-    assert [layout["flags"] for layout in report["layouts"]] == ["-tp 2", "-tp 2 -ep", "-dp 2 -ep"]
+    assert [layout["flags"] for layout in report["layouts"]] == ["-tp 2", "-tp 2 -ep", "-tp 2 -dcp 2", "-dp 2 -ep"]
     assert all(0 < layout["error"] < layout["limit"] < 0.1 for layout in report["layouts"])
     assert all(connection["row_error"] < 0.01 for connection in report["connections"])
 

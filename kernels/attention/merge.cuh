@@ -6,6 +6,10 @@
 struct RowPartials {
   int first, count, stride;
 
+  // One from each rank of a context-parallel group.
+  INLINE RowPartials(const BatchParams& batch, int row, int ranks)
+      : first(row * ranks), count(row < batch.decodes && batch.positions[row] >= 0 ? ranks : 0), stride(1) {}
+
   INLINE RowPartials(const BatchParams& batch, const SplitKvParams& split_kv, int split_size, int row)
       : stride(fold_rows(batch)) {
     if constexpr (SPLIT_BY_ROW) {
@@ -21,10 +25,11 @@ struct RowPartials {
 };
 
 // One piece of a head's output. `spread` neighbouring lanes, a power of two, divide the partial results among them, and
-// all get the piece. The whole warp calls this, for one row. `sinks` has one for each head, or is null.
-template <int HEADS, int WIDTH, int IN_FLIGHT>
+// all get the piece. The whole warp calls this, for one row. `sinks` has one for each head, or is null. With
+// LSE_IN_ROW each result is followed by a piece that starts with its LSE.
+template <int HEADS, int WIDTH, int IN_FLIGHT, bool LSE_IN_ROW = false>
 INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int head, int piece, int spread,
-                         const float* sinks = nullptr) {
+                         const float* sinks = nullptr, float* merged_lse = nullptr) {
   float row_max = NO_MAX;
   float row_sum = 0.0f;
   float sums[PIECE] = {};
@@ -43,8 +48,10 @@ INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int hea
     for (int i = 0; i < IN_FLIGHT; ++i) {
       const int partial = first + i * spread;
       const int at = (row.first + partial * row.stride) * HEADS + head;
-      pieces[i] = partial < row.count ? load_piece(split_kv.outputs + i64(at) * WIDTH, piece) : uint4{};
-      lse[i] = partial < row.count ? split_kv.lse[at] : -infinity();
+      const bf16* result = split_kv.outputs + i64(at) * (WIDTH + (LSE_IN_ROW ? PIECE : 0));
+      const float* own_lse = LSE_IN_ROW ? reinterpret_cast<const float*>(result + WIDTH) : split_kv.lse + at;
+      pieces[i] = partial < row.count ? load_piece(result, piece) : uint4{};
+      lse[i] = partial < row.count ? *own_lse : -infinity();
       new_max = fmaxf(new_max, lse[i]);
     }
     raise_max(new_max);
@@ -70,6 +77,7 @@ INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int hea
     for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
   }
   if (sinks) row_sum += sink_term(sinks[head], row_max);
+  if (merged_lse) *merged_lse = row.count > 0 ? row_max + __log2f(row_sum) : -infinity();
   const float factor = row.count > 0 ? __fdividef(1.0f, row_sum) : 0.0f;
 #pragma unroll
   for (float& sum : sums) sum *= factor;

@@ -1,4 +1,5 @@
-// The split-KV combine of MLA decode, fused with the GEMM by each head's W_UV. Constants: HEADS, WARPS, TERMS.
+// The split-KV combine of MLA decode, fused with the GEMM by each head's W_UV. Constants: HEADS, WARPS, TERMS;
+// RANKS, if the partial results are those of `mla_merge_own.cu` on that many, and else zero.
 //
 // `kv_b_proj` is [head, QK_NOPE_HEAD_DIM + V_HEAD_DIM, KV_LORA_RANK]. A block makes OUTPUTS values (x) of one head (y),
 // for a few rows at a time (z): as many as leave `spread` threads for each piece. A warp then takes eight outputs and
@@ -36,11 +37,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
   const int rows = MOST_ROWS / spread;
   const int own_row = threadIdx.x / spread / PIECES;
   const int piece = threadIdx.x / spread % PIECES;
-  const int split_size = split_tiles(split_kv, tiles_before(batch, batch.decodes));
+  const int split_size = RANKS ? 0 : split_tiles(split_kv, tiles_before(batch, batch.decodes));
   for (int first_row = blockIdx.z * rows; first_row < batch.decodes; first_row += gridDim.z * rows) {
-    const RowPartials partials(batch, split_kv, split_size, first_row + own_row);
+    const RowPartials partials = RANKS ? RowPartials(batch, first_row + own_row, RANKS)
+                                       : RowPartials(batch, split_kv, split_size, first_row + own_row);
     pdl_wait();
-    const uint4 own = merge_piece<HEADS, KV_LORA_RANK, 3>(split_kv, partials, head, piece, spread);
+    const uint4 own = merge_piece<HEADS, KV_LORA_RANK, 3, (RANKS > 0)>(split_kv, partials, head, piece, spread);
     if ((threadIdx.x & spread - 1) == 0) merged[own_row][piece] = own;
 #pragma unroll
     for (int run = KEPT_RUNS; run < RUNS; ++run) load_weights(run);

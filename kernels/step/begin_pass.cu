@@ -1,6 +1,5 @@
 // Prepares the inputs of one pass of the model or of its MTP layer: token ids, positions, the slot mapping
 // (`cache_rows`) and RoPE's cosines and sines. `Batch` in Rust describes them. A warp takes a row.
-// Constant: PAGE_TOKENS.
 #include "common/pdl.cuh"
 #include "common/warp.cuh"
 #include "step/slot.cuh"
@@ -27,7 +26,7 @@ struct BatchArrays {
 };
 
 extern "C" __global__ void begin_pass(const BatchRow* entries, Slot* slots, BatchArrays batch, int tokens,
-                                      int table_stride, int pairs, float gain) {
+                                      int table_stride, int page_tokens, int pairs, float gain) {
   const int row = blockIdx.x * (blockDim.x / 32) + warp_id();
   pdl_wait();
   if (row >= tokens) return;
@@ -43,8 +42,8 @@ extern "C" __global__ void begin_pass(const BatchRow* entries, Slot* slots, Batc
   if (lane_id() == 0) {
     const auto cache_row_in = [&](const int* tables) {
       if (entry.slot < 0) return -1;
-      const int page = tables[i64(entry.slot) * table_stride + entry.position / PAGE_TOKENS];
-      return page * PAGE_TOKENS + entry.position % PAGE_TOKENS;
+      const int page = tables[i64(entry.slot) * table_stride + entry.position / page_tokens];
+      return page * page_tokens + entry.position % page_tokens;
     };
     const int cache_row = cache_row_in(batch.block_tables);
     if (batch.window_tables) batch.window_rows[row] = cache_row_in(batch.window_tables);

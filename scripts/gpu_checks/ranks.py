@@ -16,7 +16,11 @@ from .schedule import ALONE, Job
 WIDE = "deepseek-v3-wide"
 # Each of eight ranks has an eighth of the card for its working memory.
 SHORT_STEPS = ["--max-num-batched-tokens", "256"]
-WIDE_LAYOUTS = {"eight ranks": SHORT_STEPS, "eight ranks, -ep": [*SHORT_STEPS, "-ep"]}
+WIDE_LAYOUTS = {
+    "eight ranks": SHORT_STEPS,
+    "eight ranks, -ep": [*SHORT_STEPS, "-ep"],
+    "eight ranks, -dcp 8": [*SHORT_STEPS, "-dcp", "8"],
+}
 # The KV caches of seven more ranks.
 MORE_RANKS_GB = 7.5
 

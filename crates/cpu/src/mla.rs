@@ -58,7 +58,7 @@ impl AbsorbedMla {
         let queries = &Tensor::cat(&[plain, rotary], D::Minus1)?.flatten_from(1)?;
         let mut attend =
             |queries: &Tensor| cache.attend(segments, Qkv { queries, keys, values, selection }, op.softmax_scale);
-        let mixed = match group.mesh.dcp {
+        let mixed = match op.dcp {
             1 => attend(queries)?.values,
             _ => merge(group, op, &attend(&Tensor::cat(&group.gather_dcp(queries)?, 1)?.contiguous()?)?)?,
         };

@@ -227,6 +227,8 @@ pub struct Mla {
     pub kv_lora_rank: usize,
     pub softmax_scale: f32,
     pub sparse: Option<Sparse>,
+    /// The ranks that divide each context.
+    pub dcp: usize,
     pub cache: KvCacheId,
     pub output: Columns,
 }

@@ -6,7 +6,7 @@ use octavo_protocol::{Admission, Capacity, Guess, MAX_DRAFTS};
 
 use crate::driver::{Kernel, Memory, Ptr, Stream};
 use crate::error::Result;
-use crate::ops::batch::{Batch, Chunk, PAGE_TOKENS};
+use crate::ops::batch::{Batch, Chunk};
 use crate::ops::masks::MaskTable;
 use crate::ops::queue::Queue;
 use crate::ops::sampling::{Adjustment, SlotTables};
@@ -62,6 +62,7 @@ pub(crate) struct Slots {
     arrays: BatchArrays,
     vocabulary: usize,
     table_stride: usize,
+    page_tokens: usize,
     window_parts: usize,
     rope_pairs: usize,
     rope_gain: f32,
@@ -69,7 +70,7 @@ pub(crate) struct Slots {
 
 impl Slots {
     pub(crate) fn new(memory: &mut Memory, capacity: &Capacity, rope: &Rope) -> Result<Self> {
-        let Capacity { max_num_seqs: slots, step_tokens, vocabulary, window_parts, .. } = *capacity;
+        let Capacity { max_num_seqs: slots, step_tokens, vocabulary, page_tokens, window_parts, .. } = *capacity;
         let adjustment_stride = vocabulary.next_multiple_of(4);
         let table_stride = capacity.pages_for(capacity.context_tokens);
         let rope_pairs = rope.frequencies.len();
@@ -93,7 +94,16 @@ impl Slots {
             block_tables: words(slots * table_stride)?,
             frequencies: memory.upload(&rope.frequencies)?,
         };
-        Ok(Self { sequences, arrays, vocabulary, table_stride, window_parts, rope_pairs, rope_gain: rope.gain })
+        Ok(Self {
+            sequences,
+            arrays,
+            vocabulary,
+            table_stride,
+            page_tokens,
+            window_parts,
+            rope_pairs,
+            rope_gain: rope.gain,
+        })
     }
 
     pub(crate) fn adjustments(&self, slot: usize) -> Ptr {
@@ -135,10 +145,10 @@ impl Slots {
     /// Fills the batch from one `BatchRow` for each of its rows.
     pub(crate) fn begin_pass(&self, queue: &mut Queue, entries: Ptr, decodes: usize, chunks: &[Chunk]) -> Batch {
         let tokens = decodes + chunks.iter().map(|chunk| chunk.tokens).sum::<usize>();
-        let kernel = Kernel::new("step/begin_pass.cu").with("PAGE_TOKENS", PAGE_TOKENS);
+        let kernel = Kernel::new("step/begin_pass.cu");
         let launch = kernel.launch([tokens.div_ceil(THREADS / 32), 1, 1], THREADS);
         let launch = launch.ptr(entries).ptr(self.sequences.slots).value(self.arrays).int(tokens);
-        queue.push(launch.int(self.table_stride).int(self.rope_pairs).float(self.rope_gain));
+        queue.push(launch.int(self.table_stride).int(self.page_tokens).int(self.rope_pairs).float(self.rope_gain));
         let BatchArrays { token_ids, positions, slots, cache_rows, rotations, block_tables, .. } = self.arrays;
         let chunks = chunks.to_vec();
         let table_stride = self.table_stride;

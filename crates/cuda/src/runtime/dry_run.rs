@@ -15,7 +15,6 @@ use super::{Footprint, GpuSettings};
 use crate::driver::{Kernel, Launch, Memory};
 use crate::error::Result;
 use crate::lower::{DeviceWeights, LoweredModel};
-use crate::ops::batch::PAGE_TOKENS;
 use crate::ops::comm::{Piece, RankGroup};
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
 
@@ -31,7 +30,7 @@ pub(crate) struct RankPlan {
 impl RankPlan {
     pub(crate) fn new(program: &Program, plan: Plan, settings: &GpuSettings) -> Result<Self> {
         let mut dry = DryModel::new(program, &plan, settings)?;
-        let kv_bytes_per_token = dry.runner.model.page_bytes() / PAGE_TOKENS;
+        let page_bytes = dry.runner.model.page_bytes();
         dry.runner.model.drop_repeated_layers();
         let by_kernel = |launch: Launch| (launch.kernel.clone(), launch);
         let needs_of = |(rows, drafts, dp_tokens): (Vec<Row>, usize, Vec<usize>)| {
@@ -46,11 +45,7 @@ impl RankPlan {
         for drafts in dry.capacity.draft_lengths() {
             // Steps with fewer drafts differ only if they decode, or if the MTP layer then stops early.
             let all_differ = drafts == dry.capacity.draft_tokens || drafts == 0 && dry.runner.has_draft_layer;
-            let extremes = extreme_steps(
-                &Capacity { draft_tokens: drafts, ..dry.capacity },
-                ShortPrefills::of(&plan),
-                dry.sharers,
-            );
+            let extremes = extreme_steps(&Capacity { draft_tokens: drafts, ..dry.capacity }, &plan, dry.sharers);
             let differing =
                 extremes.into_iter().filter(|rows| all_differ || matches!(rows[0].work, Work::Decode { .. }));
             for rows in differing {
@@ -73,7 +68,8 @@ impl RankPlan {
         let footprint = Footprint {
             weight_bytes: dry.weight_bytes,
             working_bytes: dry.state_bytes + scratch_bytes + table_bytes + inbox_bytes,
-            kv_bytes_per_token,
+            page_bytes,
+            page_tokens: dry.capacity.page_tokens,
         };
         Ok(Self { plan, launches, workspace_size: WorkspaceSize { scratch_bytes, table_bytes }, footprint })
     }
@@ -181,9 +177,10 @@ fn range_ends(step_tokens: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Each CUDA graph's step; then, at both ends of each range of the plan, the mixtures of rows that need the most.
-fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills, sharers: usize) -> Vec<Vec<Row>> {
+fn extreme_steps(capacity: &Capacity, plan: &Plan, sharers: usize) -> Vec<Vec<Row>> {
     let Capacity { max_num_seqs, step_tokens, context_tokens, draft_tokens, .. } = *capacity;
-    let ShortPrefills { tokens: short_prefill, absorbed_tokens } = short_prefills;
+    let ShortPrefills { tokens: short_prefill, absorbed_tokens } = ShortPrefills::of(plan);
+    let gathers = plan.attention.iter().any(|planned| planned.problem.shape.gathers());
     let row = |slot, work| Row { slot, new_pages: Vec::new(), new_window_pages: Vec::new(), work, mask: None };
     let decodes = |count| (0..count).map(|slot| row(slot, Work::Decode { max_position: context_tokens - 1 }));
     // `decoding` sequences decode, and prefills of up to `longest` tokens fill the rest, after up to `cached` tokens.
@@ -206,6 +203,8 @@ fn extreme_steps(capacity: &Capacity, short_prefills: ShortPrefills, sharers: us
         let lengths = [tokens, tokens.div_ceil(max_num_seqs), short_prefill + 1, short_prefill];
         steps.extend(lengths.map(|longest| mixture(tokens, 0, longest, 0)));
         steps.push(mixture(tokens, most_decodes, tokens, 0));
+        // Sparse attention takes its own kernels only once a context outgrows the selection.
+        steps.extend(gathers.then(|| mixture(tokens, 0, tokens, context_tokens)));
         if tokens > short_prefill && absorbed_tokens > 0 && context_tokens > ShortPrefills::ABSORBED_CONTEXT {
             let longest = absorbed_tokens.min(context_tokens - ShortPrefills::ABSORBED_CONTEXT);
             steps.push(mixture(tokens, 0, longest, ShortPrefills::ABSORBED_CONTEXT));

@@ -6,7 +6,6 @@ use octavo_resolver::{Card, Plan};
 use super::{GpuSettings, RankPlan};
 use crate::driver::Gpu;
 use crate::error::{Error, Result};
-use crate::ops::batch::PAGE_TOKENS;
 
 /// The CUDA context, loaded kernels and CUDA graphs.
 const DRIVER_BYTES: usize = 768 << 20;
@@ -20,7 +19,8 @@ pub struct Footprint {
     pub weight_bytes: usize,
     /// Activations, scratch and each slot's state.
     pub working_bytes: usize,
-    pub kv_bytes_per_token: usize,
+    pub(crate) page_bytes: usize,
+    pub(crate) page_tokens: usize,
 }
 
 impl Footprint {
@@ -32,7 +32,11 @@ impl Footprint {
     /// The tokens of KV that fit on an idle card; zero if the model does not.
     pub fn kv_tokens(&self, card: &Card, settings: &GpuSettings) -> usize {
         let free_bytes = card.memory_bytes.saturating_sub(DRIVER_BYTES);
-        self.pages(card, settings, free_bytes.saturating_sub(self.fixed_bytes())) * PAGE_TOKENS
+        self.pages(card, settings, free_bytes.saturating_sub(self.fixed_bytes())) * self.page_tokens
+    }
+
+    pub fn kv_bytes_per_token(&self) -> usize {
+        self.page_bytes.div_ceil(self.page_tokens)
     }
 
     /// All but the KV cache.
@@ -63,7 +67,7 @@ impl Footprint {
             gpu.card,
             gibibytes(self.weight_bytes),
             gibibytes(self.working_bytes),
-            self.kv_bytes_per_token * PAGE_TOKENS,
+            self.page_bytes,
             gibibytes(free_bytes + self.fixed_bytes() - coming_bytes),
         )))
     }
@@ -78,7 +82,7 @@ impl Footprint {
             Some(bytes) => bytes,
             None => share.saturating_sub(self.fixed_bytes()).min(usable),
         };
-        (bytes / (self.kv_bytes_per_token * PAGE_TOKENS)).min(MAX_PAGES)
+        (bytes / self.page_bytes).min(MAX_PAGES)
     }
 }
 

@@ -20,7 +20,6 @@ use crate::driver::{Event, Gpu, Launch, Launcher, Memory};
 use crate::error::{Error, Result};
 use crate::jit::Compiler;
 use crate::lower::{DeviceWeights, LoweredModel};
-use crate::ops::batch::PAGE_TOKENS;
 use crate::ops::masks::MaskTable;
 use crate::ops::queue::Workspace;
 use crate::ops::sampling::LogprobsReport;
@@ -84,9 +83,9 @@ impl GpuExecutor {
             _ => runner.model.allocate_cache_in_runs(&mut memory, capacity.pages)?,
         }
         if logs {
-            let kv_tokens = capacity.pages * PAGE_TOKENS;
+            let kv_tokens = capacity.pages * capacity.page_tokens;
             let working = gibibytes(footprint.working_bytes);
-            let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token);
+            let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token());
             tracing::info!("working memory takes {working}, and the KV cache {kv} for {kv_tokens} tokens");
         }
 

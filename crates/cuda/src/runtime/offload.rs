@@ -15,7 +15,6 @@ use super::{GpuExecutor, GpuSettings, RankPlan};
 use crate::driver::{Gpu, HostMemory, Stream, Strided};
 use crate::error::{Error, Result};
 use crate::lower::LayerRun;
-use crate::ops::batch::PAGE_TOKENS;
 
 #[derive(Clone)]
 pub(crate) struct HostPool {
@@ -36,7 +35,7 @@ impl HostPool {
             return Ok(vec![None; programs.len()]);
         }
         let started = Instant::now();
-        let page_bytes = plan.footprint.kv_bytes_per_token * PAGE_TOKENS;
+        let page_bytes = plan.footprint.page_bytes;
         let layout = HostLayout::new(&Vec::from_iter(programs), page_bytes, settings.offload_bytes);
         let layout = layout.map_err(Error::Setup)?;
         let size = gibibytes(layout.pools * layout.pool_bytes());

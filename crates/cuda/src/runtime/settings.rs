@@ -49,13 +49,13 @@ impl GpuSettings {
         if let Some((name, value, least, most)) = limits.iter().find(|(_, it, least, most)| it < least || it > most) {
             return Err(Error::Setup(format!("{name} is {value}, and on a GPU it must be from {least} to {most}")));
         }
-        if dcp > 1 {
-            return Err(Error::Setup("context parallelism is not built for GPUs".into()));
+        if dcp > 1 && dcp != tp {
+            return Err(Error::Setup(format!("on GPUs, {tp} tensor-parallel ranks cannot divide contexts by {dcp}")));
         }
         Ok(Capacity {
             dp_ranks: dp,
             pages: 0,
-            page_tokens: PAGE_TOKENS,
+            page_tokens: PAGE_TOKENS * dcp,
             host_pages: 0,
             max_num_seqs,
             step_tokens,
@@ -75,7 +75,7 @@ impl GpuSettings {
 
     /// The context that will be served with a KV cache of `kv_tokens`; zero if that holds no request.
     pub fn context_tokens_with(&self, program: &Program, kv_tokens: usize) -> Result<usize> {
-        let capacity = Capacity { pages: kv_tokens / PAGE_TOKENS, ..self.capacity(program)? };
+        let capacity = Capacity { pages: kv_tokens / (PAGE_TOKENS * program.mesh.dcp), ..self.capacity(program)? };
         Ok(capacity.usable().map_or(0, |usable| usable.context_tokens))
     }
 }

@@ -63,7 +63,7 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
         }
         let checked_terms = exchanges.iter().filter_map(|exchange| match exchange {
             Exchange::AllReduce { terms, .. } => Some(terms),
-            Exchange::AllGather { .. } | Exchange::Dispatch(_) => None,
+            Exchange::AllGather { .. } | Exchange::AllToAll { .. } | Exchange::Dispatch(_) => None,
         });
         assert_eq!(BTreeSet::<_>::from_iter(checked_terms), BTreeSet::from_iter(terms));
     }
@@ -80,6 +80,23 @@ fn the_self_check_covers_every_launch_of_data_parallel_ranks() {
         assert_eq!(BTreeSet::from_iter(formats), BTreeSet::from([0, 1]), "tokens travel as their experts take them");
         let exchanges = exchanges_for(program, [&rank_plan].into_iter());
         assert_eq!(unchecked(program, &rank_plan, &exchanges), [""; 0], "{mesh:?}");
+    }
+}
+
+#[test]
+fn the_self_check_covers_every_launch_of_context_parallel_ranks() {
+    let card = &Card::named("h200").unwrap();
+    for (tp, options) in
+        [(8, PlanOptions::default()), (16, PlanOptions { fp8_kv_cache: true, ..PlanOptions::default() })]
+    {
+        let program =
+            &Shape::DeepSeek.rank(Layout { draft: true, mesh: Mesh { dcp: tp, ..Mesh::tensor_parallel(tp) } }, 1);
+        let rank_plan = rank_plan(program, card, &options, &settings(2048, 3));
+        assert_eq!(
+            unchecked(program, &rank_plan, &exchanges_for(program, [&rank_plan].into_iter())),
+            [""; 0],
+            "-tp {tp}"
+        );
     }
 }
 
@@ -168,13 +185,20 @@ fn random_options(rng: &mut fastrand::Rng, card: &Card, seed: usize) -> PlanOpti
 fn no_step_needs_more_than_the_dry_run_found() {
     let shapes = [Shape::DeepSeekMini, Shape::DeepSeekRank, Shape::MixtralMini, Shape::Mixtral];
     let cards = models::cards();
-    (0..76).into_par_iter().for_each(|seed| {
+    (0..112).into_par_iter().for_each(|seed| {
         let rng = &mut fastrand::Rng::with_seed(seed as u64);
-        let model = if seed < 64 { shapes[seed % 4] } else { Shape::VARIED[seed % 6] }.open();
+        let shape = match seed {
+            ..64 => shapes[seed % 4],
+            64..76 => Shape::VARIED[seed % 6],
+            _ => [Shape::DeepSeekV32Rank, Shape::Glm5Rank, Shape::DeepSeekV4Flash, Shape::DeepSeekRank][seed % 4],
+        };
+        let model = shape.open();
         let card = &cards[rng.usize(..cards.len())];
         let draft_tokens = if rng.bool() { rng.usize(..=MAX_DRAFTS) } else { 0 };
         let settings = match seed {
-            ..8 | 48..52 => GpuSettings { context_tokens: model.context_tokens(), ..settings(8192, draft_tokens) },
+            ..8 | 48..52 | 76..80 => {
+                GpuSettings { context_tokens: model.context_tokens(), ..settings(8192, draft_tokens) }
+            }
             _ => GpuSettings {
                 max_num_seqs: up_to(rng, 1024),
                 context_tokens: up_to(rng, model.context_tokens()),
@@ -185,9 +209,12 @@ fn no_step_needs_more_than_the_dry_run_found() {
         let dp = rng.choice([2, 4, 8]).filter(|&dp| (48..70).contains(&seed) && dp <= settings.step_tokens);
         let tp = |dp| if 2 * dp <= settings.step_tokens.min(8) { mesh.tp } else { 1 };
         let mesh = dp.map_or(mesh, |dp| Mesh { tp: tp(dp), ..models::data_parallel(dp).mesh });
-        let layout = Layout { mesh, draft: draft_tokens > 0 && seed % 4 < 2 && seed < 64 };
+        let mesh = if seed >= 76 && seed % 4 == 3 { Mesh { tp: 2, dcp: 2, ..mesh } } else { mesh };
+        let layout = Layout { mesh, draft: draft_tokens > 0 && (seed % 4 < 2 && seed < 64 || seed >= 76) };
         let program = &model.program(layout, rng.usize(..mesh.ranks())).unwrap();
-        let found = rank_plan(program, card, &random_options(rng, card, seed), &settings);
+        let mut options = random_options(rng, card, seed);
+        options.fp8_kv_cache &= models::takes_fp8_cache(program);
+        let found = rank_plan(program, card, &options, &settings);
         let dry = DryModel::new(program, &found.plan, &settings).unwrap();
         for _ in 0..200 {
             let draft_tokens = rng.choice(Vec::from_iter(dry.capacity.draft_lengths())).unwrap();

@@ -88,6 +88,7 @@ impl MlaConfig {
             kv_lora_rank,
             softmax_scale: (self.rope_config.head_gain.powi(2) / (query_dim as f64).sqrt()) as f32,
             sparse,
+            dcp: net.layout.mesh.dcp,
             cache: net.kv_cache(module, KvContents::Latents, kv_lora_rank + qk_rope_head_dim),
             output,
         };

@@ -12,7 +12,7 @@ pub(crate) struct MeshArgs {
     /// [short: -dp]
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = count_up_to(256))]
     data_parallel_size: usize,
-    /// Divide each request's latent KV among this many of its tensor-parallel ranks; CPU only [short: -dcp]
+    /// Divide each request's latent KV among this many of its tensor-parallel ranks; on GPUs, all of them [short: -dcp]
     #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count_up_to(256))]
     decode_context_parallel_size: usize,
 }
@@ -23,11 +23,10 @@ impl MeshArgs {
     }
 }
 
-pub(crate) fn check_mesh_on_gpus(Mesh { dcp, .. }: Mesh) -> Result<()> {
+pub(crate) fn check_mesh_on_gpus(Mesh { tp, dcp, .. }: Mesh) -> Result<()> {
     ensure!(
-        dcp == 1,
-        "--decode-context-parallel-size needs --device cpu; for more KV on GPUs, use --data-parallel-size with \
-         --enable-expert-parallel"
+        dcp == 1 || dcp == tp,
+        "on GPUs --decode-context-parallel-size must be 1 or all of --tensor-parallel-size {tp}, not {dcp}"
     );
     Ok(())
 }

@@ -92,6 +92,7 @@ fn absorbed_mla_is_attention_over_the_expanded_keys_and_values() -> Result<()> {
         kv_lora_rank: 7,
         softmax_scale: 0.4,
         sparse: None,
+        dcp: 1,
         cache: KvCacheId(0),
         output: unused,
     };

@@ -25,7 +25,7 @@ pub enum AttentionBackend {
     Portable,
 }
 
-/// One rank's heads.
+/// The heads that one rank decodes for: under context parallelism, its whole group's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum AttentionShape {
     Gqa {
@@ -87,7 +87,7 @@ impl AttentionShape {
     }
 
     pub fn mla(op: &Mla) -> Self {
-        if op.sparse.is_some() { Self::SparseMla { heads: op.heads } } else { Self::Mla { heads: op.heads } }
+        if op.sparse.is_some() { Self::SparseMla { heads: op.heads } } else { Self::Mla { heads: op.heads * op.dcp } }
     }
 
     pub fn of(op: &Op) -> Option<Self> {
@@ -95,13 +95,7 @@ impl AttentionShape {
             Op::Gqa(op) => Some(Self::gqa(op)),
             Op::Mla(op) => Some(Self::mla(op)),
             Op::CompressedMqa(op) => Some(Self::CompressedMqa { heads: op.heads() }),
-            Op::Embed(_)
-            | Op::AddNorm(_)
-            | Op::HyperConnection(_)
-            | Op::Norm(_)
-            | Op::Linear(_)
-            | Op::Mlp(_)
-            | Op::Experts(_) => None,
+            _ => None,
         }
     }
 
@@ -144,6 +138,9 @@ fn mla_dims(op: &Mla) -> [usize; 4] {
 
 pub(crate) fn mla_refusal(op: &Mla) -> Option<String> {
     let dims = mla_dims(op);
+    if op.dcp > 1 && op.heads > 64 {
+        return Some(format!("context parallelism on a GPU takes up to 64 heads on each rank, not {}", op.heads));
+    }
     if dims != AttentionShape::MLA_DIMS && (op.sparse.is_none() || dims != AttentionShape::WIDE_MLA_DIMS) {
         let names = "kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim and v_head_dim";
         return Some(format!("MLA on a GPU needs {names} of {:?}, not {dims:?}", AttentionShape::MLA_DIMS));

@@ -37,10 +37,11 @@ KERNEL multiply(float* out, const int* mistake) {
   done.wait(0);
   if (*mistake != NO_FENCE_AFTER) tcgen05_fence_after_sync();
   for (int half = 0; half < 2; ++half) {
-    float d[16];
-    tmem_load(start + tmem_address((*mistake == WRONG_LANES ? 0 : 32 * warp) + 16 * half, 0), d);
+    float d[1][16];
+    tmem_load(start + tmem_address((*mistake == WRONG_LANES ? 0 : 32 * warp) + 16 * half, 0), d[0]);
+    tmem_wait(d);
     for (int i = 0; i < 16; ++i) {
-      out[(32 * warp + 16 * half + lane / 4 + i / 2 % 2 * 8) * 32 + i / 4 * 8 + lane % 4 * 2 + i % 2] = d[i];
+      out[(32 * warp + 16 * half + lane / 4 + i / 2 % 2 * 8) * 32 + i / 4 * 8 + lane % 4 * 2 + i % 2] = d[0][i];
     }
   }
   if (*mistake != NO_FENCE_BEFORE) tcgen05_fence_before_sync();

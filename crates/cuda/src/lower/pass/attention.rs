@@ -6,6 +6,7 @@ use octavo_resolver::AttentionShape;
 use super::Pass;
 use crate::driver::Ptr;
 use crate::lower::LoweredModel;
+use crate::ops::attention::context_parallel::ContextParallel;
 use crate::ops::attention::{AttentionConfig, CompressedLayer, GqaOperands, IndexerOperands, MlaOperands};
 
 impl Pass<'_, '_> {
@@ -40,7 +41,11 @@ impl Pass<'_, '_> {
         let operands = MlaOperands { queries, latent, output, latent_norm, up_projection, cache, indexer, selected };
         let attention = self.attention(AttentionShape::mla(op));
         if self.only_stores_kv {
-            return attention.mla_store_kv(self.queue, self.batch, op, operands);
+            return attention.mla_store_kv(self.queue, self.own_part.as_ref().unwrap_or(self.batch), op, operands);
+        }
+        if let Some((own_part, group)) = self.own_part.as_ref().zip(self.model.tp_group()) {
+            return ContextParallel { config: attention, group, batch: self.batch, own_part }
+                .mla(self.queue, op, operands);
         }
         attention.mla(self.queue, self.batch, op, operands);
         // With more rows its blocks fill the SMs, and the projection starts late.

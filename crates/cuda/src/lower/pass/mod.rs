@@ -7,6 +7,7 @@ use octavo_resolver::{Backend, Constant, GemmConfig, GemmProblem};
 
 use super::LoweredModel;
 use crate::driver::Ptr;
+use crate::ops::attention::context_parallel;
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{self, latency};
 use crate::ops::norm::{self, FusedAddNorm};
@@ -21,6 +22,8 @@ pub(super) struct Pass<'a, 'card> {
     model: &'a LoweredModel,
     queue: &'a mut Queue<'card>,
     batch: &'a Batch,
+    /// The batch as this rank's KV cache sees it, under context parallelism.
+    own_part: Option<Batch>,
     /// Room for the FP8 copy of a norm's output.
     fp8_room: Ptr,
     /// The columns whose FP8 copy is now in `fp8_room`, and that copy.
@@ -52,7 +55,20 @@ impl<'a, 'card> Pass<'a, 'card> {
             queue.scratch::<i32>(batch.tokens * model.program.all_ops().filter_map(listed).max().unwrap_or(0));
         let has_streams = model.program.ops.iter().any(|op| matches!(op, Op::HyperConnection(_)));
         let mixing = queue.scratch::<f32>(if has_streams { batch.tokens * MIXING_WEIGHTS } else { 0 });
-        Self { model, queue, batch, mixing, fp8_room, fp8: None, pdl_waits: 1, only_stores_kv: false, selected }
+        let dcp_rank = model.program.mesh.dcp_rank(model.program.rank.index);
+        let own_part = (dcp_rank.count > 1).then(|| context_parallel::own_part(queue, batch, dcp_rank));
+        Self {
+            model,
+            queue,
+            batch,
+            own_part,
+            mixing,
+            fp8_room,
+            fp8: None,
+            pdl_waits: 1,
+            only_stores_kv: false,
+            selected,
+        }
     }
 
     pub(super) fn only_storing_kv(self) -> Self {

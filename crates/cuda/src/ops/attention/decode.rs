@@ -8,7 +8,7 @@ use super::indexer::ListShape;
 use super::params::{BatchParams, MlaAppendParams, SplitKvParams, kv_scales, score_scale};
 use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, sparse, with_head_dims};
 use crate::driver::{Kernel, Ptr};
-use crate::ops::batch::{Batch, PAGE_TOKENS};
+use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Rows;
 
@@ -31,6 +31,10 @@ impl SplitSchedule {
         let kernel = Kernel::new(file).with("TILE_TOKENS", config.decode.kernel.tile_tokens());
         let kernel = lists.specialise(kernel.with("WINDOW", window.unwrap_or(0)));
         kernel.flag("SPLIT_BY_ROW", self != Self::Even).flag("FOLDS", config.fold_rows > 1)
+    }
+
+    pub(super) fn mla_kernel(self, file: &'static str, config: AttentionConfig, op: &Mla) -> Kernel {
+        self.kernel(file, config, None, op.sparse.map(sparse::list_shape).unwrap_or_default())
     }
 
     /// Gives the blocks along x, and reserves room for their partial results. An even schedule has `even_splits` splits
@@ -183,18 +187,37 @@ pub(super) fn mla(
     operands: MlaOperands,
 ) {
     let absorbed = mla_absorb(queue, config, batch, op, operands);
+    let partials = mla_splits(queue, config, schedule, batch, op, (absorbed, operands.cache));
+    mla_merge(queue, config, schedule, batch, (op, operands), Partials::OfSplits(partials));
+}
+
+/// What is still to be merged.
+#[derive(Clone, Copy)]
+pub(super) enum Partials {
+    OfSplits((SplitKvParams, usize)),
+    /// `[rows, ranks, heads]` rows of `mla_merge_own.cu`.
+    OfRanks(Ptr),
+}
+
+/// Attends with the absorbed queries of all the heads that this rank decodes for. Gives the partial results, and the
+/// number of splits.
+pub(super) fn mla_splits(
+    queue: &mut Queue,
+    config: AttentionConfig,
+    schedule: SplitSchedule,
+    batch: &Batch,
+    op: &Mla,
+    (absorbed, cache): (Ptr, KvCache),
+) -> (SplitKvParams, usize) {
     let heads = AttentionShape::mla(op);
-    let DecodeConfig { stages, merge_warps: warps, .. } = config.decode;
+    let stages = config.decode.stages;
     let tile_tokens = config.decode.kernel.tile_tokens();
     let splits = heads.kv_splits(queue.card, config.decode);
-    let shape = PartialShape { heads: op.heads, width: KV_LORA_RANK, tile_tokens, fold_rows: config.fold_rows };
+    let shape =
+        PartialShape { heads: op.heads * op.dcp, width: KV_LORA_RANK, tile_tokens, fold_rows: config.fold_rows };
     let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, PAGE_TOKENS / tile_tokens);
     let params = BatchParams::folded(batch, config.fold_rows);
-    let kernel = |file| {
-        schedule
-            .kernel(file, config, None, op.sparse.map(sparse::list_shape).unwrap_or_default())
-            .with("HEADS", op.heads)
-    };
+    let kernel = |file| schedule.mla_kernel(file, config, op).with("HEADS", op.heads * op.dcp);
     let head_groups = heads.head_groups(config.decode.kernel);
     let launch = match config.decode.kernel {
         DecodeKernel::Wgmma => {
@@ -208,9 +231,25 @@ pub(super) fn mla(
         }
     };
     let launch = launch.shared(heads.decode_shared_bytes(config.decode, config.fp8_kv_cache));
-    let launch = launch.value(params).value(split_kv).ptr(absorbed).ptr(operands.cache.start);
-    queue.push(launch.float(score_scale(op.softmax_scale, operands.cache)).float(operands.cache.scales.key));
+    let launch = launch.value(params).value(split_kv).ptr(absorbed).ptr(cache.start);
+    queue.push(launch.float(score_scale(op.softmax_scale, cache)).float(cache.scales.key));
+    (split_kv, splits)
+}
 
+/// Merges, and multiplies by W_UV.
+pub(super) fn mla_merge(
+    queue: &mut Queue,
+    config: AttentionConfig,
+    schedule: SplitSchedule,
+    batch: &Batch,
+    (op, operands): (&Mla, MlaOperands),
+    partials: Partials,
+) {
+    let (split_kv, splits, ranks) = match partials {
+        Partials::OfSplits((split_kv, splits)) => (split_kv, splits, 0),
+        Partials::OfRanks(outputs) => (SplitKvParams { outputs, ..bytemuck::Zeroable::zeroed() }, op.dcp, op.dcp),
+    };
+    let warps = config.decode.merge_warps;
     // Every slice of a head's outputs repeats the merging, which only pays while heads alone leave SMs idle. Blackwell's
     // registers do not hold the wider slice.
     let terms = if config.hopper && 2 * op.heads > queue.card.sms { 2 } else { 4 };
@@ -221,8 +260,12 @@ pub(super) fn mla(
     let spread_in_one_pass = 1 << (most_rows / batch.decodes.div_ceil(row_blocks)).max(1).ilog2();
     let spread = schedule.spread(batch, config, splits, spread_in_one_pass);
     let row_blocks = row_blocks.min(batch.decodes.div_ceil(most_rows / spread));
-    let kernel = with_head_dims(kernel("attention/mla_merge.cu"), op).with("WARPS", warps).with("TERMS", terms);
+    let kernel = with_head_dims(schedule.mla_kernel("attention/mla_merge.cu", config, op), op).with("HEADS", op.heads);
+    let kernel = kernel.with("WARPS", warps).with("TERMS", terms).with("RANKS", ranks);
     let launch = kernel.launch([slices, op.heads, row_blocks], 32 * warps);
-    let launch = launch.value(params).value(split_kv).ptr(operands.up_projection.kv_b_proj);
+    let launch = launch
+        .value(BatchParams::folded(batch, config.fold_rows))
+        .value(split_kv)
+        .ptr(operands.up_projection.kv_b_proj);
     queue.push(launch.value(operands.output.strided()).int(spread));
 }

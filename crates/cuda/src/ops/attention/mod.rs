@@ -2,6 +2,7 @@
 //! rows and prefill chunks. `plane.cuh` and `kv_cache.cuh` in `kernels/attention` describe the KV cache.
 
 mod compressed;
+pub(crate) mod context_parallel;
 mod decode;
 mod indexer;
 mod invariant;
@@ -19,7 +20,7 @@ use self::decode::SplitSchedule;
 pub(crate) use self::sparse::IndexerOperands;
 use crate::driver::{Kernel, Memory, Ptr};
 use crate::error::Result;
-use crate::ops::batch::{Batch, KvCache};
+use crate::ops::batch::{Batch, KvCache, groups};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Rows, Weight};
 
@@ -169,21 +170,13 @@ impl AttentionConfig {
         }
     }
 
-    /// An attention's KV cache, and the bytes that a token takes there.
+    /// An attention's KV cache, and the bytes that a token takes there. None where pages are packed.
     pub(crate) fn token_bytes(plan: &Plan, op: &Op) -> Option<(KvCacheId, usize)> {
         let config = Self::of(plan, AttentionShape::of(op)?, 0, 1);
         match op {
             Op::Gqa(op) => Some((op.cache, config.cached_bytes(2 * op.kv_heads * op.head_dim, 1))),
             Op::Mla(op) => Some((op.cache, config.mla_cached_bytes(1))),
-            // Its pages are packed.
-            Op::CompressedMqa(_) => None,
-            Op::Embed(_)
-            | Op::AddNorm(_)
-            | Op::HyperConnection(_)
-            | Op::Norm(_)
-            | Op::Linear(_)
-            | Op::Mlp(_)
-            | Op::Experts(_) => None,
+            _ => None,
         }
     }
 
@@ -237,15 +230,14 @@ impl AttentionConfig {
 
     /// As much of [`Self::mla`] as fills the KV cache.
     pub(crate) fn mla_store_kv(self, queue: &mut Queue, batch: &Batch, op: &Mla, operands: MlaOperands) {
-        if self.batch_invariant {
-            return self.mla(queue, batch, op, operands);
-        }
         if let Some(indexer) = operands.indexer {
             indexer.store_keys(queue, batch);
         }
-        if !AttentionShape::can_expand(op) {
-            let all_rows = batch.as_decodes(0..batch.tokens);
-            queue.scope(|queue| decode::mla_absorb(queue, self, &all_rows, op, operands));
+        if self.batch_invariant || !AttentionShape::can_expand(op) {
+            for rows in groups(0..batch.tokens, sparse::MOST_ROWS) {
+                let operands = operands.skip(rows.start);
+                queue.scope(|queue| decode::mla_absorb(queue, self, &batch.as_decodes(rows), op, operands));
+            }
             return;
         }
         if batch.decodes > 0 {

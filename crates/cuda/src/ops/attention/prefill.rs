@@ -68,6 +68,11 @@ pub(super) fn mla_store_kv(queue: &mut Queue, config: AttentionConfig, batch: &B
 /// Prefill does not absorb `kv_b_proj`: it expands the latents into each head's keys and values.
 pub(super) fn mla(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Mla, operands: MlaOperands) {
     mla_store_kv(queue, config, batch, op, operands);
+    mla_stored(queue, config, batch, op, operands);
+}
+
+/// As [`mla`], for chunks that are in the KV cache already.
+pub(super) fn mla_stored(queue: &mut Queue, config: AttentionConfig, batch: &Batch, op: &Mla, operands: MlaOperands) {
     let cache = operands.cache;
 
     let page_bytes = op.heads * plane_bytes(QK_NOPE_HEAD_DIM + V_HEAD_DIM, PAGE_TOKENS);

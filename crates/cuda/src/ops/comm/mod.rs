@@ -1,8 +1,10 @@
-//! A step's collectives. Here are those of tensor parallelism: the all-reduce that completes a partial sum, and the
-//! all-gather of logits. Data parallelism has a `dispatch` of each `piece` of the ranks' rows.
+//! A step's collectives. Here are those of tensor parallelism: the all-reduce that completes a partial sum, the
+//! all-gather of logits, and the all-to-all of context parallelism. Data parallelism has a `dispatch` of each `piece` of the ranks' rows.
 
 mod dispatch;
 mod piece;
+
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use octavo_ops::{Op, Program, Rank};
@@ -10,6 +12,7 @@ use octavo_resolver::{AllReduceProblem, CommBackend, CommPlan};
 
 pub(crate) use self::dispatch::{COMBINE_KERNEL, DISPATCH_KERNEL};
 pub(crate) use self::piece::{MAX_DP_RANKS, Piece, share_of};
+use super::batch::groups;
 use super::norm::FusedAddNorm;
 use super::queue::Queue;
 use super::tensor::{Logits, PartialSum};
@@ -22,6 +25,8 @@ const PIECE_TOKENS: usize = AllReduceProblem::PIECE_TOKENS;
 /// A step's first collective has an inbox to itself and the later ones alternate between two, so that consecutive
 /// collectives never share one, across steps too.
 const INBOXES: usize = 3;
+/// The most that an all-to-all sends to one rank for a row: a page of latent KV, or the queries of 64 heads.
+const MOST_PART_BYTES: usize = 72 << 10;
 
 /// The sizes of what a model's ranks exchange.
 #[derive(Clone, Copy, Debug)]
@@ -83,8 +88,10 @@ impl CommShape {
         if let Some(experts) = self.dispatched_experts {
             return self.dispatch_inbox_bytes(experts);
         }
-        // Room for both hops of a piece's all-reduce, and for at least one row of logits.
-        (2 * (PIECE_TOKENS + MAX_RANKS) * self.hidden_size * size_of::<u16>()).max(self.gathered_row_bytes())
+        // Room for both hops of a piece's all-reduce, and for at least one row of logits or of an all-to-all.
+        (2 * (PIECE_TOKENS + MAX_RANKS) * self.hidden_size * size_of::<u16>())
+            .max(self.gathered_row_bytes())
+            .max(self.rank.count * MOST_PART_BYTES)
     }
 }
 
@@ -187,6 +194,32 @@ impl RankGroup {
         for first in (0..rows).step_by(piece) {
             let peers = self.next_inboxes(queue, peers);
             queue.push(launch(own.start.add::<f32>(first * own.stride), first, piece.min(rows - first), peers));
+        }
+    }
+
+    /// Fills `all`, `[rows, ranks, part_bytes]`, from each rank's `[rows, parts, part_bytes]`, which the queue's last launch
+    /// completes. There is a part for each rank, or a single one for all.
+    pub(crate) fn all_to_all(&self, queue: &mut Queue, own: Ptr, [rows, parts, part_bytes]: [usize; 3], all: Ptr) {
+        const THREADS: usize = 1024;
+        assert!(part_bytes <= MOST_PART_BYTES, "a row fits an inbox");
+        let Rank { index, count } = self.shape.rank;
+        let most_blocks = self.problem().waiting_blocks(queue.card);
+        let kernel = self.kernel("comm/all_to_all.cu").flag("SENDS", self.peers.is_some());
+        let launch = |from: Ptr, rows: Range<usize>, peers: PeerBuffers| {
+            let blocks = (rows.len() * count * part_bytes).div_ceil(16 * THREADS).min(most_blocks);
+            let launch = kernel.clone().launch([blocks, 1, 1], THREADS).ptr(from).int(rows.len()).int(parts);
+            launch.int(part_bytes / 16).int(index).ptr(all.add_bytes(rows.start * count * part_bytes)).value(peers)
+        };
+        let Some(peers) = self.peers else {
+            return queue.scope(|queue| {
+                let gathered = queue.scratch::<u8>(count * rows * parts * part_bytes);
+                queue.follow_with(Collective::GatherF32 { own, count: rows * parts * part_bytes / 4, all: gathered });
+                queue.push(launch(gathered, 0..rows, PeerBuffers::default()));
+            });
+        };
+        for piece in groups(0..rows, self.shape.inbox_bytes() / (count * part_bytes)) {
+            let peers = self.next_inboxes(queue, peers);
+            queue.push(launch(own.add_bytes(piece.start * parts * part_bytes), piece, peers));
         }
     }
 

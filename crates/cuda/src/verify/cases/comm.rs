@@ -36,6 +36,7 @@ fn with_one_rank(size: Size, sizes: (usize, usize), most_tokens: usize) -> Case 
             Exchange::AllReduce { tokens: 70, terms: Terms::int8(9) },
             Exchange::AllReduce { tokens: most_tokens, terms: Terms::bf16(2) },
             Exchange::AllGather { rows: 3 },
+            Exchange::AllToAll { rows: 3, is_parted: true },
         ];
         let outputs = exchange::queue(fixture, group, &exchanges, 1)?;
         Ok(Expectation::new(Cost::default(), move |read| ExchangeOutput::worst_error(&outputs, read)))

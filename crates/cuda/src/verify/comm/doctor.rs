@@ -91,6 +91,8 @@ fn stress(context: &RankContext, communicator: &Communicator, small: bool) -> Re
     let all_reduces = if small { &STRESSED[..3] } else { &STRESSED[..] };
     let all_reduces = all_reduces.iter().map(|&(tokens, terms)| Exchange::AllReduce { tokens, terms });
     let all_gathers = [1, if small { 3 } else { 70 }].map(|rows| Exchange::AllGather { rows });
+    let all_to_alls = [(1, false), (if small { 3 } else { 500 }, true)]
+        .map(|(rows, is_parted)| Exchange::AllToAll { rows, is_parted });
     let ranks = communicator.group.shape.rank.count;
     // With many more experts to a token than ranks, every token would go to every rank.
     let top_k = ranks.clamp(2, 8);
@@ -106,7 +108,7 @@ fn stress(context: &RankContext, communicator: &Communicator, small: bool) -> Re
         })
     };
     let dispatches = (0..if small { 2 } else { ranks }).filter(|_| ranks <= MAX_DP_RANKS).map(dispatch);
-    let exchanges = Vec::from_iter(all_reduces.chain(all_gathers).chain(dispatches));
+    let exchanges = Vec::from_iter(all_reduces.chain(all_gathers).chain(all_to_alls).chain(dispatches));
     let stress = Stress { exchanges: &exchanges, repeats: 1, rounds: if small { 2 } else { 40 } };
     let worst_error = match stress.run(context, communicator)? {
         Ok(passed) => passed.worst_error,

@@ -30,6 +30,11 @@ pub(crate) enum Exchange {
     AllGather {
         rows: usize,
     },
+    /// With a part for each rank, or else one for all.
+    AllToAll {
+        rows: usize,
+        is_parted: bool,
+    },
     Dispatch(DispatchShape),
 }
 
@@ -76,6 +81,7 @@ pub(in crate::verify) fn queue(
     let queue = |exchange: &Exchange| match *exchange {
         Exchange::AllReduce { tokens, terms } => all_reduce(fixture, group.tensor_parallel(), tokens, terms, repeats),
         Exchange::AllGather { rows } => all_gather(fixture, group.tensor_parallel(), rows, repeats),
+        Exchange::AllToAll { rows, is_parted } => all_to_all(fixture, group.tensor_parallel(), rows, is_parted),
         Exchange::Dispatch(shape) => dispatch::queue(fixture, group, shape),
     };
     exchanges.iter().map(queue).collect()
@@ -178,6 +184,30 @@ fn all_gather(fixture: &mut Fixture, group: RankGroup, rows: usize, repeats: usi
         is_common: true,
         judge: Box::new(judge),
     })
+}
+
+/// Must follow another exchange, like [`all_gather`].
+fn all_to_all(fixture: &mut Fixture, group: RankGroup, rows: usize, is_parted: bool) -> Result<ExchangeOutput> {
+    const WIDTH: usize = 4104;
+    let rank = group.shape.rank;
+    let parts = if is_parted { rank.count } else { 1 };
+    let sent = fixture.random_rows(rank.count * rows * parts, WIDTH, 1.0)?;
+    let all = fixture.poisoned_rows(rows * rank.count, WIDTH)?;
+    let own = sent.skip(rank.index * rows * parts).start;
+    group.all_to_all(&mut fixture.queue, own, [rows, parts, WIDTH * size_of::<u16>()], all.start);
+    let judge = move |read: &Readback| {
+        for (row, sender) in sampled_rows(rows, 4).into_iter().flat_map(|row| (0..rank.count).map(move |it| (row, it)))
+        {
+            if read.row(all, row * rank.count + sender)?
+                != read.row(sent, (sender * rows + row) * parts + rank.index % parts)?
+            {
+                return Err(Error::Wrong(format!("row {row} of an all-to-all is not what rank {sender} sent")));
+            }
+        }
+        Ok(0.0)
+    };
+    let bytes = rows * rank.count * WIDTH * size_of::<u16>();
+    Ok(ExchangeOutput { start: all.start, bytes, is_common: !is_parted, judge: Box::new(judge) })
 }
 
 #[cfg(test)]

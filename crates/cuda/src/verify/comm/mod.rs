@@ -30,6 +30,9 @@ const ONE_SHOT_TOKENS: usize = 3;
 pub(crate) fn exchanges_for<'a>(program: &Program, rank_plans: impl Iterator<Item = &'a RankPlan>) -> Vec<Exchange> {
     let rank_plans = Vec::from_iter(rank_plans);
     let mut exchanges = if program.mesh.tp > 1 { all_reduces(&rank_plans) } else { Vec::new() };
+    if program.mesh.dcp > 1 {
+        exchanges.extend([false, true].map(|is_parted| Exchange::AllToAll { rows: 3, is_parted }));
+    }
     if program.mesh.dp > 1 {
         exchanges.extend(dispatches(program, &Vec::from_iter(rank_plans.iter().flat_map(|it| it.launches.keys()))));
     }

@@ -62,12 +62,14 @@ pub(super) async fn check(
     let judge = start(folder.path(), Mesh::tensor_parallel(1), &devices[..1], size)?;
     let noise = error_of(&generate(&judge, prompt(0, size), size.output_tokens, 0).await?, &judge, size).await?;
     ensure!(noise < MOST_NOISE, "one rank's prefill and decode differ by {noise:.3}; run `octavo doctor` on each card");
-    let mut layouts = vec![(format!("-tp {ranks}"), 1, false), (format!("-tp {ranks} -ep"), 1, true)];
-    layouts.push((format!("-dp {ranks} -ep"), ranks, true));
-    layouts.extend((ranks > 2 && ranks.is_multiple_of(2)).then(|| (format!("-dp 2 -tp {} -ep", ranks / 2), 2, true)));
-    for (flags, dp, expert_parallel) in layouts {
+    let mut layouts = vec![(format!("-tp {ranks}"), [1, 1], false), (format!("-tp {ranks} -ep"), [1, 1], true)];
+    layouts.push((format!("-tp {ranks} -dcp {ranks}"), [1, ranks], false));
+    layouts.push((format!("-dp {ranks} -ep"), [ranks, 1], true));
+    layouts
+        .extend((ranks > 2 && ranks.is_multiple_of(2)).then(|| (format!("-dp 2 -tp {} -ep", ranks / 2), [2, 1], true)));
+    for (flags, [dp, dcp], expert_parallel) in layouts {
         let run = async {
-            let engine = start(folder.path(), Mesh { dp, tp: ranks / dp, dcp: 1, expert_parallel }, devices, size)?;
+            let engine = start(folder.path(), Mesh { dp, tp: ranks / dp, dcp, expert_parallel }, devices, size)?;
             let on_rank = |dp_rank| generate(&engine, prompt(dp_rank, size), size.output_tokens, dp_rank);
             let replies = try_join_all((0..dp).map(on_rank)).await?;
             let errors = try_join_all(replies.iter().map(|reply| error_of(reply, &judge, size))).await?;

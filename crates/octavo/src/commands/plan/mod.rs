@@ -173,7 +173,7 @@ impl PlanReport {
         let gibibytes = |bytes: usize| format!("{:8.2} GiB", bytes as f64 / f64::from(1 << 30));
         let weights = gibibytes(footprint.weight_bytes);
         let working = gibibytes(footprint.working_bytes);
-        let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token);
+        let kv = gibibytes(kv_tokens * footprint.kv_bytes_per_token());
         let verdict = match (fits, kv_tokens) {
             (true, _) if context_tokens < context_wanted => &format!(
                 "the model fits, but its context is cut from {context_wanted} tokens to the {context_tokens} that the \
@@ -204,7 +204,7 @@ impl PlanReport {
             "memory": {
                 "weight_bytes": footprint.weight_bytes,
                 "working_bytes": footprint.working_bytes,
-                "kv_bytes_per_token": footprint.kv_bytes_per_token,
+                "kv_bytes_per_token": footprint.kv_bytes_per_token(),
                 "kv_tokens": mesh.dp * kv_tokens,
             },
             "layers": Value::from_iter(plan.gemms.iter().map(layer_json)),

@@ -22,10 +22,31 @@ const FP8_SCALES: KvScales = KvScales { key: 1.4, value: 0.45 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum AttentionHeads {
-    Gqa { heads: usize, kv_heads: usize, head_dim: usize, variant: GqaVariant },
-    Mla { heads: usize, format: Format },
-    SparseMla { heads: usize, format: Format, variant: SparseVariant },
-    Compressed { heads: usize, variant: CompressedVariant },
+    Gqa {
+        heads: usize,
+        kv_heads: usize,
+        head_dim: usize,
+        variant: GqaVariant,
+    },
+    Mla {
+        heads: usize,
+        format: Format,
+    },
+    /// One rank's heads, of `ranks` that divide each context.
+    ContextParallel {
+        heads: usize,
+        format: Format,
+        ranks: usize,
+    },
+    SparseMla {
+        heads: usize,
+        format: Format,
+        variant: SparseVariant,
+    },
+    Compressed {
+        heads: usize,
+        variant: CompressedVariant,
+    },
 }
 
 /// What a model adds to Llama's attention.
@@ -50,7 +71,7 @@ impl AttentionHeads {
     pub(super) fn family(self) -> &'static str {
         match self {
             Self::Gqa { .. } => "gqa",
-            Self::Mla { .. } => "mla",
+            Self::Mla { .. } | Self::ContextParallel { .. } => "mla",
             Self::SparseMla { .. } => "sparse",
             Self::Compressed { .. } => "compressed",
         }
@@ -71,6 +92,7 @@ impl fmt::Display for AttentionHeads {
                 additions.iter().flatten().try_for_each(|addition| write!(f, ", {addition}"))
             }
             Self::Mla { heads, .. } => write!(f, "{heads} heads"),
+            Self::ContextParallel { heads, ranks, .. } => write!(f, "{heads} heads on each of {ranks} ranks"),
             Self::Compressed { heads, variant } => write!(f, "{heads} heads, {variant}"),
             Self::SparseMla { heads, variant: SparseVariant { v_head_dim, index_heads, top_k, .. }, .. } => {
                 write!(f, "{heads} heads of {v_head_dim}, the top {top_k} by {index_heads} heads")
@@ -93,9 +115,12 @@ impl AttentionCase {
             AttentionHeads::Gqa { heads, kv_heads, head_dim, variant } => {
                 self.gqa(fixture, [heads, kv_heads, head_dim], variant)
             }
-            AttentionHeads::Mla { heads, format } => self.mla(fixture, heads, format, None),
+            AttentionHeads::Mla { heads, format } => self.mla(fixture, [heads, 1], format, None),
+            AttentionHeads::ContextParallel { heads, format, ranks } => self.mla(fixture, [heads, ranks], format, None),
             AttentionHeads::Compressed { heads, variant } => self.compressed(fixture, heads, variant),
-            AttentionHeads::SparseMla { heads, format, variant } => self.mla(fixture, heads, format, Some(variant)),
+            AttentionHeads::SparseMla { heads, format, variant } => {
+                self.mla(fixture, [heads, 1], format, Some(variant))
+            }
         }
     }
 

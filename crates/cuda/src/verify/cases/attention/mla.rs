@@ -2,17 +2,20 @@
 
 use candle_core::{Device, IndexOp, Tensor};
 use octavo_ops::reference::{self, Rotation};
-use octavo_ops::{Format, KvCacheId, Matrix, MatrixId, Mla, Sparse, VectorId};
+use octavo_ops::{Format, KvCacheId, Matrix, MatrixId, Mla, Rank, Sparse, VectorId};
 
 use super::indexer::{SparseVariant, TestIndexer};
 use super::judge::{AttentionCase, EPSILON, UNUSED, pairs, round_to_bf16, select_heads};
 use super::kv_cache::{Plane, TestKvCache};
 use crate::driver::Ptr;
 use crate::error::Result;
+use crate::ops::attention::context_parallel::{PartialDecode, QUERY_VALUES, RESULT_VALUES, own_part};
 use crate::ops::attention::{
     INDEX_HEAD_DIM, INDEX_TOKEN_BYTES, KV_LORA_RANK, MlaOperands, MlaUpProjection, QK_NOPE_HEAD_DIM, QK_ROPE_HEAD_DIM,
     V_HEAD_DIM,
 };
+use crate::ops::batch::Batch;
+use crate::ops::step::gather_rows;
 use crate::ops::tensor::Rows;
 use crate::verify::{Cost, Expectation, Fixture, row_error, sampled_rows, worst_row_error};
 
@@ -20,7 +23,7 @@ impl AttentionCase {
     pub(super) fn mla(
         &self,
         fixture: &mut Fixture,
-        heads: usize,
+        [heads, dcp]: [usize; 2],
         format: Format,
         sparse: Option<SparseVariant>,
     ) -> Result<Expectation> {
@@ -47,6 +50,7 @@ impl AttentionCase {
             kv_lora_rank: KV_LORA_RANK,
             softmax_scale: 1.0 / (qk_head_dim as f32).sqrt(),
             sparse: top_k.map(|top_k| Sparse { top_k, indexer: None }),
+            dcp,
             cache: KvCacheId(0),
             output: UNUSED,
         };
@@ -65,7 +69,11 @@ impl AttentionCase {
             selected: indexer.as_ref().map_or(Ptr::NULL, |indexer| indexer.selected),
         };
         fixture.end_setup();
-        self.config.mla(&mut fixture.queue, &batch, &op, operands);
+        if dcp > 1 && batch.chunks.is_empty() {
+            play_each_rank(fixture, PartialDecode::new(self.config, &op, operands), &batch, &op, &kv)?;
+        } else {
+            self.config.mla(&mut fixture.queue, &batch, &Mla { dcp: 1, ..op.clone() }, operands);
+        }
 
         let context: usize = kv.sequences.iter().map(|sequence| sequence.start + sequence.tokens).sum();
         let bytes = kv.context_bytes(top_k)
@@ -114,6 +122,40 @@ impl AttentionCase {
             })
         }))
     }
+}
+
+/// Decodes as the last rank of a context-parallel group, whose others have the same queries. Each rank in turn takes every
+/// `dcp`th of the cache's pages as its own, and copies stand in for the exchanges.
+fn play_each_rank(fixture: &mut Fixture, step: PartialDecode, batch: &Batch, op: &Mla, kv: &TestKvCache) -> Result<()> {
+    let (rows, count) = (batch.decodes, op.dcp);
+    let table_stride = batch.table_stride.div_ceil(count);
+    let mut parts = Vec::new();
+    for index in 0..count {
+        let of_table = |table: &Vec<i32>| {
+            Vec::from_iter((0..table_stride).map(|page| table.get(page * count + index).copied().unwrap_or(-1)))
+        };
+        let block_tables = fixture.upload(&Vec::from_iter(kv.tables.iter().flat_map(of_table)))?;
+        parts.push(own_part(
+            &mut fixture.queue,
+            &Batch { block_tables, table_stride, ..batch.clone() },
+            Rank { index, count },
+        ));
+    }
+    let queue = &mut fixture.queue;
+    let [query_width, result_width] = [QUERY_VALUES, RESULT_VALUES].map(|values| op.heads * values);
+    let [queries, results] = [query_width, result_width].map(|width| queue.scratch_rows(rows, count * width));
+    for (index, part) in parts.iter().enumerate() {
+        let own = Rows::packed(step.absorb(queue, part), query_width);
+        gather_rows(queue, own, None, queries.columns(index * query_width, query_width), rows);
+    }
+    for (index, part) in parts.iter().enumerate() {
+        let all_heads = Rows::packed(step.attend(queue, part, queries.start), count * result_width);
+        let [from, to] =
+            [(all_heads, count - 1), (results, index)].map(|(all, at)| all.columns(at * result_width, result_width));
+        gather_rows(queue, from, None, to, rows);
+    }
+    step.merge(queue, batch, results.start);
+    Ok(())
 }
 
 /// Each token's MLA over a context of only the positions that it has selected.

@@ -44,6 +44,7 @@ impl AttentionHeads {
         match self {
             Self::Gqa { heads, kv_heads, head_dim, .. } => AttentionShape::Gqa { heads, kv_heads, head_dim },
             Self::Mla { heads, .. } => AttentionShape::Mla { heads },
+            Self::ContextParallel { heads, ranks, .. } => AttentionShape::Mla { heads: heads * ranks },
             Self::SparseMla { heads, .. } => AttentionShape::SparseMla { heads },
             Self::Compressed { heads, .. } => AttentionShape::CompressedMqa { heads },
         }
@@ -64,6 +65,9 @@ impl AttentionHeads {
             }
             Op::Mla(op) => {
                 let format = DeviceWeights::on_device(program.matrix(op.kv_b_proj)).format;
+                if op.dcp > 1 {
+                    return Some(Self::ContextParallel { heads: op.heads, format, ranks: op.dcp });
+                }
                 let Some(sparse) = op.sparse else { return Some(Self::Mla { heads: op.heads, format }) };
                 let variant = sparse.indexer.map(|indexer| SparseVariant {
                     qk_nope_head_dim: op.qk_nope_head_dim,
@@ -75,13 +79,7 @@ impl AttentionHeads {
                 Some(Self::SparseMla { heads: op.heads, format, variant })
             }
             Op::CompressedMqa(op) => Some(Self::Compressed { heads: op.heads(), variant: CompressedVariant::of(op) }),
-            Op::Embed(_)
-            | Op::AddNorm(_)
-            | Op::HyperConnection(_)
-            | Op::Norm(_)
-            | Op::Linear(_)
-            | Op::Mlp(_)
-            | Op::Experts(_) => None,
+            _ => None,
         }
     }
 }
@@ -151,6 +149,10 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
             add(Size::Small, AttentionConfig { batch_invariant: true, scratch_limit, ..*it }, heads, &parted)
         });
     }
+
+    let divided = |heads, ranks| AttentionHeads::ContextParallel { heads, format: Format::Fp8Block, ranks };
+    add(Size::Small, best, divided(2, 3), &decodes);
+    add(Size::Full, best, divided(16, 8), &StepRows::new("long and short", &[(128_000, 2), (70, 4), (510, 4)], 2, &[]));
 
     let small_v32 = sparse(3, SparseVariant { index_heads: 8, top_k: 100, ..V32 });
     let small_glm = sparse(2, SparseVariant { top_k: 40, ..GLM_5 });
@@ -242,7 +244,7 @@ pub(crate) fn step_case(name: String, config: AttentionConfig, heads: AttentionH
         AttentionHeads::Compressed { variant, .. } => {
             variant.indexer.zip(variant.ratio).map_or(0, |(it, ratio)| it.1 * ratio)
         }
-        AttentionHeads::Gqa { .. } | AttentionHeads::Mla { .. } => 0,
+        _ => 0,
     };
     let sequence = |row| (if row == 0 { top_k + 639 } else { 29 * row % 150 }, config.fold_rows.min(decodes - row));
     let lengths: Vec<_> = (0..decodes).step_by(config.fold_rows).map(sequence).collect();
