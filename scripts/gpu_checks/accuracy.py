@@ -66,6 +66,7 @@ def minis(rig: Rig) -> list[Job]:
     paths = {backend: (["--moe-backend", backend], LIMIT_FP8) for backend in BACKENDS}
     paths |= {name: (flags, LIMIT_16_BIT) for name, flags in DECODE_PATHS.items()}
     paths["own dense kernels"] = (["--disable-cublaslt"], LIMIT_FP8)
+    paths["measured at first start"] = (["--tune-seconds", "20"], LIMIT_FP8)
     jobs = [mini(rig, f"{model.name}, {name}", model, *path) for name, path in paths.items() for model in MINIS]
     return [*jobs, mini(rig, f"{DEEPSEEK_MINI.name}, two drafts", DEEPSEEK_MINI, DRAFTS, LIMIT_FP8)]
 

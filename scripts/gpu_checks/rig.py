@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -80,7 +81,12 @@ class Rig:
     ) -> Iterator["subprocess.Popen[bytes]"]:
         """`under` is a command that runs the server, such as `env NAME=VALUE`."""
         command = [*under, str(self.octavo), "serve", str(model), "--device", "cuda", "--port", "0", *flags]
-        with self.log(f"{name} server").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        # Servers share the card, so what they would measure means nothing, and their plans must repeat.
+        env = {"OCTAVO_TUNE_SECONDS": "0"} | dict(os.environ)
+        with (
+            self.log(f"{name} server").open("w") as log,
+            subprocess.Popen(command, stdout=log, stderr=log, env=env) as server,
+        ):
             try:
                 yield server
             finally:

@@ -1,4 +1,4 @@
-//! Start-up, which puts the other folders together: plan, check, and only then serve.
+//! Start-up, which puts the other folders together: plan, measure, check, and only then serve.
 //!
 //! All that can refuse a model comes before its first weight is read. A kernel that fails its check on any rank of any
 //! node leaves the plans of all of them.
@@ -10,13 +10,16 @@ use std::time::Duration;
 use octavo_distributed::FanOut;
 use octavo_ops::{Program, WeightSource};
 use octavo_protocol::{Capacity, DeviceError, Executor, RowMasks, RowOutput, Step};
-use octavo_resolver::{CommBackend, Fault, GemmProblem, KernelFamily, Plan, PlanInputs, PlanOptions, resolve};
+use octavo_resolver::{
+    CommBackend, Fault, GemmProblem, KernelFamily, Plan, PlanInputs, PlanOptions, TunedConfig, resolve,
+};
 
 use crate::driver::{Gpu, driver_version, versions};
 use crate::error::{Error, Result};
 use crate::jit::Compiler;
 use crate::ops::comm::RankGroup;
 use crate::runtime::{Communicator, GpuExecutor, GpuSettings, HostPool, Placement, RankPlan};
+use crate::tune::first_start::measured_config;
 use crate::verify::{comm, self_check};
 
 pub struct Started {
@@ -44,6 +47,8 @@ pub fn start(
 ) -> Result<Started> {
     let (programs, sources): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
     let mut planner = Planner::new(&programs, placement, settings, options, true)?;
+    planner.measure_if_untuned()?;
+    planner.log_plans();
     let mut host_pools = HostPool::for_each_rank(&programs, &planner.gpus[0], &planner.plan_of(0), settings)?;
     let executor: Box<dyn Executor> = match programs[0].rank.count {
         1 => HostPool::attach(host_pools.remove(0), start_alone(&mut planner, &sources[0])?, |it| it)?,
@@ -126,7 +131,6 @@ struct Planner<'a> {
     gpus: Vec<Arc<Gpu>>,
     options: PlanOptions,
     kinds: Vec<RankKind>,
-    logs: bool,
 }
 
 impl<'a> Planner<'a> {
@@ -160,18 +164,42 @@ impl<'a> Planner<'a> {
                 Communicator::warn_of_slow_links(&gpus);
             }
         }
-        let mut planner = Self { programs, placement, settings, gpus, options, kinds: Vec::new(), logs };
-        planner.plan_without(Vec::new())?;
-        for (index, gpu) in planner.gpus.iter().enumerate() {
+        let mut planner = Self { programs, placement, settings, gpus, options, kinds: Vec::new() };
+        planner.plan()?;
+        planner.ensure_fits().map(|()| planner)
+    }
+
+    fn ensure_fits(&self) -> Result<()> {
+        for (index, gpu) in self.gpus.iter().enumerate() {
             gpu.bind()?;
-            planner.plan_of(index).footprint.ensure_fits(gpu, settings)?;
+            self.plan_of(index).footprint.ensure_fits(gpu, self.settings)?;
         }
-        Ok(planner)
+        Ok(())
+    }
+
+    /// The first node measures for all, so that all end with one plan.
+    fn measure_if_untuned(&mut self) -> Result<()> {
+        let PlanOptions { tune_limit, batch_invariant, .. } = self.options;
+        let is_wanted = !tune_limit.is_zero() && !batch_invariant;
+        let kinds = Vec::from_iter(self.kinds.iter().map(|it| (&self.programs[it.members[0]], &it.rank_plan.plan)));
+        let own = match is_wanted && self.programs[0].rank.index == 0 {
+            true => measured_config(&self.gpus[0], &kinds, tune_limit)?,
+            false => None,
+        };
+        let shared = self.placement.gather_from_nodes(own.iter().map(TunedConfig::to_json).collect())?;
+        let Some(text) = shared.first() else { return Ok(()) };
+        self.options.measured = Some(own.map_or_else(|| TunedConfig::parse("the first node's cache", text), Ok)?);
+        self.plan()?;
+        self.ensure_fits()
     }
 
     /// Resolves and logs every kind's plan, leaving out these faults' kernels as well as those of earlier ones.
     fn plan_without(&mut self, faults: Vec<Fault>) -> Result<()> {
         self.options.faults.extend(faults);
+        self.plan().map(|()| self.log_plans())
+    }
+
+    fn plan(&mut self) -> Result<()> {
         let problems = Vec::from_iter(self.programs.iter().map(GemmProblem::all));
         let members_like =
             |rank: usize| Vec::from_iter((0..problems.len()).filter(|&it| problems[it] == problems[rank]));
@@ -188,12 +216,17 @@ impl<'a> Planner<'a> {
         if let Some(comm) = plan.comm.as_ref().filter(|comm| comm.backend == CommBackend::Nccl) {
             Communicator::ensure_suits_nccl(gpu).map_err(|error| nccl_is_needed(&comm.source, &error))?;
         }
-        if self.logs && plan.comm.is_some() {
-            let ranks = Vec::from_iter(members.iter().map(|&member| self.programs[member].rank.index));
-            tracing::info!("planning for ranks {ranks:?}");
-        }
-        plan.to_string().lines().filter(|_| self.logs).for_each(|line| tracing::info!("{line}"));
         Ok(RankKind { members, rank_plan: Arc::new(RankPlan::new(program, plan, self.settings)?) })
+    }
+
+    fn log_plans(&self) {
+        for RankKind { members, rank_plan } in &self.kinds {
+            if rank_plan.plan.comm.is_some() {
+                let ranks = Vec::from_iter(members.iter().map(|&member| self.programs[member].rank.index));
+                tracing::info!("planning for ranks {ranks:?}");
+            }
+            rank_plan.plan.to_string().lines().for_each(|line| tracing::info!("{line}"));
+        }
     }
 
     fn plan_of(&self, rank: usize) -> Arc<RankPlan> {

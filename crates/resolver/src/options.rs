@@ -1,6 +1,7 @@
 //! All that a plan follows from.
 
 use std::fmt;
+use std::time::Duration;
 
 use octavo_ops::Program;
 
@@ -26,6 +27,10 @@ pub struct PlanOptions {
     pub not_at_all: Vec<Override>,
     /// Outranks the built-in configs.
     pub tuned: Option<TunedConfig>,
+    /// How long a first start may measure what no config has tuned for this card.
+    pub tune_limit: Duration,
+    /// What a first start has measured. It ranks between `tuned` and the built-in configs.
+    pub measured: Option<TunedConfig>,
     pub batch_invariant: bool,
     pub fp8_kv_cache: bool,
     /// A kernel that fails its check, or has none, ends start-up, even where another could stand in.

@@ -41,6 +41,12 @@ pub struct BatchRange<Config> {
     pub source: String,
 }
 
+impl<Config> BatchRange<Config> {
+    pub fn is_guessed(&self) -> bool {
+        self.source == RULE_OF_THUMB
+    }
+}
+
 /// The kernel that runs an operation, for the batch sizes up to `max_tokens` that no earlier one takes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedKernel {

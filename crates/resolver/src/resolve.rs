@@ -15,7 +15,7 @@ pub fn resolve(inputs: PlanInputs<'_>) -> Result<Plan, PlanError> {
     let PlanInputs { card, options, .. } = inputs;
     support::check(inputs)?;
     let built_in = TunedConfig::built_in(card)?;
-    let configs = Vec::from_iter(options.tuned.iter().chain(&built_in));
+    let configs = Vec::from_iter(options.tuned.iter().chain(&options.measured).chain(&built_in));
     let mut plan = Plan {
         card: card.clone(),
         gemms: gemm::plan::resolve(inputs, &configs)?,

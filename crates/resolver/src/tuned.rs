@@ -229,6 +229,10 @@ impl TunedConfig {
         usable.min_by(|a, b| a.micros.total_cmp(&b.micros)).map(GemmEntry::choice)
     }
 
+    pub(crate) fn knows(&self, problem: &GemmProblem) -> bool {
+        !entries(&self.stored.layers, problem).is_empty()
+    }
+
     pub(crate) fn decode(&self, card: &Card, problem: &AttentionProblem, tokens: usize) -> Option<DecodeConfig> {
         let at_size = entries(&self.stored.attention, problem).iter().filter(|entry| entry.tokens == tokens);
         at_size.map(|entry| entry.decode).find(|&config| problem.accepts(card, config))

@@ -3,6 +3,7 @@
 mod assembly;
 mod compile;
 mod coverage;
+mod first_start;
 mod launch_lists;
 mod layering;
 mod models;

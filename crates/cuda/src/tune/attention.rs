@@ -10,7 +10,7 @@ use crate::ops::attention::AttentionConfig;
 use crate::verify::cases::attention::{self, AttentionHeads};
 
 /// More rows than this fill the card whatever their config.
-const MOST_ROWS: usize = 256;
+pub(super) const MOST_ROWS: usize = 256;
 const SHORT_CONTEXT: usize = 1024;
 const LONGEST_CONTEXT: usize = 32 << 10;
 /// The most tokens that the rows of a timed step hold together.
@@ -74,7 +74,7 @@ impl Tuner {
 }
 
 /// One config serves every length of context, so it is timed on a short one and a long one.
-fn timed_steps(rows: usize) -> Vec<StepShape> {
+pub(super) fn timed_steps(rows: usize) -> Vec<StepShape> {
     let mut contexts = vec![SHORT_CONTEXT, (CACHED_TOKENS / rows).min(LONGEST_CONTEXT)];
     contexts.dedup();
     contexts.into_iter().map(|context| StepShape { sequences: rows, tokens: 1, context }).collect()

@@ -132,7 +132,7 @@ fn at(timings: &[Timed], tokens: usize) -> impl Iterator<Item = Timed> {
 }
 
 /// The back ends worth timing at that size.
-fn rivals(card: &Card, problem: &GemmProblem, tokens: usize) -> impl Iterator<Item = Backend> + use<> {
+pub(super) fn rivals(card: &Card, problem: &GemmProblem, tokens: usize) -> impl Iterator<Item = Backend> + use<> {
     let tokens_per_matrix = match *problem {
         GemmProblem::Experts { routed, top_k, .. } => tokens * top_k / routed,
         GemmProblem::Linear(_) | GemmProblem::Logits(_) | GemmProblem::Mlp { .. } => tokens,

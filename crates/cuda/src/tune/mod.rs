@@ -1,11 +1,13 @@
 //! Times kernels on this card, for `octavo tune` and `octavo bench kernels MODEL`.
 //!
 //! `gemm` times each GEMM alone, and `in_step` revises its smallest batches among their neighbours. `attention` and
-//! `constants` are timed only inside a `random_step`. `all_reduce` needs every rank.
+//! `constants` are timed only inside a `random_step`. `all_reduce` needs every rank. `first_start` is the
+//! short search that `octavo serve` makes by itself.
 
 mod all_reduce;
 mod attention;
 mod constants;
+pub(crate) mod first_start;
 mod gemm;
 mod in_step;
 mod profile;

@@ -7,7 +7,7 @@ use octavo_resolver::Card;
 use rayon::prelude::*;
 
 use super::readback::KeptWeights;
-use super::{Case, Fixture, Readback, within_limit};
+use super::{Case, Expectation, Fixture, Readback, within_limit};
 use crate::driver::{Event, Gpu, Kernel, Launch, Launcher, Memory};
 use crate::error::Result;
 use crate::jit::{CompilePool, Compiler};
@@ -20,6 +20,8 @@ const MAX_COPIES: usize = 32;
 const GRAPH_BYTES: usize = 2 << 30;
 const MAX_RUNS: usize = 128;
 const REPLAYS: usize = 5;
+/// A run this long hides its launch and outlasts L2 by itself.
+const LONG_RUN: Duration = Duration::from_millis(1);
 
 type Build<'a, R> = &'a dyn Fn(&mut Fixture) -> Result<R>;
 
@@ -92,7 +94,12 @@ impl Harness {
 
     /// The time of one run, in a CUDA graph of runs that follow each other as a model's layers do.
     pub(crate) fn time(&mut self, case: &Case) -> Result<Duration> {
-        let mut copies = vec![self.stage(&case.build, 0)?];
+        let first = self.stage(&case.build, 0)?;
+        self.time_copies(case, first)
+    }
+
+    fn time_copies(&mut self, case: &Case, first: Staged<Expectation>) -> Result<Duration> {
+        let mut copies = vec![first];
         let cost = copies[0].result.cost;
         for seed in 1..ROTATED_BYTES.div_ceil(cost.bytes.max(1)).min(MAX_COPIES) {
             copies.push(self.stage(&case.build, seed as u64)?);
@@ -102,6 +109,13 @@ impl Harness {
         let runs = GRAPH_BYTES.div_ceil(cost_in_bytes).min(MAX_RUNS).next_multiple_of(copies.len());
         let launches: Vec<_> = copies.iter().cycle().take(runs).flat_map(|copy| copy.launches.clone()).collect();
         Ok(self.time_launches(&launches)? / runs as u32)
+    }
+
+    /// As [`Self::time`], but a run that proves long is not repeated, so a very slow kernel costs little.
+    pub(crate) fn time_briefly(&mut self, case: &Case) -> Result<Duration> {
+        let staged = self.stage(&case.build, 0)?;
+        let alone = self.time_launches(&staged.launches)?;
+        if alone >= LONG_RUN { Ok(alone) } else { self.time_copies(case, staged) }
     }
 
     /// The median of a few replays of the launches as one CUDA graph.

@@ -2,6 +2,7 @@
 //! ends map to our three.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use octavo_resolver::{Backend, Override, PlanOptions, TunedConfig};
@@ -67,6 +68,9 @@ pub(crate) struct KernelArgs {
     /// Kernel choices from `octavo tune`, which outrank the built-in ones
     #[arg(long, value_name = "FILE")]
     tuned_config: Option<PathBuf>,
+    /// How long the first start may measure kernels, if the model is not tuned for the card; 0 turns that off
+    #[arg(long, value_name = "SECONDS", default_value_t = 20, env = "OCTAVO_TUNE_SECONDS")]
+    tune_seconds: u16,
     /// Keep dense layers on octavo's own kernels, even if cuBLASLt is present
     #[arg(long)]
     disable_cublaslt: bool,
@@ -95,6 +99,7 @@ impl KernelArgs {
         let mut options = PlanOptions {
             not_at_all: Vec::from_iter(self.disable_cublaslt.then(no_cublaslt)),
             tuned: self.tuned_config.as_deref().and_then(|path| findings.keep(read_tuned_config(path))),
+            tune_limit: Duration::from_secs(self.tune_seconds.into()),
             batch_invariant: variables.is_on("VLLM_BATCH_INVARIANT") || self.batch_invariant,
             fp8_kv_cache: self.kv_cache.is_fp8(),
             strict_kernels: self.strict_kernels,
@@ -157,6 +162,7 @@ mod tests {
         let args = KernelArgs {
             moe_backend: backend_name(flag).unwrap(),
             tuned_config: None,
+            tune_seconds: 0,
             disable_cublaslt: false,
             kv_cache: KvCacheArgs { kv_cache_dtype: KvCacheDtype::Auto },
             batch_invariant: false,

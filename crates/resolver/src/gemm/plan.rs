@@ -23,6 +23,10 @@ pub struct GemmPlan {
     pub ranges: Vec<BatchRange<GemmConfig>>,
     /// Each back end that never runs this problem, and why.
     pub unused: Vec<(Backend, String)>,
+    /// The back ends that may run it.
+    pub allowed: Vec<Backend>,
+    /// Whether the user's config, or one for this very card, has measured it.
+    pub is_tuned: bool,
 }
 
 pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Result<Vec<GemmPlan>, PlanError> {
@@ -71,7 +75,9 @@ fn resolve_problem(
     let unused = rivals.filter(|&backend| ranges.iter().all(|range| range.choice.backend != backend));
     let why_unused = |backend| refused(backend).unwrap_or("another is preferred at every size".into());
     let unused = unused.map(|backend| (backend, why_unused(backend))).collect();
-    Ok(GemmPlan { problem, ranges, unused })
+    let for_this_card = configs.iter().copied().filter(|config| config.card().name == card.name);
+    let is_tuned = for_this_card.chain(&options.tuned).any(|config| config.knows(&problem));
+    Ok(GemmPlan { problem, ranges, unused, allowed, is_tuned })
 }
 
 fn refusal(inputs: PlanInputs<'_>, backend: Backend, problem: &GemmProblem) -> Option<String> {

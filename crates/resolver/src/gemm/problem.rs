@@ -71,7 +71,7 @@ impl GemmProblem {
     }
 
     /// The first and the last matrix, which are the same for a single GEMM.
-    pub(crate) fn matrices(&self) -> [Matrix; 2] {
+    pub fn matrices(&self) -> [Matrix; 2] {
         match *self {
             Self::Linear(matrix) | Self::Logits(matrix) => [matrix; 2],
             Self::Mlp { gate_up, down, .. } | Self::Experts { gate_up, down, .. } => [gate_up, down],

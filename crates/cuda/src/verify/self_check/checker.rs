@@ -1,7 +1,7 @@
-//! Both ends of the worker process in which the self-check runs its kernels.
+//! Both ends of the worker process in which the self-check runs its kernels, and a first start times them.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use octavo_resolver::Constants;
 use serde::{Deserialize, Serialize};
@@ -28,11 +28,13 @@ enum Request {
         uncompiled: Vec<Check>,
     },
     Check(Check),
+    Time(Check),
 }
 
 #[derive(Serialize, Deserialize)]
 enum Reply {
     Done,
+    Took(Duration),
     Failed(String),
     /// No fault of the kernels.
     OutOfMemory(String),
@@ -45,7 +47,7 @@ pub(super) enum Verdict {
     NoAnswer(String),
 }
 
-pub(super) struct Checker {
+pub(crate) struct Checker {
     worker: Worker<Request, Reply>,
     ordinal: usize,
 }
@@ -53,26 +55,52 @@ pub(super) struct Checker {
 impl Checker {
     /// The worker compiles the kernels of `uncompiled` together, before any check.
     pub(super) fn start(gpu: &Gpu, constants: Constants, uncompiled: &[Listed]) -> Result<Self> {
-        let open = |worker: Worker<Request, Reply>| {
-            let uncompiled = uncompiled.iter().map(|listed| listed.check.clone()).collect();
-            let request = Request::Open { device: gpu.ordinal, sms: gpu.card.sms, constants, uncompiled };
-            match worker.ask(request, START_DEADLINE)? {
-                Reply::Done => Ok(Self { worker, ordinal: gpu.ordinal }),
-                Reply::Failed(cause) | Reply::OutOfMemory(cause) => Err(cause),
-            }
-        };
         // A card in an exclusive compute mode takes no second process.
-        Worker::process(CHECKER_ROLE).map_err(|error| error.to_string()).and_then(open).or_else(|cause| {
+        Self::in_process(gpu, constants, uncompiled).or_else(|cause| {
             tracing::warn!(
                 "the self-check has no process of its own, so a kernel that traps will end start-up: {cause}"
             );
-            open(Worker::thread(answerer())).map_err(|cause| cannot_run(gpu.ordinal, &cause))
+            let opened = Self::open(Worker::thread(answerer()), gpu, constants, uncompiled);
+            opened.map_err(|cause| cannot_run(gpu.ordinal, &cause))
         })
+    }
+
+    pub(crate) fn in_process(gpu: &Gpu, constants: Constants, uncompiled: &[Listed]) -> Result<Self, String> {
+        Self::open(Worker::process(CHECKER_ROLE).map_err(|error| error.to_string())?, gpu, constants, uncompiled)
+    }
+
+    fn open(
+        worker: Worker<Request, Reply>,
+        gpu: &Gpu,
+        constants: Constants,
+        uncompiled: &[Listed],
+    ) -> Result<Self, String> {
+        let uncompiled = uncompiled.iter().map(|listed| listed.check.clone()).collect();
+        let request = Request::Open { device: gpu.ordinal, sms: gpu.card.sms, constants, uncompiled };
+        let checker = Self { worker, ordinal: gpu.ordinal };
+        checker.ask_by(request, Instant::now() + START_DEADLINE).map(|_| checker)
+    }
+
+    pub(crate) fn micros_by(&self, check: &Check, deadline: Instant) -> Result<f64, String> {
+        let time = self.ask_by(Request::Time(check.clone()), deadline)?.ok_or("it was not timed")?;
+        Ok(1e6 * time.as_secs_f64())
+    }
+
+    pub(crate) fn pass_by(&self, check: &Check, deadline: Instant) -> Result<(), String> {
+        self.ask_by(Request::Check(check.clone()), deadline).map(drop)
+    }
+
+    fn ask_by(&self, request: Request, deadline: Instant) -> Result<Option<Duration>, String> {
+        match self.worker.ask(request, deadline.saturating_duration_since(Instant::now()))? {
+            Reply::Done => Ok(None),
+            Reply::Took(time) => Ok(Some(time)),
+            Reply::Failed(cause) | Reply::OutOfMemory(cause) => Err(cause),
+        }
     }
 
     pub(super) fn run(&self, check: &Check) -> Result<Verdict> {
         match self.worker.ask(Request::Check(check.clone()), CHECK_DEADLINE) {
-            Ok(Reply::Done) => Ok(Verdict::Passed),
+            Ok(Reply::Done | Reply::Took(_)) => Ok(Verdict::Passed),
             Ok(Reply::Failed(cause)) => Ok(Verdict::Failed(cause)),
             Err(cause) => Ok(Verdict::NoAnswer(cause)),
             Ok(Reply::OutOfMemory(cause)) => {
@@ -94,13 +122,14 @@ pub(crate) fn run_checker() -> std::io::Result<()> {
 fn answerer() -> impl FnMut(Request) -> Reply + Send {
     let mut opened = None;
     move |request| match carry_out(request, &mut opened).map_err(|error| error.to_string()) {
-        Ok(()) => Reply::Done,
+        Ok(reply) => reply,
         Err(error) if error.contains("OUT_OF_MEMORY") => Reply::OutOfMemory(error),
         Err(error) => Reply::Failed(Vec::from_iter(error.split_whitespace()).join(" ")),
     }
 }
 
-fn carry_out(request: Request, opened: &mut Option<(Harness, Constants)>) -> Result<()> {
+fn carry_out(request: Request, opened: &mut Option<(Harness, Constants)>) -> Result<Reply> {
+    let none_open = || Error::Setup("no GPU is open".into());
     match request {
         Request::Open { device, sms, constants, uncompiled } => {
             let mut gpu = Gpu::open(device)?;
@@ -110,11 +139,15 @@ fn carry_out(request: Request, opened: &mut Option<(Harness, Constants)>) -> Res
             let launches = uncompiled.iter().map(launches_of).collect::<Result<Vec<_>>>()?;
             // A kernel that does not compile fails its own checks later.
             let _ = harness.load(&launches.concat());
-            Ok(())
+            Ok(Reply::Done)
         }
         Request::Check(check) => {
-            let (harness, constants) = opened.as_mut().ok_or_else(|| Error::Setup("no GPU is open".into()))?;
-            harness.check(&check.case(*constants)).map(drop)
+            let (harness, constants) = opened.as_mut().ok_or_else(none_open)?;
+            harness.check(&check.case(*constants)).map(|_| Reply::Done)
+        }
+        Request::Time(check) => {
+            let (harness, constants) = opened.as_mut().ok_or_else(none_open)?;
+            harness.time_briefly(&check.case(*constants)).map(Reply::Took)
         }
     }
 }

@@ -24,7 +24,7 @@ const FEW_TOKENS: usize = 37;
 
 /// A check as data, which another process can be given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Check {
+pub(crate) enum Check {
     Routing {
         routing: Routing,
         local_experts: Range<usize>,
@@ -62,6 +62,13 @@ pub(super) enum Check {
         heads: AttentionHeads,
         decodes: usize,
     },
+    /// Rows of equal contexts, which are for timing.
+    Decode {
+        method: AttentionConfig,
+        heads: AttentionHeads,
+        rows: usize,
+        context: usize,
+    },
     Sampling {
         vocabulary: usize,
     },
@@ -70,7 +77,7 @@ pub(super) enum Check {
 }
 
 impl Check {
-    pub(super) fn case(&self, constants: Constants) -> Case {
+    pub(crate) fn case(&self, constants: Constants) -> Case {
         self.plain_case().with_constants(constants)
     }
 
@@ -102,6 +109,7 @@ impl Check {
                 Case::new(name, size, move |fixture| gemm::normed(fixture, choice, tokens, matrix))
             }
             Self::Attention { method, heads, decodes } => attention::step_case(name, method, heads, decodes),
+            Self::Decode { method, heads, rows, context } => attention::decode_case(name, method, heads, rows, context),
             Self::Sampling { vocabulary } => sampling::every_setting_case(size, 16, vocabulary),
             Self::Step(index) => step::cases().swap_remove(index),
         }
@@ -142,14 +150,16 @@ impl fmt::Display for Check {
             Self::Attention { heads, decodes, method } if method.fold_rows > 1 => {
                 write!(f, "attention of {decodes} folded decode rows, {heads}")
             }
-            Self::Attention { heads, decodes, .. } => write!(f, "attention of {decodes} decode rows, {heads}"),
+            Self::Attention { heads, decodes: rows, .. } | Self::Decode { heads, rows, .. } => {
+                write!(f, "attention of {rows} decode rows, {heads}")
+            }
             Self::Sampling { vocabulary } => write!(f, "sampling from {vocabulary} tokens"),
             Self::Step(_) => f.write_str("the kernels around a step"),
         }
     }
 }
 
-pub(super) struct Listed {
+pub(crate) struct Listed {
     pub(super) check: Check,
     pub(super) launches: Vec<Launch>,
 }

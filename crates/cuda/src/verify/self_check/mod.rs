@@ -13,9 +13,10 @@ use std::time::Instant;
 use octavo_ops::{Matrix, Program};
 use octavo_resolver::{Fault, Plan};
 
-pub(crate) use self::checker::{CHECKER_ROLE, run_checker};
-use self::checker::{Checker, Verdict};
-use self::checks::{Check, Listed};
+use self::checker::Verdict;
+pub(crate) use self::checker::{CHECKER_ROLE, Checker, run_checker};
+pub(crate) use self::checks::Check;
+use self::checks::Listed;
 use self::passes::Passes;
 use super::comm::{self, Exchange};
 use crate::driver::{Gpu, Kernel};

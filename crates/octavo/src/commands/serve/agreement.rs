@@ -24,6 +24,7 @@ pub(super) fn on_settings(setup: &Setup, device: Device, model: &Model) -> Resul
         ("model", format!("{} {}", model.architecture(), digest(program.bytes()))),
         ("--max-model-len", sizes.context_tokens.to_string()),
         ("--kv-offloading-size", format!("{} bytes", setup.args.capacity.offload_bytes)),
+        ("--tune-seconds", setup.plan_options.tune_limit.as_secs().to_string()),
         ("--max-num-seqs", sizes.max_num_seqs.to_string()),
         ("--max-num-batched-tokens", sizes.step_tokens.to_string()),
     ])?)

@@ -254,6 +254,17 @@ pub(crate) fn step_case(name: String, config: AttentionConfig, heads: AttentionH
     Case::new(name, Size::Full, move |fixture| case.build(fixture))
 }
 
+pub(crate) fn decode_case(
+    name: String,
+    config: AttentionConfig,
+    heads: AttentionHeads,
+    rows: usize,
+    context: usize,
+) -> Case {
+    let case = AttentionCase { config, heads, step: StepRows::decodes(rows, context), thorough: false };
+    Case::new(name, Size::Timed, move |fixture| case.build(fixture))
+}
+
 #[derive(Clone)]
 struct StepRows {
     name: String,
