@@ -49,3 +49,41 @@ KERNEL multiply(float* out, const int* mistake) {
   tcgen05_fence_after_sync();
   if (warp == 0 && *mistake != NO_FREE) tmem_dealloc(start);
 }
+
+// Where a value of a swizzled tile lies. The figures are CUTLASS's, for `UMMA::Layout_K_SW128_Atom`.
+constexpr int swizzled(int row, int k) { return 64 * row + (k / 8 ^ row % 8) * 8 + k % 8; }
+static_assert(swizzled(1, 0) == 72 && swizzled(5, 9) == 353 && swizzled(9, 15) == 583 && swizzled(127, 63) == 8135);
+
+// d[r][n] = 100 r + n, from the second 16 of k. Each thread gives the registers of the first 16 lanes of its warp.
+KERNEL registers(float* out, const int* m) {
+  __shared__ __align__(1024) bf16 a[128 * 64], b[32 * 64];
+  __shared__ u64 barriers[1];
+  __shared__ u32 start;
+  const int warp = threadIdx.x / 32, row = threadIdx.x;
+  const Mbarrier done{shared(barriers)};
+  for (int k = 16; k < 32; ++k) {
+    a[swizzled(row, k)] = to_bf16(k == 17 ? row : k == 30);
+    if (row < 32) b[swizzled(row, k)] = to_bf16(k == 17 ? 100 : row);
+  }
+  if (warp == 0) tmem_alloc(shared(&start));
+  if (row == 0) done.init(1);
+  fence_proxy_async();
+  __syncthreads();
+  tcgen05_fence_after_sync();
+  if (row == 0) {
+    const u64 a_tile = smem_descriptor(shared(a) + 32), b_tile = smem_descriptor(shared(b) + 32);
+    *m == 64 ? tcgen05_mma<64, 32, false>(start, a_tile, b_tile, false)
+             : tcgen05_mma<128, 32, false>(start, a_tile, b_tile, false);
+    tcgen05_commit(done);
+  }
+  done.wait(0);
+  tcgen05_fence_after_sync();
+  float d[1][16];
+  tmem_load(start + tmem_address(32 * warp, 0), d[0]);
+  tmem_wait(d);
+  for (int i = 0; i < 16; ++i) out[16 * row + i] = d[0][i];
+  tcgen05_fence_before_sync();
+  __syncthreads();
+  tcgen05_fence_after_sync();
+  if (warp == 0) tmem_dealloc(start);
+}

@@ -1,4 +1,7 @@
 //! `kernels/common/tcgen05.cuh` against the PTX manual, and the faults that its users can make.
+//!
+//! The kernels and the simulator share one reading of that manual. CUTLASS 4.2, whose kernels run on B200s, gives a
+//! second: the figures called its own were printed by its headers, compiled for the host.
 
 use std::sync::LazyLock;
 
@@ -25,6 +28,34 @@ fn descriptors_have_the_manuals_fields() {
         word(&[(0, 448), (16, 112)]),
     ];
     assert_eq!(download::<u64>(out, 4), expected);
+}
+
+#[test]
+fn descriptors_are_cutlass_s() {
+    let out = upload(&[0_u64; 4]);
+    call(&KERNELS, "descriptors", 1, 1, &[out]).run(None).unwrap();
+    // `UMMA::make_umma_desc` of a tile at address zero, and then `UMMA::make_instr_desc`.
+    assert_eq!(download::<u64>(out, 3), [0x4000_4040_0001_0000 + 0x2a40, 0x840_0010, 0x430_0490]);
+}
+
+#[test]
+fn a_thread_s_registers_hold_the_rows_and_columns_that_cutlass_gives_them() {
+    // From `Copy_Traits<SM100_TMEM_LOAD_16dp256b4x>`: 100 times the lane, plus the column.
+    let of_threads = [
+        (5, [102, 103, 902, 903, 110, 111, 910, 911, 118, 119, 918, 919, 126, 127, 926, 927]),
+        (30, [704, 705, 1504, 1505, 712, 713, 1512, 1513, 720, 721, 1520, 1521, 728, 729, 1528, 1529]),
+    ];
+    // From `make_fragment_C` of `SM100_MMA_F16BF16_SS`: the rows that lie in lanes 0, 32, 64 and 96.
+    for (m, first_rows) in [(128, [0, 32, 64, 96]), (64, [0, 16, 32, 48])] {
+        let out = upload(&[0_f32; 128 * 16]);
+        call(&KERNELS, "registers", 1, 128, &[out, upload(&[m])]).run(None).unwrap();
+        let registers = download::<f32>(out, 128 * 16);
+        for (of_warp, first_row) in registers.chunks(32 * 16).zip(first_rows) {
+            for (thread, places) in of_threads {
+                assert_eq!(of_warp[16 * thread..][..16], places.map(|place| (100 * first_row + place) as f32), "M {m}");
+            }
+        }
+    }
 }
 
 fn multiply(mistake: i32) -> Result<Vec<f32>, String> {
