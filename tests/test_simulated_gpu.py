@@ -69,7 +69,13 @@ def assert_recorded_replies(server, model):
 
 @pytest.mark.parametrize(
     ("card", "only"),
-    [("h100", ()), ("b300", ("--only", "deepgemm")), ("h100 as rtx", ("--only", "cutlass experts mini block, 75"))],
+    [
+        ("h100", ()),
+        ("b300", ("--only", "deepgemm")),
+        ("b300", ("--only", "gqa-mixed")),
+        ("b200", ("--only", "mla-prefill")),
+        ("h100 as rtx", ("--only", "cutlass experts mini block, 75")),
+    ],
 )
 def test_every_kernel_agrees_with_the_reference_at_small_shapes(octavo, simulator, card, only):
     result = octavo("doctor", "--small", *only, env=simulator | CARDS[card])

@@ -8,3 +8,4 @@ mod launch_lists;
 mod layering;
 mod models;
 mod record;
+mod tcgen05_attention;

@@ -60,6 +60,8 @@ pub struct AttentionPlan {
     pub problem: AttentionProblem,
     /// Whether decode loads its tiles by TMA, and not by `cp.async`.
     pub decodes_by_tma: bool,
+    /// Whether prefill runs on tcgen05, in place of the back end's own kernel.
+    pub prefills_on_tcgen05: bool,
     /// By the number of decode rows, in rising order.
     pub decode: Vec<BatchRange<DecodeConfig>>,
 }
@@ -192,11 +194,13 @@ fn resolve_problem(
         let (choice, source) = configs.iter().find_map(tuned).or_else(guess)?;
         Some(BatchRange { max_tokens, choice, source })
     };
+    let is_sound = options.fault(KernelFamily::HopperAttention).is_none();
     // TMA cannot gather single tokens.
-    let decodes_by_tma =
-        card.has_tma() && !problem.shape.gathers() && options.fault(KernelFamily::HopperAttention).is_none();
+    let decodes_by_tma = is_sound && card.has_tma() && !problem.shape.gathers();
+    let has_prefill = !options.batch_invariant && !matches!(problem.shape, AttentionShape::CompressedMqa { .. });
+    let prefills_on_tcgen05 = is_sound && card.has_tensor_memory() && has_prefill;
     match plan::range_ends(inputs.step_tokens).map(range).collect() {
-        Some(decode) => Ok(AttentionPlan { problem, decodes_by_tma, decode }),
+        Some(decode) => Ok(AttentionPlan { problem, decodes_by_tma, prefills_on_tcgen05, decode }),
         None => Err(PlanError(format!("{card} has too little shared memory for {problem}; pass --device cpu"))),
     }
 }
@@ -218,7 +222,7 @@ impl AttentionPlan {
         });
         let prefill = self.decode.last().map(|range| PlannedKernel {
             operation: format!("prefill {shape}"),
-            kernel: backend.to_string(),
+            kernel: if self.prefills_on_tcgen05 { "tcgen05".into() } else { backend.to_string() },
             max_tokens: range.max_tokens,
         });
         decode.chain(prefill).collect()
@@ -247,7 +251,7 @@ impl AttentionPlan {
                 "on the decode kernels, but expanded where every token is selected and the heads are DeepSeek's"
             }
         };
-        writeln!(f, "    prefill: {prefill}")?;
+        writeln!(f, "    prefill{}: {prefill}", if self.prefills_on_tcgen05 { " on tcgen05" } else { "" })?;
         writeln!(f, "    decode loads by {}", if self.decodes_by_tma { "TMA" } else { "cp.async" })?;
         if let (rows @ 2.., false) = (self.problem.max_fold_rows(), batch_invariant) {
             let kernel = self.problem.folded(self.decode_config(1)).kernel;

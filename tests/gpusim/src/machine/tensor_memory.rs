@@ -32,11 +32,13 @@ pub(crate) struct TensorWork {
     /// The issuing lane and the columns of products that have not been committed.
     pub products: Vec<(usize, Range<usize>)>,
     pub has_multiplied: bool,
+    /// Whether a store has not been waited for.
+    pub is_storing: bool,
 }
 
 impl TensorWork {
     pub(super) fn new(clock: Clock) -> Self {
-        Self { clock, loads: Vec::new(), products: Vec::new(), has_multiplied: false }
+        Self { clock, loads: Vec::new(), products: Vec::new(), has_multiplied: false, is_storing: false }
     }
 }
 

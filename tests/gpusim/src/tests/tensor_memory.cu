@@ -1,12 +1,37 @@
 // octavo's own wrappers of tcgen05, rightly and wrongly used.
-#include "common/tcgen05.cuh"
+#include "attention/gemms.cuh"
 #include "common/tma.cuh"
+#include "common/tmem_operands.cuh"
 
 KERNEL descriptors(u64* words) {
   words[0] = smem_descriptor(0x1002'a400);
   words[1] = instruction_descriptor(128, 256, true);
   words[2] = instruction_descriptor(64, 192, false);
   words[3] = tmem_address(112, 448);
+}
+
+KERNEL attention_descriptors(u64* words) {
+  words[0] = tmem_operand_instruction(128, true);
+  words[1] = from_wgmma_descriptor(v_descriptor<128>(0, 5));
+  words[2] = from_wgmma_descriptor(qk_descriptor<128>(0, 5));
+  words[3] = piece_offset<128>(9, 77 / 8) / 2 + 77 % 8;
+}
+
+// Each register holds 100 times its thread plus its number. They come back in the layout of a load.
+KERNEL stored(u32* out) {
+  __shared__ u32 start;
+  tmem_alloc(shared(&start));
+  __syncwarp();
+  u32 a[8][4];
+  for (int i = 0; i < 32; ++i) a[i / 4][i % 4] = 100 * threadIdx.x + i;
+  tmem_store_fragments(start, a);
+  float d[1][16];
+  tmem_load(start, d[0]);
+  tmem_wait(d);
+  for (int i = 0; i < 16; ++i) {
+    out[(threadIdx.x / 4 + i / 2 % 2 * 8) * 32 + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2] = __float_as_uint(d[0][i]);
+  }
+  tmem_dealloc(start);
 }
 
 // The values of `mistake`.

@@ -58,6 +58,27 @@ fn a_thread_s_registers_hold_the_rows_and_columns_that_cutlass_gives_them() {
     }
 }
 
+#[test]
+fn attention_s_operands_are_described_as_cutlass_describes_them() {
+    let out = upload(&[0_u64; 4]);
+    call(&KERNELS, "attention_descriptors", 1, 1, &[out]).run(None).unwrap();
+    // For tiles of 128 by 128 of `Layout_MN_SW128_Atom` and `Layout_K_SW128_Atom`, at their sixth 16 of k. CUTLASS gives
+    // K a leading offset of one, which a swizzled K-major operand does not use.
+    let [values, keys] = [0x4000_4080_0040_0000 + 20480 / 16, 0x4000_4080_0001_0000 + 1056 / 16 - (1 << 16)];
+    let token_9_value_77 = 1605;
+    assert_eq!(download::<u64>(out, 4), [0x821_0490, values, keys, token_9_value_77]);
+}
+
+#[test]
+fn a_thread_s_registers_are_stored_where_cutlass_says() {
+    let out = upload(&[0_u32; 16 * 32]);
+    call(&KERNELS, "stored", 1, 32, &[out]).run(None).unwrap();
+    let memory = download::<u32>(out, 16 * 32);
+    // From `Copy_Traits<SM100_TMEM_STORE_16dp128b4x>`: thread 5's lanes and columns.
+    let places = [(1, 1), (9, 1), (1, 5), (9, 5), (1, 9), (9, 9), (1, 13), (9, 13)];
+    assert_eq!(places.map(|(lane, column)| memory[32 * lane + column]), [500, 501, 502, 503, 504, 505, 506, 507]);
+}
+
 fn multiply(mistake: i32) -> Result<Vec<f32>, String> {
     let out = upload(&[0_f32; 128 * 32]);
     call(&KERNELS, "multiply", 1, 128, &[out, upload(&[mistake])]).run(None).map_err(|error| error.message)?;

@@ -116,6 +116,7 @@ pub(crate) struct AttentionConfig {
     /// Hopper's kernels, on WGMMA, in place of the portable ones.
     pub(crate) hopper: bool,
     pub(crate) decodes_by_tma: bool,
+    pub(crate) prefills_on_tcgen05: bool,
     pub(crate) batch_invariant: bool,
     pub(crate) fp8_kv_cache: bool,
     pub(crate) decode: DecodeConfig,
@@ -134,6 +135,7 @@ impl AttentionConfig {
         Self {
             hopper: AttentionBackend::best(card) == AttentionBackend::Hopper,
             decodes_by_tma: card.has_tma(),
+            prefills_on_tcgen05: card.has_tensor_memory(),
             batch_invariant: false,
             fp8_kv_cache: false,
             decode: DecodeConfig::default(),
@@ -145,7 +147,7 @@ impl AttentionConfig {
 
     /// With what every card has.
     pub(crate) fn portable(self) -> Self {
-        Self { hopper: false, decodes_by_tma: false, ..self }
+        Self { hopper: false, decodes_by_tma: false, prefills_on_tcgen05: false, ..self }
     }
 
     /// For a step of `decode_rows`, of which one sequence has at most `longest_run`.
@@ -154,6 +156,7 @@ impl AttentionConfig {
         let config = Self {
             hopper: planned.problem.backend == AttentionBackend::Hopper,
             decodes_by_tma: planned.decodes_by_tma,
+            prefills_on_tcgen05: planned.prefills_on_tcgen05,
             batch_invariant: plan.batch_invariant,
             fp8_kv_cache: plan.fp8_kv_cache,
             decode: planned.decode_config(decode_rows),

@@ -170,11 +170,16 @@ fn attend(
         kernel.with("WINDOW", shape.window.unwrap_or(0)).flag("SINKS", shape.has_sinks).flag("MLA", shape.is_mla)
     };
     let width = 2 * shape.head_dim + if shape.is_mla { QK_ROPE_HEAD_DIM } else { 0 };
-    let launch = if config.hopper {
+    let pipelined = |file, more_bytes: usize| {
         let stage_bytes = plane_bytes(width, TILE_KEYS) + 4 * size_of::<u64>();
-        let stages = (queue.card.shared_bytes / stage_bytes).min(3);
-        let kernel = specialised("attention/prefill_hopper.cu").with("STAGES", stages);
-        kernel.launch([blocks, 1, 1], 384).shared(stages * stage_bytes)
+        let stages = ((queue.card.shared_bytes - more_bytes) / stage_bytes).min(3);
+        specialised(file).with("STAGES", stages).launch([blocks, 1, 1], 384).shared(stages * stage_bytes + more_bytes)
+    };
+    let launch = if config.hopper {
+        pipelined("attention/prefill_hopper.cu", 0)
+    } else if config.prefills_on_tcgen05 {
+        // The two GEMMs' barriers, and the address of tensor memory.
+        pipelined("attention/prefill_tcgen05.cu", 5 * size_of::<u64>())
     } else {
         specialised("attention/prefill_portable.cu")
             .launch([blocks, 1, 1], 256)

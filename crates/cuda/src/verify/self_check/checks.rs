@@ -119,9 +119,7 @@ impl Check {
     pub(super) fn family(&self) -> Option<KernelFamily> {
         match self {
             Self::Gemm { choice, .. } | Self::NormedGemm { choice, .. } => Some(KernelFamily::Gemm(choice.backend)),
-            Self::Attention { method, .. } if method.hopper || method.decodes_by_tma => {
-                Some(KernelFamily::HopperAttention)
-            }
+            Self::Attention { method, .. } if *method != method.portable() => Some(KernelFamily::HopperAttention),
             _ => None,
         }
     }

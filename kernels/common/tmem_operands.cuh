@@ -1,0 +1,38 @@
+// tcgen05 MMAs whose bf16 `a` lies in tensor memory: row r in lane r, and two neighbours along k in each column.
+#pragma once
+#include "common/tcgen05.cuh"
+
+// The columns of `a` for one MMA, which takes 16 of k.
+constexpr int TMEM_STEP_COLUMNS = 8;
+
+// WGMMA's descriptors of 128-byte swizzles lack only the version.
+constexpr u64 from_wgmma_descriptor(u64 descriptor) { return descriptor | u64(1) << 46; }
+
+constexpr u32 tmem_operand_instruction(int n, bool n_major) {
+  return instruction_descriptor(128, n, false) | n_major << 16;
+}
+
+// d (128 x N) += a * b. Without `add`, d is overwritten. With N_MAJOR, b has a row for each k, as attention's V does.
+template <int N, bool N_MAJOR>
+INLINE void tcgen05_mma_from_tmem(u32 d, u32 a, u64 b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.u32 add, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], [%1], %2, %3, add; }" ::"r"(
+          d),
+      "r"(a), "l"(b), "r"(tmem_operand_instruction(N, N_MAJOR)), "r"(u32(add))
+      : "memory");
+}
+
+// A whole warp writes 16 rows of `a`, from the fragments that `mma_bf16` takes, and waits until they are there.
+template <int STEPS>
+INLINE void tmem_store_fragments(u32 address, const u32 (&a)[STEPS][4]) {
+  static_assert(STEPS % 2 == 0);
+#pragma unroll
+  for (int i = 0; i < STEPS; i += 2) {
+    asm volatile("tcgen05.st.sync.aligned.16x128b.x4.b32 [%0], {%1, %2, %3, %4, %5, %6, %7, %8};" ::"r"(
+                     address + TMEM_STEP_COLUMNS * i),
+                 "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3]), "r"(a[i + 1][0]), "r"(a[i + 1][1]),
+                 "r"(a[i + 1][2]), "r"(a[i + 1][3])
+                 : "memory");
+  }
+  asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory");
+}
