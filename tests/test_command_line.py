@@ -77,7 +77,7 @@ def test_a_dry_run_lists_every_problem_at_once(octavo, deepseek_mini):
         "-sc.num_speculative_tokens 9": "num_speculative_tokens is 9",
         "--max-model-len 1G": "the model takes at most",
         "--dtype half": "--dtype float16 does not match",
-        "-tp 3": "sizes that work",
+        "-tp 6": "sizes that work",
     }
     result = octavo("serve", deepseek_mini, *" ".join(faults).split(), "--dry-run")
     assert result.returncode == 2 and len(errors(result)) == len(faults), result.stderr

@@ -96,7 +96,7 @@ def test_deepseek_r1_fits_three_layouts_and_a_fourth_is_told_what_would(octavo, 
     short = ("--max-num-batched-tokens", 8, "--max-num-seqs", 1)
     lines = octavo("plan", tmp_path, "--gpu", "h100", "-tp", 8, *short).stdout.splitlines()
     assert "does not fit" in lines[-2]
-    assert lines[-1].startswith("it fits with -tp 16, or --gpu h200, or --gpu b200")
+    assert lines[-1].startswith("it fits with -tp 16, or --gpu h20, or --gpu h200, or --gpu b200")
     assert plan(tmp_path, "-tp", 16, *short)["memory"]["weight_bytes"] == pytest.approx(43.1e9, rel=0.01)
 
 
