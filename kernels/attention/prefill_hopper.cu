@@ -11,9 +11,7 @@ INLINE void issue_qk(float (&scores)[TILE_KEYS / 2], const u32 (&query)[QUERY_DI
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < QUERY_DIM / 16; ++k) {
-    const u64 keys = k < HEAD_DIM / 16 ? qk_descriptor<HEAD_DIM>(tiles.key_plane(), k)
-                                       : qk_descriptor<QK_ROPE_HEAD_DIM>(tiles.rope_plane(), k - HEAD_DIM / 16);
-    wgmma_bf16(scores, query[k], keys, k > 0);
+    wgmma_bf16(scores, query[k], tiles.key_descriptor(k), k > 0);
   }
   wgmma_commit();
 }

@@ -56,10 +56,9 @@ INLINE void issue_jobs(const PrefillParams& prefill, Tiles tiles, Gemm qk, Gemm 
   const auto qk_mmas = [&] {
 #pragma unroll
     for (int k = 0; k < QUERY_DIM / 16; ++k) {
-      const u64 keys = k < HEAD_DIM / 16 ? qk_descriptor<HEAD_DIM>(tiles.key_plane(), k)
-                                         : qk_descriptor<QK_ROPE_HEAD_DIM>(tiles.rope_plane(), k - HEAD_DIM / 16);
+      const u64 keys = from_wgmma_descriptor(tiles.key_descriptor(k));
       const u32 queries = tmem + QUERIES_AT + TMEM_STEP_COLUMNS * k;
-      tcgen05_mma_from_tmem<TILE_KEYS, false>(tmem + SCORES_AT, queries, from_wgmma_descriptor(keys), k > 0);
+      tcgen05_mma_from_tmem<TILE_KEYS, false>(tmem + SCORES_AT, queries, keys, k > 0);
     }
   };
   const auto pv_mmas = [&] {

@@ -19,6 +19,12 @@ struct Tiles {
   INLINE u32 key_plane() const { return start + keys.stage * KEY_BYTES; }
   INLINE u32 rope_plane() const { return key_plane() + plane_bytes(HEAD_DIM, TILE_KEYS); }
   INLINE u32 value_plane() const { return start + STAGES * KEY_BYTES + values.stage * VALUE_BYTES; }
+
+  // The keys of the `step`th MMA along k. MLA's RoPE keys come last.
+  INLINE u64 key_descriptor(int step) const {
+    return step < HEAD_DIM / 16 ? qk_descriptor<HEAD_DIM>(key_plane(), step)
+                                : qk_descriptor<QK_ROPE_HEAD_DIM>(rope_plane(), step - HEAD_DIM / 16);
+  }
 };
 
 // The producer, with a lane for each of a tile's pages. Where the context ends on the first, the second repeats it and

@@ -60,9 +60,7 @@ impl Tuner {
     }
 
     fn attention_passes(&mut self, program: &Program, plan: &Plan, rows: usize) -> Result<bool> {
-        let mut all_heads = Vec::from_iter(program.ops.iter().filter_map(|op| AttentionHeads::of(program, op)));
-        all_heads.dedup();
-        for heads in all_heads {
+        for heads in AttentionHeads::all(program) {
             let method = AttentionConfig::of(plan, heads.shape(), rows, 1);
             let name = format!("{:?} for {} at {rows} rows", method.decode, heads.shape());
             if !self.matches_reference(&attention::step_case(name, method, heads, rows))? {

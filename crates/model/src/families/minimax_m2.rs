@@ -6,7 +6,7 @@ use octavo_ops::{Routing, Scoring};
 
 use super::gqa::{GqaConfig, NormSpan};
 use super::mixtral::GATE_UP_DOWN;
-use super::{MAX_LAYERS, layer_count, layers, refuse_bias_and_window, softmax_routing};
+use super::{MAX_LAYERS, gqa_decoder, layer_count, refuse_bias_and_window, softmax_routing};
 use crate::Result;
 use crate::builder::{Builder, BuiltRank, MlpWeights, MoeWeights};
 use crate::rope::RopeConfig;
@@ -26,14 +26,9 @@ pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> 
         MoeWeights { bias, ..MoeWeights::new(routing, format!("{module}.gate"), hidden, expert) }
     };
 
-    let mut branch = net.embed()?;
-    for layer in layers(config)? {
-        let x = net.add_norm(branch, &format!("{layer}.input_layernorm"))?;
-        branch = attention.apply(&mut net, x, &format!("{layer}.self_attn"))?;
-        let x = net.add_norm(branch, &format!("{layer}.post_attention_layernorm"))?;
-        branch = net.experts(x, moe(format!("{layer}.block_sparse_moe")))?;
-    }
-    let x = net.add_norm(branch, "model.norm")?;
+    let x = gqa_decoder(config, &mut net, &attention, |net, x, layer, _| {
+        net.experts(x, moe(format!("{layer}.block_sparse_moe")))
+    })?;
     for index in 0..config.count("num_mtp_modules", 0..=MAX_LAYERS, Some(0))? {
         net.skip(format!("model.layers.{}", layer_count(config)? + index));
     }

@@ -3,7 +3,7 @@
 use octavo_checkpoint::Config;
 
 use super::gqa::GqaConfig;
-use super::{layers, refuse_bias_and_window, softmax_routing};
+use super::{gqa_decoder, refuse_bias_and_window, softmax_routing};
 use crate::Result;
 use crate::builder::{Builder, BuiltRank, MlpWeights, MoeWeights};
 use crate::rope::RopeConfig;
@@ -22,13 +22,8 @@ pub(super) fn build(config: &Config, mut net: Builder<'_>) -> Result<BuiltRank> 
         MoeWeights::new(routing, format!("{module}.gate"), hidden, expert)
     };
 
-    let mut branch = net.embed()?;
-    for layer in layers(config)? {
-        let x = net.add_norm(branch, &format!("{layer}.input_layernorm"))?;
-        branch = attention.apply(&mut net, x, &format!("{layer}.self_attn"))?;
-        let x = net.add_norm(branch, &format!("{layer}.post_attention_layernorm"))?;
-        branch = net.experts(x, moe(format!("{layer}.block_sparse_moe")))?;
-    }
-    let x = net.add_norm(branch, "model.norm")?;
+    let x = gqa_decoder(config, &mut net, &attention, |net, x, layer, _| {
+        net.experts(x, moe(format!("{layer}.block_sparse_moe")))
+    })?;
     net.finish(x, 1.0, rope_config.rope)
 }

@@ -16,10 +16,10 @@ mod mixtral;
 mod qwen3;
 
 use octavo_checkpoint::Config;
-use octavo_ops::{Routing, Scoring};
+use octavo_ops::{Columns, Routing, Scoring};
 
 use crate::Result;
-use crate::builder::{Builder, BuiltRank};
+use crate::builder::{Builder, BuiltRank, ResidualBranch};
 
 const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 4096;
@@ -64,6 +64,24 @@ impl ModelFamily {
 
 fn layer_count(config: &Config) -> Result<usize> {
     Ok(config.count("num_hidden_layers", 1..=MAX_LAYERS, None)?)
+}
+
+/// From the embedding to the final norm, for a model whose layers all have the same attention. `feed_forward` gets its
+/// input, and its layer's name and index.
+fn gqa_decoder(
+    config: &Config,
+    net: &mut Builder<'_>,
+    attention: &gqa::GqaConfig,
+    feed_forward: impl Fn(&mut Builder<'_>, Columns, &str, usize) -> Result<ResidualBranch>,
+) -> Result<Columns> {
+    let mut branch = net.embed()?;
+    for (index, layer) in layers(config)?.enumerate() {
+        let x = net.add_norm(branch, &format!("{layer}.input_layernorm"))?;
+        branch = attention.apply(net, x, &format!("{layer}.self_attn"))?;
+        let x = net.add_norm(branch, &format!("{layer}.post_attention_layernorm"))?;
+        branch = feed_forward(net, x, &layer, index)?;
+    }
+    net.add_norm(branch, "model.norm")
 }
 
 /// Each decoder layer's module.

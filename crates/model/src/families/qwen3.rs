@@ -5,7 +5,7 @@ use octavo_checkpoint::Config;
 use octavo_ops::Columns;
 
 use super::gqa::{GqaConfig, NormSpan};
-use super::{MAX_LAYERS, layers, softmax_routing};
+use super::{MAX_LAYERS, gqa_decoder, softmax_routing};
 use crate::Result;
 use crate::builder::{Builder, BuiltRank, MlpWeights, MoeWeights, ResidualBranch};
 use crate::rope::RopeConfig;
@@ -53,13 +53,8 @@ fn decoder(
         GqaConfig { qk_norm: Some(NormSpan::EachHead), qkv_bias: bias, output_bias: bias, ..GqaConfig::read(config)? };
     let rope_config = RopeConfig::read(config, attention.head_dim, 1e4)?;
 
-    let mut branch = net.embed()?;
-    for (index, layer) in layers(config)?.enumerate() {
-        let x = net.add_norm(branch, &format!("{layer}.input_layernorm"))?;
-        branch = attention.apply(&mut net, x, &format!("{layer}.self_attn"))?;
-        let x = net.add_norm(branch, &format!("{layer}.post_attention_layernorm"))?;
-        branch = feed_forward(&mut net, x, &format!("{layer}.mlp"), index)?;
-    }
-    let x = net.add_norm(branch, "model.norm")?;
+    let x = gqa_decoder(config, &mut net, &attention, |net, x, layer, index| {
+        feed_forward(net, x, &format!("{layer}.mlp"), index)
+    })?;
     net.finish(x, 1.0, rope_config.rope)
 }

@@ -51,7 +51,7 @@ impl WorkerBench<'_> {
     }
 
     fn start_worker(&self) -> Result<Checker, Stopped> {
-        Checker::in_process(self.gpu, self.constants, &[]).map_err(|cause| {
+        Checker::in_own_process(self.gpu, self.constants, &[]).map_err(|cause| {
             tracing::warn!("measuring kernels takes a second process on GPU {}, but {cause}", self.gpu.ordinal);
             Stopped
         })

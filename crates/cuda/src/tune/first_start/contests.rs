@@ -98,12 +98,8 @@ fn of_gemm(plan: &Plan, planned: &GemmPlan) -> Vec<Contest> {
 
 fn of_attention(program: &Program, plan: &Plan, planned: &AttentionPlan) -> Vec<Contest> {
     let problem = planned.problem;
-    let mut all_heads = Vec::new();
-    for heads in program.ops.iter().filter_map(|op| AttentionHeads::of(program, op)) {
-        if heads.shape() == problem.shape && !all_heads.contains(&heads) {
-            all_heads.push(heads);
-        }
-    }
+    let mut all_heads = AttentionHeads::all(program);
+    all_heads.retain(|heads| heads.shape() == problem.shape);
     let is_open = |tokens: usize| tokens <= MOST_ROWS && !all_heads.is_empty();
     let ranges = planned.decode.iter().filter(|range| range.is_guessed() && is_open(range.max_tokens));
     let contest = |(rows, planned_choice)| {

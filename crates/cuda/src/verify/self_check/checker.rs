@@ -56,7 +56,7 @@ impl Checker {
     /// The worker compiles the kernels of `uncompiled` together, before any check.
     pub(super) fn start(gpu: &Gpu, constants: Constants, uncompiled: &[Listed]) -> Result<Self> {
         // A card in an exclusive compute mode takes no second process.
-        Self::in_process(gpu, constants, uncompiled).or_else(|cause| {
+        Self::in_own_process(gpu, constants, uncompiled).or_else(|cause| {
             tracing::warn!(
                 "the self-check has no process of its own, so a kernel that traps will end start-up: {cause}"
             );
@@ -65,7 +65,7 @@ impl Checker {
         })
     }
 
-    pub(crate) fn in_process(gpu: &Gpu, constants: Constants, uncompiled: &[Listed]) -> Result<Self, String> {
+    pub(crate) fn in_own_process(gpu: &Gpu, constants: Constants, uncompiled: &[Listed]) -> Result<Self, String> {
         Self::open(Worker::process(CHECKER_ROLE).map_err(|error| error.to_string())?, gpu, constants, uncompiled)
     }
 

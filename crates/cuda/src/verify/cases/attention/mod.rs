@@ -50,6 +50,17 @@ impl AttentionHeads {
         }
     }
 
+    /// Each distinct kind among the model's own layers.
+    pub(crate) fn all(program: &Program) -> Vec<Self> {
+        let mut distinct = Vec::new();
+        for heads in program.ops.iter().filter_map(|op| Self::of(program, op)) {
+            if !distinct.contains(&heads) {
+                distinct.push(heads);
+            }
+        }
+        distinct
+    }
+
     /// The heads of an attention. `kv_b_proj` has the format that it will have on the device. A layer that shares a
     /// selection has none, since the layer that made it launches the same kernels.
     pub(crate) fn of(program: &Program, op: &Op) -> Option<Self> {
