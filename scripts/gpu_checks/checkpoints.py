@@ -31,14 +31,14 @@ SHAPES = {
     "mixtral-8x7b": Shape(47, ["--layers", "2", "--sharp"], 8, 34),
     "llama-3-8b": Shape(9.1, ["--layers", "2", "--sharp"], 8.5, 26),
     "granite-1b": Shape(2.7, [], 6.5, 22),
-    "gpt-oss-120b": Shape(66, ["--layers", "2", "--sharp", "--set", '{"num_local_experts": 32}'], 9, 70),
-    "qwen3-30b-a3b": Shape(32, ["--layers", "3", "--sharp"], 9, 40),
+    "gpt-oss-120b": Shape(66, ["--layers", "2", "--sharp", "--set", '{"num_local_experts": 32}'], 9, 36),
+    "qwen3-30b-a3b": Shape(32, ["--layers", "3", "--sharp"], 9, 28),
     "deepseek-v3-rank-nvfp4": Shape(
         26, ["--layers", "5", "--sharp"], 9, 22, ("deepseek-v3-rank", "--experts", "nvfp4")
     ),
     "deepseek-v32-dp-rank": Shape(20, ["--layers", "2", "--sharp", "--set", '{"first_k_dense_replace": 1}'], 12, 70),
     "glm-5-rank": Shape(40, ["--layers", "5", "--sharp"], 9, 40),
-    "deepseek-v4-flash": Shape(42, ["--layers", "4", "--sharp", "--set", '{"n_routed_experts": 32}'], 9, 70),
+    "deepseek-v4-flash": Shape(42, ["--layers", "4", "--sharp", "--set", '{"n_routed_experts": 32}'], 9, 42),
 }
 # A draft layer goes unread without its flag, so one checkpoint serves the runs with and without.
 DRAFT_LAYER = {"deepseek-v3-rank": ["--set", '{"num_nextn_predict_layers": 1}']}
