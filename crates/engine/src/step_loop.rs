@@ -102,6 +102,7 @@ impl Shared {
         let mut began = Instant::now();
         let mut transfer_ages = TransferAges::default();
         let mut has_polled = false;
+        let mut has_delayed = false;
         while !state.stopped {
             let in_flight = state.scheduler.steps_in_flight();
             let has_transfers = state.scheduler.oldest_transfers().next().is_some();
@@ -120,6 +121,10 @@ impl Shared {
                 self.host_changed.notify_waiters();
                 transfer_ages.check(state.scheduler.oldest_transfers(), deadline)?;
                 has_polled = true;
+            } else if in_flight == 1 && !has_delayed {
+                let delay = state.scheduler.planning_delay().saturating_sub(began.elapsed());
+                state = self.wait_while(state, delay, |_| !delay.is_zero());
+                has_delayed = true;
             } else if in_flight < STEPS_IN_FLIGHT
                 && let Some(step) = state.scheduler.plan()
             {
@@ -136,6 +141,7 @@ impl Shared {
                 began += time;
                 state.scheduler.commit(outputs, time)?;
                 has_polled = false;
+                has_delayed = false;
             } else if has_transfers {
                 state = self.changed.wait_timeout(state, TRANSFER_POLL).unwrap_or_else(PoisonError::into_inner).0;
                 has_polled = false;
@@ -150,7 +156,7 @@ impl Shared {
         &self,
         state: MutexGuard<'a, State>,
         patience: Duration,
-        condition: fn(&Scheduler) -> bool,
+        condition: impl Fn(&Scheduler) -> bool,
     ) -> MutexGuard<'a, State> {
         let waited = self.changed.wait_timeout_while(state, patience, |state| condition(&state.scheduler));
         waited.unwrap_or_else(PoisonError::into_inner).0

@@ -33,7 +33,7 @@ impl HashChain {
         let covered = self.page_tokens + self.lookahead;
         while let Some(page) = tokens[self.hashes.len() * self.page_tokens..].get(..covered) {
             let mut hasher = Sha256::new_with_prefix("page").chain_update(self.hashes.last().unwrap_or(&self.root));
-            page.iter().for_each(|token| hasher.update(token.to_le_bytes()));
+            hasher.update(Vec::from_iter(page.iter().map(|token| token.to_le_bytes())).as_flattened());
             self.hashes.push(hasher.finalize().into());
         }
     }

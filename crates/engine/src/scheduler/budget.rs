@@ -14,6 +14,8 @@ const LONGEST_GAP_SECONDS: f64 = 0.114;
 /// Each cut reads the weights and the context again, so gaps grow before a prompt is cut into more steps than this.
 const MOST_CUTS: f64 = 4.0;
 /// A stream with fewer tokens is new. While most are, a burst is being admitted, and it is best to get that over with.
+/// One that would take more full steps than this is paced from its start: streams that begin faster than paced steps
+/// admit prompts also end so, and their clients' next prompts would queue.
 pub(super) const NEW_STREAM_TOKENS: usize = 4;
 /// A step that time cuts short still fills its GEMMs' tiles.
 const TILE_TOKENS: usize = 128;
@@ -51,13 +53,20 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    /// For a step that holds its `decodes`. Until there is a cost model, only tokens count.
-    pub(super) fn new(step_tokens: usize, decodes: Load, streams: Streams, cost: Option<CostModel>) -> Self {
+    /// For a step that holds its `decodes`, with a `backlog` of prompt tokens. Until there is a cost model, only tokens count.
+    pub(super) fn new(
+        step_tokens: usize,
+        decodes: Load,
+        streams: Streams,
+        backlog: usize,
+        cost: Option<CostModel>,
+    ) -> Self {
+        let is_burst = 2 * streams.new > streams.all && backlog <= NEW_STREAM_TOKENS * step_tokens;
         let time = cost.filter(|_| streams.all > 0).map(|cost| {
             let with = |prefill_tokens| cost.seconds(decodes + Load { prefill_tokens, ..Load::default() });
             let longest_seconds = LONGEST_GAP_SECONDS.max(with(step_tokens) * 9.0 / 8.0);
             let usual_seconds = USUAL_GAP_SECONDS.max(with(USUAL_PREFILL_TOKENS)).min(longest_seconds);
-            let seconds = if 2 * streams.new > streams.all { longest_seconds } else { usual_seconds };
+            let seconds = if is_burst { longest_seconds } else { usual_seconds };
             TimeLimit { cost, seconds, usual_seconds, longest_seconds }
         });
         Self { load: decodes, ran_out_of_time: false, step_tokens, time, owes_chunk: true }
@@ -128,7 +137,7 @@ mod tests {
         let cost = CostModel::new(Load::default(), 0.01);
         let first_chunk = |tokens: usize| {
             let streams = Streams { all: 15, new: 0 };
-            let mut budget = Budget::new(8192, Load::of_decode(15, 15 * 32_000), streams, Some(cost));
+            let mut budget = Budget::new(8192, Load::of_decode(15, 15 * 32_000), streams, tokens, Some(cost));
             budget.stretch_for(32_000..32_000 + tokens);
             budget.take(32_000..32_000 + tokens)
         };

@@ -43,6 +43,7 @@ impl Scheduler {
         let only_decodes = self.in_flight.iter().map(|next| next.load).chain([load]).all(|it| it.prefill_tokens == 0);
         if only_decodes {
             self.decode_time = time;
+            self.late_planning.note_decodes(load, time);
         }
         self.drafter.note_step(load, drafts, seconds.filter(|_| only_decodes));
     }

@@ -2,8 +2,8 @@
 //!
 //! A step spends one `budget` on sequences whose KV is missing: decodes first, then prefills by priority and
 //! arrival. A prompt that does not fit what is left goes on in later steps (chunked prefill). Step n+1 is planned
-//! before step n is committed. It chooses its number of `drafts`, and its masks may follow that commit. A sequence
-//! whose prefix was `offload`ed gets no row until that has been loaded.
+//! before step n is committed, with all the `lateness` that is safe. It chooses its number of `drafts`, and its masks may
+//! follow that commit. A sequence whose prefix was `offload`ed gets no row until that has been loaded.
 //!
 //! Each data-parallel `rank` has its own queue, pages and budget, and `placement` gives it requests. Their experts tie
 //! the ranks together, so a step's drafts, its time and the streams that wait for it are common to all, and a `hold`
@@ -16,6 +16,7 @@ mod cost;
 pub(crate) mod drafts;
 pub(crate) mod guard;
 mod hold;
+mod lateness;
 mod offload;
 mod placement;
 mod prefills;
@@ -32,6 +33,7 @@ use self::budget::Streams;
 use self::cost::{CostModel, Load};
 use self::drafts::{Drafter, Lookup};
 use self::hold::PrefillHold;
+use self::lateness::LatePlanning;
 use self::rank::RankScheduler;
 use self::running::RunningSequence;
 pub(crate) use self::sequence::Sequence;
@@ -84,6 +86,7 @@ pub(crate) struct Scheduler {
     hold: Option<PrefillHold>,
     /// The time of the latest step that had no prefill.
     decode_time: Duration,
+    late_planning: LatePlanning,
     arrivals: u64,
     step_stats: StepStats,
 }
@@ -99,6 +102,7 @@ impl Scheduler {
             drafter: Drafter::new(lookup),
             hold: Some(PrefillHold::default()),
             decode_time: Duration::ZERO,
+            late_planning: LatePlanning::default(),
             arrivals: 0,
             step_stats: StepStats::default(),
         }
@@ -161,6 +165,12 @@ impl Scheduler {
 
     pub(crate) fn decode_time(&self) -> Duration {
         self.decode_time
+    }
+
+    /// How long after the only step in flight has begun the next should be planned. Prompts that are here wait for none.
+    pub(crate) fn planning_delay(&self) -> Duration {
+        let running = self.in_flight.front().filter(|_| self.ranks.iter().all(|rank| rank.backlog() == 0));
+        running.map_or(Duration::ZERO, |step| self.late_planning.delay(step.load))
     }
 
     /// Whether the only step in flight awaits masks. Nothing is planned or committed before [`Self::take_masks`] then.

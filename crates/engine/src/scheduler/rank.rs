@@ -107,7 +107,7 @@ impl RankScheduler {
     /// Adds this rank's rows, if it has any, to a step for which `streams` wait, and gives what they have spent.
     pub(super) fn plan(&mut self, builder: &mut StepBuilder, streams: Streams, cost: Option<CostModel>) -> Budget {
         let decodes = self.plan_decodes(builder);
-        let mut budget = Budget::new(self.capacity.step_tokens, decodes, streams, cost);
+        let mut budget = Budget::new(self.capacity.step_tokens, decodes, streams, self.backlog(), cost);
         let prefilling = || self.running.values().filter(|running| !running.prefill_ready().is_empty());
         prefilling().for_each(|running| budget.stretch_for(running.prefill.clone()));
         // A prefill that needs several more steps lends up to half of each to much shorter ones.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fastrand::Rng;
-use octavo_protocol::{Capacity, RowOutput, STEPS_IN_FLIGHT, Step, Token, Work};
+use octavo_protocol::{Capacity, RowOutput, STEPS_IN_FLIGHT, Step, Token, TokenId, Work};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::scheduler::{Scheduler, Sequence};
@@ -23,6 +23,9 @@ const CAPACITY: Capacity = Capacity {
     window: None,
     window_parts: 1,
 };
+
+/// From a reply's last token to its client's next request, in milliseconds.
+const ROUND_TRIP: f64 = 3.0;
 
 /// Costs in milliseconds.
 #[derive(Clone, Copy)]
@@ -104,15 +107,29 @@ impl Device {
 /// Sends its requests one after another, from `arrival` on.
 struct Client {
     arrival: f64,
-    /// The lengths of each prompt and output.
+    /// The tokens that are cached before its first turn. With any, each prompt extends the last.
+    history: usize,
+    /// The lengths of what each prompt adds, and of its output.
     turns: VecDeque<(usize, usize)>,
     events: Option<UnboundedReceiver<Event>>,
     last_token: Option<f64>,
 }
 
+impl Client {
+    fn send_if_due(&mut self, id: TokenId, now: f64, scheduler: &mut Scheduler) {
+        let is_due = self.events.is_none() && self.arrival <= now;
+        let Some((new_tokens, max_tokens)) = self.turns.pop_front_if(|_| is_due) else { return };
+        let (sender, events) = unbounded_channel();
+        let request = Request { prompt: vec![id; self.history + new_tokens], max_tokens, ..Request::default() };
+        scheduler.add(Sequence::new(request, sender, &CAPACITY, self.history > 0), 0, None);
+        self.history += if self.history > 0 { new_tokens } else { 0 };
+        (self.events, self.last_token) = (Some(events), None);
+    }
+}
+
 fn clients(count: usize, arrival: f64, turns: &[(usize, usize)]) -> impl Iterator<Item = Client> + use<> {
     let turns = VecDeque::from(turns.to_vec());
-    let client = move |_| Client { arrival, turns: turns.clone(), events: None, last_token: None };
+    let client = move |_| Client { arrival, history: 0, turns: turns.clone(), events: None, last_token: None };
     (0..count).map(client)
 }
 
@@ -120,15 +137,20 @@ fn clients(count: usize, arrival: f64, turns: &[(usize, usize)]) -> impl Iterato
 struct Outcome {
     /// Sorted.
     gaps: Vec<f64>,
-    longest_first_token: f64,
-    /// The wait of the last request to start.
-    latest_first_token: f64,
+    /// In the order in which they came.
+    first_tokens: Vec<f64>,
     total: f64,
 }
 
 impl Outcome {
     fn gap(&self, quantile: f64) -> f64 {
         self.gaps[((self.gaps.len() - 1) as f64 * quantile) as usize]
+    }
+
+    fn first_token(&self, quantile: f64) -> f64 {
+        let mut sorted = self.first_tokens.clone();
+        sorted.sort_by(f64::total_cmp);
+        sorted[((sorted.len() - 1) as f64 * quantile) as usize]
     }
 }
 
@@ -147,18 +169,13 @@ fn serve_with(mut scheduler: Scheduler, device: Device, timed: bool, clients: im
     let mut in_flight = VecDeque::new();
     let mut outcome = Outcome::default();
     while clients.iter().any(|client| client.events.is_some() || !client.turns.is_empty()) {
-        while in_flight.len() < STEPS_IN_FLIGHT
-            && let Some(step) = scheduler.plan()
-        {
-            in_flight.push_back(step);
-        }
-        let now = outcome.total;
-        for client in clients.iter_mut().filter(|client| client.events.is_none() && client.arrival <= now) {
-            let Some((prompt_len, max_tokens)) = client.turns.pop_front() else { continue };
-            let (sender, events) = unbounded_channel();
-            let request = Request { prompt: vec![0; prompt_len], max_tokens, ..Request::default() };
-            scheduler.add(Sequence::new(request, sender, &CAPACITY, false), 0, None);
-            (client.events, client.arrival, client.last_token) = (Some(events), now, None);
+        let began = outcome.total;
+        for _ in in_flight.len()..STEPS_IN_FLIGHT {
+            let now = began + 1e3 * scheduler.planning_delay().as_secs_f64();
+            for (client, id) in clients.iter_mut().zip(0..) {
+                client.send_if_due(id, now, &mut scheduler);
+            }
+            in_flight.extend(scheduler.plan());
         }
         let Some(step) = in_flight.pop_front() else {
             outcome.total += 0.1;
@@ -187,12 +204,9 @@ fn listen(client: &mut Client, outcome: &mut Outcome) {
         match event {
             Event::Token(_) => match client.last_token.replace(now) {
                 Some(last) => outcome.gaps.push(now - last),
-                None => {
-                    outcome.latest_first_token = now - client.arrival;
-                    outcome.longest_first_token = outcome.longest_first_token.max(now - client.arrival)
-                }
+                None => outcome.first_tokens.push(now - client.arrival),
             },
-            Event::Finished(_) => client.events = None,
+            Event::Finished(_) => (client.events, client.arrival) = (None, now + ROUND_TRIP),
             _ => {}
         }
     }
@@ -203,8 +217,20 @@ fn many_streams_keep_their_pace_for_little_throughput() {
     for (device, gap) in [(SPARSE_LATENT, 40.0), (FEW_EXPERTS, 70.0), (DENSE, 40.0)] {
         let [full, paced] = [false, true].map(|timed| serve(device, timed, clients(128, 0.0, &[(1024, 256); 2])));
         assert!(full.gap(0.99) > 2.0 * gap && paced.gap(0.99) < gap);
-        assert!(paced.total < 1.05 * full.total);
+        assert!(paced.total < 1.05 * full.total && paced.first_token(0.5) < 1.3 * full.first_token(0.5));
     }
+}
+
+#[test]
+fn an_agents_turn_joins_the_step_after_the_one_in_which_it_comes() {
+    let mut rng = Rng::with_seed(0);
+    let agents = (0..16).flat_map(|_| {
+        let turns = [(); 12].map(|()| (rng.usize(300..700), rng.usize(100..300)));
+        clients(1, 0.0, &turns).map(|client| Client { history: 32_000, ..client })
+    });
+    let outcome = serve(SPARSE_LATENT, true, agents);
+    let (decode_step, step_with_a_turn) = (outcome.gap(0.5), outcome.gap(0.97));
+    assert!(outcome.first_token(0.5) < decode_step + step_with_a_turn);
 }
 
 #[test]
@@ -212,7 +238,7 @@ fn a_long_prompt_neither_stalls_a_stream_nor_starves() {
     let crowd = || clients(1, 0.0, &[(1024, 400)]).chain(clients(1, 100.0, &[(128_000, 1)]));
     let [full, paced] = [false, true].map(|timed| serve(SPARSE_LATENT, timed, crowd()));
     assert!(full.gap(1.0) > 600.0 && paced.gap(1.0) < 120.0);
-    assert!(paced.longest_first_token < 1.35 * full.longest_first_token);
+    assert!(paced.first_token(1.0) < 1.35 * full.first_token(1.0));
 }
 
 #[test]
@@ -220,7 +246,7 @@ fn steps_stay_full_with_no_stream_and_in_a_small_burst() {
     for device in [SPARSE_LATENT, FEW_EXPERTS, DENSE] {
         for (count, turn) in [(4, (8192, 1)), (8, (1024, 256)), (32, (1024, 256))] {
             let [full, paced] = [false, true].map(|timed| serve(device, timed, clients(count, 0.0, &[turn; 2])));
-            assert!(paced.total < 1.005 * full.total && paced.longest_first_token < 1.03 * full.longest_first_token);
+            assert!(paced.total < 1.005 * full.total && paced.first_token(1.0) < 1.03 * full.first_token(1.0));
         }
     }
 }
@@ -230,7 +256,7 @@ fn a_device_a_thousand_times_slower_still_gets_large_chunks() {
     let slow = Device { dense_weights: 70.0, token: 5.0, pair: 2e-3, decode_context: 1e-2, ..DENSE };
     let crowd = || clients(1, 0.0, &[(300, 400)]).chain(clients(1, 5000.0, &[(30_000, 1)]));
     let [full, paced] = [false, true].map(|timed| serve(slow, timed, crowd()));
-    assert!(paced.gap(1.0) < full.gap(1.0) / 2.0 && paced.longest_first_token < 1.05 * full.longest_first_token);
+    assert!(paced.gap(1.0) < full.gap(1.0) / 2.0 && paced.first_token(1.0) < 1.05 * full.first_token(1.0));
 }
 
 #[test]
@@ -247,12 +273,9 @@ fn data_parallel_ranks_that_prefill_together_serve_more() {
         unheld.never_hold_prefills();
         let (unheld, held) = (serve_with(unheld, NODE, true, crowd()), serve(NODE, true, crowd()));
         println!("{users} users of {prompt} tokens: {:.2} times the throughput", unheld.total / held.total);
-        println!(
-            "the longest first token: {:.0} ms, and {:.0} unheld",
-            held.longest_first_token, unheld.longest_first_token
-        );
+        println!("the longest first token: {:.0} ms, and {:.0} unheld", held.first_token(1.0), unheld.first_token(1.0));
         assert!(unheld.total > 1.15 * held.total);
-        assert!(held.longest_first_token < unheld.longest_first_token + 1.2 * longest_hold);
+        assert!(held.first_token(1.0) < unheld.first_token(1.0) + 1.2 * longest_hold);
     }
 }
 
@@ -263,6 +286,6 @@ fn a_prompt_is_not_held_for_few_streams_nor_long_if_it_is_short() {
         let mut unheld = scheduler_for(NODE);
         unheld.never_hold_prefills();
         let (unheld, held) = (serve_with(unheld, NODE, true, crowd()), serve(NODE, true, crowd()));
-        assert!(held.latest_first_token < unheld.latest_first_token + 60.0);
+        assert!(held.first_tokens[streams] < unheld.first_tokens[streams] + 60.0);
     }
 }
