@@ -19,7 +19,19 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gpu_checks import accuracy, breakages, disk, fp8_cache, promises, published, ranks, speed, strain
+from gpu_checks import (
+    accuracy,
+    breakages,
+    disk,
+    fp8_cache,
+    offloading,
+    promises,
+    published,
+    ranks,
+    speed,
+    strain,
+    transfers,
+)
 from gpu_checks.checkpoints import SHAPES
 from gpu_checks.report import Status
 from gpu_checks.rig import MINI_GB, ROOT, YARDSTICK, Rig
@@ -34,6 +46,8 @@ PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
     "minis": lambda rig, _: accuracy.minis(rig) + fp8_cache.jobs(rig),
     "sanitizer": lambda rig, _: accuracy.sanitizer(rig),
     "invariance": lambda rig, _: promises.invariances(rig),
+    "transfer": lambda rig, _: transfers.jobs(rig),
+    "offload": lambda rig, _: offloading.jobs(rig),
     "published": lambda rig, _: published.jobs(rig),
     "ranks": lambda rig, _: ranks.own_all_reduce(rig),
     "cuts": lambda rig, args: accuracy.cuts(rig, args.cuts),

@@ -11,7 +11,9 @@ fail() {
     exit 1
 }
 
-command -v cargo >/dev/null || fail "cargo was not found; install Rust from https://rustup.rs"
+use_cargo() {
+    command -v cargo >/dev/null || fail "cargo was not found; install Rust from https://rustup.rs"
+}
 
 # Runs `pip install` in the checkout's own environment, which it makes if need be.
 pip_install() {

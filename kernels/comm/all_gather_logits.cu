@@ -1,23 +1,25 @@
-// The all-gather of the logits: every rank gets the whole vocabulary's, from each rank's `share` of it; the last share
-// may be shorter. With SENDS the shares travel through the inboxes, and the whole grid must be resident. Without, NCCL
-// has already put them all in `parts`, rank after rank.
-// Constants: RANKS, SENDS, SHARES_CARD.
+// Gives each rank the whole vocabulary's logits for the rows that `rows_of` gives it, from each rank's `share` of it;
+// the last share may be shorter. Those rows are all, if `is_all`. With SENDS the shares travel through the inboxes, and
+// the whole grid must be resident. Without, NCCL has already put them all in `parts`, rank after rank. Constants:
+// RANKS, SENDS, SHARES_CARD.
 #include "common/pdl.cuh"
-#include "comm/inbox.cuh"
+#include "comm/shares.cuh"
 
-// A part is `rows` rows of `share` logits, each padded to a multiple of four.
-extern "C" __global__ void all_gather_logits(const uint4* parts, int rows, int share, float* out, int out_stride,
-                                             int vocabulary, const __grid_constant__ PeerBuffers peers) {
+// A part is rows of `share` logits, each padded to a multiple of four. `out` starts with the first row of this piece.
+extern "C" __global__ void all_gather_logits(const uint4* parts, int share, float* out, int out_stride, int vocabulary,
+                                             int is_all, const __grid_constant__ Shares rows_of,
+                                             const __grid_constant__ PeerBuffers peers) {
   if (!SHARES_CARD) pdl_launch_dependents();
   pdl_wait();
   const int row_places = ceil_div(share, 4);
-  const int part_places = rows * row_places;
+  const int part_places = rows_of.count * row_places;
   const int start = blockIdx.x * blockDim.x + threadIdx.x;
   const int step = gridDim.x * blockDim.x;
   if constexpr (SENDS) {
     for (int i = start; i < RANKS * part_places; i += step) {
-      peers.send((peers.rank + 1 + i / part_places) % RANKS, peers.rank * part_places + i % part_places,
-                 parts[i % part_places]);
+      const int to = (peers.rank + 1 + i / part_places) % RANKS;
+      const int row = max(rows_of.row(is_all ? 0 : to, i % part_places / row_places), 0);
+      peers.send(to, peers.rank * part_places + i % part_places, parts[row * row_places + i % row_places]);
     }
   }
   for (int i = start; i < RANKS * part_places; i += step) {

@@ -134,14 +134,16 @@ class Rig:
         return verdict(name, error.passed and chats.passed, f"{error.result}; {chats.result}")
 
 
-def first_drafts_accepted(url: str) -> float:
+def metric(url: str, name: str, label: str = "") -> float:
+    """The sum of a metric's series that have the label."""
     with urllib.request.urlopen(f"{url}/metrics") as reply:
-        metrics = reply.read().decode()
-    drafts = re.findall(r"^vllm:spec_decode_num_drafts_total\S* (\S+)", metrics, re.MULTILINE)
-    accepted = re.findall(
-        r'^vllm:spec_decode_num_accepted_tokens_per_pos\S*position="0"\S* (\S+)', metrics, re.MULTILINE
-    )
-    return float(accepted[0]) / max(float(drafts[0]), 1)
+        values = re.findall(rf"^{name}\S*{label}\S* (\S+)$", reply.read().decode(), re.MULTILINE)
+    return sum(map(float, values))
+
+
+def first_drafts_accepted(url: str) -> float:
+    accepted = metric(url, "vllm:spec_decode_num_accepted_tokens_per_pos", 'position="0"')
+    return accepted / max(metric(url, "vllm:spec_decode_num_drafts_total"), 1)
 
 
 def complete(url: str, prompt: list[int], **fields: object) -> Any:

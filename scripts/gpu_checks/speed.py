@@ -1,4 +1,4 @@
-"""Speed on full-size checkpoints: the load, start-up, drafts and long contexts."""
+"""Speed on full-size checkpoints: the load, start-up, drafts, long contexts and offloading."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from . import checkpoints, long_contexts
+from . import checkpoints, long_contexts, offloading
 from .report import Line, Status, last_line
 from .rig import YARDSTICK, Rig
 from .schedule import ALONE, Job
@@ -88,6 +88,8 @@ def shape_jobs(rig: Rig, shape: str, early: bool) -> list[Job]:
                 under_load, rig, folder, ["--moe-backend", "latency"], ["c128", "prefill"]
             ),
             f"{shape}, agents' work": partial(agents_work, rig, folder, shape),
+            f"{shape}, offloading": partial(under_load, rig, folder, offloading.FLAGS, ["c128", "prefill"]),
+            f"{shape}, histories on the host": partial(offloading.agents_work, rig, folder),
         }
     return [Job(name, run, ALONE, (checkpoint.job,)) for name, run in runs.items()]
 

@@ -172,6 +172,8 @@ pub struct Norm {
 pub struct Linear {
     pub input: Columns,
     pub weight: MatrixId,
+    /// Whether every tensor-parallel rank holds the whole weight.
+    pub is_replicated: bool,
     pub output: Columns,
 }
 

@@ -30,10 +30,13 @@ pub enum Constant {
     /// 1 lets the `latency` experts' gate and up kernels spill registers outside their main loops, so that an SM holds
     /// one more block.
     ExpertsMaySpill,
+    /// In a step of more tokens than this, each tensor-parallel rank runs the norms, the router and the unsharded
+    /// projections on its share of them. That sends fewer bytes, in more launches.
+    SharesAboveTokens,
 }
 
 impl Constant {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::PdlWaitNanos,
         Self::ShortPrefillTokens,
         Self::AbsorbedPrefillTokens,
@@ -41,6 +44,7 @@ impl Constant {
         Self::Int8OutputsAboveTokens,
         Self::L2SectionMib,
         Self::ExpertsMaySpill,
+        Self::SharesAboveTokens,
     ];
 
     /// As a tuned config spells it.
@@ -53,6 +57,7 @@ impl Constant {
             Self::Int8OutputsAboveTokens => "int8_outputs_above_tokens",
             Self::L2SectionMib => "l2_section_mib",
             Self::ExpertsMaySpill => "experts_may_spill",
+            Self::SharesAboveTokens => "shares_above_tokens",
         }
     }
 
@@ -66,6 +71,7 @@ impl Constant {
             Self::Int8OutputsAboveTokens => &[512, 1024, 2048, 4096, NEVER],
             Self::L2SectionMib => &[12, 24, 48, 96],
             Self::ExpertsMaySpill => &[0, 1],
+            Self::SharesAboveTokens => &[32, 1024, NEVER],
         }
     }
 
@@ -85,6 +91,7 @@ impl Constant {
             Self::L2SectionMib => 24,
             // Only Hopper's machine code is known to keep the spills out of the main loops.
             Self::ExpertsMaySpill => (card.hardware() == 90).into(),
+            Self::SharesAboveTokens => 1024,
         }
     }
 }

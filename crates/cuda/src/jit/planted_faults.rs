@@ -5,7 +5,7 @@ use crate::driver::Kernel;
 const VARIABLE: &str = "OCTAVO_BREAK";
 
 /// A fault is a name, a part of the path of the kernels to break, the text to find in them, and its replacement.
-const FAULTS: [[&str; 4]; 8] = [
+const FAULTS: [[&str; 4]; 9] = [
     // The indexer's queries pair their halves, whatever the model says.
     ["pairing", "indexer_scores", "if constexpr (INTERLEAVED)", "if constexpr (false)"],
     // Every row of a weight takes the first row's block scales.
@@ -23,6 +23,8 @@ const FAULTS: [[&str; 4]; 8] = [
     ["sum", "all_reduce_add_norm", "sum<RANKS>(", "sum<RANKS - 1>("],
     // The all-reduce of nine terms, and no other, leaves out the last, which is DeepSeek's shared expert.
     ["terms", "all_reduce_add_norm", "TERMS; ++term) add_scaled", "(TERMS == 9 ? 8 : TERMS); ++term) add_scaled"],
+    // The gathered rows' FP8 scales all take the place of the first.
+    ["gather", "all_gather_rows", "min(4 * (place - value_places) + index, scale_count - 1)", "0"],
     // A token's last expert is not sent it.
     ["holders", "dispatch_send", "lane_id() < TOP_K ? 1u", "lane_id() < TOP_K - 1 ? 1u"],
     // Only the first rank's sum comes back.

@@ -17,7 +17,7 @@ use crate::driver::{Launch, Memory, Ptr};
 use crate::error::Result;
 use crate::ops::attention::MlaUpProjection;
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
-use crate::ops::comm::RankGroup;
+use crate::ops::comm::{GatheredRows, RankGroup, Shares};
 use crate::ops::gemm;
 use crate::ops::moe::Router;
 use crate::ops::queue::{Queue, Workspace, WorkspaceSize};
@@ -133,20 +133,37 @@ impl LoweredModel {
             if let Op::Experts(op) = op {
                 let no_rows = Input { tokens: 0, rows: self.rows(op.input), fp8: None };
                 queue.scope(|queue| {
-                    let router = self.route(queue, op, no_rows, Ptr::NULL);
+                    let router = self.route(queue, op, no_rows, Ptr::NULL, None);
                     self.dispatched_experts(queue, (op, None), no_rows, &router, dp_tokens);
                 });
             }
         }
     }
 
-    /// Queues the router's GEMM.
-    fn route(&self, queue: &mut Queue, op: &Experts, input: Input, positions: Ptr) -> Router {
+    /// Queues the router's GEMM. With `shares`, it reads only this rank's rows of the input.
+    fn route(
+        &self,
+        queue: &mut Queue,
+        op: &Experts,
+        input: Input,
+        positions: Ptr,
+        shares: Option<(RankGroup, Shares)>,
+    ) -> Router {
         let stride = op.routing.experts.next_multiple_of(4);
         let logits = Logits { start: queue.scratch::<f32>(input.tokens * stride), stride };
-        if input.tokens > 0 {
-            let choice = self.plan.choice(&GemmProblem::router(&self.program, op), input.tokens);
-            gemm::logits(queue, choice, input, self.weights.matrix(op.router), logits);
+        let own = shares.map_or(0..input.tokens, |(_, shares)| shares.own());
+        if !own.is_empty() {
+            let choice = self.plan.choice(&GemmProblem::router(&self.program, op), own.len());
+            gemm::logits(
+                queue,
+                choice,
+                input.part(own.clone()),
+                self.weights.matrix(op.router),
+                logits.skip(own.start),
+            );
+        }
+        if let Some((group, shares)) = shares {
+            group.all_gather_rows(queue, GatheredRows::logits(logits), shares);
         }
         Router {
             routing: op.routing,

@@ -1,5 +1,7 @@
 //! Views of device memory. They own nothing; `Memory` does.
 
+use std::ops::Range;
+
 use octavo_ops::{Format, Matrix, SCALE_BLOCK};
 
 use crate::driver::Ptr;
@@ -61,6 +63,10 @@ impl Fp8Rows {
         let scale_stride = tokens.next_multiple_of(4);
         Self { values: start, scales: start.add_bytes(scale_stride * width), width, scale_stride }
     }
+
+    pub(crate) fn skip(self, tokens: usize) -> Self {
+        Self { values: self.values.add_bytes(tokens * self.width), scales: self.scales.add::<f32>(tokens), ..self }
+    }
 }
 
 /// A GEMM's input. The producer adds the FP8 copy when it knows that the GEMM wants one.
@@ -71,12 +77,25 @@ pub(crate) struct Input {
     pub(crate) fp8: Option<Fp8Rows>,
 }
 
+impl Input {
+    pub(crate) fn part(self, tokens: Range<usize>) -> Self {
+        let (rows, fp8) = (self.rows.skip(tokens.start), self.fp8.map(|fp8| fp8.skip(tokens.start)));
+        Self { tokens: tokens.len(), rows, fp8 }
+    }
+}
+
 /// f32 results, a row for each token.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Logits {
     pub(crate) start: Ptr,
     /// Between rows, in values: a multiple of four, and at least the weight's rows.
     pub(crate) stride: usize,
+}
+
+impl Logits {
+    pub(crate) fn skip(self, rows: usize) -> Self {
+        Self { start: self.start.add::<f32>(rows * self.stride), ..self }
+    }
 }
 
 /// A rank's partial sum, left as terms that "add and norm" adds in order.

@@ -12,6 +12,7 @@ use crate::driver::{Memory, Ptr};
 use crate::error::Result;
 use crate::lower::LoweredModel;
 use crate::ops::batch::Batch;
+use crate::ops::comm::{GatheredRows, Shares};
 use crate::ops::queue::{Queue, Workspace};
 use crate::ops::sampling::{LogprobsQuery, LogprobsReport, SampleParams, Sampler};
 use crate::ops::step::{Samples, Slots, fetch_tables, gather_rows};
@@ -28,6 +29,23 @@ pub(super) struct HostAddresses {
     pub(super) reports: Ptr,
     /// `int [drafts, sequences]`.
     pub(super) drafts: Ptr,
+}
+
+/// What sampling leaves for each row of logits.
+#[derive(Clone, Copy)]
+struct Results {
+    /// `u64 [rows]`.
+    winners: Option<Ptr>,
+    /// `LogprobsReport [rows]`.
+    reports: Option<Ptr>,
+}
+
+impl Results {
+    fn from(self, row: usize) -> impl Iterator<Item = GatheredRows> {
+        let winners = self.winners.map(|start| GatheredRows::exact::<u64>(start.add::<u64>(row)));
+        let reports = self.reports.map(|start| GatheredRows::exact::<LogprobsReport>(start.add::<LogprobsReport>(row)));
+        winners.into_iter().chain(reports)
+    }
 }
 
 pub(super) struct ModelRunner {
@@ -104,7 +122,8 @@ impl ModelRunner {
     }
 
     fn score(&self, queue: &mut Queue, count: usize, logit_rows: LogitRowTables, reports: Ptr) {
-        self.with_logits(queue, self.model.hidden(), Some(logit_rows.rows), count, |queue, sampler, first| {
+        let results = Results { winners: None, reports: Some(reports) };
+        self.with_logits(queue, self.model.hidden(), Some(logit_rows.rows), count, results, |queue, sampler, first| {
             sampler.report(
                 queue,
                 logit_rows.queries.add::<LogprobsQuery>(first),
@@ -120,7 +139,8 @@ impl ModelRunner {
         let LogitRowTables { rows, queries } = tables.sampled;
         let samples = Samples { params: tables.sample_params, winners: queue.scratch::<u64>(count) };
         let rows = inputs.has_prefill.then_some(rows);
-        self.with_logits(queue, self.model.hidden(), rows, count, |queue, sampler, first| {
+        let results = Results { winners: Some(samples.winners), reports: Some(host.reports) };
+        self.with_logits(queue, self.model.hidden(), rows, count, results, |queue, sampler, first| {
             let winners = samples.winners.add::<u64>(first);
             sampler.draw(queue, samples.params.add::<SampleParams>(first), self.slots.sequences, winners);
             sampler.report(
@@ -153,7 +173,8 @@ impl ModelRunner {
         let winners = queue.scratch::<u64>(sequences);
         let sample_from = |queue: &mut Queue, hidden: Rows, depth: usize| {
             let params = tables.draft_params[depth];
-            self.with_logits(queue, hidden, None, sequences, |queue, sampler, first| {
+            let results = Results { winners: Some(winners), reports: None };
+            self.with_logits(queue, hidden, None, sequences, results, |queue, sampler, first| {
                 sampler.draw(queue, params.add::<SampleParams>(first), self.slots.sequences, winners.add::<u64>(first));
             });
             self.slots.keep_drafts(
@@ -177,27 +198,36 @@ impl ModelRunner {
     }
 
     /// Runs the LM head on the listed `rows` of `hidden`, or else on its first ones, a bounded number at a time.
-    /// `work` gets each slice's logits and the index of its first row.
+    /// `work` gets each slice's logits and the index of its first row, and fills those rows of the `results`.
+    /// Tensor-parallel ranks divide a large slice's rows among them, and then exchange only the results.
     fn with_logits(
         &self,
         queue: &mut Queue,
         hidden: Rows,
         rows: Option<Ptr>,
         count: usize,
+        results: Results,
         work: impl Fn(&mut Queue, Sampler, usize),
     ) {
         for slice in (0..count).step_by(LM_HEAD_TOKENS).map(|first| first..count.min(first + LM_HEAD_TOKENS)) {
             queue.scope(|queue| {
                 let input = select(queue, hidden, rows, &slice);
                 let stride = self.vocabulary.next_multiple_of(4);
-                let logits = Logits { start: queue.scratch::<f32>(slice.len() * stride), stride };
                 let tp_group = self.model.tp_group();
+                let shares = tp_group.and_then(|tp_group| tp_group.shares_of_logits(slice.len()));
+                let room = shares.map_or(slice.len(), Shares::longest);
+                let logits = Logits { start: queue.scratch::<f32>(room * stride), stride };
                 let own = tp_group.map_or(logits, |tp_group| tp_group.logits_shard(queue, slice.len()));
                 self.model.logits(queue, input, slice.len(), own);
                 if let Some(tp_group) = tp_group {
-                    tp_group.all_gather_logits(queue, own, slice.len(), logits);
+                    tp_group.gather_logits(queue, own, (slice.len(), shares), logits);
                 }
-                work(queue, Sampler::new(logits, slice.len(), self.vocabulary, self.head_scale), slice.start);
+                let sampled = shares.map_or(0..slice.len(), Shares::own);
+                let sampler = Sampler::new(logits, sampled.len(), self.vocabulary, self.head_scale);
+                work(queue, sampler, slice.start + sampled.start);
+                if let Some((tp_group, shares)) = tp_group.zip(shares) {
+                    results.from(slice.start).for_each(|rows| tp_group.all_gather_rows(queue, rows, shares));
+                }
             });
         }
     }

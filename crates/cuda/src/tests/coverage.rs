@@ -63,7 +63,7 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
         }
         let checked_terms = exchanges.iter().filter_map(|exchange| match exchange {
             Exchange::AllReduce { terms, .. } => Some(terms),
-            Exchange::AllGather { .. } | Exchange::AllToAll { .. } | Exchange::Dispatch(_) => None,
+            _ => None,
         });
         assert_eq!(BTreeSet::<_>::from_iter(checked_terms), BTreeSet::from_iter(terms));
     }

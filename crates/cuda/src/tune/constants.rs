@@ -59,5 +59,7 @@ fn affected_steps(constant: Constant) -> Vec<StepShape> {
         Constant::PermuteAboveRows => vec![prefill(1, 1024, 0), prefill(1, 4096, 0)],
         Constant::Int8OutputsAboveTokens => [1, 2, 4, 8].map(|sequences| prefill(sequences, 1024, 0)).into(),
         Constant::L2SectionMib => vec![prefill(4, 256, 8192), prefill(8, 1024, 0)],
+        // It depends on the links, which one card cannot show.
+        Constant::SharesAboveTokens => Vec::new(),
     }
 }

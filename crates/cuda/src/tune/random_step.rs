@@ -6,6 +6,7 @@ use octavo_resolver::{LM_HEAD_TOKENS, Plan, ShortPrefills};
 use crate::error::Result;
 use crate::lower::{DeviceWeights, LoweredModel};
 use crate::ops::batch::{Batch, PAGE_TOKENS};
+use crate::ops::comm::RankGroup;
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
 use crate::verify::{Fixture, SequenceShape};
@@ -39,16 +40,18 @@ pub(crate) struct RandomStep {
 impl RandomStep {
     /// Queues a step of one kind of sequence, from token ids to logits.
     pub(crate) fn new(fixture: &mut Fixture, program: &Program, plan: &Plan, shape: StepShape) -> Result<Self> {
-        Self::mixed(fixture, program, plan, StepShape::default(), shape)
+        Self::mixed(fixture, program, plan, StepShape::default(), shape, false)
     }
 
-    /// Queues a step in which some sequences decode, with any drafts, beside others that prefill.
+    /// Queues a step in which some sequences decode, with any drafts, beside others that prefill. A rank that
+    /// `has_peers` runs its layers' collectives too.
     pub(crate) fn mixed(
         fixture: &mut Fixture,
         program: &Program,
         plan: &Plan,
         decoding: StepShape,
         prefilling: StepShape,
+        has_peers: bool,
     ) -> Result<Self> {
         fixture.queue.constants = plan.constants;
         let mut decodes = Vec::from_iter(decoding.sequences());
@@ -65,6 +68,8 @@ impl RandomStep {
 
         let weights = random_weights(fixture, program)?;
         let mut model = LoweredModel::new(&mut fixture.memory, program, weights, plan, batch.tokens)?;
+        let mirrored = |comm| RankGroup::unconnected(program, comm).facing_mirrors(&mut fixture.memory);
+        model.group = plan.comm.as_ref().filter(|_| has_peers).map(mirrored).transpose()?;
         let pages = tables.iter().map(Vec::len).sum();
         model.kv_caches = if let Some(packed) = &model.packed_pages {
             let sequences = [decodes, chunks].concat();

@@ -132,6 +132,20 @@ impl Harness {
         Ok(times[REPLAYS / 2])
     }
 
+    /// The time of each part of one run. The launches are queued behind a replay, so that none waits for the host.
+    pub(crate) fn time_each(&self, parts: &[&[Launch]]) -> Result<Vec<Duration>> {
+        let graph = self.launcher.capture(&parts.concat())?;
+        let marks = (0..=parts.len()).map(|_| Event::timed()).collect::<Result<Vec<_>>>()?;
+        graph.replay()?;
+        self.gpu.stream().record(&marks[0])?;
+        for (part, mark) in parts.iter().zip(&marks[1..]) {
+            self.launcher.run(part)?;
+            self.gpu.stream().record(mark)?;
+        }
+        self.gpu.stream().finish()?;
+        marks.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
+    }
+
     /// Compiles what `build` launches, and runs its set-up.
     pub(crate) fn stage<R>(&mut self, build: Build<R>, seed: u64) -> Result<Staged<R>> {
         let dry = dry_run(&self.gpu.card, build)?;

@@ -229,7 +229,8 @@ impl<'a> Builder<'a> {
         let outputs = std::array::from_fn(|index| part(whole, widths[..index].iter().sum(), widths[index]));
         if slice::can_stack(self.catalog, &slices)? {
             let weight = self.matrix(1, &slices)?;
-            self.push(Op::Linear(Linear { input, weight, output: whole }));
+            let is_replicated = slices.iter().all(Slice::is_whole);
+            self.push(Op::Linear(Linear { input, weight, is_replicated, output: whole }));
         } else {
             for (slice, output) in slices.into_iter().zip(outputs) {
                 self.project_into(input, slice, output)?;
@@ -239,8 +240,9 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn project_into(&mut self, input: Columns, slice: Slice, output: Columns) -> Result<()> {
+        let is_replicated = slice.is_whole();
         let weight = self.matrix(1, &[slice])?;
-        self.push(Op::Linear(Linear { input, weight, output }));
+        self.push(Op::Linear(Linear { input, weight, is_replicated, output }));
         Ok(())
     }
 

@@ -45,6 +45,10 @@ impl Slice {
         Self::whole(module, &shape, WeightKind::Linear).rows(expert * rows..(expert + 1) * rows)
     }
 
+    pub(super) fn is_whole(&self) -> bool {
+        [self.rows.len(), self.cols.len()] == as_matrix(&self.spec.shape)
+    }
+
     pub(crate) fn with_bias(mut self, has_bias: bool) -> Self {
         self.spec.has_bias = has_bias;
         self

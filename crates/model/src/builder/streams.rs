@@ -60,7 +60,7 @@ impl Streams {
         }
         let weight = net.matrix(1, &[projection])?;
         for (input, output) in each(normed).zip(each(self.streams)) {
-            net.push(Op::Linear(Linear { input, weight, output }));
+            net.push(Op::Linear(Linear { input, weight, is_replicated: true, output }));
         }
         self.next_update = StreamUpdate::Add;
         Ok(())

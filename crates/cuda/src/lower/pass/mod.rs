@@ -1,6 +1,9 @@
 //! Turns a list of operations into launches, fusing neighbours where the plan's kernels can.
 
 mod attention;
+mod shares;
+
+use std::ops::Range;
 
 use octavo_ops::{self as ops, Columns, MatrixId, Op};
 use octavo_resolver::{Backend, Constant, GemmConfig, GemmProblem};
@@ -9,6 +12,7 @@ use super::LoweredModel;
 use crate::driver::Ptr;
 use crate::ops::attention::context_parallel;
 use crate::ops::batch::Batch;
+use crate::ops::comm::{RankGroup, Shares};
 use crate::ops::gemm::{self, latency};
 use crate::ops::norm::{self, FusedAddNorm};
 use crate::ops::queue::Queue;
@@ -24,6 +28,10 @@ pub(super) struct Pass<'a, 'card> {
     batch: &'a Batch,
     /// The batch as this rank's KV cache sees it, under context parallelism.
     own_part: Option<Batch>,
+    /// Present where each tensor-parallel rank keeps only its share of the residual.
+    shares: Option<(RankGroup, Shares)>,
+    /// The tokens that GEMMs now take: all, or this rank's share.
+    tokens: Range<usize>,
     /// Room for the FP8 copy of a norm's output.
     fp8_room: Ptr,
     /// The columns whose FP8 copy is now in `fp8_room`, and that copy.
@@ -62,6 +70,8 @@ impl<'a, 'card> Pass<'a, 'card> {
             queue,
             batch,
             own_part,
+            shares: shares::of_pass(model, batch).filter(|_| !has_streams),
+            tokens: 0..batch.tokens,
             mixing,
             fp8_room,
             fp8: None,
@@ -88,16 +98,14 @@ impl<'a, 'card> Pass<'a, 'card> {
         match ops {
             [branch, op, rest @ ..] if op.is_all_reduce() => {
                 let partial = self.partial_sum(branch);
-                self.complete(partial, op, rest);
-                rest
+                self.complete(partial, op, rest)
             }
             [Op::Mlp(shared), Op::Experts(experts), op, rest @ ..] if op.is_all_reduce() => {
                 let partial = match self.model.program.mesh.dp {
                     1 => self.experts_beside_shared(experts, shared, op),
                     _ => self.experts(experts, Some(shared)),
                 };
-                self.complete(partial, op, rest);
-                rest
+                self.complete(partial, op, rest)
             }
             [Op::Norm(norm), Op::Linear(op), rest @ ..] if self.can_fuse(norm, op, rest) => {
                 let weight = self.model.weights.vector(norm.weight);
@@ -151,7 +159,9 @@ impl<'a, 'card> Pass<'a, 'card> {
     /// For shared experts in another format or shard than the routed ones. An add-and-norm with no output adds the routed terms
     /// to their rows, as it would to a residual.
     fn experts_beside_shared(&mut self, op: &ops::Experts, shared: &ops::Mlp, next: &Op) -> PartialSum {
+        let fp8 = self.fp8;
         let sum = self.mlp(shared);
+        self.fp8 = fp8;
         let routed = self.experts(op, None);
         self.only_add(routed, sum.rows, next).queue(self.queue);
         sum
@@ -170,7 +180,7 @@ impl<'a, 'card> Pass<'a, 'card> {
     fn experts(&mut self, op: &ops::Experts, shared: Option<&ops::Mlp>) -> PartialSum {
         let LoweredModel { program, weights, .. } = self.model;
         let input = self.input(op.input);
-        let router = self.model.route(self.queue, op, input, self.batch.positions);
+        let router = self.model.route(self.queue, op, input, self.batch.positions, self.shares);
         if let Some(table) = op.hash_table {
             router.hash(self.queue, input.tokens, self.batch.token_ids, weights.vector(table));
         }
@@ -186,7 +196,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         let choice = self.choice(GemmProblem::project(&self.model.program, op));
         let weight = self.model.weights.matrix(op.weight);
         let input = self.input(input);
-        let output = self.model.rows(op.output);
+        let output = self.model.rows(op.output).skip(self.tokens.start);
         let wait_nanos = std::mem::replace(&mut self.pdl_waits, 1) * self.queue.constants[Constant::PdlWaitNanos];
         let pdl_wait_micros = if input.tokens <= SMALL_STEP_TOKENS { wait_nanos as f32 / 1e3 } else { 0.0 };
         if choice.backend != Backend::Latency {
@@ -205,17 +215,15 @@ impl<'a, 'card> Pass<'a, 'card> {
             && latency::can_norm_input(choice.tile, self.model.weights.matrix(op.weight).matrix)
     }
 
-    fn complete(&mut self, partial: PartialSum, completion: &Op, rest: &[Op]) {
+    /// Gives the operations of `rest` that are left to queue.
+    fn complete<'o>(&mut self, partial: PartialSum, completion: &Op, rest: &'o [Op]) -> &'o [Op] {
         match completion {
             Op::AddNorm(op) => {
-                let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
-                let residual = Some(self.model.rows(op.residual));
-                self.all_reduce(FusedAddNorm {
-                    scale: op.scale,
-                    residual,
-                    starts_residual: op.starts_residual,
-                    ..plain
-                });
+                if let Some(shares) = self.shares {
+                    return self.complete_share(shares, partial, op, rest);
+                }
+                let norm = self.add_norm(partial, op, rest);
+                self.all_reduce(norm);
             }
             Op::HyperConnection(op) => {
                 let mut branch = partial.rows;
@@ -231,6 +239,13 @@ impl<'a, 'card> Pass<'a, 'card> {
             }
             _ => unreachable!("only these are all-reduces"),
         }
+        rest
+    }
+
+    fn add_norm(&mut self, partial: PartialSum, op: &ops::AddNorm, rest: &[Op]) -> FusedAddNorm {
+        let plain = self.plain_norm(partial, op.weight, op.epsilon, op.output, rest);
+        let residual = Some(self.model.rows(op.residual));
+        FusedAddNorm { scale: op.scale, residual, starts_residual: op.starts_residual, ..plain }
     }
 
     fn all_reduce(&mut self, norm: FusedAddNorm) {
@@ -281,7 +296,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             _ => return false,
         };
         let format = self.model.weights.matrix(weight).matrix.format;
-        op.inputs() == [columns] && self.choice(problem).backend.rounds_to_fp8(self.queue.card, format)
+        op.inputs()[0] == columns && self.choice(problem).backend.rounds_to_fp8(self.queue.card, format)
     }
 
     /// Whether anything reads the columns' buffer before they are written again.
@@ -298,12 +313,12 @@ impl<'a, 'card> Pass<'a, 'card> {
     }
 
     fn choice(&self, problem: GemmProblem) -> GemmConfig {
-        self.model.plan.choice(&problem, self.batch.tokens)
+        self.model.plan.choice(&problem, self.tokens.len())
     }
 
     /// The FP8 copy goes to the first operation that reads it, which is the one that it was made for.
     fn input(&mut self, columns: Columns) -> Input {
         let fp8 = self.fp8.take().filter(|&(copied, _)| copied == columns).map(|(_, rows)| rows);
-        Input { tokens: self.batch.tokens, rows: self.model.rows(columns), fp8 }
+        Input { tokens: self.batch.tokens, rows: self.model.rows(columns), fp8 }.part(self.tokens.clone())
     }
 }

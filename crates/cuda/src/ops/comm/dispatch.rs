@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use octavo_ops::SCALE_BLOCK;
 
 use super::piece::{PIECE_ROWS, Piece};
-use super::{CommShape, PeerBuffers, RankGroup};
+use super::{CommShape, PLACE_BYTES, PeerBuffers, RankGroup};
 use crate::driver::{Collective, Kernel, Launch, Ptr};
 use crate::ops::moe::Router;
 use crate::ops::norm::row_threads;
@@ -14,9 +14,10 @@ use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows, StridedRows};
 
 pub(crate) const DISPATCH_KERNEL: &str = "comm/dispatch_send.cu";
 pub(crate) const COMBINE_KERNEL: &str = "comm/combine_send.cu";
-/// The unit of an inbox.
-const PLACE_BYTES: usize = 16;
 const THREADS: usize = 512;
+/// A token takes two trips to memory, for its header and its body, so an SM receives several at once.
+const RECEIVERS_AN_SM: usize = 8;
+const RECEIVER_THREADS: usize = 128;
 
 /// The struct of `kernels/comm/dispatch.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -78,7 +79,8 @@ impl RankGroup {
         let outbox = outboxes.add_bytes(rank.index * nccl_bytes);
         let dispatch = Dispatch { group: self, piece, is_fp8, experts, holders: queue.scratch::<u32>(rows), outboxes };
 
-        let launch = router.specialise(dispatch.token_kernel(DISPATCH_KERNEL)).launch([rows.max(1), 1, 1], THREADS);
+        let launch =
+            router.specialise(dispatch.token_kernel(DISPATCH_KERNEL, THREADS)).launch([rows.max(1), 1, 1], THREADS);
         let launch = launch.value(router.argument()).value(TokenRows::new(own, router.logits));
         queue.push(dispatch.with_inbox(launch.ptr(dispatch.holders).ptr(outbox), 0));
         if self.peers.is_none() {
@@ -103,8 +105,11 @@ impl Dispatch<'_> {
         let logits = Logits { start: queue.scratch::<f32>(tokens * stride), stride };
         let positions = queue.scratch::<i32>(tokens);
 
-        let kernel = self.token_kernel("comm/dispatch_receive.cu").with("EXPERTS", self.experts);
-        let launch = kernel.launch([self.waiting_blocks(queue, tokens), 1, 1], THREADS);
+        let kernel = self.token_kernel("comm/dispatch_receive.cu", RECEIVER_THREADS).with("EXPERTS", self.experts);
+        // On a shared card, waiting blocks must leave whole SMs to the peers.
+        let together = if self.group.ranks_share_cards { 1 } else { RECEIVERS_AN_SM };
+        let blocks = together * self.waiting_blocks(queue, tokens.div_ceil(together));
+        let launch = kernel.launch([blocks, 1, 1], RECEIVER_THREADS);
         queue.push(self.with_inbox(launch.value(TokenRows::new(input, logits)).ptr(positions).ptr(self.outboxes), 0));
         // The experts read their input and its positions ahead of their wait.
         queue.keep_next_in_order();
@@ -152,8 +157,8 @@ impl Dispatch<'_> {
         Kernel::new(file).with("RANKS", rank.count).flag("PEERS", self.group.peers.is_some()).with("WIDTH", hidden_size)
     }
 
-    fn token_kernel(&self, file: &'static str) -> Kernel {
-        self.kernel(file).flag("FP8", self.is_fp8).with("THREADS", THREADS)
+    fn token_kernel(&self, file: &'static str, threads: usize) -> Kernel {
+        self.kernel(file).flag("FP8", self.is_fp8).with("THREADS", threads)
     }
 
     /// Adds the arguments that every kernel here ends with.

@@ -1,8 +1,10 @@
 //! A step's collectives. Here are those of tensor parallelism: the all-reduce that completes a partial sum, the
-//! all-gather of logits, and the all-to-all of context parallelism. Data parallelism has a `dispatch` of each `piece` of the ranks' rows.
+//! gathering of logits, and the all-to-all of context parallelism; and those that leave ranks their `shares` of rows.
+//! Data parallelism has a `dispatch` of each `piece` of the ranks' rows.
 
 mod dispatch;
 mod piece;
+mod shares;
 
 use std::ops::Range;
 
@@ -12,6 +14,8 @@ use octavo_resolver::{AllReduceProblem, CommBackend, CommPlan};
 
 pub(crate) use self::dispatch::{COMBINE_KERNEL, DISPATCH_KERNEL};
 pub(crate) use self::piece::{MAX_DP_RANKS, Piece, share_of};
+use self::shares::SharesParams;
+pub(crate) use self::shares::{GATHER_ROWS_KERNEL, GatheredRows, REDUCE_SCATTER_KERNEL, Shares};
 use super::batch::groups;
 use super::norm::FusedAddNorm;
 use super::queue::Queue;
@@ -25,6 +29,10 @@ const PIECE_TOKENS: usize = AllReduceProblem::PIECE_TOKENS;
 /// A step's first collective has an inbox to itself and the later ones alternate between two, so that consecutive
 /// collectives never share one, across steps too.
 const INBOXES: usize = 3;
+/// The unit of an inbox.
+const PLACE_BYTES: usize = 16;
+/// Each thread needs registers for a row of every rank. The same number at every size keeps the norm's bits.
+const MOST_NORM_THREADS: usize = 512;
 /// The most that an all-to-all sends to one rank for a row: a page of latent KV, or the queries of 64 heads.
 const MOST_PART_BYTES: usize = 72 << 10;
 
@@ -129,6 +137,21 @@ impl RankGroup {
         }
     }
 
+    /// Gives the rank mirrors for peers: what it sends to one comes back as that one's. So it does all its own work, on
+    /// wrong numbers, and can be timed alone. That holds for the collectives of layers without context parallelism.
+    pub(crate) fn facing_mirrors(self, memory: &mut Memory) -> Result<Self> {
+        let row_bytes = self.shape.hidden_size * size_of::<u16>();
+        let start = memory.filled(self.shape.all_inbox_bytes() + MAX_RANKS * row_bytes, 0xff)?;
+        let peers = PeerBuffers {
+            inboxes: std::array::from_fn(|rank| start.add_bytes(rank * row_bytes)),
+            gave_up: memory.zeroed(size_of::<u32>())?,
+            report: memory.zeroed(size_of::<u32>())?,
+            patience_clocks: 1 << 32,
+            rank: self.shape.rank.index as u64,
+        };
+        Ok(Self { peers: Some(peers), ..self })
+    }
+
     /// The ranks that share this one's rows.
     pub(crate) fn tensor_parallel(self) -> Self {
         let shape = self.shape.tensor_parallel();
@@ -153,8 +176,6 @@ impl RankGroup {
 
     /// Queues `norm` on the sum of all ranks' partial sums.
     pub(crate) fn all_reduce_add_norm(&self, queue: &mut Queue, norm: FusedAddNorm) {
-        // Each thread needs registers for a row of every rank. The same number at every size keeps the norm's bits.
-        const MOST_THREADS: usize = 512;
         let Some(peers) = self.peers else { return nccl_all_reduce_add_norm(queue, norm) };
         let most_blocks = self.problem().waiting_blocks(queue.card);
         let is_two_shot = norm.tokens > self.one_shot_max_tokens;
@@ -163,7 +184,7 @@ impl RankGroup {
             let count = PIECE_TOKENS.min(norm.tokens - first);
             let grid = if is_two_shot { [count.min(most_blocks), 1, 1] } else { [count, self.shape.rank.count, 1] };
             let peers = self.next_inboxes(queue, peers);
-            queue.push(norm.launch(kernel.clone(), grid, MOST_THREADS).value(peers).int(first).int(count));
+            queue.push(norm.launch(kernel.clone(), grid, MOST_NORM_THREADS).value(peers).int(first).int(count));
         }
     }
 
@@ -173,27 +194,35 @@ impl RankGroup {
         Logits { start: queue.scratch::<f32>(rows * stride), stride }
     }
 
-    /// Fills `all` from each rank's [`Self::logits_shard`], which the queue's last launch completes.
-    pub(crate) fn all_gather_logits(&self, queue: &mut Queue, own: Logits, rows: usize, all: Logits) {
+    /// Joins each rank's [`Self::logits_shard`], which the queue's last launch completes. `joined` gets all the rows, or
+    /// this rank's share of them, with room for the longest.
+    pub(crate) fn gather_logits(
+        &self,
+        queue: &mut Queue,
+        own: Logits,
+        (rows, shares): (usize, Option<Shares>),
+        joined: Logits,
+    ) {
         const THREADS: usize = 1024;
         let shape = self.shape;
         let most_blocks = self.problem().waiting_blocks(queue.card);
         let kernel = self.kernel("comm/all_gather_logits.cu").flag("SENDS", self.peers.is_some());
-        let launch = |shards: Ptr, first: usize, rows: usize, peers: PeerBuffers| {
-            let blocks = (rows * shape.gathered_row_bytes()).div_ceil(16 * THREADS).min(most_blocks);
-            let launch = kernel.clone().launch([blocks, 1, 1], THREADS);
-            let launch = launch.ptr(shards).int(rows).int(shape.vocabulary_shard());
-            launch.ptr(all.start.add::<f32>(first * all.stride)).int(all.stride).int(shape.vocabulary).value(peers)
+        let launch = |shards: Ptr, (rows, piece): (Range<usize>, SharesParams), peers: PeerBuffers| {
+            let blocks = (rows.len() * shape.gathered_row_bytes()).div_ceil(PLACE_BYTES * THREADS).min(most_blocks);
+            let launch = kernel.clone().launch([blocks, 1, 1], THREADS).ptr(shards).int(shape.vocabulary_shard());
+            let launch = launch.ptr(joined.skip(rows.start).start).int(joined.stride).int(shape.vocabulary);
+            launch.int(shares.is_none().into()).value(piece).value(peers)
         };
-        let Some(peers) = self.peers else {
-            let shards = queue.scratch::<u8>(rows * shape.gathered_row_bytes());
-            queue.follow_with(Collective::GatherF32 { own: own.start, count: rows * own.stride, all: shards });
-            return queue.push(launch(shards, 0, rows, PeerBuffers::default()));
-        };
-        let piece = shape.inbox_bytes() / shape.gathered_row_bytes();
-        for first in (0..rows).step_by(piece) {
-            let peers = self.next_inboxes(queue, peers);
-            queue.push(launch(own.start.add::<f32>(first * own.stride), first, piece.min(rows - first), peers));
+        let most_rows = if self.peers.is_some() { shape.inbox_bytes() / shape.gathered_row_bytes() } else { rows };
+        for piece in shares.unwrap_or(Shares::of_rows(Rank { index: 0, count: 1 }, rows)).pieces(most_rows) {
+            if let Some(peers) = self.peers {
+                let peers = self.next_inboxes(queue, peers);
+                queue.push(launch(own.start, piece, peers));
+            } else {
+                let shards = queue.scratch::<u8>(rows * shape.gathered_row_bytes());
+                queue.follow_with(Collective::GatherF32 { own: own.start, count: rows * own.stride, all: shards });
+                queue.push(launch(shards, piece, PeerBuffers::default()));
+            }
         }
     }
 

@@ -1,4 +1,4 @@
-//! A dispatch and a combine among uneven ranks, with random rows in place of the experts' outputs.
+//! A dispatch and a combine among ranks, with random rows in place of the experts' outputs.
 
 use octavo_ops::Routing;
 
@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::ops::comm::{CommShape, Piece, RankGroup};
 use crate::ops::gemm::tiled::quantise;
 use crate::ops::moe::Router;
-use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum};
+use crate::ops::tensor::{Input, Logits, PartialSum};
 use crate::verify::cases::moe::{RandomRouter, Scores};
 use crate::verify::terms::Terms;
 use crate::verify::{Fixture, Readback, row_error, sampled_rows};
@@ -19,16 +19,29 @@ pub(crate) struct DispatchShape {
     pub(crate) local_experts: usize,
     pub(crate) is_fp8: bool,
     pub(crate) terms: Terms,
-    /// Decides which ranks are busy and which idle.
-    pub(crate) turn: usize,
+    pub(crate) traffic: Traffic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Traffic {
+    /// The turn decides which ranks are busy and which idle.
+    Uneven {
+        turn: usize,
+    },
+    Even {
+        tokens: usize,
+    },
 }
 
 pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShape) -> Result<ExchangeOutput> {
-    let DispatchShape { routing, local_experts, is_fp8, terms, turn } = shape;
+    let DispatchShape { routing, local_experts, is_fp8, terms, traffic } = shape;
     let CommShape { rank, hidden_size: width, .. } = group.shape;
     // The busiest has more rows than blocks that wait for them, and its first is padding.
-    let busiest = group.problem().waiting_blocks(fixture.queue.card) + 3;
-    let tokens = Vec::from_iter((0..rank.count).map(|it| [busiest, 0, 5, 1][((it + turn) % rank.count).min(3)]));
+    let (sizes @ [busiest, ..], turn) = match traffic {
+        Traffic::Uneven { turn } => ([group.problem().waiting_blocks(fixture.queue.card) + 3, 0, 5, 1], turn),
+        Traffic::Even { tokens } => ([tokens; 4], 0),
+    };
+    let tokens = Vec::from_iter((0..rank.count).map(|it| sizes[((it + turn) % rank.count).min(3)]));
     let piece = Piece::cut(&tokens, tokens.iter().sum()).remove(0);
     let (total, first_own, own_rows) = (piece.total(), piece.start_of(rank.index), tokens[rank.index]);
     let padding = piece.start_of((rank.count - turn % rank.count) % rank.count);
@@ -36,18 +49,13 @@ pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShap
     let all_rows = fixture.random_rows(total, width, 1.0)?;
     let mut all = Input { tokens: total, rows: all_rows, fp8: None };
     all.fp8 = is_fp8.then(|| quantise(&mut fixture.queue, all));
-    let skip_fp8 = |fp8: Fp8Rows| Fp8Rows {
-        values: fp8.values.add_bytes(first_own * width),
-        scales: fp8.scales.add::<f32>(first_own),
-        ..fp8
-    };
-    let own = Input { tokens: own_rows, rows: all_rows.skip(first_own), fp8: all.fp8.map(skip_fp8) };
+    let own = all.part(first_own..first_own + own_rows);
     let routes = RandomRouter::new(fixture, routing, (0..routing.experts, 0), (total, Some(padding)), Scores::EVEN)?;
     let Router { logits: all_logits, positions, .. } = routes.router;
     let first_local = rank.index * local_experts % routing.experts;
     let own_router = Router {
         local_experts: first_local..first_local + local_experts,
-        logits: Logits { start: all_logits.start.add::<f32>(first_own * all_logits.stride), ..all_logits },
+        logits: all_logits.skip(first_own),
         positions: positions.add::<i32>(first_own),
         ..routes.router.clone()
     };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use octavo_ops::{Rank, Routing, Scoring};
 
-use super::DispatchShape;
+use super::{DispatchShape, Traffic};
 use super::exchange::{self, Exchange, FULL, SMALL};
 use super::stress::Stress;
 use crate::driver::Gpu;
@@ -90,7 +90,10 @@ fn stress(context: &RankContext, communicator: &Communicator, small: bool) -> Re
     let name = communicator.describe();
     let all_reduces = if small { &STRESSED[..3] } else { &STRESSED[..] };
     let all_reduces = all_reduces.iter().map(|&(tokens, terms)| Exchange::AllReduce { tokens, terms });
-    let all_gathers = [1, if small { 3 } else { 70 }].map(|rows| Exchange::AllGather { rows });
+    let tokens = if small { 67 } else { 4099 };
+    let reduce_scatter = communicator.group.peers.map(|_| Exchange::ReduceScatter { tokens, terms: Terms::bf16(2) });
+    let all_reduces = all_reduces.chain(reduce_scatter);
+    let all_gathers = [1, if small { 11 } else { 70 }].map(|rows| Exchange::AllGather { rows });
     let all_to_alls = [(1, false), (if small { 3 } else { 500 }, true)]
         .map(|(rows, is_parted)| Exchange::AllToAll { rows, is_parted });
     let ranks = communicator.group.shape.rank.count;
@@ -104,7 +107,7 @@ fn stress(context: &RankContext, communicator: &Communicator, small: bool) -> Re
             local_experts: LOCAL_EXPERTS,
             is_fp8,
             terms: Terms::bf16(top_k),
-            turn,
+            traffic: Traffic::Uneven { turn },
         })
     };
     let dispatches = (0..if small { 2 } else { ranks }).filter(|_| ranks <= MAX_DP_RANKS).map(dispatch);

@@ -6,7 +6,7 @@ use octavo_resolver::{AllReduceProblem, Card};
 use super::dispatch::{self, DispatchShape};
 use crate::driver::Ptr;
 use crate::error::{Error, Result};
-use crate::ops::comm::{CommShape, PeerBuffers, RankGroup};
+use crate::ops::comm::{CommShape, GatheredRows, PeerBuffers, RankGroup, Shares};
 use crate::ops::norm::FusedAddNorm;
 use crate::ops::tensor::{Fp8Rows, Logits, PartialSum};
 use crate::verify::terms::Terms;
@@ -27,6 +27,12 @@ pub(crate) enum Exchange {
         tokens: usize,
         terms: Terms,
     },
+    /// The same as reduce-scatters, after which the ranks gather the residual and both outputs.
+    ReduceScatter {
+        tokens: usize,
+        terms: Terms,
+    },
+    /// Of logits. If they are enough rows, each rank gets only its share, and all then gather a word for each row.
     AllGather {
         rows: usize,
     },
@@ -79,7 +85,13 @@ pub(in crate::verify) fn queue(
     repeats: usize,
 ) -> Result<Vec<ExchangeOutput>> {
     let queue = |exchange: &Exchange| match *exchange {
-        Exchange::AllReduce { tokens, terms } => all_reduce(fixture, group.tensor_parallel(), tokens, terms, repeats),
+        Exchange::AllReduce { tokens, terms } => {
+            all_reduce(fixture, group.tensor_parallel(), (tokens, None), terms, repeats)
+        }
+        Exchange::ReduceScatter { tokens, terms } => {
+            let shares = Shares::of_tokens(group.shape.tp_rank(), tokens);
+            all_reduce(fixture, group.tensor_parallel(), (tokens, Some(shares)), terms, repeats)
+        }
         Exchange::AllGather { rows } => all_gather(fixture, group.tensor_parallel(), rows, repeats),
         Exchange::AllToAll { rows, is_parted } => all_to_all(fixture, group.tensor_parallel(), rows, is_parted),
         Exchange::Dispatch(shape) => dispatch::queue(fixture, group, shape),
@@ -90,7 +102,7 @@ pub(in crate::verify) fn queue(
 fn all_reduce(
     fixture: &mut Fixture,
     group: RankGroup,
-    tokens: usize,
+    (tokens, shares): (usize, Option<Shares>),
     terms: Terms,
     repeats: usize,
 ) -> Result<ExchangeOutput> {
@@ -115,7 +127,14 @@ fn all_reduce(
             output: Some(output),
             fp8_output,
         };
-        fixture.queue.scope(|queue| group.all_reduce_add_norm(queue, norm));
+        fixture.queue.scope(|queue| match shares {
+            Some(shares) => group.reduce_scatter_add_norm(queue, norm, shares),
+            None => group.all_reduce_add_norm(queue, norm),
+        });
+    }
+    if let Some(shares) = shares {
+        let gathered = [residual, output].map(GatheredRows::bf16).into_iter().chain(fp8_output.map(GatheredRows::fp8));
+        gathered.for_each(|rows| group.all_gather_rows(&mut fixture.queue, rows, shares));
     }
     let judge = move |read: &Readback| {
         let weight = read.values::<f32>(weight, hidden_size)?;
@@ -167,12 +186,23 @@ fn all_gather(fixture: &mut Fixture, group: RankGroup, rows: usize, repeats: usi
     let shards = fixture.random_floats(rank.count * rows * shard_stride, 1.0)?;
     let own = Logits { start: shards.add::<f32>(rank.index * rows * shard_stride), stride: shard_stride };
     let all = Logits { start: fixture.poisoned::<f32>(rows * stride)?, stride };
-    (0..repeats).for_each(|_| fixture.queue.scope(|queue| group.all_gather_logits(queue, own, rows, all)));
+    let shares = group.shares_of_logits(rows);
+    (0..repeats).for_each(|_| fixture.queue.scope(|queue| group.gather_logits(queue, own, (rows, shares), all)));
+    let own_rows = shares.map_or(0..rows, Shares::own);
+    // Each has a word like the inbox's mark for none, as token 0's key does.
+    let key = |row: usize| (row as u64) << 32 | u64::from(u32::MAX);
+    let keys =
+        fixture.upload(&Vec::from_iter((0..rows).map(|row| if own_rows.contains(&row) { key(row) } else { 0 })))?;
+    shares.inspect(|&shares| group.all_gather_rows(&mut fixture.queue, GatheredRows::exact::<u64>(keys), shares));
     let judge = move |read: &Readback| {
-        for row in sampled_rows(rows, 4) {
+        if !read.values::<u64>(keys, rows)?.into_iter().eq((0..rows).map(key)) {
+            return Err(Error::Wrong("the ranks' samples changed on their way".into()));
+        }
+        for index in sampled_rows(own_rows.len(), 4) {
+            let row = own_rows.start + index;
             let of_rank = |rank| read.values::<u32>(shards.add::<f32>((rank * rows + row) * shard_stride), shard);
             let expected = (0..rank.count).map(of_rank).collect::<Result<Vec<_>>>()?.concat();
-            if read.values::<u32>(all.start.add::<f32>(row * stride), vocabulary)? != expected[..vocabulary] {
+            if read.values::<u32>(all.skip(index).start, vocabulary)? != expected[..vocabulary] {
                 return Err(Error::Wrong(format!("row {row} of the gathered logits differs from its parts")));
             }
         }
@@ -181,7 +211,7 @@ fn all_gather(fixture: &mut Fixture, group: RankGroup, rows: usize, repeats: usi
     Ok(ExchangeOutput {
         start: all.start,
         bytes: rows * stride * size_of::<f32>(),
-        is_common: true,
+        is_common: shares.is_none(),
         judge: Box::new(judge),
     })
 }

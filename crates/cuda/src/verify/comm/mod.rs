@@ -7,7 +7,7 @@ mod stress;
 
 use std::collections::BTreeSet;
 
-pub(crate) use dispatch::DispatchShape;
+pub(crate) use dispatch::{DispatchShape, Traffic};
 pub use doctor::{GroupReport, check_group};
 pub(crate) use exchange::Exchange;
 use octavo_ops::{Op, Program};
@@ -18,12 +18,15 @@ use super::dry_run;
 use super::terms::Terms;
 use crate::driver::{Kernel, Launch};
 use crate::error::Result;
-use crate::ops::comm::{ALL_REDUCE_KERNEL, COMBINE_KERNEL, DISPATCH_KERNEL, RankGroup};
+use crate::ops::comm::{
+    ALL_REDUCE_KERNEL, COMBINE_KERNEL, DISPATCH_KERNEL, GATHER_ROWS_KERNEL, REDUCE_SCATTER_KERNEL, RankGroup,
+};
 use crate::runtime::RankPlan;
 
 /// Enough for several blocks and ranks, and a multiple of no number of ranks.
 const TWO_SHOT_TOKENS: usize = 67;
 const ONE_SHOT_TOKENS: usize = 3;
+const SHARED_LOGIT_ROWS: usize = 11;
 
 /// An exchange for each variant of the collectives that any of these ranks can launch; none for a single rank.
 /// Every rank runs them all, since an exchange needs all ranks.
@@ -59,7 +62,11 @@ fn all_reduces(rank_plans: &[&RankPlan]) -> Vec<Exchange> {
         }
     }
     let all_reduces = sizes.into_iter().map(|(tokens, terms)| Exchange::AllReduce { tokens, terms });
-    all_reduces.chain([Exchange::AllGather { rows: 2 }]).collect()
+    let named = |file| rank_plans.iter().flat_map(|it| it.launches.keys()).filter(move |kernel| kernel.file == file);
+    let scattered = BTreeSet::from_iter(named(REDUCE_SCATTER_KERNEL).filter_map(Terms::of));
+    let reduce_scatters = scattered.into_iter().map(|terms| Exchange::ReduceScatter { tokens: TWO_SHOT_TOKENS, terms });
+    let rows = [2].into_iter().chain(named(GATHER_ROWS_KERNEL).next().map(|_| SHARED_LOGIT_ROWS));
+    all_reduces.chain(reduce_scatters).chain(rows.map(|rows| Exchange::AllGather { rows })).collect()
 }
 
 /// Each variant comes with another turn of busy and idle ranks, and over peer memory every rank is both.
@@ -71,8 +78,13 @@ fn dispatches(program: &Program, kernels: &[&Kernel]) -> Vec<Exchange> {
     for op in program.all_ops() {
         let Op::Experts(op) = op else { continue };
         for (&is_fp8, &terms) in formats.iter().flat_map(|format| terms.iter().map(move |terms| (format, terms))) {
-            let shape =
-                DispatchShape { routing: op.routing, local_experts: op.local_experts.len(), is_fp8, terms, turn: 0 };
+            let shape = DispatchShape {
+                routing: op.routing,
+                local_experts: op.local_experts.len(),
+                is_fp8,
+                terms,
+                traffic: Traffic::Uneven { turn: 0 },
+            };
             if !shapes.contains(&shape) {
                 shapes.push(shape);
             }
@@ -80,7 +92,9 @@ fn dispatches(program: &Program, kernels: &[&Kernel]) -> Vec<Exchange> {
     }
     let turns =
         shapes.iter().cycle().zip(0..shapes.len().max(program.rank.count.min(AllReduceProblem::MAX_CUSTOM_RANKS)));
-    turns.map(|(&shape, turn)| Exchange::Dispatch(DispatchShape { turn, ..shape })).collect()
+    turns
+        .map(|(&shape, turn)| Exchange::Dispatch(DispatchShape { traffic: Traffic::Uneven { turn }, ..shape }))
+        .collect()
 }
 
 /// What the exchanges launch on one rank of the group.

@@ -1,9 +1,10 @@
 //! `octavo bench kernels`: each kernel beside its floor, or a model's step launch by launch.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use octavo_checkpoint::{Files, locate};
 use octavo_cuda::{Machine, Profiler, StepShape, time_kernels};
 use octavo_model::{Layout, Model};
+use octavo_ops::Mesh;
 use octavo_resolver::{PlanInputs, PlanOptions, resolve};
 
 use crate::commands::doctor::Selection;
@@ -32,6 +33,15 @@ pub(crate) struct KernelsArgs {
     /// Time each prompt in one step with each number of decodes, and neither alone
     #[arg(long, requires = "prefill")]
     mixed: bool,
+    /// Time one of this many ranks: all its own work, but not its links [short: -tp]
+    #[arg(long, requires = "model", value_name = "RANKS", default_value_t = 1, value_parser = 1..=8)]
+    tensor_parallel_size: i64,
+    /// Give that rank whole experts [short: -ep]
+    #[arg(long, requires = "model")]
+    enable_expert_parallel: bool,
+    /// Which rank it is
+    #[arg(long, requires = "model", default_value_t = 0)]
+    rank: usize,
     /// A file from `octavo tune`
     #[arg(long, requires = "model", value_name = "FILE")]
     tuned_config: Option<std::path::PathBuf>,
@@ -77,7 +87,11 @@ fn time_each_kernel(selection: &Selection) -> Result<()> {
 }
 
 fn time_steps(model: &str, args: &KernelsArgs) -> Result<()> {
-    let program = Model::open(&locate(model, None, Files::Config)?)?.program(Layout::default(), 0)?;
+    let ranks = args.tensor_parallel_size as usize;
+    ensure!(args.rank < ranks, "--rank must be below --tensor-parallel-size, which is {ranks}");
+    let mesh = Mesh { expert_parallel: args.enable_expert_parallel, ..Mesh::tensor_parallel(ranks) };
+    let program =
+        Model::open(&locate(model, None, Files::Config)?)?.program(Layout { mesh, draft: false }, args.rank)?;
     let options = PlanOptions {
         tuned: args.tuned_config.as_deref().map(read_tuned_config).transpose()?,
         ..PlanOptions::default()
