@@ -24,6 +24,7 @@ from gpu_checks import (
     breakages,
     disk,
     fp8_cache,
+    late_ranks,
     offloading,
     promises,
     published,
@@ -50,6 +51,7 @@ PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
     "offload": lambda rig, _: offloading.jobs(rig),
     "published": lambda rig, _: published.jobs(rig),
     "ranks": lambda rig, _: ranks.own_all_reduce(rig),
+    "late": lambda rig, _: late_ranks.jobs(rig, through_nccl=False),
     "cuts": lambda rig, args: accuracy.cuts(rig, args.cuts),
     "long": lambda rig, _: accuracy.long_prompt(rig),
     "load": lambda rig, args: speed.jobs(rig, args.shapes),
@@ -61,7 +63,10 @@ PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
     "strain": lambda rig, _: strain.jobs(rig),
     "nccl": lambda rig, _: ranks.nccl(rig),
     "data-parallel": lambda rig, _: ranks.data_parallel(rig),
+    "late-nccl": lambda rig, _: late_ranks.jobs(rig, through_nccl=True),
 }
+# It takes minutes, nearly all of them as eight processes wait for their turns on the card.
+ONLY_ON_REQUEST = {"late-nccl"}
 # The jobs' claims on memory are estimates.
 USABLE_SHARE = 0.92
 
@@ -69,7 +74,7 @@ USABLE_SHARE = 0.92
 def parse_arguments() -> argparse.Namespace:
     shapes = ["deepseek-v3-rank", "mixtral-8x7b", "llama-3-8b"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=set(PARTS) - ONLY_ON_REQUEST)
     parser.add_argument("--cuts", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=shapes, help="to put under load")
     parser.add_argument("--octavo", type=Path, default=ROOT / "target/release/octavo")

@@ -65,6 +65,64 @@ def test_a_step_of_more_launches_than_a_stream_holds_never_fills_it(launch, simu
     assert server.post("/v1/completions", {"prompt": [5, 6, 7], "max_tokens": 1})["usage"]["completion_tokens"] == 1
 
 
+def sharing_above_32_tokens(octavo, model, env, file):
+    card = json.loads(octavo("plan", model, "--json", env=env).stdout)["card"]
+    file.write_text(json.dumps({"version": 2, "card": card, "layers": {}, "constants": {"shares_above_tokens": 32}}))
+    return "--tuned-config", file
+
+
+@pytest.mark.parametrize(
+    ("case", "flags"),
+    [("deepseek-wide-experts", drafts(1)), ("deepseek-wide-experts", ("-ep",)), ("gpt-oss", ())],
+    ids=str,
+)
+def test_ranks_that_take_shares_of_a_step_give_the_same_scores(octavo, launch, simulator, tmp_path, case, flags):
+    folder, env = generate(*CASES[case]).write(tmp_path), simulator | TWO_CARDS
+    flags = (*TWO_RANKS, "--max-num-batched-tokens", 64, "--moe-backend", "deepgemm", "--strict-kernels", *flags)
+    # The shares are uneven, and the second does not end on a multiple of four.
+    body = {"prompt": list(range(9, 50)), "echo": True, "logprobs": 0, "max_tokens": 3, "temperature": 0}
+    scores = []
+    for config in (), sharing_above_32_tokens(octavo, folder, env, tmp_path / "tuned.json"):
+        server = launch(folder, *flags, *config, env=env)
+        scores.append(server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:])
+    assert "shares_above_tokens 32" in server.log()
+    assert scores[1] == pytest.approx(scores[0], abs=0.01)
+
+
+def test_a_fault_in_the_gathering_of_shares_is_caught_at_start_up(octavo, simulator, tmp_path):
+    model, env = MODELS / "mixtral-mini", simulator | TWO_CARDS | {"OCTAVO_BREAK": "gather"}
+    config = sharing_above_32_tokens(octavo, model, env, tmp_path / "tuned.json")
+    flags = (*TWO_RANKS, "--max-num-batched-tokens", 64, "--strict-kernels", *config)
+    result = octavo("serve", model, "--port", 0, *flags, env=env)
+    assert result.returncode == 1 and "our own all-reduce failed its check" in result.stderr, result.stderr
+
+
+def test_ranks_that_each_sample_some_of_the_rows_give_each_its_own_reply(launch, simulator):
+    flags = (*TWO_RANKS, "--max-num-seqs", 11, "--max-num-batched-tokens", 32, "--moe-backend", "latency")
+    server = launch(MODELS / "mixtral-mini", *flags, env=simulated(**CARDS["a100"], **TWO_CARDS))
+    body = {"max_tokens": 3, "ignore_eos": True, "temperature": 0, "logprobs": 1}
+    prompts = [[token] for token in range(40, 51)]
+    together = server.post("/v1/completions", body | {"prompt": prompts})["choices"]
+    assert server.metric("vllm:iteration_tokens_total_count") <= 8
+    for prompt, choice in zip(prompts, together, strict=True):
+        alone = server.post("/v1/completions", body | {"prompt": prompt})["choices"][0]["logprobs"]
+        assert choice["logprobs"]["tokens"] == alone["tokens"]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(alone["token_logprobs"], abs=0.1)
+    # Token 0's key holds the word that an inbox takes for an empty place.
+    forced = {"prompt": prompts, "logit_bias": {"0": 100}, "return_token_ids": True}
+    assert all(choice["token_ids"] == [0] * 3 for choice in server.post("/v1/completions", body | forced)["choices"])
+
+
+def test_bench_times_one_rank_of_several(octavo, simulator, tmp_path):
+    model = MODELS / "deepseek-v3-mini"
+    config = sharing_above_32_tokens(octavo, model, simulator, tmp_path / "tuned.json")
+    bench = ("bench", "kernels", model, "-tp", 2, "-ep", "--decode", 1, "--context", 3, "--prefill", 40, *config)
+    result = octavo(*bench, "--rank", 1, env=simulator)
+    assert result.returncode == 0, result.stderr
+    assert all(name in result.stdout for name in ("all_reduce_add_norm", "reduce_scatter_add_norm", "all_gather_rows"))
+    assert "--rank must be below --tensor-parallel-size, which is 2" in octavo(*bench, "--rank", 2).stderr
+
+
 def test_nccl_takes_over_from_an_all_reduce_that_fails_its_check(launch, simulator):
     server = launch(MODELS / "mixtral-mini", *TWO_RANKS, env=simulator | TWO_CARDS | {"OCTAVO_BREAK": "sum"})
     assert "NCCL takes over, since our own all-reduce failed its check: a row is" in server.log()

@@ -1,5 +1,6 @@
 """Checkpoints that are written once, for all the jobs that need them, and deleted after the last."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -25,9 +26,20 @@ class Shape:
     variant_of: tuple[str, ...] = ()
 
 
+NARROW = {
+    "hidden_size": 512,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 256,
+    "intermediate_size": 1024,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 32,
+    "vocab_size": 16384,
+}
 SHAPES = {
     "deepseek-v3-rank": Shape(43, ["--layers", "5", "--sharp"], 9, 22),
     "deepseek-v3-wide": Shape(40, ["--layers", "4", "--sharp", "--set", '{"n_routed_experts": 32}'], 18, 45),
+    "deepseek-v3-deep": Shape(1.2, ["--layers", "61", "--set", json.dumps(NARROW)], 5, 14, ("deepseek-v3-wide",)),
     "mixtral-8x7b": Shape(47, ["--layers", "2", "--sharp"], 8, 34),
     "llama-3-8b": Shape(9.1, ["--layers", "2", "--sharp"], 8.5, 26),
     "granite-1b": Shape(2.7, [], 6.5, 22),

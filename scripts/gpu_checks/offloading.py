@@ -75,7 +75,7 @@ def loading(url: str, histories: list[list[int]]) -> dict[str, float]:
         host_ms, cached_ms = (first_token_ms(url, history + random_tokens(TURN_TOKENS)) for _ in range(2))
         from_host.append(host_ms)
         rates.append((metric(url, LOADED) - before) * TOKEN_BYTES / 1e6 / (host_ms - cached_ms))
-    return {"host_turn_ms": statistics.median(from_host), "load_gb_s": round(statistics.median(rates), 1)}
+    return {"host_turn_ms": round(statistics.median(from_host), 1), "load_gb_s": round(statistics.median(rates), 1)}
 
 
 def agents_work(rig: Rig, folder: Path, name: str) -> list[Line]:

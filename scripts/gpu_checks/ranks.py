@@ -44,44 +44,59 @@ def own_all_reduce(rig: Rig) -> list[Job]:
 
 
 @contextlib.contextmanager
-def nodes(rig: Rig, name: str, model: Path, count: int, flags: list[str], axis: str) -> Iterator[str]:
-    """NCCL takes one rank on a card, unless each claims a host of its own. The processes take turns on the GPU."""
+def nodes(rig: Rig, name: str, model: Path, count: int, flags: list[str]) -> Iterator[tuple[str, list[int]]]:
+    """Gives the first node's URL, and the others' process ids.
+
+    NCCL takes one rank on a card, unless each claims a host of its own. The processes take turns on the GPU.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         rendezvous = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
-    flags = [*MODEST, *flags, axis, str(count), "--nnodes", str(count), *rendezvous]
+    flags = [*MODEST, *flags, "--nnodes", str(count), *rendezvous]
     with contextlib.ExitStack() as others:
 
         def under(node: int) -> list[str]:
             return ["env", f"NCCL_HOSTID=node-{node}", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"]
 
-        for node in range(1, count):
-            others.enter_context(rig.start(f"{name} {node}", model, [*flags, "--node-rank", str(node)], under(node)))
+        def start(node: int) -> int:
+            server = rig.start(f"{name} {node}", model, [*flags, "--node-rank", str(node)], under(node))
+            return others.enter_context(server).pid
+
+        pids = [start(node) for node in range(1, count)]
         with rig.serve(name, model, [*flags, "--node-rank", "0"], under(0)) as url:
             if f"{count} ranks are joined by NCCL" not in rig.server_log(name):
                 raise RuntimeError("the ranks are not joined by NCCL")
-            yield url
+            yield url, pids
 
 
-def nccl_mini(rig: Rig, model: Path, flags: list[str], name: str, axis: str = "-tp") -> list[Line]:
-    with nodes(rig, name, model, 2, flags, axis) as url:
+def nccl_mini(rig: Rig, model: Path, flags: list[str], name: str) -> list[Line]:
+    with nodes(rig, name, model, 2, flags) as (url, _):
         return [rig.check_mini(name, url, model, LIMIT_FP8)]
 
 
-def nccl_cut(rig: Rig, reference: Reference, flags: list[str], name: str, axis: str = "-tp") -> list[Line]:
-    with nodes(rig, name, reference.folder, 8, flags, axis) as url:
+def nccl_cut(rig: Rig, reference: Reference, flags: list[str], name: str) -> list[Line]:
+    with nodes(rig, name, reference.folder, 8, flags) as (url, _):
         return [reference.check(rig, name, url, "short")]
 
 
 def nccl(rig: Rig) -> list[Job]:
     """Every all-reduce waits for each process to have its turn on the card, so other jobs would slow it many times."""
     jobs = [
-        Job(f"{DEEPSEEK_MINI.name}, NCCL, two ranks, -ep", partial(nccl_mini, rig, DEEPSEEK_MINI, ["-ep"]), ALONE),
-        Job(f"{MIXTRAL_MINI.name}, NCCL, two ranks", partial(nccl_mini, rig, MIXTRAL_MINI, []), ALONE),
+        Job(
+            f"{DEEPSEEK_MINI.name}, NCCL, two ranks, -ep",
+            partial(nccl_mini, rig, DEEPSEEK_MINI, ["-tp", "2", "-ep"]),
+            ALONE,
+        ),
+        Job(f"{MIXTRAL_MINI.name}, NCCL, two ranks", partial(nccl_mini, rig, MIXTRAL_MINI, ["-tp", "2"]), ALONE),
     ]
     reference = references.cut(rig, WIDE)
     for layout, flags in WIDE_LAYOUTS.items():
         jobs.append(
-            Job(f"{WIDE} cut, NCCL, {layout}", partial(nccl_cut, rig, reference, flags), ALONE, (reference.job,))
+            Job(
+                f"{WIDE} cut, NCCL, {layout}",
+                partial(nccl_cut, rig, reference, ["-tp", "8", *flags]),
+                ALONE,
+                (reference.job,),
+            )
         )
     return jobs
 
@@ -91,11 +106,14 @@ def data_parallel(rig: Rig) -> list[Job]:
     two, wide = sharing(2, "-dp"), [*SHORT_STEPS, "-ep"]
     reference = references.cut(rig, WIDE)
     minis = {"-dp 2 -ep, two drafts": (DEEPSEEK_MINI, ["-ep", *DRAFTS]), "-dp 2": (MIXTRAL_MINI, [])}
-    jobs = [cut(rig, f"{WIDE} cut, -dp 8 -ep", WIDE, sharing(8, "-dp") + wide, SETS, more_gb=ALONE)]
-    mixed = ["-dp", "2", "-tp", "4", "--devices", ",".join("0" * 8)]
-    jobs.append(cut(rig, f"{WIDE} cut, -dp 2 -tp 4 -ep", WIDE, mixed + wide, SETS, more_gb=ALONE))
+    jobs = []
+    for layout in ("-dp 8", "-dp 2 -tp 4"):
+        flags = layout.split() + wide
+        shared = [*flags, "--devices", ",".join("0" * 8)]
+        jobs.append(cut(rig, f"{WIDE} cut, {layout} -ep", WIDE, shared, SETS, more_gb=ALONE))
+        through_nccl = partial(nccl_cut, rig, reference, flags)
+        jobs.append(Job(f"{WIDE} cut, NCCL, {layout} -ep", through_nccl, ALONE, (reference.job,)))
     for layout, (model, flags) in minis.items():
         jobs.append(mini(rig, f"{model.name}, {layout}", model, two + flags, LIMIT_FP8, ranks=2))
-        jobs.append(Job(f"{model.name}, NCCL, {layout}", partial(nccl_mini, rig, model, flags, axis="-dp"), ALONE))
-    through_nccl = partial(nccl_cut, rig, reference, wide, axis="-dp")
-    return [*jobs, Job(f"{WIDE} cut, NCCL, -dp 8 -ep", through_nccl, ALONE, (reference.job,))]
+        jobs.append(Job(f"{model.name}, NCCL, {layout}", partial(nccl_mini, rig, model, ["-dp", "2", *flags]), ALONE))
+    return jobs

@@ -114,14 +114,17 @@ class Rig:
             time.sleep(0.05)
         return str(re.findall(r"listening on (http://[\d.]+:\d+)", log)[0])
 
+    def url_as_asked(self, name: str, server: "subprocess.Popen[bytes]") -> str:
+        """The URL of a server that is ready, on the kernels that were asked for and no fallback."""
+        url = self.url_when_ready(name, server)
+        if fallback := re.search(r"\S+ failed the self-check.*", self.server_log(name)):
+            raise RuntimeError(fallback[0])
+        return url
+
     @contextlib.contextmanager
     def serve(self, name: str, model: Path, flags: Sequence[str], under: Sequence[str] = ()) -> Iterator[str]:
-        """Gives the URL of a server that is ready, on the kernels that were asked for and no fallback."""
         with self.start(name, model, flags, under) as server:
-            url = self.url_when_ready(name, server)
-            if fallback := re.search(r"\S+ failed the self-check.*", self.server_log(name)):
-                raise RuntimeError(fallback[0])
-            yield url
+            yield self.url_as_asked(name, server)
 
     def check(self, name: str, url: str, file: Path, limit: float = 0.0) -> Line:
         command = [sys.executable, YARDSTICK / "check.py", file, "--url", url, "--max-error", limit]

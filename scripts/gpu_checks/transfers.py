@@ -51,9 +51,7 @@ def mini(rig: Rig, model: Path, name: str) -> list[Line]:
         pulled = metric(decode, LOADED)
         spared = pulled + metric(decode, "vllm:prefix_cache_hits_total")
         error = rig.check(name, router, model / "logprobs.jsonl", LIMIT_FP8)
-    result = (
-        f"{spared:.0f} of {whole_pages} tokens in whole pages were not computed; {pulled:.0f} were pulled"
-    )
+    result = f"{spared:.0f} of {whole_pages} tokens in whole pages were not computed; {pulled:.0f} were pulled"
     return [replies, error, verdict(name, spared == whole_pages and pulled > 0, result)]
 
 
