@@ -13,9 +13,7 @@ constexpr int COLUMNS = KV_LORA_RANK / 2;
 constexpr int LOADER = WARPGROUP;
 
 INLINE void add_page(float (&sums)[COLUMNS / 2], const Stage& stage, const float* by_query, int warpgroup) {
-  const float corrections[] = {by_query[own_query(0)], by_query[own_query(1)]};
-#pragma unroll
-  for (int i = 0; i < COLUMNS / 2; ++i) sums[i] *= corrections[half_of(i)];
+  OnlineSoftmax<>{.correction = {by_query[own_query(0)], by_query[own_query(1)]}}.rescale(sums);
   fence_operands(sums);
   wgmma_fence();
 #pragma unroll

@@ -60,8 +60,10 @@ struct OnlineSoftmax {
     }
   }
 
+  // After the first few tiles a row's maximum seldom grows. The whole warp calls this.
   template <int COUNT>
   INLINE void rescale(float (&sums)[COUNT]) const {
+    if (__all_sync(ALL_LANES, correction[0] == 1.0f && correction[HALVES - 1] == 1.0f)) return;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       if (half_of(i) < HALVES) sums[i] *= correction[half_of(i)];
