@@ -47,6 +47,14 @@ fn unenforceable() -> Vec<(Value, &'static str, &'static str)> {
 }
 
 #[test]
+fn zods_emoji_are_those_of_every_version_of_unicode() {
+    let pattern = r"^(?=[\s\S]*[\p{Extended_Pictographic}\p{Regional_Indicator}\u20E3])[\p{Extended_Pictographic}\p{Emoji_Component}]+$";
+    let rig = rig(json!({"type": "string", "format": "emoji", "pattern": pattern}));
+    assert!(["😀", "👍🏽", "🇳🇴", "1\u{fe0f}\u{20e3}"].iter().all(|emoji| rig.takes(&format!("\"{emoji}\""))));
+    assert!(!["⚀", "😀⚀", "1", "🏽"].iter().any(|other| rig.takes(&format!("\"{other}\""))));
+}
+
+#[test]
 fn a_refusal_names_the_keyword_and_its_path() {
     let refusal = |chat, answer| Rig::new(mixtral(), chat, answer).err().unwrap().to_string();
     for (source, keyword, reason) in unenforceable() {

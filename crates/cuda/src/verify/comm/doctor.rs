@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use octavo_ops::{Rank, Routing, Scoring};
 
-use super::{DispatchShape, Traffic};
 use super::exchange::{self, Exchange, FULL, SMALL};
 use super::stress::Stress;
+use super::{DispatchShape, Traffic};
 use crate::driver::Gpu;
 use crate::error::{Error, Result};
 use crate::ops::comm::{CommShape, MAX_DP_RANKS, RankGroup};

@@ -106,8 +106,13 @@ fn ipv6() -> String {
     format!("(?:{}|{})", groups(8, 8), shortened.join("|"))
 }
 
-/// Patterns with a negative look-ahead that libraries write, each with one that lacks it and allows no more.
-const EQUIVALENTS: [(&str, &str); 3] = [
+/// Patterns with look-ahead that libraries write, each with one that lacks it and allows no more.
+const EQUIVALENTS: [(&str, &str); 4] = [
+    // zod's emoji. Unicode 17 took the symbols that are no emoji, such as dice, out of `Extended_Pictographic`.
+    (
+        r"^(?=[\s\S]*[\p{Extended_Pictographic}\p{Regional_Indicator}\u20E3])[\p{Extended_Pictographic}\p{Emoji_Component}]+$",
+        r"^\p{Emoji_Component}*[\p{Emoji}\u20E3--[#*0-9]--\p{Emoji_Modifier}][\p{Emoji}\p{Emoji_Component}]*$",
+    ),
     // zod 4.1's e-mail address.
     (
         r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$",
