@@ -5,15 +5,12 @@
 // A block takes one split (x) for 16 heads (y), which are the MMA's rows. Each warp loads its own columns of the
 // latents, and uses them twice: as K for its term of the scores, and as V. It also takes eight of the tile's RoPE keys,
 // and a quarter of the softmax.
-//
-// With RECENT it serves DeepSeek-V4, whose KV is a latent with no RoPE key beside it, in plain rows.
 #include "attention/kv_cache.cuh"
 #include "attention/gemms.cuh"
 #include "attention/paged_plane.cuh"
 #include "attention/split_kv.cuh"
 #include "common/pdl.cuh"
 
-constexpr bool HAS_ROPE_KEYS = RECENT == 0;
 constexpr int QUERY_WIDTH = KV_LORA_RANK + (HAS_ROPE_KEYS ? QK_ROPE_HEAD_DIM : 0);
 constexpr int WARPS = 4;
 constexpr int COLUMNS = KV_LORA_RANK / WARPS;

@@ -4,13 +4,13 @@
 //
 // A block takes 64 queries (x) and one split (y), a page at a time. One warpgroup computes Q K^T and the softmax, and
 // hands P over in shared memory. The other two each compute P V for half of the latent's columns, and keep the ring of
-// pages filled.
+// pages filled. For sparse attention a "page" is 64 of a row's selected tokens.
 #include "attention/mla_wgmma/pages.cuh"
 #include "attention/mla_wgmma/scores.cuh"
+#include "attention/mla_wgmma/selected.cuh"
 #include "common/pdl.cuh"
 
 constexpr int COLUMNS = KV_LORA_RANK / 2;
-constexpr int LOADER = WARPGROUP;
 
 INLINE void add_page(float (&sums)[COLUMNS / 2], const Stage& stage, const float* by_query, int warpgroup) {
   OnlineSoftmax<>{.correction = {by_query[own_query(0)], by_query[own_query(1)]}}.rescale(sums);
@@ -47,28 +47,43 @@ INLINE void turn_ring(Shared& shared, const BatchParams& batch, const u8* cache,
   if (FP8_KV_CACHE && int(index) + STAGES - 1 < count) widen_page(shared, index + STAGES - 1, warp_id() - 4);
 }
 
-INLINE void sum_pages(Shared& shared, const BatchParams& batch, const SplitKvParams& split_kv, int count,
-                      const u8* cache, float kv_scale) {
-  const int warpgroup = warp_id() / 4 - 1;
+INLINE void fill_ring(Shared& shared, const BatchParams& batch, const u8* cache, int count) {
 #pragma unroll 1
-  for (int index = 0; index < min(count, STAGES) && threadIdx.x == LOADER; ++index) {
-    load_page(shared, batch, cache, index);
+  for (int index = 0; index < min(count, STAGES); ++index) {
+    if constexpr (GATHERS) {
+      SelectedRows selected;
+      selected.load(batch, shared.work_of(index));
+      selected.gather(shared, cache, index);
+    } else if (threadIdx.x == LOADER) {
+      load_page(shared, batch, cache, index);
+    }
   }
   __syncwarp();
   // The loader may have to wait for earlier kernels, and they for another rank, which outlasts a wait for its pages.
   if (FP8_KV_CACHE) named_barrier_sync<32 * VALUE_WARPS>(AMONG_SUMMERS);
 #pragma unroll 1
   for (int index = 0; index < min(count, STAGES - 1) && FP8_KV_CACHE; ++index) widen_page(shared, index, warp_id() - 4);
+}
 
+INLINE void sum_pages(Shared& shared, const BatchParams& batch, const SplitKvParams& split_kv, int count,
+                      const u8* cache, float kv_scale) {
+  const int warpgroup = warp_id() / 4 - 1;
+  fill_ring(shared, batch, cache, count);
   for (u32 index = 0; int(index) < count;) {
     float sums[COLUMNS / 2] = {};
     int first_result, results;
     do {
       named_barrier_sync<THREADS>(HANDED_OVER + index % STAGES);
+      SelectedRows selected;
+      if (GATHERS && int(index) + STAGES < count) selected.load(batch, shared.work_of(index + STAGES));
       add_page(sums, shared.stages[index % STAGES], shared.corrections[index % STAGES], warpgroup);
-      const PageWork& work = shared.work[index % STAGES];
+      const PageWork& work = shared.work_of(index);
       first_result = work.first_result, results = work.is_ending ? work.queries : 0;
-      turn_ring(shared, batch, cache, index++, count);
+      if constexpr (GATHERS) {
+        turn_gathered_ring(shared, batch, cache, index++, count, selected);
+      } else {
+        turn_ring(shared, batch, cache, index++, count);
+      }
     } while (__all_sync(ALL_LANES, results == 0));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -86,11 +101,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   pdl_launch_dependents();
   const TileCursor tile(batch, split_kv, blockIdx.y);
   if (threadIdx.x == LOADER) {
-    shared.landed.init();
+    shared.landed.init(GATHERS ? GATHER_ARRIVALS : 1);
     shared.widened.init(VALUE_WARPS);
     shared.released.init(CLUSTER * VALUE_WARPS);
     shared.ahead = tile;
     shared.work[0] = {batch, tile};
+#pragma unroll 1
+    for (int index = 0; GATHERS && index < min(tile.tiles_left, WORK_SLOTS); ++index) list_work(shared, batch, index);
   }
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync();

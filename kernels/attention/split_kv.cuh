@@ -23,6 +23,8 @@
 #include "common/tma.cuh"
 
 constexpr bool GATHERS = RATIO > 0;
+// DeepSeek-V4's KV, which alone has RECENT tokens, is a latent with no RoPE key beside it, in plain rows.
+constexpr bool HAS_ROPE_KEYS = RECENT == 0;
 
 struct SplitKvParams {
   bf16* outputs;  // [partial, head, width], already normalised
@@ -160,7 +162,10 @@ struct TileCursor {
   }
 
   INLINE void find_page(const BatchParams& batch) {
-    if constexpr (GATHERS) {
+    // A larger tile has more tokens than a warp has lanes, so its kernel reads the list itself.
+    if constexpr (GATHERS && TILE_TOKENS > 32) {
+      return;
+    } else if constexpr (GATHERS) {
       const int token = first_token + lane_id();
       page = token <= position ? batch.block_tables[i64(row) * batch.table_stride + token] : -1;
     } else {

@@ -9,7 +9,9 @@ constexpr int THREADS = 3 * WARPGROUP;
 constexpr int STAGES = 3;
 constexpr int BLOCK_QUERIES = 64;
 constexpr int VALUE_WARPS = 8;
-static_assert(TILE_TOKENS == PAGE_TOKENS);
+constexpr int LOADER = WARPGROUP;
+constexpr int WORK_SLOTS = STAGES + GATHERS;
+static_assert(TILE_TOKENS == PAGE_TOKENS && !(GATHERS && (FP8_KV_CACHE || CLUSTER > 1)));
 
 // Named barriers: one among the warps that score, one among the others, and one for each stage, at which the scorers
 // hand its P over.
@@ -26,9 +28,10 @@ struct Stage {
 struct PageWork {
   int first_query, first_result;  // counted in heads
   int queries;
-  int rows;       // in the fold
-  int last_key;   // of the fold's last row, counted from the page's first
-  int is_ending;  // whether it is a partial result's last page
+  int rows;          // in the fold
+  int last_key;      // of the fold's last row, counted from the page's first
+  int is_ending;     // whether it is a partial result's last page
+  int first_listed;  // with GATHERS, where its tokens start in the lists
 
   INLINE PageWork(const BatchParams& batch, const TileCursor& tile)
       : first_query(tile.first_row() * HEADS + BLOCK_QUERIES * blockIdx.x),
@@ -36,7 +39,8 @@ struct PageWork {
         queries(min(tile.rows * HEADS - BLOCK_QUERIES * int(blockIdx.x), BLOCK_QUERIES)),
         rows(tile.rows),
         last_key(tile.last_key(tile.rows - 1)),
-        is_ending(tile.ends_partial()) {}
+        is_ending(tile.ends_partial()),
+        first_listed(GATHERS ? tile.row * batch.table_stride + tile.first_token : 0) {}
 
   INLINE int last_key_of(int query) const { return last_key - max(rows - 1 - query / HEADS, 0); }
 };
@@ -46,9 +50,11 @@ struct Shared {
   u8 rope_queries[plane_bytes(QK_ROPE_HEAD_DIM, BLOCK_QUERIES)];
   u32 last_fragments[4][4][32];  // of the queries' last 16 columns, by warp: the scorers have no registers for these
   float corrections[STAGES][BLOCK_QUERIES];  // by which a page rescales the sums before it
-  PageWork work[STAGES];
+  PageWork work[WORK_SLOTS];
   TileBarriers<STAGES> landed, widened, released;
   TileCursor ahead;  // the next page to load
+
+  INLINE PageWork& work_of(u32 index) { return work[index % WORK_SLOTS]; }
 };
 
 // Which of the block's queries is this lane's upper or lower row.

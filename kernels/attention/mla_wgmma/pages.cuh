@@ -22,7 +22,7 @@ INLINE void load_page(Shared& shared, const BatchParams& batch, const u8* cache,
   const Mbarrier landed = shared.landed.of(index);
   Stage& stage = shared.stages[index % STAGES];
   const u8* page = cache + i64(shared.ahead.page) * MLA_PAGE_BYTES;
-  if (index > 0) shared.work[index % STAGES] = {batch, shared.ahead};
+  if (index > 0) shared.work_of(index) = {batch, shared.ahead};
   // Only this step's tokens come from the kernel before.
   if (shared.ahead.first_new() < PAGE_TOKENS) pdl_wait();
   landed.arrive_expect_tx(MLA_PAGE_BYTES);

@@ -3,7 +3,7 @@
 #pragma once
 #include "attention/mla_wgmma/block.cuh"
 
-constexpr int WIDTH = KV_LORA_RANK + QK_ROPE_HEAD_DIM;
+constexpr int WIDTH = KV_LORA_RANK + (HAS_ROPE_KEYS ? QK_ROPE_HEAD_DIM : 0);
 constexpr int RUNS = KV_LORA_RANK / RUN;
 constexpr int LAST_STEP = KV_LORA_RANK / 16 - 1;
 
@@ -30,10 +30,10 @@ INLINE void load_queries(u32 (&operands)[KV_LORA_RANK / 16][4], Shared& shared, 
   const auto piece = [&](int half, int run) { return load_piece(own[half], 4 * run + lane_id() % 4); };
   uint4 rope_pieces[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) rope_pieces[i] = piece(i / 2, KV_LORA_RANK / RUN + i % 2);
+  for (int i = 0; i < 4 * HAS_ROPE_KEYS; ++i) rope_pieces[i] = piece(i / 2, KV_LORA_RANK / RUN + i % 2);
   load_runs<0, RUNS / 2>(operands, piece);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < 4 * HAS_ROPE_KEYS; ++i) {
     const u32 at = piece_offset<QK_ROPE_HEAD_DIM>(own_query(i / 2), i % 2 * 4 + lane_id() % 4);
     *reinterpret_cast<uint4*>(shared.rope_queries + at) = stored_order(rope_pieces[i]);
   }
@@ -57,7 +57,7 @@ INLINE void score_latents(float (&scores)[PAGE_TOKENS / 2], const Queries& queri
   if constexpr (FP8_KV_CACHE) {
     wgmma_f16(scores, queries, latents, true);
   } else {
-    wgmma_bf16(scores, queries, latents, true);
+    wgmma_bf16(scores, queries, latents, HAS_ROPE_KEYS || step > 0);
   }
 }
 
@@ -65,7 +65,7 @@ INLINE void score_page(float (&scores)[PAGE_TOKENS / 2], const u32 (&query)[KV_L
                        const Stage& stage) {
   wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < QK_ROPE_HEAD_DIM / 16; ++k) {
+  for (int k = 0; k < HAS_ROPE_KEYS * QK_ROPE_HEAD_DIM / 16; ++k) {
     wgmma_bf16(scores, qk_descriptor<QK_ROPE_HEAD_DIM>(shared_address(shared.rope_queries), k),
                qk_descriptor<QK_ROPE_HEAD_DIM>(shared_address(stage.keys), k), k > 0);
   }
@@ -117,15 +117,16 @@ INLINE void score_pages(Shared& shared, const SplitKvParams& split_kv, int count
   for (u32 index = 0; int(index) < count;) {
     if (index > 0) shared.landed.wait(index);
     u32 query[KV_LORA_RANK / 16][4];
-    const PageWork& first = shared.work[index % STAGES];
+    const PageWork& first = shared.work_of(index);
     load_queries(query, shared, absorbed + i64(first.first_query) * WIDTH, first.queries);
     OnlineSoftmax<> softmax;
     for (bool ended = false; !ended; ++index) {
       Stage& stage = shared.stages[index % STAGES];
-      const PageWork& work = shared.work[index % STAGES];
+      const PageWork& work = shared.work_of(index);
       float scores[PAGE_TOKENS / 2];
       shared.landed.wait(index);
       if constexpr (FP8_KV_CACHE) shared.widened.wait(index);
+      if constexpr (GATHERS) fence_proxy_async();
       score_page(scores, query, shared, stage);
       if (work.last_key - work.rows < PAGE_TOKENS - 2) {
         causal_mask(scores, work.last_key_of(own_query(0)), work.last_key_of(own_query(1)));
@@ -140,7 +141,7 @@ INLINE void score_pages(Shared& shared, const SplitKvParams& split_kv, int count
       // Every warp has read the page's RoPE keys.
       named_barrier_sync<WARPGROUP>(AMONG_SCORERS);
       store_probs(stage, scores);
-      if (ended) clear_from(stage, work.last_key + 1);
+      if (ended && !GATHERS) clear_from(stage, work.last_key + 1);
       fence_proxy_async();
       named_barrier_arrive<THREADS>(HANDED_OVER + index % STAGES);
     }

@@ -102,13 +102,12 @@ impl AttentionProblem {
             return false;
         }
         let fits = self.shared_bytes(config) <= card.shared_bytes;
-        fits && match (self.shape, kernel) {
-            (AttentionShape::Gqa { .. } | AttentionShape::CompressedMqa { .. }, _) => {
-                kernel == DecodeKernel::Mma && merge_warps == GQA_MERGE_WARPS
+        let has_kernel = kernel == DecodeKernel::Mma || (self.has_wgmma() || self.gathers_on_wgmma()) && stages == 3;
+        fits && has_kernel
+            && match self.shape {
+                AttentionShape::Gqa { .. } | AttentionShape::CompressedMqa { .. } => merge_warps == GQA_MERGE_WARPS,
+                AttentionShape::Mla { .. } | AttentionShape::SparseMla { .. } => MLA_MERGE_WARPS.contains(&merge_warps),
             }
-            (_, DecodeKernel::Mma) => MLA_MERGE_WARPS.contains(&merge_warps),
-            (_, DecodeKernel::Wgmma) => self.has_wgmma() && stages == 3 && MLA_MERGE_WARPS.contains(&merge_warps),
-        }
     }
 
     /// The configs worth timing at that many rows: the best guess, then its neighbours.
@@ -152,7 +151,8 @@ impl AttentionProblem {
     fn guess_mla(&self, card: &Card, heads: usize, rows: usize) -> DecodeConfig {
         // Few warps take narrow slices of the outputs, which reach every SM; many repeat less of the merging.
         let merge_warps = MLA_MERGE_WARPS[usize::from(rows * heads > 256)];
-        if self.has_wgmma() && heads >= WGMMA_HEADS {
+        // A few rows' selections are too short for a block to fill its ring.
+        if (self.has_wgmma() || self.gathers_on_wgmma() && rows > 4) && heads >= WGMMA_HEADS {
             return DecodeConfig::wgmma(merge_warps);
         }
         let config =
@@ -181,6 +181,10 @@ impl AttentionProblem {
 
     pub(super) fn has_wgmma(&self) -> bool {
         matches!(self.shape, AttentionShape::Mla { .. }) && self.backend == AttentionBackend::Hopper
+    }
+
+    fn gathers_on_wgmma(&self) -> bool {
+        self.shape.gathers() && self.backend == AttentionBackend::Hopper && !self.fp8_kv_cache
     }
 
     /// A block's static and dynamic shared memory together.

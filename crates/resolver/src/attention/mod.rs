@@ -171,11 +171,11 @@ fn scale_refusal(scale: f32) -> Option<String> {
 
 pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Result<Vec<AttentionPlan>, PlanError> {
     let PlanInputs { card, program, options, .. } = inputs;
-    let backend = |shape| match (shape, options.fault(KernelFamily::HopperAttention)) {
-        (AttentionShape::CompressedMqa { .. }, _) | (_, Some(_)) => AttentionBackend::Portable,
-        (_, None) => AttentionBackend::best(card),
+    let backend = match options.fault(KernelFamily::HopperAttention) {
+        Some(_) => AttentionBackend::Portable,
+        None => AttentionBackend::best(card),
     };
-    let problem = |shape| AttentionProblem { shape, backend: backend(shape), fp8_kv_cache: options.fp8_kv_cache };
+    let problem = |shape| AttentionProblem { shape, backend, fp8_kv_cache: options.fp8_kv_cache };
     AttentionShape::all(program).into_iter().map(|shape| resolve_problem(inputs, configs, problem(shape))).collect()
 }
 
@@ -214,10 +214,9 @@ impl AttentionPlan {
 
     pub(crate) fn kernels(&self) -> Vec<PlannedKernel> {
         let AttentionProblem { shape, backend, .. } = self.problem;
-        let decode_backend = if shape.gathers() { AttentionBackend::Portable } else { backend };
         let decode = plan::runs(&self.decode, |config| config.kernel).map(|range| PlannedKernel {
             operation: format!("decode {shape}"),
-            kernel: format!("{decode_backend} {}", range.choice.kernel),
+            kernel: format!("{backend} {}", range.choice.kernel),
             max_tokens: range.max_tokens,
         });
         let prefill = self.decode.last().map(|range| PlannedKernel {

@@ -65,7 +65,7 @@ impl CompressedLayer<'_> {
                         sinks: (self.vector)(op.sinks),
                         output: (self.rows)(op.output).skip(rows.start),
                     };
-                    decode::mqa(queue, config.portable(), schedule, &listed, (op, shape), operands);
+                    decode::mqa(queue, config, schedule, &listed, (op, shape), operands);
                 });
             }
         }

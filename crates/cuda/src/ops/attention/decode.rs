@@ -7,7 +7,7 @@ use octavo_resolver::{AttentionShape, DecodeConfig, DecodeKernel};
 use super::indexer::ListShape;
 use super::params::{BatchParams, MlaAppendParams, SplitKvParams, kv_scales, score_scale};
 use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, sparse, with_head_dims};
-use crate::driver::{Kernel, Ptr};
+use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Rows;
@@ -139,21 +139,12 @@ pub(super) fn mqa(
     operands: MqaOperands,
 ) {
     let heads = AttentionShape::CompressedMqa { heads: op.heads() };
-    let DecodeConfig { kernel: decode_kernel, stages, merge_warps, .. } = config.decode;
-    let tile_tokens = decode_kernel.tile_tokens();
-    let shape = PartialShape { heads: op.heads(), width: KV_LORA_RANK, tile_tokens, fold_rows: 1 };
-    let splits = heads.kv_splits(queue.card, config.decode);
-    let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, PAGE_TOKENS / tile_tokens);
     let kernel = |file| schedule.kernel(file, config, None, lists).with("HEADS", op.heads());
+    let (split_kv, _) = attend_to_latents(queue, (config, schedule), batch, (heads, op.heads()), kernel, |launch| {
+        launch.ptr(operands.queries).ptr(operands.pages).float(op.softmax_scale * std::f32::consts::LOG2_E).float(1.0)
+    });
 
-    let decode =
-        config.on_kv_cache(kernel("attention/mla_decode.cu")).with("STAGES", stages).flag("TMA", config.decodes_by_tma);
-    let launch = decode.launch([splits, heads.head_groups(decode_kernel), 1], 128);
-    let launch = launch.shared(heads.decode_shared_bytes(config.decode, false)).value(BatchParams::of(batch));
-    let launch = launch.value(split_kv).ptr(operands.queries).ptr(operands.pages);
-    queue.push(launch.float(op.softmax_scale * std::f32::consts::LOG2_E).float(1.0));
-
-    let threads = 32 * merge_warps;
+    let threads = 32 * config.decode.merge_warps;
     let merge = kernel("attention/gqa_merge.cu").with("HEAD_DIM", KV_LORA_RANK).flag("SINKS", true);
     let grid = [(op.queries.width / PIECE).div_ceil(threads), batch.decodes, 1];
     let launch = merge.with("ROPE_PAIRS", batch.rope_pairs).launch(grid, threads).value(BatchParams::of(batch));
@@ -209,30 +200,43 @@ pub(super) fn mla_splits(
     op: &Mla,
     (absorbed, cache): (Ptr, KvCache),
 ) -> (SplitKvParams, usize) {
-    let heads = AttentionShape::mla(op);
+    let heads = op.heads * op.dcp;
+    let kernel = |file| schedule.mla_kernel(file, config, op).with("HEADS", heads);
+    attend_to_latents(queue, (config, schedule), batch, (AttentionShape::mla(op), heads), kernel, |launch| {
+        launch.ptr(absorbed).ptr(cache.start).float(score_scale(op.softmax_scale, cache)).float(cache.scales.key)
+    })
+}
+
+/// Queues either of MLA's decode kernels. `with_operands` adds the queries, the cache and their scales.
+fn attend_to_latents(
+    queue: &mut Queue,
+    (config, schedule): (AttentionConfig, SplitSchedule),
+    batch: &Batch,
+    (heads, head_count): (AttentionShape, usize),
+    kernel: impl Fn(&'static str) -> Kernel,
+    with_operands: impl FnOnce(Launch) -> Launch,
+) -> (SplitKvParams, usize) {
     let stages = config.decode.stages;
     let tile_tokens = config.decode.kernel.tile_tokens();
     let splits = heads.kv_splits(queue.card, config.decode);
-    let shape =
-        PartialShape { heads: op.heads * op.dcp, width: KV_LORA_RANK, tile_tokens, fold_rows: config.fold_rows };
+    let shape = PartialShape { heads: head_count, width: KV_LORA_RANK, tile_tokens, fold_rows: config.fold_rows };
     let (splits, split_kv) = schedule.reserve(queue, batch, shape, splits, PAGE_TOKENS / tile_tokens);
     let params = BatchParams::folded(batch, config.fold_rows);
-    let kernel = |file| schedule.mla_kernel(file, config, op).with("HEADS", op.heads * op.dcp);
     let head_groups = heads.head_groups(config.decode.kernel);
     let launch = match config.decode.kernel {
         DecodeKernel::Wgmma => {
-            let cluster = if head_groups.is_multiple_of(2) { 2 } else { 1 };
+            let cluster = if head_groups.is_multiple_of(2) && !heads.gathers() { 2 } else { 1 };
             let kernel = kernel("attention/mla_decode_wgmma.cu").with("CLUSTER", cluster);
             config.on_kv_cache(kernel).launch([head_groups, splits, 1], 384).cluster(cluster)
         }
         DecodeKernel::Mma => {
-            let kernel = kernel("attention/mla_decode.cu").with("STAGES", stages).flag("TMA", config.decodes_by_tma);
+            let by_tma = config.decodes_by_tma && !heads.gathers();
+            let kernel = kernel("attention/mla_decode.cu").with("STAGES", stages).flag("TMA", by_tma);
             config.on_kv_cache(kernel).launch([splits, head_groups, 1], 128)
         }
     };
     let launch = launch.shared(heads.decode_shared_bytes(config.decode, config.fp8_kv_cache));
-    let launch = launch.value(params).value(split_kv).ptr(absorbed).ptr(cache.start);
-    queue.push(launch.float(score_scale(op.softmax_scale, cache)).float(cache.scales.key));
+    queue.push(with_operands(launch.value(params).value(split_kv)));
     (split_kv, splits)
 }
 

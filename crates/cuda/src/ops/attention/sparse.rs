@@ -102,7 +102,7 @@ pub(super) fn mla(
         let block_tables = operands.selected.add::<i32>(rows.start * top_k);
         let operands = operands.skip(rows.start);
         let batch = Batch { block_tables, table_stride: top_k, ..batch.as_decodes(rows) };
-        queue.scope(|queue| decode::mla(queue, config.portable(), schedule, &batch, op, operands));
+        queue.scope(|queue| decode::mla(queue, config, schedule, &batch, op, operands));
     }
 }
 

@@ -178,6 +178,9 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     add(Size::Small, best, compressed(17, V4_WINDOW), &unfolded);
     add(Size::Small, AttentionConfig { scratch_limit: 40 << 10, ..best }, compressed(2, small_sparse), &in_runs);
     add(Size::Small, invariant, compressed(1, V4_HEAVY), &in_runs);
+    let listed = StepRows::new("5 uneven", &[(0, 1), (64, 1), (700, 2), (330, 1)], 1, &[]);
+    add(Size::Small, best, sparse(64, SparseVariant { index_heads: 8, top_k: 600, ..V32 }), &listed);
+    add(Size::Small, best, compressed(64, CompressedVariant { indexer: Some((8, 150)), ..V4_SPARSE }), &listed);
 
     let crowd: Vec<_> = (0..600).map(|index| (index * index % 701, 1 + index % 3 / 2)).chain([(30_000, 1)]).collect();
     let crowd = StepRows::new("1024 uneven rows", &crowd, 223, &[]);
