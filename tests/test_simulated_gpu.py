@@ -73,7 +73,7 @@ def assert_recorded_replies(server, model):
         ("h100", ()),
         ("b300", ("--only", "deepgemm")),
         ("b300", ("--only", "gqa-mixed")),
-        ("b200", ("--only", "mla-prefill")),
+        ("b200", ("--only", "mla-prefill", "2 uneven", "5 uneven")),
         ("h100 as rtx", ("--only", "cutlass experts mini block, 75")),
     ],
 )

@@ -11,13 +11,16 @@ struct RowPartials {
       : first(row * ranks), count(row < batch.decodes && batch.positions[row] >= 0 ? ranks : 0), stride(1) {}
 
   INLINE RowPartials(const BatchParams& batch, const SplitKvParams& split_kv, int split_size, int row)
+      : RowPartials(batch, split_kv, split_size, row, tiles_before(batch, min(row, batch.decodes))) {}
+
+  // `start` is the row's first tile in the line.
+  INLINE RowPartials(const BatchParams& batch, const SplitKvParams& split_kv, int split_size, int row, int start)
       : stride(fold_rows(batch)) {
     if constexpr (SPLIT_BY_ROW) {
       first = row * split_kv.splits + row;
       count = ceil_div(tiles_of(batch, row), split_tiles(split_kv, tiles_of(batch, row)));
       return;
     }
-    const int start = tiles_before(batch, min(row, batch.decodes));
     const int tiles = context_tiles(batch, row);
     first = start / split_size * stride + row;
     count = tiles > 0 ? (start + tiles - 1) / split_size + 1 - start / split_size : 0;

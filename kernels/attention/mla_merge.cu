@@ -38,9 +38,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
   const int own_row = threadIdx.x / spread / PIECES;
   const int piece = threadIdx.x / spread % PIECES;
   const int split_size = RANKS ? 0 : split_tiles(split_kv, tiles_before(batch, batch.decodes));
+  int start = 0;
   for (int first_row = blockIdx.z * rows; first_row < batch.decodes; first_row += gridDim.z * rows) {
-    const RowPartials partials = RANKS ? RowPartials(batch, first_row + own_row, RANKS)
-                                       : RowPartials(batch, split_kv, split_size, first_row + own_row);
+    // Each pass counts on from the last, or a sparse prefill's thousand rows would each count all before them.
+    const int merged_row = first_row + own_row;
+    if (!RANKS)
+      start += tiles_before(batch, min(merged_row, batch.decodes), max(merged_row - int(gridDim.z) * rows, 0));
+    const RowPartials partials =
+        RANKS ? RowPartials(batch, merged_row, RANKS) : RowPartials(batch, split_kv, split_size, merged_row, start);
     pdl_wait();
     const uint4 own = merge_piece<HEADS, KV_LORA_RANK, 3, (RANKS > 0)>(split_kv, partials, head, piece, spread);
     if ((threadIdx.x & spread - 1) == 0) merged[own_row][piece] = own;

@@ -87,16 +87,6 @@ INLINE void issue_jobs(const PrefillParams& prefill, Tiles tiles, Gemm qk, Gemm 
   tmem_dealloc(tmem);
 }
 
-template <int COUNT>
-INLINE void read_tmem(float (&values)[COUNT], u32 address) {
-  float loaded[COUNT / 16][16];
-#pragma unroll
-  for (int load = 0; load < COUNT / 16; ++load) tmem_load(address + 32 * load, loaded[load]);
-  tmem_wait(loaded);
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) values[i] = loaded[i / 16][i % 16];
-}
-
 // Adds a tile's P V to the sums, with that tile's `correction` of them.
 INLINE void add_partial_sums(float (&sums)[HEAD_DIM / 2], const float (&correction)[2], const Gemm& pv, u32 rows) {
   float partial[HEAD_DIM / 2];

@@ -63,10 +63,10 @@ INLINE int tiles_of(const BatchParams& batch, int row) {
   return continues_fold(batch, row + 1) ? 0 : tiles;
 }
 
-INLINE int tiles_before(const BatchParams& batch, int end_row) {
+INLINE int tiles_before(const BatchParams& batch, int end_row, int first_row = 0) {
   int tiles = 0;
 #pragma unroll 4
-  for (int row = lane_id(); row < end_row; row += 32) tiles += tiles_of(batch, row);
+  for (int row = first_row + lane_id(); row < end_row; row += 32) tiles += tiles_of(batch, row);
   return __reduce_add_sync(ALL_LANES, tiles);
 }
 

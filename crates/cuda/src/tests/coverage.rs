@@ -62,7 +62,7 @@ fn the_self_check_covers_every_launch_of_eight_ranks_with_drafts() {
             assert_eq!(unchecked(program, rank_plan, &exchanges), [""; 0], "rank {}", program.rank.index);
         }
         let checked_terms = exchanges.iter().filter_map(|exchange| match exchange {
-            Exchange::AllReduce { terms, .. } => Some(terms),
+            Exchange::AllReduce { terms, .. } | Exchange::ReduceScatter { terms, .. } => Some(terms),
             _ => None,
         });
         assert_eq!(BTreeSet::<_>::from_iter(checked_terms), BTreeSet::from_iter(terms));

@@ -10,7 +10,7 @@ use crate::{AttentionBackend, AttentionProblem, AttentionShape, Card};
 /// The query heads that one `mma.sync` takes as its rows.
 pub(super) const MMA_HEADS: usize = 16;
 /// The query heads that one WGMMA takes as its rows.
-const WGMMA_HEADS: usize = 64;
+const WIDE_HEADS: usize = 64;
 const STAGES: RangeInclusive<usize> = 2..=3;
 const MAX_BLOCKS_PER_SM: usize = 32;
 /// More than the static shared memory of `mla_decode.cu`, through which its warps exchange scores.
@@ -26,6 +26,8 @@ pub enum DecodeKernel {
     Mma,
     /// `mla_decode_wgmma.cu`, which reads the cache once for 64 queries: of one row's heads, or of a fold's.
     Wgmma,
+    /// `mla_decode_tcgen05.cu`, which is the same on the sm_100 family, for one row's heads.
+    Tcgen05,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -41,8 +43,8 @@ pub struct DecodeConfig {
 }
 
 impl DecodeConfig {
-    fn wgmma(merge_warps: usize) -> Self {
-        Self { kernel: DecodeKernel::Wgmma, stages: 3, blocks_per_sm: 1, merge_warps }
+    fn wide(kernel: DecodeKernel, merge_warps: usize) -> Self {
+        Self { kernel, stages: 3, blocks_per_sm: 1, merge_warps }
     }
 }
 
@@ -51,7 +53,7 @@ impl DecodeKernel {
     pub fn tile_tokens(self) -> usize {
         match self {
             Self::Mma => 32,
-            Self::Wgmma => 64,
+            Self::Wgmma | Self::Tcgen05 => 64,
         }
     }
 }
@@ -64,8 +66,8 @@ impl AttentionShape {
             (Self::Mla { heads } | Self::SparseMla { heads } | Self::CompressedMqa { heads }, DecodeKernel::Mma) => {
                 heads.div_ceil(MMA_HEADS)
             }
-            (Self::Mla { heads } | Self::SparseMla { heads } | Self::CompressedMqa { heads }, DecodeKernel::Wgmma) => {
-                heads.div_ceil(WGMMA_HEADS)
+            (Self::Mla { heads } | Self::SparseMla { heads } | Self::CompressedMqa { heads }, _) => {
+                heads.div_ceil(WIDE_HEADS)
             }
         }
     }
@@ -79,9 +81,9 @@ impl AttentionShape {
     pub fn decode_shared_bytes(self, config: DecodeConfig, fp8_kv_cache: bool) -> usize {
         let [kv_lora_rank, _, qk_rope_head_dim, _] = Self::MLA_DIMS;
         let tile_tokens = config.kernel.tile_tokens();
-        if config.kernel == DecodeKernel::Wgmma {
+        if config.kernel != DecodeKernel::Mma {
             // An FP8 page is widened where it lands. The queries' last columns and the barriers follow the ring.
-            let queries = 2 * WGMMA_HEADS * (qk_rope_head_dim + 16);
+            let queries = 2 * WIDE_HEADS * (qk_rope_head_dim + 16);
             return config.stages * tile_tokens * 2 * (kv_lora_rank + qk_rope_head_dim) + queries + 1024;
         }
         let (quantised, always_bf16) = match self {
@@ -102,7 +104,7 @@ impl AttentionProblem {
             return false;
         }
         let fits = self.shared_bytes(config) <= card.shared_bytes;
-        let has_kernel = kernel == DecodeKernel::Mma || (self.has_wgmma() || self.gathers_on_wgmma()) && stages == 3;
+        let has_kernel = kernel == DecodeKernel::Mma || self.wide_kernel() == Some(kernel) && stages == 3;
         fits && has_kernel
             && match self.shape {
                 AttentionShape::Gqa { .. } | AttentionShape::CompressedMqa { .. } => merge_warps == GQA_MERGE_WARPS,
@@ -129,8 +131,8 @@ impl AttentionProblem {
             DecodeConfig { blocks_per_sm: 2 * blocks_per_sm, stages: 2, ..guess },
             DecodeConfig { blocks_per_sm: blocks_per_sm / 2, ..guess },
             DecodeConfig { kernel: DecodeKernel::Mma, ..guess },
-            DecodeConfig::wgmma(guess.merge_warps),
         ];
+        neighbours.extend(self.wide_kernel().map(|kernel| DecodeConfig::wide(kernel, guess.merge_warps)));
         neighbours.extend(MLA_MERGE_WARPS.map(|merge_warps| DecodeConfig { merge_warps, ..guess }));
         let mut seen = std::collections::HashSet::new();
         neighbours.retain(|&config| self.accepts(card, config) && seen.insert(config));
@@ -152,8 +154,9 @@ impl AttentionProblem {
         // Few warps take narrow slices of the outputs, which reach every SM; many repeat less of the merging.
         let merge_warps = MLA_MERGE_WARPS[usize::from(rows * heads > 256)];
         // A few rows' selections are too short for a block to fill its ring.
-        if (self.has_wgmma() || self.gathers_on_wgmma() && rows > 4) && heads >= WGMMA_HEADS {
-            return DecodeConfig::wgmma(merge_warps);
+        if let Some(kernel) = self.wide_kernel().filter(|_| heads >= WIDE_HEADS && (rows > 4 || !self.shape.gathers()))
+        {
+            return DecodeConfig::wide(kernel, merge_warps);
         }
         let config =
             |blocks_per_sm, stages| DecodeConfig { kernel: DecodeKernel::Mma, stages, blocks_per_sm, merge_warps };
@@ -169,22 +172,29 @@ impl AttentionProblem {
     pub fn max_fold_rows(&self) -> usize {
         match self.shape {
             AttentionShape::Gqa { heads, kv_heads, .. } => MMA_HEADS / (heads / kv_heads),
-            AttentionShape::Mla { heads } if self.has_wgmma() => (WGMMA_HEADS / heads).max(1),
+            AttentionShape::Mla { heads } if self.has_wgmma() => (WIDE_HEADS / heads).max(1),
             AttentionShape::Mla { .. } | AttentionShape::SparseMla { .. } | AttentionShape::CompressedMqa { .. } => 1,
         }
     }
 
     /// What takes the place of `config` in a step whose rows fold.
     pub fn folded(&self, config: DecodeConfig) -> DecodeConfig {
-        if self.has_wgmma() { DecodeConfig::wgmma(config.merge_warps) } else { config }
+        if self.has_wgmma() { DecodeConfig::wide(DecodeKernel::Wgmma, config.merge_warps) } else { config }
     }
 
     pub(super) fn has_wgmma(&self) -> bool {
         matches!(self.shape, AttentionShape::Mla { .. }) && self.backend == AttentionBackend::Hopper
     }
 
-    fn gathers_on_wgmma(&self) -> bool {
-        self.shape.gathers() && self.backend == AttentionBackend::Hopper && !self.fp8_kv_cache
+    /// The kernel that takes 64 queries to a block. Only WGMMA's widens an FP8 cache, and only in whole pages.
+    fn wide_kernel(&self) -> Option<DecodeKernel> {
+        match self.shape {
+            _ if self.has_wgmma() => Some(DecodeKernel::Wgmma),
+            AttentionShape::Gqa { .. } => None,
+            _ if self.fp8_kv_cache => None,
+            _ if self.backend == AttentionBackend::Hopper => Some(DecodeKernel::Wgmma),
+            _ => self.has_tcgen05.then_some(DecodeKernel::Tcgen05),
+        }
     }
 
     /// A block's static and dynamic shared memory together.

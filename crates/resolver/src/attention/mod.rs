@@ -51,6 +51,8 @@ pub enum AttentionShape {
 pub struct AttentionProblem {
     pub shape: AttentionShape,
     pub backend: AttentionBackend,
+    /// Whether the card has tcgen05, and no check has ruled its kernels out.
+    pub has_tcgen05: bool,
     pub fp8_kv_cache: bool,
 }
 
@@ -171,11 +173,10 @@ fn scale_refusal(scale: f32) -> Option<String> {
 
 pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Result<Vec<AttentionPlan>, PlanError> {
     let PlanInputs { card, program, options, .. } = inputs;
-    let backend = match options.fault(KernelFamily::HopperAttention) {
-        Some(_) => AttentionBackend::Portable,
-        None => AttentionBackend::best(card),
-    };
-    let problem = |shape| AttentionProblem { shape, backend, fp8_kv_cache: options.fp8_kv_cache };
+    let is_sound = options.fault(KernelFamily::HopperAttention).is_none();
+    let backend = if is_sound { AttentionBackend::best(card) } else { AttentionBackend::Portable };
+    let has_tcgen05 = is_sound && card.has_tensor_memory();
+    let problem = |shape| AttentionProblem { shape, backend, has_tcgen05, fp8_kv_cache: options.fp8_kv_cache };
     AttentionShape::all(program).into_iter().map(|shape| resolve_problem(inputs, configs, problem(shape))).collect()
 }
 
@@ -198,7 +199,7 @@ fn resolve_problem(
     // TMA cannot gather single tokens.
     let decodes_by_tma = is_sound && card.has_tma() && !problem.shape.gathers();
     let has_prefill = !options.batch_invariant && !matches!(problem.shape, AttentionShape::CompressedMqa { .. });
-    let prefills_on_tcgen05 = is_sound && card.has_tensor_memory() && has_prefill;
+    let prefills_on_tcgen05 = problem.has_tcgen05 && has_prefill;
     match plan::range_ends(inputs.step_tokens).map(range).collect() {
         Some(decode) => Ok(AttentionPlan { problem, decodes_by_tma, prefills_on_tcgen05, decode }),
         None => Err(PlanError(format!("{card} has too little shared memory for {problem}; pass --device cpu"))),

@@ -37,10 +37,9 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
             cx.warp.clock.release(&mut cx.warp.tensor_work.clock);
             Ok(())
         }),
-        // Only a wait shows that a load or a store has ended, and only a commit that a product has.
         "fence::before_thread_sync" => once(|cx| {
             let work = &mut cx.warp.tensor_work;
-            if work.loads.is_empty() && !work.is_storing && !work.has_multiplied {
+            if work.has_ended_for(&cx.warp.clock) {
                 work.clock.release(&mut cx.warp.clock);
             }
             Ok(())
@@ -89,19 +88,16 @@ fn operand(word: u64, is_mn_major: bool) -> Result<Descriptor> {
     Descriptor::new(word, is_mn_major)
 }
 
-/// The 128 rows of a bf16 `a` in tensor memory, which has two of k in each column.
+/// The rows of a bf16 `a` in tensor memory, which has two of k in each column.
 fn rows_in_tensor_memory<const K: usize>(cx: &mut Context, address: usize, m: usize) -> Result<Vec<[[f32; K]; 8]>> {
-    require!(
-        m == 128 && K == 16 && address >> 16 == 0,
-        NOT_SUPPORTED,
-        "this operand in tensor memory is not simulated"
-    );
-    (0..8).try_for_each(|run| cx.touch_tensor_memory(run, address..address + K / 2, false))?;
+    require!(K == 16 && address >> 16 == 0, NOT_SUPPORTED, "this operand in tensor memory is not simulated");
+    (0..m / 16).try_for_each(|index| cx.touch_tensor_memory(index * 128 / m, address..address + K / 2, false))?;
     let columns = &cx.tensor_memory()?.visible[address..];
-    let value =
-        |row: usize, k: usize| f32::from_bits(columns[k / 2][row / 16][row % 16].to_bits() >> (k % 2 * 16) << 16);
+    let value = |row: usize, k: usize| {
+        f32::from_bits(columns[k / 2][row / 16 * 128 / m][row % 16].to_bits() >> (k % 2 * 16) << 16)
+    };
     Ok(Vec::from_iter(
-        (0..16).map(|eight| std::array::from_fn(|row| std::array::from_fn(|k| value(8 * eight + row, k)))),
+        (0..m / 8).map(|eight| std::array::from_fn(|row| std::array::from_fn(|k| value(8 * eight + row, k)))),
     ))
 }
 
@@ -118,7 +114,9 @@ fn product<F: Format, const K: usize>(op: &Op, operand_code: u64) -> Option<Run>
             let (m, n, is_n_major) = shape(cx[instruction][lane] as u32 as u64, operand_code)?;
             let d = d.get(cx) as u32 as usize;
             let keeps_sums = cx[keeps_sums][lane] & 1 == 1;
-            require!(d >> 16 == 0, NOT_SUPPORTED, "a product that starts at lane {} is not simulated", d >> 16);
+            let (first_lane, d) = (d >> 16, d & 0xFFFF);
+            let is_aligned = first_lane == 0 || (first_lane, m) == (16, 64) && a.is_ok();
+            require!(is_aligned, NOT_SUPPORTED, "a product that starts at lane {first_lane} is not simulated");
             let rows = |cx: &mut Context, word, count: usize, is_mn_major| -> Result<Vec<[[f32; K]; 8]>> {
                 let descriptor = operand(word, is_mn_major)?;
                 cx.as_tensor_work(|cx| (0..count as u64 / 8).map(|i| descriptor.eight_rows::<F, K>(cx, i)).collect())
@@ -129,8 +127,8 @@ fn product<F: Format, const K: usize>(op: &Op, operand_code: u64) -> Option<Run>
             };
             let b = rows(cx, cx[b][lane], n, is_n_major)?;
             for (index, rows) in a.as_flattened().chunks(16).enumerate() {
-                // 64 rows take the first half of each warp's lanes.
-                let run = index * 128 / m;
+                // 64 rows take one half of each warp's lanes.
+                let run = index * 128 / m + first_lane / 16;
                 cx.touch_tensor_memory(run, d..d + n, true)?;
                 let by_k: [[f32; 16]; K] = std::array::from_fn(|k| std::array::from_fn(|row| rows[row][k]));
                 let memory = cx.tensor_memory()?;
@@ -142,10 +140,7 @@ fn product<F: Format, const K: usize>(op: &Op, operand_code: u64) -> Option<Run>
                     (memory.sums[column][run], memory.visible[column][run]) = (sums, [f32::NAN; 16]);
                 }
             }
-            let work = &mut cx.warp.tensor_work;
-            work.products.push((lane, d..d + n));
-            work.products.dedup();
-            work.has_multiplied = true;
+            cx.warp.tensor_work.note_product(cx.pc, lane, d..d + n);
             Ok(())
         },
     )

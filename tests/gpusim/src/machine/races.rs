@@ -46,7 +46,7 @@ impl Clock {
     }
 
     #[inline(always)]
-    fn has_seen(&self, stamp: Stamp) -> bool {
+    pub(super) fn has_seen(&self, stamp: Stamp) -> bool {
         self.epochs.get(usize::from(stamp.warp)).copied().unwrap_or(0) >= stamp.epoch
     }
 }

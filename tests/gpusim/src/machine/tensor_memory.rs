@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::copies::Piece;
-use super::races::{Access, Clock, Shadow};
+use super::races::{Access, Clock, Shadow, Stamp};
 use super::warp::Context;
 use crate::error::{Result, fail, require};
 use crate::ptx::Slot;
@@ -31,14 +31,25 @@ pub(crate) struct TensorWork {
     pub loads: Vec<(Slot, [u64; 32])>,
     /// The issuing lane and the columns of products that have not been committed.
     pub products: Vec<(usize, Range<usize>)>,
-    pub has_multiplied: bool,
+    last_product: Option<Stamp>,
     /// Whether a store has not been waited for.
     pub is_storing: bool,
 }
 
 impl TensorWork {
     pub(super) fn new(clock: Clock) -> Self {
-        Self { clock, loads: Vec::new(), products: Vec::new(), has_multiplied: false, is_storing: false }
+        Self { clock, loads: Vec::new(), products: Vec::new(), last_product: None, is_storing: false }
+    }
+
+    pub(crate) fn note_product(&mut self, pc: usize, lane: usize, columns: Range<usize>) {
+        self.products.push((lane, columns));
+        self.products.dedup();
+        self.last_product = Some(self.clock.stamp(pc, Access::Async));
+    }
+
+    /// Only a wait shows a warp that its load or store has ended, and only a commit's barrier that its product has.
+    pub(crate) fn has_ended_for(&self, warp: &Clock) -> bool {
+        self.loads.is_empty() && !self.is_storing && self.last_product.is_none_or(|product| warp.has_seen(product))
     }
 }
 

@@ -15,6 +15,8 @@ KERNEL attention_descriptors(u64* words) {
   words[1] = from_wgmma_descriptor(v_descriptor<128>(0, 5));
   words[2] = from_wgmma_descriptor(qk_descriptor<128>(0, 5));
   words[3] = piece_offset<128>(9, 77 / 8) / 2 + 77 % 8;
+  words[4] = tmem_operand_instruction(64, false, 64);
+  words[5] = tmem_operand_instruction(256, true, 64);
 }
 
 // Each register holds 100 times its thread plus its number. They come back in the layout of a load.
@@ -79,8 +81,8 @@ KERNEL multiply(float* out, const int* mistake) {
 constexpr int swizzled(int row, int k) { return 64 * row + (k / 8 ^ row % 8) * 8 + k % 8; }
 static_assert(swizzled(1, 0) == 72 && swizzled(5, 9) == 353 && swizzled(9, 15) == 583 && swizzled(127, 63) == 8135);
 
-// d[r][n] = 100 r + n, from the second 16 of k. Each thread gives the registers of the first 16 lanes of its warp.
-KERNEL registers(float* out, const int* m) {
+// d[r][n] = 100 r + n, from the second 16 of k. Each thread gives the registers of 16 lanes of its warp.
+KERNEL registers(float* out, const int* m, int first_lane) {
   __shared__ __align__(1024) bf16 a[128 * 64], b[32 * 64];
   __shared__ u64 barriers[1];
   __shared__ u32 start;
@@ -97,14 +99,14 @@ KERNEL registers(float* out, const int* m) {
   tcgen05_fence_after_sync();
   if (row == 0) {
     const u64 a_tile = smem_descriptor(shared(a) + 32), b_tile = smem_descriptor(shared(b) + 32);
-    *m == 64 ? tcgen05_mma<64, 32, false>(start, a_tile, b_tile, false)
+    *m == 64 ? tcgen05_mma<64, 32, false>(start + tmem_address(first_lane, 0), a_tile, b_tile, false)
              : tcgen05_mma<128, 32, false>(start, a_tile, b_tile, false);
     tcgen05_commit(done);
   }
   done.wait(0);
   tcgen05_fence_after_sync();
   float d[1][16];
-  tmem_load(start + tmem_address(32 * warp, 0), d[0]);
+  tmem_load(start + tmem_address(32 * warp + first_lane, 0), d[0]);
   tmem_wait(d);
   for (int i = 0; i < 16; ++i) out[16 * row + i] = d[0][i];
   tcgen05_fence_before_sync();

@@ -45,10 +45,12 @@ fn a_thread_s_registers_hold_the_rows_and_columns_that_cutlass_gives_them() {
         (5, [102, 103, 902, 903, 110, 111, 910, 911, 118, 119, 918, 919, 126, 127, 926, 927]),
         (30, [704, 705, 1504, 1505, 712, 713, 1512, 1513, 720, 721, 1520, 1521, 728, 729, 1528, 1529]),
     ];
-    // From `make_fragment_C` of `SM100_MMA_F16BF16_SS`: the rows that lie in lanes 0, 32, 64 and 96.
-    for (m, first_rows) in [(128, [0, 32, 64, 96]), (64, [0, 16, 32, 48])] {
+    // From `make_fragment_C` of `SM100_MMA_F16BF16_SS`: the rows that lie in lanes 0, 32, 64 and 96. A second
+    // tile of 64 rows starts 16 lanes on.
+    for (m, first_lane, first_rows) in [(128, 0, [0, 32, 64, 96]), (64, 0, [0, 16, 32, 48]), (64, 16, [0, 16, 32, 48])]
+    {
         let out = upload(&[0_f32; 128 * 16]);
-        call(&KERNELS, "registers", 1, 128, &[out, upload(&[m])]).run(None).unwrap();
+        call(&KERNELS, "registers", 1, 128, &[out, upload(&[m]), first_lane]).run(None).unwrap();
         let registers = download::<f32>(out, 128 * 16);
         for (of_warp, first_row) in registers.chunks(32 * 16).zip(first_rows) {
             for (thread, places) in of_threads {
@@ -60,13 +62,13 @@ fn a_thread_s_registers_hold_the_rows_and_columns_that_cutlass_gives_them() {
 
 #[test]
 fn attention_s_operands_are_described_as_cutlass_describes_them() {
-    let out = upload(&[0_u64; 4]);
+    let out = upload(&[0_u64; 6]);
     call(&KERNELS, "attention_descriptors", 1, 1, &[out]).run(None).unwrap();
     // For tiles of 128 by 128 of `Layout_MN_SW128_Atom` and `Layout_K_SW128_Atom`, at their sixth 16 of k. CUTLASS gives
     // K a leading offset of one, which a swizzled K-major operand does not use.
     let [values, keys] = [0x4000_4080_0040_0000 + 20480 / 16, 0x4000_4080_0001_0000 + 1056 / 16 - (1 << 16)];
     let token_9_value_77 = 1605;
-    assert_eq!(download::<u64>(out, 4), [0x821_0490, values, keys, token_9_value_77]);
+    assert_eq!(download::<u64>(out, 6), [0x821_0490, values, keys, token_9_value_77, 0x410_0490, 0x441_0490]);
 }
 
 #[test]

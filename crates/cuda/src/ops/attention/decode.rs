@@ -224,9 +224,11 @@ fn attend_to_latents(
     let params = BatchParams::folded(batch, config.fold_rows);
     let head_groups = heads.head_groups(config.decode.kernel);
     let launch = match config.decode.kernel {
-        DecodeKernel::Wgmma => {
+        DecodeKernel::Wgmma | DecodeKernel::Tcgen05 => {
             let cluster = if head_groups.is_multiple_of(2) && !heads.gathers() { 2 } else { 1 };
-            let kernel = kernel("attention/mla_decode_wgmma.cu").with("CLUSTER", cluster);
+            let is_wgmma = config.decode.kernel == DecodeKernel::Wgmma;
+            let file = if is_wgmma { "attention/mla_decode_wgmma.cu" } else { "attention/mla_decode_tcgen05.cu" };
+            let kernel = kernel(file).with("CLUSTER", cluster);
             config.on_kv_cache(kernel).launch([head_groups, splits, 1], 384).cluster(cluster)
         }
         DecodeKernel::Mma => {

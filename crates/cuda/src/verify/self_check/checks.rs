@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 
 use octavo_ops::{Matrix, Op, Program, Routing, StreamUpdate};
-use octavo_resolver::{Backend, Constants, GemmConfig, GemmProblem, KernelFamily, Plan};
+use octavo_resolver::{Backend, Constants, DecodeKernel, GemmConfig, GemmProblem, KernelFamily, Plan};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -119,7 +119,11 @@ impl Check {
     pub(super) fn family(&self) -> Option<KernelFamily> {
         match self {
             Self::Gemm { choice, .. } | Self::NormedGemm { choice, .. } => Some(KernelFamily::Gemm(choice.backend)),
-            Self::Attention { method, .. } if *method != method.portable() => Some(KernelFamily::HopperAttention),
+            Self::Attention { method, .. }
+                if *method != method.portable() || method.decode.kernel != DecodeKernel::Mma =>
+            {
+                Some(KernelFamily::HopperAttention)
+            }
             _ => None,
         }
     }

@@ -104,7 +104,12 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         let cache = if config.fp8_kv_cache { ", fp8 cache" } else { "" };
         let name = format!("{}-{} {heads}, {}{portable}{invariant}{cache}", heads.family(), step.kind(), step.name);
         let backend = if config.hopper { AttentionBackend::Hopper } else { AttentionBackend::Portable };
-        let problem = AttentionProblem { shape: heads.shape(), backend, fp8_kv_cache: config.fp8_kv_cache };
+        let problem = AttentionProblem {
+            shape: heads.shape(),
+            backend,
+            has_tcgen05: config.prefills_on_tcgen05,
+            fp8_kv_cache: config.fp8_kv_cache,
+        };
         let chunks = if heads.shape().gathers() { &step.chunks[..] } else { &[] };
         let decode_rows = step.padding + step.decodes.iter().chain(chunks).map(|it| it.tokens).sum::<usize>();
         // A card on which no kernel fits is refused a plan, so there is nothing to check.

@@ -1,7 +1,7 @@
-// How a row's selected tokens reach the ring of `mla_decode_wgmma.cu`, 64 to a stage. TMA cannot gather them, so each
+// How a row's selected tokens reach the ring of `kernel.cuh`, 64 to a stage. TMA cannot gather them, so each
 // of the VALUE_WARPS warps copies eight with `cp.async`, eight lanes to a token.
 #pragma once
-#include "attention/mla_wgmma/block.cuh"
+#include "attention/mla_wide/block.cuh"
 #include "attention/paged_plane.cuh"
 
 // Every copying thread arrives, and the loader once more for the stage's `PageWork`.
@@ -44,7 +44,7 @@ struct SelectedRows {
   }
 };
 
-// The loader lists each stage's work a turn before it is gathered, so that its rows can load during that turn's WGMMA.
+// The loader lists each stage's work a turn before it is gathered, so that its rows can load during that turn's MMAs.
 INLINE void list_work(Shared& shared, const BatchParams& batch, u32 index) {
   shared.work_of(index) = {batch, shared.ahead};
   shared.ahead.advance(batch);

@@ -1,9 +1,9 @@
-// How pages reach the ring of `mla_decode_wgmma.cu`.
+// How pages reach the ring of `kernel.cuh`.
 //
 // The CLUSTER blocks of a cluster hold different heads, so each loads a part of a page for all of them. An FP8 page is
 // widened where it lands: eight tokens arrive in the upper half of the room that they will fill.
 #pragma once
-#include "attention/mla_wgmma/block.cuh"
+#include "attention/mla_wide/block.cuh"
 
 constexpr int EIGHT_BYTES = plane_bytes(KV_LORA_RANK, 8);
 

@@ -1,4 +1,4 @@
-// What the warpgroups of `mla_decode_wgmma.cu` share: a ring of pages, and the barriers that pass each one along.
+// What the warpgroups of `kernel.cuh` share: a ring of pages, and the barriers that pass each one along.
 #pragma once
 #include "attention/kv_cache.cuh"
 #include "attention/gemms.cuh"
@@ -9,6 +9,8 @@ constexpr int THREADS = 3 * WARPGROUP;
 constexpr int STAGES = 3;
 constexpr int BLOCK_QUERIES = 64;
 constexpr int VALUE_WARPS = 8;
+constexpr int WIDTH = KV_LORA_RANK + (HAS_ROPE_KEYS ? QK_ROPE_HEAD_DIM : 0);  // of a query
+constexpr int COLUMNS = KV_LORA_RANK / 2;                                     // that a warpgroup sums
 constexpr int LOADER = WARPGROUP;
 constexpr int WORK_SLOTS = STAGES + GATHERS;
 static_assert(TILE_TOKENS == PAGE_TOKENS && !(GATHERS && (FP8_KV_CACHE || CLUSTER > 1)));
@@ -47,15 +49,31 @@ struct PageWork {
 
 struct Shared {
   Stage stages[STAGES];
+  // For WGMMA.
   u8 rope_queries[plane_bytes(QK_ROPE_HEAD_DIM, BLOCK_QUERIES)];
   u32 last_fragments[4][4][32];  // of the queries' last 16 columns, by warp: the scorers have no registers for these
+
   float corrections[STAGES][BLOCK_QUERIES];  // by which a page rescales the sums before it
   PageWork work[WORK_SLOTS];
   TileBarriers<STAGES> landed, widened, released;
   TileCursor ahead;  // the next page to load
+
+  // For tcgen05: a barrier for each warpgroup's MMAs, and the address of tensor memory.
+  TileBarriers<1> multiplied[3];
+  u32 tmem;
 
   INLINE PageWork& work_of(u32 index) { return work[index % WORK_SLOTS]; }
 };
 
 // Which of the block's queries is this lane's upper or lower row.
 INLINE int own_query(int half) { return threadIdx.x % WARPGROUP / 32 * 16 + 8 * half + lane_id() / 4; }
+
+// Loads this lane's pieces of the first `count` of `queries`. Spare rows repeat the last.
+struct QueryPieces {
+  const bf16* own[2];
+
+  INLINE QueryPieces(const bf16* queries, int count)
+      : own{queries + min(own_query(0), count - 1) * WIDTH, queries + min(own_query(1), count - 1) * WIDTH} {}
+
+  INLINE uint4 operator()(int half, int run) const { return load_piece(own[half], 4 * run + lane_id() % 4); }
+};
