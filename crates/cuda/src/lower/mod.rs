@@ -151,16 +151,11 @@ impl LoweredModel {
     ) -> Router {
         let stride = op.routing.experts.next_multiple_of(4);
         let logits = Logits { start: queue.scratch::<f32>(input.tokens * stride), stride };
-        let own = shares.map_or(0..input.tokens, |(_, shares)| shares.own());
-        if !own.is_empty() {
-            let choice = self.plan.choice(&GemmProblem::router(&self.program, op), own.len());
-            gemm::logits(
-                queue,
-                choice,
-                input.part(own.clone()),
-                self.weights.matrix(op.router),
-                logits.skip(own.start),
-            );
+        let taken = shares.map_or(Shares::undivided(input.tokens), |(_, shares)| shares);
+        if input.tokens > 0 {
+            let choice = self.plan.choice(&GemmProblem::router(&self.program, op), taken.longest());
+            let own_logits = logits.skip(taken.own().start);
+            gemm::logits(queue, choice, input.part(taken.own()), self.weights.matrix(op.router), own_logits);
         }
         if let Some((group, shares)) = shares {
             group.all_gather_rows(queue, GatheredRows::logits(logits), shares);

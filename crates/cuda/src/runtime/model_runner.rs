@@ -41,7 +41,7 @@ struct Results {
 }
 
 impl Results {
-    fn from(self, row: usize) -> impl Iterator<Item = GatheredRows> {
+    fn starting_at(self, row: usize) -> impl Iterator<Item = GatheredRows> {
         let winners = self.winners.map(|start| GatheredRows::exact::<u64>(start.add::<u64>(row)));
         let reports = self.reports.map(|start| GatheredRows::exact::<LogprobsReport>(start.add::<LogprobsReport>(row)));
         winners.into_iter().chain(reports)
@@ -215,18 +215,17 @@ impl ModelRunner {
                 let stride = self.vocabulary.next_multiple_of(4);
                 let tp_group = self.model.tp_group();
                 let shares = tp_group.and_then(|tp_group| tp_group.shares_of_logits(slice.len()));
-                let room = shares.map_or(slice.len(), Shares::longest);
-                let logits = Logits { start: queue.scratch::<f32>(room * stride), stride };
+                let sampled = shares.unwrap_or(Shares::undivided(slice.len()));
+                let logits = Logits { start: queue.scratch::<f32>(sampled.longest() * stride), stride };
                 let own = tp_group.map_or(logits, |tp_group| tp_group.logits_shard(queue, slice.len()));
                 self.model.logits(queue, input, slice.len(), own);
                 if let Some(tp_group) = tp_group {
                     tp_group.gather_logits(queue, own, (slice.len(), shares), logits);
                 }
-                let sampled = shares.map_or(0..slice.len(), Shares::own);
-                let sampler = Sampler::new(logits, sampled.len(), self.vocabulary, self.head_scale);
-                work(queue, sampler, slice.start + sampled.start);
+                let sampler = Sampler::new(logits, sampled.own().len(), self.vocabulary, self.head_scale);
+                work(queue, sampler, slice.start + sampled.own().start);
                 if let Some((tp_group, shares)) = tp_group.zip(shares) {
-                    results.from(slice.start).for_each(|rows| tp_group.all_gather_rows(queue, rows, shares));
+                    results.starting_at(slice.start).for_each(|rows| tp_group.all_gather_rows(queue, rows, shares));
                 }
             });
         }

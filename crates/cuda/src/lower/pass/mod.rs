@@ -3,8 +3,6 @@
 mod attention;
 mod shares;
 
-use std::ops::Range;
-
 use octavo_ops::{self as ops, Columns, MatrixId, Op};
 use octavo_resolver::{Backend, Constant, GemmConfig, GemmProblem};
 
@@ -31,7 +29,7 @@ pub(super) struct Pass<'a, 'card> {
     /// Present where each tensor-parallel rank keeps only its share of the residual.
     shares: Option<(RankGroup, Shares)>,
     /// The tokens that GEMMs now take: all, or this rank's share.
-    tokens: Range<usize>,
+    taken: Shares,
     /// Room for the FP8 copy of a norm's output.
     fp8_room: Ptr,
     /// The columns whose FP8 copy is now in `fp8_room`, and that copy.
@@ -71,7 +69,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             batch,
             own_part,
             shares: shares::of_pass(model, batch).filter(|_| !has_streams),
-            tokens: 0..batch.tokens,
+            taken: Shares::undivided(batch.tokens),
             mixing,
             fp8_room,
             fp8: None,
@@ -196,7 +194,7 @@ impl<'a, 'card> Pass<'a, 'card> {
         let choice = self.choice(GemmProblem::project(&self.model.program, op));
         let weight = self.model.weights.matrix(op.weight);
         let input = self.input(input);
-        let output = self.model.rows(op.output).skip(self.tokens.start);
+        let output = self.model.rows(op.output).skip(self.taken.own().start);
         let wait_nanos = std::mem::replace(&mut self.pdl_waits, 1) * self.queue.constants[Constant::PdlWaitNanos];
         let pdl_wait_micros = if input.tokens <= SMALL_STEP_TOKENS { wait_nanos as f32 / 1e3 } else { 0.0 };
         if choice.backend != Backend::Latency {
@@ -313,12 +311,12 @@ impl<'a, 'card> Pass<'a, 'card> {
     }
 
     fn choice(&self, problem: GemmProblem) -> GemmConfig {
-        self.model.plan.choice(&problem, self.tokens.len())
+        self.model.plan.choice(&problem, self.taken.longest())
     }
 
     /// The FP8 copy goes to the first operation that reads it, which is the one that it was made for.
     fn input(&mut self, columns: Columns) -> Input {
         let fp8 = self.fp8.take().filter(|&(copied, _)| copied == columns).map(|(_, rows)| rows);
-        Input { tokens: self.batch.tokens, rows: self.model.rows(columns), fp8 }.part(self.tokens.clone())
+        Input { tokens: self.batch.tokens, rows: self.model.rows(columns), fp8 }.part(self.taken.own())
     }
 }

@@ -34,14 +34,14 @@ impl Pass<'_, '_> {
         };
         let projections: Option<Vec<_>> = readers.iter().map(projection).collect();
         if let Some(projections) = projections.filter(|_| !is_read_later) {
-            self.tokens = shares.own();
+            self.taken = shares;
             let norm = self.add_norm(partial, op, rest);
             group.reduce_scatter_add_norm(self.queue, norm, shares);
             for projection in projections {
                 self.project(projection.input, None, projection);
                 group.all_gather_rows(self.queue, GatheredRows::bf16(self.model.rows(projection.output)), shares);
             }
-            self.tokens = 0..self.batch.tokens;
+            self.taken = Shares::undivided(self.batch.tokens);
             return later;
         }
 

@@ -214,7 +214,7 @@ impl RankGroup {
             launch.int(shares.is_none().into()).value(piece).value(peers)
         };
         let most_rows = if self.peers.is_some() { shape.inbox_bytes() / shape.gathered_row_bytes() } else { rows };
-        for piece in shares.unwrap_or(Shares::of_rows(Rank { index: 0, count: 1 }, rows)).pieces(most_rows) {
+        for piece in shares.unwrap_or(Shares::undivided(rows)).pieces(most_rows) {
             if let Some(peers) = self.peers {
                 let peers = self.next_inboxes(queue, peers);
                 queue.push(launch(own.start, piece, peers));

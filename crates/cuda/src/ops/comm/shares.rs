@@ -40,14 +40,15 @@ impl Shares {
         Self { rank, rows: tokens, unit: 4 }
     }
 
-    pub(crate) fn of_rows(rank: Rank, rows: usize) -> Self {
-        Self { rank, rows, unit: 1 }
+    pub(crate) fn undivided(rows: usize) -> Self {
+        Self { rank: Rank { index: 0, count: 1 }, rows, unit: 1 }
     }
 
     pub(crate) fn own(self) -> Range<usize> {
         self.start_of(self.rank.index)..self.start_of(self.rank.index + 1)
     }
 
+    /// Kernels are chosen by this, so that all ranks need the same.
     pub(crate) fn longest(self) -> usize {
         self.rows.div_ceil(self.unit * self.rank.count) * self.unit
     }
@@ -107,7 +108,7 @@ impl GatheredRows {
 impl RankGroup {
     /// Shares of rows to sample, if each rank would have some. Fewer take less time than one more exchange.
     pub(crate) fn shares_of_logits(&self, rows: usize) -> Option<Shares> {
-        (self.peers.is_some() && rows > MAX_RANKS).then(|| Shares::of_rows(self.shape.rank, rows))
+        (self.peers.is_some() && rows > MAX_RANKS).then_some(Shares { rank: self.shape.rank, rows, unit: 1 })
     }
 
     /// As [`Self::all_reduce_add_norm`], but only this rank's share of the residual and outputs is written.
