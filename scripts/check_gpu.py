@@ -34,7 +34,7 @@ from gpu_checks import (
     strain,
     transfers,
 )
-from gpu_checks.checkpoints import SHAPES
+from gpu_checks.checkpoints import DEEP, SHAPES
 from gpu_checks.report import Status
 from gpu_checks.rig import MINI_GB, ROOT, YARDSTICK, Rig
 from gpu_checks.schedule import ALONE, Job, Schedule
@@ -76,7 +76,8 @@ def parse_arguments() -> argparse.Namespace:
     shapes = ["deepseek-v3-rank", "mixtral-8x7b", "llama-3-8b"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=set(PARTS) - ONLY_ON_REQUEST)
-    parser.add_argument("--cuts", nargs="+", choices=SHAPES, default=list(SHAPES))
+    cuts = [shape for shape in SHAPES if shape != DEEP]
+    parser.add_argument("--cuts", nargs="+", choices=cuts, default=cuts)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=shapes, help="to put under load")
     parser.add_argument("--octavo", type=Path, default=ROOT / "target/release/octavo")
     parser.add_argument("--development", type=Path, default=ROOT / "target/debug/octavo", help="for the breakages")

@@ -26,6 +26,8 @@ class Shape:
     variant_of: tuple[str, ...] = ()
 
 
+# Narrow enough for all 61 layers to fit eight ranks on one card. Only its long prompt is recorded.
+DEEP = "deepseek-v3-deep"
 NARROW = {
     "hidden_size": 512,
     "num_attention_heads": 16,
@@ -39,7 +41,7 @@ NARROW = {
 SHAPES = {
     "deepseek-v3-rank": Shape(43, ["--layers", "5", "--sharp"], 9, 22),
     "deepseek-v3-wide": Shape(40, ["--layers", "4", "--sharp", "--set", '{"n_routed_experts": 32}'], 18, 45),
-    "deepseek-v3-deep": Shape(1.2, ["--layers", "61", "--set", json.dumps(NARROW)], 5, 14, ("deepseek-v3-wide",)),
+    DEEP: Shape(1.2, ["--layers", "61", "--set", json.dumps(NARROW)], 5, 14, ("deepseek-v3-wide",)),
     "mixtral-8x7b": Shape(47, ["--layers", "2", "--sharp"], 8, 34),
     "llama-3-8b": Shape(9.1, ["--layers", "2", "--sharp"], 8.5, 26),
     "granite-1b": Shape(2.7, [], 6.5, 22),

@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 
 from . import references
+from .checkpoints import DEEP
 from .ranks import nodes
 from .references import Reference
 from .report import Line, verdict
 from .rig import MODEST, Rig
 from .schedule import ALONE, Job
 
-SHAPE = "deepseek-v3-deep"
 DELAY_S = 10
 SERVER_GB = 20
 LAYOUTS = ("-dp 8", "-dp 2 -tp 4", "-tp 8 -dcp 8")
@@ -81,7 +81,7 @@ def processes(rig: Rig, reference: Reference, flags: list[str], name: str) -> li
 
 
 def jobs(rig: Rig, through_nccl: bool) -> list[Job]:
-    reference = references.cut(rig, SHAPE)
+    reference = references.cut(rig, DEEP)
     run, link, gpu_gb = (processes, ", NCCL", ALONE) if through_nccl else (threads, "", SERVER_GB)
     return [
         Job(

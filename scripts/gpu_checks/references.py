@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import checkpoints
-from .checkpoints import SHAPES, Checkpoint
+from .checkpoints import DEEP, SHAPES, Checkpoint
 from .recording import ACTIVATIONS, ACTIVATIONS_AND_KV, Recording
 from .report import Line, Status, last_line
 from .rig import ROOT, YARDSTICK, Rig
@@ -54,7 +54,7 @@ def cut(rig: Rig, shape: str) -> Reference:
     # Another release of torch may draw other weights, so each keeps its own recordings.
     release = importlib.metadata.version("torch").partition("+")[0]
     recording = Recording(rig.references / f"torch-{release}" / shape)
-    flags = ["--fp8-kv"] if shape in FP8_CACHE_CUTS else []
+    flags = ["--fp8-kv"] if shape in FP8_CACHE_CUTS else ["--sets", "long"] if shape == DEEP else []
     job = recorded(rig, checkpoint, recording, flags, SHAPES[shape].reference_gb)
     return Reference(checkpoint.folder, recording, job, FIXED_LIMITS.get(shape))
 
