@@ -89,7 +89,8 @@ def written(folder: Path, write: Callable[[str, Path], object], gpu_gb: float) -
 
 
 def make_checkpoint(rig: Rig, name: str, shape: str, path: Path, *flags: object) -> None:
-    rig.run_script(name, YARDSTICK / "make_checkpoint.py", *(SHAPES[shape].variant_of or [shape]), path, *flags)
+    variant_of = SHAPES[shape].variant_of if shape in SHAPES else ()
+    rig.run_script(name, YARDSTICK / "make_checkpoint.py", *(variant_of or [shape]), path, *flags)
 
 
 def random_weights(rig: Rig, shape: str, folder: Path, flags: Sequence[str] = (), workers: int = 3) -> Checkpoint:
