@@ -55,11 +55,11 @@ impl Link {
 
     /// Lets the worker run on the question, with a share of `lane` or of any further lane that has room at once.
     pub(super) async fn run(&mut self, mut lane: GrammarLane, mut _share: Share) -> Result<Progress> {
-        let budget = self.source.served.budget.clone();
+        let mut slices = self.source.served.budget.grammar_slices();
         loop {
             let _core = match self.cost.lane() {
                 GrammarLane::Small => None,
-                _ => Some(budget.grammar_slices.acquire().await.map_err(ApiError::internal)?),
+                _ => Some(slices.take_core(SLICE).await?),
             };
             if let Some(reply) = self.run_slice().await.map_err(|_| self.crashed())? {
                 let to_mask = |bytes| bytemuck::pod_collect_to_vec::<u8, u32>(bytes).into();

@@ -23,7 +23,7 @@ const WORK_PER_BYTE: usize = 160;
 /// Pools count in these, since a semaphore gives at most 2^32 permits at once.
 const UNIT_BYTES: usize = 4096;
 const MOST_LANE_THREADS: usize = 16;
-/// With so few, reading a lane's bodies takes much of the half that is left to the engine, so its threads rest too.
+/// With so few, reading bodies and starting workers take much of the half that is left to the engine, so lanes rest too.
 const FEW_CORES: usize = 4;
 const SMALL_GRAMMAR_TIME: Duration = Duration::from_millis(20);
 const MEDIUM_GRAMMAR_TIME: Duration = Duration::from_millis(200);
@@ -63,7 +63,35 @@ pub(crate) struct PrepareBudget {
     large_grammars: Pool,
     grammar_bytes: usize,
     /// Grammars that are not small take turns on half of the cores, a slice of time each.
-    pub grammar_slices: Semaphore,
+    grammar_cores: Arc<Semaphore>,
+    has_few_cores: bool,
+}
+
+/// The slices of one compilation or mask. With few cores, one rests afterwards for half as long as they took.
+pub(crate) struct GrammarSlices {
+    cores: Arc<Semaphore>,
+    rests: bool,
+    worked: Duration,
+}
+
+impl GrammarSlices {
+    pub(crate) async fn take_core(&mut self, slice: Duration) -> Result<OwnedSemaphorePermit> {
+        let core = self.cores.clone().acquire_owned().await.map_err(ApiError::internal)?;
+        self.worked += slice;
+        Ok(core)
+    }
+}
+
+impl Drop for GrammarSlices {
+    fn drop(&mut self) {
+        if self.rests && !self.worked.is_zero() {
+            let (cores, rest) = (self.cores.clone(), self.worked / 2);
+            tokio::spawn(async move {
+                let _core = cores.acquire().await;
+                tokio::time::sleep(rest).await;
+            });
+        }
+    }
 }
 
 struct Lane {
@@ -89,10 +117,11 @@ impl PrepareBudget {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // The other half is left to the engine and the streams.
         let half = cores.div_ceil(2);
+        let has_few_cores = cores <= FEW_CORES;
         let lane = |bodies, work| Lane {
             bodies: sixteenths(bodies),
             work: sixteenths(work),
-            threads: LaneThreads::new(half.min(MOST_LANE_THREADS), cores <= FEW_CORES),
+            threads: LaneThreads::new(half.min(MOST_LANE_THREADS), has_few_cores),
         };
         Self {
             medium: lane(1, 3),
@@ -102,7 +131,8 @@ impl PrepareBudget {
             medium_grammars: sixteenths(1),
             large_grammars: sixteenths(1),
             grammar_bytes: limits.grammar_bytes,
-            grammar_slices: Semaphore::new(half),
+            grammar_cores: Arc::new(Semaphore::new(half)),
+            has_few_cores,
         }
     }
 
@@ -152,6 +182,10 @@ impl PrepareBudget {
             GrammarLane::Large => self.large_grammars.take(self.grammar_bytes).await,
         };
         Ok(Share { _permits: vec![permit?] })
+    }
+
+    pub(crate) fn grammar_slices(&self) -> GrammarSlices {
+        GrammarSlices { cores: self.grammar_cores.clone(), rests: self.has_few_cores, worked: Duration::ZERO }
     }
 
     /// The most that one request's JSON may take once it is parsed.
