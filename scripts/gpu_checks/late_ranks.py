@@ -15,7 +15,7 @@ from pathlib import Path
 
 from . import references
 from .checkpoints import DEEP
-from .ranks import nodes
+from .ranks import nodes, on_one_card
 from .references import Reference
 from .report import Line, verdict
 from .rig import MODEST, Rig
@@ -70,7 +70,7 @@ def check_after_delay(
 
 
 def threads(rig: Rig, reference: Reference, flags: list[str], name: str) -> list[Line]:
-    with rig.start(name, reference.folder, [*MODEST, "-ep", *flags, "--devices", ",".join("0" * 8)]) as server:
+    with rig.start(name, reference.folder, [*MODEST, "-ep", *flags, *on_one_card(8)]) as server:
         return check_after_delay(
             rig, name, reference, rig.url_as_asked(name, server), paused_thread(server.pid, "rank-1")
         )

@@ -1,7 +1,6 @@
 """Several ranks on one card, joined by our own collectives and by NCCL."""
 
 import contextlib
-import socket
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from . import references
 from .accuracy import cut, doctor, mini
 from .references import SETS, Reference
 from .report import Line
-from .rig import DEEPSEEK_MINI, DRAFTS, LIMIT_FP8, MIXTRAL_MINI, MODEST, Rig
+from .rig import DEEPSEEK_MINI, DRAFTS, LIMIT_FP8, MIXTRAL_MINI, MODEST, Rig, free_port
 from .schedule import ALONE, Job
 
 WIDE = "deepseek-v3-wide"
@@ -25,8 +24,12 @@ WIDE_LAYOUTS = {
 MORE_RANKS_GB = 7.5
 
 
+def on_one_card(ranks: int) -> list[str]:
+    return ["--devices", ",".join("0" * ranks)]
+
+
 def sharing(count: int, axis: str = "-tp") -> list[str]:
-    return [axis, str(count), "--devices", ",".join("0" * count)]
+    return [axis, str(count), *on_one_card(count)]
 
 
 def own_all_reduce(rig: Rig) -> list[Job]:
@@ -49,8 +52,7 @@ def nodes(rig: Rig, name: str, model: Path, count: int, flags: list[str]) -> Ite
 
     NCCL takes one rank on a card, unless each claims a host of its own. The processes take turns on the GPU.
     """
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        rendezvous = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    rendezvous = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     flags = [*MODEST, *flags, "--nnodes", str(count), *rendezvous]
     with contextlib.ExitStack() as others:
 
@@ -108,7 +110,7 @@ def data_parallel(rig: Rig) -> list[Job]:
     minis = {"-dp 2 -ep, two drafts": (DEEPSEEK_MINI, ["-ep", *DRAFTS]), "-dp 2": (MIXTRAL_MINI, [])}
     jobs = []
     for layout in ("-dp 8", "-dp 2 -tp 4"):
-        shared = [*layout.split(), *wide, "--devices", ",".join("0" * 8)]
+        shared = [*layout.split(), *wide, *on_one_card(8)]
         jobs.append(cut(rig, f"{WIDE} cut, {layout} -ep", WIDE, shared, SETS, more_gb=ALONE))
     # A data-parallel rank lies on one node, and here each node has one GPU rank, so NCCL cannot run -dp with -tp.
     through_nccl = partial(nccl_cut, rig, reference, ["-dp", "8", *wide])

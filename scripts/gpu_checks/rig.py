@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -81,11 +82,9 @@ class Rig:
     ) -> Iterator["subprocess.Popen[bytes]"]:
         """`under` is a command that runs the server, such as `env NAME=VALUE`."""
         command = [*under, str(self.octavo), "serve", str(model), "--device", "cuda", "--port", "0", *flags]
-        # Servers share the card, so what they would measure means nothing, and their plans must repeat.
-        env = {"OCTAVO_TUNE_SECONDS": "0"} | dict(os.environ)
         with (
             self.log(f"{name} server").open("w") as log,
-            subprocess.Popen(command, stdout=log, stderr=log, env=env) as server,
+            subprocess.Popen(command, stdout=log, stderr=log, env=server_env()) as server,
         ):
             try:
                 yield server
@@ -135,6 +134,16 @@ class Rig:
         error = self.check(name, url, model / "logprobs.jsonl", limit)
         chats = self.check(name, url, model / "chats.jsonl")
         return verdict(name, error.passed and chats.passed, f"{error.result}; {chats.result}")
+
+
+def server_env() -> dict[str, str]:
+    """Servers share the card, so what they would measure means nothing, and their plans must repeat."""
+    return {"OCTAVO_TUNE_SECONDS": "0"} | dict(os.environ)
+
+
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
 
 
 def metric(url: str, name: str, label: str = "") -> float:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import subprocess
 import time
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from . import checkpoints
 from .long_contexts import random_tokens
 from .offloading import LOADED, SHAPE, probe, same_bits
 from .report import CannotRun, Line, last_line, verdict
-from .rig import LIMIT_FP8, MINIS, MODEST, PATIENCE_S, ROOT, Rig, metric
+from .rig import LIMIT_FP8, MINIS, MODEST, PATIENCE_S, ROOT, Rig, free_port, metric, server_env
 from .schedule import Job
 
 PAGE_TOKENS = 64
@@ -25,9 +24,7 @@ def disaggregated(rig: Rig, name: str, model: Path, flags: list[str]) -> Iterato
     """Gives the URLs of the router and of the decode server."""
     if not {"OCTAVO_NIXL_LIBS", "CLIENTS_BIN"} <= set(os.environ):
         raise CannotRun("set OCTAVO_NIXL_LIBS to NIXL's folder, and CLIENTS_BIN to the one that holds vllm-router")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    env = {"OCTAVO_TUNE_SECONDS": "0"} | dict(os.environ) | {"OCTAVO_BIN": str(rig.octavo), "PORT": str(port)}
+    env = server_env() | {"OCTAVO_BIN": str(rig.octavo), "PORT": free_port()}
     command = [str(ROOT / "scripts/disaggregated"), str(model), *MODEST, "--kv-offloading-size", "0.25", *flags]
     deadline = time.monotonic() + PATIENCE_S
     with rig.log(name).open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as script:

@@ -36,6 +36,15 @@ KERNEL stored(u32* out) {
   tmem_dealloc(start);
 }
 
+// Follows the writing of the operands.
+INLINE void prepare_product(u32& start, Mbarrier done) {
+  if (threadIdx.x < 32) tmem_alloc(shared(&start));
+  if (threadIdx.x == 0) done.init(1);
+  fence_proxy_async();
+  __syncthreads();
+  tcgen05_fence_after_sync();
+}
+
 // The values of `mistake`.
 enum { NONE, NO_FENCE_AFTER, NO_FENCE_BEFORE, NO_COMMIT, EARLY_REFILL, WRONG_LANES, NO_FREE };
 
@@ -51,11 +60,7 @@ KERNEL multiply(float* out, const int* mistake) {
     a[row][column] = to_bf16(k == row % 16 ? 1 << row / 16 : 0);
     if (row < 32) b[row][column] = to_bf16(8 * k + row % 8);
   }
-  if (warp == 0) tmem_alloc(shared(&start));
-  if (row == 0) done.init(1);
-  fence_proxy_async();
-  __syncthreads();
-  tcgen05_fence_after_sync();
+  prepare_product(start, done);
   if (row == 0) {
     tcgen05_mma<128, 32, false>(start, smem_descriptor(shared(a)), smem_descriptor(shared(b)), false);
     *mistake == NO_COMMIT ? done.arrive() : tcgen05_commit(done);
@@ -92,11 +97,7 @@ KERNEL registers(float* out, const int* m, int first_lane) {
     a[swizzled(row, k)] = to_bf16(k == 17 ? row : k == 30);
     if (row < 32) b[swizzled(row, k)] = to_bf16(k == 17 ? 100 : row);
   }
-  if (warp == 0) tmem_alloc(shared(&start));
-  if (row == 0) done.init(1);
-  fence_proxy_async();
-  __syncthreads();
-  tcgen05_fence_after_sync();
+  prepare_product(start, done);
   if (row == 0) {
     const u64 a_tile = smem_descriptor(shared(a) + 32), b_tile = smem_descriptor(shared(b) + 32);
     *m == 64 ? tcgen05_mma<64, 32, false>(start + tmem_address(first_lane, 0), a_tile, b_tile, false)
