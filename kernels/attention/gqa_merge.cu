@@ -4,6 +4,7 @@
 // Blocks along x share a row (y), with `spread` threads for each of its pieces.
 #include "attention/merge.cuh"
 #include "attention/rope.cuh"
+#include "common/memory.cuh"
 #include "common/pdl.cuh"
 
 extern "C" __global__ void gqa_merge(BatchParams batch, SplitKvParams split_kv, StridedRows output, int spread,
@@ -16,9 +17,10 @@ extern "C" __global__ void gqa_merge(BatchParams batch, SplitKvParams split_kv, 
   const int piece = min(thread / spread, PIECES - 1);
   const bool stores = thread == piece * spread;
   const RowPartials partials(batch, split_kv, split_tiles(split_kv, tiles_before(batch, batch.decodes)), row);
+  const float sink = SINKS ? load_constant(sinks + piece / HEAD_PIECES) : 0.0f;
   pdl_wait();
   uint4 merged = merge_piece<HEADS, HEAD_DIM, 5>(split_kv, partials, piece / HEAD_PIECES, piece % HEAD_PIECES, spread,
-                                                 SINKS ? sinks : nullptr);
+                                                 SINKS ? &sink : nullptr);
   if (const int rotary_piece = piece % HEAD_PIECES - (HEAD_DIM - QK_ROPE_HEAD_DIM) / PIECE;
       ROPE_PAIRS && rotary_piece >= 0) {
     CosSin<4> cos_sin;

@@ -28,11 +28,11 @@ struct RowPartials {
 };
 
 // One piece of a head's output. `spread` neighbouring lanes, a power of two, divide the partial results among them, and
-// all get the piece. The whole warp calls this, for one row. `sinks` has one for each head, or is null. With
+// all get the piece. The whole warp calls this, for one row. `sink` points to the head's, or is null. With
 // LSE_IN_ROW each result is followed by a piece that starts with its LSE.
 template <int HEADS, int WIDTH, int IN_FLIGHT, bool LSE_IN_ROW = false>
 INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int head, int piece, int spread,
-                         const float* sinks = nullptr, float* merged_lse = nullptr) {
+                         const float* sink = nullptr, float* merged_lse = nullptr) {
   float row_max = NO_MAX;
   float row_sum = 0.0f;
   float sums[PIECE] = {};
@@ -79,7 +79,7 @@ INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int hea
 #pragma unroll
     for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
   }
-  if (sinks) row_sum += sink_term(sinks[head], row_max);
+  if (sink) row_sum += sink_term(*sink, row_max);
   if (merged_lse) *merged_lse = row.count > 0 ? row_max + __log2f(row_sum) : -infinity();
   const float factor = row.count > 0 ? __fdividef(1.0f, row_sum) : 0.0f;
 #pragma unroll

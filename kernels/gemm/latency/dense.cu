@@ -76,7 +76,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       for (const auto& by_token : squares) sum += by_token[token];
       gain = rsqrtf(sum * (1.0f / K) + epsilon);
     }
-    add_bias(sums, weight, 0, first_pair + pair);
     const i64 start = i64(first_token + token) * out_stride;
     if (F32_OUT) store_pair((float*)out + start, first_pair + pair, sums, gain);
     if (!F32_OUT) store_pair((bf16*)out + start, first_pair + pair, sums, gain);

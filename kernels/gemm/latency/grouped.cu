@@ -33,18 +33,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   const float own_gain = (GATED || BIASED) && own_pair >= 0 ? load_constant(routing_weights + own_pair) : 1.0f;
   if (GATED) mainloop.request_inputs();
   mainloop.request_weights(weight, expert, first + warp / SPLIT_K * WARP_PAIRS);
-  if (!GATED) pdl_wait(), mainloop.request_inputs();
+  if (!GATED) pdl_wait(), mainloop.request_inputs(), mainloop.weigh_bias(own_gain);
   mainloop.multiply();
 
-  if (!GATED && !BIASED && SUMMED == 1 && N % (2 * BLOCK_PAIRS) == 0) {
+  if (!GATED && SUMMED == 1 && N % (2 * BLOCK_PAIRS) == 0) {
     return Mainloop::store_unsplit(out + i64(first_row) * N, first + warp * WARP_PAIRS, rows);
   }
   if (threadIdx.x < TOKENS) tile_pairs[threadIdx.x] = own_pair, gains[threadIdx.x] = own_gain;
   Mainloop::finish([&](int row, int pair, float2 sums) {
     if (row >= rows) return;
-    // The down GEMM's input is already weighted, so it weighs only its bias.
-    add_bias(sums, weight, expert, first + pair, GATED ? 1.0f : gains[row]);
     store_pair(out + (GATED ? i64(tile_pairs[row]) * (N / 2) : i64(first_row + row) * N), first + pair, sums,
-               GATED || !BIASED ? gains[row] : 1.0f);
+               GATED ? gains[row] : 1.0f);
   });
 }

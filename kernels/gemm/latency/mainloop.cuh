@@ -106,6 +106,7 @@ class Mainloop {
     ring.aim(weight.values, expert * N + row_of(first_pair, 0), (expert + 1) * N);
     constexpr int EXPERT_SCALES = FORMAT == FP8_BLOCK ? ceil_div(N, SCALE_BLOCK) * K_BLOCKS : N;
     load_scales(weight.scales + expert * EXPERT_SCALES, first_pair);
+    if constexpr (BIASED) load_by_row(biases, weight.bias + expert * N, first_pair, k_split == 0);
     const u32 start = clock();
     const u32 gap = clocks / (STAGES * WARPS);
 #pragma unroll 1
@@ -115,6 +116,10 @@ class Mainloop {
       fetch(k_block);
     }
   }
+
+  // An expert's down GEMM has inputs that are already weighted, so it weighs only its bias. A lane gives the routing
+  // weight of the token with its number.
+  INLINE void weigh_bias(float routing_weight) { bias_share = routing_weight; }
 
   // Starts the loads of the first activations. When they are ready as soon as the weights, ask for them first.
   INLINE void request_inputs() { load_activations(0); }
@@ -214,6 +219,7 @@ class Mainloop {
   // Block scales: of each side of the row pairs, for the k-block with this lane's number. Row scales: of this lane's
   // rows.
   float scales[HAS_ROW_SCALES ? ROW_TILES : 1][2];
+  float biases[ROW_TILES][2], bias_share = 1.0f;  // of this lane's rows, in the first warp along K
   float sums[ROW_TILES][TOKEN_TILES][4] = {};
 
   static INLINE Mbarrier inbox_barrier() { return {shared_address(&shared->inbox_barrier)}; }
@@ -249,17 +255,23 @@ class Mainloop {
   }
 
   INLINE void load_scales(const float* from, int first_pair) {
+    if constexpr (HAS_ROW_SCALES) load_by_row(scales, from, first_pair, true);
+#pragma unroll
+    for (int side = 0; FORMAT == FP8_BLOCK && side < 2; ++side) {
+      const int at = row_of(first_pair, side) / SCALE_BLOCK * K_BLOCKS + lane_id() * K_SPLITS + k_split;
+      scales[0][side] = has_k_block(lane_id()) && has_row(first_pair, side) ? load_constant(from + at) : 0.0f;
+    }
+  }
+
+  // One value for each of this lane's rows, or zeros unless `wanted`.
+  template <int TILES>
+  static INLINE void load_by_row(float (&values)[TILES][2], const float* from, int first_pair, bool wanted) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      if constexpr (FORMAT == FP8_BLOCK) {
-        const int at = row_of(first_pair, side) / SCALE_BLOCK * K_BLOCKS + lane_id() * K_SPLITS + k_split;
-        scales[0][side] = has_k_block(lane_id()) && has_row(first_pair, side) ? load_constant(from + at) : 0.0f;
-      } else if constexpr (HAS_ROW_SCALES) {
 #pragma unroll
-        for (int tile = 0; tile < ROW_TILES; ++tile) {
-          const int pair = first_pair + 8 * tile + lane_id() / 4;
-          scales[tile][side] = has_row(pair, side) ? load_constant(from + row_of(pair, side)) : 0.0f;
-        }
+      for (int tile = 0; tile < TILES; ++tile) {
+        const int pair = first_pair + 8 * tile + lane_id() / 4;
+        values[tile][side] = wanted && has_row(pair, side) ? load_constant(from + row_of(pair, side)) : 0.0f;
       }
     }
   }
@@ -363,6 +375,10 @@ class Mainloop {
 #pragma unroll
         for (int i = 0; i < lesser(TOKENS, 2); ++i) {
           const int token = 8 * n + first_token + i;
+          if constexpr (BIASED) {
+            const float share = __shfl_sync(ALL_LANES, bias_share, token);
+            c[i] += share * biases[tile][0], c[2 + i] += share * biases[tile][1];
+          }
           if (token < TOKENS) ((float2*)ring.stages)[place_of(token, 8 * tile + lane_id() / 4)] = {c[i], c[2 + i]};
         }
       }
@@ -377,12 +393,6 @@ class Mainloop {
     return sum;
   }
 };
-
-// Adds `share` of an expert's bias to one pair's sums.
-INLINE void add_bias(float2& sums, const Weight& weight, int expert, int pair, float share = 1.0f) {
-  if (BIASED && has_row(pair, 0)) sums.x += share * weight.bias[expert * N + row_of(pair, 0)];
-  if (BIASED && has_row(pair, 1)) sums.y += share * weight.bias[expert * N + row_of(pair, 1)];
-}
 
 INLINE void put(bf16& to, float value) { to = to_bf16(value); }
 INLINE void put(float& to, float value) { to = value; }

@@ -30,14 +30,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   pdl_launch_dependents();
   if (experts[slot] >= 0) {
     mainloop.request_inputs();
+    if constexpr (BIASED) mainloop.weigh_bias(routing_weights[slot]);
     mainloop.multiply();
   } else {
     Mainloop::leave_zeros();
   }
-  Mainloop::finish([&](int, int pair, float2 sums) {
-    for (int term = 0; BIASED && term < EXPERTS_PER_TOKEN; ++term) {
-      if (experts[term] >= 0) add_bias(sums, weight, experts[term], first + pair, routing_weights[term]);
-    }
-    store_pair(out + i64(token) * N, first + pair, sums, 1.0f);
-  });
+  Mainloop::finish([&](int, int pair, float2 sums) { store_pair(out + i64(token) * N, first + pair, sums, 1.0f); });
 }

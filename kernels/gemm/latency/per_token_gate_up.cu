@@ -39,7 +39,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   }
   mainloop.multiply();
   Mainloop::finish([&](int, int pair, float2 sums) {
-    add_bias(sums, weight, routed ? local_expert : LOCAL_EXPERTS + slot - TOP_K, first + pair);
     store_pair(out + i64(blockIdx.x) * (N / 2), first + pair, sums, routing_weight);
   });
 }

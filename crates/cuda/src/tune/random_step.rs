@@ -102,13 +102,20 @@ impl RandomStep {
     }
 }
 
-/// The routing biases are kept small, which spreads the tokens over the experts.
+/// All biases are kept small, which spreads the tokens over the experts.
 fn random_weights(fixture: &mut Fixture, program: &Program) -> Result<DeviceWeights> {
-    let matrices = program.matrices.iter().map(|&matrix| fixture.random_weight(DeviceWeights::on_device(matrix)));
-    let matrices = matrices.collect::<Result<_>>()?;
+    const BIAS: f32 = 0.002;
+    let weight = |&matrix: &Matrix| {
+        let mut weight = fixture.random_weight(DeviceWeights::on_device(matrix))?;
+        if matrix.bias_count() > 0 {
+            weight.bias = fixture.random_floats(matrix.bias_count(), BIAS)?;
+        }
+        Ok(weight)
+    };
+    let matrices = program.matrices.iter().map(weight).collect::<Result<_>>()?;
     let is_bias = |id| program.all_ops().any(|op| matches!(op, Op::Experts(op) if op.bias == Some(VectorId(id))));
     let vector = |(id, &length): (usize, &usize)| {
-        if is_bias(id) { fixture.random_floats(length, 0.002) } else { fixture.random_norm_weight(length) }
+        if is_bias(id) { fixture.random_floats(length, BIAS) } else { fixture.random_norm_weight(length) }
     };
     Ok(DeviceWeights::from_parts(matrices, program.vectors.iter().enumerate().map(vector).collect::<Result<_>>()?))
 }
