@@ -9,9 +9,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     combine_send(StridedRows terms, const int* places, const int* positions, uint4* outbox,
                  const __grid_constant__ Piece piece, const __grid_constant__ PeerBuffers peers) {
   pdl_launch_dependents();
+  const bool was_sent = positions[blockIdx.x] >= 0;
   pdl_wait();
   greet_peers(peers);
-  const bool was_sent = positions[blockIdx.x] >= 0;
   if (PEERS && !was_sent) return;
 
   const int owner = piece.owner_of(blockIdx.x);

@@ -6,11 +6,11 @@
 #include "moe/topk.cuh"
 
 // A bit for each rank that needs the token, in every lane.
-INLINE u32 find_holders(const RouterParams& router, int token) {
-  if (router.positions[token] < 0) return 0;
+INLINE u32 find_holders(TopK& top_k, const float* logits) {
+  if (top_k.position < 0) return 0;
   if (!PEERS) return 1;
   if (LOCAL_EXPERTS == EXPERTS) return (1u << RANKS % 32) - 1;
-  const int expert = TopK(router, token).select(router.logits_of(token));
+  const int expert = top_k.select(logits);
   return __reduce_or_sync(ALL_LANES, lane_id() < TOP_K ? 1u << expert / LOCAL_EXPERTS : 0);
 }
 
@@ -19,17 +19,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                   const __grid_constant__ PeerBuffers peers) {
   __shared__ u32 token_holders;
   pdl_launch_dependents();
+  const int row = blockIdx.x;
+  if (row >= piece.own_rows()) return pdl_wait(), greet_peers(peers);
+  const int token = piece.first_own + row;
+  TopK top_k(router, token);
   pdl_wait();
   greet_peers(peers);
-  const int row = blockIdx.x;
-  if (row >= piece.own_rows()) return;
 
-  const int token = piece.first_own + row;
   uint4 body[THREAD_PLACES];
 #pragma unroll
   for (int turn = 0; turn < THREAD_PLACES; ++turn) body[turn] = own.load(token, max(body_index(turn), 0));
   if (threadIdx.x < 32) {
-    const u32 found = find_holders(router, token);
+    const u32 found = find_holders(top_k, router.logits_of(token));
     if (threadIdx.x == 0) token_holders = holders[row] = found;
   }
   __syncthreads();

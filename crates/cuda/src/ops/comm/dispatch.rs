@@ -14,10 +14,13 @@ use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows, StridedRows};
 
 pub(crate) const DISPATCH_KERNEL: &str = "comm/dispatch_send.cu";
 pub(crate) const COMBINE_KERNEL: &str = "comm/combine_send.cu";
-const THREADS: usize = 512;
+const SENDER_THREADS: usize = 256;
+const COMBINE_SENDER_THREADS: usize = 512;
+/// A thread polls for its chunks in turn, so it gets as few as can be.
+const COMBINE_RECEIVER_THREADS: usize = 1024;
 /// A token takes two trips to memory, for its header and its body, so an SM receives several at once.
 const RECEIVERS_AN_SM: usize = 8;
-const RECEIVER_THREADS: usize = 128;
+const RECEIVER_THREADS: usize = 256;
 
 /// The struct of `kernels/comm/dispatch.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -79,8 +82,8 @@ impl RankGroup {
         let outbox = outboxes.add_bytes(rank.index * nccl_bytes);
         let dispatch = Dispatch { group: self, piece, is_fp8, experts, holders: queue.scratch::<u32>(rows), outboxes };
 
-        let launch =
-            router.specialise(dispatch.token_kernel(DISPATCH_KERNEL, THREADS)).launch([rows.max(1), 1, 1], THREADS);
+        let kernel = router.specialise(dispatch.token_kernel(DISPATCH_KERNEL, SENDER_THREADS));
+        let launch = kernel.launch([rows.max(1), 1, 1], SENDER_THREADS);
         let launch = launch.value(router.argument()).value(TokenRows::new(own, router.logits));
         queue.push(dispatch.with_inbox(launch.ptr(dispatch.holders).ptr(outbox), 0));
         if self.peers.is_none() {
@@ -127,14 +130,14 @@ impl Dispatch<'_> {
         output: Rows,
     ) {
         let CommShape { rank, hidden_size: width, .. } = self.group.shape;
-        let threads = row_threads(width, THREADS);
-        let kernel = |file| self.kernel(file).with("THREADS", threads);
         let nccl_width = if self.group.peers.is_some() { 0 } else { width };
         let outbox = queue.scratch::<u16>(rank.count * self.piece.most_rows * nccl_width);
         let nccl_values = self.piece.longest() * nccl_width;
         let reduced = outbox.add::<u16>(rank.index * nccl_values);
 
-        let send = kernel(COMBINE_KERNEL).with("TERMS", partial.terms).flag("INT8_TERMS", partial.is_int8);
+        let threads = row_threads(width, COMBINE_SENDER_THREADS);
+        let send = self.kernel(COMBINE_KERNEL).with("THREADS", threads);
+        let send = send.with("TERMS", partial.terms).flag("INT8_TERMS", partial.is_int8);
         let launch = send.launch([self.piece.total(), 1, 1], threads).value(partial.rows.strided());
         queue.push(
             self.with_inbox(launch.ptr(partial.places.unwrap_or(Ptr::NULL)).ptr(router.positions).ptr(outbox), 1),
@@ -143,7 +146,9 @@ impl Dispatch<'_> {
             queue.follow_with(Collective::SumAndScatterBf16 { all: outbox, count: nccl_values, own: reduced });
         }
         let blocks = self.waiting_blocks(queue, self.piece.rows_of(rank.index).len());
-        let launch = kernel("comm/combine_receive.cu").launch([blocks, 1, 1], threads).ptr(self.holders).ptr(reduced);
+        let threads = row_threads(width, COMBINE_RECEIVER_THREADS);
+        let receive = self.kernel("comm/combine_receive.cu").with("THREADS", threads);
+        let launch = receive.launch([blocks, 1, 1], threads).ptr(self.holders).ptr(reduced);
         let launch = launch.value(shared.map_or(StridedRows::zeroed(), Rows::strided)).value(output.strided());
         queue.push(self.with_inbox(launch, 1));
     }
