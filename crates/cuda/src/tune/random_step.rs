@@ -63,7 +63,11 @@ impl RandomStep {
         }
         let (mut batch, tables) = fixture.batch(&decodes, 0, &chunks, &program.rope)?;
         let vocabulary = program.matrix(program.head.weight).rows;
-        let ids: Vec<_> = (0..batch.tokens).map(|_| fixture.rng.u32(..vocabulary as u32)).collect();
+        // Another rank's token would be all zeros here.
+        let first_id =
+            program.ops.iter().find_map(|op| if let Op::Embed(op) = op { Some(op.first_token) } else { None });
+        let ids = (0..batch.tokens).map(|_| (first_id.unwrap_or(0) + fixture.rng.usize(..vocabulary)) as u32);
+        let ids = Vec::from_iter(ids);
         batch.token_ids = fixture.upload(&ids)?;
 
         let weights = random_weights(fixture, program)?;
