@@ -46,8 +46,7 @@ struct TopK {
   // Lane k gets the model's id of the token's k-th best expert.
   INLINE int select(const float* logits) {
     u32 keys[LANE_EXPERTS];
-#pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; ++i) scores[i] = __ldcg(logits + min(first + i, EXPERTS - 1));
+    load_logits(logits);
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) {
       scores[i] = score(scores[i]);
@@ -87,6 +86,21 @@ struct TopK {
   }
 
  private:
+  // Every block of a kernel may read these few lines past L1 at once, so L2 gets as few requests as can be.
+  INLINE void load_logits(const float* logits) {
+    constexpr int TOGETHER = LANE_EXPERTS % 4 == 0 && GROUP_SIZE % 4 == 0 ? 4 : 1;
+#pragma unroll
+    for (int i = 0; i < LANE_EXPERTS; i += TOGETHER) {
+      const float* from = logits + min(first + i, EXPERTS - TOGETHER);
+      if constexpr (TOGETHER == 4) {
+        const float4 v = __ldcg(reinterpret_cast<const float4*>(from));
+        scores[i] = v.x, scores[i + 1] = v.y, scores[i + 2] = v.z, scores[i + 3] = v.w;
+      } else {
+        scores[i] = __ldcg(from);
+      }
+    }
+  }
+
   // A Newton step rounds as a division would, without the branches that would make a lane's scores wait for each other.
   static INLINE float score(float logit) {
     if (SOFTPLUS) return sqrtf(softplus(logit));
@@ -142,10 +156,9 @@ struct TopK {
 #pragma unroll 1
     for (int round = 0; round < TOP_K; ++round) {
       const u32 best = __reduce_max_sync(ALL_LANES, keys[0]);
-      const u32 tied = __ballot_sync(ALL_LANES, keys[0] == best);
-      const int winner = __shfl_sync(ALL_LANES, ids[0], __ffs(tied) - 1);
+      const int winner = __reduce_min_sync(ALL_LANES, u32(keys[0] == best ? ids[0] : EXPERTS));
       if (lane_id() == round) chosen = winner;
-      if ((tied & -tied) == 1u << lane_id()) {
+      if (ids[0] == winner) {
 #pragma unroll
         for (int i = 0; i + 1 < LANE_EXPERTS; ++i) keys[i] = keys[i + 1], ids[i] = ids[i + 1];
         keys[LANE_EXPERTS - 1] = EXCLUDED;

@@ -1,21 +1,22 @@
 // The experts' down GEMV after `per_token_gate_up.cu`, fused with top-k routing and the sum over a token's experts:
 // out[token] = sum over its pairs of in[pair] x weight^T. SPLIT_K warps take each (token, expert) pair.
-// Constants: those of `mainloop.cuh` and `moe/topk.cuh`. Grid: (tokens, blocks of row pairs).
+// Constants: those of `mainloop.cuh` and `moe/topk.cuh`. Grid: (tokens x CLUSTER, blocks of row pairs).
 #include "gemm/latency/mainloop.cuh"
 #include "moe/topk.cuh"
 
-static_assert(!GATED && TOKENS == 1 && ROW_WARPS == 1 && SUMMED == EXPERTS_PER_TOKEN * SPLIT_K);
+static_assert(!GATED && TOKENS == 1 && SUMMED == EXPERTS_PER_TOKEN * SPLIT_K);
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     per_token_down(const __grid_constant__ TensorMap map, Weight weight, RouterParams router, const bf16* in,
                    bf16* out) {
   __shared__ int experts[32];
   __shared__ float routing_weights[BIASED ? 32 : 1];
-  const int token = blockIdx.x;
+  const int token = blockIdx.x / CLUSTER;
   const int warp = warp_id();
-  const int slot = warp / SPLIT_K;
+  const int slot = warp % SUMMED / SPLIT_K;
   const int first = blockIdx.y * BLOCK_PAIRS;
-  Mainloop mainloop(map, warp % SPLIT_K, [&](int) { return in + i64(token * EXPERTS_PER_TOKEN + slot) * K; });
+  Mainloop mainloop(map, blockIdx.x % CLUSTER * SPLIT_K + warp % SPLIT_K,
+                    [&](int) { return in + i64(token * EXPERTS_PER_TOKEN + slot) * K; });
   // The router's GEMM ended before the gate-up kernel let this one start, so its logits need no wait.
   if (warp == 0) {
     TopK top_k(router, token);
@@ -24,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     if constexpr (BIASED) routing_weights[lane_id()] = top_k.weight(router, expert);
   }
   __syncthreads();
-  if (experts[slot] >= 0) mainloop.request_weights(weight, experts[slot], first);
+  if (experts[slot] >= 0) mainloop.request_weights(weight, experts[slot], first + warp / SUMMED * WARP_PAIRS);
   pdl_wait();
   // Were the next kernel to start sooner, its weights would take bandwidth from these.
   pdl_launch_dependents();

@@ -7,6 +7,8 @@ use crate::ops::queue::Queue;
 use crate::ops::tensor::Logits;
 
 const MAX_THREADS: usize = 1024;
+/// More tokens take one SM longer to route than a second launch takes.
+const ONE_BLOCK_TOKENS: usize = 16;
 
 /// Each token's experts: its routed ones, best first, and then the shared ones. A token and one of them make a *pair*,
 /// numbered `token * experts_per_token + k`.
@@ -125,7 +127,7 @@ impl Router {
         };
         let routing =
             |launch: Launch| launch.value(self.argument()).ptr(routes.experts).ptr(routes.weights).int(tokens);
-        if tokens <= MAX_THREADS / 32 {
+        if tokens <= ONE_BLOCK_TOKENS {
             let threads = (32 * tokens.next_power_of_two().max(8)).max(matrices.next_multiple_of(32));
             let launch = sorting(self.specialise(Kernel::new("moe/route_and_sort.cu")), 1, threads);
             queue.push(routing(launch).value(sorted.argument()));

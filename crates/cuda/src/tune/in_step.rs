@@ -117,6 +117,7 @@ fn neighbours(problem: &GemmProblem, choice: GemmConfig) -> Vec<GemmConfig> {
             Tile { stages: stages + stages.div_ceil(3), ..tile },
             Tile { stages: stages - stages.div_ceil(3), ..tile },
             Tile { cluster: cluster / 2, ..tile },
+            Tile { cluster: 2 * cluster, ..tile },
         ];
         // No warp should be idle, and no stage of its ring.
         let k_blocks = Tile::latency_k_blocks(&matrix);

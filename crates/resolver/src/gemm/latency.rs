@@ -11,6 +11,7 @@ const BLOCK_K_BYTES: usize = 128;
 const STAGE_BYTES: usize = 16 * BLOCK_K_BYTES;
 const MAX_WARP_K_BLOCKS: usize = 32;
 const MAX_SPLIT: usize = 16;
+const MAX_ROWS: usize = 256;
 const MAX_TOKENS: usize = 32;
 /// A four-bit K block has twice the columns, and so its activations take twice the registers.
 const MAX_FOUR_BIT_TOKENS: usize = 16;
@@ -28,8 +29,9 @@ impl Tile {
 
     /// How a `latency` block's rows are dealt out: tiles of 16 to a warp, and warps along the rows.
     pub fn latency_warps(&self) -> (usize, usize) {
-        let row_tiles = (self.rows / 16).min(if self.tokens > 8 { 4 } else { 2 });
-        (row_tiles, self.rows / 16 / row_tiles)
+        let tiles = self.rows / 16;
+        let row_tiles = 1 << tiles.trailing_zeros().min(if self.tokens > 8 { 2 } else { 1 });
+        (row_tiles, tiles / row_tiles)
     }
 
     /// The shared memory of a `latency` block that sums over `experts_per_token` experts.
@@ -58,8 +60,9 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
     let dense = |matrix: Matrix| {
         let tile_tokens = tokens.next_power_of_two().min(max_tokens(&matrix));
         let copies = tokens.div_ceil(tile_tokens);
-        TileSearch { card, matrix, tokens: tile_tokens, copies, experts_per_token: 1, clusters: card.has_clusters() }
-            .tiles()
+        let clusters = card.has_clusters();
+        let search = TileSearch { card, matrix, tokens: tile_tokens, copies, experts_per_token: 1, clusters };
+        search.balanced_first(16, &[200 << 10, 112 << 10])
     };
     match *problem {
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => {
@@ -77,8 +80,9 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
             };
             let experts_per_token = top_k + shared;
             let pairs = tokens * (top_k + shared);
-            let mut by_token =
-                vary_each(&search(gate_up, 1, pairs, 1).tiles(), &search(down, 1, tokens, experts_per_token).tiles());
+            // Small rings leave room for the down GEMM's blocks to start early.
+            let gate_up_tiles = search(gate_up, 1, pairs, 1).balanced_first(18, &[72 << 10, 144 << 10]);
+            let mut by_token = vary_each(&gate_up_tiles, &search(down, 1, tokens, experts_per_token).summing_tiles());
             by_token.retain(|&choice| accepts(card, problem, choice));
             let most_tokens = max_tokens(&gate_up).min(max_tokens(&down));
             // Room for an expert that gets twice its share, so that few are read twice.
@@ -107,9 +111,9 @@ pub(crate) fn accepts(card: &Card, problem: &GemmProblem, GemmConfig { tile, dow
         GemmProblem::Mlp { gate_up, down, .. } => sound(gate_up, tile, 1) && sound(down, down_tile, 1),
         GemmProblem::Experts { gate_up, down, top_k, shared, .. } => {
             let experts_per_token = if tile.tokens == 1 { top_k + shared } else { 1 };
-            let alike = tile.tokens == down_tile.tokens && tile.cluster == 1 && down_tile.cluster == 1;
-            let sums_whole_rows = || tile.tokens > 1 || down_tile.latency_warps().1 == 1;
-            alike && sound(gate_up, tile, 1) && sound(down, down_tile, experts_per_token) && sums_whole_rows()
+            let may_cluster = tile.cluster == 1 && (down_tile.cluster == 1 || tile.tokens == 1);
+            let are_paired = tile.tokens == down_tile.tokens && may_cluster;
+            are_paired && sound(gate_up, tile, 1) && sound(down, down_tile, experts_per_token)
         }
     }
 }
@@ -119,7 +123,7 @@ fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, experts_per_token: usize) 
     let Tile { tokens, rows, split_k, cluster, stages } = tile;
     let is_size = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
     is_size(tokens, 1, max_tokens(matrix))
-        && is_size(rows, 16, 256)
+        && (rows % 16 == 0 && (16..=MAX_ROWS).contains(&rows))
         && is_size(cluster, 1, if card.has_clusters() { 8 } else { 1 })
         && (1..=32).contains(&split_k)
         && (1..=MAX_WARP_K_BLOCKS).contains(&stages)
@@ -139,6 +143,16 @@ fn vary_each(gate_up: &[Tile], down: &[Tile]) -> Vec<GemmConfig> {
     gate_up.iter().map(|&tile| choice(tile, first_down)).chain(others).collect()
 }
 
+/// The tiles, and then those of `others` that are new.
+fn joined(mut tiles: Vec<Tile>, others: impl IntoIterator<Item = Tile>) -> Vec<Tile> {
+    for tile in others {
+        if !tiles.contains(&tile) {
+            tiles.push(tile);
+        }
+    }
+    tiles
+}
+
 fn max_tokens(matrix: &Matrix) -> usize {
     if matrix.format.is_four_bit() { MAX_FOUR_BIT_TOKENS } else { MAX_TOKENS }
 }
@@ -156,6 +170,24 @@ struct TileSearch<'a> {
 }
 
 impl TileSearch<'_> {
+    /// Under PDL, small blocks pile up on the first SMs to come free, so where a few tokens' GEMM can be one block for
+    /// each SM, that is the best guess.
+    fn balanced_first(&self, warps: usize, rings: &[usize]) -> Vec<Tile> {
+        let rows = 16 * self.blocks(16).div_ceil(self.card.sms);
+        let suits = self.card.has_clusters() && self.tokens <= 8 && self.cluster(rows) == 1;
+        let wishes = [warps, 12].into_iter().flat_map(|warps| rings.iter().map(move |&ring| (rows, warps, ring)));
+        let balanced = if suits { self.distinct(&Vec::from_iter(wishes)) } else { Vec::new() };
+        joined(balanced, self.tiles())
+    }
+
+    /// For a block that sums a token's experts. Narrow ones with short rings find room beside the GEMM before them.
+    fn summing_tiles(&self) -> Vec<Tile> {
+        let narrow = self.distinct(&[1, 2].map(|split| (16, split * self.experts_per_token, 0)));
+        let clustered = narrow.iter().map(|&tile| Tile { cluster: 2, ..tile });
+        let clustered = Vec::from_iter(clustered.filter(|tile| 2 * tile.split_k <= self.k_blocks()));
+        joined(self.tiles(), [narrow, clustered].concat())
+    }
+
     /// The best guess, then its neighbours.
     fn tiles(&self) -> Vec<Tile> {
         let rows = self.guess_rows();
@@ -191,13 +223,7 @@ impl TileSearch<'_> {
 
     /// The distinct tiles that come of the wishes, each of which is rows, warps and bytes of ring.
     fn distinct(&self, wishes: &[(usize, usize, usize)]) -> Vec<Tile> {
-        let mut tiles = Vec::new();
-        for tile in wishes.iter().copied().filter_map(|(rows, warps, ring)| self.tile(rows, warps, ring)) {
-            if !tiles.contains(&tile) {
-                tiles.push(tile);
-            }
-        }
-        tiles
+        joined(Vec::new(), wishes.iter().filter_map(|&(rows, warps, ring)| self.tile(rows, warps, ring)))
     }
 
     /// Wider tiles read the activations less often; narrower ones fill the card.
@@ -230,7 +256,7 @@ impl TileSearch<'_> {
 
     /// A tile of `rows` with about that many warps and bytes of ring, if the kernel can run one.
     fn tile(&self, rows: usize, warps: usize, ring_bytes: usize) -> Option<Tile> {
-        if !(16..=256).contains(&rows) {
+        if !(16..=MAX_ROWS).contains(&rows) {
             return None;
         }
         let mut tile = Tile { tokens: self.tokens, rows, split_k: 1, cluster: self.cluster(rows), stages: 1 };

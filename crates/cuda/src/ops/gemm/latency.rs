@@ -86,11 +86,14 @@ fn by_token(
     let down = SkinnyGemm { experts_per_token, ..down };
     let output = queue.scratch_rows(tokens, down.weight.matrix.rows);
     let kernel = router.specialise(gate_up.experts_kernel(queue, "gemm/latency/per_token_gate_up.cu"));
-    let launch = gate_up.launch(kernel, [tokens * experts_per_token, gate_up.row_blocks(), 1]).value(router.argument());
+    let (row_tiles, row_warps) = gate_up.tile.latency_warps();
+    let warp_rows = experts_per_token * gate_up.weight.matrix.rows.div_ceil(16 * row_tiles);
+    let blocks = warp_rows.div_ceil(row_warps).max(queue.card.sms / tokens).min(warp_rows);
+    let launch = gate_up.launch(kernel, [tokens, blocks, 1]).value(router.argument());
     queue.push(launch.ptr(input.rows.start).int(input.rows.stride).ptr(inner.start));
 
     let kernel = router.specialise(down.kernel("gemm/latency/per_token_down.cu"));
-    let launch = down.launch(kernel, [tokens, down.row_blocks(), 1]);
+    let launch = down.launch(kernel, [tokens * down.tile.cluster, down.row_blocks(), 1]);
     queue.push(launch.value(router.argument()).ptr(inner.start).ptr(output.start));
     MlpOutput { partial: PartialSum::whole(output), activation: Activation::Unquantised }
 }

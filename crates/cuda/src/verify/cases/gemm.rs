@@ -75,6 +75,19 @@ fn with_int8_outputs(card: &Card) -> Vec<Case> {
     [128, 256].map(with_rows).into()
 }
 
+/// Tiles that only full-size layers would choose: they end past the rows, and a block's warps hold different experts.
+fn with_three_row_warps(card: &Card) -> [Case; 2] {
+    let tile = Tile { tokens: 1, rows: 48, split_k: 2, cluster: 1, stages: 1 };
+    let down_tile = Tile { rows: 64, split_k: 1, cluster: if card.has_clusters() { 2 } else { 1 }, ..tile };
+    let dense = GemmProblem::Linear(Matrix::new(1, 264, 512, Format::Fp8Block));
+    [("dense", dense, tile), ("experts mini", super::gemm_shapes::narrow_experts(), down_tile)].map(
+        |(shape, problem, down_tile)| {
+            let config = GemmConfig { backend: Backend::Latency, tile, down_tile };
+            case(format!("latency {shape}, 48 rows a block, 7 tokens"), Size::Small, problem, 7, config)
+        },
+    )
+}
+
 pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let mut cases = Vec::new();
     for (shape, problem, sizes) in super::gemm_shapes::all() {
@@ -99,6 +112,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         }
     }
     cases.extend(with_int8_outputs(card));
+    cases.extend(with_three_row_warps(card));
     for shape in super::gemm_shapes::equally_loaded() {
         cases.extend([false, true].into_iter().filter_map(|down_alone| equally_loaded(card, shape, down_alone)));
     }
