@@ -6,7 +6,9 @@ use octavo_resolver::{AttentionShape, DecodeConfig, DecodeKernel};
 
 use super::indexer::ListShape;
 use super::params::{BatchParams, MlaAppendParams, SplitKvParams, kv_scales, score_scale};
-use super::{AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, sparse, with_head_dims};
+use super::{
+    AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_ROPE_HEAD_DIM, batched_gemms, sparse, with_head_dims,
+};
 use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::batch::{Batch, KvCache, PAGE_TOKENS};
 use crate::ops::queue::Queue;
@@ -160,6 +162,11 @@ pub(super) fn mla_absorb(
     operands: MlaOperands,
 ) -> Ptr {
     let absorbed = queue.scratch::<u16>(batch.decodes * op.heads * (KV_LORA_RANK + QK_ROPE_HEAD_DIM));
+    // Under context parallelism the choice was made for the whole group's heads, of which a rank absorbs few.
+    if config.batches_gemms && op.dcp == 1 {
+        batched_gemms::absorb(queue, config, batch, (op, operands), absorbed);
+        return absorbed;
+    }
     let grid = [KV_LORA_RANK / 64 + 1, op.heads + 1, batch.decodes.div_ceil(32)];
     let kernel = config.on_kv_cache(Kernel::new("attention/mla_absorb.cu")).with("HEADS", op.heads);
     let launch = with_head_dims(kernel, op).launch(grid, 128).value(BatchParams::of(batch));
@@ -252,6 +259,9 @@ pub(super) fn mla_merge(
     partials: Partials,
 ) {
     let (split_kv, splits, ranks) = match partials {
+        Partials::OfSplits((split_kv, _)) if config.batches_gemms => {
+            return batched_gemms::merge(queue, config, batch, (op, operands), split_kv);
+        }
         Partials::OfSplits((split_kv, splits)) => (split_kv, splits, 0),
         Partials::OfRanks(outputs) => (SplitKvParams { outputs, ..bytemuck::Zeroable::zeroed() }, op.dcp, op.dcp),
     };

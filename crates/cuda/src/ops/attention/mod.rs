@@ -1,6 +1,7 @@
 //! Attention, from the projections' rows to the output's: RoPE, the append to the paged KV cache, and a step's decode
 //! rows and prefill chunks. `plane.cuh` and `kv_cache.cuh` in `kernels/attention` describe the KV cache.
 
+mod batched_gemms;
 mod compressed;
 pub(crate) mod context_parallel;
 mod decode;
@@ -122,6 +123,8 @@ pub(crate) struct AttentionConfig {
     pub(crate) decode: DecodeConfig,
     /// The most neighbouring decode rows of one sequence that read their context together.
     pub(crate) fold_rows: usize,
+    /// MLA's decode rows meet `kv_b_proj` in the kernels for many rows.
+    pub(crate) batches_gemms: bool,
     /// A prefill splits its longest tile's keys into at least this many parts, and into more if SMs would be idle.
     pub(crate) min_key_parts: usize,
     /// The most scratch memory for one context chunk's expanded keys and values or, under batch invariance, for the
@@ -140,6 +143,7 @@ impl AttentionConfig {
             fp8_kv_cache: false,
             decode: DecodeConfig::default(),
             fold_rows: 1,
+            batches_gemms: false,
             min_key_parts: 1,
             scratch_limit: 256 << 20,
         }
@@ -147,7 +151,7 @@ impl AttentionConfig {
 
     /// With what every card has.
     pub(crate) fn portable(self) -> Self {
-        Self { hopper: false, decodes_by_tma: false, prefills_on_tcgen05: false, ..self }
+        Self { hopper: false, decodes_by_tma: false, prefills_on_tcgen05: false, batches_gemms: false, ..self }
     }
 
     /// For a step of `decode_rows`, of which one sequence has at most `longest_run`.
@@ -162,7 +166,13 @@ impl AttentionConfig {
             decode: planned.decode_config(decode_rows),
             ..Self::best(&plan.card)
         };
-        config.folding(&planned.problem, longest_run)
+        config.folding(&planned.problem, longest_run).batching(shape, decode_rows)
+    }
+
+    /// Batches MLA's GEMMs if there are rows enough. Batch invariance forbids it, as those kernels round differently.
+    pub(crate) fn batching(self, shape: AttentionShape, decode_rows: usize) -> Self {
+        let suits = self.hopper && !self.batch_invariant && batched_gemms::suit(shape, decode_rows);
+        Self { batches_gemms: self.batches_gemms || suits, ..self }
     }
 
     /// Folds runs of rows where the kernels can. Batch invariance forbids it, as a fold is split by its last row.

@@ -249,7 +249,8 @@ fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
 /// A prompt with its keys split, and the fewest decode rows of each of the plan's ranges whose choice is new: one to a
 /// sequence, and folded.
 fn attention_checks(plan: &Plan, heads: AttentionHeads) -> Vec<Check> {
-    let runs = plan.attention(heads.shape()).decode.chunk_by(|a, b| a.choice == b.choice);
+    let method_at = |rows| AttentionConfig::of(plan, heads.shape(), rows, 1);
+    let runs = plan.attention(heads.shape()).decode.chunk_by(|a, b| method_at(a.max_tokens) == method_at(b.max_tokens));
     let check = |decodes: usize, longest_run| {
         let method = AttentionConfig::of(plan, heads.shape(), decodes, longest_run);
         let method = AttentionConfig { min_key_parts: 2, ..method };

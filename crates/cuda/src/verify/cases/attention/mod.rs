@@ -115,7 +115,8 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         // A card on which no kernel fits is refused a plan, so there is nothing to check.
         let Some(decode) = problem.guess(card, decode_rows, config.batch_invariant) else { return };
         let longest_run = step.decodes.iter().map(|sequence| sequence.tokens).max().unwrap_or(1);
-        let config = AttentionConfig { decode, ..config }.folding(&problem, longest_run);
+        let config =
+            AttentionConfig { decode, ..config }.folding(&problem, longest_run).batching(heads.shape(), decode_rows);
         let case = AttentionCase { config, heads, step: step.clone(), thorough: size == Size::Small };
         cases.push(Case::new(name, size, move |fixture| case.build(fixture)));
     };
@@ -187,6 +188,16 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     add(Size::Small, best, sparse(64, SparseVariant { index_heads: 8, top_k: 600, ..V32 }), &listed);
     add(Size::Small, best, compressed(64, CompressedVariant { indexer: Some((8, 150)), ..V4_SPARSE }), &listed);
 
+    if best.hopper {
+        let batched = AttentionConfig { batches_gemms: true, ..best };
+        // Every row is judged. Their partial results cross the tiles' edges, and are enough to turn the ring.
+        let runs = [(0, 9), (1500, 10), (60, 10), (700, 10), (5, 1), (300, 10), (900, 10), (130, 7)];
+        let runs = StepRows::new("batched GEMMs", &runs, 70, &[]);
+        add(Size::Small, batched, AttentionHeads::Mla { heads: 5, format: Format::Bf16 }, &runs);
+        add(Size::Small, AttentionConfig { fp8_kv_cache: true, ..batched }, one_head, &runs);
+        add(Size::Small, batched, small_glm, &StepRows::new("batched GEMMs", &[(98, 2)], 1, &[(85, 140)]));
+    }
+
     let crowd: Vec<_> = (0..600).map(|index| (index * index % 701, 1 + index % 3 / 2)).chain([(30_000, 1)]).collect();
     let crowd = StepRows::new("1024 uneven rows", &crowd, 223, &[]);
     let long = StepRows::new("after 128000", &[(128_000, 2)], 0, &[(128_000, 200)]);
@@ -223,7 +234,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
         add(Size::Timed, invariant, heads, &StepRows::decodes(32, 1152));
         add(Size::Timed, invariant, heads, &StepRows::chunks(1, 0, 1024));
     }
-    for (rows, context) in [(1, 1152), (1, 64_000), (128, 4096)] {
+    for (rows, context) in [(1, 1152), (1, 64_000), (32, 1152), (128, 1152), (128, 4096)] {
         add(Size::Timed, best, DEEPSEEK, &StepRows::decodes(rows, context));
     }
 
