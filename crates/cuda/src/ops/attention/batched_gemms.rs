@@ -33,7 +33,7 @@ fn tensor_map(values: Rows, rows: usize, box_rows: usize) -> TensorMap {
         strides: vec![plane_bytes(values.stride, 1)],
         tile: vec![64, box_rows],
         swizzle_bytes: 128,
-        l2_promotion: false,
+        l2_promotion: true,
     }
 }
 
