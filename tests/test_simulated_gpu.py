@@ -71,6 +71,7 @@ def assert_recorded_replies(server, model):
     ("card", "only"),
     [
         ("h100", ()),
+        ("l40", ("--only", "the top 40", "the top 33")),
         ("b300", ("--only", "deepgemm")),
         ("b300", ("--only", "gqa-mixed")),
         ("b200", ("--only", "mla-prefill", "2 uneven", "5 uneven")),

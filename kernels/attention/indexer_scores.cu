@@ -1,48 +1,18 @@
-// The indexer's scores: `scores` [row, stride] is the sum over heads of weight * relu(query . key), for each key of a
-// row's context, which has one for each RATIO tokens. A row whose whole context is selected gets none.
-// Constants: HEADS, TOP_K, RATIO; INTERLEAVED, FIRST_ROTARY, and ROPE_PAIRS, the stride of the rotations.
+// The indexer's scores on `mma.sync`, for cards without WGMMA. Constants: those of `indexer_scores.cuh`.
 //
 // A warp keeps one row's queries in registers and takes one split of its context, 16 keys to an MMA. Neighbouring warps
-// take neighbouring rows, so that in a prompt they find each other's keys in L1. A score's bits depend on no other row.
-#include "attention/batch.cuh"
-#include "attention/paged_plane.cuh"
-#include "attention/rope.cuh"
+// take neighbouring rows, so that in a prompt they find each other's keys in L1.
+#include "attention/indexer_scores.cuh"
 #include "common/mma.cuh"
-#include "common/pdl.cuh"
 
 constexpr int WARPS = 4;
-constexpr int RUNS = INDEX_HEAD_DIM / RUN;
 constexpr int TILE_TOKENS = 16;
-constexpr int PAGE_KEYS = PAGE_TOKENS / RATIO;
-static_assert(PAGE_KEYS % TILE_TOKENS == 0 && (INTERLEAVED || FIRST_ROTARY == 0));
+static_assert(PAGE_KEYS % TILE_TOKENS == 0);
 constexpr int MIN_TILES = 4;  // with fewer, a warp would read more queries than keys
 
 // Eight heads, as B fragments in the keys' stored order.
-struct EightHeads {
-  uint4 pieces[RUNS];
+struct EightHeads : HeadQuery {
   float2 weights;  // of the two heads whose dot products this lane gets
-
-  INLINE void load(const bf16* queries, const bf16* head_weights, const float2* rotations) {
-    const int t = lane_id() % 4;
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run)
-      pieces[run] = load_piece(queries + lane_id() / 4 * INDEX_HEAD_DIM, 4 * run + t);
-    if constexpr (INTERLEAVED) {
-#pragma unroll
-      for (int run = 0; run < QK_ROPE_HEAD_DIM / RUN; ++run) {
-        CosSin<4> cos_sin;
-        cos_sin.load(rotations, 4 * (4 * run + t));
-        pieces[FIRST_ROTARY / RUN + run] = rotate_interleaved(pieces[FIRST_ROTARY / RUN + run], cos_sin);
-      }
-    } else {
-      CosSin<8> cos_sin;
-      cos_sin.load(rotations, 8 * t);
-      rotate_halves(pieces[0], pieces[1], cos_sin);
-    }
-#pragma unroll
-    for (uint4& piece : pieces) piece = stored_order(piece);
-    weights = unpack(reinterpret_cast<const bf16x2*>(head_weights)[t]);
-  }
 
   INLINE void add_scores(const u32 (&keys)[2 * RUNS][4], float& upper, float& lower) const {
     float dots[4] = {};
@@ -58,11 +28,11 @@ struct EightHeads {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     indexer_scores(BatchParams batch, StridedRows queries, StridedRows head_weights, const u8* cache,
-                   PagedPlane keys_at, float* scores, int stride, int splits) {
+                   PagedPlane keys_at, u32* scores, int stride, int splits) {
   pdl_launch_dependents();
   const int warp = blockIdx.x * WARPS + warp_id();
   const int row = warp % batch.decodes;
-  const int context = (batch.positions[row] + 1) / RATIO;
+  const int context = context_of(batch, row);
   const int split_tokens = TILE_TOKENS * max(ceil_div(context, TILE_TOKENS * splits), MIN_TILES);
   const int start = warp / batch.decodes * split_tokens;
   const int end = min(start + split_tokens, context);
@@ -72,8 +42,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   EightHeads heads[HEADS / 8];
 #pragma unroll
   for (int i = 0; i < HEADS / 8; ++i) {
-    heads[i].load(queries[row] + 8 * i * INDEX_HEAD_DIM, head_weights[row] + 8 * i,
-                  batch.rotations + i64(row) * ROPE_PAIRS);
+    heads[i].load(queries[row] + (8 * i + lane_id() / 4) * INDEX_HEAD_DIM);
+    heads[i].prepare(batch, row);
+    heads[i].weights = unpack(reinterpret_cast<const bf16x2*>(head_weights[row] + 8 * i)[lane_id() % 4]);
   }
   const int slot = batch.slots[row];
   const int g = lane_id() / 4, t = lane_id() % 4;
@@ -92,6 +63,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     for (const EightHeads& eight : heads) eight.add_scores(keys, upper, lower);
     upper = warp_sum<4>(upper), lower = warp_sum<4>(lower);
     const int token = first + g + 8 * t;
-    if (t < 2 && token < end) scores[i64(row) * stride + token] = t == 0 ? upper : lower;
+    if (t < 2 && token < end) scores[i64(row) * stride + token] = stored_score(t == 0 ? upper : lower);
   }
 }

@@ -1,7 +1,7 @@
 // A block's radix select: finds a threshold digit by digit, from histograms of integer weights, whose sums do not
 // depend on the order of the atomics.
 #pragma once
-#include "common/warp.cuh"
+#include "common/prefix_sum.cuh"
 
 constexpr int THREADS = 1024;
 constexpr int WARPS = THREADS / 32;
@@ -11,21 +11,6 @@ static_assert(BINS == 2 * THREADS, "a thread looks at two bins");
 
 __shared__ u32 bins[BINS];
 __shared__ uint2 found;  // a bin, and the weight still missing after the bins above it
-
-// The sum of `value` over this thread and those before it, and over all.
-INLINE uint2 block_prefix_sum(u32 value) {
-  __shared__ u32 partials[WARPS];
-#pragma unroll
-  for (int offset = 1; offset < 32; offset *= 2) {
-    const u32 earlier = __shfl_up_sync(ALL_LANES, value, offset);
-    if (lane_id() >= offset) value += earlier;
-  }
-  if (lane_id() == 31) partials[threadIdx.x / 32] = value;
-  __syncthreads();
-  const u32 partial = partials[lane_id()];
-  const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? partial : 0);
-  return {before + value, __reduce_add_sync(ALL_LANES, partial)};
-}
 
 // Raises `threshold` to the highest score at which the weight of all those from it up reaches `wanted(total weight)`,
 // which is at least one. Only scores from `threshold` up count. Says false if they fall short.
@@ -48,7 +33,7 @@ INLINE bool radix_select(float& threshold, ForEachScore for_each_score, Weight w
 
     const u32 upper_bin = BINS - 1 - 2 * threadIdx.x;
     const u32 upper = bins[upper_bin], lower = bins[upper_bin - 1];
-    const uint2 sums = block_prefix_sum(upper + lower);
+    const uint2 sums = block_prefix_sum<WARPS>(upper + lower);
     if (unknown_bits == 32) missing = wanted(sums.y);
     if (sums.y < missing) return false;
     const u32 above = sums.x - upper - lower;

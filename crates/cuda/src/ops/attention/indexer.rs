@@ -2,11 +2,17 @@
 
 use std::ops::Range;
 
+use super::INDEX_TOKEN_BYTES;
 use super::params::{BatchParams, PagedPlane};
-use crate::driver::{Kernel, Ptr};
+use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::batch::{Batch, PAGE_TOKENS};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::Rows;
+
+/// A row of scores has room for whole tiles of this many keys.
+const TILE_KEYS: usize = 64;
+/// A warp of the top-k reads this many scores at once, whatever the end of its row.
+const WARP_SCORES: usize = 32 * 32;
 
 /// The constants that say how long a row's list is: up to `recent` tokens, and then up to `top_k` of the entries that
 /// each stand for `ratio` tokens. All are zero where attention has no lists.
@@ -42,7 +48,11 @@ pub(super) struct Selection {
 
 impl Selection {
     pub(super) fn score_bytes(shape: ListShape, context: usize) -> usize {
-        context / shape.ratio * size_of::<f32>()
+        Self::score_stride(shape, context) * size_of::<u32>()
+    }
+
+    fn score_stride(shape: ListShape, context: usize) -> usize {
+        (context / shape.ratio).next_multiple_of(TILE_KEYS)
     }
 
     /// Selects for `rows` of the batch, whose contexts are at most `context` long, into `int [rows, list_stride]`.
@@ -53,26 +63,67 @@ impl Selection {
         (rows, context): (Range<usize>, usize),
         (lists, list_stride): (Ptr, usize),
     ) {
-        const WARPS: usize = 4;
-        /// Decode rows' contexts are uneven, and even the longest must spread over many SMs.
-        const MIN_DECODE_SPLITS: usize = 64;
-        let keys = context / self.shape.ratio;
-        let min_splits = if rows.start < batch.decodes { MIN_DECODE_SPLITS } else { 1 };
-        let splits = (2 * WARPS * queue.card.sms).div_ceil(rows.len()).max(min_splits).min(keys / PAGE_TOKENS + 1);
+        let is_decode = rows.start < batch.decodes;
+        let stride = Self::score_stride(self.shape, context);
+        let scores = queue.scratch::<u32>(rows.len() * stride + WARP_SCORES);
         let params = BatchParams::of(&batch.as_decodes(rows.clone()));
-        let scores = queue.scratch::<f32>(rows.len() * keys);
-
-        let kernel =
-            self.shape.specialise(Kernel::new("attention/indexer_scores.cu")).with("HEADS", self.head_weights.width);
-        let kernel = kernel.flag("INTERLEAVED", self.interleaved).with("FIRST_ROTARY", self.first_rotary);
-        let launch = kernel
-            .with("ROPE_PAIRS", batch.rope_pairs)
-            .launch([(rows.len() * splits).div_ceil(WARPS), 1, 1], 32 * WARPS);
         let [queries, head_weights] = [self.queries, self.head_weights].map(|all| all.skip(rows.start).strided());
-        let launch = launch.value(params).value(queries).value(head_weights).ptr(self.keys.0).value(self.keys.1);
-        queue.push(launch.ptr(scores).int(keys).int(splits));
+        let with_operands = |launch: Launch| {
+            let launch = launch.value(params).value(queries).value(head_weights).ptr(self.keys.0).value(self.keys.1);
+            launch.ptr(scores).int(stride)
+        };
 
-        let launch = self.shape.specialise(Kernel::new("attention/indexer_top_k.cu")).launch([rows.len(), 1, 1], 1024);
-        queue.push(launch.value(params).ptr(scores).int(keys).value(self.kv).ptr(lists).int(list_stride));
+        if queue.card.has_wgmma() {
+            /// From here on, reading a sequence's keys once saves more than a fold's empty columns cost.
+            const SHORTEST_FOLDED_RUN: usize = 3;
+            let folds = !is_decode || batch.longest_run >= SHORTEST_FOLDED_RUN;
+            queue.push(with_operands(self.scores_by_wgmma(batch, queue.card.sms, folds)));
+        } else {
+            const WARPS: usize = 4;
+            /// Decode rows' contexts are uneven, and even the longest must spread over many SMs.
+            const MIN_DECODE_SPLITS: usize = 64;
+            let splits = (2 * WARPS * queue.card.sms).div_ceil(rows.len());
+            let splits = splits.max(if is_decode { MIN_DECODE_SPLITS } else { 1 }).min(stride / PAGE_TOKENS + 1);
+            let kernel = self.scores_kernel("attention/indexer_scores.cu", batch);
+            let launch = kernel.launch([(rows.len() * splits).div_ceil(WARPS), 1, 1], 32 * WARPS);
+            queue.push(with_operands(launch).int(splits));
+        }
+        let launch = self.top_k(rows.len(), is_decode).value(params).ptr(scores).int(stride);
+        queue.push(launch.value(self.kv).ptr(lists).int(list_stride));
+    }
+
+    fn scores_kernel(&self, file: &'static str, batch: &Batch) -> Kernel {
+        let kernel = self.shape.specialise(Kernel::new(file)).with("HEADS", self.head_weights.width);
+        let kernel = kernel.flag("INTERLEAVED", self.interleaved).with("FIRST_ROTARY", self.first_rotary);
+        kernel.with("ROPE_PAIRS", batch.rope_pairs)
+    }
+
+    fn scores_by_wgmma(&self, batch: &Batch, sms: usize, folds: bool) -> Launch {
+        const STAGES: usize = 4;
+        const UNFOLDED_BLOCKS_PER_SM: usize = 1;
+        const WIDEST_MMA: usize = 256;
+        const MOST_GROUP_ROWS: usize = 8;
+        let heads = self.head_weights.width.next_power_of_two();
+        let (warpgroups, group_rows, blocks) = if folds {
+            (2, MOST_GROUP_ROWS.min(WIDEST_MMA / heads), sms)
+        } else {
+            (1, 1, UNFOLDED_BLOCKS_PER_SM * sms)
+        };
+        let kernel = self.scores_kernel("attention/indexer_scores_wgmma.cu", batch).with("PADDED_HEADS", heads);
+        let kernel = kernel.with("WARPGROUPS", warpgroups).with("GROUP_ROWS", group_rows).with("STAGES", STAGES);
+        let shared_bytes = (STAGES * TILE_KEYS + warpgroups * group_rows * heads) * INDEX_TOKEN_BYTES;
+        kernel.launch([blocks, 1, 1], 128 * (warpgroups + 1)).shared(shared_bytes)
+    }
+
+    fn top_k(&self, rows: usize, is_decode: bool) -> Launch {
+        /// A decode row gets all of an SM. A prompt's rows share one, so that one reads while another waits.
+        const DECODE_THREADS: usize = 1024;
+        const PREFILL_THREADS: usize = 512;
+        /// A shortlist's room for tokens that then lose.
+        const SPARE_PLACES: usize = 2048;
+        let threads = if is_decode { DECODE_THREADS } else { PREFILL_THREADS };
+        let places = (self.shape.top_k + SPARE_PLACES).next_multiple_of(threads);
+        let kernel = self.shape.specialise(Kernel::new("attention/indexer_top_k.cu")).with("THREADS", threads);
+        kernel.with("PLACES", places).launch([rows, 1, 1], threads).shared(places * size_of::<i32>())
     }
 }

@@ -177,6 +177,9 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     add(Size::Small, best, small_v32, &selecting);
     add(Size::Small, AttentionConfig { scratch_limit: 36 << 10, ..best }, small_glm, &selecting);
     add(Size::Small, invariant, sparse(1, SparseVariant { index_heads: 8, top_k: 300, ..V32 }), &parted);
+    // The top-k reads these rows in several rounds, and some have more ties than its shortlist holds.
+    let far = StepRows::new("far, with ties", &[(33_500, 2), (70, 1), (7000, 2)], 35, &[(17_000, 12)]);
+    add(Size::Small, best, sparse(1, SparseVariant { index_heads: 24, top_k: 70, ..V32 }), &far);
 
     let compressed = |heads, variant| AttentionHeads::Compressed { heads, variant };
     let in_runs = StepRows::new("uneven", &[(0, 1), (3, 1), (125, 4), (700, 2)], 1, &[(240, 19), (0, 9)]);
