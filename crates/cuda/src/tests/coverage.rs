@@ -112,7 +112,8 @@ fn an_unchecked_kernel_is_an_error_only_under_strict_kernels() {
 
 #[test]
 fn a_batch_invariant_step_of_any_size_has_the_arithmetic_of_one_token_s() {
-    let only_moves_or_chooses = |kernel: &Kernel| kernel.file.starts_with("step/") || kernel.file.starts_with("moe/");
+    let only_moves_or_chooses =
+        |kernel: &Kernel| ["step/", "moe/", "attention/indexer_top_k"].iter().any(|it| kernel.file.starts_with(it));
     let is_whole_tile = |kernel: &Kernel| {
         ["deepgemm", "cutlass"].iter().any(|name| kernel.file.contains(name)) && kernel.constant("SPLIT_K") == Some(1)
     };
@@ -120,7 +121,16 @@ fn a_batch_invariant_step_of_any_size_has_the_arithmetic_of_one_token_s() {
         let [of_one, of_any] =
             [1, 8192].map(|tokens| rank_plan(program, card, &options(program, card, true), &settings(tokens, 0)));
         assert!(of_any.plan.gemms.iter().all(|gemm| gemm.backends().count() == 1), "{}", of_any.plan);
-        let mut others = of_any.launches.keys().filter(|kernel| !of_one.launches.contains_key(kernel));
+        // A fold only gives the indexer's MMAs more columns.
+        let unfolded = |kernel: &Kernel| {
+            let mut kernel = kernel.clone();
+            if kernel.file.contains("indexer_scores") {
+                kernel.constants.retain(|(name, _)| !["WARPGROUPS", "GROUP_ROWS"].contains(name));
+            }
+            kernel
+        };
+        let of_one = Vec::from_iter(of_one.launches.keys().map(unfolded));
+        let mut others = of_any.launches.keys().filter(|kernel| !of_one.contains(&unfolded(kernel)));
         assert_eq!(others.find(|it| !only_moves_or_chooses(it) && !is_whole_tile(it)), None, "on {card}");
     }
 }

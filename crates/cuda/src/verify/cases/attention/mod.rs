@@ -180,6 +180,8 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     // The top-k reads these rows in several rounds, and some have more ties than its shortlist holds.
     let far = StepRows::new("far, with ties", &[(33_500, 2), (70, 1), (7000, 2)], 35, &[(17_000, 12)]);
     add(Size::Small, best, sparse(1, SparseVariant { index_heads: 24, top_k: 70, ..V32 }), &far);
+    let near = StepRows::new("folded and not", &[(700, 1), (190, 2)], 0, &[(180, 21), (400, 3)]);
+    add(Size::Small, best, sparse(1, SparseVariant { top_k: 150, ..V32 }), &near);
 
     let compressed = |heads, variant| AttentionHeads::Compressed { heads, variant };
     let in_runs = StepRows::new("uneven", &[(0, 1), (3, 1), (125, 4), (700, 2)], 1, &[(240, 19), (0, 9)]);
