@@ -19,6 +19,12 @@ KERNEL attention_descriptors(u64* words) {
   words[5] = tmem_operand_instruction(256, true, 64);
 }
 
+KERNEL latent_descriptors(u64* words) {
+  words[0] = from_wgmma_descriptor(qk_descriptor<512>(0, 31));
+  words[1] = from_wgmma_descriptor(qk_descriptor<64>(0, 3));
+  words[2] = from_wgmma_descriptor(v_descriptor<512>(plane_bytes(256, 8), 3));
+}
+
 // Each register holds 100 times its thread plus its number. They come back in the layout of a load.
 KERNEL stored(u32* out) {
   __shared__ u32 start;
@@ -110,6 +116,47 @@ KERNEL registers(float* out, const int* m, int first_lane) {
   tmem_load(start + tmem_address(32 * warp + first_lane, 0), d[0]);
   tmem_wait(d);
   for (int i = 0; i < 16; ++i) out[16 * row + i] = d[0][i];
+  tcgen05_fence_before_sync();
+  __syncthreads();
+  tcgen05_fence_after_sync();
+  if (warp == 0) tmem_dealloc(start);
+}
+
+// `a` comes from tensor memory, where column 9's lower half holds its lane and column 14's upper half twice that. Row 0
+// of b picks k = 18, and row 1 k = 29. Each lane gives its two sums.
+KERNEL from_tensor_memory(float2* out, int m) {
+  __shared__ __align__(1024) bf16 b[32 * 64];
+  __shared__ u64 barriers[1];
+  __shared__ u32 start;
+  const int warp = threadIdx.x / 32, row = threadIdx.x;
+  const Mbarrier done{shared(barriers)};
+  for (int k = 16; row < 32 && k < 32; ++k) b[swizzled(row, k)] = to_bf16(k == (row == 0 ? 18 : 29));
+  prepare_product(start, done);
+  for (int first = 32 * warp; first < 32 * warp + 32; first += 16) {
+    u32 a[2][4];
+    for (int i = 0; i < 8; ++i) {
+      const int lane = first + row % 32 / 4 + i % 2 * 8, column = i / 2 * 4 + row % 4;
+      a[i / 4][i % 4] = pack(column == 9 ? lane : 0, column == 14 ? 2 * lane : 0);
+    }
+    tmem_store_fragments(start + tmem_address(first, 32), a);
+  }
+  tcgen05_fence_before_sync();
+  __syncthreads();
+  tcgen05_fence_after_sync();
+  if (row == 0) {
+    const u32 a = start + 32 + TMEM_STEP_COLUMNS;
+    const u64 b_tile = smem_descriptor(shared(b) + 32);
+    m == 64 ? tcgen05_mma_from_tmem<32, false, 64>(start, a, b_tile, false)
+            : tcgen05_mma_from_tmem<32, false>(start, a, b_tile, false);
+    tcgen05_commit(done);
+  }
+  done.wait(0);
+  tcgen05_fence_after_sync();
+  for (int first = 32 * warp; first < 32 * warp + 32; first += 16) {
+    float d[16];
+    read_tmem(d, start + tmem_address(first, 0));
+    for (int r = 0; row % 4 == 0 && r < 2; ++r) out[first + row % 32 / 4 + 8 * r] = {d[2 * r], d[2 * r + 1]};
+  }
   tcgen05_fence_before_sync();
   __syncthreads();
   tcgen05_fence_after_sync();

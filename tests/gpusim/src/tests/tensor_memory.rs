@@ -72,6 +72,28 @@ fn attention_s_operands_are_described_as_cutlass_describes_them() {
 }
 
 #[test]
+fn a_page_of_latents_is_described_as_cutlass_describes_it() {
+    let out = upload(&[0_u64; 3]);
+    call(&KERNELS, "latent_descriptors", 1, 1, &[out]).run(None).unwrap();
+    // The same atoms for 64 tokens, each at its last 16 of k: latents as keys, RoPE's keys, and the latents' second half
+    // as values. The keys again lack the unused leading offset.
+    let keys = [0x4000_4200_0001_0000 + 7264 / 16, 0x4000_4040_0001_0000 + 96 / 16].map(|word| word - (1 << 16));
+    assert_eq!(download::<u64>(out, 3), [keys[0], keys[1], 0x4000_4200_0040_0000 + (49152 + 4096) / 16]);
+}
+
+#[test]
+fn an_operand_in_tensor_memory_is_read_where_cutlass_keeps_it() {
+    // From `make_fragment_A` of `SM100_MMA_F16BF16_TS`: rows 5, 17, 40 and 63 lie in these lanes, with k = 18 in the lower
+    // half of column 9, and k = 29 in the upper half of column 14.
+    for (m, lanes) in [(128, [5, 17, 40, 63]), (64, [5, 33, 72, 111])] {
+        let out = upload(&[[0_f32; 2]; 128]);
+        call(&KERNELS, "from_tensor_memory", 1, 128, &[out, m]).run(None).unwrap();
+        let sums = download::<[f32; 2]>(out, 128);
+        assert_eq!(lanes.map(|lane| sums[lane]), lanes.map(|lane| [lane as f32, 2.0 * lane as f32]), "M {m}");
+    }
+}
+
+#[test]
 fn a_thread_s_registers_are_stored_where_cutlass_says() {
     let out = upload(&[0_u32; 16 * 32]);
     call(&KERNELS, "stored", 1, 32, &[out]).run(None).unwrap();
