@@ -11,14 +11,18 @@ constexpr int TMEM_COLUMNS = 512;
 
 constexpr u32 tmem_address(int lane, int column) { return lane << 16 | column; }
 
-// The shared memory descriptor of a K-major operand with 128-byte rows. The next MMA along k starts 32 bytes on.
-constexpr u64 smem_descriptor(u32 address) {
+// The shared memory descriptor of a K-major matrix.
+constexpr u64 matrix_descriptor(u32 address, u64 eight_rows_bytes, u64 swizzle) {
   constexpr u64 LEADING_BYTES = 16;
-  constexpr u64 EIGHT_ROWS_BYTES = 1024;
   constexpr u64 VERSION = 1;
+  return (address & 0x3ffff) >> 4 | LEADING_BYTES >> 4 << 16 | eight_rows_bytes >> 4 << 32 | VERSION << 46 |
+         swizzle << 61;
+}
+
+// That of an operand with 128-byte rows. The next MMA along k starts 32 bytes on.
+constexpr u64 smem_descriptor(u32 address) {
   constexpr u64 SWIZZLE_128 = 2;
-  return (address & 0x3ffff) >> 4 | LEADING_BYTES >> 4 << 16 | EIGHT_ROWS_BYTES >> 4 << 32 | VERSION << 46 |
-         SWIZZLE_128 << 61;
+  return matrix_descriptor(address, 8 * 128, SWIZZLE_128);
 }
 
 // The instruction descriptor of a dense MMA into f32, of two K-major operands in E4M3 or in bf16.
@@ -65,6 +69,16 @@ INLINE void tcgen05_mma(u32 d, u64 a, u64 b, bool add) {
 INLINE void tcgen05_commit(Mbarrier barrier) {
   asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier.address)
                : "memory");
+}
+
+// The same, on that barrier in each of the cluster's `BLOCKS` blocks.
+template <int BLOCKS>
+INLINE void tcgen05_commit_multicast(Mbarrier barrier) {
+  asm volatile(
+      "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;" ::"r"(
+          barrier.address),
+      "h"(u16((1 << BLOCKS) - 1))
+      : "memory");
 }
 
 // A whole warp reads 16 lanes by 32 columns, into the registers that `wgmma.cuh` gives 16 rows of d. They are

@@ -2,6 +2,8 @@
 
 use crate::error::{Result, fail, require};
 
+/// `CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B`.
+const UNPACKED_U4: u32 = 14;
 const MAGIC: u32 = u32::from_le_bytes(*b"tmap");
 
 /// The simulator's own contents for the 128 opaque bytes. Dimensions go innermost first.
@@ -17,6 +19,8 @@ pub(crate) struct TensorMap {
     box_extents: [u32; 5],
     /// The swizzled row's length in bytes, or 16 for none.
     swizzle: u32,
+    /// Whether the elements are four bits, each 16 of which get 16 bytes of shared memory: theirs, and then a gap.
+    unpacks: bool,
 }
 
 /// One contiguous part of a bulk copy.
@@ -26,6 +30,8 @@ pub(crate) struct Span {
     pub other: u64,
     pub present: usize,
     pub size: usize,
+    /// Bytes after the tile's end of it that are left undefined, and that no barrier counts.
+    pub gap: usize,
 }
 
 /// Within each 1,024 bytes, the number of the 128-byte line permutes the 16-byte chunks of rows of `row_bytes`.
@@ -45,7 +51,7 @@ impl TensorMap {
         swizzle: u32,
     ) -> Result<Self> {
         let element = match data_type {
-            0 => 1,
+            0 | UNPACKED_U4 => 1,
             1 | 6 | 9 => 2,
             2 | 3 | 7 | 10..=12 => 4,
             4 | 5 | 8 => 8,
@@ -64,6 +70,13 @@ impl TensorMap {
         require!(row % 16 == 0, INVALID_VALUE, "the box's rows of {row} bytes must be a multiple of 16");
         require!(swizzle == 0 || row <= span, INVALID_VALUE, "rows of {row} bytes are wider than the swizzle, {span}");
         require!(swizzle == 0 || row == span, NOT_SUPPORTED, "rows narrower than their swizzle are not simulated");
+        let unpacks = data_type == UNPACKED_U4;
+        if unpacks {
+            let is_aligned = strides.iter().chain([&base]).all(|bytes| bytes % 32 == 0);
+            require!(is_aligned, INVALID_VALUE, "the address and strides of four-bit rows must be multiples of 32");
+            let is_shaped = extents[0].is_multiple_of(128) && boxed[0] == 128 && matches!(swizzle, 0 | 3);
+            require!(is_shaped, INVALID_VALUE, "four-bit rows move 128 values at a time, with no narrower swizzle");
+        }
 
         let rank = extents.len();
         let mut map = Self {
@@ -74,6 +87,7 @@ impl TensorMap {
             strides: [element; 5],
             box_extents: [1; 5],
             swizzle: span as u32,
+            unpacks,
         };
         map.extents[..rank].copy_from_slice(extents);
         map.strides[1..rank].copy_from_slice(strides);
@@ -88,7 +102,13 @@ impl TensorMap {
         let element = self.strides[0] as i64;
         let first_byte = i64::from(corner[0]) * element;
         let tensor_row = self.extents[0] as i64 * element;
-        require!(first_byte % 16 == 0, MISALIGNED_ADDRESS, "misaligned: the box starts {first_byte} bytes into a row");
+        // Bytes are counted as in shared memory, where an unpacked row is twice as long.
+        let (alignment, size) = if self.unpacks { (128, 8) } else { (16, 16) };
+        require!(
+            first_byte % alignment == 0,
+            MISALIGNED_ADDRESS,
+            "misaligned: the box starts {first_byte} bytes into a row"
+        );
         let box_row = i64::from(self.box_extents[0]) * element;
         let mut spans = Vec::new();
         for row in 0..self.box_extents[1..].iter().product::<u32>() {
@@ -102,9 +122,10 @@ impl TensorMap {
                 start = start.wrapping_add(index.wrapping_mul(self.strides[axis]));
             }
             for byte in (first_byte..first_byte + box_row).step_by(16) {
-                let present = if is_inside && byte >= 0 { (tensor_row - byte).clamp(0, 16) as usize } else { 0 };
+                let present = if is_inside && byte >= 0 { (tensor_row - byte).clamp(0, size) as usize } else { 0 };
                 let shared = swizzled(tile + 16 * spans.len() as u64, self.swizzle.into());
-                spans.push(Span { shared, other: start.wrapping_add_signed(byte), present, size: 16 });
+                let other = start.wrapping_add_signed(byte * size / 16);
+                spans.push(Span { shared, other, present, size: size as usize, gap: 16 - size as usize });
             }
         }
         Ok(spans)

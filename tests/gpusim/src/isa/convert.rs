@@ -1,7 +1,7 @@
 //! Moves, and conversions between types and between address spaces.
 
 use super::float::{Rounding, flush, saturate};
-use super::formats::{Bf16, E4m3, F16, Format, Tf32};
+use super::formats::{Bf16, E2m1, E4m3, F16, Format, Tf32};
 use super::lanewise::map;
 use super::{Op, Run, bits_of, once};
 use crate::machine::{SHARED_WINDOW, Space, shared_address};
@@ -80,6 +80,12 @@ fn cvt(op: &Op, to: &str, from: &str) -> Option<Run> {
             op.unary(|pair| E4m3::narrow(F16::element(pair, 1)) << 8 | E4m3::narrow(F16::element(pair, 0)))
         }
         ("f16x2", "e4m3x2") if op.has("rn") => op.unary(|pair: u32| E4m3::to_f16(pair >> 8) << 16 | E4m3::to_f16(pair)),
+        ("e2m1x2", "f32") if op.has("rn") && op.has("satfinite") => {
+            op.binary(|high, low| E2m1::narrow(high) << 4 | E2m1::narrow(low))
+        }
+        ("f16x2", "e2m1x2") if op.has("rn") => {
+            op.unary(|pair: u32| F16::narrow(E2m1::element(pair, 1)) << 16 | F16::narrow(E2m1::element(pair, 0)))
+        }
         _ => match (Integer::named(to), Integer::named(from)) {
             (Some(to), Some(from)) if op.has("sat") => op.unary(move |bits| to.clamp(from.value(bits))),
             (Some(to), Some(from)) => op.unary(move |bits| to.extend(from.extend(bits))),

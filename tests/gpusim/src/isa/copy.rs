@@ -119,7 +119,7 @@ impl Extent {
                 );
                 aligned(shared, 16)?;
                 aligned(other, 16)?;
-                Ok(vec![Span { shared, other, present: size, size }])
+                Ok(vec![Span { shared, other, present: size, size, gap: 0 }])
             }
             Self::Tensor(address, coordinates) => {
                 aligned(shared, 128)?;
@@ -148,7 +148,8 @@ fn bulk(op: &Op) -> Option<Run> {
     if !is_load {
         return each_lane(move |cx, lane| {
             for span in extent.spans(cx, tile.get(cx))?.into_iter().filter(|span| span.present > 0) {
-                let Span { shared, present: size, .. } = span;
+                let Span { shared, present: size, gap, .. } = span;
+                require!(gap == 0, LAUNCH_FAILED, "unpacked four-bit rows can only be loaded");
                 let from = cx.readable(Space::Shared, shared, size, Access::Async)?;
                 let to = cx.writable(Space::Global, span.other, size, Access::Async, None)?;
                 cx.warp.bulk_stores.push(lane, Piece { from, to, copied: size, size, shared });
@@ -169,9 +170,9 @@ fn bulk(op: &Op) -> Option<Run> {
 
 fn load(cx: &mut Context, extent: &Extent, space: Space, tile: u64, mbarrier: u64) -> Result {
     let mut pieces = Vec::new();
-    for Span { shared, other, present, size } in extent.spans(cx, tile)? {
+    for Span { shared, other, present, size, gap } in extent.spans(cx, tile)? {
         let from = if present > 0 { cx.readable(space, other, present, Access::Async)? } else { std::ptr::null() };
-        pieces.push(Piece { from, to: claim(cx, shared, size)?, copied: present, size, shared });
+        pieces.push(Piece { from, to: claim(cx, shared, size + gap)?, copied: present, size, shared });
     }
     cx.with_mbarrier(mbarrier, |mbarrier, warp| {
         mbarrier.issued_bytes += pieces.iter().map(|piece| piece.size as u64).sum::<u64>();

@@ -21,6 +21,7 @@ pub(super) struct Tf32;
 pub(crate) struct Bf16;
 pub(super) struct F16;
 pub(crate) struct E4m3;
+pub(crate) struct E2m1;
 
 impl Format for Tf32 {
     const BITS: u32 = 32;
@@ -100,6 +101,28 @@ impl Format for E4m3 {
     }
 }
 
+impl E2m1 {
+    const MAGNITUDES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+}
+
+impl Format for E2m1 {
+    const BITS: u32 = 4;
+
+    #[inline(always)]
+    fn widen(bits: u32) -> f32 {
+        f32::from_bits((bits & 8) << 28 | Self::MAGNITUDES[bits as usize & 7].to_bits())
+    }
+
+    /// Saturates at 6, which NaN becomes too, as in `cvt.rn.satfinite`.
+    fn narrow(value: f32) -> u32 {
+        let is_passed = |&code: &usize| {
+            let middle = (Self::MAGNITUDES[code] + Self::MAGNITUDES[code + 1]) / 2.0;
+            value.abs() > middle || value.abs() == middle && code % 2 == 1
+        };
+        if value.is_nan() { 7 } else { value.to_bits() >> 28 & 8 | (0..7).filter(is_passed).count() as u32 }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -120,6 +143,13 @@ mod tests {
             let value = if code < 128 { magnitude } else { -magnitude };
             assert_eq!((E4m3::widen(code), F16::widen(E4m3::to_f16(code)), E4m3::narrow(value)), (value, value, code));
         }
+    }
+
+    #[test]
+    fn e2m1_rounds_ties_to_even_and_saturates() {
+        let rounded =
+            [0.25, 0.26, 0.75, 1.25, -1.75, 2.5, 3.5, 5.0, 5.1, -99.0].map(|it| E2m1::widen(E2m1::narrow(it)));
+        assert_eq!(rounded, [0.0, 0.5, 1.0, 1.0, -2.0, 2.0, 4.0, 4.0, 6.0, -6.0]);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! What each PTX instruction does. An instruction is decoded once, to a closure that runs it for a whole warp.
 
+mod block_scaled;
 mod control;
 mod convert;
 mod copy;

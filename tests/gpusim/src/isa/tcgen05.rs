@@ -3,9 +3,9 @@
 use super::formats::{Bf16, E4m3, Format};
 use super::matrix::whole_warp;
 use super::wgmma::Descriptor;
-use super::{Op, Run, each_lane, once};
+use super::{Op, Run, block_scaled, each_lane, once};
 use crate::error::{Result, require};
-use crate::machine::{Access, Context, POISON_ROW, Space};
+use crate::machine::{Access, Context, POISON_ROW, Space, lanes, shared_address};
 
 pub(super) fn decode(op: &Op) -> Option<Run> {
     op.ignore(&["cta_group::1", "b32", "b64"]);
@@ -46,6 +46,8 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
         }),
         "mma" if op.has("kind::f8f6f4") => product::<E4m3, 32>(op, 0),
         "mma" if op.has("kind::f16") => product::<Bf16, 16>(op, 1),
+        "mma" if op.has("block_scale") => block_scaled::product(op),
+        "cp" if op.has("32x128b") && op.has("warpx4") => block_scaled::copy_factors(op),
         "commit" if op.has("mbarrier::arrive::one") => commit(op),
         "ld" if op.has("16x256b") => load(op),
         "st" if op.has("16x128b") => store(op),
@@ -63,7 +65,7 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
     }
 }
 
-fn field(word: u64, first: u32, last: u32) -> u64 {
+pub(super) fn field(word: u64, first: u32, last: u32) -> u64 {
     word >> first & !(u64::MAX << (last - first + 1))
 }
 
@@ -79,7 +81,7 @@ fn shape(word: u64, operand_code: u64) -> Result<(usize, usize, bool)> {
     Ok((m as usize, n as usize, is_n_major))
 }
 
-fn operand(word: u64, is_mn_major: bool) -> Result<Descriptor> {
+pub(super) fn operand(word: u64, is_mn_major: bool) -> Result<Descriptor> {
     let is_well_formed = field(word, 46, 48) == 1 && field(word, 53, 60) == 0;
     require!(is_well_formed, LAUNCH_FAILED, "the fixed fields of the matrix descriptor {word:#x} are wrong");
     let is_known = field(word, 49, 52) == 0 && field(word, 61, 61) == 0;
@@ -126,37 +128,55 @@ fn product<F: Format, const K: usize>(op: &Op, operand_code: u64) -> Option<Run>
                 Err(address) => rows_in_tensor_memory(cx, address.get(cx) as u32 as usize, m)?,
             };
             let b = rows(cx, cx[b][lane], n, is_n_major)?;
-            for (index, rows) in a.as_flattened().chunks(16).enumerate() {
-                // 64 rows take one half of each warp's lanes.
-                let run = index * 128 / m + first_lane / 16;
-                cx.touch_tensor_memory(run, d..d + n, true)?;
-                let by_k: [[f32; 16]; K] = std::array::from_fn(|k| std::array::from_fn(|row| rows[row][k]));
-                let memory = cx.tensor_memory()?;
-                for (column, b) in (d..).zip(b.as_flattened()) {
-                    let mut sums = if keeps_sums { memory.sums[column][run] } else { [0.0; 16] };
-                    for (a, &b) in by_k.iter().zip(b) {
-                        sums.iter_mut().zip(a).for_each(|(sum, a)| *sum = a.mul_add(b, *sum));
-                    }
-                    (memory.sums[column][run], memory.visible[column][run]) = (sums, [f32::NAN; 16]);
-                }
-            }
-            cx.warp.tensor_work.note_product(cx.pc, lane, d..d + n);
-            Ok(())
+            accumulate(cx, [a.as_flattened(), b.as_flattened()], (first_lane, d), keeps_sums)
         },
     )
 }
 
+/// Adds the product of the rows of `a` and of b to the sums from a lane and a column on.
+#[inline(always)]
+pub(super) fn accumulate<const K: usize>(
+    cx: &mut Context,
+    [a, b]: [&[[f32; K]]; 2],
+    (first_lane, d): (usize, usize),
+    keeps_sums: bool,
+) -> Result {
+    let columns = d..d + b.len();
+    for (index, rows) in a.chunks(16).enumerate() {
+        // 64 rows take one half of each warp's lanes.
+        let run = index * 128 / a.len() + first_lane / 16;
+        cx.touch_tensor_memory(run, columns.clone(), true)?;
+        let by_k: [[f32; 16]; K] = std::array::from_fn(|k| std::array::from_fn(|row| rows[row][k]));
+        let memory = cx.tensor_memory()?;
+        for (column, b) in (d..).zip(b) {
+            let mut sums = if keeps_sums { memory.sums[column][run] } else { [0.0; 16] };
+            for (a, &b) in by_k.iter().zip(b) {
+                sums.iter_mut().zip(a).for_each(|(sum, a)| *sum = a.mul_add(b, *sum));
+            }
+            (memory.sums[column][run], memory.visible[column][run]) = (sums, [f32::NAN; 16]);
+        }
+    }
+    cx.warp.tensor_work.note_product(cx.pc, cx.lane, columns);
+    Ok(())
+}
+
 fn commit(op: &Op) -> Option<Run> {
     let address = op.address(0)?;
+    let receivers = if op.has("multicast::cluster") { Some(op.value(1)?) } else { None };
     each_lane(move |cx, lane| {
         let own: Vec<_> = cx.warp.tensor_work.products.extract_if(.., |(issuer, _)| *issuer == lane).collect();
         let memory = cx.tensor_memory()?;
-        let pieces: Vec<_> = own.into_iter().map(|(_, columns)| memory.unveiling(columns)).collect();
-        cx.with_mbarrier(address.get(cx), |mbarrier, warp| {
-            mbarrier.settle()?;
-            mbarrier.in_flight.extend(pieces);
-            warp.tensor_work.clock.release(&mut mbarrier.arrivals);
-            mbarrier.arrive(1).map(drop)
+        let mut pieces: Vec<_> = own.into_iter().map(|(_, columns)| memory.unveiling(columns)).collect();
+        let ranks = receivers.map_or(1 << cx.warp.rank, |receivers| (cx[receivers][lane] as u16).into());
+        lanes(ranks).try_for_each(|rank| {
+            cx.with_mbarrier(shared_address(address.get(cx), rank as u64), |mbarrier, warp| {
+                mbarrier.settle()?;
+                if rank == warp.rank {
+                    mbarrier.in_flight.append(&mut pieces);
+                }
+                warp.tensor_work.clock.release(&mut mbarrier.arrivals);
+                mbarrier.arrive(1).map(drop)
+            })
         })
     })
 }

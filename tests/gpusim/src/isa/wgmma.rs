@@ -130,7 +130,7 @@ impl Descriptor {
     /// The address of a line of the core matrix that is `mn`th along M or N and `k`th along K.
     /// These are the PTX manual's "canonical layouts".
     #[inline(always)]
-    fn line(&self, mn: u64, k: u64, line: u64) -> u64 {
+    pub(super) fn line(&self, mn: u64, k: u64, line: u64) -> u64 {
         let per_row = self.swizzle / 16;
         let matrix = match (self.is_mn_major, self.swizzle) {
             (_, 16) => mn * self.stride + k * self.leading,
@@ -152,6 +152,18 @@ impl Descriptor {
     #[inline(always)]
     pub(super) fn eight_rows<F: Format, const K: usize>(&self, cx: &mut Context, mn: u64) -> Result<[[f32; K]; 8]> {
         let size = F::BITS as usize / 8;
+        let rows = self.eight_rows_of_bytes(cx, mn)?;
+        let mut values = [[0.0; K]; 8];
+        for (value, bytes) in values.as_flattened_mut().iter_mut().zip(rows.as_flattened().chunks_exact(size)) {
+            *value =
+                F::widen(if size == 1 { bytes[0].into() } else { u16::from_le_bytes([bytes[0], bytes[1]]).into() });
+        }
+        Ok(values)
+    }
+
+    /// The 32 bytes of k that those rows have.
+    #[inline(always)]
+    pub(super) fn eight_rows_of_bytes(&self, cx: &mut Context, mn: u64) -> Result<[[u8; 32]; 8]> {
         let mut rows = [[0; 32]; 8];
         for k in 0..2 {
             for line in 0..8 {
@@ -166,11 +178,6 @@ impl Descriptor {
                 }
             }
         }
-        let mut values = [[0.0; K]; 8];
-        for (value, bytes) in values.as_flattened_mut().iter_mut().zip(rows.as_flattened().chunks_exact(size)) {
-            *value =
-                F::widen(if size == 1 { bytes[0].into() } else { u16::from_le_bytes([bytes[0], bytes[1]]).into() });
-        }
-        Ok(values)
+        Ok(rows)
     }
 }

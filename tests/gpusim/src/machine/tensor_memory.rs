@@ -80,9 +80,10 @@ impl Context<'_> {
         let held = self.tensor_memory()?.held;
         require!((address, columns) == (0, held), LAUNCH_FAILED, "that is not what the block allocated");
         (0..8).try_for_each(|run| self.touch_tensor_memory(run, 0..held, true))?;
-        let is_awaited = self.block().mbarriers.values().flat_map(|it| &it.in_flight).all(|piece| piece.shared != 0);
-        let is_idle = is_awaited && self.warp.tensor_work.products.is_empty();
+        let is_idle = self.warp.tensor_work.has_ended_for(&self.warp.clock);
         require!(is_idle, LAUNCH_FAILED, "tensor memory is freed while a product may still be writing it");
+        // A later commit has shown that these have ended, though nobody waited for theirs.
+        self.block().mbarriers.values_mut().for_each(|it| it.in_flight.retain(|piece| piece.shared != 0));
         self.block().tensor_memory = None;
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Small kernels with known results, compiled by the real NVRTC.
 
+mod block_scaled;
 mod faults;
 mod results;
 mod tensor_memory;
