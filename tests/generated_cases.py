@@ -235,7 +235,8 @@ V4 = LLAMA | {
     "swiglu_limit": 10.0,
     "expert_dtype": "fp4",
 }
-V4_LAYOUT = replace(BLOCK_FP8, scale_name="scale", scale_dtype="F8_E8M0")
+UE8M0 = {"quantization_config": BLOCK_FP8.config["quantization_config"] | {"scale_fmt": "ue8m0"}}
+V4_LAYOUT = Layout(UE8M0, "scale", "F8_E8M0")
 
 CASES: dict[str, tuple[Config, Layout]] = {
     "deepseek-null-q-rank": (DEEPSEEK | {"q_lora_rank": None, "norm_topk_prob": False}, BLOCK_FP8),

@@ -11,8 +11,8 @@ constexpr int LOGITS = 1;     // f32 [tokens, n]
 constexpr int SWIGLU = 2;     // [tokens, n / 2] in the input's format, from n / 2 gate rows and then as many up rows
 constexpr int INT8_ROWS = 3;  // [tokens, n] as in `common/int8_rows.cuh`; only `deepgemm` writes these
 
-// A stage holds one *k-block*, which is this much of each weight row: one scale's worth in FP8. In four bits it has
-// the columns that it has in bf16.
+// A stage holds one *k-block*, which is this much of each weight row: one scale's worth in FP8. Four bits that are
+// widened have the columns of bf16.
 constexpr int BLOCK_K_BYTES = 128;
 constexpr int HALF_ROWS = TILE_ROWS / 2;
 static_assert(!FP8_INPUT || FORMAT != BF16);
@@ -69,10 +69,13 @@ struct GemmParams {
   }
 };
 
-// As `cp_async`, for four bytes.
-INLINE void copy_scale(u32 to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+// As `cp_async`, for 4, 8 or 16 bytes.
+template <int BYTES>
+INLINE void copy_bytes(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(BYTES) : "memory");
 }
+
+INLINE void copy_scale(u32 to, const void* from) { copy_bytes<sizeof(float)>(to, from); }
 
 // The threadblock swizzle: the tile of tokens and the tile of columns that come `index`th. Tiles go down a band of
 // tokens before they go across, so that those in work at one time share most of their operands in L2.

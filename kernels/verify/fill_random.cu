@@ -1,5 +1,5 @@
 // Fills memory with seeded random values for the checks. FILL: 0 E4M3, 1 normal bf16, 2 normal f32, 3 f32 around one,
-// 4 bytes that are below two as E4M3 and as bf16, 5 to 7 rows of MXFP4, NVFP4 and INT4.
+// 4 bytes that are below two as E4M3 and as bf16, 5 to 7 rows of MXFP4, NVFP4 and INT4, 8 f32 powers of two.
 #include "common/types.cuh"
 
 INLINE u32 mix(u32 x) {
@@ -34,6 +34,7 @@ extern "C" __global__ void fill_random(u32* out, u64 words, u32 seed, float scal
     if (FILL == 2) out[i] = __float_as_uint(scale * normal(a));
     if (FILL == 3) out[i] = __float_as_uint(scale * (0.5f + a * 0x1p-32f));
     if (FILL == 4) out[i] = (a & 0x8f8f8f8f) | 0x30303030 | (b & 0x0c0c0c0c);
-    if (FILL >= 5) out[i] = i % row_words < code_words ? b : group_scales(b, scale);
+    if (FILL == 8) out[i] = (__float_as_uint(scale) >> 23) + a % 3 - 1 << 23;
+    if (FILL >= 5 && FILL <= 7) out[i] = i % row_words < code_words ? b : group_scales(b, scale);
   }
 }

@@ -8,6 +8,7 @@ use octavo_ops::{Format, SCALE_BLOCK};
 
 use crate::kv_scales::{KvContents, KvScaleTensors};
 use crate::quantization::DeclaredFormats;
+use crate::ue8m0::InexactScales;
 use crate::{Result, four_bit};
 
 /// Tensors that may go unread: static activation scales, since activations are scaled as they come; KV scales, which
@@ -25,6 +26,8 @@ const UNUSED_ENDINGS: [&str; 11] = [
     ".rotary_emb.inv_freq",
     ".weight_shape",
 ];
+
+const FP8_SCALE_NAMES: [&str; 3] = ["weight_scale_inv", "weight_scale", "scale"];
 
 /// Whether published checkpoints quantise a matrix, which only matters to a plan.
 #[derive(Clone, Copy, Debug)]
@@ -59,13 +62,15 @@ pub(crate) struct StoredMatrix {
 pub(crate) struct Catalog<'a> {
     declared: &'a DeclaredFormats,
     tensors: Option<&'a Tensors>,
+    inexact_scales: Option<&'a InexactScales>,
     /// What the checkpoint puts before every name that the model asks for.
     pub(crate) prefix: &'static str,
 }
 
 impl<'a> Catalog<'a> {
-    pub(crate) fn new(declared: &'a DeclaredFormats, tensors: Option<&'a Tensors>) -> Self {
-        Self { declared, tensors, prefix: "" }
+    pub(crate) fn new(declared: &'a DeclaredFormats, checkpoint: Option<(&'a Tensors, &'a InexactScales)>) -> Self {
+        let (tensors, inexact_scales) = checkpoint.unzip();
+        Self { declared, tensors, inexact_scales, prefix: "" }
     }
 
     pub(crate) fn full_name(&self, name: &str) -> String {
@@ -107,6 +112,11 @@ impl<'a> Catalog<'a> {
         Ok((stored.format, Some(stored)))
     }
 
+    pub(crate) fn is_microscaled(&self, spec: &WeightSpec, format: Format) -> bool {
+        let is_inexact = format == Format::Fp8Block && self.inexact_scales.is_some_and(|it| it.include(&spec.module));
+        self.declared.has_microscaled_activations(format) && !is_inexact
+    }
+
     fn unpacked(&self, tensors: &Tensors, module: &str, shape: &[usize]) -> Result<StoredMatrix> {
         let values = tensors.require(&format!("{module}.weight"))?.clone();
         check_shape(&values, shape)?;
@@ -115,9 +125,9 @@ impl<'a> Catalog<'a> {
             Dtype::F16 => (Format::F16, None),
             Dtype::F32 => (Format::F32, None),
             Dtype::F8_E4M3 => {
-                let names = ["weight_scale_inv", "weight_scale", "scale"].map(|leaf| format!("{module}.{leaf}"));
+                let names = FP8_SCALE_NAMES.map(|leaf| format!("{module}.{leaf}"));
                 let missing = || values.error(format!("is FP8, but has no `{}` or `{}`", names[0], names[1]));
-                let scales = names.iter().find_map(|name| tensors.get(name)).ok_or_else(missing)?;
+                let scales = fp8_scales(tensors, module).ok_or_else(missing)?;
                 (self.fp8_format(&values, scales)?, Some(scales.clone()))
             }
             other => return Err(values.error(format!("is {other}, but must be F8_E4M3, BF16, F16 or F32")).into()),
@@ -142,6 +152,10 @@ impl<'a> Catalog<'a> {
             }
         }
     }
+}
+
+pub(crate) fn fp8_scales<'t>(tensors: &'t Tensors, module: &str) -> Option<&'t Arc<Tensor>> {
+    FP8_SCALE_NAMES.iter().find_map(|leaf| tensors.get(&format!("{module}.{leaf}")))
 }
 
 /// A shape as rows and columns: stacked experts lie one below another, and a vector is a column.

@@ -14,6 +14,7 @@ mod piece;
 mod quantization;
 mod reads;
 mod rope;
+mod ue8m0;
 mod weights;
 
 use std::collections::HashSet;
@@ -27,6 +28,7 @@ use crate::builder::{Builder, BuiltRank};
 use crate::catalog::Catalog;
 use crate::families::ModelFamily;
 use crate::quantization::DeclaredFormats;
+use crate::ue8m0::InexactScales;
 pub use crate::weights::Weights;
 
 /// The largest size of a group that an error suggests.
@@ -110,10 +112,13 @@ impl Model {
         Ok(self.build(catalog, layout, rank).map_err(|error| self.with_advice(error, catalog, layout))?.program)
     }
 
-    /// Every rank's program and weights. Only the files' headers are read, and each tensor in them is checked.
+    /// Every rank's program and weights. Only the files' headers are read, and each tensor in them is checked; but
+    /// so are scales that may be powers of two.
     pub fn load(&self, layout: Layout) -> Result<Vec<(Program, Weights)>> {
         let tensors = Tensors::open(&self.folder)?;
-        let catalog = Catalog::new(&self.formats, Some(&tensors));
+        let inexact_scales =
+            if self.formats.has_ue8m0_activations { InexactScales::find(&tensors)? } else { InexactScales::default() };
+        let catalog = Catalog::new(&self.formats, Some((&tensors, &inexact_scales)));
         let first = self.build(catalog, layout, 0).map_err(|error| self.with_advice(error, catalog, layout))?;
         let others: Vec<_> =
             (1..layout.mesh.ranks()).into_par_iter().map(|rank| self.build(catalog, layout, rank)).collect();

@@ -22,6 +22,10 @@ pub(crate) struct DeclaredFormats {
     experts: Option<Format>,
     /// Matches the projections that are plain all the same. Most four-bit checkpoints quantise only their experts.
     excluded: Option<Regex>,
+    /// Whether activations are to be FP8 with scales that are powers of two, as from DeepSeek-V3.1 on.
+    pub(crate) has_ue8m0_activations: bool,
+    /// Whether those of NVFP4 weights are to be NVFP4 too.
+    has_nvfp4_activations: bool,
 }
 
 impl DeclaredFormats {
@@ -37,14 +41,33 @@ impl DeclaredFormats {
             None if model_opt.exists() => Config::read(&model_opt)?.section("quantization")?,
             section => section,
         };
-        let Some(section) = section else { return Ok(Self { linear: plain, plain, experts: None, excluded: None }) };
+        let unquantised = Self {
+            linear: plain,
+            plain,
+            experts: None,
+            excluded: None,
+            has_ue8m0_activations: false,
+            has_nvfp4_activations: false,
+        };
+        let Some(section) = section else { return Ok(unquantised) };
         let linear = quantised_format(&section)?;
         Ok(Self {
             linear,
             plain,
             experts: expert_format(config, &section)?,
             excluded: if linear.is_four_bit() { exclusions(&section)? } else { None },
+            has_ue8m0_activations: section.optional::<String>("scale_fmt")?.as_deref() == Some("ue8m0"),
+            has_nvfp4_activations: has_nvfp4_activations(&section)?,
         })
+    }
+
+    /// Whether the activations of such a weight are declared in the format that a block-scaled MMA pairs with it.
+    pub(crate) fn has_microscaled_activations(&self, weight: Format) -> bool {
+        match weight {
+            Format::Fp8Block | Format::Mxfp4 => self.has_ue8m0_activations,
+            Format::Nvfp4 => self.has_nvfp4_activations,
+            Format::Fp8Row | Format::Int4 | Format::Bf16 | Format::F16 | Format::F32 => false,
+        }
     }
 
     pub(crate) fn of_projection(&self, module: &str) -> Format {
@@ -68,6 +91,23 @@ fn expert_format(config: &Config, section: &Config) -> Result<Option<Format>> {
             Err(config.error("expert_dtype", format!("is {other:?}, but only fp4 and fp8 are served")).into())
         }
     }
+}
+
+/// ModelOpt's NVFP4 always has them. compressed-tensors leaves them out of a scheme for weights alone.
+fn has_nvfp4_activations(section: &Config) -> Result<bool> {
+    let Some(groups) = section.section("config_groups")? else {
+        return Ok(section.optional::<String>("quant_method")?.as_deref() != Some("compressed-tensors"));
+    };
+    for name in groups.keys() {
+        let Some(group) = groups.section(name)? else { continue };
+        let bits = |part| -> Result<Option<usize>> {
+            Ok(group.section(part)?.map(|scheme| scheme.optional("num_bits")).transpose()?.flatten())
+        };
+        if bits("weights")? == Some(4) && bits("input_activations")? != Some(4) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// An entry is `re:` and a regular expression, or else a module's name, in which `*` stands for anything.

@@ -136,6 +136,26 @@ fn the_quantization_config_gives_a_plan_its_formats() {
 }
 
 #[test]
+fn a_matrix_is_microscaled_only_if_its_activations_are_declared_so() {
+    let fp4 = json!({"type": "float", "num_bits": 4});
+    let mut with_inputs = compressed_tensors(fp4.clone());
+    with_inputs["config_groups"]["group_0"]["input_activations"] = fp4.clone();
+    for (section, is_microscaled) in [
+        (json!({"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}), true),
+        (json!({"quant_method": "fp8", "weight_block_size": [128, 128]}), false),
+        (json!({"quant_method": "fp8", "scale_fmt": "ue8m0"}), false),
+        (json!({"quant_method": "mxfp4"}), false),
+        (json!({"quant_algo": "NVFP4"}), true),
+        (with_inputs, true),
+        (compressed_tensors(fp4), false),
+    ] {
+        let program = plan(MIXTRAL, json!({"quantization_config": section}), ranks(1)).unwrap();
+        assert_eq!(program.matrices[1].is_microscaled, is_microscaled, "{section}");
+        assert!(!program.matrix(program.head.weight).is_microscaled);
+    }
+}
+
+#[test]
 fn what_would_change_the_result_and_is_not_built_is_refused_by_name() {
     for (name, key, value, named) in [
         (MIXTRAL, "architectures", json!(["Llama4ForCausalLM"]), "served are DeepseekV3ForCausalLM, "),

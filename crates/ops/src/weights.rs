@@ -83,12 +83,15 @@ pub struct Matrix {
     pub format: Format,
     /// Whether each row's product has an f32 added to it.
     pub has_bias: bool,
+    /// Whether a block-scaled MMA may multiply it: its scales are of a type that the MMA takes exactly, and the
+    /// checkpoint declares activations that are quantised with such scales.
+    pub is_microscaled: bool,
 }
 
 impl Matrix {
-    /// With no bias.
+    /// With no bias, and not microscaled.
     pub const fn new(experts: usize, rows: usize, cols: usize, format: Format) -> Self {
-        Self { experts, rows, cols, format, has_bias: false }
+        Self { experts, rows, cols, format, has_bias: false, is_microscaled: false }
     }
 
     /// Zeros follow a four-bit row's scales, so that a kernel can read those of 256 columns at a time, 16 bytes aligned.

@@ -184,6 +184,13 @@ impl TunedConfig {
         }
     }
 
+    /// A problem that the config's card runs on block-scaled MMAs has other kernels than its shape has otherwise.
+    fn gemm_key(&self, problem: &GemmProblem) -> String {
+        let as_stored = Card { stand_in: None, ..self.card().clone() };
+        let is_block_scaled = Backend::DeepGemm.input_format(&as_stored, problem.matrices()).is_block_scaled();
+        format!("{problem}{}", if is_block_scaled { ", block-scaled" } else { "" })
+    }
+
     fn bad_key(&self, key: impl Display, problem: impl Display) -> PlanError {
         damaged(&self.file, format_args!("the key `{key}`"), problem)
     }
@@ -193,7 +200,7 @@ impl TunedConfig {
 impl TunedConfig {
     /// `timings` has each back end's best choice, with its microseconds.
     pub fn record_gemm(&mut self, problem: &GemmProblem, tokens: usize, timings: &[(GemmConfig, f64)]) {
-        let entries = self.stored.layers.entry(problem.to_string()).or_default();
+        let entries = self.stored.layers.entry(self.gemm_key(problem)).or_default();
         entries.retain(|entry| entry.tokens != tokens);
         entries.extend(timings.iter().map(|&(choice, micros)| GemmEntry::new(tokens, choice, micros)));
         entries.sort_by_key(|entry| entry.tokens);
@@ -224,13 +231,14 @@ impl TunedConfig {
         tokens: usize,
         allowed: &[Backend],
     ) -> Option<GemmConfig> {
-        let at_size = entries(&self.stored.layers, problem).iter().filter(|entry| entry.tokens == tokens);
+        let at_size =
+            entries(&self.stored.layers, &self.gemm_key(problem)).iter().filter(|entry| entry.tokens == tokens);
         let usable = at_size.filter(|entry| allowed.contains(&entry.backend) && entry.runs(card, problem));
         usable.min_by(|a, b| a.micros.total_cmp(&b.micros)).map(GemmEntry::choice)
     }
 
     pub(crate) fn knows(&self, problem: &GemmProblem) -> bool {
-        !entries(&self.stored.layers, problem).is_empty()
+        !entries(&self.stored.layers, &self.gemm_key(problem)).is_empty()
     }
 
     pub(crate) fn decode(&self, card: &Card, problem: &AttentionProblem, tokens: usize) -> Option<DecodeConfig> {
@@ -249,10 +257,10 @@ impl TunedConfig {
     /// Refuses a GEMM's entry that could not have been measured on the config's own card.
     pub(crate) fn check_gemm(&self, problem: &GemmProblem) -> Result<(), PlanError> {
         let card = Card { has_cublaslt: true, ..self.card().clone() };
-        let mut entries = entries(&self.stored.layers, problem).iter().enumerate();
+        let mut entries = entries(&self.stored.layers, &self.gemm_key(problem)).iter().enumerate();
         let Some((index, entry)) = entries.find(|(_, entry)| !entry.runs(&card, problem)) else { return Ok(()) };
         let fault = format!("{} has no such tiles at {} tokens", entry.backend, entry.tokens);
-        Err(self.bad_key(format_args!("layers.{problem}[{index}]"), fault))
+        Err(self.bad_key(format_args!("layers.{}[{index}]", self.gemm_key(problem)), fault))
     }
 
     /// Refuses an attention's entry that could not have been measured on the config's own card.

@@ -135,6 +135,47 @@ fn a_b200_or_b300_runs_large_batches_on_deepgemm_and_without_it_on_cutlass() {
 }
 
 #[test]
+fn block_scaled_mmas_run_only_microscaled_weights_on_tcgen05_and_the_plan_says_why() {
+    for (card, format, is_microscaled, large, reason) in [
+        ("b200", Format::Fp8Block, true, Backend::DeepGemm, Some("uses block-scaled MMAs, since")),
+        ("b200", Format::Fp8Block, false, Backend::DeepGemm, Some("uses f32 scales, since")),
+        ("gb300", Format::Mxfp4, true, Backend::DeepGemm, Some("uses block-scaled MMAs, since")),
+        ("gb200", Format::Mxfp4, false, Backend::Cutlass, Some("is off: tcgen05 would round activations")),
+        ("b300", Format::Nvfp4, true, Backend::DeepGemm, Some("uses block-scaled MMAs, with each activation as two")),
+        ("b300", Format::Int4, false, Backend::Cutlass, Some("is off: tcgen05 takes four-bit weights only if")),
+        ("h100", Format::Nvfp4, true, Backend::DeepGemm, None),
+    ] {
+        let mut program = program("mixtral", Format::Fp8Block);
+        for matrix in program.matrices.iter_mut().filter(|matrix| matrix.experts > 1) {
+            (matrix.format, matrix.is_microscaled) = (format, is_microscaled);
+        }
+        let (card, options) = (&Card::named(card).unwrap(), &PlanOptions::default());
+        let plan = resolve(PlanInputs { card, program: &program, step_tokens: 8192, options }).unwrap();
+        let experts = plan.experts().unwrap();
+        assert_eq!(experts.backends().last(), Some((8192, large)), "{experts}");
+        let text = experts.to_string();
+        let said = text.lines().find_map(|line| line.strip_prefix("    deepgemm "));
+        assert_eq!(said.zip(reason).map(|(said, reason)| &said[..reason.len()]).or(said), reason, "{text}");
+    }
+}
+
+#[test]
+fn a_shape_s_measurements_serve_its_microscaled_twin_only_where_both_run_alike() {
+    let plain = program("llama", Format::Fp8Block);
+    let mut microscaled = plain.clone();
+    microscaled.matrices.iter_mut().for_each(|matrix| matrix.is_microscaled = matrix.format == Format::Fp8Block);
+    for (name, is_shared) in [("h20", true), ("b200", false)] {
+        let (card, problem) = (&Card::named(name).unwrap(), &GemmProblem::all(&plain)[0]);
+        let mut config = TunedConfig::new("measured", card.clone());
+        config.record_gemm(problem, 64, &[(Backend::DeepGemm.candidates(card, problem, 64)[0], 1.0)]);
+        let options = &PlanOptions { tuned: Some(config), ..PlanOptions::default() };
+        let is_tuned =
+            |program| resolve(PlanInputs { card, program, step_tokens: 64, options }).unwrap().gemms[0].is_tuned;
+        assert_eq!([&plain, &microscaled].map(is_tuned), [true, is_shared], "on {name}");
+    }
+}
+
+#[test]
 fn a_gpu_plays_only_the_cards_whose_instructions_and_shared_memory_it_has() {
     let named = |name| Card::named(name).unwrap();
     let roles =

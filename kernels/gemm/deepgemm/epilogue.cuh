@@ -3,10 +3,15 @@
 #pragma once
 #include "common/int8_rows.cuh"
 #include "gemm/deepgemm/block.cuh"
+#include "gemm/ue8m0.cuh"
 
 // Well-filled experts write more rows than L2 holds, which would only push the weights out.
 constexpr CacheHint OUTPUT_HINT =
     GROUPED && RESULT != SWIGLU && TILE_TOKENS == 128 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+
+// A row's routing weight goes into its FP8 scale, which leaves the rounding as it would be without. A scale that must
+// be a power of two cannot take it.
+constexpr bool WEIGHS_SCALES = FP8_INPUT && !BLOCK_SCALED;
 
 // The output leaves in pieces of 16 tokens by 128 bytes, through the warp's own buffers, while the next tile begins.
 struct Epilogue {
@@ -17,7 +22,8 @@ struct Epilogue {
   int count;
 
   INLINE void write(Accumulators& sums, const TokenParams& tokens, const WorkTile& work) const {
-    if (FORMAT == FP8_ROW) scale_columns(sums, work);
+    if (HAS_ROW_SCALES) scale_columns(sums, work);
+    if (FP4_INPUT) scale_tokens(sums, tokens);
     if (BIASED) add_bias(sums, tokens, work);
     if constexpr (RESULT == ROWS) {
       write_bf16(sums, work.column_tile);
@@ -30,7 +36,7 @@ struct Epilogue {
       for (int r = 0; r < 2; ++r) weights[r] = row(r) < count ? tokens.routing_weight(first + row(r)) : 0.0f;
 #pragma unroll
       for (int i = 0; i < HALF_ROWS / 2; ++i) {
-        values[i] = glu(sums[i], sums[HALF_ROWS / 2 + i]) * (FP8_INPUT ? 1.0f : weights[i / 2 % 2]);
+        values[i] = glu(sums[i], sums[HALF_ROWS / 2 + i]) * (WEIGHS_SCALES ? 1.0f : weights[i / 2 % 2]);
       }
       if constexpr (FP8_INPUT) {
         write_fp8(values, weights, work.column_tile);
@@ -51,6 +57,15 @@ struct Epilogue {
       const float2 scales = *gemm.row_scales(work.tokens.expert, gemm.weight_row(work.column_tile, 8 * i) + column(0));
       sums[4 * i] *= scales.x, sums[4 * i + 1] *= scales.y, sums[4 * i + 2] *= scales.x, sums[4 * i + 3] *= scales.y;
     }
+  }
+
+  // An FP4 input's f32 scale for each token follows those of its last k-block.
+  INLINE void scale_tokens(Accumulators& sums, const TokenParams& tokens) const {
+    const float* of_tokens = gemm.input_scales + gemm.k_blocks * gemm.input_scale_stride * TOKEN_SCALE_WORDS;
+    float scales[2];
+    for (int r = 0; r < 2; ++r) scales[r] = row(r) < count ? of_tokens[tokens.input_row(first + row(r))] : 0.0f;
+#pragma unroll
+    for (int i = 0; i < TILE_ROWS / 2; ++i) sums[i] *= scales[i / 2 % 2];
   }
 
   // An expert's down GEMM has an input that is already weighted, so it weighs its bias alike.
@@ -121,7 +136,6 @@ struct Epilogue {
     }
   }
 
-  // A row's routing weight goes into its scale, which leaves the rounding as it would be without.
   template <int COUNT>
   INLINE void write_fp8(const float (&values)[COUNT], const float (&weights)[2], int column_tile) const {
     const int buffer = take_buffer(0);
@@ -130,7 +144,8 @@ struct Epilogue {
       float amax = 0.0f;
 #pragma unroll
       for (int i = 2 * r; i < COUNT; i += 4) amax = fmaxf(amax, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
-      const float scale = activation_scale(warp_max<4>(amax));
+      amax = warp_max<4>(amax);
+      const float scale = BLOCK_SCALED ? ue8m0_activation_scale(amax) : activation_scale(amax);
       const float inverse = __fdividef(1.0f, scale);
 #pragma unroll
       for (int i = 0; i < COUNT / 4; ++i) {
@@ -138,7 +153,8 @@ struct Epilogue {
         shared_at<u16>(buffer + swizzled(row(r), i / 2) + column(i % 2)) = pack_e4m3(v[0] * inverse, v[1] * inverse);
       }
       if (lane_id() % 4 == 0 && row(r) < count) {
-        gemm.output_scales[column_tile * gemm.output_scale_stride + first + row(r)] = scale * weights[r];
+        gemm.output_scales[column_tile * gemm.output_scale_stride + first + row(r)] =
+            WEIGHS_SCALES ? scale * weights[r] : scale;
       }
     }
     send(buffer, 128 * column_tile);

@@ -7,7 +7,7 @@
 #include "gemm/code_order.cuh"
 #include "gemm/deepgemm/block.cuh"
 
-static_assert(!FOUR_BIT || (TILE_ROWS == 256 && CLUSTER == 1 && SPLIT_K == 1));
+static_assert(!WIDENS || (TILE_ROWS == 256 && CLUSTER == 1 && SPLIT_K == 1));
 
 // A thread's weight rows are the upper and the lower row of two WGMMAs. They give neighbouring values of the output.
 constexpr int OWN_ROWS = 4;

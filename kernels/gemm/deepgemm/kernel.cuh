@@ -5,6 +5,7 @@
 #include "gemm/deepgemm/epilogue.cuh"
 #if HAS_TCGEN05
 #include "gemm/deepgemm/mainloop_sm100.cuh"
+#include "gemm/deepgemm/block_scaled_sm100.cuh"
 #else
 #include "gemm/deepgemm/mainloop_sm90.cuh"
 #include "gemm/deepgemm/four_bit_sm90.cuh"
@@ -16,12 +17,13 @@ INLINE void prefetch_row_scales(const GemmParams& gemm, const WorkTile& work) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(gemm.row_scales(work.tokens.expert, row)));
 }
 
+template <typename Mainloop>
 INLINE void compute(const TensorMap& output_map, const GemmParams& gemm, const TokenParams& tokens, Stages stages,
                     Mainloop mainloop) {
   const int warp = mainloop.token_warp();
   pdl_wait();
   for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
-    if (FORMAT == FP8_ROW) prefetch_row_scales(gemm, work);
+    if (HAS_ROW_SCALES) prefetch_row_scales(gemm, work);
     Accumulators sums = {};
     mainloop.accumulate(sums, work, stages, warp);
     const Epilogue epilogue{output_map, gemm, warp, work.tokens.first + 16 * warp, work.tokens.count - 16 * warp};
@@ -34,7 +36,7 @@ INLINE void compute(const TensorMap& output_map, const GemmParams& gemm, const T
 // Split-K overwrites the ring with the partial sums, so its grid must have a cluster for every tile.
 INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const TensorMap& output_map,
                 const GemmParams& gemm, const TokenParams& tokens) {
-  pdl_launch_dependents();
+  if (!HAS_TCGEN05) pdl_launch_dependents();
   const Stages stages{{settled(shared_address(BARRIERS_AT))}};
   if (threadIdx.x == 0) {
     prefetch_tensor_map(weight_map), prefetch_tensor_map(input_map), prefetch_tensor_map(output_map);
@@ -46,15 +48,26 @@ INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const T
 
 #if HAS_TCGEN05
   const Partials partials = make_partials();
+  // No sooner: a block of the next kernel that took this SM's tensor memory first would wait for ever.
+  pdl_launch_dependents();
   if (warp_id() >= ISSUING_WARP) {
     if (REALLOCATES_REGISTERS) warpgroup_reg_dealloc<40>();
-    if (warp_id() == ISSUING_WARP) issue_mmas(gemm, tokens, stages, partials);
+    if (warp_id() != ISSUING_WARP) return;
+    BLOCK_SCALED ? issue_block_scaled_mmas(gemm, tokens, stages, partials) : issue_mmas(gemm, tokens, stages, partials);
   } else if (warp_id() >= MATH_WARPS) {
     if (REALLOCATES_REGISTERS) warpgroup_reg_dealloc<56>();
-    load(input_map, weight_map, gemm, tokens, stages);
+    if constexpr (FP4_WEIGHTS) {
+      load<Fp4WeightLoader>(input_map, weight_map, gemm, tokens, stages);
+    } else {
+      load(input_map, weight_map, gemm, tokens, stages);
+    }
   } else {
     if (REALLOCATES_REGISTERS) warpgroup_reg_alloc<MATH_WARPS == 8 ? 208 : 232>();
-    compute(output_map, gemm, tokens, stages, Mainloop{partials});
+    if constexpr (BLOCK_SCALED) {
+      compute(output_map, gemm, tokens, stages, BlockScaledMainloop{partials});
+    } else {
+      compute(output_map, gemm, tokens, stages, Mainloop{partials});
+    }
   }
 #else
   if (warp_id() >= MATH_WARPS) {
@@ -62,7 +75,7 @@ INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const T
     load(input_map, weight_map, gemm, tokens, stages);
   } else {
     if (REALLOCATES_REGISTERS) warpgroup_reg_alloc<224>();
-    if constexpr (FOUR_BIT) {
+    if constexpr (WIDENS) {
       compute_four_bit(gemm, tokens, stages);
     } else {
       compute(output_map, gemm, tokens, stages, Mainloop{});

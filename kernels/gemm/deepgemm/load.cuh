@@ -2,8 +2,12 @@
 #pragma once
 #include "gemm/deepgemm/block.cuh"
 
-// The arrivals on a stage's `full` barrier: the weights, each of their scales, and the input.
-constexpr int LOADER_ARRIVALS = 1 + SCALE_RUNS + (GATHERS ? WARPGROUP : 1);
+// The arrivals on a stage's `full` barrier: the weights, each lane that copies their scales, and the input.
+constexpr int LOADER_ARRIVALS = 1 + (FP4_WEIGHTS ? 32 : SCALE_RUNS) + (GATHERS ? WARPGROUP : 1);
+constexpr bool HAS_INPUT_SCALES = FP8_INPUT || FP4_INPUT;
+
+// TMA spreads MXFP4's codes out to a byte's room each. Its map then counts in codes, and its barrier the packed bytes.
+constexpr int SENT_ROW_BYTES = FP4_WEIGHTS ? SCALE_BLOCK / 2 : WEIGHT_ROW_BYTES;
 
 // One warp loads a tile's weights with TMA. Blocks that share them each multicast one half to both.
 struct WeightLoader {
@@ -28,7 +32,7 @@ struct WeightLoader {
     constexpr int HALF_BYTES = HALF_ROWS * WEIGHT_ROW_BYTES;
     const u32 to = shared_address(stages.weights());
     if (elect_one()) {
-      stages.full().arrive_expect_tx(2 * HALF_BYTES);
+      stages.full().arrive_expect_tx(TILE_ROWS * SENT_ROW_BYTES);
       if (work.multicasts) {
         const int half = blockIdx.x % 2;
         tma_load_multicast<2>(to + half * HALF_BYTES, map, stages.full(), k_block * WEIGHT_ROW_BYTES,
@@ -45,10 +49,56 @@ struct WeightLoader {
   }
 };
 
+// The same warp also copies the group scales that follow each four-bit row's codes.
+struct Fp4WeightLoader : WeightLoader {
+  const u8* weight;
+  int columns, last_row;
+
+  INLINE Fp4WeightLoader(const TensorMap& map, const GemmParams& gemm, const TokenParams& tokens, const WorkTile& work)
+      : WeightLoader(map, gemm, tokens, work),
+        weight(gemm.weight),
+        columns(gemm.k_blocks * SCALE_BLOCK),
+        last_row((work.tokens.expert + 1) * gemm.n - 1) {}
+
+  INLINE void load(const Stages& stages, int k_block) const {
+    const bool suits_tma = FORMAT == NVFP4 || four_bit_row_bytes(columns) % 32 == 0;
+    suits_tma ? WeightLoader::load(stages, k_block) : unpack_codes(stages, k_block);
+#pragma unroll
+    for (int i = 0; i < TILE_ROWS; i += 32) {
+      const u8* scales = row_start(i / HALF_ROWS, i % HALF_ROWS + lane_id()) + columns / 2;
+      copy_bytes<ROW_SCALE_BYTES>(shared_address(stages.weight_scales()) + (i + lane_id()) * ROW_SCALE_BYTES,
+                                  scales + k_block * ROW_SCALE_BYTES);
+    }
+    stages.full().cp_async_arrive();
+  }
+
+ private:
+  // Rows past the last are never stored, so any will do.
+  INLINE const u8* row_start(int half, int row) const {
+    return weight + i64(min(rows[half] + row, last_row)) * four_bit_row_bytes(columns);
+  }
+
+  // TMA spreads out only rows that lie a multiple of 32 bytes apart, which a narrow shard's may not.
+  INLINE void unpack_codes(const Stages& stages, int k_block) const {
+    const int chunk = lane_id() % 8;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll 4
+      for (int row = lane_id() / 8; row < HALF_ROWS; row += 4) {
+        copy_bytes<8>(shared_address(stages.weights()) + swizzled(half * HALF_ROWS + row, chunk),
+                      row_start(half, row) + k_block * SENT_ROW_BYTES + 8 * chunk);
+      }
+    }
+    if (lane_id() == 0) stages.full().arrive();
+  }
+};
+
 INLINE void load_input(const TensorMap& map, const GemmParams& gemm, const WorkTile& work, const Stages& stages,
                        int k_block) {
-  const u32 scale_bytes = FP8_INPUT && work.tokens.count > 0 ? ceil_div(work.tokens.count, 4) * 16 : 0;
-  const float* scales = gemm.input_scales + k_block * gemm.input_scale_stride + work.tokens.first;
+  const u32 scale_bytes =
+      HAS_INPUT_SCALES && work.tokens.count > 0 ? ceil_div(work.tokens.count, 4) * (4 * TOKEN_SCALE_BYTES) : 0;
+  const float* scales =
+      gemm.input_scales + k_block * gemm.input_scale_stride * TOKEN_SCALE_WORDS + work.tokens.first * TOKEN_SCALE_WORDS;
   if (!elect_one()) return;
   stages.full().arrive_expect_tx(INPUT_BYTES + scale_bytes);
   tma_load(shared_address(stages.input()), map, stages.full(), k_block * BLOCK_K_BYTES, work.tokens.first);
@@ -71,7 +121,7 @@ struct Gatherer {
     for (int pass = 0; pass < PASSES; ++pass) {
       first_chunks[pass] = token_of(16 * pass + thread / 8) * (gemm.input_stride / 16);
     }
-    scale_token = FP8_INPUT ? token_of(thread) : -1;
+    scale_token = HAS_INPUT_SCALES ? token_of(thread) : -1;
   }
 
   INLINE void load(const Stages& stages, int k_block) const {
@@ -82,8 +132,11 @@ struct Gatherer {
       const u32 chunk = u32(first_chunks[pass]) + 8 * k_block + thread % 8;
       if (first_chunks[pass] >= 0) cp_async(to + pass * 16 * BLOCK_K_BYTES, input + chunk);
     }
-    const float* scales = gemm.input_scales + k_block * gemm.input_scale_stride;
-    if (scale_token >= 0) copy_scale(shared_address(stages.input_scales()) + 4 * thread, scales + scale_token);
+    const float* scales = gemm.input_scales + k_block * gemm.input_scale_stride * TOKEN_SCALE_WORDS;
+    if (scale_token >= 0) {
+      copy_bytes<TOKEN_SCALE_BYTES>(shared_address(stages.input_scales()) + TOKEN_SCALE_BYTES * thread,
+                                    scales + scale_token * TOKEN_SCALE_WORDS);
+    }
     stages.full().cp_async_arrive();
   }
 };
@@ -103,6 +156,7 @@ INLINE void wait_for_last_releases(Stages& stages) {
   for (int i = 0; i < STAGES; ++i, stages.advance()) stages.wait_until_empty();
 }
 
+template <typename Weights = WeightLoader>
 INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const GemmParams& gemm,
                  const TokenParams& tokens, Stages stages) {
   const int warp = warp_id() - MATH_WARPS;
@@ -112,7 +166,7 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
   if (has_waited) pdl_wait();
   if (GATHERS) {
     for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
-      const WeightLoader weights(weight_map, gemm, tokens, work);
+      const Weights weights(weight_map, gemm, tokens, work);
       const Gatherer input(gemm, tokens, work.tokens);
       fill_stages(work, stages, [&](int k_block) {
         if (warp == 0) weights.load(stages, k_block);
@@ -121,7 +175,7 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
     });
   } else if (warp == 0) {
     for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
-      const WeightLoader weights(weight_map, gemm, tokens, work);
+      const Weights weights(weight_map, gemm, tokens, work);
       fill_stages(work, stages, [&](int k_block) {
         weights.load(stages, k_block);
         if (!has_waited && stages.stage == STAGES - 1) pdl_wait(), has_waited = true;

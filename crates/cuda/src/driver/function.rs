@@ -123,6 +123,7 @@ fn attributes(cluster: usize, pdl: bool) -> Vec<sys::CUlaunchAttribute> {
 fn encode(map: &TensorMap) -> Result<sys::CUtensorMap> {
     use sys::{CUtensorMapDataType as Type, CUtensorMapSwizzle as Swizzle};
     let value = match map.value_bytes {
+        TensorMap::UNPACKED_FP4 => Type::CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B,
         1 => Type::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2 => Type::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
         _ => Type::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,

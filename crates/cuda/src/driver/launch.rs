@@ -192,7 +192,7 @@ impl Launch {
 #[derive(Clone, Debug)]
 pub(crate) struct TensorMap {
     pub(crate) start: Ptr,
-    /// 1, 2 or 4.
+    /// 1, 2 or 4; or [`Self::UNPACKED_FP4`].
     pub(crate) value_bytes: usize,
     pub(crate) shape: Vec<usize>,
     /// In bytes, for every dimension but the first.
@@ -202,4 +202,9 @@ pub(crate) struct TensorMap {
     pub(crate) swizzle_bytes: usize,
     /// Whether L2 fetches 256 bytes at a time, which pays if the same block wants the rest next.
     pub(crate) l2_promotion: bool,
+}
+
+impl TensorMap {
+    /// Values of four bits, each 16 of which take 16 bytes in shared memory. Only Blackwell loads these.
+    pub(crate) const UNPACKED_FP4: usize = 0;
 }

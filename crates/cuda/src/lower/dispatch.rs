@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use octavo_ops::{Experts, Mlp};
-use octavo_resolver::GemmProblem;
+use octavo_resolver::{GemmProblem, InputFormat};
 
 use super::LoweredModel;
 use crate::ops::comm::{Piece, share_of};
@@ -11,7 +11,7 @@ use crate::ops::gemm;
 use crate::ops::moe::Router;
 use crate::ops::queue::Queue;
 use crate::ops::step::gather_rows;
-use crate::ops::tensor::{Input, Logits, Rows};
+use crate::ops::tensor::{Fp8Rows, Input, Logits, Rows};
 
 impl LoweredModel {
     /// Fills the operation's output for this rank's `rows`, of which there may be none. `dp_tokens` has the number of
@@ -30,13 +30,15 @@ impl LoweredModel {
         let weights = self.weights.experts(op);
         let pieces = Piece::cut_shares(dp_tokens, self.program.mesh.tp, self.step_tokens);
         let choice = |piece: &Piece| self.plan.choice(&GemmProblem::experts(&self.program, op), piece.total());
-        let wants_fp8 =
-            |piece: &Piece| choice(piece).backend.rounds_to_fp8(&self.plan.card, weights.gate_up.matrix.format);
-        if own.fp8.is_none() && pieces.iter().any(wants_fp8) {
+        let matrices = [weights.gate_up.matrix, weights.down.matrix];
+        let format = |piece: &Piece| choice(piece).backend.input_format(&self.plan.card, matrices);
+        let wants_fp8 = |piece: &Piece| format(piece).is_fp8();
+        let is_ue8m0 = pieces.iter().any(|piece| format(piece) == InputFormat::Fp8Ue8m0);
+        if own.fp8_copy(is_ue8m0).is_none() && pieces.iter().any(wants_fp8) {
             own.fp8 = Some(if own.tokens > 0 {
-                gemm::tiled::quantise(queue, own)
+                gemm::quantise::fp8(queue, own, is_ue8m0)
             } else {
-                queue.scratch_fp8(0, own.rows.width)
+                Fp8Rows { is_ue8m0, ..queue.scratch_fp8(0, own.rows.width) }
             });
         }
         let mut shared = shared.filter(|_| own.tokens > 0);

@@ -51,6 +51,8 @@ pub(crate) struct Fp8Rows {
     pub(crate) width: usize,
     /// The tokens, rounded up to a multiple of four.
     pub(crate) scale_stride: usize,
+    /// Whether the scales are powers of two, as block-scaled MMAs need.
+    pub(crate) is_ue8m0: bool,
 }
 
 impl Fp8Rows {
@@ -61,7 +63,7 @@ impl Fp8Rows {
     /// Lays out [`Self::bytes`] bytes at `start`.
     pub(crate) fn at(start: Ptr, tokens: usize, width: usize) -> Self {
         let scale_stride = tokens.next_multiple_of(4);
-        Self { values: start, scales: start.add_bytes(scale_stride * width), width, scale_stride }
+        Self { values: start, scales: start.add_bytes(scale_stride * width), width, scale_stride, is_ue8m0: false }
     }
 
     pub(crate) fn skip(self, tokens: usize) -> Self {
@@ -78,6 +80,11 @@ pub(crate) struct Input {
 }
 
 impl Input {
+    /// The FP8 copy, if its scales will do. Powers of two do for any GEMM.
+    pub(crate) fn fp8_copy(self, needs_ue8m0: bool) -> Option<Fp8Rows> {
+        self.fp8.filter(|fp8| fp8.is_ue8m0 || !needs_ue8m0)
+    }
+
     pub(crate) fn part(self, tokens: Range<usize>) -> Self {
         let (rows, fp8) = (self.rows.skip(tokens.start), self.fp8.map(|fp8| fp8.skip(tokens.start)));
         Self { tokens: tokens.len(), rows, fp8 }

@@ -34,8 +34,17 @@ fn launches(card: &Card, programs: &[Program]) -> Vec<Launch> {
 /// No card has run the tcgen05 kernels, so their machine code is held to what it must contain.
 fn missing_instruction(card: &Card, launch: &Launch, cubin: &[u8]) -> Option<&'static str> {
     let code = (card.has_tensor_memory() && launch.kernel.file.contains("deepgemm")).then(|| Assembly::of(cubin))?;
-    let mma = if launch.kernel.constants.contains(&("FP8_INPUT", 1)) { "UTCQMMA" } else { "UTCHMMA" };
-    ["UTMALDG", "UTCATOMSWS", mma, "UTCBAR", "LDTM.16dp256bit"].into_iter().find(|name| !code.0.contains(name))
+    let mma: &[_] = match ["BLOCK_SCALED", "FP8_INPUT"].map(|name| launch.kernel.constant(name) == Some(1)) {
+        [false, false] => &["UTCHMMA"],
+        [false, true] => &["UTCQMMA"],
+        [true, true] => &["UTCQMMA", "UTCCP.T.S.4x32dp128bit"],
+        [true, false] => &["UTCOMMA", "UTCCP.T.S.4x32dp128bit"],
+    };
+    ["UTMALDG", "UTCATOMSWS", "UTCBAR", "LDTM.16dp256bit"]
+        .iter()
+        .chain(mma)
+        .copied()
+        .find(|name| !code.0.contains(name))
 }
 
 fn fault(card: &Card, launch: &Launch) -> Option<String> {

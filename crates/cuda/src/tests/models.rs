@@ -26,6 +26,7 @@ pub(super) enum Shape {
     DeepSeekRankNvfp4,
     KimiRankInt4,
     DeepSeekV32Rank,
+    DeepSeekV32,
     Glm5Rank,
     DeepSeekV4Flash,
 }
@@ -59,7 +60,7 @@ impl Shape {
         let mini = match self {
             Self::DeepSeekMini | Self::DeepSeekRank | Self::DeepSeek => "deepseek-v3-mini",
             Self::Glm | Self::DeepSeekRankNvfp4 | Self::KimiRankInt4 => "deepseek-v3-mini",
-            Self::DeepSeekV32Rank | Self::Glm5Rank | Self::DeepSeekV4Flash => "deepseek-v3-mini",
+            Self::DeepSeekV32Rank | Self::DeepSeekV32 | Self::Glm5Rank | Self::DeepSeekV4Flash => "deepseek-v3-mini",
             _ => "mixtral-mini",
         };
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/models/{mini}/config.json"));
@@ -104,6 +105,7 @@ impl Shape {
             changes
         };
         let block_fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+        let ue8m0 = json!({"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"});
         match self {
             Self::DeepSeekMini | Self::MixtralMini => json!({}),
             Self::DeepSeekRank => deepseek(16, 2304, 256, 16160),
@@ -142,7 +144,12 @@ impl Shape {
                 "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["*.self_attn"]},
             }),
             Self::DeepSeekRankNvfp4 => quantised_rank(json!({"quant_algo": "NVFP4", "ignore": ["*.q_*", "*.kv_*"]})),
-            Self::DeepSeekV32Rank => sparse_rank("DeepseekV32ForCausalLM", 16, 64, [128, 128], 1),
+            Self::DeepSeekV32Rank => {
+                let mut changes = sparse_rank("DeepseekV32ForCausalLM", 16, 64, [128, 128], 1);
+                changes["quantization_config"] = ue8m0;
+                changes
+            }
+            Self::DeepSeekV32 => sparse_rank("DeepseekV32ForCausalLM", 128, 64, [128, 128], 1),
             Self::Glm5Rank => sparse_rank("GlmMoeDsaForCausalLM", 8, 32, [192, 256], 4),
             Self::DeepSeekV4Flash => json!({
                 "architectures": ["DeepseekV4ForCausalLM"], "vocab_size": 129_280, "hidden_size": 4096,
@@ -151,6 +158,7 @@ impl Shape {
                 "o_lora_rank": 1024, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "hc_eps": 1e-6,
                 "hc_sinkhorn_iters": 20, "compress_rope_theta": 160_000, "moe_intermediate_size": 2048, "n_group": 1,
                 "n_routed_experts": 256, "num_experts_per_tok": 6, "scoring_func": "sqrtsoftplus", "expert_dtype": "fp4",
+                "quantization_config": ue8m0,
             }),
             Self::KimiRankInt4 => quantised_rank(json!({
                 "quant_method": "compressed-tensors", "ignore": ["*.self_attn", "*.shared_experts", "model.layers.0"],

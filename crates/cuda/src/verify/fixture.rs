@@ -36,6 +36,8 @@ enum Fill {
     Mxfp4Rows,
     Nvfp4Rows,
     Int4Rows,
+    /// The power of two below the scale, or half or twice that.
+    PowersOfTwoF32,
 }
 
 /// Some new tokens of a sequence, after `start` cached ones.
@@ -102,7 +104,9 @@ impl<'a> Fixture<'a> {
         let values = self.random_in_rows(fill, matrix.bytes(), deviation / rms, row)?;
         let mut floats =
             |fill, count: usize, scale| if count > 0 { self.random(fill, 4 * count, scale) } else { Ok(Ptr::NULL) };
-        let scales = floats(Fill::AroundOneF32, matrix.scale_count(), deviation / rms)?;
+        let is_ue8m0 = matrix.is_microscaled && matrix.format == Format::Fp8Block;
+        let scale_fill = if is_ue8m0 { Fill::PowersOfTwoF32 } else { Fill::AroundOneF32 };
+        let scales = floats(scale_fill, matrix.scale_count(), deviation / rms)?;
         // Large enough that some sums pass the limit of GPT-OSS's SwiGLU.
         let bias = floats(Fill::NormalF32, matrix.bias_count(), 4.0)?;
         Ok(Weight { matrix, values, scales, bias })

@@ -140,5 +140,6 @@ pub(super) fn stack(catalog: Catalog<'_>, experts: usize, slices: &[Slice]) -> R
         slice.check_cuts(format)?;
         rows += slice.rows.len() + slice.padding[0];
     }
-    Ok((Matrix { experts, rows: rows / experts, cols, format, has_bias: first.spec.has_bias }, pieces))
+    let is_microscaled = slices.iter().all(|slice| catalog.is_microscaled(&slice.spec, format));
+    Ok((Matrix { experts, rows: rows / experts, cols, format, has_bias: first.spec.has_bias, is_microscaled }, pieces))
 }

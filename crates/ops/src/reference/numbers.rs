@@ -10,6 +10,7 @@ use crate::weights::{Format, Matrix, SCALE_BLOCK};
 /// The largest E4M3 value.
 pub const E4M3_MAX: f32 = 448.0;
 
+const E2M1_MAX: f32 = 6.0;
 const E4M3_NAN: u8 = 0x7F;
 const E4M3_SIGN: u8 = 0x80;
 
@@ -47,12 +48,59 @@ pub fn round_to_fp8(values: &[f32]) -> Vec<f32> {
 
 /// Rounds to FP8 and back, with one scale for each `length` values.
 pub fn round_to_fp8_in_groups(values: &[f32], length: usize) -> Vec<f32> {
+    values.chunks(length).flat_map(|group| rounded_by(group, activation_scale(largest_magnitude(group)))).collect()
+}
+
+/// As [`round_to_fp8`], with each scale rounded up to a power of two.
+pub fn round_to_fp8_ue8m0(values: &[f32]) -> Vec<f32> {
+    values.chunks(SCALE_BLOCK).flat_map(|group| rounded_by(group, ue8m0_scale(largest_magnitude(group)))).collect()
+}
+
+/// What a block-scaled NVFP4 GEMM sees of a token's row: its nearest NVFP4, plus the nearest to what that misses.
+pub fn round_to_fp4_pairs(row: &[f32]) -> Vec<f32> {
+    let row_scale = ue8m0_scale(largest_magnitude(row) / E2M1_MAX);
+    let first = round_to_nvfp4(row, row_scale);
+    let missed = Vec::from_iter(row.iter().zip(&first).map(|(value, first)| value - first));
+    first.into_iter().zip(round_to_nvfp4(&missed, row_scale)).map(|(first, second)| first + second).collect()
+}
+
+/// Each 16 values share an E4M3 scale, under one for them all.
+fn round_to_nvfp4(values: &[f32], global_scale: f32) -> Vec<f32> {
     let mut rounded = Vec::with_capacity(values.len());
-    for group in values.chunks(length) {
-        let scale = group.iter().fold(1e-4f32, |largest, value| largest.max(value.abs())) / E4M3_MAX;
-        rounded.extend(group.iter().map(|value| decode_e4m3(encode_e4m3(value / scale)) * scale));
+    for group in values.chunks(16) {
+        let scale = decode_e4m3(encode_e4m3(largest_magnitude(group) / global_scale / E2M1_MAX)) * global_scale;
+        let inverse = if scale > 0.0 { scale.recip() } else { 0.0 };
+        rounded.extend(group.iter().map(|value| round_e2m1(value * inverse) * scale));
     }
     rounded
+}
+
+/// Rounds to the nearest value, ties to even, and saturates.
+fn round_e2m1(value: f32) -> f32 {
+    let step = if value.abs() < 2.0 {
+        0.5
+    } else if value.abs() < 4.0 {
+        1.0
+    } else {
+        2.0
+    };
+    ((value / step).round_ties_even() * step).clamp(-E2M1_MAX, E2M1_MAX)
+}
+
+fn rounded_by(group: &[f32], scale: f32) -> impl Iterator<Item = f32> {
+    group.iter().map(move |value| decode_e4m3(encode_e4m3(value / scale)) * scale)
+}
+
+fn largest_magnitude(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |largest, value| largest.max(value.abs()))
+}
+
+fn activation_scale(largest: f32) -> f32 {
+    largest.max(1e-4) / E4M3_MAX
+}
+
+fn ue8m0_scale(largest: f32) -> f32 {
+    f64::from(activation_scale(largest)).log2().ceil().exp2() as f32
 }
 
 /// The real values of some whole rows of a matrix, as `[rows, cols]`. `values` holds those rows as stored, from
@@ -126,6 +174,25 @@ mod tests {
             assert_eq!(encode_e4m3(middle), byte + byte % 2);
             assert_eq!(encode_e4m3(middle.next_up()), byte + 1);
         }
+    }
+
+    #[test]
+    fn a_ue8m0_scale_is_the_least_power_of_two_that_saturates_nothing() {
+        assert_eq!([448.0, 448f32.next_up(), 7.0, 6.0].map(ue8m0_scale), [1.0, 2.0, 1.0 / 64.0, 1.0 / 64.0]);
+        assert_eq!(round_to_fp8_ue8m0(&[450.0, 3.0, -0.003]), [448.0, 3.0, -1.0 / 256.0]);
+    }
+
+    #[test]
+    fn two_fp4_terms_are_finer_than_fp8_and_one_is_far_coarser() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let row = Vec::from_iter((0..4096).map(|_| (0..12).map(|_| rng.f32() - 0.5).sum::<f32>()));
+        let per_mille = |rounded: Vec<f32>| {
+            let missed: f32 = row.iter().zip(rounded).map(|(value, rounded)| (value - rounded).powi(2)).sum();
+            (1000.0 * (missed / row.iter().map(|value| value * value).sum::<f32>()).sqrt()).round()
+        };
+        let roundings =
+            [round_to_fp4_pairs(&row), round_to_fp8(&row), round_to_fp8_ue8m0(&row), round_to_nvfp4(&row, 1.0 / 512.0)];
+        assert_eq!(roundings.map(per_mille), [9.0, 26.0, 27.0, 94.0]);
     }
 
     #[test]

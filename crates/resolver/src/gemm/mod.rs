@@ -4,13 +4,13 @@ pub(crate) mod config;
 mod cublaslt;
 mod cutlass;
 mod deepgemm;
+pub(crate) mod deepgemm_layout;
+pub(crate) mod input;
 mod invariant;
 mod latency;
 pub(crate) mod plan;
 pub(crate) mod problem;
 mod tiled;
-
-use octavo_ops::Format;
 
 use crate::{Backend, Card, GemmConfig, GemmProblem};
 
@@ -45,16 +45,6 @@ impl Backend {
             Self::DeepGemm => deepgemm::candidates(card, problem, tokens),
             Self::Cutlass => cutlass::candidates(card, problem, tokens),
             Self::CublasLt => vec![cublaslt::ONLY_CHOICE],
-        }
-    }
-
-    /// Whether it rounds activations to FP8 for such a weight, with a scale for every 128 of them.
-    pub fn rounds_to_fp8(self, card: &Card, format: Format) -> bool {
-        match self {
-            Self::Latency => false,
-            Self::DeepGemm => format.is_fp8(),
-            Self::Cutlass => format.is_fp8() && cutlass::multiplies_in_fp8(card),
-            Self::CublasLt => format == Format::Fp8Block,
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use super::invariant;
+use super::{deepgemm, invariant};
 use crate::plan::{self, RULE_OF_THUMB};
 use crate::{
     Backend, BatchRange, Card, GemmConfig, GemmProblem, KernelFamily, Override, PlanError, PlanInputs, PlannedKernel,
@@ -23,6 +23,8 @@ pub struct GemmPlan {
     pub ranges: Vec<BatchRange<GemmConfig>>,
     /// Each back end that never runs this problem, and why.
     pub unused: Vec<(Backend, String)>,
+    /// What `deepgemm` scales with and why, if it runs and the card leaves it a choice.
+    pub scaling: Option<&'static str>,
     /// The back ends that may run it.
     pub allowed: Vec<Backend>,
     /// Whether the user's config, or one for this very card, has measured it.
@@ -77,7 +79,9 @@ fn resolve_problem(
     let unused = unused.map(|backend| (backend, why_unused(backend))).collect();
     let for_this_card = configs.iter().copied().filter(|config| config.card().name == card.name);
     let is_tuned = for_this_card.chain(&options.tuned).any(|config| config.knows(&problem));
-    Ok(GemmPlan { problem, ranges, unused, allowed, is_tuned })
+    let runs_deepgemm = ranges.iter().any(|range| range.choice.backend == Backend::DeepGemm);
+    let scaling = deepgemm::scaling(card, &problem).filter(|_| runs_deepgemm);
+    Ok(GemmPlan { problem, ranges, unused, scaling, allowed, is_tuned })
 }
 
 fn refusal(inputs: PlanInputs<'_>, backend: Backend, problem: &GemmProblem) -> Option<String> {
@@ -137,6 +141,7 @@ impl fmt::Display for GemmPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sizes = Vec::from_iter(self.backends().map(|(tokens, backend)| format!("{backend} up to {tokens}")));
         writeln!(f, "  {}: {} tokens ({})", self.problem, sizes.join(", "), plan::sources(&self.ranges))?;
+        self.scaling.iter().try_for_each(|scaling| writeln!(f, "    deepgemm uses {scaling}"))?;
         self.unused.iter().try_for_each(|(backend, reason)| writeln!(f, "    {backend} is off: {reason}"))
     }
 }

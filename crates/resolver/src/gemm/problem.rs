@@ -84,6 +84,7 @@ impl GemmProblem {
 }
 
 /// This text is the problem's key in a tuned config, so it names all that tells problems apart, and must not change.
+/// Only a card that runs microscaled matrices differently adds to it.
 impl fmt::Display for GemmProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {

@@ -3,8 +3,8 @@
 mod attention;
 mod shares;
 
-use octavo_ops::{self as ops, Columns, MatrixId, Op};
-use octavo_resolver::{Backend, Constant, GemmConfig, GemmProblem};
+use octavo_ops::{self as ops, Columns, Op};
+use octavo_resolver::{Backend, Constant, GemmConfig, GemmProblem, InputFormat};
 
 use super::LoweredModel;
 use crate::driver::Ptr;
@@ -284,17 +284,17 @@ impl<'a, 'card> Pass<'a, 'card> {
         }
     }
 
-    /// Whether `op` is a GEMM that reads `columns`, on a back end that takes them as FP8.
+    /// Whether `op` is a GEMM that reads `columns`, on a back end that takes them as FP8 with a norm's f32 scales.
     fn wants_fp8(&self, op: &Op, columns: Columns) -> bool {
         let program = &self.model.program;
-        let (problem, weight): (GemmProblem, MatrixId) = match op {
-            Op::Linear(op) => (GemmProblem::project(program, op), op.weight),
-            Op::Mlp(op) => (GemmProblem::mlp(program, op), op.gate_up),
-            Op::Experts(op) => (GemmProblem::experts(program, op), op.gate_up),
+        let problem = match op {
+            Op::Linear(op) => GemmProblem::project(program, op),
+            Op::Mlp(op) => GemmProblem::mlp(program, op),
+            Op::Experts(op) => GemmProblem::experts(program, op),
             _ => return false,
         };
-        let format = self.model.weights.matrix(weight).matrix.format;
-        op.inputs()[0] == columns && self.choice(problem).backend.rounds_to_fp8(self.queue.card, format)
+        let format = || self.choice(problem).backend.input_format(self.queue.card, problem.matrices());
+        op.inputs()[0] == columns && format() == InputFormat::Fp8
     }
 
     /// Whether anything reads the columns' buffer before they are written again.

@@ -62,6 +62,7 @@ pub(crate) struct Dispatch<'a> {
     group: RankGroup,
     piece: &'a Piece,
     is_fp8: bool,
+    is_ue8m0: bool,
     experts: usize,
     /// `u32 [own rows]`: a bit for each rank that was sent the token.
     holders: Ptr,
@@ -80,7 +81,9 @@ impl RankGroup {
         let outboxes = queue.scratch::<u8>(rank.count * piece.most_rows * nccl_token_bytes);
         let nccl_bytes = piece.longest() * nccl_token_bytes;
         let outbox = outboxes.add_bytes(rank.index * nccl_bytes);
-        let dispatch = Dispatch { group: self, piece, is_fp8, experts, holders: queue.scratch::<u32>(rows), outboxes };
+        let is_ue8m0 = own.fp8.is_some_and(|fp8| fp8.is_ue8m0);
+        let dispatch =
+            Dispatch { group: self, piece, is_fp8, is_ue8m0, experts, holders: queue.scratch::<u32>(rows), outboxes };
 
         let kernel = router.specialise(dispatch.token_kernel(DISPATCH_KERNEL, SENDER_THREADS));
         let launch = kernel.launch([rows.max(1), 1, 1], SENDER_THREADS);
@@ -102,7 +105,7 @@ impl Dispatch<'_> {
     pub(crate) fn receive(&self, queue: &mut Queue, own_router: &Router) -> (Input, Router) {
         let tokens = self.piece.total();
         let width = self.group.shape.hidden_size;
-        let fp8: Option<Fp8Rows> = self.is_fp8.then(|| queue.scratch_fp8(tokens, width));
+        let fp8 = self.is_fp8.then(|| Fp8Rows { is_ue8m0: self.is_ue8m0, ..queue.scratch_fp8(tokens, width) });
         let input = Input { tokens, rows: queue.scratch_rows(if self.is_fp8 { 0 } else { tokens }, width), fp8 };
         let stride = own_router.logits.stride;
         let logits = Logits { start: queue.scratch::<f32>(tokens * stride), stride };

@@ -84,7 +84,7 @@ impl GatheredRows {
         Self::floats(rows.start, rows.width * size_of::<u16>(), rows.stride * size_of::<u16>())
     }
 
-    pub(crate) fn fp8(Fp8Rows { values, scales, width, scale_stride }: Fp8Rows) -> Self {
+    pub(crate) fn fp8(Fp8Rows { values, scales, width, scale_stride, .. }: Fp8Rows) -> Self {
         let (scale_count, scale_stride) = ((width / SCALE_BLOCK) as i32, scale_stride as i32);
         Self { scales, scale_count, scale_stride, ..Self::floats(values, width, width) }
     }

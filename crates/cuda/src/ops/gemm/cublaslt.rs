@@ -2,7 +2,7 @@
 
 use octavo_ops::{Format, Glu};
 
-use super::{Activation, GatedWeights, MlpOutput, tiled};
+use super::{Activation, GatedWeights, MlpOutput, quantise};
 use crate::driver::{CublasLtDtype, CublasLtGemm, CublasLtMatrix, Kernel, Launch, Ptr};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
@@ -32,7 +32,7 @@ fn gemm(queue: &mut Queue, input: Input, weight: Weight, output: Rows, glu: Opti
     let fp8 = |start| CublasLtMatrix { start, dtype: CublasLtDtype::E4m3, stride: input.rows.width };
     let (padded_tokens, operand, token_scales) = match weight.matrix.format {
         Format::Fp8Block => {
-            let rounded = input.fp8.unwrap_or_else(|| tiled::quantise(queue, input));
+            let rounded = input.fp8.unwrap_or_else(|| quantise::fp8(queue, input, false));
             // The library takes the scales' stride to be the number of tokens.
             (rounded.scale_stride, (fp8(rounded.values), Some(rounded.scales)), None)
         }

@@ -1,7 +1,7 @@
 //! Launches the persistent TMA kernels of `kernels/gemm/deepgemm`.
 
-use octavo_ops::Matrix;
-use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig, Tile};
+use octavo_ops::{Format, Matrix};
+use octavo_resolver::{Backend, Card, Constant, Constants, DeepGemmLayout, GemmConfig, InputFormat};
 
 use super::tiled::{BLOCK_K_BYTES, TiledGemm, TiledOperand};
 use crate::driver::{Launch, Ptr, TensorMap};
@@ -29,15 +29,17 @@ pub(super) fn writes_int8(constants: Constants, choice: GemmConfig, tokens: usiz
 
 pub(super) fn launch(card: &Card, gemm: &TiledGemm) -> Launch {
     let TiledGemm { tile, input, weight, output, .. } = *gemm;
-    let format = weight.matrix.format;
-    let out_buffers = tile.deepgemm_out_buffers(card, format);
-    let shared_bytes = tile.deepgemm_shared_bytes(card, format, out_buffers);
+    let layout = DeepGemmLayout { tile, input: input.format, weight: weight.matrix.format };
+    let out_buffers = layout.out_buffers(card);
+    let shared_bytes = layout.shared_bytes(card, out_buffers);
     let kernel = gemm
         .kernel("gemm/deepgemm/dense.cu", "gemm/deepgemm/grouped.cu")
         .flag("GATHERS", gemm.gathers)
         .with("CLUSTER", tile.cluster)
         .with("OUT_BUFFERS", out_buffers)
         .with("SHARED_BYTES", shared_bytes);
+    let kernel =
+        if card.has_tensor_memory() { kernel.flag("BLOCK_SCALED", input.format.is_block_scaled()) } else { kernel };
 
     let (token_tiles, column_tiles) = gemm.tiles();
     let jobs = token_tiles.div_ceil(tile.cluster) * column_tiles;
@@ -52,29 +54,35 @@ pub(super) fn launch(card: &Card, gemm: &TiledGemm) -> Launch {
             [BLOCK_K_BYTES, tile_rows],
         )
     };
-    let row_bytes = weight.matrix.row_bytes();
-    let rows = weight.matrix.experts * weight.matrix.rows;
     kernel
-        .launch([clusters * cluster, 1, 1], threads(card, gemm))
+        .launch([clusters * cluster, 1, 1], threads(card, layout, gemm.gathers))
         .cluster(cluster)
         .shared(shared_bytes)
         .tensor_map(rows_map(input, tile.tokens))
-        .tensor_map(byte_map(
-            weight.values,
-            [row_bytes, rows],
-            row_bytes,
-            [Tile::deepgemm_weight_bytes(format), tile.rows / 2],
-        ))
+        .tensor_map(weight_map(weight, layout))
         .tensor_map(rows_map(output, WARP_TOKENS))
 }
 
 /// A block's threads, as `block.cuh` assigns warps to roles. Roles that trade registers take whole warpgroups.
-fn threads(card: &Card, TiledGemm { tile, gathers, weight, .. }: &TiledGemm) -> usize {
-    let math = tile.deepgemm_math_warpgroups(weight.matrix.format) * WARPGROUP;
-    let trades_registers = (card.has_tensor_memory() || math > WARPGROUP) && tile.rows > 128;
-    let loading = if *gathers || trades_registers { WARPGROUP } else { 64 };
+fn threads(card: &Card, layout: DeepGemmLayout, gathers: bool) -> usize {
+    let math = layout.math_warpgroups() * WARPGROUP;
+    let trades_registers = (card.has_tensor_memory() || math > WARPGROUP) && layout.tile.rows > 128;
+    let loading = if gathers || trades_registers { WARPGROUP } else { 64 };
     let issuing = if trades_registers { WARPGROUP } else { 32 };
     math + loading + if card.has_tensor_memory() { issuing } else { 0 }
+}
+
+fn weight_map(Weight { matrix, values, .. }: Weight, layout: DeepGemmLayout) -> TensorMap {
+    let (row_bytes, rows) = (matrix.row_bytes(), matrix.experts * matrix.rows);
+    let map = byte_map(values, [row_bytes, rows], row_bytes, [layout.weight_row_bytes(), layout.tile.rows / 2]);
+    match (matrix.format, layout.input) {
+        // TMA unpacks no other rows, so the kernel copies those without the map.
+        (Format::Mxfp4, InputFormat::Fp8Ue8m0) if row_bytes.is_multiple_of(32) => {
+            TensorMap { value_bytes: TensorMap::UNPACKED_FP4, shape: vec![matrix.cols, rows], ..map }
+        }
+        (_, InputFormat::Fp4Pairs) => TensorMap { swizzle_bytes: layout.weight_row_bytes(), ..map },
+        _ => map,
+    }
 }
 
 fn byte_map(start: Ptr, shape: [usize; 2], stride: usize, tile: [usize; 2]) -> TensorMap {

@@ -4,7 +4,8 @@ mod cublaslt;
 mod cutlass;
 mod deepgemm;
 pub(crate) mod latency;
-pub(crate) mod tiled;
+pub(crate) mod quantise;
+mod tiled;
 
 use octavo_ops::Glu;
 use octavo_resolver::{Backend, GemmConfig};

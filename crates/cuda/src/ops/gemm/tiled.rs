@@ -2,15 +2,16 @@
 
 use bytemuck::{Pod, Zeroable};
 use octavo_ops::Glu;
-use octavo_resolver::{Backend, GemmConfig, Tile};
+use octavo_resolver::{Backend, GemmConfig, InputFormat, Tile};
 
-use super::{Activation, GatedWeights, MlpOutput, cutlass, deepgemm};
+use super::{Activation, GatedWeights, MlpOutput, cutlass, deepgemm, quantise};
 use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::moe::{ExpertTiles, Router, Routes};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows, Weight};
 
-/// A K block is this much of each weight row, which is what one stage holds. A four-bit row counts as if it were bf16.
+/// A K block is this much of each weight row, which is what one stage holds. A four-bit row counts as if it were bf16,
+/// or under block-scaled MMAs as if it were FP8.
 pub(crate) const BLOCK_K_BYTES: usize = 128;
 
 pub(crate) fn project(queue: &mut Queue, choice: GemmConfig, input: Input, weight: Weight, output: Rows) {
@@ -39,20 +40,21 @@ pub(crate) fn experts(
     MlpOutput { partial, ..gemm }
 }
 
-pub(crate) fn quantise(queue: &mut Queue, input: Input) -> Fp8Rows {
-    const THREADS: usize = 128;
-    let Input { tokens, rows, .. } = input;
-    let fp8 = queue.scratch_fp8(tokens, rows.width);
-    let launch = Kernel::new("gemm/quantise.cu").launch([tokens, rows.width.div_ceil(8 * THREADS), 1], THREADS);
-    let launch = launch.ptr(rows.start).int(rows.stride).int(rows.width);
-    queue.push(launch.ptr(fp8.values).ptr(fp8.scales).int(fp8.scale_stride));
-    fp8
+/// The input's FP8 copy, if that is the format.
+fn fp8_input(queue: &mut Queue, format: InputFormat, input: Input) -> Option<Fp8Rows> {
+    let is_ue8m0 = format == InputFormat::Fp8Ue8m0;
+    format.is_fp8().then(|| input.fp8_copy(is_ue8m0).unwrap_or_else(|| quantise::fp8(queue, input, is_ue8m0)))
 }
 
-/// The input's FP8 copy, if the back end wants one for this weight.
-fn fp8_input(queue: &mut Queue, backend: Backend, input: Input, weight: Weight) -> Option<Fp8Rows> {
-    let wanted = backend.rounds_to_fp8(queue.card, weight.matrix.format);
-    wanted.then(|| input.fp8.unwrap_or_else(|| quantise(queue, input)))
+/// The input, with a row for each token, in the format that the back end takes for this weight.
+fn converted(queue: &mut Queue, backend: Backend, format: InputFormat, input: Input, weight: Weight) -> TiledOperand {
+    match fp8_input(queue, format, input) {
+        Some(fp8) => TiledOperand::fp8(format, fp8),
+        None if format == InputFormat::Fp4Pairs => {
+            quantise::fp4_pairs(queue, input.rows, OutputRows::PerToken(input.tokens))
+        }
+        None => bf16_input(queue, backend, input, weight).into(),
+    }
 }
 
 /// The input's rows, or for `deepgemm` in four bits their copy in the order of `kernels/gemm/code_order.cuh`.
@@ -97,10 +99,8 @@ fn dense(
     output: TiledOperand,
 ) {
     let tokens = OutputRows::PerToken(input.tokens);
-    let input = match fp8_input(queue, choice.backend, input, weight) {
-        Some(fp8) => fp8.into(),
-        None => bf16_input(queue, choice.backend, input, weight).into(),
-    };
+    let format = choice.backend.input_format(queue.card, [weight.matrix; 2]);
+    let input = converted(queue, choice.backend, format, input, weight);
     TiledGemm { epilogue, glu: Glu::Swiglu, tile: choice.tile, tokens, input, gathers: false, weight, output }
         .push(queue, choice.backend);
 }
@@ -119,28 +119,39 @@ fn gated(
     let stride = if is_int8 { PartialSum::int8_stride(width) } else { width };
     let output = queue.scratch_rows(tokens.rows(), stride);
     let output = Rows { width, ..output };
-    let (input, gathers): (TiledOperand, _) = match (tokens, fp8_input(queue, backend, input, gate_up)) {
+    let format = backend.input_format(queue.card, [gate_up.matrix, down.matrix]);
+    let fp8 = fp8_input(queue, format, input);
+    let (input, gathers) = match (tokens, fp8) {
         (OutputRows::Sorted(routes, expert_tiles), Some(fp8))
             if deepgemm::wants_permuted_input(queue.constants, choice, gate_up) =>
         {
-            (permute_input(queue, fp8, routes, expert_tiles, output).into(), false)
+            (TiledOperand::fp8(format, permute_input(queue, fp8, routes, expert_tiles, output)), false)
         }
-        (_, Some(fp8)) => (fp8.into(), is_sorted),
-        (_, None) => (bf16_input(queue, backend, input, gate_up).into(), is_sorted),
+        _ => (converted(queue, backend, format, Input { fp8, ..input }, gate_up), is_sorted),
     };
-    let fp8_inner = input.scales.map(|_| queue.scratch_fp8(tokens.rows(), down.matrix.cols));
-    let inner =
-        fp8_inner.map_or_else(|| queue.scratch_rows(tokens.rows(), down.matrix.cols).into(), TiledOperand::from);
-    let gate_up_gemm =
-        TiledGemm { epilogue: Epilogue::Swiglu, glu, tile, tokens, input, gathers, weight: gate_up, output: inner };
-    gate_up_gemm.push(queue, backend);
+    let push_gate_up = |queue: &mut Queue, output| {
+        TiledGemm { epilogue: Epilogue::Swiglu, glu, tile, tokens, input, gathers, weight: gate_up, output }
+            .push(queue, backend);
+    };
+    let (inner, activation) = if format.is_fp8() {
+        let fp8 = queue.scratch_fp8(tokens.rows(), down.matrix.cols);
+        push_gate_up(queue, TiledOperand::fp8(format, fp8));
+        (TiledOperand::fp8(format, fp8), Activation::Fp8(fp8))
+    } else {
+        let rows = queue.scratch_rows(tokens.rows(), down.matrix.cols);
+        push_gate_up(queue, rows.into());
+        match format {
+            // A row's scale depends on all of it, which no tile of the gate and up GEMM has.
+            InputFormat::Fp4Pairs => (quantise::fp4_pairs(queue, rows, tokens), Activation::Bf16(rows)),
+            _ => (rows.into(), Activation::Unquantised),
+        }
+    };
     let (epilogue, stored) = match is_int8 {
         true => (Epilogue::Int8Rows, TiledOperand { row_bytes: width, ..output.into() }),
         false => (Epilogue::Rows, output.into()),
     };
     TiledGemm { epilogue, glu, tile: down_tile, tokens, input: inner, gathers: false, weight: down, output: stored }
         .push(queue, backend);
-    let activation = fp8_inner.map_or(Activation::Unquantised, Activation::Fp8);
     MlpOutput { partial: PartialSum { is_int8, ..PartialSum::whole(output) }, activation }
 }
 
@@ -174,29 +185,34 @@ impl OutputRows {
 /// An input or an output, whatever its format.
 #[derive(Clone, Copy)]
 pub(crate) struct TiledOperand {
+    /// An output that is not FP8 counts as bf16.
+    pub(crate) format: InputFormat,
     pub(crate) start: Ptr,
     pub(crate) row_bytes: usize,
     pub(crate) stride_bytes: usize,
-    /// An FP8 operand's scales, and their stride.
-    scales: Option<(Ptr, usize)>,
+    /// A quantised operand's scales, and their stride.
+    pub(super) scales: (Ptr, usize),
+}
+
+impl TiledOperand {
+    fn unscaled(start: Ptr, row_bytes: usize, stride_bytes: usize) -> Self {
+        Self { format: InputFormat::Bf16, start, row_bytes, stride_bytes, scales: (Ptr::NULL, 0) }
+    }
+
+    fn fp8(format: InputFormat, Fp8Rows { values, scales, width, scale_stride, .. }: Fp8Rows) -> Self {
+        Self { format, start: values, row_bytes: width, stride_bytes: width, scales: (scales, scale_stride) }
+    }
 }
 
 impl From<Rows> for TiledOperand {
     fn from(rows: Rows) -> Self {
-        Self { start: rows.start, row_bytes: 2 * rows.width, stride_bytes: 2 * rows.stride, scales: None }
-    }
-}
-
-impl From<Fp8Rows> for TiledOperand {
-    fn from(rows: Fp8Rows) -> Self {
-        let scales = Some((rows.scales, rows.scale_stride));
-        Self { start: rows.values, row_bytes: rows.width, stride_bytes: rows.width, scales }
+        Self::unscaled(rows.start, 2 * rows.width, 2 * rows.stride)
     }
 }
 
 impl From<Logits> for TiledOperand {
     fn from(logits: Logits) -> Self {
-        Self { start: logits.start, row_bytes: 4 * logits.stride, stride_bytes: 4 * logits.stride, scales: None }
+        Self::unscaled(logits.start, 4 * logits.stride, 4 * logits.stride)
     }
 }
 
@@ -237,7 +253,7 @@ struct TokenParams {
 impl TiledGemm {
     /// Whether FP8 weights are widened to meet a 16-bit input.
     pub(crate) fn widens(&self) -> bool {
-        self.weight.matrix.format.is_fp8() && self.input.scales.is_none()
+        self.weight.matrix.format.is_fp8() && self.input.format == InputFormat::Bf16
     }
 
     /// The output's size in tiles: at most so many along the tokens, and so many along the columns.
@@ -253,7 +269,7 @@ impl TiledGemm {
         };
         kernel
             .with("FORMAT", self.weight.format_code())
-            .flag("FP8_INPUT", self.input.scales.is_some())
+            .flag("FP8_INPUT", self.input.format.is_fp8())
             .flag("BIASED", self.weight.matrix.has_bias)
             .with("GLU", self.glu as usize)
             .with("RESULT", self.epilogue as usize)
@@ -274,8 +290,8 @@ impl TiledGemm {
     /// Adds the arguments that every tiled kernel ends with: its `Gemm`, and then its rows.
     fn add_arguments(&self, launch: Launch) -> Launch {
         let Self { input, weight, output, .. } = self;
-        let [(input_scales, input_scale_stride), (output_scales, output_scale_stride)] =
-            [input, output].map(|operand| operand.scales.unwrap_or_default());
+        let [(input_scales, input_scale_stride), (output_scales, output_scale_stride)] = [input.scales, output.scales];
+        let column_bytes = if weight.matrix.format.is_fp8() || input.format.is_block_scaled() { 1 } else { 2 };
         let launch = launch.value(GemmParams {
             input: [input.start, input_scales],
             weight: [weight.values, weight.scales],
@@ -283,7 +299,7 @@ impl TiledGemm {
             strides: [input.stride_bytes, input_scale_stride, output.stride_bytes, output_scale_stride]
                 .map(|s| s as i32),
             n: weight.matrix.rows as i32,
-            k_blocks: (weight.matrix.cols * if weight.matrix.format.is_fp8() { 1 } else { 2 } / BLOCK_K_BYTES) as i32,
+            k_blocks: (weight.matrix.cols * column_bytes / BLOCK_K_BYTES) as i32,
             bias: weight.bias,
         });
         match self.tokens {

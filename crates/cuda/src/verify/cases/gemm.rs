@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use candle_core::{Device, Tensor};
 use octavo_ops::{Format, Glu, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
-use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig, GemmProblem, Tile};
+use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig, GemmProblem, InputFormat, Tile};
 
 use crate::error::{Error, Result};
 use crate::ops::gemm::latency::{self, Fusions, InputNorm};
@@ -88,6 +88,28 @@ fn with_three_row_warps(card: &Card) -> [Case; 2] {
     )
 }
 
+/// Each problem's best guess. A small dense one also runs on clusters that multicast and that split K, which few SMs
+/// would not choose.
+fn block_scaled(card: &Card) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (shape, problem, sizes) in super::gemm_shapes::microscaled() {
+        let name = |detail: &str, tokens| format!("deepgemm block-scaled {shape}{detail}, {tokens} tokens");
+        for &(size, tokens) in &sizes {
+            let guess = Backend::DeepGemm.candidates(card, &problem, tokens).first().copied();
+            cases.extend(guess.map(|config| case(name("", tokens), size, problem, tokens, config)));
+        }
+        if let (GemmProblem::Linear(_), Size::Small) = (problem, sizes[0].0) {
+            for (detail, tile, tokens) in
+                [(", multicast", [128, 256, 1, 2, 3], 300), (", split", [64, 128, 2, 1, 6], 40)]
+            {
+                let config = GemmConfig { backend: Backend::DeepGemm, tile: tile.into(), down_tile: tile.into() };
+                cases.push(case(name(detail, tokens), Size::Small, problem, tokens, config));
+            }
+        }
+    }
+    cases
+}
+
 pub(crate) fn cases(card: &Card) -> Vec<Case> {
     let mut cases = Vec::new();
     for (shape, problem, sizes) in super::gemm_shapes::all() {
@@ -113,6 +135,9 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     cases.extend(with_int8_outputs(card));
     cases.extend(with_three_row_warps(card));
+    if card.has_tensor_memory() {
+        cases.extend(block_scaled(card));
+    }
     for shape in super::gemm_shapes::equally_loaded() {
         cases.extend([false, true].into_iter().filter_map(|down_alone| equally_loaded(card, shape, down_alone)));
     }
@@ -126,44 +151,51 @@ struct Operand {
     rounding: Rounding,
 }
 
-/// Whether a back end rounds its input to FP8, and which values then share a scale.
+/// What a back end rounds its input to. Only cuBLASLt has FP8 with one scale for each token.
 #[derive(Clone, Copy, PartialEq)]
 enum Rounding {
-    None,
-    ByBlock,
+    To(InputFormat),
     ByToken,
 }
 
 impl Operand {
     /// The rows are part of wider ones, as a fused projection's are.
-    fn new(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix, glu: Option<Glu>) -> Result<Self> {
+    fn new(
+        fixture: &mut Fixture,
+        config: GemmConfig,
+        tokens: usize,
+        matrices: [Matrix; 2],
+        glu: Option<Glu>,
+    ) -> Result<Self> {
+        let [Matrix { cols, format, .. }, _] = matrices;
         // Large enough that some sums meet the clamp.
         let deviation = if glu == Some(Glu::SwigluClamped) { 8.0 } else { 1.0 };
-        let rows = fixture.random_rows(tokens, matrix.cols + 64, deviation)?.columns(64, matrix.cols);
-        let rounding = match (config.backend, matrix.format) {
+        let rows = fixture.random_rows(tokens, cols + 64, deviation)?.columns(64, cols);
+        let rounding = match (config.backend, format) {
             (Backend::CublasLt, Format::Fp8Row) => Rounding::ByToken,
-            (backend, format) if backend.rounds_to_fp8(fixture.queue.card, format) => Rounding::ByBlock,
-            _ => Rounding::None,
+            (backend, _) => Rounding::To(backend.input_format(fixture.queue.card, matrices)),
         };
         let mut input = Input { tokens, rows, fp8: None };
         // In a model the norm before quantises, so it is not timed here; odd sizes check the back end's own call.
-        if rounding == Rounding::ByBlock && tokens.is_power_of_two() {
-            input.fp8 = Some(gemm::tiled::quantise(&mut fixture.queue, input));
+        if rounding == Rounding::To(InputFormat::Fp8) && tokens.is_power_of_two() {
+            input.fp8 = Some(gemm::quantise::fp8(&mut fixture.queue, input, false));
             fixture.end_setup();
         }
         Ok(Self { input, rounding })
     }
 
-    fn round(&self, values: Vec<f32>) -> Vec<f32> {
+    fn round(&self, values: &[f32]) -> Vec<f32> {
         match self.rounding {
-            Rounding::None => values,
-            Rounding::ByBlock => reference::round_to_fp8(&values),
-            Rounding::ByToken => reference::round_to_fp8_in_groups(&values, values.len()),
+            Rounding::To(InputFormat::Bf16) => values.into(),
+            Rounding::To(InputFormat::Fp8) => reference::round_to_fp8(values),
+            Rounding::To(InputFormat::Fp8Ue8m0) => reference::round_to_fp8_ue8m0(values),
+            Rounding::To(InputFormat::Fp4Pairs) => reference::round_to_fp4_pairs(values),
+            Rounding::ByToken => reference::round_to_fp8_in_groups(values, values.len()),
         }
     }
 
     fn read(&self, read: &Readback, tokens: &[usize]) -> Result<Tensor> {
-        let rounded = tokens.iter().map(|&token| Ok(self.round(read.row(self.input.rows, token)?)));
+        let rounded = tokens.iter().map(|&token| Ok(self.round(&read.row(self.input.rows, token)?)));
         Ok(Tensor::new(rounded.collect::<Result<Vec<_>>>()?, &Device::Cpu)?)
     }
 
@@ -178,18 +210,22 @@ impl Operand {
     ) -> Result<Vec<Vec<f32>>> {
         let activate = |gate_up: &Tensor, term: &ExpertTerm| {
             let exact: Vec<f32> = (reference::glu(glu, gate_up)? * f64::from(term.weight))?.to_vec1()?;
-            // Rounding twice moves too many near-ties, so each of the two GEMMs is judged on its own input.
-            if let Activation::Bf16(inner) = output.activation {
-                let stored = read.row(inner, term.token)?;
-                return match row_error(&stored, &exact) {
-                    error if error <= ROW_ERROR_LIMIT => Ok(self.round(stored)),
-                    error => Err(Error::Wrong(format!("a gated row is {:.2}% from the reference", 100.0 * error))),
-                };
+            let row = || {
+                let row = usize::try_from(read.places(output.partial, term.token)?[term.slot]);
+                row.map_err(|_| Error::Wrong(format!("token {} has lost an expert", term.token)))
+            };
+            match output.activation {
+                Activation::Unquantised => Ok(exact),
+                Activation::Fp8(inner) => Ok(round_like(&exact, self.round(&exact), &read.fp8_row(inner, row()?)?)),
+                // Rounding twice moves too many near-ties, so each of the two GEMMs is judged on its own input.
+                Activation::Bf16(inner) => {
+                    let stored = read.row(inner, row()?)?;
+                    match row_error(&stored, &exact) {
+                        error if error <= ROW_ERROR_LIMIT => Ok(self.round(&stored)),
+                        error => Err(Error::Wrong(format!("a gated row is {:.2}% from the reference", 100.0 * error))),
+                    }
+                }
             }
-            let Activation::Fp8(inner) = output.activation else { return Ok(exact) };
-            let row = usize::try_from(read.places(output.partial, term.token)?[term.slot]);
-            let row = row.map_err(|_| Error::Wrong(format!("token {} has lost an expert", term.token)))?;
-            Ok(round_like(&exact, &read.fp8_row(inner, row)?))
         };
         let inputs = self.read(read, &Vec::from_iter(terms.iter().map(|term| term.token)))?;
         let projected = read.weight(gate_up, expert)?.linear(&inputs)?;
@@ -204,7 +240,7 @@ impl Operand {
         let flops = matrices.iter().map(|matrix| 2 * rows * matrix.rows * matrix.cols).sum();
         let weights: usize = matrices.iter().map(|matrix| experts_used * matrix.rows * matrix.row_bytes()).sum();
         let bytes = weights + self.input.tokens * (matrices[0].cols + 2 * matrices[matrices.len() - 1].rows);
-        if self.rounding != Rounding::None {
+        if self.rounding != Rounding::To(InputFormat::Bf16) {
             Cost { bytes, fp8_flops: flops, bf16_flops: 0 }
         } else {
             Cost { bytes, fp8_flops: 0, bf16_flops: flops }
@@ -221,10 +257,9 @@ struct ExpertTerm {
 
 /// The reference's rounding to FP8, but for values that the device rounded no worse. FP8's steps are so wide that one
 /// near-tie, which falls either way with the order of a sum, can move a narrow layer's output by more than the limit.
-fn round_like(exact: &[f32], device: &[f32]) -> Vec<f32> {
+fn round_like(exact: &[f32], mut rounded: Vec<f32>, device: &[f32]) -> Vec<f32> {
     /// How near a tie must be, as a share of the largest value under one scale.
     const NEAR_TIE: f32 = 1e-3;
-    let mut rounded = reference::round_to_fp8(exact);
     for (index, (rounded, &device)) in rounded.iter_mut().zip(device).enumerate() {
         let block = &exact[index - index % SCALE_BLOCK..][..SCALE_BLOCK];
         let slack = NEAR_TIE * block.iter().fold(0f32, |peak, value| peak.max(value.abs()));
@@ -244,7 +279,7 @@ fn worst(tokens: &[usize], expected: Vec<Vec<f32>>, got: impl Fn(usize) -> Resul
 }
 
 fn project(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
-    let operand = Operand::new(fixture, config, tokens, matrix, None)?;
+    let operand = Operand::new(fixture, config, tokens, [matrix; 2], None)?;
     let weight = fixture.random_weight(matrix)?;
     let output: Rows = fixture.poisoned_rows(tokens, matrix.rows + 64)?.columns(0, matrix.rows);
     gemm::project(&mut fixture.queue, config, operand.input, weight, output);
@@ -271,7 +306,7 @@ pub(crate) fn normed(fixture: &mut Fixture, config: GemmConfig, tokens: usize, m
 }
 
 fn logits(fixture: &mut Fixture, config: GemmConfig, tokens: usize, matrix: Matrix) -> Result<Expectation> {
-    let operand = Operand::new(fixture, config, tokens, matrix, None)?;
+    let operand = Operand::new(fixture, config, tokens, [matrix; 2], None)?;
     let weight = fixture.random_weight(matrix)?;
     let stride = matrix.rows.next_multiple_of(4);
     let output = Logits { start: fixture.poisoned::<f32>(tokens * stride)?, stride };
@@ -290,7 +325,7 @@ fn mlp(
     tokens: usize,
     (matrices, glu): ([Matrix; 2], Glu),
 ) -> Result<Expectation> {
-    let operand = Operand::new(fixture, config, tokens, matrices[0], Some(glu))?;
+    let operand = Operand::new(fixture, config, tokens, matrices, Some(glu))?;
     let weights =
         GatedWeights { gate_up: fixture.random_weight(matrices[0])?, glu, down: fixture.random_weight(matrices[1])? };
     let output = gemm::mlp(&mut fixture.queue, config, operand.input, weights);
@@ -322,7 +357,7 @@ fn scored_experts(
     (routing, scores): (Routing, Scores),
     shared: usize,
 ) -> Result<Expectation> {
-    let operand = Operand::new(fixture, config, tokens, matrices[0], Some(glu))?;
+    let operand = Operand::new(fixture, config, tokens, matrices, Some(glu))?;
     let weights =
         GatedWeights { gate_up: fixture.random_weight(matrices[0])?, glu, down: fixture.random_weight(matrices[1])? };
     let local_experts = matrices[0].experts - shared;

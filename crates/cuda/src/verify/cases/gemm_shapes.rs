@@ -79,6 +79,28 @@ pub(super) fn all() -> Vec<Shape> {
     ]
 }
 
+/// Problems for block-scaled MMAs. TMA unpacks MXFP4 rows of 896 or 1,024 columns, but not those of 128 to 512.
+pub(super) fn microscaled() -> Vec<Shape> {
+    let small = |tokens: &[usize]| Vec::from_iter(tokens.iter().map(|&tokens| (Small, tokens)));
+    let real = || vec![(Timed, 32), (Timed, 8192), (Full, 1001)];
+    let shapes = [
+        ("dense 328x640 ue8m0", linear(328, 640, Fp8Block), small(&[3, 300])),
+        ("mlp 256x384 ue8m0", mlp(256, 384, Fp8Block), small(&[75])),
+        ("experts mini ue8m0", experts([4, 4, 2, 1], 256, 128, Fp8Block), small(&[40])),
+        ("experts mini ue8m0, wide", experts([2, 2, 1, 0], 128, 2176, Fp8Block), small(&[300])),
+        ("dense 328x896 mxfp4", linear(328, 896, Mxfp4), small(&[3, 300])),
+        ("experts mini mxfp4, half held", clamped(experts([2, 4, 2, 0], 1024, 256, Mxfp4)), small(&[5, 150])),
+        ("dense 328x640 nvfp4 pairs", linear(328, 640, Nvfp4), small(&[3, 300])),
+        ("mlp 256x128 nvfp4 pairs", mlp(256, 128, Nvfp4), small(&[75])),
+        ("experts mini nvfp4 pairs, half held", experts([2, 4, 2, 1], 384, 256, Nvfp4), small(&[5, 150])),
+        ("dense 7168x2048 ue8m0", linear(7168, 2048, Fp8Block), real()),
+        ("experts DeepSeek rank ue8m0", experts([256, 256, 8, 1], 7168, 256, Fp8Block), real()),
+        ("experts V4 Flash rank mxfp4", clamped(experts([256, 256, 6, 0], 4096, 256, Mxfp4)), real()),
+        ("experts DeepSeek rank nvfp4 pairs", experts([256, 256, 8, 0], 7168, 256, Nvfp4), real()),
+    ];
+    shapes.map(|(name, problem, sizes)| (name, with_microscales(problem), sizes)).into()
+}
+
 /// MoE problems, each with a number of tokens that fills every expert's tiles exactly.
 pub(super) fn equally_loaded() -> [(GemmProblem, usize); 2] {
     [(experts([32, 32, 8, 0], 7168, 2048, Fp8Block), 4096), (experts([256, 256, 8, 0], 7168, 256, Fp8Block), 8192)]
@@ -91,6 +113,16 @@ pub(super) fn narrow_experts() -> GemmProblem {
 fn clamped(mut problem: GemmProblem) -> GemmProblem {
     if let GemmProblem::Mlp { glu, .. } | GemmProblem::Experts { glu, .. } = &mut problem {
         *glu = Glu::SwigluClamped;
+    }
+    problem
+}
+
+fn with_microscales(mut problem: GemmProblem) -> GemmProblem {
+    match &mut problem {
+        GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => matrix.is_microscaled = true,
+        GemmProblem::Mlp { gate_up, down, .. } | GemmProblem::Experts { gate_up, down, .. } => {
+            (gate_up.is_microscaled, down.is_microscaled) = (true, true);
+        }
     }
     problem
 }

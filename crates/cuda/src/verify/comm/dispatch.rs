@@ -5,7 +5,7 @@ use octavo_ops::Routing;
 use super::exchange::ExchangeOutput;
 use crate::error::{Error, Result};
 use crate::ops::comm::{CommShape, Piece, RankGroup};
-use crate::ops::gemm::tiled::quantise;
+use crate::ops::gemm::quantise;
 use crate::ops::moe::Router;
 use crate::ops::tensor::{Input, Logits, PartialSum};
 use crate::verify::cases::moe::{RandomRouter, Scores};
@@ -48,7 +48,7 @@ pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShap
 
     let all_rows = fixture.random_rows(total, width, 1.0)?;
     let mut all = Input { tokens: total, rows: all_rows, fp8: None };
-    all.fp8 = is_fp8.then(|| quantise(&mut fixture.queue, all));
+    all.fp8 = is_fp8.then(|| quantise::fp8(&mut fixture.queue, all, false));
     let own = all.part(first_own..first_own + own_rows);
     let routes = RandomRouter::new(fixture, routing, (0..routing.experts, 0), (total, Some(padding)), Scores::EVEN)?;
     let Router { logits: all_logits, positions, .. } = routes.router;
