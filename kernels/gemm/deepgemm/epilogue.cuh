@@ -22,8 +22,8 @@ struct Epilogue {
   int count;
 
   INLINE void write(Accumulators& sums, const TokenParams& tokens, const WorkTile& work) const {
-    if (HAS_ROW_SCALES) scale_columns(sums, work);
-    if (FP4_INPUT) scale_tokens(sums, tokens);
+    if (FORMAT == FP8_ROW) scale_columns(sums, work);
+    if (FP4_INPUT) apply_global_scales(sums, tokens, work);
     if (BIASED) add_bias(sums, tokens, work);
     if constexpr (RESULT == ROWS) {
       write_bf16(sums, work.column_tile);
@@ -59,13 +59,23 @@ struct Epilogue {
     }
   }
 
-  // An FP4 input's f32 scale for each token follows those of its last k-block.
-  INLINE void scale_tokens(Accumulators& sums, const TokenParams& tokens) const {
+  // NVFP4's f32 scales: the tokens', which follow those of their last k-block, and the weight rows'. The lanes share
+  // out the loads of those, since all that a thread needs would not fit beside its sums.
+  INLINE void apply_global_scales(Accumulators& sums, const TokenParams& tokens, const WorkTile& work) const {
     const float* of_tokens = gemm.input_scales + gemm.k_blocks * gemm.input_scale_stride * TOKEN_SCALE_WORDS;
-    float scales[2];
-    for (int r = 0; r < 2; ++r) scales[r] = row(r) < count ? of_tokens[tokens.input_row(first + row(r))] : 0.0f;
+    float own[2];
+    for (int r = 0; r < 2; ++r) own[r] = row(r) < count ? of_tokens[tokens.input_row(first + row(r))] : 0.0f;
+    float2 held[TILE_ROWS / 64];
 #pragma unroll
-    for (int i = 0; i < TILE_ROWS / 2; ++i) sums[i] *= scales[i / 2 % 2];
+    for (int i = 0; i < TILE_ROWS / 64; ++i) {
+      held[i] = *gemm.row_scales(work.tokens.expert, gemm.weight_row(work.column_tile, 64 * i) + 2 * lane_id());
+    }
+#pragma unroll
+    for (int i = 0; i < TILE_ROWS / 8; ++i) {
+      const int holder = column(i % 8) / 2;
+      const float x = __shfl_sync(ALL_LANES, held[i / 8].x, holder), y = __shfl_sync(ALL_LANES, held[i / 8].y, holder);
+      for (int r = 0; r < 2; ++r) sums[4 * i + 2 * r] *= own[r] * x, sums[4 * i + 2 * r + 1] *= own[r] * y;
+    }
   }
 
   // An expert's down GEMM has an input that is already weighted, so it weighs its bias alike.
