@@ -58,7 +58,7 @@ impl CompressedLayer<'_> {
             for rows in groups(rows, MOST_ROWS.min(config.scratch_limit / row_bytes)) {
                 queue.scope(|queue| {
                     let prepared = self.prepare(queue, batch, rows.clone(), op.heads());
-                    let listed = self.list(queue, batch, (rows.clone(), context), shape);
+                    let listed = self.list(queue, config, batch, (rows.clone(), context), shape);
                     let operands = decode::MqaOperands {
                         queries: prepared,
                         pages: self.pages,
@@ -127,7 +127,14 @@ impl CompressedLayer<'_> {
     }
 
     /// Gives the rows as a batch whose block tables are their lists.
-    fn list(self, queue: &mut Queue, batch: &Batch, (rows, context): (Range<usize>, usize), shape: ListShape) -> Batch {
+    fn list(
+        self,
+        queue: &mut Queue,
+        config: AttentionConfig,
+        batch: &Batch,
+        (rows, context): (Range<usize>, usize),
+        shape: ListShape,
+    ) -> Batch {
         let (op, own) = (self.op, batch.as_decodes(rows.clone()));
         let stride = op.indexer.map_or(shape.length(context), |indexer| op.window + indexer.top_k);
         let lists = match op.indexer {
@@ -143,6 +150,7 @@ impl CompressedLayer<'_> {
         if let Some(indexer) = op.indexer {
             let selection = Selection {
                 shape,
+                uses_wgmma: config.hopper,
                 queries: (self.rows)(indexer.queries),
                 head_weights: (self.rows)(indexer.head_weights),
                 first_rotary: INDEX_HEAD_DIM - QK_ROPE_HEAD_DIM,

@@ -36,6 +36,7 @@ impl ListShape {
 
 pub(super) struct Selection {
     pub(super) shape: ListShape,
+    pub(super) uses_wgmma: bool,
     pub(super) queries: Rows,
     pub(super) head_weights: Rows,
     /// RoPE turns a head's values from this one on.
@@ -73,7 +74,7 @@ impl Selection {
             launch.ptr(scores).int(stride)
         };
 
-        if queue.card.has_wgmma() {
+        if self.uses_wgmma {
             /// From here on, reading a sequence's keys once saves more than a fold's empty columns cost.
             const SHORTEST_FOLDED_RUN: usize = 3;
             let folds = !is_decode || batch.longest_run >= SHORTEST_FOLDED_RUN;

@@ -44,11 +44,12 @@ impl IndexerOperands {
         queue.push(launch.float(Indexer::EPSILON).ptr(self.cache).int(batch.tokens));
     }
 
-    fn selection(self, batch: &Batch, shape: ListShape) -> Selection {
+    fn selection(self, config: AttentionConfig, batch: &Batch, shape: ListShape) -> Selection {
         let Self { queries, head_weights, interleaved, cache, .. } = self;
         let keys = (cache, PagedPlane::whole(batch, (PAGE_TOKENS * INDEX_TOKEN_BYTES) >> 10));
         Selection {
             shape,
+            uses_wgmma: config.hopper,
             queries,
             head_weights,
             first_rotary: 0,
@@ -82,7 +83,8 @@ pub(super) fn mla(
         for (rows, context) in std::iter::once(decodes).chain(neighbours(&sparse)) {
             for rows in groups(rows, config.scratch_limit / Selection::score_bytes(shape, context)) {
                 let lists = (operands.selected.add::<i32>(rows.start * top_k), top_k);
-                queue.scope(|queue| indexer.selection(batch, shape).queue(queue, batch, (rows, context), lists));
+                queue
+                    .scope(|queue| indexer.selection(config, batch, shape).queue(queue, batch, (rows, context), lists));
             }
         }
     }
