@@ -174,9 +174,10 @@ impl TileSearch<'_> {
     /// each SM, that is the best guess.
     fn balanced_first(&self, warps: usize, rings: &[usize]) -> Vec<Tile> {
         let rows = 16 * self.blocks(16).div_ceil(self.card.sms);
-        let suits = self.card.has_clusters() && self.tokens <= 8 && self.cluster(rows) == 1;
+        let suits = self.card.has_clusters() && self.tokens <= 8 && self.cluster(16) == 1;
         let wishes = [warps, 12].into_iter().flat_map(|warps| rings.iter().map(move |&ring| (rows, warps, ring)));
-        let balanced = if suits { self.distinct(&Vec::from_iter(wishes)) } else { Vec::new() };
+        let unclustered = Self { clusters: false, ..*self };
+        let balanced = if suits { unclustered.distinct(&Vec::from_iter(wishes)) } else { Vec::new() };
         joined(balanced, self.tiles())
     }
 
