@@ -101,7 +101,7 @@ impl Selection {
 
     fn scores_by_wgmma(&self, batch: &Batch, sms: usize, folds: bool) -> Launch {
         const STAGES: usize = 4;
-        const UNFOLDED_BLOCKS_PER_SM: usize = 1;
+        const UNFOLDED_BLOCKS_PER_SM: usize = 2;
         const WIDEST_MMA: usize = 256;
         const MOST_GROUP_ROWS: usize = 8;
         let heads = self.head_weights.width.next_power_of_two();
