@@ -24,16 +24,18 @@ CRAMPED = ["--kv-cache-memory-bytes", "2M", *DRAFTS]
 
 def invariance(rig: Rig, model: Path, flags: list[str], name: str) -> list[Line]:
     script = ROOT / "scripts/check_invariance.py"
-    passed, output = rig.run(name, sys.executable, script, model, "--octavo", rig.octavo, "--", *flags)
+    passed, output = rig.run(name, sys.executable, script, model, "--octavo", rig.octavo, *flags)
     counts = re.findall(r"\d+ distinct of \d+", output)
     return [verdict(name, passed, ", and without the flag ".join(counts) if passed else last_line(output))]
 
 
 def invariances(rig: Rig) -> list[Job]:
-    jobs = [Job("invariance, two drafts", partial(invariance, rig, DEEPSEEK_MINI, DRAFTS), MINI_GB)]
-    for shape in ("deepseek-v3-rank", "llama-3-8b"):
+    jobs = [Job("invariance, two drafts", partial(invariance, rig, DEEPSEEK_MINI, ["--", *DRAFTS]), MINI_GB)]
+    # Sparse attention selects only in a context past its top-k.
+    past_top_k = ["--prompt-tokens", "2500", "--times", "60", "--steps", "300", "4096"]
+    for shape, flags in {"deepseek-v3-rank": [], "llama-3-8b": [], "glm-5-rank": past_top_k}.items():
         cut = checkpoints.cut(rig, shape)
-        run = partial(invariance, rig, cut.folder, [])
+        run = partial(invariance, rig, cut.folder, flags)
         jobs.append(Job(f"invariance, {shape} cut", run, checkpoints.SHAPES[shape].server_gb, (cut.job,)))
     return jobs
 
