@@ -62,7 +62,7 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
         let copies = tokens.div_ceil(tile_tokens);
         let clusters = card.has_clusters();
         let search = TileSearch { card, matrix, tokens: tile_tokens, copies, experts_per_token: 1, clusters };
-        search.balanced_first(16, &[200 << 10, 112 << 10])
+        search.dense_tiles()
     };
     match *problem {
         GemmProblem::Linear(matrix) | GemmProblem::Logits(matrix) => {
@@ -81,7 +81,8 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
             let experts_per_token = top_k + shared;
             let pairs = tokens * (top_k + shared);
             // Small rings leave room for the down GEMM's blocks to start early.
-            let gate_up_tiles = search(gate_up, 1, pairs, 1).balanced_first(18, &[72 << 10, 144 << 10]);
+            let by_pair = search(gate_up, 1, pairs, 1);
+            let gate_up_tiles = joined(by_pair.balanced_tiles(18, [72 << 10, 144 << 10]), by_pair.tiles());
             let mut by_token = vary_each(&gate_up_tiles, &search(down, 1, tokens, experts_per_token).summing_tiles());
             by_token.retain(|&choice| accepts(card, problem, choice));
             let most_tokens = max_tokens(&gate_up).min(max_tokens(&down));
@@ -170,23 +171,36 @@ struct TileSearch<'a> {
 }
 
 impl TileSearch<'_> {
-    /// Under PDL, small blocks pile up on the first SMs to come free, so where a few tokens' GEMM can be one block for
-    /// each SM, that is the best guess.
-    fn balanced_first(&self, warps: usize, rings: &[usize]) -> Vec<Tile> {
+    /// Tiles that give each SM one block. Under PDL, smaller blocks pile up on the first SMs to come free.
+    fn balanced_tiles(&self, warps: usize, rings: [usize; 2]) -> Vec<Tile> {
         let rows = 16 * self.blocks(16).div_ceil(self.card.sms);
-        let suits = self.card.has_clusters() && self.tokens <= 8 && self.cluster(16) == 1;
-        let wishes = [warps, 12].into_iter().flat_map(|warps| rings.iter().map(move |&ring| (rows, warps, ring)));
-        let unclustered = Self { clusters: false, ..*self };
-        let balanced = if suits { unclustered.distinct(&Vec::from_iter(wishes)) } else { Vec::new() };
-        joined(balanced, self.tiles())
+        if !self.card.has_clusters() || self.tokens > 8 || self.cluster(16) > 1 {
+            return Vec::new();
+        }
+        let wishes = [warps, 12].map(|warps| rings.map(|ring| (rows, warps, ring)));
+        Self { clusters: false, ..*self }.distinct(wishes.as_flattened())
     }
 
-    /// For a block that sums a token's experts. Narrow ones with short rings find room beside the GEMM before them.
+    /// Piling up costs most where blocks are few, and still have weights to read when their input comes.
+    fn dense_tiles(&self) -> Vec<Tile> {
+        let balanced = self.balanced_tiles(16, [200 << 10, 112 << 10]);
+        let piling_costs = !self.is_resident() && self.blocks(64) <= self.card.sms;
+        if piling_costs { joined(balanced, self.tiles()) } else { joined(self.tiles(), balanced) }
+    }
+
+    /// For a block that sums a token's experts. Narrow ones with one stage find room beside the GEMM before them.
     fn summing_tiles(&self) -> Vec<Tile> {
         let narrow = self.distinct(&[1, 2].map(|split| (16, split * self.experts_per_token, 0)));
         let clustered = narrow.iter().map(|&tile| Tile { cluster: 2, ..tile });
         let clustered = Vec::from_iter(clustered.filter(|tile| 2 * tile.split_k <= self.k_blocks()));
-        joined(self.tiles(), [narrow, clustered].concat())
+        let is_short = self.card.has_clusters() && self.k_blocks() <= 2;
+        let smallest = narrow.first().filter(|_| is_short).map(|&tile| Tile { stages: 1, ..tile });
+        joined(Vec::from_iter(smallest), [self.tiles(), narrow, clustered].concat())
+    }
+
+    fn is_resident(&self) -> bool {
+        self.copies * self.experts_per_token * self.matrix.rows * self.matrix.row_bytes()
+            <= RESIDENT_BYTES * self.card.sms
     }
 
     /// The best guess, then its neighbours.
@@ -197,9 +211,7 @@ impl TileSearch<'_> {
         let warps =
             if (per_sm <= 2 || self.k_blocks() >= 48) && self.experts_per_token == 1 { 16 } else { 16 / per_sm };
         let warps = warps.max(if self.k_blocks() >= 32 { 8 } else { 4 }).max(self.experts_per_token);
-        let resident = self.copies * self.experts_per_token * self.matrix.rows * self.matrix.row_bytes()
-            <= RESIDENT_BYTES * self.card.sms;
-        let ring = if resident { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };
+        let ring = if self.is_resident() { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };
         let neighbours = [
             (rows, warps, ring),
             (2 * rows, warps, ring),
