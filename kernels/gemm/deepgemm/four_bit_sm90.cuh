@@ -1,7 +1,7 @@
 // The math warps' mainloop and epilogue for four-bit weights on Hopper, which has no four-bit MMA.
 //
 // Only WGMMA's left operand can come from registers, so the operands are swapped: weights are widened into that side,
-// and tokens are the columns. One warpgroup widens while the other multiplies. The input is in the order of
+// and tokens are the columns. The input is in the order of
 // `gemm/code_order.cuh`, and SwiGLU's output leaves in it.
 #pragma once
 #include "gemm/code_order.cuh"
@@ -13,7 +13,8 @@ static_assert(!WIDENS || (TILE_ROWS == 256 && CLUSTER == 1 && SPLIT_K == 1));
 constexpr int OWN_ROWS = 4;
 constexpr int OWN_OUTPUTS = RESULT == SWIGLU ? OWN_ROWS / 2 : OWN_ROWS;
 
-using SwappedSums = float[OWN_ROWS / 2][TILE_TOKENS / 2];
+template <int TOKENS>
+using SwappedSums = float[OWN_ROWS / 2][TOKENS / 2];
 
 // The first of the thread's outputs in the tile.
 INLINE int first_output() { return threadIdx.x / 4 * OWN_OUTPUTS; }
@@ -59,38 +60,58 @@ struct GroupScales {
   }
 };
 
-INLINE void multiply_four_bit(SwappedSums& sums, const GemmParams& gemm, const WorkTile& work, Stages& stages) {
-  constexpr int STEPS = FOUR_BIT_BLOCK_K / 16;
+// The left operands of one WGMMA's rows, for a k-block.
+using WidenedRows = u32[FOUR_BIT_BLOCK_K / 16][4];
+
+INLINE void widen_rows(WidenedRows& weights, const uint2 (&codes)[2], const bf16x2 (&scales)[2]) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+#pragma unroll
+    for (int pair = 0; pair < FOUR_BIT_BLOCK_K / 8; ++pair) {
+      u32& operand = weights[pair / 2][2 * (pair % 2) + side];
+      operand = widen_codes(pair < 4 ? codes[side].x : codes[side].y, pair % 4, scales[side]);
+      asm volatile("" : "+r"(operand));
+    }
+  }
+}
+
+// Multiplies the tile's first TOKENS. Each half of the rows is widened while the other half's WGMMAs run.
+template <int TOKENS>
+INLINE void multiply_four_bit(SwappedSums<TOKENS>& sums, const GemmParams& gemm, const WorkTile& work, Stages& stages) {
   const u64 first_input = k_major_descriptor(0) | settled(k_major_descriptor(shared_address(0)));
-  GroupScales scales(gemm, work);
+  GroupScales group_scales(gemm, work);
+  WidenedRows weights[2];
+  Stages previous = stages;
+  fence_operands(sums[0]), fence_operands(sums[1]);
 #pragma unroll 1
-  for (int k_block = 0; k_block < gemm.k_blocks; ++k_block, stages.advance()) {
-    scales.advance(k_block, gemm.k_blocks);
+  for (int k_block = 0; k_block < gemm.k_blocks; ++k_block, previous = stages, stages.advance()) {
+    group_scales.advance(k_block, gemm.k_blocks);
     stages.wait_until_full();
-    u32 weights[OWN_ROWS / 2][STEPS][4];
+    uint2 codes[2][2];
+    bf16x2 scales[2][2];
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
-      const uint2 codes = shared_at<uint2>(stages.weights() + own_row(r) * WEIGHT_ROW_BYTES + 8 * (lane_id() % 4));
-      const bf16x2 scale = scales.of(r, k_block);
+      codes[r / 2][r % 2] = shared_at<uint2>(stages.weights() + own_row(r) * WEIGHT_ROW_BYTES + 8 * (lane_id() % 4));
+      scales[r / 2][r % 2] = group_scales.of(r, k_block);
+    }
 #pragma unroll
-      for (int pair = 0; pair < 2 * STEPS; ++pair) {
-        u32& operand = weights[r / 2][pair / 2][2 * (pair % 2) + r % 2];
-        operand = widen_codes(pair < 4 ? codes.x : codes.y, pair % 4, scale);
-        asm volatile("" : "+r"(operand));
+    for (int half = 0; half < 2; ++half) {
+      wgmma_wait<1>();
+      if (half == 1 && k_block > 0) release(previous);
+      widen_rows(weights[half], codes[half], scales[half]);
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < FOUR_BIT_BLOCK_K / 16; ++step) {
+        wgmma_bf16(sums[half], weights[half][step], advance_descriptor(first_input, stages.input() + 32 * step), true);
       }
+      wgmma_commit();
     }
-    fence_operands(sums[0]), fence_operands(sums[1]);
-    wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < STEPS * OWN_ROWS / 2; ++i) {
-      wgmma_bf16(sums[i % 2], weights[i % 2][i / 2], advance_descriptor(first_input, stages.input() + 32 * (i / 2)),
-                 true);
-    }
-    wgmma_commit();
-    wgmma_wait<0>();
-    fence_operands(sums[0]), fence_operands(sums[1]);
-    release(stages);
+    // The assembler runs out of registers if several of these loops leave WGMMAs running.
+    if (TOKENS < TILE_TOKENS) wgmma_wait<0>();
   }
+  wgmma_wait<0>();
+  fence_operands(sums[0]), fence_operands(sums[1]);
+  release(previous);
 }
 
 // What it needs is loaded before the mainloop, which hides the latency. A warp's stores cover whole sectors.
@@ -113,11 +134,12 @@ struct SwappedEpilogue {
     }
   }
 
-  INLINE void write(const SwappedSums& sums, const GemmParams& gemm, const WorkTile& work) const {
+  template <int TOKENS>
+  INLINE void write(const SwappedSums<TOKENS>& sums, const GemmParams& gemm, const WorkTile& work) const {
     const int column = work.column_tile * (RESULT == SWIGLU ? HALF_ROWS : TILE_ROWS) + first_output();
     const bool is_inside = column < (RESULT == SWIGLU ? gemm.n / 2 : gemm.n);
 #pragma unroll
-    for (int i = 0; i < TILE_TOKENS / 4; ++i) {
+    for (int i = 0; i < TOKENS / 4; ++i) {
       const int token = i / 2 * 8 + 2 * (lane_id() % 4) + i % 2;
       const float weight = __shfl_sync(ALL_LANES, routing_weights[i / 8], token % 32);
       // An expert's down GEMM has an input that is already weighted, so it weighs only its bias.
@@ -137,12 +159,23 @@ struct SwappedEpilogue {
   }
 };
 
+// An expert's last tile is seldom full, so the MMAs are as narrow as will hold its tokens.
+template <int TOKENS = lesser(TILE_TOKENS, 32)>
+INLINE void compute_narrowest(const SwappedEpilogue& epilogue, const GemmParams& gemm, const WorkTile& work,
+                              Stages& stages) {
+  if constexpr (TOKENS < TILE_TOKENS) {
+    if (!GROUPED || work.tokens.count > TOKENS) {
+      return compute_narrowest<lesser(TOKENS + 32, TILE_TOKENS)>(epilogue, gemm, work, stages);
+    }
+  }
+  SwappedSums<TOKENS> sums = {};
+  multiply_four_bit<TOKENS>(sums, gemm, work, stages);
+  epilogue.write<TOKENS>(sums, gemm, work);
+}
+
 INLINE void compute_four_bit(const GemmParams& gemm, const TokenParams& tokens, Stages stages) {
   pdl_wait();
   for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
-    const SwappedEpilogue epilogue(gemm, tokens, work);
-    SwappedSums sums = {};
-    multiply_four_bit(sums, gemm, work, stages);
-    epilogue.write(sums, gemm, work);
+    compute_narrowest(SwappedEpilogue(gemm, tokens, work), gemm, work, stages);
   });
 }
