@@ -10,8 +10,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                  const __grid_constant__ Piece piece, const __grid_constant__ PeerBuffers peers) {
   pdl_launch_dependents();
   const bool was_sent = positions[blockIdx.x] >= 0;
-  // The first block stays to greet the peers. The others leave at once, so that those with work fit the card together.
-  if (PEERS && !was_sent && blockIdx.x > 0) return;
   pdl_wait();
   greet_peers(peers);
   if (PEERS && !was_sent) return;
