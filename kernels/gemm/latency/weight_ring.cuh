@@ -11,6 +11,8 @@
 template <bool TMA, int PAIRS, int SIDE_ROWS, int ROW_BYTES, int STAGES>
 struct WeightRing {
   static constexpr int STAGE_BYTES = 2 * PAIRS * 128;
+  // Rows that are not whole lines share lines with other copies, which must still find them in L2.
+  static constexpr CacheHint HINT = ROW_BYTES % 128 == 0 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 
   u8* const stages;
   const u32 barriers;  // one for each stage
@@ -36,9 +38,9 @@ struct WeightRing {
     if constexpr (TMA) {
       if (!real || !elect_one()) return;
       barrier(k_block).arrive_expect_tx(STAGE_BYTES);
-      tma_load(to, map, barrier(k_block), first_byte, first_row, CacheHint::EVICT_FIRST);
+      tma_load(to, map, barrier(k_block), first_byte, first_row, HINT);
       if (SIDE_ROWS != PAIRS)
-        tma_load(to + PAIRS * 128, map, barrier(k_block), first_byte, first_row + SIDE_ROWS, CacheHint::EVICT_FIRST);
+        tma_load(to + PAIRS * 128, map, barrier(k_block), first_byte, first_row + SIDE_ROWS, HINT);
     } else {
 #pragma unroll 2
       for (int i = 0; real && i < 2 * PAIRS; i += 4) {
