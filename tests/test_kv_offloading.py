@@ -174,7 +174,8 @@ def test_nodes_must_agree_on_the_size(launch_nodes):
 
 def test_a_gpu_restores_an_fp8_cache_with_drafts_on_ranks_that_share_a_pool(launch, simulator):
     flags = ("--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", 2 * 64 * 4 * 640, "-tp", 2, "-ep", *drafts(1))
-    server = launch(DEEPSEEK, *GPU, *flags, env=simulator | {"GPUSIM_CARDS": "2"})
+    # The draft length changes from step to step, and with it the tiles that round the sums.
+    server = launch(DEEPSEEK, *GPU, *flags, "--batch-invariant", env=simulator | {"GPUSIM_CARDS": "2"})
     assert server.metric("octavo_kv_host_pages") == (16 << 20) // (64 * 4 * 640)
     assert_a_history_comes_back(server, pages=1)
 
