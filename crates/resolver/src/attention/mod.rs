@@ -177,13 +177,16 @@ pub(crate) fn resolve(inputs: PlanInputs<'_>, configs: &[&TunedConfig]) -> Resul
     let backend = if is_sound { AttentionBackend::best(card) } else { AttentionBackend::Portable };
     let has_tcgen05 = is_sound && card.has_tensor_memory();
     let problem = |shape| AttentionProblem { shape, backend, has_tcgen05, fp8_kv_cache: options.fp8_kv_cache };
-    AttentionShape::all(program).into_iter().map(|shape| resolve_problem(inputs, configs, problem(shape))).collect()
+    let has_tma = is_sound && card.has_tma();
+    let shapes = AttentionShape::all(program).into_iter();
+    shapes.map(|shape| resolve_problem(inputs, configs, problem(shape), has_tma)).collect()
 }
 
 fn resolve_problem(
     inputs: PlanInputs<'_>,
     configs: &[&TunedConfig],
     problem: AttentionProblem,
+    has_tma: bool,
 ) -> Result<AttentionPlan, PlanError> {
     let PlanInputs { card, options, .. } = inputs;
     options.tuned.iter().try_for_each(|config| config.check_attention(&problem))?;
@@ -195,9 +198,8 @@ fn resolve_problem(
         let (choice, source) = configs.iter().find_map(tuned).or_else(guess)?;
         Some(BatchRange { max_tokens, choice, source })
     };
-    let is_sound = options.fault(KernelFamily::HopperAttention).is_none();
     // TMA cannot gather single tokens.
-    let decodes_by_tma = is_sound && card.has_tma() && !problem.shape.gathers();
+    let decodes_by_tma = has_tma && !problem.shape.gathers();
     let has_prefill = !options.batch_invariant && !matches!(problem.shape, AttentionShape::CompressedMqa { .. });
     let prefills_on_tcgen05 = problem.has_tcgen05 && has_prefill;
     match plan::range_ends(inputs.step_tokens).map(range).collect() {
