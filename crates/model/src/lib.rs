@@ -112,12 +112,29 @@ impl Model {
         Ok(self.build(catalog, layout, rank).map_err(|error| self.with_advice(error, catalog, layout))?.program)
     }
 
-    /// Every rank's program and weights. Only the files' headers are read, and each tensor in them is checked; but
-    /// so are scales that may be powers of two.
+    /// Whether [`Self::load_for_block_scaling`] can find more than [`Self::load`] does.
+    pub fn declares_ue8m0(&self) -> bool {
+        self.formats.has_ue8m0_activations
+    }
+
+    /// Every rank's program and weights. Only the files' headers are read, and each tensor in them is checked. So no
+    /// matrix whose scales are stored as floats counts as microscaled.
     pub fn load(&self, layout: Layout) -> Result<Vec<(Program, Weights)>> {
+        self.load_with(layout, |tensors| Ok(InexactScales::all_in_floats(tensors)))
+    }
+
+    /// As [`Self::load`], but those scales are read too, since they may all be powers of two.
+    pub fn load_for_block_scaling(&self, layout: Layout) -> Result<Vec<(Program, Weights)>> {
+        self.load_with(layout, InexactScales::find)
+    }
+
+    fn load_with(
+        &self,
+        layout: Layout,
+        inexact_in: fn(&Tensors) -> Result<InexactScales>,
+    ) -> Result<Vec<(Program, Weights)>> {
         let tensors = Tensors::open(&self.folder)?;
-        let inexact_scales =
-            if self.formats.has_ue8m0_activations { InexactScales::find(&tensors)? } else { InexactScales::default() };
+        let inexact_scales = if self.declares_ue8m0() { inexact_in(&tensors)? } else { InexactScales::default() };
         let catalog = Catalog::new(&self.formats, Some((&tensors, &inexact_scales)));
         let first = self.build(catalog, layout, 0).map_err(|error| self.with_advice(error, catalog, layout))?;
         let others: Vec<_> =

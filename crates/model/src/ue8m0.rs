@@ -17,21 +17,30 @@ pub(crate) struct InexactScales(HashSet<String>);
 
 impl InexactScales {
     pub(crate) fn find(tensors: &Tensors) -> Result<Self> {
-        let scaled = tensors.iter().filter(|tensor| tensor.dtype == Dtype::F8_E4M3).filter_map(|values| {
-            let module = values.name.strip_suffix(".weight")?;
-            Some((module, crate::catalog::fp8_scales(tensors, module)?.as_ref()))
-        });
-        let in_floats = |(_, scales): &(_, &Tensor)| matches!(scales.dtype, Dtype::F32 | Dtype::BF16 | Dtype::F16);
         let inexact = |(module, scales): (&str, &Tensor)| match scales.floats() {
             Ok(scales) => (!scales.into_iter().all(is_power_of_two)).then(|| Ok(kind(module).into())),
             Err(error) => Some(Err(error.into())),
         };
-        Vec::from_iter(scaled.filter(in_floats)).into_par_iter().filter_map(inexact).collect::<Result<_>>().map(Self)
+        Vec::from_iter(float_scales(tensors)).into_par_iter().filter_map(inexact).collect::<Result<_>>().map(Self)
+    }
+
+    /// What must be assumed if no scale is read.
+    pub(crate) fn all_in_floats(tensors: &Tensors) -> Self {
+        Self(float_scales(tensors).map(|(module, _)| kind(module).into()).collect())
     }
 
     pub(crate) fn include(&self, module: &str) -> bool {
         self.0.contains(kind(module))
     }
+}
+
+/// Each FP8 module whose scales are stored as floats, with those.
+fn float_scales(tensors: &Tensors) -> impl Iterator<Item = (&str, &Tensor)> {
+    let scaled = tensors.iter().filter(|tensor| tensor.dtype == Dtype::F8_E4M3).filter_map(|values| {
+        let module = values.name.strip_suffix(".weight")?;
+        Some((module, crate::catalog::fp8_scales(tensors, module)?.as_ref()))
+    });
+    scaled.filter(|(_, scales)| matches!(scales.dtype, Dtype::F32 | Dtype::BF16 | Dtype::F16))
 }
 
 fn kind(module: &str) -> &str {

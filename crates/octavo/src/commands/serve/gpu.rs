@@ -25,6 +25,10 @@ pub(super) fn check_machine(setup: &Setup, model: &Model) -> Result<()> {
     Ok(octavo_cuda::check_machine(&programs, &placement(setup, programs.len()), &settings, &setup.plan_options)?)
 }
 
+pub(super) fn has_block_scaled_mmas(setup: &Setup) -> Result<bool> {
+    Ok(octavo_cuda::describe_gpu(setup.args.device.cards.first())?.has_tensor_memory())
+}
+
 pub(super) fn start(setup: &Setup, ranks: Ranks, sizes: Sizes) -> Result<Box<dyn Executor>> {
     let placement = placement(setup, ranks.len());
     let settings = setup.args.capacity.gpu_settings(sizes);

@@ -44,7 +44,8 @@ pub(super) fn open(setup: &Setup, device: Device, files: &ModelFiles) -> Result<
     if setup.ranks() > 1 {
         setup.progress.start_watching();
     }
-    let mut ranks = model.load(layout)?;
+    let scales_blocks = device == Device::Gpu && model.declares_ue8m0() && gpu::has_block_scaled_mmas(setup)?;
+    let mut ranks = if scales_blocks { model.load_for_block_scaling(layout)? } else { model.load(layout)? };
     if spans_nodes {
         let (program, weights) = &ranks[0];
         agreement::on_weights(setup, program, weights)?;
