@@ -85,6 +85,20 @@ fn summary(plan: &Plan) -> String {
 }
 
 #[test]
+fn a_large_fp8_matrix_s_first_tile_leaves_room_on_the_sm_for_the_kernels_around_it() {
+    let (card, program) = (&Card::named("b200").unwrap(), &program("llama", Format::Fp8Row));
+    for problem in GemmProblem::all(program) {
+        for tokens in [1, 2, 4, 8] {
+            let candidates = Backend::Latency.candidates(card, &problem, tokens);
+            for (matrix, tile) in problem.matrices().into_iter().zip([candidates[0].tile, candidates[0].down_tile]) {
+                assert!(tile.latency_shared_bytes(&matrix, 1) < 2 * card.shared_bytes / 3, "{problem}: {tile:?}");
+            }
+            assert!(candidates.iter().all(|&choice| Backend::Latency.accepts(card, &problem, choice)), "{problem}");
+        }
+    }
+}
+
+#[test]
 fn each_card_family_and_format_gets_the_recorded_plan() {
     let mut lines = String::new();
     for (family, format) in FAMILIES.into_iter().flat_map(|family| FORMATS.map(|format| (family, format))) {

@@ -20,6 +20,12 @@ const STAGE_SCALE_BYTES: usize = 16 * 16;
 const STATIC_SHARED_BYTES: usize = 1 << 10;
 /// Up to this much of a matrix for each SM is loaded whole before the input arrives.
 const RESIDENT_BYTES: usize = 120 << 10;
+/// The largest ring of FP8 weights that pays for the room that it takes from the kernels around it.
+const FP8_RING_BYTES: usize = 144 << 10;
+/// Up to this many tokens, a kernel shares the SMs with those around it.
+const OVERLAPPED_TOKENS: usize = 8;
+/// How many of the best guess's neighbours are candidates.
+const LEADING_NEIGHBOURS: usize = 3;
 
 impl Tile {
     /// The K blocks of a row. A four-bit row's last may be partial.
@@ -32,6 +38,28 @@ impl Tile {
         let tiles = self.rows / 16;
         let row_tiles = 1 << tiles.trailing_zeros().min(if self.tokens > 8 { 2 } else { 1 });
         (row_tiles, tiles / row_tiles)
+    }
+
+    /// The `latency` tiles that are one move away, first those that most often win. The kernel may not accept them all.
+    pub fn latency_neighbours(self, matrix: &Matrix) -> impl Iterator<Item = Self> + use<> {
+        let Self { rows, split_k, cluster, stages, .. } = self;
+        let moved = [
+            Self { split_k: split_k.div_ceil(2), stages: 2 * stages, ..self },
+            Self { stages: stages + stages.div_ceil(3), ..self },
+            Self { split_k: 2 * split_k, stages: stages.div_ceil(2), ..self },
+            Self { cluster: 2 * cluster, ..self },
+            Self { stages: stages - stages.div_ceil(3), ..self },
+            Self { rows: 2 * rows, stages: stages.div_ceil(2), ..self },
+            Self { rows: 2 * rows, split_k: split_k.div_ceil(2), ..self },
+            Self { rows: rows / 2, stages: 2 * stages, ..self },
+            Self { split_k: split_k.div_ceil(2), ..self },
+            Self { cluster: cluster / 2, ..self },
+        ];
+        // No warp should be idle, and no stage of its ring.
+        let k_blocks = Self::latency_k_blocks(matrix);
+        let busy = moved.into_iter().filter(move |it| (1..=k_blocks).contains(&(it.split_k * it.cluster)));
+        let fitted = move |it: Self| Self { stages: it.stages.min(k_blocks.div_ceil(it.split_k * it.cluster)), ..it };
+        busy.map(fitted).filter(move |it| *it != self)
     }
 
     /// The shared memory of a `latency` block that sums over `experts_per_token` experts.
@@ -82,7 +110,7 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
             let pairs = tokens * (top_k + shared);
             // Small rings leave room for the down GEMM's blocks to start early.
             let by_pair = search(gate_up, 1, pairs, 1);
-            let gate_up_tiles = joined(by_pair.balanced_tiles(18, [72 << 10, 144 << 10]), by_pair.tiles());
+            let gate_up_tiles = by_pair.ranked(by_pair.balanced_tiles(18, [72 << 10, 144 << 10]), by_pair.tiles());
             let mut by_token = vary_each(&gate_up_tiles, &search(down, 1, tokens, experts_per_token).summing_tiles());
             by_token.retain(|&choice| accepts(card, problem, choice));
             let most_tokens = max_tokens(&gate_up).min(max_tokens(&down));
@@ -174,7 +202,7 @@ impl TileSearch<'_> {
     /// Tiles that give each SM one block. Under PDL, smaller blocks pile up on the first SMs to come free.
     fn balanced_tiles(&self, warps: usize, rings: [usize; 2]) -> Vec<Tile> {
         let rows = 16 * self.blocks(16).div_ceil(self.card.sms);
-        if !self.card.has_clusters() || self.tokens > 8 || self.cluster(16) > 1 {
+        if !self.card.has_clusters() || self.tokens > OVERLAPPED_TOKENS || self.cluster(16) > 1 {
             return Vec::new();
         }
         let wishes = [warps, 12].map(|warps| rings.map(|ring| (rows, warps, ring)));
@@ -183,9 +211,37 @@ impl TileSearch<'_> {
 
     /// Piling up costs most where blocks are few, and still have weights to read when their input comes.
     fn dense_tiles(&self) -> Vec<Tile> {
-        let balanced = self.balanced_tiles(16, [200 << 10, 112 << 10]);
+        let crowds_out = self.matrix.format.is_fp8() && self.bytes() > FP8_RING_BYTES * self.card.sms;
+        let balanced =
+            self.balanced_tiles(16, if crowds_out { [112 << 10, 200 << 10] } else { [200 << 10, 112 << 10] });
         let piling_costs = !self.is_resident() && self.blocks(64) <= self.card.sms;
-        if piling_costs { joined(balanced, self.tiles()) } else { joined(self.tiles(), balanced) }
+        let idles_sms = |tile: &Tile| self.is_fitted_in_steps() && 10 * self.blocks(tile.rows) < 7 * self.card.sms;
+        if piling_costs && !crowds_out && !balanced.first().is_some_and(idles_sms) {
+            self.ranked(balanced, self.tiles())
+        } else {
+            self.ranked(self.tiles(), balanced)
+        }
+    }
+
+    /// Two kinds of tile as one list. Which wins inside a step depends on the kernels around it, so the leading few
+    /// differ in every way: the best of each kind, then the best guess's neighbours, then the kinds by turns.
+    fn ranked(&self, likelier: Vec<Tile>, others: Vec<Tile>) -> Vec<Tile> {
+        let Some(&guess) = likelier.first().or(others.first()).filter(|_| self.is_fitted_in_steps()) else {
+            return joined(likelier, others);
+        };
+        let is_promising = |tile: &Tile| {
+            let may_cluster = tile.cluster == guess.cluster || self.clusters && self.is_resident();
+            let has_registers = tile.split_k <= guess.split_k || tile.split_k * tile.latency_warps().1 <= 16;
+            may_cluster && has_registers && is_sound(self.card, &self.matrix, *tile, 1)
+        };
+        let neighbours = guess.latency_neighbours(&self.matrix).filter(is_promising).take(LEADING_NEIGHBOURS);
+        let turns = (0..likelier.len().max(others.len())).flat_map(|turn| [likelier.get(turn), others.get(turn)]);
+        joined(vec![guess], others.first().copied().into_iter().chain(neighbours).chain(turns.flatten().copied()))
+    }
+
+    /// Whether the rules that were fitted to whole steps apply. Four-bit weights are bound by their widening.
+    fn is_fitted_in_steps(&self) -> bool {
+        self.tokens <= OVERLAPPED_TOKENS && !self.matrix.format.is_four_bit()
     }
 
     /// For a block that sums a token's experts. Narrow ones with one stage find room beside the GEMM before them.
@@ -198,9 +254,12 @@ impl TileSearch<'_> {
         joined(Vec::from_iter(smallest), [self.tiles(), narrow, clustered].concat())
     }
 
-    fn is_resident(&self) -> bool {
+    fn bytes(&self) -> usize {
         self.copies * self.experts_per_token * self.matrix.rows * self.matrix.row_bytes()
-            <= RESIDENT_BYTES * self.card.sms
+    }
+
+    fn is_resident(&self) -> bool {
+        self.bytes() <= RESIDENT_BYTES * self.card.sms
     }
 
     /// The best guess, then its neighbours.
@@ -208,9 +267,13 @@ impl TileSearch<'_> {
         let rows = self.guess_rows();
         let per_sm = (self.blocks(rows) * self.cluster(rows)).div_ceil(self.card.sms);
         // Blocks that start early pile up on the first free SMs. If there are few, they must be too large for that.
-        let warps =
-            if (per_sm <= 2 || self.k_blocks() >= 48) && self.experts_per_token == 1 { 16 } else { 16 / per_sm };
-        let warps = warps.max(if self.k_blocks() >= 32 { 8 } else { 4 }).max(self.experts_per_token);
+        let is_by_pair = self.is_fitted_in_steps() && self.tokens == 1 && self.copies > 1;
+        let is_large = per_sm <= 2 || self.k_blocks() >= 48 && !is_by_pair;
+        let warps = if is_large && self.experts_per_token == 1 { 16 } else { 16 / per_sm };
+        // Once its input comes, a resident matrix has only arithmetic left, which more warps end sooner.
+        let is_waiting = self.is_fitted_in_steps() && self.matrix.experts == 1 && self.is_resident();
+        let is_long = self.k_blocks() >= if is_waiting { 16 } else { 32 };
+        let warps = warps.max(if is_long { 8 } else { 4 }).max(self.experts_per_token);
         let ring = if self.is_resident() { RESIDENT_BYTES } else { (RESIDENT_BYTES / per_sm).max(40 << 10) };
         let neighbours = [
             (rows, warps, ring),
