@@ -94,3 +94,21 @@ fn steps_queue_the_recorded_launches() {
     let recorded = std::fs::read_to_string(SNAPSHOT).unwrap();
     assert!(text == recorded, "the launches changed; if that is meant, run with UPDATE_SNAPSHOTS=1 and read the diff");
 }
+
+#[test]
+fn an_h100_that_plays_a_b200_decodes_with_its_own_attention_launches() {
+    let h100 = Card::named("h100").unwrap();
+    let played = h100.standing_in_for(&Card::named("b200").unwrap()).unwrap();
+    for shape in [Shape::DeepSeekRank, Shape::Llama] {
+        let program = &shape.whole();
+        let [own, other] = [&h100, &played].map(|card| {
+            let plan = resolve(PlanInputs { card, program, step_tokens: 32, options: &PlanOptions::default() });
+            let dry = DryModel::new(program, &plan.unwrap(), &settings(32, 0)).unwrap();
+            let launches = [1, 16, 32].into_iter().flat_map(|rows| dry.queue(step(rows, &[]), 0, &[0]).launches);
+            let attention = launches.filter(|launch| launch.kernel.file.starts_with("attention/"));
+            Vec::from_iter(attention.map(|it| (it.kernel, it.grid, it.threads, it.shared_bytes, it.cluster, it.pdl)))
+        });
+        assert!(!own.is_empty());
+        assert_eq!(own, other, "{shape:?}");
+    }
+}
