@@ -39,6 +39,7 @@ pub fn run_worker(role: &str) -> std::io::Result<()> {
     match role {
         jit::COMPILER_ROLE => jit::run_compiler(),
         verify::self_check::CHECKER_ROLE => verify::self_check::run_checker(),
+        tune::first_start::STEP_TIMER_ROLE => tune::first_start::run_step_timer(),
         _ => Err(std::io::Error::other(format!("there is no worker called {role:?}"))),
     }
 }

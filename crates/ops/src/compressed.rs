@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::program::{Columns, KvCacheId};
 use crate::weights::VectorId;
 
@@ -9,7 +11,7 @@ use crate::weights::VectorId;
 /// attention) with an indexer, its HCA (heavily compressed attention) with a compressor alone, and else only a window.
 ///
 /// RoPE turns the last values of each vector, pairing `2i` with `2i + 1`, and turns each head's output back.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CompressedMqa {
     /// Each head gets an RMSNorm with no weight.
     pub queries: Columns,
@@ -36,7 +38,7 @@ pub struct CompressedMqa {
 ///
 /// If the values are twice as wide as an entry, runs overlap: the softmax covers a run's second halves, and the first
 /// halves of the run before it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Compressor {
     pub ratio: usize,
     /// An entry's.
@@ -52,7 +54,7 @@ pub struct Compressor {
 }
 
 /// An [`crate::Indexer`] whose keys are entries.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EntryIndexer {
     pub top_k: usize,
     pub queries: Columns,

@@ -1,7 +1,9 @@
 //! Which ranks share rows, heads, experts and contexts.
 
+use serde::{Deserialize, Serialize};
+
 /// A place in a group of ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rank {
     pub index: usize,
     pub count: usize,
@@ -9,7 +11,7 @@ pub struct Rank {
 
 /// Each of `dp` data-parallel ranks runs rows of its own, on a group of `tp` consecutive ranks. That group divides the
 /// heads, the dense MLPs and the vocabulary. The experts are divided among all ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mesh {
     pub dp: usize,
     pub tp: usize,

@@ -9,7 +9,7 @@ use crate::compressed::CompressedMqa;
 use crate::program::{Columns, KvCacheId};
 use crate::weights::{MatrixId, VectorId};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Op {
     Embed(Embed),
     AddNorm(AddNorm),
@@ -95,7 +95,7 @@ impl Op {
 }
 
 /// Each token's row of `table`, or zeros where another rank holds it: a partial sum.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Embed {
     pub table: MatrixId,
     /// The id of the table's first row.
@@ -105,7 +105,7 @@ pub struct Embed {
 
 /// All-reduce, residual add and RMSNorm: `residual += scale * Σ_ranks partial`, then `output = rms_norm(residual) *
 /// weight`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AddNorm {
     pub partial: Columns,
     pub scale: f32,
@@ -120,7 +120,7 @@ pub struct AddNorm {
 /// mHC (manifold-constrained hyper-connections), DeepSeek-V4's residual of four streams. It all-reduces a branch into the
 /// streams. From the new streams it then works out the weights of their sum, which is the output, and those by which the
 /// next one will [mix](StreamUpdate::Mix).
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HyperConnection {
     pub partial: Columns,
     pub update: StreamUpdate,
@@ -158,7 +158,7 @@ impl HyperConnection {
 }
 
 /// `output = rms_norm(input) * weight`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Norm {
     pub input: Columns,
     pub weight: VectorId,
@@ -168,7 +168,7 @@ pub struct Norm {
 
 /// A GEMM, `output = weight · input`; a partial sum when the weight is sharded by columns (row-parallel). Of such
 /// shards, only the first has a bias that is not zero.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Linear {
     pub input: Columns,
     pub weight: MatrixId,
@@ -179,7 +179,7 @@ pub struct Linear {
 
 /// Causal GQA (grouped-query attention): applies any norm and then RoPE to queries and keys, appends keys and values to
 /// the KV cache, and attends.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gqa {
     pub queries: Columns,
     pub keys: Columns,
@@ -200,7 +200,7 @@ pub struct Gqa {
 }
 
 /// An RMSNorm of each head of the queries and of the keys.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QkNorm {
     pub query_weight: VectorId,
     pub key_weight: VectorId,
@@ -212,7 +212,7 @@ pub struct QkNorm {
 ///
 /// Under context parallelism a rank keeps one part of each page. It attends over that for its whole group's heads, and
 /// each head's owner merges the results.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mla {
     /// For each head, `qk_nope_head_dim` values and then `qk_rope_head_dim`.
     pub queries: Columns,
@@ -242,7 +242,7 @@ impl Mla {
 }
 
 /// DSA (DeepSeek sparse attention): all of a token's heads attend to the same `top_k` tokens of its context.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sparse {
     pub top_k: usize,
     /// With none, the layer takes the selection of the last layer that had one.
@@ -251,7 +251,7 @@ pub struct Sparse {
 
 /// DSA's lightning indexer. It caches each token's key, after LayerNorm and RoPE, and selects the tokens with the highest
 /// `Σ_heads weight * relu(query · key)`. Ties go to the earlier token. The paper's positive factors change no choice.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Indexer {
     /// Each head is as wide as the key.
     pub queries: Columns,
@@ -271,7 +271,7 @@ impl Indexer {
 }
 
 /// `output = down · glu(gate · input, up · input)`: a partial sum, which may be [`Experts::shared_output`].
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mlp {
     pub input: Columns,
     /// All gate rows, then all up rows.
@@ -286,7 +286,7 @@ pub struct Mlp {
 ///
 /// Under data parallelism it is a collective, which even a rank with no rows must run. Each rank of a tensor-parallel
 /// group dispatches a share of the group's rows, gets their whole sums back, and leaves zeros in the other rows.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Experts {
     pub input: Columns,
     /// One row for each routed expert of the whole model.

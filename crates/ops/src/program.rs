@@ -2,20 +2,22 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::mesh::{Mesh, Rank};
 use crate::op::{Indexer, Op};
 use crate::weights::{Matrix, MatrixId};
 
 /// An activation with one row for each token of the step. Layers reuse the same few.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct BufferId(pub usize);
 
 /// One layer's paged KV cache, or that of its indexer's keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KvCacheId(pub usize);
 
 /// Some adjacent columns of a buffer, often all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Columns {
     pub buffer: BufferId,
     pub first: usize,
@@ -23,7 +25,7 @@ pub struct Columns {
 }
 
 /// RoPE: pair `i` turns by `position * frequencies[i]`, a product taken in f32.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies both the cosine and the sine.
@@ -37,7 +39,7 @@ impl Rope {
 }
 
 /// `logits = scale * weight · input`, for this rank's part of the vocabulary and only the tokens that need them.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LmHead {
     pub input: Columns,
     pub weight: MatrixId,
@@ -47,14 +49,14 @@ pub struct LmHead {
 }
 
 /// DeepSeek's MTP (multi-token prediction) layer, which drafts for speculative decoding.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Draft {
     /// Runs on each position's *next* token. It reads the position's hidden state from [`Program::hidden_state`] and leaves
     /// its own there, ready for the head and for another pass.
     pub ops: Vec<Op>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     pub mesh: Mesh,
     /// Among all ranks of the mesh.

@@ -9,10 +9,10 @@ use crate::program::KvCacheId;
 /// The side of the square that shares a block scale, and the width of an activation's scale group.
 pub const SCALE_BLOCK: usize = 128;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MatrixId(pub usize);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct VectorId(pub usize);
 
 /// How a matrix is stored. An FP8 value is its E4M3 byte times its f32 scale.

@@ -5,7 +5,7 @@ use crate::driver::Kernel;
 const VARIABLE: &str = "OCTAVO_BREAK";
 
 /// A fault is a name, a part of the path of the kernels to break, the text to find in them, and its replacement.
-const FAULTS: [[&str; 4]; 9] = [
+const FAULTS: [[&str; 4]; 10] = [
     // The indexer's queries pair their halves, whatever the model says.
     ["pairing", "indexer_scores", "if constexpr (INTERLEAVED)", "if constexpr (false)"],
     // Every row of a weight takes the first row's block scales.
@@ -17,6 +17,8 @@ const FAULTS: [[&str; 4]; 9] = [
         "router.bias[min(first + i, EXPERTS - 1)]",
         "__uint_as_float(__float_as_uint(router.bias[min(first + i, EXPERTS - 1)]) + 0x8000 & 0xffff0000)",
     ],
+    // A small router's wider tiles trap, though not the tile that its plan has.
+    ["tile", "latency/dense", "pdl_launch_dependents();", "if (N < 16 && ROW_TILES > 1) __trap();"],
     // A stage's barrier waits for one loader more than there is.
     ["wait", "prefill_hopper", ".init(loader_arrivals)", ".init(loader_arrivals + 1)"],
     // The all-reduce leaves out the last rank.

@@ -1,6 +1,6 @@
 //! Times kernels on this card, for `octavo tune` and `octavo bench kernels MODEL`.
 //!
-//! `gemm` times each GEMM alone, and `in_step` revises its smallest batches among their neighbours. `attention` and
+//! `gemm` times each GEMM alone, and `in_step` revises its smallest batches in a `small_step`. `attention` and
 //! `constants` are timed only inside a `random_step`. `all_reduce` needs every rank. `first_start` is the
 //! short search that `octavo serve` makes by itself.
 
@@ -12,6 +12,7 @@ mod gemm;
 mod in_step;
 mod profile;
 mod random_step;
+mod small_step;
 
 pub use all_reduce::{AllReduceTiming, tune_all_reduce};
 pub use gemm::Tuned;

@@ -61,6 +61,13 @@ impl Harness {
         Ok(Self { launcher: Launcher::new(&gpu), gpu, compiler, kept_weights: KeptWeights::default() })
     }
 
+    /// For a worker process, whose rank may have only `sms` of its card's SMs.
+    pub(crate) fn on_share_of(device: usize, sms: usize) -> Result<Self> {
+        let mut gpu = Gpu::open(device)?;
+        Arc::get_mut(&mut gpu).expect("the GPU has just been opened").card.sms = sms;
+        Self::new(gpu)
+    }
+
     /// Compiles and loads whichever of the launches' kernels are new.
     pub(crate) fn load(&mut self, launches: &[Launch]) -> Result<()> {
         self.compiler.load(&mut self.launcher, launches)

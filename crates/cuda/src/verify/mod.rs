@@ -15,7 +15,7 @@ pub(crate) mod terms;
 pub use comm::{GroupReport, check_group};
 pub use doctor::{CheckOptions, Machine, Outcome, Timing, check_kernels, time_kernels};
 pub(crate) use fixture::{Fixture, SequenceShape};
-pub(crate) use harness::{Harness, dry_run};
+pub(crate) use harness::{Harness, Staged, dry_run};
 use octavo_resolver::Constants;
 pub(crate) use readback::{Readback, normed_row, row_error, sampled_rows, worst_row_error};
 

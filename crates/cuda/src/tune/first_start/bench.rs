@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use octavo_resolver::Constants;
+use octavo_resolver::{Card, Constants};
 
 use super::contests::Entrant;
 use super::judge::{Bench, Stopped};
@@ -20,11 +20,15 @@ pub(super) struct WorkerBench<'a> {
 }
 
 /// None of a check that cannot be queued, which then fails in the worker.
-pub(super) fn launches_of(gpu: &Gpu, constants: Constants, check: &Check) -> Vec<Launch> {
-    dry_run(&gpu.card, &check.case(constants).build).map_or(Vec::new(), |dry| dry.launches)
+pub(super) fn launches_of(card: &Card, constants: Constants, check: &Check) -> Vec<Launch> {
+    dry_run(card, &check.case(constants).build).map_or(Vec::new(), |dry| dry.launches)
 }
 
 impl WorkerBench<'_> {
+    pub(super) fn passes(&mut self, checks: &[Check]) -> Result<bool, Stopped> {
+        Ok(self.ask(checks, Checker::pass_by)?.is_some())
+    }
+
     /// The answers for all of `checks`, or none if one fails.
     fn ask<T>(
         &mut self,
@@ -34,7 +38,7 @@ impl WorkerBench<'_> {
         let mut answers = Vec::new();
         for check in checks {
             self.ensure_time_is_left()?;
-            self.pool.wait_for(&launches_of(self.gpu, self.constants, check));
+            self.pool.wait_for(&launches_of(&self.gpu.card, self.constants, check));
             let worker = self.worker.take().map_or_else(|| self.start_worker(), Ok)?;
             match question(&worker, check, self.deadline) {
                 Ok(answer) => answers.push(answer),
@@ -63,12 +67,14 @@ impl WorkerBench<'_> {
 }
 
 impl Bench for WorkerBench<'_> {
+    const NOISE: f64 = 1.03;
+
     fn micros(&mut self, entrant: &Entrant) -> Result<Option<f64>, Stopped> {
         let geometric_mean = |all: Vec<f64>| all.iter().product::<f64>().powf(1.0 / all.len() as f64);
         Ok(self.ask(&entrant.timed, Checker::micros_by)?.map(geometric_mean))
     }
 
     fn is_right(&mut self, entrant: &Entrant) -> Result<bool, Stopped> {
-        Ok(self.ask(&entrant.checked, Checker::pass_by)?.is_some())
+        self.passes(&entrant.checked)
     }
 }

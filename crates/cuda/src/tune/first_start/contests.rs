@@ -28,7 +28,7 @@ pub(crate) struct Contest {
 #[derive(Clone, Debug)]
 pub(crate) struct Entrant {
     pub(crate) choice: Choice,
-    /// Its time is the geometric mean of these.
+    /// Its time is the geometric mean of these. None if it is timed inside a step.
     pub(crate) timed: Vec<Check>,
     pub(crate) checked: Vec<Check>,
 }
@@ -48,9 +48,15 @@ impl Choice {
     }
 }
 
+/// The alternate form has a GEMM's tiles too.
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Gemm(problem, choice) if f.alternate() => {
+                let mut tiles = Vec::from([choice.tile, choice.down_tile].map(<[usize; 5]>::from));
+                tiles.dedup();
+                write!(f, "{} {problem} with tiles {tiles:?}", choice.backend)
+            }
             Self::Gemm(problem, choice) => write!(f, "{} {problem}", choice.backend),
             Self::Decode(problem, choice) => write!(f, "{} decode of {}", choice.kernel, problem.shape),
         }
@@ -78,7 +84,7 @@ pub(crate) fn list(kinds: &[(&Program, &Plan)]) -> Vec<Contest> {
     contests
 }
 
-/// The smallest batches are left alone, since only a whole step shows which of their kernels is faster.
+/// The smallest batches are left out, since only a whole step shows which of their kernels is faster.
 fn of_gemm(plan: &Plan, planned: &GemmPlan) -> Vec<Contest> {
     let problem = planned.problem;
     let ranges = planned.ranges.iter().filter(|range| range.max_tokens > LATENCY_ONLY_TOKENS);
@@ -117,6 +123,6 @@ fn of_attention(program: &Program, plan: &Plan, planned: &AttentionPlan) -> Vec<
     ranges.map(|range| (range.max_tokens, range.choice)).map(contest).collect()
 }
 
-fn starting_with<T: Copy + PartialEq>(first: T, others: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+pub(super) fn starting_with<T: Copy + PartialEq>(first: T, others: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
     std::iter::once(first).chain(others.filter(move |other| *other != first))
 }

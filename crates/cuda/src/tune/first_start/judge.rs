@@ -2,15 +2,15 @@
 
 use super::contests::{Choice, Contest, Entrant};
 
-/// A rival must beat the plan's own choice by this factor, which is more than these short timings vary.
-const NOISE: f64 = 1.03;
-
 /// No more can be measured, and the contest under way has no result.
 #[derive(Debug, PartialEq)]
 pub(super) struct Stopped;
 
 /// Runs entrants on the card.
 pub(super) trait Bench {
+    /// A rival must beat the plan's own choice by this factor, which is more than this bench's timings vary.
+    const NOISE: f64;
+
     /// None for an entrant that does not run.
     fn micros(&mut self, entrant: &Entrant) -> Result<Option<f64>, Stopped>;
     fn is_right(&mut self, entrant: &Entrant) -> Result<bool, Stopped>;
@@ -25,7 +25,7 @@ pub(super) struct Winner {
 }
 
 pub(super) struct Judge<B> {
-    bench: B,
+    pub(super) bench: B,
     /// Checking is slow, so a choice is checked only at the first size that it leads. The self-check comes later.
     verdicts: Vec<(Choice, bool)>,
 }
@@ -46,7 +46,7 @@ impl<B: Bench> Judge<B> {
             }
         }
         let planned_micros = ranking.first().filter(|(index, _)| *index == 0).map(|&(_, micros)| micros);
-        let handicapped = |&(index, micros): &(usize, f64)| if index == 0 { micros } else { micros * NOISE };
+        let handicapped = |&(index, micros): &(usize, f64)| if index == 0 { micros } else { micros * B::NOISE };
         ranking.sort_by(|a, b| handicapped(a).total_cmp(&handicapped(b)));
         for (index, micros) in ranking {
             let entrant = &contest.entrants[index];
@@ -84,6 +84,8 @@ mod tests {
     }
 
     impl Bench for Scripted {
+        const NOISE: f64 = 1.03;
+
         fn micros(&mut self, entrant: &Entrant) -> Result<Option<f64>, Stopped> {
             Ok(self.run(entrant)?.0)
         }

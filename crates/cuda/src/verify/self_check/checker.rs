@@ -1,6 +1,5 @@
 //! Both ends of the worker process in which the self-check runs its kernels, and a first start times them.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use octavo_resolver::Constants;
@@ -132,9 +131,7 @@ fn carry_out(request: Request, opened: &mut Option<(Harness, Constants)>) -> Res
     let none_open = || Error::Setup("no GPU is open".into());
     match request {
         Request::Open { device, sms, constants, uncompiled } => {
-            let mut gpu = Gpu::open(device)?;
-            Arc::get_mut(&mut gpu).expect("the GPU has just been opened").card.sms = sms;
-            let (harness, _) = opened.insert((Harness::new(gpu)?, constants));
+            let (harness, _) = opened.insert((Harness::on_share_of(device, sms)?, constants));
             let launches_of = |check: &Check| Ok(dry_run(&harness.gpu.card, &check.case(constants).build)?.launches);
             let launches = uncompiled.iter().map(launches_of).collect::<Result<Vec<_>>>()?;
             // A kernel that does not compile fails its own checks later.

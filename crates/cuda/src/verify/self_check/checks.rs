@@ -77,6 +77,21 @@ pub(crate) enum Check {
 }
 
 impl Check {
+    /// One for each form in which the program might launch the choice.
+    pub(crate) fn of_gemm(program: &Program, problem: GemmProblem, tokens: usize, choice: GemmConfig) -> Vec<Self> {
+        let routing = program.all_ops().find_map(|op| match op {
+            Op::Experts(op) if GemmProblem::experts(program, op) == problem => Some(op.routing),
+            _ => None,
+        });
+        let mut checks = vec![Self::Gemm { problem, tokens, choice, routing }];
+        if let (GemmProblem::Linear(matrix), Backend::Latency) = (problem, choice.backend)
+            && latency::can_norm_input(choice.tile, matrix)
+        {
+            checks.push(Self::NormedGemm { matrix, tokens, choice });
+        }
+        checks
+    }
+
     pub(crate) fn case(&self, constants: Constants) -> Case {
         self.plain_case().with_constants(constants)
     }
@@ -190,21 +205,10 @@ fn candidates(program: &Program, plan: &Plan) -> Vec<Check> {
     checks.push(Check::Sampling { vocabulary: program.vocabulary });
     checks.extend((0..step::cases().len()).map(Check::Step));
     for planned in &plan.gemms {
-        let problem = planned.problem;
-        let routing = program.all_ops().find_map(|op| match op {
-            Op::Experts(op) if GemmProblem::experts(program, op) == problem => Some(op.routing),
-            _ => None,
-        });
         for range in planned.ranges.iter().rev() {
             // One short of the range's end leaves a tile that is not full.
             let tokens = range.max_tokens - usize::from(range.max_tokens > 2);
-            let choice = range.choice;
-            checks.push(Check::Gemm { problem, tokens, choice, routing });
-            if let (GemmProblem::Linear(matrix), Backend::Latency) = (problem, choice.backend)
-                && latency::can_norm_input(choice.tile, matrix)
-            {
-                checks.push(Check::NormedGemm { matrix, tokens, choice });
-            }
+            checks.extend(Check::of_gemm(program, planned.problem, tokens, range.choice));
         }
     }
     checks
