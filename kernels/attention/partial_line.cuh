@@ -2,20 +2,7 @@
 // its columns. A padding row has one slot with nothing in it, so no tile meets more rows than it has slots.
 #pragma once
 #include "attention/merge.cuh"
-
-// The sum of `value` over the block's earlier threads. Each call needs other `totals`.
-template <int WARPS>
-INLINE int sum_before(int value, int (&totals)[WARPS]) {
-  int through = value;
-#pragma unroll
-  for (int offset = 1; offset < 32; offset *= 2) {
-    const int earlier = __shfl_up_sync(ALL_LANES, through, offset);
-    if (lane_id() >= offset) through += earlier;
-  }
-  if (lane_id() == 31) totals[threadIdx.x / 32] = through;
-  __syncthreads();
-  return through - value + __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? totals[lane_id()] : 0);
-}
+#include "common/prefix_sum.cuh"
 
 template <int WARPS, int MOST_ROWS>
 struct PartialLine {
@@ -23,7 +10,7 @@ struct PartialLine {
 
   int first_partials[MOST_ROWS];  // or NONE
   int first_slots[MOST_ROWS + 1];
-  int warp_totals[2][WARPS];
+  u32 warp_totals[2][WARPS];
 
   // The whole block calls this, for the batch's rows from `begin` to before `end`.
   INLINE void lay_out(const BatchParams& batch, const SplitKvParams& split_kv, int begin, int end) {
@@ -35,7 +22,7 @@ struct PartialLine {
     for (int i = 0; i < OWN; ++i) own_tiles += tiles[i] = tiles_of(batch, begin + first + i);
     int start = tiles_before(batch, begin);
     const int split_size = split_tiles(split_kv, start + tiles_before(batch, batch.decodes, begin));
-    start += sum_before(own_tiles, warp_totals[0]);
+    start += block_prefix_sum(own_tiles, warp_totals[0]).x - own_tiles;
 
     int slots[OWN] = {}, own_slots = 0;
 #pragma unroll
@@ -45,7 +32,7 @@ struct PartialLine {
       first_partials[first + i] = partials.count > 0 ? partials.first : NONE;
       own_slots += slots[i] = max(partials.count, 1);
     }
-    int slot = sum_before(own_slots, warp_totals[1]);
+    int slot = block_prefix_sum(own_slots, warp_totals[1]).x - own_slots;
     if (threadIdx.x == 0) first_slots[0] = 0;
 #pragma unroll
     for (int i = 0; i < OWN; ++i) first_slots[first + i + 1] = slot += slots[i];
