@@ -31,6 +31,13 @@ INLINE bf16x2 group_scale(u32 word, int index) {
   return multiply(widen_e4m3<0>(__byte_perm(word, 0, 0x11 * index)), TWO_TO_THE_96);
 }
 
+// One instruction, where the compiler would make two.
+INLINE u32 select_bits(u32 mask, u32 where_set, u32 where_clear) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(where_clear));
+  return bits;
+}
+
 // Codes `index` and `index + 4` of a word's eight, times their scale.
 INLINE bf16x2 widen_codes(u32 word, int index, bf16x2 scale) {
   if constexpr (FORMAT == INT4) {
@@ -38,10 +45,10 @@ INLINE bf16x2 widen_codes(u32 word, int index, bf16x2 scale) {
     constexpr bf16x2 ONE = 0x3f803f80, PLUS_128 = 0x43004300, MINUS_136 = 0xc308c308;
     return multiply(multiply_add(word >> 4 * index & 0x000f000f | PLUS_128, ONE, MINUS_136), scale);
   }
-  // One product copies a code to two places: for its sign, and for its exponent and mantissa.
-  const int shift = 4 * (index % 2);
-  const u32 codes = word >> 8 * (index / 2) & 0x000f000f << shift;
-  return multiply(codes * (0x1040 >> shift) & 0x81c081c0, scale);
+  // A byte's two codes are spread together: the later one's bits to their places, and the earlier one's four lower.
+  const u32 spread =
+      index < 2 ? select_bits(0x88008800, word << 8, word << 2) : select_bits(0x88008800, word, word >> 6);
+  return multiply(spread << 4 * (1 - index % 2) & 0x81c081c0, scale);
 }
 
 // Eight activations, paired as `widen_codes` pairs their weights.
