@@ -5,7 +5,7 @@
 // Each block counts all the pairs, which spares a barrier between blocks, and then places its own share of them. The
 // order within an expert may vary from run to run, but no row's result depends on it.
 #pragma once
-#include "common/warp.cuh"
+#include "common/prefix_sum.cuh"
 
 static_assert(MATRICES <= THREADS, "a thread takes an expert");
 
@@ -13,24 +13,8 @@ struct ExpertTilesParams {
   int* tile_count;
   int2* tiles;
   int *pairs, *places;
-  int tile_tokens, max_tiles;
+  int tile_tokens, max_tiles, fill_step;
 };
-
-// The sum of `value` over the threads before this one, and over them all.
-INLINE int2 block_prefix_sum(int value) {
-  __shared__ int warp_totals[THREADS / 32];
-  int through = value;
-#pragma unroll
-  for (int offset = 1; offset < 32; offset *= 2) {
-    const int earlier = __shfl_up_sync(ALL_LANES, through, offset);
-    if (lane_id() >= offset) through += earlier;
-  }
-  if (lane_id() == 31) warp_totals[threadIdx.x / 32] = through;
-  __syncthreads();
-  const int total = lane_id() < THREADS / 32 ? warp_totals[lane_id()] : 0;
-  const int before_warp = __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? total : 0);
-  return {before_warp + through - value, __reduce_add_sync(ALL_LANES, total)};
-}
 
 INLINE void count_pairs(const int* experts, int begin, int end, int* counts) {
 #pragma unroll 8
@@ -43,8 +27,9 @@ INLINE void count_pairs(const int* experts, int begin, int end, int* counts) {
 // `find_experts()` gives each pair's expert, once the whole block can read them.
 template <typename FindExperts>
 INLINE void sort_pairs(const ExpertTilesParams& sorted, int pair_count, FindExperts find_experts) {
-  __shared__ int before[MATRICES], onward[MATRICES], next_row[MATRICES];
-  const auto [tile_count, tiles, pairs, places, tile_tokens, max_tiles] = sorted;
+  __shared__ int before[MATRICES], onward[MATRICES], next_index[MATRICES];
+  __shared__ int2 first_tiles_and_fills[MATRICES];
+  const auto [tile_count, tiles, pairs, places, tile_tokens, max_tiles, fill_step] = sorted;
   const int expert = threadIdx.x;
   const int share = ceil_div(pair_count, gridDim.x);
   const int begin = min(blockIdx.x * share, pair_count), end = min(begin + share, pair_count);
@@ -57,11 +42,15 @@ INLINE void sort_pairs(const ExpertTilesParams& sorted, int pair_count, FindExpe
 
   const int rows = expert < MATRICES ? before[expert] + onward[expert] : 0;
   const int own_tiles = ceil_div(rows, tile_tokens);
-  const auto [first_tile, all_tiles] = block_prefix_sum(own_tiles);
-  if (expert < MATRICES) next_row[expert] = first_tile * tile_tokens + before[expert];
-  if (expert % gridDim.x == blockIdx.x) {
-    for (int i = 0; i < own_tiles; ++i) tiles[first_tile + i] = {expert, min(rows - i * tile_tokens, tile_tokens)};
-    for (int row = rows; row < own_tiles * tile_tokens; ++row) pairs[first_tile * tile_tokens + row] = -1;
+  const uint2 tile_sums = block_prefix_sum<THREADS / 32>(own_tiles);
+  const int first_tile = tile_sums.x - own_tiles, all_tiles = tile_sums.y;
+  // The pairs in each of the expert's tiles but the last.
+  const int fill = own_tiles > 1 ? min(ceil_div(rows, own_tiles * fill_step) * fill_step, tile_tokens) : tile_tokens;
+  if (expert < MATRICES) next_index[expert] = before[expert], first_tiles_and_fills[expert] = {first_tile, fill};
+  for (int i = 0; expert % gridDim.x == blockIdx.x && i < own_tiles; ++i) {
+    const int count = min(rows - i * fill, fill);
+    tiles[first_tile + i] = {expert, count};
+    for (int row = count; row < tile_tokens; ++row) pairs[(first_tile + i) * tile_tokens + row] = -1;
   }
   if (blockIdx.x == 0) {
     if (threadIdx.x == 0) *tile_count = all_tiles;
@@ -70,8 +59,13 @@ INLINE void sort_pairs(const ExpertTilesParams& sorted, int pair_count, FindExpe
   __syncthreads();
 
   for (int pair = begin + threadIdx.x; pair < end; pair += THREADS) {
-    const int row = experts[pair] >= 0 ? atomicAdd(&next_row[experts[pair]], 1) : -1;
-    if (row >= 0) pairs[row] = pair;
+    int row = -1;
+    if (const int chosen = experts[pair]; chosen >= 0) {
+      const auto [first, each] = first_tiles_and_fills[chosen];
+      const u32 index = atomicAdd(&next_index[chosen], 1);
+      row = first * tile_tokens + index + (each < tile_tokens ? index / each * (tile_tokens - each) : 0);
+      pairs[row] = pair;
+    }
     places[pair] = row;
   }
 }

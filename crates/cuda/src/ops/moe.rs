@@ -27,6 +27,8 @@ pub(crate) struct Routes {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ExpertTiles {
     pub(crate) tile_tokens: usize,
+    /// An expert's pairs are shared evenly among its tiles, in multiples of this.
+    pub(crate) fill_step: usize,
     /// The most tiles that any routing of this many tokens can need.
     pub(crate) max_tiles: usize,
     /// `int`: the tiles in use, which are the first.
@@ -112,6 +114,17 @@ impl Router {
 
     /// Selects each token's experts, and sorts the pairs by this rank's experts.
     pub(crate) fn sort(&self, queue: &mut Queue, tokens: usize, tile_tokens: usize) -> (Routes, ExpertTiles) {
+        self.sort_evenly(queue, tokens, tile_tokens, tile_tokens)
+    }
+
+    /// Likewise, but an expert's tiles are filled evenly, in multiples of `fill_step`.
+    pub(crate) fn sort_evenly(
+        &self,
+        queue: &mut Queue,
+        tokens: usize,
+        tile_tokens: usize,
+        fill_step: usize,
+    ) -> (Routes, ExpertTiles) {
         let experts_per_token = self.experts_per_token();
         let matrices = self.local_experts.len() + self.shared;
         let pairs = tokens * experts_per_token;
@@ -121,7 +134,7 @@ impl Router {
             experts: queue.scratch::<i32>(pairs),
             weights: queue.scratch::<f32>(pairs),
         };
-        let sorted = ExpertTiles::reserve(queue, routes, matrices, tile_tokens);
+        let sorted = ExpertTiles::reserve(queue, routes, matrices, tile_tokens, fill_step);
         let sorting = |kernel: Kernel, blocks, threads| {
             kernel.with("MATRICES", matrices).with("THREADS", threads).launch([blocks, 1, 1], threads)
         };
@@ -151,15 +164,18 @@ struct ExpertTilesParams {
     places: Ptr,
     tile_tokens: i32,
     max_tiles: i32,
+    fill_step: i32,
+    unused: i32,
 }
 
 impl ExpertTiles {
-    fn reserve(queue: &mut Queue, routes: Routes, matrices: usize, tile_tokens: usize) -> Self {
+    fn reserve(queue: &mut Queue, routes: Routes, matrices: usize, tile_tokens: usize, fill_step: usize) -> Self {
         let pairs = routes.tokens * routes.experts_per_token;
         let with_padding = (pairs + matrices.min(pairs) * (tile_tokens - 1)) / tile_tokens;
         let max_tiles = with_padding.min(matrices * routes.tokens.div_ceil(tile_tokens));
         Self {
             tile_tokens,
+            fill_step,
             max_tiles,
             tile_count: queue.scratch::<i32>(1),
             tiles: queue.scratch::<[i32; 2]>(max_tiles),
@@ -169,7 +185,7 @@ impl ExpertTiles {
     }
 
     fn argument(&self) -> ExpertTilesParams {
-        let Self { tile_count, tiles, pairs, places, tile_tokens, max_tiles } = *self;
+        let Self { tile_count, tiles, pairs, places, tile_tokens, fill_step, max_tiles } = *self;
         ExpertTilesParams {
             tile_count,
             tiles,
@@ -177,6 +193,8 @@ impl ExpertTiles {
             places,
             tile_tokens: tile_tokens as i32,
             max_tiles: max_tiles as i32,
+            fill_step: fill_step as i32,
+            unused: 0,
         }
     }
 }

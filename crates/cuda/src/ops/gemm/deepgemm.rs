@@ -17,6 +17,15 @@ pub(super) fn wants_permuted_input(constants: Constants, choice: GemmConfig, gat
     choice.backend == Backend::DeepGemm && choice.tile.tokens == 128 && is_wide
 }
 
+/// The multiples in which an expert's tiles are filled. Widening four-bit weights costs a nearly empty tile as much as
+/// a full one, and only the MMAs of a well-filled one hide it.
+pub(super) fn fill_step(card: &Card, choice: GemmConfig, gate_up: Weight) -> usize {
+    const NARROWEST_MMA_TOKENS: usize = 32;
+    let widens =
+        choice.backend == Backend::DeepGemm && gate_up.matrix.format.is_four_bit() && !card.has_tensor_memory();
+    if widens { NARROWEST_MMA_TOKENS } else { choice.tile.tokens }
+}
+
 /// Whether the experts' outputs are stored as INT8. That pays where they are most of the down GEMM's traffic, and its
 /// error is small beside that of FP8 activations.
 pub(super) fn writes_int8(constants: Constants, choice: GemmConfig, tokens: usize, down: Weight) -> bool {
