@@ -39,6 +39,14 @@ INLINE void cp_async_8(u32 to, const void* from, bool real) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(real ? 8 : 0) : "memory");
 }
 
+// As `cp_async`, for 4, 8 or 16 bytes.
+template <int BYTES>
+INLINE void copy_bytes(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(BYTES) : "memory");
+}
+
+INLINE void copy_scale(u32 to, const void* from) { copy_bytes<sizeof(float)>(to, from); }
+
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `PENDING` of this thread's committed groups are unfinished.

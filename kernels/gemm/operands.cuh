@@ -69,14 +69,6 @@ struct GemmParams {
   }
 };
 
-// As `cp_async`, for 4, 8 or 16 bytes.
-template <int BYTES>
-INLINE void copy_bytes(u32 to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(BYTES) : "memory");
-}
-
-INLINE void copy_scale(u32 to, const void* from) { copy_bytes<sizeof(float)>(to, from); }
-
 // The threadblock swizzle: the tile of tokens and the tile of columns that come `index`th. Tiles go down a band of
 // tokens before they go across, so that those in work at one time share most of their operands in L2.
 INLINE int2 swizzled_tile_order(int index, u32 band, int token_tiles, int column_tiles) {

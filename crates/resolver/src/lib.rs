@@ -23,6 +23,7 @@ pub use constants::{Constant, Constants};
 pub use gemm::config::{Backend, GemmConfig, GemmProblem, Tile};
 pub use gemm::deepgemm_layout::DeepGemmLayout;
 pub use gemm::input::InputFormat;
+pub use gemm::persistent::PersistentLayout;
 pub use gemm::plan::GemmPlan;
 pub use gemm::problem::LM_HEAD_TOKENS;
 pub use options::{Fault, KernelFamily, Override, PlanInputs, PlanOptions};

@@ -1,50 +1,21 @@
-// The `latency` back end's mainloop: a W4A16, W8A16 or bf16 GEMM of a few tokens against weights that are streamed
-// once.
+// The `latency` back end's mainloop. A warp copies its k-blocks through a ring of its own in shared memory. So it needs
+// no barrier until the end, and the ring fills during the PDL wait.
 //
-// A and B are swapped: weights take the 16-row side of the MMA and tokens its 8 columns. A warp owns some weight rows
-// and every K_SPLITS-th 128-byte *k-block* along them, which it copies through a ring of its own in shared memory. So
-// it needs no barrier until the end, and the ring fills during the PDL wait. Activations stay bf16.
-//
-// Weight rows go in *row pairs* that end in one thread: a gate row and its up row when GATED, and otherwise one from
-// each half of the warp's rows.
-//
-// Constants: FORMAT, N, K, BIASED, GATED; TOKENS a block; ROW_TILES of 8 row pairs a warp; ROW_WARPS along the rows;
-// SPLIT_K warps and CLUSTER blocks along K; SUMMED, the warps whose sums are added (SPLIT_K, or a multiple); STAGES;
-// TMA.
+// Constants: those of `warp_tile.cuh`; STAGES; TMA.
 #pragma once
-#include "common/formats.cuh"
 #include "common/pdl.cuh"
-#include "common/mma.cuh"
-#include "gemm/four_bit.cuh"
-#include "gemm/glu.cuh"
+#include "gemm/latency/warp_tile.cuh"
 #include "gemm/latency/weight_ring.cuh"
 
-constexpr bool FP8 = FORMAT == FP8_BLOCK || FORMAT == FP8_ROW;
-constexpr int ROW_BYTES = FOUR_BIT ? four_bit_row_bytes(K) : FP8 ? K : 2 * K;
-constexpr int BLOCK_K = FOUR_BIT ? 256 : FP8 ? 128 : 64;
-constexpr int K_BLOCKS = ceil_div(K, BLOCK_K);
-constexpr int K_SPLITS = SPLIT_K * CLUSTER;
-constexpr int WARP_K_BLOCKS = ceil_div(K_BLOCKS, K_SPLITS);
-constexpr int WARP_PAIRS = 8 * ROW_TILES;
-constexpr int BLOCK_PAIRS = WARP_PAIRS * ROW_WARPS;
-constexpr int SIDE_ROWS = GATED ? N / 2 : WARP_PAIRS;  // from a pair's first row to its second
-constexpr int WARPS = SUMMED * ROW_WARPS;
 constexpr int RING_BYTES = STAGES * 2 * WARP_PAIRS * 128;
-constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 
 // With fewer than 8 tokens, the MMA's spare columns hold the activations of later k-blocks. One load then serves a
 // *round* of k-blocks, and each keeps only its own columns of the result.
 constexpr int ROUND_K_BLOCKS = greater(8 / TOKENS, 1);
 constexpr int ROUNDS = ceil_div(WARP_K_BLOCKS, ROUND_K_BLOCKS);
 
-// A four-bit row may end after any lane's quarter of a k-block. The other lanes' activations are then zero.
-static_assert(K % (FOUR_BIT ? BLOCK_K / 4 : BLOCK_K) == 0);
 static_assert(WARP_K_BLOCKS <= 32, "a lane holds one k-block's scale");
 static_assert(TOKENS <= 32 * STAGES, "a warp's sums reuse its ring");
-
-// FP8 weights are widened to bf16 times 2^-120. Activations make up most of that, and the scales the rest.
-constexpr bf16x2 ACTIVATION_GAIN = 0x6f806f80;  // 2^96
-constexpr float SCALE_GAIN = 0x1p24f;
 
 struct SharedStorage {
   u8 rings[WARPS][RING_BYTES];
@@ -54,35 +25,6 @@ struct SharedStorage {
 };
 
 extern __shared__ __align__(1024) SharedStorage shared[];
-
-// All the experts' rows, which the tensor map sees as one matrix of bytes.
-struct Weight {
-  const u8* values;
-  const float* scales;
-  const float* bias;
-};
-
-constexpr int row_of(int pair, int side) { return (GATED ? pair : 2 * pair - pair % WARP_PAIRS) + side * SIDE_ROWS; }
-
-constexpr bool has_row(int pair, int side) {
-  return N % (2 * BLOCK_PAIRS) == 0 || (GATED ? pair < N / 2 : row_of(pair, side) < N);
-}
-
-// A lane's share of one token's activations for one k-block, in the order of the weight bytes that the lane reads.
-struct Activations {
-  static constexpr int WORDS = BLOCK_K / 8;
-  bf16x2 words[WORDS];
-
-  static INLINE int column(int word) { return 2 * (lane_id() % 4 * WORDS + word); }
-
-  INLINE void put_in_code_order() {
-#pragma unroll
-    for (int i = 0; i < WORDS; i += 4) {
-      const uint4 v = in_code_order({words[i], words[i + 1], words[i + 2], words[i + 3]});
-      words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
-    }
-  }
-};
 
 class Mainloop {
  public:
@@ -142,9 +84,7 @@ class Mainloop {
       for (int tile = 0; tile < TOKEN_TILES; ++tile) {
         current[tile] = next[tile];
         adjust(round, current[tile]);
-#pragma unroll
-        for (bf16x2& word : current[tile].words) word = FP8 ? ::multiply(word, ACTIVATION_GAIN) : word;
-        if constexpr (FOUR_BIT) current[tile].put_in_code_order();
+        current[tile].prepare();
       }
       if (ROUNDS > 1 && LOAD_AHEAD) load_activations(round + 1);
 #pragma unroll 1
@@ -278,16 +218,8 @@ class Mainloop {
 
   INLINE void load_activations(int round) {
     const int column = round_column(round);
-    const bool inside = column >= 0 && (K % BLOCK_K == 0 || column + Activations::column(0) < K);
 #pragma unroll
-    for (int tile = 0; tile < TOKEN_TILES; ++tile) {
-#pragma unroll
-      for (int word = 0; word < Activations::WORDS; word += 4) {
-        const uint4 v = load_or_zero(inputs[tile] + column + Activations::column(word), inputs[tile] && inside);
-        bf16x2* words = next[tile].words + word;
-        words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
-      }
-    }
+    for (int tile = 0; tile < TOKEN_TILES; ++tile) next[tile].load(inputs[tile], column);
   }
 
   INLINE void multiply_k_block(int k_block, int index_in_round, const Activations (&activations)[TOKEN_TILES]) {
@@ -320,32 +252,6 @@ class Mainloop {
           if (ours) sums[tile][n][c] += scale[c / 2] * partial[n][c];
         }
       }
-    }
-  }
-
-  // Any order of columns will do, as long as weights and activations share it.
-  static INLINE void multiply_chunk(uint4 first, uint4 second, uint2 side_scales, int half,
-                                    const Activations (&activations)[TOKEN_TILES], float (&partial)[TOKEN_TILES][4]) {
-    constexpr int MMAS = Activations::WORDS / 4;
-    const u32 x[] = {first.x, first.y, first.z, first.w}, y[] = {second.x, second.y, second.z, second.w};
-#pragma unroll
-    for (int i = 0; i < MMAS; ++i) {
-      u32 a[4];
-      if constexpr (FOUR_BIT) {
-        const int group = (32 * half + 4 * i) / GROUP_COLUMNS;
-        const bf16x2 x_scale = group_scale(side_scales.x, group), y_scale = group_scale(side_scales.y, group);
-        const int pair = 2 * (i % 2);
-        a[0] = widen_codes(x[i / 2], pair, x_scale), a[2] = widen_codes(x[i / 2], pair + 1, x_scale);
-        a[1] = widen_codes(y[i / 2], pair, y_scale), a[3] = widen_codes(y[i / 2], pair + 1, y_scale);
-      } else if constexpr (FP8) {
-        a[0] = shift_e4m3<0>(x[i]), a[1] = shift_e4m3<0>(y[i]), a[2] = shift_e4m3<1>(x[i]), a[3] = shift_e4m3<1>(y[i]);
-      } else {
-        a[0] = x[2 * i], a[1] = y[2 * i], a[2] = x[2 * i + 1], a[3] = y[2 * i + 1];
-      }
-      const int word = 2 * (half * MMAS + i);
-#pragma unroll
-      for (int n = 0; n < TOKEN_TILES; ++n)
-        mma_bf16(partial[n], a, activations[n].words[word], activations[n].words[word + 1]);
     }
   }
 
@@ -393,13 +299,3 @@ class Mainloop {
     return sum;
   }
 };
-
-INLINE void put(bf16& to, float value) { to = to_bf16(value); }
-INLINE void put(float& to, float value) { to = value; }
-
-// Writes one pair's result to a token's row: SwiGLU's value when GATED, and otherwise both.
-template <typename Value>
-INLINE void store_pair(Value* row, int pair, float2 sums, float gain) {
-  if (has_row(pair, 0)) put(row[row_of(pair, 0)], gain * (GATED ? glu(sums.x, sums.y) : sums.x));
-  if (!GATED && has_row(pair, 1)) put(row[row_of(pair, 1)], gain * sums.y);
-}

@@ -4,14 +4,15 @@
 
 use octavo_ops::{Matrix, SCALE_BLOCK};
 
-use crate::{Backend, Card, GemmConfig, GemmProblem, Tile};
+use super::persistent;
+use crate::{Backend, Card, GemmConfig, GemmProblem, PersistentLayout, Tile};
 
 /// A K block is this much of a weight row. A warp copies one K block of 16 rows at a time.
 const BLOCK_K_BYTES: usize = 128;
 const STAGE_BYTES: usize = 16 * BLOCK_K_BYTES;
-const MAX_WARP_K_BLOCKS: usize = 32;
+pub(super) const MAX_WARP_K_BLOCKS: usize = 32;
 const MAX_SPLIT: usize = 16;
-const MAX_ROWS: usize = 256;
+pub(super) const MAX_ROWS: usize = 256;
 const MAX_TOKENS: usize = 32;
 /// A four-bit K block has twice the columns, and so its activations take twice the registers.
 const MAX_FOUR_BIT_TOKENS: usize = 16;
@@ -121,7 +122,8 @@ pub(crate) fn candidates(card: &Card, problem: &GemmProblem, tokens: usize) -> V
                 let search = search(matrix, tile_tokens, pairs.min(gate_up.experts), 1);
                 if tokens * top_k >= 2 * most_tokens * routed { search.crowded_tiles() } else { search.tiles() }
             };
-            let by_expert = vary_each(&sorted(gate_up), &sorted(down));
+            let persistent = [gate_up, down].map(|matrix| persistent::tiles(card, &matrix, tile_tokens));
+            let by_expert = with_persistent([gate_up, down].map(sorted), persistent);
             match tokens * top_k {
                 _ if tokens == 1 && !by_token.is_empty() => by_token,
                 chosen if 8 * chosen <= routed => [by_token, by_expert].concat(),
@@ -142,22 +144,29 @@ pub(crate) fn accepts(card: &Card, problem: &GemmProblem, GemmConfig { tile, dow
             let experts_per_token = if tile.tokens == 1 { top_k + shared } else { 1 };
             let may_cluster = tile.cluster == 1 && (down_tile.cluster == 1 || tile.tokens == 1);
             let are_paired = tile.tokens == down_tile.tokens && may_cluster;
-            are_paired && sound(gate_up, tile, 1) && sound(down, down_tile, experts_per_token)
+            let runs = |matrix, tile: Tile, experts_per_token| {
+                sound(matrix, tile, experts_per_token)
+                    || is_well_formed(card, &matrix, tile) && PersistentLayout::of(card, &matrix, tile).is_some()
+            };
+            are_paired && runs(gate_up, tile, 1) && runs(down, down_tile, experts_per_token)
         }
     }
 }
 
-/// Whether the kernel can run the tile, in a block that sums over `experts_per_token` experts.
-fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, experts_per_token: usize) -> bool {
-    let Tile { tokens, rows, split_k, cluster, stages } = tile;
+fn is_well_formed(card: &Card, matrix: &Matrix, Tile { tokens, rows, split_k, cluster, stages }: Tile) -> bool {
     let is_size = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
     is_size(tokens, 1, max_tokens(matrix))
         && (rows % 16 == 0 && (16..=MAX_ROWS).contains(&rows))
         && is_size(cluster, 1, if card.has_clusters() { 8 } else { 1 })
         && (1..=32).contains(&split_k)
         && (1..=MAX_WARP_K_BLOCKS).contains(&stages)
-        && Tile::latency_k_blocks(matrix) <= MAX_WARP_K_BLOCKS * split_k * cluster
-        && experts_per_token * split_k * tile.latency_warps().1 <= 32
+}
+
+/// Whether the mainloop can run the tile, in a block that sums over `experts_per_token` experts.
+fn is_sound(card: &Card, matrix: &Matrix, tile: Tile, experts_per_token: usize) -> bool {
+    is_well_formed(card, matrix, tile)
+        && Tile::latency_k_blocks(matrix) <= MAX_WARP_K_BLOCKS * tile.split_k * tile.cluster
+        && experts_per_token * tile.split_k * tile.latency_warps().1 <= 32
         && tile.latency_shared_bytes(matrix, experts_per_token) + STATIC_SHARED_BYTES <= card.shared_bytes
 }
 
@@ -172,14 +181,22 @@ fn vary_each(gate_up: &[Tile], down: &[Tile]) -> Vec<GemmConfig> {
     gate_up.iter().map(|&tile| choice(tile, first_down)).chain(others).collect()
 }
 
-/// The tiles, and then those of `others` that are new.
-fn joined(mut tiles: Vec<Tile>, others: impl IntoIterator<Item = Tile>) -> Vec<Tile> {
-    for tile in others {
-        if !tiles.contains(&tile) {
-            tiles.push(tile);
+/// The choices for sorted pairs, from each GEMM's plain and persistent tiles. The best of each kind lead.
+fn with_persistent(plain: [Vec<Tile>; 2], persistent: [Vec<Tile>; 2]) -> Vec<GemmConfig> {
+    let [gate_up, down] = [0, 1].map(|gemm| joined(persistent[gemm].clone(), plain[gemm].first().copied()));
+    let kinds = [vary_each(&plain[0], &plain[1]), vary_each(&gate_up, &down)];
+    let leading = kinds.iter().filter_map(|kind| kind.first().copied());
+    joined(Vec::new(), leading.chain(kinds.concat()))
+}
+
+/// The items, and then those of `others` that are new.
+fn joined<T: PartialEq>(mut items: Vec<T>, others: impl IntoIterator<Item = T>) -> Vec<T> {
+    for item in others {
+        if !items.contains(&item) {
+            items.push(item);
         }
     }
-    tiles
+    items
 }
 
 fn max_tokens(matrix: &Matrix) -> usize {

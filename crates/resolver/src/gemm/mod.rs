@@ -8,6 +8,7 @@ pub(crate) mod deepgemm_layout;
 pub(crate) mod input;
 mod invariant;
 mod latency;
+pub(crate) mod persistent;
 pub(crate) mod plan;
 pub(crate) mod problem;
 mod tiled;

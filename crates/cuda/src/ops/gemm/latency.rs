@@ -1,11 +1,11 @@
 //! Launches the `latency` back end, whose kernels share `kernels/gemm/latency/mainloop.cuh`.
 
 use octavo_ops::{Glu, Matrix};
-use octavo_resolver::{Card, Constant, GemmConfig, Tile};
+use octavo_resolver::{Card, Constant, GemmConfig, PersistentLayout, Tile};
 
 use super::{Activation, GatedWeights, MlpOutput};
 use crate::driver::{Kernel, Launch, Ptr, TensorMap};
-use crate::ops::moe::Router;
+use crate::ops::moe::{ExpertTiles, Router};
 use crate::ops::queue::Queue;
 use crate::ops::tensor::{Input, Logits, PartialSum, Rows, Weight};
 
@@ -110,9 +110,7 @@ fn by_expert(
     let (routes, expert_tiles) = router.sort(queue, input.tokens, choice.tile.tokens);
     let output = queue.scratch_rows(expert_tiles.max_tiles * expert_tiles.tile_tokens, down.weight.matrix.rows);
     for (gemm, from, to) in [(gate_up, input.rows, inner), (down, inner, output)] {
-        let kernel =
-            gemm.experts_kernel(queue, "gemm/latency/grouped.cu").with("EXPERTS_PER_TOKEN", routes.experts_per_token);
-        let launch = gemm.launch(kernel, [expert_tiles.max_tiles * gemm.row_blocks(), 1, 1]);
+        let launch = gemm.grouped(queue, &expert_tiles, routes.experts_per_token);
         let launch = launch.ptr(expert_tiles.tiles).ptr(expert_tiles.pairs).ptr(routes.weights);
         queue.push(launch.ptr(from.start).int(from.stride).ptr(to.start));
     }
@@ -154,6 +152,25 @@ impl SkinnyGemm {
         let norm = fusions.norm.unwrap_or_default();
         let launch = launch.ptr(input.rows.start).int(input.rows.stride).ptr(start).int(stride).int(input.tokens);
         launch.ptr(norm.weight).float(norm.epsilon).int((fusions.pdl_wait_micros * CLOCKS_PER_MICROSECOND) as usize)
+    }
+
+    /// Starts the launch of a GEMM over sorted pairs. Both kernels take the same arguments from the tiles on.
+    fn grouped(&self, queue: &Queue, expert_tiles: &ExpertTiles, experts_per_token: usize) -> Launch {
+        let Weight { matrix, values, scales, bias } = self.weight;
+        let blocks = expert_tiles.max_tiles * self.row_blocks();
+        let Some(layout) = PersistentLayout::of(queue.card, &matrix, self.tile) else {
+            let kernel = self.experts_kernel(queue, "gemm/latency/grouped.cu");
+            return self.launch(kernel.with("EXPERTS_PER_TOKEN", experts_per_token), [blocks, 1, 1]);
+        };
+        let kernel = self
+            .kernel("gemm/latency/persistent_grouped.cu")
+            .with("EXPERTS_PER_TOKEN", experts_per_token)
+            .with("SLOTS", layout.slots)
+            .with("PARTS", layout.parts)
+            .with("SHARED_BYTES", layout.shared_bytes);
+        let threads = 32 * self.tile.split_k * self.tile.latency_warps().1;
+        let launch = kernel.launch([blocks.min(queue.card.sms), 1, 1], threads).shared(layout.shared_bytes);
+        launch.value([values, scales, bias]).ptr(expert_tiles.tile_count)
     }
 
     fn row_blocks(&self) -> usize {

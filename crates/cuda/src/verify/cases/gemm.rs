@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 
 use candle_core::{Device, Tensor};
 use octavo_ops::{Format, Glu, Matrix, Routing, SCALE_BLOCK, Scoring, reference};
-use octavo_resolver::{Backend, Card, Constant, Constants, GemmConfig, GemmProblem, InputFormat, Tile};
+use octavo_resolver::{
+    Backend, Card, Constant, Constants, GemmConfig, GemmProblem, InputFormat, PersistentLayout, Tile,
+};
 
 use crate::error::{Error, Result};
 use crate::ops::gemm::latency::{self, Fusions, InputNorm};
@@ -88,6 +90,26 @@ fn with_three_row_warps(card: &Card) -> [Case; 2] {
     )
 }
 
+/// The leading persistent tiles of every problem that has some.
+fn persistent(card: &Card) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (shape, problem, sizes) in super::gemm_shapes::all().into_iter().filter(|shape| shape.1.is_experts()) {
+        let is_persistent = |config: &GemmConfig| {
+            let mut gemms = problem.matrices().into_iter().zip([config.tile, config.down_tile]);
+            gemms.any(|(matrix, tile)| PersistentLayout::of(card, &matrix, tile).is_some())
+        };
+        for (size, tokens) in sizes
+            .into_iter()
+            .filter(|&(size, tokens)| tokens == 32 || size != Size::Timed && (9..=129).contains(&tokens))
+        {
+            let config = Backend::Latency.candidates(card, &problem, tokens).into_iter().find(is_persistent);
+            let name = format!("latency persistent {shape}, {tokens} tokens");
+            cases.extend(config.map(|config| case(name, size, problem, tokens, config)));
+        }
+    }
+    cases
+}
+
 /// Each problem's best guess. A small dense one also runs on clusters that multicast and that split K, which few SMs
 /// would not choose.
 fn block_scaled(card: &Card) -> Vec<Case> {
@@ -135,6 +157,7 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     }
     cases.extend(with_int8_outputs(card));
     cases.extend(with_three_row_warps(card));
+    cases.extend(persistent(card));
     if card.has_tensor_memory() {
         cases.extend(block_scaled(card));
     }
