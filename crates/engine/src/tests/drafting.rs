@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fastrand::Rng;
-use octavo_protocol::{Capacity, Executor, RowOutput, STEPS_IN_FLIGHT, Sampling, Step, Token, Work};
+use octavo_protocol::{Capacity, Executor, MAX_DRAFTS, RowOutput, STEPS_IN_FLIGHT, Sampling, Step, Token, Work};
 
 use super::fake::{Fake, PARROT, solo};
 use super::{Client, ROOMY, request};
@@ -25,6 +25,7 @@ fn serve(
     let mut scheduler = Scheduler::new(CAPACITY, lookup);
     let mut clients: Vec<_> = requests.map(|request| Client::join(&mut scheduler, &CAPACITY, request)).collect();
     let (mut in_flight, mut total) = (VecDeque::new(), 0.0);
+    let mut steps_by_drafts = [0; MAX_DRAFTS + 1];
     loop {
         while in_flight.len() < STEPS_IN_FLIGHT
             && let Some(step) = scheduler.plan()
@@ -36,6 +37,10 @@ fn serve(
         total += milliseconds;
         // The host's clock is noisy, and now and then the host is held up.
         let seen = milliseconds * if rng.u8(..50) == 0 { 5.0 } else { 0.95 + 0.1 * rng.f64() };
+        // A GPU has graphs for each step in flight, and a graph's first replay uploads it.
+        steps_by_drafts[step.drafts] += 1;
+        let is_first_replay = step.drafts > 0 && steps_by_drafts[step.drafts] <= STEPS_IN_FLIGHT;
+        let seen = seen + if is_first_replay { 5.0 } else { 0.0 };
         scheduler.commit(run(&step), Duration::from_secs_f64(seen / 1e3)).unwrap();
     }
     clients.iter_mut().for_each(Client::listen);
