@@ -193,7 +193,7 @@ fn check_prompt(context: &Context, field: &str, prompt: &[TokenId], max_tokens: 
         return Err(context.too_long(field, length));
     }
     // A tokenizer can have more tokens than its model.
-    prompt.iter().try_for_each(|&id| context.token(field, Int(id.into())).map(drop))
+    context.check_tokens(field, prompt)
 }
 
 fn check_rivals(field: &str, masks: &MaskSource, request: &Request) -> Result<()> {

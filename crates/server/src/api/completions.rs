@@ -22,7 +22,7 @@ use crate::request::{Body, Call, Context, Int, SamplingFields, StructuredFields,
 const DEFAULT_MAX_TOKENS: Int = Int(16);
 
 pub(crate) async fn create(call: Call) -> Result<Response> {
-    respond::<TextReply>(call).await
+    respond::<TextReply>(call.read_prompt_ids()).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -101,7 +101,10 @@ impl ReplyWriter for TextReply {
         }
         let answer =
             body.take::<StructuredFields>()?.answer(context, "response_format", fields.response_format.take())?;
-        let (prompts, texts) = prompt.encode(context, fields.add_special_tokens != Some(false))?;
+        let (prompts, texts) = match body.take_prompt_ids() {
+            Some(ids) => context.check_tokens("prompt", &ids).map(|()| (vec![ids], Vec::new()))?,
+            None => prompt.encode(context, fields.add_special_tokens != Some(false))?,
+        };
         let logprobs = context.alternatives("logprobs", logprobs)?;
         let prompt_logprobs = context.alternatives("prompt_logprobs", fields.prompt_logprobs)?;
         let grammar = answer.map(|(field, answer)| match Grammar::for_answer(&answer, &context.served.text) {

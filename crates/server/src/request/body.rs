@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use octavo_protocol::TokenId;
 use serde::de::value::MapDeserializer;
 use serde::de::{DeserializeOwned, Error, Visitor};
 use serde::{Deserializer, forward_to_deserialize_any};
@@ -11,6 +12,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::pass_over;
+use super::prompt_ids::{PROMPT, WithPromptIds};
 use crate::error::{ApiError, Result};
 
 /// Fields that would change the result and that octavo cannot honour, with the values that ask for nothing.
@@ -34,24 +36,34 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("web_search_options", &[]),
 ];
 
+const VALUE_BYTES: usize = size_of::<Value>();
+
 pub(crate) struct Body<'a> {
     /// The fields not yet taken. Nulls mean "not given", and are left out.
     fields: BTreeMap<String, &'a RawValue>,
+    /// What belongs in the list `prompt`, which is then empty among the fields.
+    prompt_ids: Option<Vec<TokenId>>,
 }
 
 impl<'a> Body<'a> {
-    pub(super) fn parse(bytes: &'a [u8], max_depth: usize, max_bytes: usize) -> Result<Self> {
+    pub(super) fn parse(bytes: &'a [u8], reads_prompt_ids: bool, max_depth: usize, max_bytes: usize) -> Result<Self> {
         if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
             return Err(ApiError::bad_request("the body is in UTF-16; send it in UTF-8"));
         }
         let text = str::from_utf8(bytes).map_err(|error| ApiError::bad_request(format!("the body has {error}")))?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(text)
-            .map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))?;
+        let not_an_object = |error| ApiError::bad_request(format!("the body is not a JSON object: {error}"));
+        let (mut fields, prompt_ids) = match reads_prompt_ids.then(|| WithPromptIds::parse(text)).flatten() {
+            Some(WithPromptIds { fields, ids }) => (fields, ids),
+            None => (serde_json::from_str(text).map_err(not_an_object)?, None),
+        };
         fields.retain(|_, value| value.get() != "null");
         let mut parsed_bytes = 0;
         for (name, value) in &fields {
-            let extent = Extent::of(value.get());
+            let mut extent = Extent::of(value.get());
+            if let Some(ids) = prompt_ids.as_ref().filter(|_| name == PROMPT) {
+                extent.bytes += ids.len().saturating_sub(1) * VALUE_BYTES;
+            }
             if extent.depth >= max_depth {
                 return Err(ApiError::invalid(
                     name,
@@ -64,7 +76,12 @@ impl<'a> Body<'a> {
                 return Err(ApiError::invalid(name, problem));
             }
         }
-        Ok(Self { fields })
+        Ok(Self { fields, prompt_ids })
+    }
+
+    /// Only after [`Call::read_prompt_ids`](super::Call::read_prompt_ids), and only for plain ids.
+    pub(crate) fn take_prompt_ids(&mut self) -> Option<Vec<TokenId>> {
+        self.prompt_ids.take()
     }
 
     /// A field that has not been taken, as it was sent.
@@ -147,7 +164,6 @@ struct Extent {
 
 impl Extent {
     fn of(json: &str) -> Self {
-        const VALUE_BYTES: usize = size_of::<Value>();
         let mut extent = Self::default();
         let mut depth = 0;
         let mut in_string = false;

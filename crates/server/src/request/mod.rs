@@ -4,6 +4,7 @@ mod body;
 mod budget;
 mod content;
 mod conversation;
+mod prompt_ids;
 mod sampling;
 mod structured;
 mod threads;
@@ -56,6 +57,7 @@ pub(crate) struct CommonFields {
 pub(crate) struct Call {
     pub context: Context,
     upload: Upload,
+    reads_prompt_ids: bool,
     /// Dropped with the handler, when the client leaves.
     _client: Arc<()>,
 }
@@ -101,7 +103,7 @@ impl FromRequest<Arc<App>> for Call {
             salt: Salt::default(),
             client: Arc::downgrade(&_client),
         };
-        Ok(Self { context, upload, _client })
+        Ok(Self { context, upload, reads_prompt_ids: false, _client })
     }
 }
 
@@ -111,18 +113,23 @@ impl Call {
         self.upload.room.clone()
     }
 
+    /// For a route that asks for [`Body::take_prompt_ids`].
+    pub(crate) fn read_prompt_ids(self) -> Self {
+        Self { reads_prompt_ids: true, ..self }
+    }
+
     /// Parses the body and hands it to `work`, off the threads that serve connections.
     pub(crate) async fn prepare<T: Send + 'static>(
         self,
         work: impl FnOnce(&Context, &mut Body) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Self { mut context, upload, _client } = self;
+        let Self { mut context, upload, reads_prompt_ids, _client } = self;
         let served = context.served.clone();
         let most_bytes = served.budget.most_work_bytes();
         let prepared = served.budget.work_on(upload.bytes.len(), move || {
             // Its room is held for as long as the work runs, even if the client has left.
             let upload = upload;
-            let mut body = Body::parse(&upload.bytes, context.limits().json_depth, most_bytes)?;
+            let mut body = Body::parse(&upload.bytes, reads_prompt_ids, context.limits().json_depth, most_bytes)?;
             context.must_fit &= body.json_of("truncate_prompt_tokens").is_none();
             context.salt = body.json_of("cache_salt").map(Salt::new).unwrap_or_default();
             context.apply(body.take()?)?;
@@ -218,6 +225,12 @@ impl Context {
 
     pub(crate) fn tokens(&self, field: &str, ids: &[Int]) -> Result<Vec<TokenId>> {
         ids.iter().map(|&id| self.token(field, id)).collect()
+    }
+
+    pub(crate) fn check_tokens(&self, field: &str, ids: &[TokenId]) -> Result<()> {
+        let size = self.served.capacity.vocabulary;
+        let stranger = ids.iter().find(|&&id| id as usize >= size);
+        stranger.map_or(Ok(()), |&id| self.token(field, Int(id.into())).map(drop))
     }
 
     /// Checks a number of alternatives for log-probabilities.

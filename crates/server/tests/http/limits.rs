@@ -127,6 +127,38 @@ fn json_that_would_outgrow_the_budget_is_not_parsed() {
 }
 
 #[test]
+fn token_ids_meet_the_same_checks_whichever_parser_reads_them() {
+    let rig = Rig::with(|setup| setup.settings.limits.prepare_bytes = 1 << 20);
+    let ids = |count: usize| json!({"prompt": vec![20; count], "max_tokens": 1}).to_string();
+    let most_ids = (1 << 19) / size_of::<serde_json::Value>() - 3;
+    let written = [
+        r#"{"prompt": [ 20 ,21 ], "truncate_prompt_tokens": 1}"#,
+        r#"{"pr\u006fmpt": [20, 2.1e1, -0]}"#,
+        r#"{"prompt": [20], "prompt": [21]}"#,
+        r#"{"prompt": [20], "prompt": "a"}"#,
+        r#"{"prompt": [20], "prompt": null}"#,
+        r#"{"prompt": []}"#,
+        r#"{"prompt": [640, 20], "truncate_prompt_tokens": 1}"#,
+        r#"{"prompt": [640], "logprobs": "a"}"#,
+        r#"{"prompt": [20, -1]}"#,
+        r#"{"prompt": [20, 4294967296]}"#,
+        r#"{"prompt": [20, "a"]}"#,
+        r#"{"prompt": [20, 021]}"#,
+        r#"{"prompt": [20]} x"#,
+        r#"[20]"#,
+    ];
+    // The route that only renders has just the general parser.
+    for body in written.map(String::from).into_iter().chain([ids(most_ids), ids(most_ids + 1)]) {
+        let (run, rendered) = (rig.post(TEXT, &body), rig.post("/v1/completions/render", &body));
+        match run.status {
+            200 => assert_eq!(json!(rig.last_admitted().tokens), rendered.json()[0]["token_ids"]),
+            _ => assert_eq!(run.error(400), rendered.error(400)),
+        }
+    }
+    assert_names(rig.post(TEXT, ids(most_ids + 1)), 400, "prompt: has too many values");
+}
+
+#[test]
 fn a_prompt_far_past_the_context_is_not_tokenised_to_its_end() {
     let rig = Rig::with(|setup| setup.context_tokens = 1000);
     let prompt = "山 oak ".repeat(20_000);
