@@ -30,7 +30,7 @@ pub use chat::built_in::built_in_templates;
 pub use chat::{Chat, ChatError, Ending, Message, Prompt, Tool, ToolCall, ToolChoice};
 pub use dialect::{Dialect, ReasoningFormat, ReplyLayout};
 pub use files::{LoadError, SamplingDefaults};
-pub use grammar::{Answer, Constraint, Grammar, GrammarError, GrammarSetup, Grammars, JsonWhitespace};
+pub use grammar::{Answer, Constraint, Grammar, GrammarError, GrammarSetup, Grammars, JsonWhitespace, lark_to_regex};
 pub use offsets::{ReplyOffsets, prompt_offsets};
 pub use parse::{Delta, ToolSchemas};
 pub use reader::{ReaderOptions, ReplyReader};

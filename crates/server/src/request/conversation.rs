@@ -73,7 +73,7 @@ struct Function {
 
 impl From<Function> for Tool {
     fn from(Function { name, description, parameters, strict }: Function) -> Self {
-        Self { name, description, parameters, strict: strict == Some(true) }
+        Self { name, description, parameters, strict: strict == Some(true), ..Self::default() }
     }
 }
 

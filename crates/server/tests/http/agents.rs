@@ -34,7 +34,7 @@ fn calls_come_back_in_the_form_that_their_tools_were_sent() {
     let rig = Rig::with(|setup| setup.text.chat_template = Some(template.into()));
     let tools = json!([
         {"type": "namespace", "name": "mail", "description": "Mail.", "tools": [{"type": "function", "name": "send"}]},
-        {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}},
+        {"type": "custom", "name": "patch", "format": {"type": "text"}},
         {"type": "tool_search", "execution": "client"},
         {"type": "function", "name": "hidden", "defer_loading": true},
         {"type": "web_search"},
@@ -51,7 +51,7 @@ fn calls_come_back_in_the_form_that_their_tools_were_sent() {
     let first_prompt = rig.last_prompt();
     let listed: Vec<_> = first_prompt.lines().filter_map(|line| line.strip_prefix("### ")).collect();
     assert_eq!(listed, ["mail__send", "patch", "tool_search"]);
-    assert!(first_prompt.contains("Mail.") && first_prompt.contains("start: /.+/"), "{first_prompt}");
+    assert!(first_prompt.contains("Mail."), "{first_prompt}");
 
     let mut input = vec![json!({"role": "user", "content": "a"})];
     input.extend(rig.post(RESPONSES, &body).json()["output"].as_array().cloned().unwrap());
@@ -68,6 +68,34 @@ fn calls_come_back_in_the_form_that_their_tools_were_sent() {
     let prompt = rig.last_prompt();
     assert!(prompt.starts_with(first_prompt.strip_suffix("<think>\n").unwrap()), "{prompt}");
     assert!([&*written, "sent", "patched", "### web__get"].iter().all(|text| prompt.contains(text)), "{prompt}");
+}
+
+#[test]
+fn a_custom_tool_is_held_to_its_grammar_or_refused() {
+    let template = "{% for m in messages %}{{ m.content }}{% endfor %}<think>\n{# #}";
+    let rig = Rig::with(|setup| setup.text.chat_template = Some(template.into()));
+    let body = |syntax: &str, definition: &str| {
+        let format = json!({"type": "grammar", "syntax": syntax, "definition": definition});
+        json!({"input": "a", "tools": [{"type": "custom", "name": "f", "format": format}]})
+    };
+    for body in [body("regex", r"\d+"), body("regex", r"^\d+$"), body("lark", "start: INT\n%import common.INT")] {
+        rig.say(&format!("</think>{}", calls(&[("f", r#"{"input": "12"}"#)])));
+        assert_eq!(output(&rig, &body), json!([{"type": "custom_tool_call", "name": "f", "input": "12"}]));
+        let prompt = rig.last_prompt();
+        assert!(prompt.contains("It must follow this") && !prompt.contains("pattern"), "{prompt}");
+        // The script heeds no mask.
+        rig.say(&format!("</think>{}", calls(&[("f", r#"{"input": "12a"}"#)])));
+        let error = rig.post(RESPONSES, &body).error(400);
+        assert!(error["message"].as_str().unwrap().contains("the grammar cannot go on"), "{error}");
+    }
+    for (syntax, definition, problem) in [
+        ("lark", r#"start: "(" start? ")""#, "tools[0].format.definition: `start` refers to itself"),
+        ("regex", r"a(?!b)", "the parameters of `f`: `pattern`"),
+        ("gbnf", r#"root ::= "a""#, "expected `lark` or `regex`"),
+    ] {
+        let error = rig.post(RESPONSES, body(syntax, definition)).error(400);
+        assert!(error["message"].as_str().unwrap().contains(problem), "{error}");
+    }
 }
 
 #[test]

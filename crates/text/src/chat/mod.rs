@@ -63,6 +63,8 @@ pub struct Tool {
     pub parameters: Option<Map<String, Value>>,
     /// Arguments must fit the schema even when the call was not forced.
     pub strict: bool,
+    /// A narrower schema for the grammar, which the model is not shown.
+    pub enforced_parameters: Option<Map<String, Value>>,
 }
 
 impl Tool {

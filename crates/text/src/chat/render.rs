@@ -253,6 +253,7 @@ fn sample_chat(rounds: usize, calls: usize) -> Chat {
         messages.extend(results);
     }
     let parameters = json!({"type": "object", "properties": {}}).as_object().cloned();
-    let tool = Tool { name: "sample_tool".into(), description: Some("A sample.".into()), parameters, strict: false };
+    let tool =
+        Tool { name: "sample_tool".into(), description: Some("A sample.".into()), parameters, ..Tool::default() };
     Chat { messages, tools: vec![tool], ..Chat::default() }
 }

@@ -182,7 +182,7 @@ fn parameter_form(tags: &ParameterTags, markers: &[&str], tokenizer: &Tokenizer)
 }
 
 fn arguments_schema(tool: &Tool) -> Map<String, Value> {
-    let mut schema = tool.parameters.clone().unwrap_or_default();
+    let mut schema = tool.enforced_parameters.as_ref().or(tool.parameters.as_ref()).cloned().unwrap_or_default();
     schema.insert("type".into(), "object".into());
     // Keys that a tool does not list are of no use to it, and an open object lets a model ramble.
     if schema.len() == 1 || schema.contains_key("properties") && !schema.contains_key("allOf") {

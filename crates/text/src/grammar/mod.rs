@@ -5,6 +5,7 @@
 //! Nothing here bounds llguidance's time, memory or stack. A [`GrammarSetup`] and a [`Grammar`] are plain data, so that a
 //! caller can hand them to a process that it can end.
 
+mod flatten;
 mod gbnf;
 mod harmony;
 mod lark;
@@ -24,6 +25,7 @@ use crate::TextModel;
 use crate::chat::Chat;
 use crate::dialect::{END_THINK, ReplyLayout, THINK, Thinking};
 use crate::tokenizer::{TokenId, TokenTable};
+pub use flatten::lark_to_regex;
 use harmony::{Body, Channels};
 use lark::Lark;
 use schema::{MAX_PROPERTIES, Schema};

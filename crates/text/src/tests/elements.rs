@@ -82,7 +82,7 @@ pub(super) fn models(dialect: Dialect) -> [TextModel; 3] {
 }
 
 pub(super) fn forced(model: TextModel, parameters: &Value, strict: bool) -> Result<Rig, GrammarError> {
-    let tool = Tool { name: "f".into(), description: None, parameters: parameters.as_object().cloned(), strict };
+    let tool = Tool { name: "f".into(), parameters: parameters.as_object().cloned(), strict, ..Tool::default() };
     Rig::new(model, Chat { tools: vec![tool], tool_choice: ToolChoice::Named("f".into()), ..Chat::default() }, None)
 }
 

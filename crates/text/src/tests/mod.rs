@@ -2,6 +2,7 @@ mod budgets;
 mod dialects;
 mod dsml;
 mod elements;
+mod flattening;
 mod grammars;
 mod harmony;
 mod loading;
@@ -60,7 +61,7 @@ fn weather_tool() -> Tool {
     let parameters =
         json!({"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]});
     let description = Some("The temperature in a city.".into());
-    Tool { name: "get_weather".into(), description, parameters: parameters.as_object().cloned(), strict: false }
+    Tool { name: "get_weather".into(), description, parameters: parameters.as_object().cloned(), ..Tool::default() }
 }
 
 fn content(text: &str) -> Delta {

@@ -178,7 +178,13 @@ fn add_tools(definitions: Vec<ToolDefinition>, chat: &mut Chat) -> Result<()> {
                 let name = name.ok_or_else(|| missing("name"))?;
                 let parameters = Some(input_schema.ok_or_else(|| missing("input_schema"))?);
                 chat.deferred_tools.extend((defer_loading == Some(true) && !lists_all).then(|| name.clone()));
-                chat.tools.push(Tool { name, description, parameters, strict: strict == Some(true) });
+                chat.tools.push(Tool {
+                    name,
+                    description,
+                    parameters,
+                    strict: strict == Some(true),
+                    ..Tool::default()
+                });
             }
         }
     }

@@ -153,7 +153,7 @@ impl InputFields {
                     .try_for_each(|(index, item)| reader.read(item, &format!("input[{index}]")))?;
             }
         }
-        let ItemReader { messages, toolbox: Toolbox { tools, origins, deferred }, .. } = reader;
+        let ItemReader { messages, toolbox: Toolbox { tools, origins, deferred, .. }, .. } = reader;
         let loaded_bytes = tools[listed..].iter().map(|tool| tool.describe().len()).sum();
         check_size("input", loaded_bytes, "bytes of tools", context.limits().schema_bytes, "--max-schema-bytes")?;
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use octavo_text::Tool;
+use octavo_text::{Tool, lark_to_regex};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -15,6 +15,8 @@ const HOSTED: [&str; 7] =
     ["web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock", "programmatic_tool_calling"];
 pub(super) const TOOL_SEARCH: &str = "tool_search";
 const MAX_NAMESPACE_BYTES: usize = 128;
+/// Of all the regular expressions that a request's Lark grammars come to.
+const MAX_FLATTENED_BYTES: usize = 1 << 20;
 
 pub(super) fn is_hosted(kind: &str) -> bool {
     HOSTED.iter().any(|start| kind.starts_with(start))
@@ -50,11 +52,22 @@ pub(super) enum ResponseTool {
     Other,
 }
 
-/// The model is shown a grammar, and is not held to it.
 #[derive(Deserialize, ToSchema)]
-pub(super) struct InputFormat {
-    syntax: Option<String>,
-    definition: Option<String>,
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(super) enum InputFormat {
+    Text,
+    /// The model is shown it and held to it. No rule of a Lark grammar may refer to itself.
+    Grammar {
+        syntax: GrammarSyntax,
+        definition: String,
+    },
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum GrammarSyntax {
+    Lark,
+    Regex,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -104,6 +117,7 @@ pub(super) struct Toolbox {
     pub origins: Origins,
     /// The tools that the head of the prompt leaves out.
     pub deferred: HashSet<String>,
+    flattened_bytes: usize,
 }
 
 impl Toolbox {
@@ -141,16 +155,20 @@ impl Toolbox {
             let type_name = type_of(&value).unwrap_or_default().to_owned();
             let (kind, mut tool, defer_loading) = match parse(&path, value)? {
                 ResponseTool::Function { name, description, parameters, strict, defer_loading } => {
-                    let tool = Tool { name, description, parameters, strict: strict == Some(true) };
+                    let tool = Tool { name, description, parameters, strict: strict == Some(true), ..Tool::default() };
                     (ToolKind::Function, tool, defer_loading)
                 }
                 ResponseTool::Custom { name, description, format, defer_loading } => {
-                    (ToolKind::Custom, custom_tool(name, description, format), defer_loading)
+                    (ToolKind::Custom, self.custom_tool(name, description, format, &path)?, defer_loading)
                 }
                 ResponseTool::ToolSearch { execution, description, parameters }
                     if execution.as_deref() == Some("client") =>
                 {
-                    (ToolKind::Search, Tool { name: TOOL_SEARCH.into(), description, parameters, strict: false }, None)
+                    (
+                        ToolKind::Search,
+                        Tool { name: TOOL_SEARCH.into(), description, parameters, ..Tool::default() },
+                        None,
+                    )
                 }
                 ResponseTool::Namespace { name, description, tools } => {
                     if namespace.is_some() || name.len() > MAX_NAMESPACE_BYTES {
@@ -186,15 +204,36 @@ impl Toolbox {
         }
         Ok(read)
     }
+
+    fn custom_tool(
+        &mut self,
+        name: String,
+        description: Option<String>,
+        format: Option<InputFormat>,
+        path: &str,
+    ) -> Result<Tool> {
+        const ABOUT: &str = "The tool's whole input, as plain text.";
+        let Some(InputFormat::Grammar { syntax, definition }) = format else {
+            return Ok(Tool { name, description, parameters: one_input("description", ABOUT), ..Tool::default() });
+        };
+        let (syntax, regex) = match syntax {
+            GrammarSyntax::Regex => ("regex", definition.clone()),
+            GrammarSyntax::Lark => {
+                let regex = lark_to_regex(&definition, MAX_FLATTENED_BYTES - self.flattened_bytes)
+                    .map_err(|error| ApiError::invalid(format!("{path}.format.definition"), error))?;
+                self.flattened_bytes += regex.len();
+                ("lark", regex)
+            }
+        };
+        let parameters =
+            one_input("description", &format!("{ABOUT} It must follow this {syntax} grammar:\n{definition}"));
+        let enforced_parameters = one_input("pattern", &format!("^(?:{regex})$"));
+        Ok(Tool { name, description, parameters, strict: true, enforced_parameters })
+    }
 }
 
-fn custom_tool(name: String, description: Option<String>, format: Option<InputFormat>) -> Tool {
-    let mut about = String::from("The tool's whole input, as plain text.");
-    if let Some(InputFormat { syntax, definition: Some(definition) }) = format {
-        pass_over("enforcement of the grammar of the custom tool", &name);
-        about += &format!(" It must follow this {} grammar:\n{definition}", syntax.unwrap_or_default());
-    }
-    let input = json!({"type": "string", "description": about});
-    let parameters = json!({"type": "object", "properties": {"input": input}, "required": ["input"]});
-    Tool { name, description, parameters: parameters.as_object().cloned(), strict: false }
+/// The parameters of a custom tool, whose string has this one keyword.
+fn one_input(keyword: &str, value: &str) -> Option<JsonObject> {
+    let input = json!({"type": "string", keyword: value});
+    json!({"type": "object", "properties": {"input": input}, "required": ["input"]}).as_object().cloned()
 }
