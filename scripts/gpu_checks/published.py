@@ -41,6 +41,10 @@ def convert(rig: Rig, name: str, path: Path) -> None:
         raise RuntimeError(f"granite_to_fp8.py failed: {last_line(output)}")
 
 
+def checkpoint(rig: Rig) -> Checkpoint:
+    return checkpoints.written(rig.work / NAME, partial(convert, rig), 0)
+
+
 def chats(name: str, url: str) -> Line:
     """Every second reply is streamed. Each must state its fact, and end by itself."""
     if not importlib.util.find_spec("openai"):
@@ -81,16 +85,16 @@ def accuracy(rig: Rig, reference: Reference, flags: list[str], with_chats: bool,
         return lines + ([chats(f"{name}, chats", url)] if with_chats else [])
 
 
-def speed(rig: Rig, checkpoint: Checkpoint, name: str) -> list[Line]:
+def speed(rig: Rig, model: Checkpoint, name: str) -> list[Line]:
     """Trained routers spread random tokens and real text differently, so it takes both."""
-    with rig.serve(name, checkpoint.folder, CONTEXT) as url:
+    with rig.serve(name, model.folder, CONTEXT) as url:
         random_tokens = run_load(rig, name, url, CASES)
         text = run_load(rig, name, url, CASES, "--text", RECORDING.logprobs("long"))
     return hold_cases(rig, f"{name}, random tokens", random_tokens) + hold_cases(rig, f"{name}, text", text)
 
 
 def jobs(rig: Rig) -> list[Job]:
-    trained = checkpoints.written(rig.work / NAME, partial(convert, rig), 0)
+    trained = checkpoint(rig)
     recorded = references.recorded(rig, trained, RECORDING, ["--keep-prompts"], REFERENCE_GB)
     reference = Reference(trained.folder, RECORDING, recorded)
     paths: dict[str, list[str]] = {"prefill": [], **DECODE_PATHS}

@@ -20,6 +20,7 @@ TOLERANCES = {
     "cold_turn_ms": GPU_BOUND,
     "cached_turn_ms": HOST_BOUND,
     "short_turn_ms": HOST_BOUND,
+    "copied_tok_s": HOST_BOUND,
     "host_turn_ms": HOST_BOUND,
     "longest_gap_ms": HOST_BOUND,
     "cold_start_s": HOST_BOUND,
