@@ -4,7 +4,7 @@
 Each line is `ok`, `FAIL`, `skip` (it could not run, or this card has no recorded speed) or `note` (not a check), and is
 printed as its job ends. The exit status is 1 if any line failed.
 
-It needs torch, transformers, aiohttp, psutil and openai, 32 GB on a disk under --work, and 47 GB more there or under
+It needs torch, transformers, aiohttp, psutil and openai, 55 GB on a disk under --work, and 47 GB more there or under
 --memory. A checkpoint that is under --work already, as SHAPE, SHAPE-cut or granite-1b-fp8, is used and left alone.
 The part `transfer` needs NIXL and vllm-router, which OCTAVO_NIXL_LIBS and CLIENTS_BIN must name.
 """
