@@ -108,14 +108,16 @@ INLINE void leave_sums(Slot& slot, int k_split, const Sums& sums) {
   }
 }
 
-// Adds the team's sums in a fixed order.
+// Adds the team's sums in a fixed order. Only a few terms at a time find room beside the activations.
 INLINE void add_up(const Slot& slot, Sums& sums) {
+  constexpr int WARP_TILES = ROW_TILES * TOKEN_TILES;
 #pragma unroll
-  for (int i = 0; i < ROW_TILES * TOKEN_TILES; ++i) {
-    float (&c)[4] = sums[i / TOKEN_TILES][i % TOKEN_TILES];
-    c[0] = c[1] = c[2] = c[3] = 0.0f;
+  for (int i = 0; i < 4 * WARP_TILES; ++i) sums[i / 4 / TOKEN_TILES][i / 4 % TOKEN_TILES][i % 4] = 0.0f;
+#pragma unroll 4 / WARP_TILES
+  for (int k_split = 0; k_split < SPLIT_K; ++k_split) {
 #pragma unroll
-    for (int k_split = 0; k_split < SPLIT_K; ++k_split) {
+    for (int i = 0; i < WARP_TILES; ++i) {
+      float (&c)[4] = sums[i / TOKEN_TILES][i % TOKEN_TILES];
       const float4 term = slot.sums[k_split][i / TOKEN_TILES][i % TOKEN_TILES][lane_id()];
       c[0] += term.x, c[1] += term.y, c[2] += term.z, c[3] += term.w;
     }
