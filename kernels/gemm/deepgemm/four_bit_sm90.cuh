@@ -173,19 +173,9 @@ INLINE void compute_narrowest(const SwappedEpilogue& epilogue, const GemmParams&
   epilogue.write<TOKENS>(sums, gemm, work);
 }
 
-// Whether the matrix ends before this warpgroup's rows of the tile.
-INLINE bool is_past_last_row(const GemmParams& gemm, const WorkTile& work) {
-  constexpr int WARPGROUP_ROWS = TILE_ROWS / 2;
-  return work.column_tile * TILE_ROWS + warp_id() / 4 * WARPGROUP_ROWS >= gemm.n;
-}
-
 INLINE void compute_four_bit(const GemmParams& gemm, const TokenParams& tokens, Stages stages) {
   pdl_wait();
   for_each_work_tile(gemm, tokens, [&](const WorkTile& work) {
-    if (!is_past_last_row(gemm, work))
-      return compute_narrowest(SwappedEpilogue(gemm, tokens, work), gemm, work, stages);
-#pragma unroll 1
-    for (int k_block = 0; k_block < gemm.k_blocks; ++k_block, stages.advance())
-      stages.wait_until_full(), release(stages);
+    compute_narrowest(SwappedEpilogue(gemm, tokens, work), gemm, work, stages);
   });
 }

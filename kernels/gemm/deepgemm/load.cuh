@@ -9,23 +9,6 @@ constexpr bool HAS_INPUT_SCALES = FP8_INPUT || FP4_INPUT;
 // TMA spreads MXFP4's codes out to a byte's room each. Its map then counts in codes, and its barrier the packed bytes.
 constexpr int SENT_ROW_BYTES = FP4_WEIGHTS ? SCALE_BLOCK / 2 : WEIGHT_ROW_BYTES;
 
-// The warps that widen four-bit weights read the scales and biases from memory. The loader is a ring ahead of them, so
-// it asks L2 for those. A short row's group scales come with its codes.
-INLINE void prefetch_scales(const GemmParams& gemm, const WorkTile& work) {
-  const auto prefetch = [](const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); };
-  const auto row_at = [&](int i) {
-    return work.tokens.expert * gemm.n + min(gemm.weight_row(work.column_tile, i), gemm.n - 1);
-  };
-  if (HAS_ROW_SCALES) prefetch(gemm.weight_scales + row_at(8 * lane_id()));
-  if (BIASED) prefetch(gemm.bias + row_at(8 * lane_id()));
-  const int columns = gemm.k_blocks * FOUR_BIT_BLOCK_K, row_bytes = four_bit_row_bytes(columns);
-#pragma unroll 1
-  for (int i = lane_id(); columns > 256 && i < TILE_ROWS; i += 32) {
-#pragma unroll 1
-    for (int at = columns / 2; at < row_bytes; at += 64) prefetch(gemm.weight + i64(row_at(i)) * row_bytes + at);
-  }
-}
-
 // One warp loads a tile's weights with TMA. Blocks that share them each multicast one half to both.
 struct WeightLoader {
   const TensorMap& map;
@@ -43,7 +26,6 @@ struct WeightLoader {
       rows[half] = expert * gemm.n + gemm.weight_row(work.column_tile, half * HALF_ROWS);
     }
     scales = gemm.block_scales(expert, gemm.weight_row(work.column_tile, lane_id() * SCALE_RUN));
-    if (WIDENS && warp_id() == MATH_WARPS) prefetch_scales(gemm, work);
   }
 
   INLINE void load(const Stages& stages, int k_block) const {
