@@ -39,15 +39,18 @@ struct OnlineSoftmax {
   float row_sum[2] = {};                // this lane's part
   float correction[2];                  // by which the latest tile rescales earlier sums
 
-  // Turns scores into probabilities, not yet normalised. `scale` is positive and includes log2(e).
-  template <int COUNT>
+  // Turns scores into probabilities, not yet normalised. `scale` is positive and includes log2(e). A row keeps its
+  // maximum until a score passes it by more than SLACK, so probabilities may reach 2^SLACK.
+  template <int SLACK = 0, int COUNT>
   INLINE void update(float (&scores)[COUNT], float scale) {
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       float even = scores[2 * half], odd = scores[2 * half + 1];
 #pragma unroll
       for (int i = 4 + 2 * half; i < COUNT; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float new_max = fmaxf(row_max[half], scale * warp_max<LANES>(fmaxf(even, odd)));
+      const float tile_max = scale * warp_max<LANES>(fmaxf(even, odd));
+      float new_max = fmaxf(row_max[half], tile_max);
+      if (SLACK > 0 && tile_max <= row_max[half] + SLACK) new_max = row_max[half];
       correction[half] = fast_exp2(row_max[half] - new_max);
       row_max[half] = new_max;
       row_sum[half] *= correction[half];

@@ -12,12 +12,18 @@ constexpr int VALUE_WARPS = 8;
 constexpr int WIDTH = KV_LORA_RANK + (HAS_ROPE_KEYS ? QK_ROPE_HEAD_DIM : 0);  // of a query
 constexpr int COLUMNS = KV_LORA_RANK / 2;                                     // that a warpgroup sums
 constexpr int LOADER = WARPGROUP;
-constexpr int WORK_SLOTS = STAGES + GATHERS;
+// A summer may be a whole ring ahead of the loader, and reads a page's list a turn before it gathers that page.
+constexpr int WORK_SLOTS = GATHERS ? 2 * STAGES + 1 : STAGES;
 static_assert(TILE_TOKENS == PAGE_TOKENS && !(GATHERS && (FP8_KV_CACHE || CLUSTER > 1)));
 
-// Named barriers: one among the warps that score, one among the others, and one for each stage, at which the scorers
-// hand its P over.
-constexpr int AMONG_SCORERS = 1, AMONG_SUMMERS = 2, HANDED_OVER = 3;
+// The warpgroups that sum. The trailing one has the loader, and refills a stage's keys once both have read its P there.
+constexpr int TRAILING = 0, LEADING = 1;
+
+// Named barriers: one among the warps that score, and one among those that sum. Each stage has one for each summing
+// warpgroup, at which the scorers hand its P over, and one at which the leading warpgroup has done with it.
+constexpr int AMONG_SCORERS = 1, AMONG_SUMMERS = 2, HANDED_OVER = 3, SUMMED = HANDED_OVER + 2 * STAGES;
+
+INLINE int handed_over(u32 index, int warpgroup) { return HANDED_OVER + warpgroup * STAGES + index % STAGES; }
 
 // A page in 16 bits: bf16, but for an FP8 cache's latents, which are widened to f16.
 struct Stage {
@@ -29,20 +35,20 @@ struct Stage {
 // What the block does with a page. The loader works it out, since the other roles have no registers for a cursor.
 struct PageWork {
   int first_query, first_result;  // counted in heads
-  int queries;
-  int rows;          // in the fold
-  int last_key;      // of the fold's last row, counted from the page's first
-  int is_ending;     // whether it is a partial result's last page
-  int first_listed;  // with GATHERS, where its tokens start in the lists
+  int first_listed;               // with GATHERS, where its tokens start in the lists
+  u32 queries : 8;
+  u32 rows : 8;       // in the fold
+  u32 last_key : 8;   // of the fold's last row, counted from the page's first; at most two pages on
+  u32 is_ending : 8;  // whether it is a partial result's last page
 
   INLINE PageWork(const BatchParams& batch, const TileCursor& tile)
       : first_query(tile.first_row() * HEADS + BLOCK_QUERIES * blockIdx.x),
         first_result(tile.partial(batch, blockIdx.y) * HEADS + BLOCK_QUERIES * blockIdx.x),
+        first_listed(GATHERS ? tile.row * batch.table_stride + tile.first_token : 0),
         queries(min(tile.rows * HEADS - BLOCK_QUERIES * int(blockIdx.x), BLOCK_QUERIES)),
         rows(tile.rows),
-        last_key(tile.last_key(tile.rows - 1)),
-        is_ending(tile.ends_partial()),
-        first_listed(GATHERS ? tile.row * batch.table_stride + tile.first_token : 0) {}
+        last_key(min(tile.last_key(tile.rows - 1), 2 * PAGE_TOKENS)),
+        is_ending(tile.ends_partial()) {}
 
   INLINE int last_key_of(int query) const { return last_key - max(rows - 1 - query / HEADS, 0); }
 };

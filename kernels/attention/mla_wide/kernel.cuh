@@ -32,7 +32,8 @@ INLINE void fill_ring(Shared& shared, const BatchParams& batch, const u8* cache,
     if constexpr (GATHERS) {
       SelectedRows selected;
       selected.load(batch, shared.work_of(index));
-      selected.gather(shared, cache, index);
+      selected.gather(shared, cache, index, warp_id() / 4 - 1);
+      if (threadIdx.x == LOADER) shared.landed.of(index).arrive();
     } else if (threadIdx.x == LOADER) {
       load_page(shared, batch, cache, index);
     }
@@ -45,21 +46,21 @@ INLINE void fill_ring(Shared& shared, const BatchParams& batch, const u8* cache,
 }
 
 INLINE void sum_pages(Shared& shared, const BatchParams& batch, const SplitKvParams& split_kv, int count,
-                      const u8* cache, float kv_scale) {
+                      const bf16* absorbed, const u8* cache, float kv_scale) {
   const int warpgroup = warp_id() / 4 - 1;
   fill_ring(shared, batch, cache, count);
+  SelectedRows selected;
+  if (GATHERS && STAGES < count) selected.load(batch, shared.work_of(STAGES));
   for (u32 index = 0; int(index) < count;) {
     float sums[COLUMNS / 2] = {};
     int first_result, results;
     do {
-      named_barrier_sync<THREADS>(HANDED_OVER + index % STAGES);
-      SelectedRows selected;
-      if (GATHERS && int(index) + STAGES < count) selected.load(batch, shared.work_of(index + STAGES));
+      named_barrier_sync<2 * WARPGROUP>(handed_over(index, warpgroup));
       add_page(sums, shared, index, warpgroup);
       const PageWork& work = shared.work_of(index);
       first_result = work.first_result, results = work.is_ending ? work.queries : 0;
       if constexpr (GATHERS) {
-        turn_gathered_ring(shared, batch, cache, index++, count, selected);
+        turn_gathered_ring(shared, batch, absorbed, cache, index++, count, warpgroup, selected);
       } else {
         turn_ring(shared, batch, cache, index++, count);
       }
@@ -96,7 +97,9 @@ INLINE void run(const BatchParams& batch, const SplitKvParams& split_kv, const b
     shared.ahead = tile;
     shared.work[0] = {batch, tile};
 #pragma unroll 1
-    for (int index = 0; GATHERS && index < min(tile.tiles_left, WORK_SLOTS); ++index) list_work(shared, batch, index);
+    for (int index = 0; GATHERS && index < min(tile.tiles_left, WORK_SLOTS); ++index) {
+      list_work(shared, batch, absorbed, index);
+    }
   }
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync();
@@ -105,7 +108,7 @@ INLINE void run(const BatchParams& batch, const SplitKvParams& split_kv, const b
     score_pages(shared, split_kv, tile.tiles_left, absorbed, scale);
   } else {
     set_registers<SUMMER_REGISTERS>();
-    sum_pages(shared, batch, split_kv, tile.tiles_left, cache, kv_scale);
+    sum_pages(shared, batch, split_kv, tile.tiles_left, absorbed, cache, kv_scale);
   }
   release_tensor_cores(shared);
 }

@@ -2,6 +2,10 @@
 #pragma once
 #include "attention/mla_wide/block.cuh"
 
+// A list has so few pages that nearly each would raise the exact maximum of one of a warp's rows, and so rescale its
+// sums.
+constexpr int MAX_SLACK = GATHERS ? 4 : 0;
+
 // Zeroes a page's unused tokens: a probability of zero would not hide a NaN that an earlier sequence left.
 INLINE void clear_from(Stage& stage, int first_token) {
 #pragma unroll 1
@@ -37,6 +41,12 @@ INLINE void normalise(OnlineSoftmax<>& softmax, float (&probs)[PAGE_TOKENS / 2],
   }
 }
 
+INLINE void hand_over(u32 index) {
+  fence_proxy_async();
+  named_barrier_arrive<2 * WARPGROUP>(handed_over(index, LEADING));
+  named_barrier_arrive<2 * WARPGROUP>(handed_over(index, TRAILING));
+}
+
 INLINE void score_pages(Shared& shared, const SplitKvParams& split_kv, int count, const bf16* absorbed, float scale) {
   pdl_wait();
   for (u32 index = 0; int(index) < count;) {
@@ -45,20 +55,28 @@ INLINE void score_pages(Shared& shared, const SplitKvParams& split_kv, int count
     const PageWork& first = shared.work_of(index);
     load_queries(query, shared, absorbed + i64(first.first_query) * WIDTH, first.queries);
     OnlineSoftmax<> softmax;
+    bool is_held = false;  // the P of the page before
     for (bool ended = false; !ended; ++index) {
       Stage& stage = shared.stages[index % STAGES];
-      const PageWork& work = shared.work_of(index);
       float scores[PAGE_TOKENS / 2];
-      shared.landed.wait(index);
+      if (!HOLDS_PROBS || !__all_sync(ALL_LANES, shared.landed.of(index).test_wait(index / STAGES % 2))) {
+        // The ring is running dry, and only a P V can free a stage.
+        if (is_held) hand_over(index - 1);
+        is_held = false;
+        shared.landed.wait(index);
+      }
       if constexpr (FP8_KV_CACHE) shared.widened.wait(index);
-      if constexpr (GATHERS) fence_proxy_async();
-      score_page(scores, query, shared, index);
+      if constexpr (GATHERS) fence_proxy_async();  // for a held P too
+      const PageWork work = shared.work_of(index);
+      score_page(scores, query, shared, index, [&](int warpgroup) {
+        if (is_held) named_barrier_arrive<2 * WARPGROUP>(handed_over(index - 1, warpgroup));
+      });
       if (work.last_key - work.rows < PAGE_TOKENS - 2) {
         causal_mask(scores, work.last_key_of(own_query(0)), work.last_key_of(own_query(1)));
       }
-      softmax.update(scores, scale);
+      softmax.update<MAX_SLACK>(scores, scale);
       ended = __any_sync(ALL_LANES, work.is_ending);
-      if (ended) normalise(softmax, scores, split_kv.lse + work.first_result, work.queries);
+      if (ended) normalise(softmax, scores, split_kv.lse + shared.work_of(index).first_result, work.queries);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         shared.corrections[index % STAGES][own_query(half)] = softmax.correction[half];
@@ -67,8 +85,8 @@ INLINE void score_pages(Shared& shared, const SplitKvParams& split_kv, int count
       named_barrier_sync<WARPGROUP>(AMONG_SCORERS);
       store_probs(stage, scores);
       if (ended && !GATHERS) clear_from(stage, work.last_key + 1);
-      fence_proxy_async();
-      named_barrier_arrive<THREADS>(HANDED_OVER + index % STAGES);
+      is_held = HOLDS_PROBS && !ended;
+      if (!is_held) hand_over(index);
     }
   }
 }

@@ -7,6 +7,7 @@
 static_assert(!FP8_KV_CACHE);
 
 constexpr int SCORER_REGISTERS = 104, SUMMER_REGISTERS = 200;
+constexpr bool HOLDS_PROBS = false;
 
 constexpr u32 SCORES_AT = 0;
 constexpr u32 QUERIES_AT = SCORES_AT + PAGE_TOKENS;
@@ -64,7 +65,8 @@ INLINE void load_queries(BlockQueries&, Shared& shared, const bf16* queries, int
   named_barrier_sync<WARPGROUP>(AMONG_SCORERS);
 }
 
-INLINE void score_page(float (&scores)[PAGE_TOKENS / 2], const BlockQueries&, const Shared& shared, u32 index) {
+INLINE void score_page(float (&scores)[PAGE_TOKENS / 2], const BlockQueries&, const Shared& shared, u32 index,
+                       const auto&) {
   constexpr int LATENT_STEPS = KV_LORA_RANK / 16;
   const Stage& stage = shared.stages[index % STAGES];
   multiply_page(shared, index, [&] {

@@ -5,6 +5,11 @@
 
 constexpr int SCORER_REGISTERS = 184, SUMMER_REGISTERS = 160;
 
+// With GATHERS a page's P is held back until these steps of the next page's Q K^T, so that its P V keeps the tensor
+// cores busy during the next softmax.
+constexpr bool HOLDS_PROBS = GATHERS;
+constexpr int LEADING_STEP = 0, TRAILING_STEP = 28;
+
 using BlockQueries = u32[KV_LORA_RANK / 16][4];
 
 INLINE void claim_tensor_cores(Shared&) {}
@@ -65,7 +70,9 @@ INLINE void score_latents(float (&scores)[PAGE_TOKENS / 2], const Queries& queri
   }
 }
 
-INLINE void score_page(float (&scores)[PAGE_TOKENS / 2], const BlockQueries& query, const Shared& shared, u32 index) {
+// Calls `hand_over_to` with each warpgroup that sums, at its step.
+INLINE void score_page(float (&scores)[PAGE_TOKENS / 2], const BlockQueries& query, const Shared& shared, u32 index,
+                       const auto& hand_over_to) {
   const Stage& stage = shared.stages[index % STAGES];
   wgmma_fence();
 #pragma unroll
@@ -74,7 +81,11 @@ INLINE void score_page(float (&scores)[PAGE_TOKENS / 2], const BlockQueries& que
                qk_descriptor<QK_ROPE_HEAD_DIM>(shared_address(stage.keys), k), k > 0);
   }
 #pragma unroll
-  for (int k = 0; k < LAST_STEP; ++k) score_latents(scores, query[k], stage, k);
+  for (int k = 0; k < LAST_STEP; ++k) {
+    if (k == LEADING_STEP) hand_over_to(LEADING);
+    if (k == TRAILING_STEP) hand_over_to(TRAILING);
+    score_latents(scores, query[k], stage, k);
+  }
   score_latents(scores, last_fragments_descriptor(shared), stage, LAST_STEP);
   wgmma_commit();
   wgmma_wait<0>();
