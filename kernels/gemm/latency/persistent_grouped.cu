@@ -1,30 +1,24 @@
-// `grouped.cu`'s GEMM, by blocks that stay on their SMs, for weights whose activations fit a warp's registers.
+// `grouped.cu`'s GEMM, by blocks that stay on their SMs, for four-bit weights whose activations fit a warp's registers.
 //
 // A *team* of SPLIT_K warps takes an even share of the *units*, each of which is a warp's row pairs for one tile of
 // tokens. So a warp loads its activations once for each tile, and the weights stream through the team's ring as long
 // runs of consecutive bytes. The warps take turns to add up a unit's sums and to refill its slot, and the others go on.
 //
-// Constants: those of `warp_tile.cuh`; EXPERTS_PER_TOKEN; SLOTS in a ring; PARTS, the slots that a unit's rows fill.
+// Constants: those of `warp_tile.cuh`; EXPERTS_PER_TOKEN; SLOTS in a ring, each for one unit; SHARED_BYTES.
 #include "common/pdl.cuh"
 #include "common/tma.cuh"
 #include "gemm/latency/warp_tile.cuh"
 
 constexpr int TILE_UNITS = N / (2 * WARP_PAIRS);
-constexpr int PART_K_BLOCKS = K_BLOCKS / PARTS;
-constexpr int PART_BYTES = ROW_BYTES / PARTS;
-// Rows that are copied one by one are set apart, which keeps them off each other's banks.
-constexpr int SLOT_ROW_BYTES = PART_BYTES + (PARTS > 1 ? 16 : 0);
-constexpr int SIDE_SCALES = FORMAT == FP8_BLOCK ? PART_K_BLOCKS : WARP_PAIRS;
 
-static_assert(N % (2 * WARP_PAIRS) == 0 && CLUSTER == 1 && TOKENS % 8 == 0);
-static_assert(PARTS == 1 || (!FOUR_BIT && PART_K_BLOCKS % SPLIT_K == 0 && K_BLOCKS % PARTS == 0));
+static_assert(FOUR_BIT && N % (2 * WARP_PAIRS) == 0 && CLUSTER == 1 && TOKENS % 8 == 0);
 
 using Sums = float[ROW_TILES][TOKEN_TILES][4];
 
 struct Slot {
-  u8 rows[2][WARP_PAIRS][SLOT_ROW_BYTES];
+  u8 rows[2][WARP_PAIRS][ROW_BYTES];
   float4 sums[SPLIT_K][ROW_TILES][TOKEN_TILES][32];
-  float scales[2][ceil_div(SIDE_SCALES, 2) * 2], biases[2][WARP_PAIRS];
+  float scales[2][WARP_PAIRS], biases[2][WARP_PAIRS];
   u64 barriers[2];
 
   INLINE Mbarrier full() const { return {shared_address(barriers)}; }
@@ -35,39 +29,25 @@ static_assert(ROW_WARPS * SLOTS * sizeof(Slot) == SHARED_BYTES);
 
 extern __shared__ __align__(128) Slot rings[][SLOTS];
 
-// Copies a run of floats for each side of the row pairs. `start(side)` is the first one's index.
-template <int COUNT, int ROOM, typename Start>
-INLINE void copy_by_side(float (&to)[2][ROOM], const float* from, Start start) {
-#pragma unroll
-  for (int first = 0; first < 2 * COUNT; first += 32) {
-    const int side = (first + lane_id()) / COUNT, i = (first + lane_id()) % COUNT;
-    if (side < 2) copy_scale(shared_address(&to[side][i]), from + start(side) + i);
-  }
+// Copies a float for each of a unit's rows. `start(side)` is the first one's index.
+template <typename Start>
+INLINE void copy_by_row(float (&to)[2][WARP_PAIRS], const float* from, Start start) {
+  const int side = lane_id() / WARP_PAIRS, i = lane_id() % WARP_PAIRS;
+  if (side < 2) copy_scale(shared_address(&to[side][i]), from + start(side) + i);
 }
 
-INLINE void fill(Slot& slot, Weight weight, int expert, int unit, int part) {
-  const auto first_row = [&](int side) { return row_of(unit % TILE_UNITS * WARP_PAIRS, side); };
-  const auto first_of_all = [&](int side) { return expert * N + first_row(side); };
-  constexpr int RUN_ROWS = PARTS > 1 ? 1 : WARP_PAIRS;
+INLINE void fill(Slot& slot, Weight weight, int expert, int unit) {
+  const auto first_row = [&](int side) { return expert * N + row_of(unit % TILE_UNITS * WARP_PAIRS, side); };
   if (elect_one()) {
-    slot.full().arrive_expect_tx(2 * WARP_PAIRS * PART_BYTES);
+    slot.full().arrive_expect_tx(sizeof(slot.rows));
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const u8* from = weight.values + i64(first_of_all(side)) * ROW_BYTES + part * PART_BYTES;
-#pragma unroll
-      for (int row = 0; row < WARP_PAIRS; row += RUN_ROWS) {
-        tma_load_1d(shared_address(slot.rows[side][row]), from + row * ROW_BYTES, RUN_ROWS * PART_BYTES, slot.full(),
-                    CacheHint::EVICT_FIRST);
-      }
+      tma_load_1d(shared_address(slot.rows[side]), weight.values + i64(first_row(side)) * ROW_BYTES,
+                  sizeof(slot.rows[side]), slot.full(), CacheHint::EVICT_FIRST);
     }
   }
-  if constexpr (FORMAT == FP8_BLOCK) {
-    copy_by_side<PART_K_BLOCKS>(slot.scales, weight.scales, [&](int side) {
-      return (expert * ceil_div(N, SCALE_BLOCK) + first_row(side) / SCALE_BLOCK) * K_BLOCKS + part * PART_K_BLOCKS;
-    });
-  }
-  if constexpr (HAS_ROW_SCALES) copy_by_side<WARP_PAIRS>(slot.scales, weight.scales, first_of_all);
-  if constexpr (BIASED) copy_by_side<WARP_PAIRS>(slot.biases, weight.bias, first_of_all);
+  if constexpr (HAS_ROW_SCALES) copy_by_row(slot.scales, weight.scales, first_row);
+  if constexpr (BIASED) copy_by_row(slot.biases, weight.bias, first_row);
   slot.full().cp_async_arrive();
 }
 
@@ -77,7 +57,6 @@ INLINE u32 own_group_scales(const u8* row, int k_block) {
   return group_scale_bytes(BLOCK_K / 4) == 2 ? *(const u16*)scales : *(const u32*)scales;
 }
 
-// `k_block` counts from the slot's first.
 INLINE void multiply_k_block(const Slot& slot, int k_block, const Activations (&activations)[TOKEN_TILES], Sums& sums) {
   // Past a row's end the activations are zero, so any codes will do.
   const int own_byte = 128 * k_block + 32 * (lane_id() % 4);
@@ -85,18 +64,13 @@ INLINE void multiply_k_block(const Slot& slot, int k_block, const Activations (&
 #pragma unroll
   for (int tile = 0; tile < ROW_TILES; ++tile) {
     const u8 *first = slot.rows[0][8 * tile + lane_id() / 4], *second = slot.rows[1][8 * tile + lane_id() / 4];
-    uint2 side_scales = {};
-    if constexpr (FOUR_BIT) side_scales = {own_group_scales(first, k_block), own_group_scales(second, k_block)};
-    float partial[TOKEN_TILES][4] = {};
+    const uint2 side_scales = {own_group_scales(first, k_block), own_group_scales(second, k_block)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int at = first_byte + 16 * half;
       multiply_chunk(*(const uint4*)(first + at), *(const uint4*)(second + at), side_scales, half, activations,
-                     FORMAT == FP8_BLOCK ? partial : sums[tile]);
+                     sums[tile]);
     }
-#pragma unroll
-    for (int i = 0; FORMAT == FP8_BLOCK && i < 4 * TOKEN_TILES; ++i)
-      sums[tile][i / 4][i % 4] += slot.scales[i % 4 / 2][k_block] * partial[i / 4][i % 4];
   }
 }
 
@@ -152,7 +126,6 @@ struct Tokens {
 
   // Applies the rows' scales and biases. A down GEMM's inputs are already weighted, so it weighs only its bias.
   INLINE void store(const Slot& slot, const Sums& sums, int first_pair, bf16* out) const {
-    constexpr float GAIN = FP8 ? SCALE_GAIN : FOUR_BIT ? FOUR_BIT_SUM_GAIN : 1.0f;
 #pragma unroll
     for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
       const int token = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
@@ -164,7 +137,7 @@ struct Tokens {
         float v[2];
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
-          v[side] = sums[tile][i / 2][2 * side + i % 2] * GAIN;
+          v[side] = sums[tile][i / 2][2 * side + i % 2] * FOUR_BIT_SUM_GAIN;
           if constexpr (HAS_ROW_SCALES) v[side] *= slot.scales[side][pair];
           if constexpr (BIASED) v[side] += (GATED ? 1.0f : weight) * slot.biases[side][pair];
         }
@@ -192,45 +165,41 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   const u32 teams = gridDim.x * ROW_WARPS, team = blockIdx.x * ROW_WARPS + warp_id() / SPLIT_K;
   const u32 all_units = __ldcg(tile_count) * TILE_UNITS;
   const auto start_of = [&](u32 team) { return all_units / teams * team + all_units % teams * team / teams; };
-  const u32 first_unit = start_of(team), steps = (start_of(team + 1) - first_unit) * PARTS;
-  const auto unit_of = [&](u32 step) { return first_unit + step / PARTS; };
+  const u32 first_unit = start_of(team), steps = start_of(team + 1) - first_unit;
+  const auto unit_of = [&](u32 step) { return first_unit + step; };
   const auto expert_of = [&](u32 step) { return step < steps ? __ldcg(&tiles[unit_of(step) / TILE_UNITS].x) : -1; };
   const int first_experts = expert_of(lane_id() % SLOTS);
 #pragma unroll 1
   for (u32 step = k_split; step < min(steps, SLOTS); step += SPLIT_K)
-    fill(ring[step], weight, __shfl_sync(ALL_LANES, first_experts, step), unit_of(step), step % PARTS);
+    fill(ring[step], weight, __shfl_sync(ALL_LANES, first_experts, step), unit_of(step));
   if (!GATED) pdl_wait();
 
   Tokens tokens;
 #pragma unroll 1
-  for (u32 step = 0; step < steps;) {
+  for (u32 step = 0; step < steps; ++step) {
     const u32 unit = unit_of(step);
     if (step == 0 || unit % TILE_UNITS == 0)
       tokens.load(pairs, unit / TILE_UNITS, routing_weights, in, in_stride, k_split);
     Sums sums = {};
+    Slot& slot = ring[step % SLOTS];
+    const bool has_turn = step % SPLIT_K == k_split;
+    const int later_expert = has_turn ? expert_of(step + SLOTS) : -1;
+    slot.full().wait(step / SLOTS % 2);
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part, ++step) {
-      Slot& slot = ring[step % SLOTS];
-      const bool has_turn = step % SPLIT_K == k_split, is_last = part == PARTS - 1;
-      const int later_expert = has_turn ? expert_of(step + SLOTS) : -1;
-      slot.full().wait(step / SLOTS % 2);
-#pragma unroll
-      for (int i = 0; i < WARP_K_BLOCKS / PARTS; ++i) {
-        const int k_block = i * SPLIT_K + k_split;
-        if (K_BLOCKS % SPLIT_K == 0 || k_block < K_BLOCKS)
-          multiply_k_block(slot, k_block, tokens.activations[part * WARP_K_BLOCKS / PARTS + i], sums);
-      }
-      if constexpr (SPLIT_K > 1) {
-        if (is_last) leave_sums(slot, k_split, sums);
-        __syncwarp();
-        if (lane_id() == 0) slot.multiplied().arrive();
-        if (!has_turn) continue;
-        slot.multiplied().wait(step / SLOTS % 2);
-        if (is_last) add_up(slot, sums);
-      }
-      if (is_last) tokens.store(slot, sums, unit % TILE_UNITS * WARP_PAIRS, out);
-      __syncwarp();
-      if (later_expert >= 0) fill(slot, weight, later_expert, unit_of(step + SLOTS), (step + SLOTS) % PARTS);
+    for (int i = 0; i < WARP_K_BLOCKS; ++i) {
+      const int k_block = i * SPLIT_K + k_split;
+      if (K_BLOCKS % SPLIT_K == 0 || k_block < K_BLOCKS) multiply_k_block(slot, k_block, tokens.activations[i], sums);
     }
+    if constexpr (SPLIT_K > 1) {
+      leave_sums(slot, k_split, sums);
+      __syncwarp();
+      if (lane_id() == 0) slot.multiplied().arrive();
+      if (!has_turn) continue;
+      slot.multiplied().wait(step / SLOTS % 2);
+      add_up(slot, sums);
+    }
+    tokens.store(slot, sums, unit % TILE_UNITS * WARP_PAIRS, out);
+    __syncwarp();
+    if (later_expert >= 0) fill(slot, weight, later_expert, unit_of(step + SLOTS));
   }
 }

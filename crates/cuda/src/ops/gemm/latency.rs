@@ -166,7 +166,6 @@ impl SkinnyGemm {
             .kernel("gemm/latency/persistent_grouped.cu")
             .with("EXPERTS_PER_TOKEN", experts_per_token)
             .with("SLOTS", layout.slots)
-            .with("PARTS", layout.parts)
             .with("SHARED_BYTES", layout.shared_bytes);
         let threads = 32 * self.tile.split_k * self.tile.latency_warps().1;
         let launch = kernel.launch([blocks.min(queue.card.sms), 1, 1], threads).shared(layout.shared_bytes);

@@ -29,7 +29,6 @@ pub(super) fn all() -> Vec<Shape> {
         ("experts mini block", experts([16, 16, 4, 1], 256, 128, Fp8Block), small()),
         ("experts mini row, half held", experts([4, 8, 2, 0], 256, 256, Fp8Row), small()),
         ("experts mini, wide", experts([2, 2, 1, 0], 128, 2176, Fp8Row), vec![(Small, 250)]),
-        ("experts mini, long rows", experts([3, 3, 1, 0], 4608, 128, Fp8Block), vec![(Small, 9)]),
         ("experts mini bf16", experts([8, 8, 3, 0], 192, 128, Bf16), small()),
         ("dense 136x256 block, biased", GemmProblem::Linear(biased(Matrix::new(1, 136, 256, Fp8Block))), few()),
         ("logits 13x320, biased", GemmProblem::Logits(biased(Matrix::new(1, 13, 320, Bf16))), few()),
