@@ -18,6 +18,13 @@ fn contests_of(program: &Program, card: &Card, options: &PlanOptions) -> Vec<Con
     contests::list(&[(program, &resolve(PlanInputs { card, program, step_tokens: 8192, options }).unwrap())])
 }
 
+/// Every shape whole, and then a context-parallel rank, which has a draft layer if `draft`.
+fn varied_programs(draft: bool) -> Vec<Program> {
+    let divided = Layout { mesh: Mesh { dcp: 2, ..Mesh::tensor_parallel(2) }, draft };
+    let whole = Shape::YARDSTICK.into_iter().chain(Shape::VARIED).map(Shape::whole);
+    whole.chain([Shape::DeepSeekRank.rank(divided, 0)]).collect()
+}
+
 #[test]
 fn a_model_is_measured_only_on_a_card_that_it_is_not_tuned_for() {
     for shape in Shape::YARDSTICK {
@@ -41,10 +48,7 @@ fn a_back_end_that_is_ruled_out_is_not_measured() {
 
 #[test]
 fn every_entrant_can_be_queued_and_any_winners_make_a_plan_that_the_self_check_covers() {
-    let divided = Layout { mesh: Mesh { dcp: 2, ..Mesh::tensor_parallel(2) }, draft: false };
-    let mut programs = Vec::from_iter(Shape::YARDSTICK.into_iter().chain(Shape::VARIED).map(Shape::whole));
-    programs.push(Shape::DeepSeekRank.rank(divided, 0));
-    programs.par_iter().enumerate().for_each(|(seed, program)| {
+    varied_programs(false).par_iter().enumerate().for_each(|(seed, program)| {
         let rng = &mut fastrand::Rng::with_seed(seed as u64);
         let card = &Card::named(["b200", "h20", "rtx-pro-6000", "a100"][seed % 4]).unwrap();
         let mut measured = TunedConfig::new("measured", card.clone());
@@ -67,10 +71,7 @@ fn every_entrant_can_be_queued_and_any_winners_make_a_plan_that_the_self_check_c
 
 #[test]
 fn a_worker_s_step_launches_what_the_server_would_and_each_rival_tile_has_a_check() {
-    let divided = Layout { mesh: Mesh { dcp: 2, ..Mesh::tensor_parallel(2) }, draft: true };
-    let mut programs = Vec::from_iter(Shape::YARDSTICK.into_iter().chain(Shape::VARIED).map(Shape::whole));
-    programs.push(Shape::DeepSeekRank.rank(divided, 0));
-    programs.par_iter().enumerate().for_each(|(seed, program)| {
+    varied_programs(true).par_iter().enumerate().for_each(|(seed, program)| {
         let card = &Card::named(["h20", "b200", "rtx-pro-6000", "a100"][seed % 4]).unwrap();
         let served = rank_plan(program, card, &PlanOptions::default(), &settings(8, 0));
         let step = OneTokenStep::of(program, &served.plan).unwrap();
