@@ -4,7 +4,6 @@ import contextlib
 import json
 import statistics
 import time
-import urllib.request
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from . import published
 from .report import Line, Status, last_line, verdict
-from .rig import MODEST, PATIENCE_S, ROOT, Rig, metric
+from .rig import MODEST, ROOT, Rig, metric, post
 from .schedule import ALONE, Job
 
 METHODS = ["suffix", "ngram"]
@@ -54,10 +53,7 @@ class Reply:
 
 def ask(url: str, question: str) -> Reply:
     body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": MAX_TOKENS}
-    data = json.dumps(body).encode()
-    request = urllib.request.Request(f"{url}/v1/chat/completions", data, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=PATIENCE_S) as response:
-        reply = json.load(response)
+    reply = post(f"{url}/v1/chat/completions", body)
     return Reply(reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"])
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from . import checkpoints
 from .report import Line, last_line, verdict
-from .rig import DEEPSEEK_MINI, DRAFTS, MINI_GB, MODEST, PATIENCE_S, ROOT, Rig, first_drafts_accepted
+from .rig import DEEPSEEK_MINI, DRAFTS, MINI_GB, MODEST, ROOT, Rig, first_drafts_accepted, post
 from .schedule import Job
 
 LEAST_SHARE_OF_PEAK = 0.9
@@ -64,10 +63,7 @@ def reasoning_budget(rig: Rig, name: str) -> list[Line]:
     def chat(url: str, budget: int) -> Any:
         question = {"role": "user", "content": "Bo has 220 coins and gets 607 more. How many coins does Bo have?"}
         body = {"messages": [question], "temperature": 0, "max_tokens": 80, "thinking_token_budget": budget}
-        data = json.dumps(body).encode()
-        request = urllib.request.Request(f"{url}/v1/chat/completions", data, {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=PATIENCE_S) as reply:
-            return json.load(reply)
+        return post(f"{url}/v1/chat/completions", body)
 
     def is_kept(budget: int, reply: Any, free: Any) -> bool:
         message = reply["choices"][0]["message"]

@@ -158,8 +158,11 @@ def first_drafts_accepted(url: str) -> float:
     return accepted / max(metric(url, "vllm:spec_decode_num_drafts_total"), 1)
 
 
-def complete(url: str, prompt: list[int], **fields: object) -> Any:
-    body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0} | fields).encode()
-    request = urllib.request.Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})
+def post(url: str, body: object) -> Any:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     with urllib.request.urlopen(request, timeout=PATIENCE_S) as reply:
         return json.load(reply)
+
+
+def complete(url: str, prompt: list[int], **fields: object) -> Any:
+    return post(f"{url}/v1/completions", {"prompt": prompt, "max_tokens": 1, "temperature": 0} | fields)
