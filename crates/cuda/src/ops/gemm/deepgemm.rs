@@ -19,11 +19,10 @@ pub(super) fn wants_permuted_input(constants: Constants, choice: GemmConfig, gat
 
 /// The multiples in which an expert's tiles are filled. Widening four-bit weights costs a nearly empty tile as much as
 /// a full one, and only the MMAs of a well-filled one hide it.
-pub(super) fn fill_step(card: &Card, choice: GemmConfig, gate_up: Weight) -> usize {
+pub(super) fn fill_step(card: &Card, GemmConfig { backend, tile, .. }: GemmConfig, matrices: [Matrix; 2]) -> usize {
     const NARROWEST_MMA_TOKENS: usize = 32;
-    let widens =
-        choice.backend == Backend::DeepGemm && gate_up.matrix.format.is_four_bit() && !card.has_tensor_memory();
-    if widens { NARROWEST_MMA_TOKENS } else { choice.tile.tokens }
+    let layout = DeepGemmLayout { tile, input: backend.input_format(card, matrices), weight: matrices[0].format };
+    if backend == Backend::DeepGemm && layout.widens() { NARROWEST_MMA_TOKENS } else { tile.tokens }
 }
 
 /// Whether the experts' outputs are stored as INT8. That pays where they are most of the down GEMM's traffic, and its

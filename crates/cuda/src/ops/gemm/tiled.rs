@@ -34,7 +34,7 @@ pub(crate) fn experts(
     weights: GatedWeights,
 ) -> MlpOutput {
     assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
-    let fill_step = deepgemm::fill_step(queue.card, choice, weights.gate_up);
+    let fill_step = deepgemm::fill_step(queue.card, choice, [weights.gate_up.matrix, weights.down.matrix]);
     let (routes, expert_tiles) = router.sort_evenly(queue, input.tokens, choice.tile.tokens, fill_step);
     let gemm = gated(queue, choice, input, OutputRows::Sorted(routes, expert_tiles), weights);
     let partial = PartialSum { terms: routes.experts_per_token, places: Some(expert_tiles.places), ..gemm.partial };
