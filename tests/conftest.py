@@ -110,8 +110,8 @@ def launch(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., S
 
 @pytest.fixture
 def launch_nodes(launch: Callable[..., Server]) -> Callable[..., list[Server]]:
-    """As `launch`, for two nodes. Node 1 may have its own model and further flags, `second=(model, *flags)`, and
-    further variables, `second_env={...}`."""
+    """As `launch`, for several nodes. Those after the first may have their own model and further flags,
+    `second=(model, *flags)`, and further variables, `second_env={...}`."""
 
     def start(
         model: object,
@@ -120,17 +120,20 @@ def launch_nodes(launch: Callable[..., Server]) -> Callable[..., list[Server]]:
         env: dict[str, str] | None = None,
         second_env: dict[str, str] | None = None,
         wait: bool = True,
+        count: int = 2,
     ) -> list[Server]:
-        first = launch(model, *flags, "--nnodes", 2, "--master-port", 0, env=env, wait=False)
+        flags = (*flags, "--nnodes", count)
+        first = launch(model, *flags, "--master-port", 0, env=env, wait=False)
         port = first.wait_for_log(r"waiting on [\d.]+:(\d+)")[1]
         model, *more = second or (model,)
         env = (env or {}) | (second_env or {})
-        other = launch(
-            model, *flags, "--nnodes", 2, "--master-port", port, "--node-rank", 1, *more, env=env, wait=False
-        )
+        others = [
+            launch(model, *flags, "--master-port", port, "--node-rank", node, *more, env=env, wait=False)
+            for node in range(1, count)
+        ]
         if wait:
             first.wait_for_log("ready after")
-        return [first, other]
+        return [first, *others]
 
     return start
 

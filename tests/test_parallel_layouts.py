@@ -145,7 +145,8 @@ def test_a_node_that_dies_while_idle_is_named_and_hangs_nothing(launch_nodes, mi
         ("mixtral-mini", "-dp 2 -tp 3", "the tensor-parallel sizes that work with no data parallelism are 1, 2"),
         ("mixtral-mini", "-tp 2 -dcp 2", "MixtralForCausalLM, which has no latent attention (MLA)"),
         ("deepseek-v3-mini", "-tp 2 -ep -dcp 4", "must divide --tensor-parallel-size 2; the sizes that work are 1, 2"),
-        ("mixtral-mini", "-dp 2 -tp 2 -ep -n 4", "the numbers of nodes that work are 1, 2"),
+        ("mixtral-mini", "-dp 2 -tp 2 -ep -n 3", "the numbers of nodes that work are 1, 2, 4"),
+        ("mixtral-mini", "-dp 2 -tp 2 -ep -n 4", "on the CPU, --nnodes must divide --data-parallel-size"),
         ("mixtral-mini", "-dp 200 -tp 2", "there can be at most 256 ranks"),
     ],
 )

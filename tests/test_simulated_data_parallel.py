@@ -81,3 +81,11 @@ def test_so_may_each_node_through_nccl(launch_nodes, simulator):
     first, _ = launch_nodes(MODELS / "mixtral-mini", *flags, env=simulator | TWO_CARDS)
     assert "4 ranks are joined by NCCL" in first.log()
     assert mean_error(first, "mixtral-mini") <= LIMIT_FP8
+
+
+def test_a_tensor_parallel_group_may_span_nodes(launch_nodes, simulator):
+    flags = (*DP, "-tp", 2, "-ep", *drafts(2))
+    first, *_ = launch_nodes(MODELS / "deepseek-v3-mini", *flags, env=simulator, count=4)
+    assert "4 ranks are joined by NCCL" in first.log()
+    assert_shortest_replies(first, "deepseek-v3-mini")
+    assert all(by_rank(first, "vllm:generation_tokens_total"))

@@ -23,9 +23,7 @@ from .schedule import ALONE, Job
 
 DELAY_S = 10
 SERVER_GB = 20
-NCCL_LAYOUTS = ("-dp 8", "-tp 8 -dcp 8")
-# A data-parallel rank lies on one node, so its four GPU ranks cannot be four processes.
-LAYOUTS = (*NCCL_LAYOUTS, "-dp 2 -tp 4")
+LAYOUTS = ("-dp 8", "-tp 8 -dcp 8", "-dp 2 -tp 4")
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
 
@@ -92,5 +90,5 @@ def jobs(rig: Rig, through_nccl: bool) -> list[Job]:
             gpu_gb,
             (reference.job,),
         )
-        for layout in (NCCL_LAYOUTS if through_nccl else LAYOUTS)
+        for layout in LAYOUTS
     ]

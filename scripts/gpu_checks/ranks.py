@@ -110,11 +110,10 @@ def data_parallel(rig: Rig) -> list[Job]:
     minis = {"-dp 2 -ep, two drafts": (DEEPSEEK_MINI, ["-ep", *DRAFTS]), "-dp 2": (MIXTRAL_MINI, [])}
     jobs = []
     for layout in ("-dp 8", "-dp 2 -tp 4"):
-        shared = [*layout.split(), *wide, *on_one_card(8)]
-        jobs.append(cut(rig, f"{WIDE} cut, {layout} -ep", WIDE, shared, SETS, more_gb=ALONE))
-    # A data-parallel rank lies on one node, and here each node has one GPU rank, so NCCL cannot run -dp with -tp.
-    through_nccl = partial(nccl_cut, rig, reference, ["-dp", "8", *wide])
-    jobs.append(Job(f"{WIDE} cut, NCCL, -dp 8 -ep", through_nccl, ALONE, (reference.job,)))
+        flags = [*layout.split(), *wide]
+        jobs.append(cut(rig, f"{WIDE} cut, {layout} -ep", WIDE, flags + on_one_card(8), SETS, more_gb=ALONE))
+        through_nccl = partial(nccl_cut, rig, reference, flags)
+        jobs.append(Job(f"{WIDE} cut, NCCL, {layout} -ep", through_nccl, ALONE, (reference.job,)))
     for layout, (model, flags) in minis.items():
         jobs.append(mini(rig, f"{model.name}, {layout}", model, two + flags, LIMIT_FP8, ranks=2))
         jobs.append(Job(f"{model.name}, NCCL, {layout}", partial(nccl_mini, rig, model, ["-dp", "2", *flags]), ALONE))

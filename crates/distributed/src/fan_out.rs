@@ -133,11 +133,9 @@ impl Executor for FanOut {
 
     /// Each rank keeps the deadline itself.
     fn collect(&mut self, deadline: Duration) -> Result<Vec<RowOutput>, DeviceError> {
-        let mut outputs = self.order(&Order::Collect(deadline))?.outputs;
-        if let Some(followers) = &mut self.followers {
-            followers.complete(&mut outputs).map_err(|error| self.failure.insert(error.into()).clone())?;
-        }
-        Ok(outputs)
+        let outputs = self.order(&Order::Collect(deadline))?.outputs;
+        let Some(followers) = &mut self.followers else { return Ok(outputs) };
+        followers.complete(outputs).inspect_err(|error| self.failure = Some(error.clone()))
     }
 
     fn transfer(&mut self, transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {
@@ -190,12 +188,18 @@ fn await_answers<T>(answers: &Receiver<Answer<T>>, count: usize) -> Answer<Vec<T
 /// The outputs of each group, end to end, and the ends of transfers that each rank has seen.
 fn join_replies(mut by_rank: Vec<RankReply>, group_size: usize) -> Answer<Reply> {
     by_rank.sort_unstable_by_key(|&(rank, _)| rank);
-    let mut neighbours = by_rank.chunks(group_size).flat_map(|group| group.windows(2));
-    if neighbours.any(|pair| sampled_ids(&pair[0].1.outputs).ne(sampled_ids(&pair[1].1.outputs))) {
+    let ends = by_rank.iter().flat_map(|(_, reply)| &reply.ends).copied().collect();
+    let outputs = join_outputs(by_rank.into_iter().map(|(_, reply)| reply.outputs).collect(), group_size)?;
+    Ok(Reply { outputs, ends })
+}
+
+/// Takes the outputs of each rank or node, of which `group_size` in a row have run the same rows.
+pub(crate) fn join_outputs(by_member: Vec<Vec<RowOutput>>, group_size: usize) -> Answer<Vec<RowOutput>> {
+    let mut neighbours = by_member.chunks(group_size).flat_map(|group| group.windows(2));
+    if neighbours.any(|pair| sampled_ids(&pair[0]).ne(sampled_ids(&pair[1]))) {
         return Err(DeviceError("the ranks drew different tokens; check them with `octavo doctor -tp N`".into()));
     }
-    let ends = by_rank.iter().flat_map(|(_, reply)| &reply.ends).copied().collect();
-    Ok(Reply { outputs: by_rank.into_iter().step_by(group_size).flat_map(|(_, reply)| reply.outputs).collect(), ends })
+    Ok(by_member.into_iter().step_by(group_size).flatten().collect())
 }
 
 pub(crate) fn sampled_ids(outputs: &[RowOutput]) -> impl Iterator<Item = TokenId> {

@@ -2,7 +2,7 @@
 //! ranks.
 //!
 //! Followers that run the same rows as node 0 never answer, so a step waits for no round trip. Each compares its tokens
-//! with node 0's one step late. With data parallelism each node has rows of its own, and sends back their outputs.
+//! with node 0's one step late. With data parallelism nodes run different rows, so each sends back its outputs.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, PoisonError};
@@ -12,13 +12,13 @@ use octavo_protocol::{Capacity, DeviceError, Executor, RowOutput, TransferEnd};
 
 use super::Cluster;
 use super::message::Message;
-use crate::fan_out::{Order, sampled_ids};
+use crate::fan_out::{Order, join_outputs, sampled_ids};
 use crate::{FanOut, GroupError, NodeGroup};
 
 /// The other nodes, as members of node 0's [`FanOut`].
 pub(crate) struct Followers {
     cluster: Arc<Cluster>,
-    have_own_rows: bool,
+    dp_ranks: usize,
     last_digest: u64,
 }
 
@@ -44,18 +44,19 @@ impl Followers {
     }
 
     /// Adds the followers' outputs to node 0's, or else keeps a digest that goes out with the next order to collect.
-    pub(crate) fn complete(&mut self, outputs: &mut Vec<RowOutput>) -> Result<(), GroupError> {
-        if !self.have_own_rows {
-            self.last_digest = digest(outputs);
-            return Ok(());
+    pub(crate) fn complete(&mut self, own: Vec<RowOutput>) -> Result<Vec<RowOutput>, DeviceError> {
+        if self.dp_ranks == 1 {
+            self.last_digest = digest(&own);
+            return Ok(own);
         }
+        let mut by_node = vec![own];
         for peer in self.cluster.peers() {
             match self.cluster.receive(peer, &peer.step_messages)? {
-                Message::Outputs(theirs) => outputs.extend(theirs),
+                Message::Outputs(theirs) => by_node.push(theirs),
                 _ => unreachable!("only outputs are passed on"),
             }
         }
-        Ok(())
+        join_outputs(by_node, self.cluster.settings.nnodes.div_ceil(self.dp_ranks))
     }
 }
 
@@ -66,7 +67,7 @@ impl Cluster {
             return Ok(own_ranks);
         }
         let capacity = self.least_capacity(own_ranks.capacity())?;
-        let followers = Followers { cluster: self.clone(), have_own_rows: capacity.dp_ranks > 1, last_digest: 0 };
+        let followers = Followers { cluster: self.clone(), dp_ranks: capacity.dp_ranks, last_digest: 0 };
         Ok(own_ranks.with_followers(followers, capacity))
     }
 

@@ -34,8 +34,8 @@ pub(crate) fn check_mesh_on_gpus(Mesh { tp, dcp, .. }: Mesh) -> Result<()> {
 /// Checks that a mesh's groups divide each other and the nodes.
 pub(crate) fn check_mesh(Mesh { dp, tp, dcp, .. }: Mesh, nnodes: usize) -> Result<()> {
     const MOST_RANKS: usize = 256;
-    let divisors = |number: usize| {
-        Vec::from_iter((1..=number).filter(|&it| number.is_multiple_of(it)).map(|it| it.to_string())).join(", ")
+    let up_to = |most: usize, works: &dyn Fn(usize) -> bool| {
+        Vec::from_iter((1..=most).filter(|&it| works(it)).map(|it| it.to_string())).join(", ")
     };
     ensure!(
         dp * tp <= MOST_RANKS,
@@ -45,17 +45,19 @@ pub(crate) fn check_mesh(Mesh { dp, tp, dcp, .. }: Mesh, nnodes: usize) -> Resul
     ensure!(
         tp.is_multiple_of(dcp),
         "--decode-context-parallel-size {dcp} must divide --tensor-parallel-size {tp}; the sizes that work are {}",
-        divisors(tp)
+        up_to(tp, &|dcp| tp.is_multiple_of(dcp))
     );
     ensure!(
         dp > 1 || tp.is_multiple_of(nnodes),
         "--tensor-parallel-size counts all nodes' ranks, so it must be a multiple of --nnodes {nnodes}"
     );
+    let suits =
+        |nnodes: usize| dp.is_multiple_of(nnodes) || nnodes.is_multiple_of(dp) && tp.is_multiple_of(nnodes / dp);
     ensure!(
-        dp == 1 || dp.is_multiple_of(nnodes),
-        "each data-parallel rank lies on one node, so --nnodes {nnodes} must divide --data-parallel-size {dp}; the \
+        suits(nnodes),
+        "with --nnodes {nnodes}, a node would hold neither whole data-parallel ranks nor an equal part of one; the \
          numbers of nodes that work are {}",
-        divisors(dp)
+        up_to(dp * tp, &suits)
     );
     Ok(())
 }

@@ -80,12 +80,14 @@ fn ranks_on_each_node(setup: &Setup) -> usize {
 /// The settings that a device cannot honour.
 pub(super) fn device_problems(setup: &Setup, device: Device) -> Vec<String> {
     let Setup { args, plan_options, .. } = setup;
+    let dp_rank_spans_nodes = (2..args.comm.nnodes).contains(&setup.layout().mesh.dp);
     let rules = match device {
         Device::Cpu => vec![
             (!args.device.cards.devices.is_empty(), "--devices names GPUs, but the device is the CPU"),
             (args.kernels.forces_moe_backend(), "--moe-backend names GPU kernels, but the device is the CPU"),
             (plan_options.tuned.is_some(), "--tuned-config names GPU kernels, but the device is the CPU"),
             (plan_options.fp8_kv_cache, "--kv-cache-dtype fp8 needs a GPU, but the device is the CPU"),
+            (dp_rank_spans_nodes, "on the CPU, --nnodes must divide --data-parallel-size"),
         ],
         Device::Gpu => vec![(args.device.dtype == Dtype::Float32, "--dtype float32 needs --device cpu")],
     };
