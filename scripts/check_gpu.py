@@ -25,6 +25,7 @@ from gpu_checks import (
     breakages,
     disk,
     drafts,
+    first_start,
     fp8_cache,
     late_ranks,
     offloading,
@@ -66,10 +67,11 @@ PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
     "strain": lambda rig, _: strain.jobs(rig),
     "nccl": lambda rig, _: ranks.nccl(rig),
     "data-parallel": lambda rig, _: ranks.data_parallel(rig),
+    "first-start": lambda rig, _: first_start.jobs(rig),
     "late-nccl": lambda rig, _: late_ranks.jobs(rig, through_nccl=True),
 }
-# It takes minutes, nearly all of them as eight processes wait for their turns on the card.
-ONLY_ON_REQUEST = {"late-nccl"}
+# Each has the card to itself for minutes: one times kernels, and in the other eight processes wait for their turns.
+ONLY_ON_REQUEST = {"first-start", "late-nccl"}
 # The jobs' claims on memory are estimates.
 USABLE_SHARE = 0.92
 
@@ -82,7 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cuts", nargs="+", choices=cuts, default=cuts)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=shapes, help="to put under load")
     parser.add_argument("--octavo", type=Path, default=ROOT / "target/release/octavo")
-    parser.add_argument("--development", type=Path, default=ROOT / "target/debug/octavo", help="for the breakages")
+    parser.add_argument("--development", type=Path, default=ROOT / "target/debug/octavo", help="for planted faults")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()), help="on a disk, for checkpoints")
     parser.add_argument("--memory", type=Path, default=Path("/dev/shm"), help="for the largest, if it has room")
     parser.add_argument("--logs", type=Path, default=ROOT / "target/gpu-logs")

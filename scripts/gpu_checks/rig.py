@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,13 +105,16 @@ class Rig:
             except subprocess.TimeoutExpired:
                 inner.kill()
 
-    def url_when_ready(self, name: str, server: "subprocess.Popen[bytes]") -> str:
+    def wait_until(self, name: str, server: "subprocess.Popen[bytes]", is_done: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE_S
-        while "ready after" not in (log := self.server_log(name)):
+        while not is_done():
             if server.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"no server: {last_line(self.server_log(name))}")
             time.sleep(0.05)
-        return str(re.findall(r"listening on (http://[\d.]+:\d+)", log)[0])
+
+    def url_when_ready(self, name: str, server: "subprocess.Popen[bytes]") -> str:
+        self.wait_until(name, server, lambda: "ready after" in self.server_log(name))
+        return str(re.findall(r"listening on (http://[\d.]+:\d+)", self.server_log(name))[0])
 
     def url_as_asked(self, name: str, server: "subprocess.Popen[bytes]") -> str:
         """The URL of a server that is ready, on the kernels that were asked for and no fallback."""

@@ -1,15 +1,17 @@
-//! Kernels broken on purpose, to show that the self-check catches them. Only a development build has this module.
+//! Kernels broken on purpose, to show that start-up catches them. Only a development build has this module.
 
 use crate::driver::Kernel;
 
 const VARIABLE: &str = "OCTAVO_BREAK";
 
 /// A fault is a name, a part of the path of the kernels to break, the text to find in them, and its replacement.
-const FAULTS: [[&str; 4]; 10] = [
+const FAULTS: [[&str; 4]; 11] = [
     // The indexer's queries pair their halves, whatever the model says.
     ["pairing", "indexer_scores", "if constexpr (INTERLEAVED)", "if constexpr (false)"],
     // Every row of a weight takes the first row's block scales.
     ["scale", "deepgemm", "min(row, n - 1) / SCALE_BLOCK", "0"],
+    // Every launch idles for about 2 ms, and is still right.
+    ["slow", "deepgemm", "  run(input_map,", "  for (int i = 0; i < 20; ++i) __nanosleep(100'000);\n  run(input_map,"],
     // The routing bias keeps only the bits that bf16 has.
     [
         "bias",
