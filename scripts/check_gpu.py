@@ -70,7 +70,7 @@ PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
     "first-start": lambda rig, _: first_start.jobs(rig),
     "late-nccl": lambda rig, _: late_ranks.jobs(rig, through_nccl=True),
 }
-# Each has the card to itself for minutes: one times kernels, and in the other eight processes wait for their turns.
+# They would hold the card alone for four more minutes, mostly as eight processes wait for their turns on it.
 ONLY_ON_REQUEST = {"first-start", "late-nccl"}
 # The jobs' claims on memory are estimates.
 USABLE_SHARE = 0.92
