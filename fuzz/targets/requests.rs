@@ -121,6 +121,7 @@ impl Executor for Parrot {
             draft_tokens: 0,
             window: None,
             window_parts: 1,
+            pausable_layers: None,
         }
     }
 

@@ -230,6 +230,7 @@ fn capacity(programs: &[&Program], settings: &CpuSettings, available: Option<usi
         draft_tokens,
         window: KvSpec::of(first).window,
         window_parts: PackedPages::of(first, PAGE_TOKENS).map_or(1, |packed| packed.window_parts),
+        pausable_layers: None,
     })
 }
 

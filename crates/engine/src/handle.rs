@@ -1,5 +1,6 @@
 //! What clients hold: the [`Engine`], and a [`Generation`] for each request.
 
+use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
@@ -21,6 +22,8 @@ pub struct EngineSettings {
     pub prefix_caching: bool,
     /// Whether data-parallel ranks wait for each other's prompts.
     pub prefill_hold: bool,
+    /// For tests: chunks are paused after this many layers, whatever their context and time.
+    pub pause_after_layers: Option<NonZero<usize>>,
     /// A step that takes longer ends the engine.
     pub step_deadline: Duration,
     /// Takes drafts from each request's own tokens. Without it, any drafts are those of the device's MTP layer.
@@ -34,6 +37,7 @@ impl Default for EngineSettings {
         Self {
             prefix_caching: true,
             prefill_hold: true,
+            pause_after_layers: None,
             step_deadline: Duration::from_secs(60),
             lookup: None,
             kv_events: Vec::new(),

@@ -78,6 +78,8 @@ pub struct StepStats {
     pub by_time: [u64; STEP_TIME_BUCKETS.len() + 1],
     /// Steps that left prefill for later, so as not to hold up streams.
     pub cut_short: u64,
+    /// Those of them that paused a chunk between layers.
+    pub paused: u64,
     /// Rows that sampled nothing, because their masks came too late.
     pub late_masks: u64,
 }

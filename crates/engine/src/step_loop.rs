@@ -64,6 +64,9 @@ impl Shared {
         if !settings.prefill_hold {
             scheduler.never_hold_prefills();
         }
+        if let Some(layers) = settings.pause_after_layers {
+            scheduler.pause_after_every(layers);
+        }
         let state = State { scheduler, refusal: None, stopped: false, device_called: None };
         Self {
             state: Mutex::new(state),

@@ -44,6 +44,9 @@ pub struct Capacity {
     pub window: Option<usize>,
     /// How many pages the window's table has for the tokens of one page of the other. They follow each other there.
     pub window_parts: usize,
+    /// The model's layers, if the device can pause a chunk between any two of them: see [`LayeredChunk`]. None that has
+    /// several data-parallel ranks can.
+    pub pausable_layers: Option<usize>,
 }
 
 impl Capacity {
@@ -72,6 +75,11 @@ impl Capacity {
     pub fn max_window_pages(&self) -> usize {
         self.window_reach()
             .map_or(0, |reach| self.window_parts * (reach + 1 + self.pages_for(STEPS_IN_FLIGHT * self.step_tokens)))
+    }
+
+    /// The longest [`LayeredChunk`].
+    pub fn most_paused_tokens(&self) -> usize {
+        self.step_tokens / 2
     }
 
     /// The numbers of drafts that a step may have, in rising order. They are few, since each needs CUDA graphs.
@@ -175,6 +183,7 @@ pub struct Step {
     /// The indices of the decode rows whose masks depend on the step before. The model runs without them, and sampling
     /// waits for [`Executor::supply_masks`].
     pub awaited: Vec<usize>,
+    pub layered: Option<LayeredChunk>,
 }
 
 impl Step {
@@ -198,8 +207,25 @@ impl Step {
                 .filter_map(|it| own(it.slot).map(|slot| Guess { slot, ..it.clone() }))
                 .collect(),
             awaited: self.awaited[first_mask..end_mask].iter().map(|row| row - rows_before(slots.start)).collect(),
+            layered: self.layered.clone().and_then(|it| own(it.slot).map(|slot| LayeredChunk { slot, ..it })),
         };
         (Cow::Owned(part), first_mask..end_mask)
+    }
+}
+
+/// A prefill row that goes through only some of the layers, while the step's other rows go through all. Later steps repeat
+/// the row with the layers that follow, and it has no output before the last. The device keeps one paused chunk, which is
+/// lost when another begins.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct LayeredChunk {
+    pub slot: usize,
+    pub layers: Range<usize>,
+}
+
+impl LayeredChunk {
+    /// Whether layers are left for a later step.
+    pub fn pauses(&self, capacity: &Capacity) -> bool {
+        Some(self.layers.end) != capacity.pausable_layers
     }
 }
 

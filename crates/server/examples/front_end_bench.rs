@@ -102,6 +102,7 @@ async fn main() -> Result<()> {
         draft_tokens: 0,
         window: None,
         window_parts: 1,
+        pausable_layers: None,
     };
     let words = text.tokenizer.encode(" rain green cloud tiger café 山川 basil red salt.", false)?;
     let parrot = Parrot { capacity, words, steps: 0, results: VecDeque::new() };

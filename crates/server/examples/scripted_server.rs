@@ -53,6 +53,7 @@ impl Executor for Scripted {
             draft_tokens: 0,
             window: None,
             window_parts: 1,
+            pausable_layers: None,
         }
     }
 

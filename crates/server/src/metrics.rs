@@ -117,6 +117,8 @@ fn register_steps(registry: &mut Registry, stats: &StepStats) {
     registry.register("octavo_step_seconds", "A step's time on the device", times);
     let help = "Steps that left prefill for later, so as not to hold up streams";
     registry.register("octavo_steps_cut_short", help, ConstCounter::new(stats.cut_short));
+    let help = "Steps that took a chunk through only some layers, and paused it";
+    registry.register("octavo_steps_paused", help, ConstCounter::new(stats.paused));
     let help = "Times that a request lost a step because its grammar's mask came too late";
     registry.register("octavo_late_masks", help, ConstCounter::new(stats.late_masks));
 }

@@ -2,12 +2,14 @@
 
 mod dispatch;
 mod kv_cache;
+mod layered;
 mod pass;
 mod weights;
 
 use std::collections::{HashMap, HashSet};
 
 pub(crate) use kv_cache::LayerRun;
+pub(crate) use layered::{Parking, pausable_layers};
 use octavo_ops::{Columns, Experts, KvCacheId, KvSpec, Op, PackedPages, Program};
 use octavo_resolver::{GemmProblem, Plan};
 use pass::Pass;

@@ -50,6 +50,11 @@ impl Batch {
         Self { cache_rows: self.window_rows, block_tables: self.window_tables, ..self.clone() }
     }
 
+    pub(crate) fn without_last_chunk(&self) -> Self {
+        let (last, others) = self.chunks.split_last().expect("the batch has a chunk");
+        Self { tokens: last.first_row, chunks: others.into(), ..self.clone() }
+    }
+
     /// Some of the rows as a batch of decode rows.
     pub(crate) fn as_decodes(&self, rows: Range<usize>) -> Self {
         let [token_ids, positions, slots, cache_rows] =

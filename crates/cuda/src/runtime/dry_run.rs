@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use octavo_ops::Program;
-use octavo_protocol::{Capacity, Row, Step, Work};
+use octavo_protocol::{Capacity, LayeredChunk, Row, Step, Work};
 use octavo_resolver::{Plan, ShortPrefills};
 use rayon::prelude::*;
 
@@ -33,8 +33,8 @@ impl RankPlan {
         let page_bytes = dry.runner.model.page_bytes();
         dry.runner.model.drop_repeated_layers();
         let by_kernel = |launch: Launch| (launch.kernel.clone(), launch);
-        let needs_of = |(rows, drafts, dp_tokens): (Vec<Row>, usize, Vec<usize>)| {
-            let queue = dry.queue(rows, drafts, &dp_tokens);
+        let needs_of = |(step, dp_tokens): (Step, Vec<usize>)| {
+            let queue = dry.queue(&step, &dp_tokens);
             (queue.needs(), HashMap::from_iter(queue.launches.into_iter().map(by_kernel)))
         };
         let merge = |(size, mut launches): (WorkspaceSize, HashMap<_, _>), (other_size, others)| {
@@ -49,13 +49,14 @@ impl RankPlan {
             let differing =
                 extremes.into_iter().filter(|rows| all_differ || matches!(rows[0].work, Work::Decode { .. }));
             for rows in differing {
-                let others = dry.extreme_other_ranks(&rows, drafts);
-                steps.extend(
-                    others.into_iter().map(|tokens| (rows.clone(), drafts, vec![tokens; dry.capacity.dp_ranks])),
-                );
+                let step = Step { rows, drafts, ..Step::default() };
+                let others = dry.extreme_other_ranks(&step);
+                steps.extend(others.into_iter().map(|tokens| (step.clone(), vec![tokens; dry.capacity.dp_ranks])));
             }
         }
-        steps.extend(dry.idle_steps().map(|dp_tokens| (Vec::new(), dry.capacity.draft_tokens, dp_tokens)));
+        let idle = Step { drafts: dry.capacity.draft_tokens, ..Step::default() };
+        steps.extend(dry.idle_steps().map(|dp_tokens| (idle.clone(), dp_tokens)));
+        steps.extend(pausing_step(&dry.capacity, &plan).map(|step| (step, vec![0])));
         let (peak, mut launches) = steps.into_par_iter().with_max_len(1).map(needs_of).reduce(Default::default, merge);
         let model = &dry.runner.model;
         launches.extend(model.after_load.iter().cloned().map(by_kernel));
@@ -112,13 +113,12 @@ impl DryModel {
         })
     }
 
-    /// All the launches of a step of these rows, while each other data-parallel rank has its `dp_tokens`.
-    pub(crate) fn queue(&self, rows: Vec<Row>, drafts: usize, dp_tokens: &[usize]) -> Queue<'_> {
-        let slot_states = vec![SlotState::empty(); rows.len()];
-        let step = Step { rows, drafts, ..Step::default() };
-        let inputs = InputBatch::new(&step, 0, &slot_states, &self.capacity, self.runner.short_prefills());
+    /// All the launches of a step, while each other data-parallel rank has its `dp_tokens`.
+    pub(crate) fn queue(&self, step: &Step, dp_tokens: &[usize]) -> Queue<'_> {
+        let slot_states = vec![SlotState::empty(); step.rows.len()];
+        let inputs = InputBatch::new(step, 0, &slot_states, &self.capacity, self.runner.short_prefills());
         let mut queue = self.runner.new_queue(self.workspace);
-        let own = StepSizes::of(&step, &self.capacity);
+        let own = StepSizes::of(step, &self.capacity);
         let most_sequences = |&tokens: &usize| tokens.min(self.capacity.max_num_seqs);
         let mut sizes =
             StepSizes { tokens: dp_tokens.into(), sequences: dp_tokens.iter().map(most_sequences).collect() };
@@ -137,14 +137,14 @@ impl DryModel {
         })
     }
 
-    /// The tokens for each other rank that are worth trying beside these rows: none, as many, and as many as fit with
+    /// The tokens for each other rank that are worth trying beside this step: none, as many, and as many as fit with
     /// no further piece.
-    fn extreme_other_ranks(&self, rows: &[Row], drafts: usize) -> Vec<usize> {
+    fn extreme_other_ranks(&self, step: &Step) -> Vec<usize> {
         let Capacity { dp_ranks, step_tokens, .. } = self.capacity;
         if dp_ranks == 1 {
             return vec![0];
         }
-        let own = StepSizes::of(&Step { rows: rows.into(), drafts, ..Step::default() }, &self.capacity).tokens[0];
+        let own = StepSizes::of(step, &self.capacity).tokens[0];
         let pieces = |others| {
             Piece::cut_shares(&[vec![own], vec![others; dp_ranks - 1]].concat(), self.sharers, step_tokens).len()
         };
@@ -174,6 +174,15 @@ pub(crate) fn graph_sizes(capacity: &Capacity) -> impl Iterator<Item = usize> + 
 fn range_ends(step_tokens: usize) -> impl Iterator<Item = usize> {
     let ends = (0..=step_tokens.ilog2()).flat_map(|exponent| [1 << exponent, (1 << exponent) + 1]);
     ends.filter(move |&tokens| tokens < step_tokens).chain([step_tokens])
+}
+
+/// A layered chunk's step is made of passes that other steps have too, but it has the tables of two: with that chunk, and
+/// without. Those are largest for many chunks after long contexts.
+fn pausing_step(capacity: &Capacity, plan: &Plan) -> Option<Step> {
+    capacity.pausable_layers?;
+    let rows = extreme_steps(capacity, plan, 1).pop()?;
+    let layered = Some(LayeredChunk { slot: rows.last()?.slot, layers: 0..1 });
+    Some(Step { rows, drafts: capacity.draft_tokens, layered, ..Step::default() })
 }
 
 /// Each CUDA graph's step; then, at both ends of each range of the plan, the mixtures of rows that need the most.

@@ -99,7 +99,7 @@ impl LogitRows {
     }
 }
 
-/// The batch holds decodes, then padding, then short prefills, then chunks.
+/// The batch holds decodes, then padding, then short prefills, then chunks, of which a layered one is the last.
 #[derive(Default)]
 pub(crate) struct InputBatch {
     /// The rows before the first chunk.
@@ -107,6 +107,9 @@ pub(crate) struct InputBatch {
     /// The most of those rows that one sequence has.
     pub(crate) longest_run: usize,
     pub(crate) chunks: Vec<Chunk>,
+    /// The layers that the last chunk goes through, if not all, and whether it is then paused.
+    pub(crate) layers: Option<Range<usize>>,
+    pub(crate) pauses: bool,
     /// With no prefill, every row is sampled and the launches depend on the number of sequences alone.
     pub(crate) has_prefill: bool,
     /// The sequences that sample in this step, padding included.
@@ -172,9 +175,13 @@ impl InputBatch {
         inputs.guesses = step.guesses.iter().map(GuessRow::of).collect();
         inputs.guesses.resize(inputs.sequences.len(), GuessRow::NONE);
         inputs.has_prefill = !prefills.is_empty();
+        inputs.layers = step.layered.as_ref().map(|layered| layered.layers.clone());
+        inputs.pauses = step.layered.as_ref().is_some_and(|layered| layered.pauses(capacity));
+        let is_layered = |index: usize| step.layered.as_ref().is_some_and(|layered| layered.slot == rows[index].slot);
+        prefills.sort_by_key(|&(index, ..)| is_layered(index));
         let mut decodes = inputs.entries.len();
-        let (short, long): (Vec<_>, Vec<_>) = prefills.into_iter().partition(|&(_, start, tokens, ..)| {
-            let is_short = short_prefills.takes(start, tokens.len(), decodes);
+        let (short, long): (Vec<_>, Vec<_>) = prefills.into_iter().partition(|&(index, start, tokens, ..)| {
+            let is_short = !is_layered(index) && short_prefills.takes(start, tokens.len(), decodes);
             decodes += if is_short { tokens.len() } else { 0 };
             is_short
         });
@@ -186,6 +193,9 @@ impl InputBatch {
             let chunk = Chunk { first_row, tokens: tokens.len(), start, slot: row.slot };
             inputs.prefill(chunk, tokens, next);
             inputs.chunks.extend((first_row >= decodes).then_some(chunk));
+            if is_layered(index) && inputs.pauses {
+                continue;
+            }
             if let Some(alternatives) = score {
                 let following = tokens[1..].iter().copied().chain(next);
                 let queries = following.map(|token| LogprobsQuery::known(token, alternatives, capacity.vocabulary));

@@ -10,7 +10,7 @@ use super::input_batch::{InputBatch, LogitRowTables, Tables};
 use super::step_sizes::StepSizes;
 use crate::driver::{Memory, Ptr};
 use crate::error::Result;
-use crate::lower::LoweredModel;
+use crate::lower::{LoweredModel, Parking};
 use crate::ops::batch::Batch;
 use crate::ops::comm::{GatheredRows, Shares};
 use crate::ops::queue::{Queue, Workspace};
@@ -51,6 +51,8 @@ impl Results {
 pub(super) struct ModelRunner {
     pub(super) model: LoweredModel,
     pub(super) slots: Slots,
+    /// Present if a chunk can be paused.
+    parking: Option<Parking>,
     /// Without one, any drafts are the host's guesses.
     pub(super) has_draft_layer: bool,
     vocabulary: usize,
@@ -66,7 +68,16 @@ impl ModelRunner {
     ) -> Result<Self> {
         let slots = Slots::new(memory, capacity, &program.rope)?;
         let has_draft_layer = capacity.draft_tokens > 0 && program.draft.is_some();
-        Ok(Self { model, slots, has_draft_layer, vocabulary: program.vocabulary, head_scale: program.head.scale })
+        let parking = capacity.pausable_layers.map(|_| Parking::new(memory, program, capacity.most_paused_tokens()));
+        let parking = parking.transpose()?;
+        Ok(Self {
+            model,
+            slots,
+            parking,
+            has_draft_layer,
+            vocabulary: program.vocabulary,
+            head_scale: program.head.scale,
+        })
     }
 
     pub(super) fn new_queue(&self, workspace: Workspace) -> Queue<'_> {
@@ -88,14 +99,15 @@ impl ModelRunner {
         }
         let batch = self.slots.begin_pass(queue, tables.entries, inputs.decodes, &inputs.chunks);
         let batch = Batch { longest_run: inputs.longest_run, dp_tokens: sizes.tokens.clone(), ..batch };
-        after_earlier_launches(queue, |queue| self.model.forward(queue, &batch));
+        let batch = self.forward(queue, inputs, batch);
         self.score(queue, inputs.scored.len(), tables.scored, host.reports.add::<LogprobsReport>(inputs.sampled.len()));
         let last_rows = (!inputs.sequences.is_empty()).then(|| self.sample(queue, inputs, &tables, host));
         // Other ranks' drafts wait for their masks, so even a rank that samples nothing holds its own back.
         let before_drafts = 1 + queue.launches.len();
-        if self.has_draft_layer && inputs.drafts == 0 {
+        let runs_draft_layer = self.has_draft_layer && batch.tokens > 0;
+        if runs_draft_layer && inputs.drafts == 0 {
             after_earlier_launches(queue, |queue| self.model.fill_draft_cache(queue, &self.slots.shifted(batch)));
-        } else if self.has_draft_layer {
+        } else if runs_draft_layer {
             self.run_draft_layer(queue, batch);
             match last_rows {
                 Some(last_rows) => self.draft(queue, inputs.sequences.len(), last_rows, &tables, sizes, host.drafts),
@@ -104,6 +116,18 @@ impl ModelRunner {
         }
         fetch_tables(queue, host.tables);
         queue.launches.iter().position(Sampler::reads_masks).unwrap_or(before_drafts)
+    }
+
+    /// Runs the model, and gives the rows that have left its last layer.
+    fn forward(&self, queue: &mut Queue, inputs: &InputBatch, batch: Batch) -> Batch {
+        after_earlier_launches(queue, |queue| match inputs.layers.clone() {
+            Some(layers) => {
+                let parking = self.parking.as_ref().expect("only a device that can pause gets a layered chunk");
+                self.model.forward_layered(queue, &batch, layers, parking);
+            }
+            None => self.model.forward(queue, &batch),
+        });
+        if inputs.pauses { batch.without_last_chunk() } else { batch }
     }
 
     /// A data-parallel rank with no rows still runs its experts for the others, in every pass that they make.

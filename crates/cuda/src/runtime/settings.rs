@@ -4,11 +4,14 @@ use octavo_ops::{KvSpec, Mesh, PackedPages, Program};
 use octavo_protocol::{Capacity, MAX_DRAFTS};
 
 use crate::error::{Error, Result};
+use crate::lower::pausable_layers;
 use crate::ops::batch::PAGE_TOKENS;
 use crate::ops::comm::MAX_DP_RANKS;
 
 /// Kernels put tokens along grid dimensions that end just past this.
 const MAX_STEP_TOKENS: usize = 1 << 15;
+/// A layered chunk takes the prefill kernels, which shorter steps may not need at all.
+const MIN_PAUSING_STEP_TOKENS: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct GpuSettings {
@@ -64,6 +67,7 @@ impl GpuSettings {
             draft_tokens,
             window: KvSpec::of(program).window,
             window_parts: PackedPages::of(program, PAGE_TOKENS).map_or(1, |packed| packed.window_parts),
+            pausable_layers: pausable_layers(program).filter(|_| step_tokens >= MIN_PAUSING_STEP_TOKENS),
         })
     }
 

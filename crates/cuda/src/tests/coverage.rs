@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use octavo_model::Layout;
 use octavo_ops::{Mesh, Program};
-use octavo_protocol::{Capacity, MAX_DRAFTS, Row, Work};
+use octavo_protocol::{Capacity, LayeredChunk, MAX_DRAFTS, Row, Step, Work};
 use octavo_resolver::{Card, Constant, Fault, KernelFamily, PlanOptions, TunedConfig};
 use rayon::prelude::*;
 
@@ -175,6 +175,16 @@ fn random_step(rng: &mut fastrand::Rng, capacity: &Capacity) -> Vec<Row> {
     rows
 }
 
+/// In half of the steps that could have one.
+fn random_layered_chunk(rng: &mut fastrand::Rng, rows: &[Row], capacity: &Capacity) -> Option<LayeredChunk> {
+    let layers = capacity.pausable_layers.filter(|_| rng.bool())?;
+    let fits =
+        |row: &&Row| matches!(&row.work, Work::Prefill { tokens, .. } if tokens.len() <= capacity.most_paused_tokens());
+    let slot = rng.choice(Vec::from_iter(rows.iter().filter(fits)))?.slot;
+    let start = rng.usize(..layers);
+    Some(LayeredChunk { slot, layers: start..rng.usize(start + 1..=layers) })
+}
+
 fn random_options(rng: &mut fastrand::Rng, card: &Card, seed: usize) -> PlanOptions {
     let mut config = TunedConfig::new("random", card.clone());
     for constant in Constant::ALL.into_iter().filter(|_| seed >= 16) {
@@ -235,7 +245,8 @@ fn no_step_needs_more_than_the_dry_run_found() {
             if mesh.dp > 1 && rng.u8(..4) == 0 {
                 rows.clear();
             }
-            let queue = dry.queue(rows, draft_tokens, &dp_tokens);
+            let layered = random_layered_chunk(rng, &rows, &dry.capacity);
+            let queue = dry.queue(&Step { rows, drafts: draft_tokens, layered, ..Step::default() }, &dp_tokens);
             let needs = queue.needs();
             assert!(
                 found.workspace_size.covers(needs),

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use octavo_model::Layout;
-use octavo_protocol::{Row, Work};
+use octavo_protocol::{Row, Step, Work};
 use octavo_resolver::{Card, PlanInputs, PlanOptions, resolve};
 use sha2::{Digest, Sha256};
 
@@ -84,7 +84,8 @@ fn steps_queue_the_recorded_launches() {
         let plan = resolve(PlanInputs { card, program, step_tokens: 8192, options: &options }).unwrap();
         let dry = DryModel::new(program, &plan, &settings(8192, draft_tokens)).unwrap();
         for (step_name, rows) in &steps {
-            let summary = summarise(&dry.queue(rows.clone(), draft_tokens, &[0]).launches);
+            let step = Step { rows: rows.clone(), drafts: draft_tokens, ..Step::default() };
+            let summary = summarise(&dry.queue(&step, &[0]).launches);
             write!(text, "{name} on {card_name}, {step_name}: {summary}").unwrap();
         }
     }
@@ -104,7 +105,8 @@ fn an_h100_that_plays_a_b200_decodes_with_its_own_attention_launches() {
         let [own, other] = [&h100, &played].map(|card| {
             let plan = resolve(PlanInputs { card, program, step_tokens: 32, options: &PlanOptions::default() });
             let dry = DryModel::new(program, &plan.unwrap(), &settings(32, 0)).unwrap();
-            let launches = [1, 16, 32].into_iter().flat_map(|rows| dry.queue(step(rows, &[]), 0, &[0]).launches);
+            let steps = [1, 16, 32].map(|decodes| Step { rows: step(decodes, &[]), ..Step::default() });
+            let launches = steps.iter().flat_map(|step| dry.queue(step, &[0]).launches);
             let attention = launches.filter(|launch| launch.kernel.file.starts_with("attention/"));
             Vec::from_iter(attention.map(|it| (it.kernel, it.grid, it.threads, it.shared_bytes, it.cluster, it.pdl)))
         });

@@ -90,7 +90,7 @@ mod as_byte_strings {
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
-    use octavo_protocol::{Admission, Guess, Row, Sampling, Work};
+    use octavo_protocol::{Admission, Guess, LayeredChunk, Row, Sampling, Work};
 
     use super::*;
 
@@ -150,6 +150,7 @@ mod tests {
                 drafts: number(rng),
                 guesses: some(rng, |rng| Guess { slot: number(rng), start: number(rng), tokens: tokens(rng) }),
                 awaited: some(rng, number),
+                layered: rng.bool().then(|| LayeredChunk { slot: number(rng), layers: number(rng)..number(rng) }),
             })),
         }
     }

@@ -37,6 +37,7 @@ impl Executor for FakeRank {
             draft_tokens: 0,
             window: None,
             window_parts: 1,
+            pausable_layers: None,
         }
     }
 

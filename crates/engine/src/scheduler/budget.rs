@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::cost::{CostModel, Load, SHORTEST_CHUNK};
+use super::pausing::{PausedChunk, Pausing, Portion};
 
 /// The gap between a stream's tokens that steps aim for. On a device too slow for that, a step may still take as long
 /// as its decodes and [`USUAL_PREFILL_TOKENS`] with no context would, since smaller steps cost too much throughput.
@@ -13,6 +14,8 @@ const USUAL_PREFILL_TOKENS: usize = 2048;
 const LONGEST_GAP_SECONDS: f64 = 0.114;
 /// Each cut reads the weights and the context again, so gaps grow before a prompt is cut into more steps than this.
 const MOST_CUTS: f64 = 4.0;
+/// A pause costs a prompt one more step of decodes, so a step overruns the usual gap by up to this share to spare it that.
+const OVERRUN_BEFORE_PAUSING: f64 = 1.0 / 6.0;
 /// A stream with fewer tokens is new. While most are, a burst is being admitted, and it is best to get that over with.
 /// One that would take more full steps than this is paced from its start: streams that begin faster than paced steps
 /// admit prompts also end so, and their clients' next prompts would queue.
@@ -50,6 +53,9 @@ pub(super) struct Budget {
     time: Option<TimeLimit>,
     /// The next chunk runs even if there is no time for it, so that prompts always move.
     owes_chunk: bool,
+    pausing: Option<Pausing>,
+    /// Those of the device's one paused chunk, for which the step keeps room.
+    paused_tokens: usize,
 }
 
 impl Budget {
@@ -69,7 +75,20 @@ impl Budget {
             let seconds = if is_burst { longest_seconds } else { usual_seconds };
             TimeLimit { cost, seconds, usual_seconds, longest_seconds }
         });
-        Self { load: decodes, ran_out_of_time: false, step_tokens, time, owes_chunk: true }
+        Self {
+            load: decodes,
+            ran_out_of_time: false,
+            step_tokens,
+            time,
+            owes_chunk: true,
+            pausing: None,
+            paused_tokens: 0,
+        }
+    }
+
+    /// Lets chunks be paused, on a device that may hold one already.
+    pub(super) fn with_pausing(self, pausing: Option<Pausing>, paused: Option<&PausedChunk>) -> Self {
+        Self { pausing, paused_tokens: paused.map_or(0, |chunk| chunk.positions.len()), ..self }
     }
 
     /// Whether another prompt may start. None overtakes one that was cut.
@@ -81,11 +100,13 @@ impl Budget {
     /// its context, which every cut would only spend again.
     pub(super) fn stretch_for(&mut self, prefill: Range<usize>) {
         if let Some(time) = &mut self.time {
+            let may_pause = self.pausing.is_some_and(|pausing| pausing.suits(&prefill));
             let chunk = Load::of_chunk(prefill);
             let whole = time.cost.seconds(chunk);
             let reading = whole - time.cost.seconds(Load { chunk_context: 0, ..chunk });
+            let overrun = if may_pause { reading.min(OVERRUN_BEFORE_PAUSING * time.usual_seconds) } else { reading };
             time.seconds =
-                (whole / MOST_CUTS).max(time.usual_seconds + reading).clamp(time.seconds, time.longest_seconds);
+                (whole / MOST_CUTS).max(time.usual_seconds + overrun).clamp(time.seconds, time.longest_seconds);
         }
     }
 
@@ -95,11 +116,53 @@ impl Budget {
     }
 
     fn has_time_for(&self, chunk: Range<usize>) -> bool {
-        self.time.is_none_or(|time| time.cost.seconds(self.load + Load::of_chunk(chunk)) <= time.seconds)
+        self.affords(Load::of_chunk(chunk))
     }
 
-    /// Spends what it can on the first of these positions, and gives their number.
-    pub(super) fn take(&mut self, Range { start, end }: Range<usize>) -> usize {
+    fn affords(&self, more: Load) -> bool {
+        self.time.is_none_or(|time| time.cost.seconds(self.load + more) <= time.seconds)
+    }
+
+    /// Spends what it can on the first of these positions.
+    pub(super) fn take(&mut self, positions: Range<usize>) -> Option<Portion> {
+        match self.chunk_to_pause(&positions) {
+            // Waiting for the paused chunk to end costs less than a cut.
+            Some(_) if self.paused_tokens > 0 => {
+                self.ran_out_of_time = true;
+                None
+            }
+            Some(chunk) => self.take_layers(chunk),
+            None => Some(self.take_tokens(positions)).filter(|&tokens| tokens > 0).map(Portion::Tokens),
+        }
+    }
+
+    /// The first of these positions, if they are too slow for this step and are better paused than cut.
+    fn chunk_to_pause(&self, &Range { start, end }: &Range<usize>) -> Option<PausedChunk> {
+        let pausing = self.pausing?;
+        let held = self.load.tokens() - self.load.layered_tokens;
+        let positions = start..end.min(start + pausing.step_tokens.saturating_sub(held));
+        let is_too_slow = pausing.layers_a_step < pausing.layers || !self.has_time_for(positions.clone());
+        (pausing.suits(&positions) && is_too_slow).then_some(PausedChunk { positions, layers: 0..pausing.layers })
+    }
+
+    /// Spends what it can on the layers that a chunk has left.
+    pub(super) fn take_layers(&mut self, chunk: PausedChunk) -> Option<Portion> {
+        let pausing = self.pausing.expect("only a device that can pause has such a chunk");
+        let (tokens, left) = (chunk.positions.len(), chunk.layers.len());
+        let load = |layers| Load::of_layers(chunk.positions.clone(), layers, pausing.layers);
+        let most = (1..=left.min(pausing.layers_a_step)).rfind(|&layers| self.affords(load(layers)));
+        let most = most.or(self.owes_chunk.then_some(1)).filter(|_| self.load.tokens() + tokens <= self.step_tokens);
+        self.ran_out_of_time |= most != Some(left);
+        // Equal parts take no more steps than full ones, and leave shorter gaps.
+        let layers = left.div_ceil(left.div_ceil(most?));
+        self.load = self.load + load(layers);
+        self.owes_chunk = false;
+        self.paused_tokens = tokens;
+        Some(Portion::Layers(chunk, layers))
+    }
+
+    /// Gives how many of these positions it can take through all layers.
+    fn take_tokens(&mut self, Range { start, end }: Range<usize>) -> usize {
         let held = self.load.tokens();
         let wanted = (end - start).min(self.step_tokens - held);
         let mut tokens = wanted;
@@ -115,12 +178,14 @@ impl Budget {
         tokens
     }
 
-    /// A budget of half of what is left. [`Self::take_back`] ends the loan.
+    /// A budget of half of what is left, which pauses nothing. [`Self::take_back`] ends the loan.
     pub(super) fn lend_half(&self) -> Self {
         let halved =
             |time: TimeLimit| TimeLimit { seconds: time.cost.seconds(self.load).midpoint(time.seconds), ..time };
         let time = self.time.map(halved).map(|time| TimeLimit { longest_seconds: time.seconds, ..time });
-        Self { step_tokens: self.load.tokens().midpoint(self.step_tokens), time, ..*self }
+        let held = self.load.tokens();
+        let step_tokens = held.midpoint(self.step_tokens).min(self.step_tokens - self.paused_tokens).max(held);
+        Self { step_tokens, time, pausing: None, ..*self }
     }
 
     pub(super) fn take_back(&mut self, loan: &Self) {
@@ -139,7 +204,7 @@ mod tests {
             let streams = Streams { all: 15, new: 0 };
             let mut budget = Budget::new(8192, Load::of_decode(15, 15 * 32_000), streams, tokens, Some(cost));
             budget.stretch_for(32_000..32_000 + tokens);
-            budget.take(32_000..32_000 + tokens)
+            budget.take_tokens(32_000..32_000 + tokens)
         };
         assert_eq!(first_chunk(600), 600);
         assert_eq!(first_chunk(2000), 640 - 15);

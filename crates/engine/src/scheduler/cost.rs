@@ -6,9 +6,9 @@ use std::ops::{Add, Range};
 /// A shorter chunk spends most of its time on costs that it does not share: reading the weights, and its context.
 pub(crate) const SHORTEST_CHUNK: usize = 256;
 
-const TERMS: usize = 5;
+const TERMS: usize = 6;
 /// What one of each of [`Load::terms`] costs, in tokens, until steps have shown better. These are an H100's.
-const FIRST_GUESS: [f64; TERMS] = [1000.0, 1.0, 1.0 / 16_000.0, 1.0 / 60.0, 1.0 / 600.0];
+const FIRST_GUESS: [f64; TERMS] = [1000.0, 1.0, 1.0 / 16_000.0, 1.0 / 60.0, 1.0 / 600.0, 400.0];
 /// The standard deviations, as shares, of one step's time about the model and of a price's change from step to step.
 const NOISE: f64 = 0.08;
 const DRIFT: f64 = 0.02;
@@ -25,6 +25,9 @@ pub(crate) struct Load {
     /// Cached tokens that chunks read, and with MLA expand.
     pub(crate) chunk_context: usize,
     pub(crate) decode_context: usize,
+    /// Those of the prefill tokens that go through only some layers, and the share of the layers that they skip.
+    pub(crate) layered_tokens: usize,
+    pub(crate) skipped_share: f64,
 }
 
 impl Load {
@@ -35,6 +38,18 @@ impl Load {
         Self { prefill_tokens: tokens, pairs: tokens * (start + end) / 2, chunk_context, ..Self::default() }
     }
 
+    /// A chunk that goes through `layers` of `all`.
+    pub(crate) fn of_layers(chunk: Range<usize>, layers: usize, all: usize) -> Self {
+        let whole = Self::of_chunk(chunk);
+        Self {
+            pairs: whole.pairs * layers / all,
+            chunk_context: whole.chunk_context * layers / all,
+            layered_tokens: whole.prefill_tokens,
+            skipped_share: (all - layers) as f64 / all as f64,
+            ..whole
+        }
+    }
+
     pub(crate) fn of_decode(tokens: usize, context: usize) -> Self {
         Self { decode_tokens: tokens, decode_context: context, ..Self::default() }
     }
@@ -43,9 +58,13 @@ impl Load {
         self.prefill_tokens + self.decode_tokens
     }
 
-    /// The first is the step itself, which reads every weight once.
+    /// The first is the step itself, which reads every weight once. The last takes its place in layers that run no chunk,
+    /// since a few tokens need only a few of the experts.
     fn terms(&self) -> [f64; TERMS] {
-        [1, self.tokens(), self.pairs, self.chunk_context, self.decode_context].map(|count| count as f64)
+        let has_other_chunk = self.prefill_tokens - self.layered_tokens >= SHORTEST_CHUNK;
+        let no_chunk = if has_other_chunk { 0.0 } else { self.skipped_share };
+        let tokens = self.tokens() as f64 - self.skipped_share * self.layered_tokens as f64;
+        [1.0 - no_chunk, tokens, self.pairs as f64, self.chunk_context as f64, self.decode_context as f64, no_chunk]
     }
 }
 
@@ -59,6 +78,9 @@ impl Add for Load {
             pairs: self.pairs + other.pairs,
             chunk_context: self.chunk_context + other.chunk_context,
             decode_context: self.decode_context + other.decode_context,
+            layered_tokens: self.layered_tokens + other.layered_tokens,
+            // A step has at most one layered chunk.
+            skipped_share: self.skipped_share.max(other.skipped_share),
         }
     }
 }

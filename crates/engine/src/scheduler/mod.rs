@@ -1,9 +1,10 @@
 //! Continuous batching: decides what each step runs. Policy only: no device, no threads and no clock.
 //!
 //! A step spends one `budget` on sequences whose KV is missing: decodes first, then prefills by priority and
-//! arrival. A prompt that does not fit what is left goes on in later steps (chunked prefill). Step n+1 is planned
-//! before step n is committed, with all the `lateness` that is safe. It chooses its number of `drafts`, and its masks may
-//! follow that commit. A sequence whose prefix was `offload`ed gets no row until that has been loaded.
+//! arrival. A prompt that does not fit what is left goes on in later steps (chunked prefill), by `pausing` a
+//! chunk between layers if its context is long. Step n+1 is planned before step n is committed, with all the `lateness`
+//! that is safe. It chooses its number of `drafts`, and its masks may follow that commit. A sequence whose prefix was
+//! `offload`ed gets no row until that has been loaded.
 //!
 //! Each data-parallel `rank` has its own queue, pages and budget, and `placement` gives it requests. Their experts tie
 //! the ranks together, so a step's drafts, its time and the streams that wait for it are common to all, and a `hold`
@@ -18,6 +19,7 @@ pub(crate) mod guard;
 mod hold;
 mod lateness;
 mod offload;
+mod pausing;
 mod placement;
 mod prefills;
 mod rank;
@@ -25,6 +27,7 @@ mod running;
 mod sequence;
 
 use std::collections::VecDeque;
+use std::num::NonZero;
 use std::time::Duration;
 
 use octavo_protocol::{Capacity, Row, RowMasks, Step};
@@ -110,6 +113,10 @@ impl Scheduler {
 
     pub(crate) fn never_hold_prefills(&mut self) {
         self.hold = None;
+    }
+
+    pub(crate) fn pause_after_every(&mut self, layers: NonZero<usize>) {
+        self.ranks.iter_mut().for_each(|rank| rank.pausing = rank.pausing.map(|it| it.after_every(layers)));
     }
 
     /// Queues a request on the given rank, which must exist, or else on the best one.
@@ -224,6 +231,7 @@ impl Scheduler {
             return None;
         }
         self.step_stats.cut_short += u64::from(budgets.iter().any(|budget| budget.ran_out_of_time));
+        self.step_stats.paused += u64::from(builder.step.layered.as_ref().is_some_and(|it| it.pauses(&self.capacity)));
         let weight = |load: &Load| self.cost.map_or(load.tokens() as f64, |cost| cost.seconds(*load));
         let loads = budgets.iter().map(|budget| budget.load);
         let load = loads.max_by(|left, right| weight(left).total_cmp(&weight(right)))?;

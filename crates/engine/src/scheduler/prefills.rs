@@ -3,7 +3,10 @@
 use std::ops::Bound::{Excluded, Unbounded};
 use std::ops::Range;
 
+use octavo_protocol::LayeredChunk;
+
 use super::budget::Budget;
+use super::pausing::{PausedChunk, Portion};
 use super::rank::RankScheduler;
 use super::running::{Exit, RunningSequence};
 use super::{Sequence, SequenceKey, StepBuilder};
@@ -20,16 +23,18 @@ impl RankScheduler {
     /// Continues, then starts, the prefills that have at most `longest` tokens to go. Chunked prefill: each takes as
     /// many of its missing tokens as the budget still allows.
     pub(super) fn plan_prefills(&mut self, builder: &mut StepBuilder, budget: &mut Budget, longest: usize) {
-        for (&key, running) in &mut self.running {
+        let prefilling = self.running.iter().filter(|(_, running)| !running.prefill_ready().is_empty());
+        for key in Vec::from_iter(prefilling.map(|(&key, _)| key)) {
+            let running = &self.running[&key];
             let ready = running.prefill_ready();
-            if (1..=longest).contains(&ready.len())
+            if ready.len() <= longest
+                && running.paused_chunk().is_none()
                 && builder.step.rows.iter().all(|row| row.slot != running.slot)
                 && let end = ready.end.min(running.window_limit(&self.capacity, self.pool.available()))
                 && ready.start < end
-                && let tokens @ 1.. = budget.take(ready.start..end)
+                && let Some(portion) = budget.take(ready.start..end)
             {
-                builder.step.admitted.extend(running.admission());
-                builder.push(key, running.plan_prefill(&self.capacity, &mut self.pool, tokens));
+                self.plan_portion(builder, key, portion);
             }
         }
         let mut after = Unbounded;
@@ -58,14 +63,26 @@ impl RankScheduler {
                 continue;
             }
             budget.stretch_for(missing.clone());
-            if let tokens @ 1.. = budget.take(missing) {
+            if let Some(portion) = budget.take(missing) {
                 self.admit(key, &hit);
-                let running = self.running.get_mut(&key).expect("it has been admitted");
-                builder.step.admitted.extend(running.admission());
-                builder.push(key, running.plan_prefill(&self.capacity, &mut self.pool, tokens));
+                self.plan_portion(builder, key, portion);
                 self.report_start(key, 0);
             }
         }
+    }
+
+    pub(super) fn plan_portion(&mut self, builder: &mut StepBuilder, key: SequenceKey, portion: Portion) {
+        let running = self.running.get_mut(&key).expect("it has been admitted");
+        if let Portion::Layers(PausedChunk { layers, .. }, count) = &portion {
+            builder.step.layered =
+                Some(LayeredChunk { slot: running.slot, layers: layers.start..layers.start + count });
+        }
+        builder.step.admitted.extend(running.admission());
+        builder.push(key, running.plan_prefill(&self.capacity, &mut self.pool, portion));
+    }
+
+    pub(super) fn paused_chunk(&self) -> Option<(SequenceKey, PausedChunk)> {
+        self.running.iter().find_map(|(&key, running)| Some((key, running.paused_chunk()?.clone())))
     }
 
     /// The positions that the first request queued since `arrival` would prefill, if there is room for it.

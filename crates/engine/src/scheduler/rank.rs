@@ -9,6 +9,7 @@ use octavo_protocol::Capacity;
 use super::budget::{Budget, NEW_STREAM_TOKENS, Streams};
 use super::cost::{CostModel, Load};
 use super::guard::NotFiniteGuard;
+use super::pausing::Pausing;
 use super::running::{Exit, RunningSequence};
 use super::{Sequence, SequenceKey, StepBuilder, drafts};
 use crate::kv::PagePool;
@@ -24,6 +25,7 @@ pub(super) struct RankScheduler {
     /// Admission leaves room for every sequence to grow by this many tokens. It doubles with each preemption and
     /// shrinks as requests finish, so overload lengthens the queue and does not recompute the same work for ever.
     pub(super) headroom: usize,
+    pub(super) pausing: Option<Pausing>,
     pub(super) guard: NotFiniteGuard,
     pub(super) stats: Stats,
 }
@@ -37,6 +39,7 @@ impl RankScheduler {
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             headroom: capacity.page_tokens,
+            pausing: Pausing::of(&capacity),
             guard: NotFiniteGuard::default(),
             stats: Stats { accepted_by_position: vec![0; capacity.draft_tokens], ..Stats::default() },
         }
@@ -107,7 +110,9 @@ impl RankScheduler {
     /// Adds this rank's rows, if it has any, to a step for which `streams` wait, and gives what they have spent.
     pub(super) fn plan(&mut self, builder: &mut StepBuilder, streams: Streams, cost: Option<CostModel>) -> Budget {
         let decodes = self.plan_decodes(builder);
-        let mut budget = Budget::new(self.capacity.step_tokens, decodes, streams, self.backlog(), cost);
+        let paused = self.paused_chunk();
+        let mut budget = Budget::new(self.capacity.step_tokens, decodes, streams, self.backlog(), cost)
+            .with_pausing(self.pausing, paused.as_ref().map(|(_, chunk)| chunk));
         let prefilling = || self.running.values().filter(|running| !running.prefill_ready().is_empty());
         prefilling().for_each(|running| budget.stretch_for(running.prefill.clone()));
         // A prefill that needs several more steps lends up to half of each to much shorter ones.
@@ -117,9 +122,16 @@ impl RankScheduler {
             self.plan_prefills(builder, &mut loan, long.len() / 2);
             budget.take_back(&loan);
         }
+        // Whatever its place in the order, since other prompts may be waiting for it to end.
+        if let Some((key, chunk)) = paused
+            && let Some(portion) = budget.take_layers(chunk)
+        {
+            self.plan_portion(builder, key, portion);
+        }
         self.plan_prefills(builder, &mut budget, usize::MAX);
         if budget.load.tokens() > 0 {
-            self.stats.count_step(budget.load.tokens());
+            let unfinished = self.paused_chunk().map_or(0, |_| budget.load.layered_tokens);
+            self.stats.count_step(budget.load.tokens() - unfinished);
         }
         budget
     }
@@ -174,6 +186,7 @@ impl RankScheduler {
     pub(super) fn audit(&self, dp_rank: usize) {
         self.pool.audit(self.running.values().flat_map(RunningSequence::block_tables));
         assert!(self.running.values().all(|it| it.load.is_none() || it.rows_in_flight.is_empty()));
+        assert!(self.running.values().filter_map(RunningSequence::paused_chunk).count() <= 1);
         let mut slots: Vec<_> = self.running.values().map(|it| it.slot).chain(self.free_slots.clone()).collect();
         slots.sort_unstable();
         assert!(slots.into_iter().eq(self.capacity.slots(dp_rank)));

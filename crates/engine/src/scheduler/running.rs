@@ -6,6 +6,7 @@ use std::ops::Range;
 use octavo_protocol::{Admission, Capacity, DeviceError, Guess, Row, RowMasks, RowOutput, TokenId, TransferId, Work};
 
 use super::drafts::Match;
+use super::pausing::{PausedChunk, Portion};
 use super::sequence::Sequence;
 use crate::kv::{Hit, PagePool, WindowTable, with_window};
 use crate::request::{Event, Finish};
@@ -20,7 +21,7 @@ pub(crate) enum Exit {
 /// What the scheduler expects of a row that it has given to the device.
 #[derive(Default)]
 pub(crate) struct RowInFlight {
-    /// The positions of a prefill row.
+    /// The positions that a prefill row takes out of the last layer.
     chunk: Option<Range<usize>>,
     /// The most tokens that the row can sample.
     max_sampled: usize,
@@ -81,8 +82,10 @@ pub(crate) struct RunningSequence {
     pages_announced: usize,
     /// The positions that were known and not cached on admission, which are prefilled.
     pub(crate) prefill: Range<usize>,
-    /// How many of the tokens to prefill are cached or have a row.
+    /// How many of the tokens to prefill are cached or have a row that ends with the last layer.
     prefill_planned: usize,
+    /// The chunk that follows those, once it has begun.
+    paused: Option<PausedChunk>,
 }
 
 impl RunningSequence {
@@ -117,6 +120,7 @@ impl RunningSequence {
             pages_announced: 0,
             prefill: cached * page_tokens..sequence.tokens.len(),
             prefill_planned: cached * page_tokens,
+            paused: None,
             block_table,
             window,
             sequence,
@@ -157,6 +161,11 @@ impl RunningSequence {
         let sits_out = self.exit.is_some() || self.load.is_some();
         let end = if sits_out { 0 } else { self.prefill.end - usize::from(self.sequence.awaits_mask()) };
         self.prefill_planned..end.max(self.prefill_planned)
+    }
+
+    /// A sequence that leaves gives its paused chunk up.
+    pub(super) fn paused_chunk(&self) -> Option<&PausedChunk> {
+        self.paused.as_ref().filter(|_| self.exit.is_none())
     }
 
     /// How many tokens the output has or is sure to get, if it has begun and will need further rows.
@@ -221,16 +230,27 @@ impl RunningSequence {
         Some((self.issue_row(Work::Decode { max_position }, pending, awaits_masks), awaits_masks))
     }
 
-    pub(crate) fn plan_prefill(&mut self, capacity: &Capacity, pool: &mut PagePool, tokens: usize) -> Row {
-        let chunk = self.prefill_planned..self.prefill_planned + tokens;
-        self.prefill_planned = chunk.end;
+    pub(super) fn plan_prefill(&mut self, capacity: &Capacity, pool: &mut PagePool, portion: Portion) -> Row {
+        let chunk = match portion {
+            Portion::Tokens(tokens) => self.prefill_planned..self.prefill_planned + tokens,
+            Portion::Layers(PausedChunk { positions, layers }, count) => {
+                let layers = layers.start + count..layers.end;
+                self.paused = (!layers.is_empty()).then(|| PausedChunk { positions: positions.clone(), layers });
+                positions
+            }
+        };
         self.grow(capacity, pool, chunk.end);
         let next = self.sequence.tokens.get(chunk.end).copied();
         let score = self.sequence.scoring();
         let work =
             Work::Prefill { start: chunk.start, tokens: self.sequence.tokens[chunk.clone()].into(), next, score };
+        if self.paused.is_some() {
+            let pending = RowInFlight { chunk: Some(chunk.start..chunk.start), ..RowInFlight::default() };
+            return self.issue_row(work, pending, false);
+        }
+        self.prefill_planned = chunk.end;
         let max_sampled = usize::from(next.is_none());
-        let scores = score.map_or(0, |_| tokens - max_sampled);
+        let scores = score.map_or(0, |_| chunk.len() - max_sampled);
         self.issue_row(work, RowInFlight { chunk: Some(chunk), max_sampled, scores, ..RowInFlight::default() }, false)
     }
 

@@ -3,13 +3,15 @@
 //! The KV at a position is the hash of the tokens up to it; the draft layer's also covers the next token. Each row
 //! reads its whole context through its block table and panics at a wrong cell, so a page that was lost, freed early or
 //! shared wrongly cannot go unseen. It reads the pages of its sliding window too, whose cells differ from the others.
+//! A layered chunk must go through each layer once, in order, and its KV is rubbish until it has.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use octavo_protocol::{
-    Capacity, DeviceError, Executor, Logprobs, MAX_DRAFTS, Row, RowMasks, RowOutput, STEPS_IN_FLIGHT, Step, Token,
-    TokenId, TokenMask, Transfer, TransferEnd, Work,
+    Capacity, DeviceError, Executor, LayeredChunk, Logprobs, MAX_DRAFTS, Row, RowMasks, RowOutput, STEPS_IN_FLIGHT,
+    Step, Token, TokenId, TokenMask, Transfer, TransferEnd, Work,
 };
 
 use super::Reply;
@@ -109,11 +111,19 @@ struct Slot {
     window_pages: Vec<u32>,
 }
 
+#[derive(Debug, PartialEq)]
+struct Parked {
+    slot: usize,
+    positions: Range<usize>,
+    next_layer: usize,
+}
+
 pub(super) struct Fake {
     capacity: Capacity,
     cells: Vec<Cell>,
     pub(super) host: FakeHost,
     slots: Vec<Slot>,
+    parked: Option<Parked>,
     /// Each step, and the masks that it has been supplied with.
     in_flight: VecDeque<(Step, Vec<RowMasks>)>,
     has_draft_layer: bool,
@@ -134,6 +144,7 @@ impl Fake {
             ],
             host: FakeHost::new(),
             slots: vec![Slot::default(); capacity.dp_ranks * capacity.max_num_seqs],
+            parked: None,
             in_flight: VecDeque::new(),
             has_draft_layer,
             luck: fastrand::Rng::with_seed(0),
@@ -160,6 +171,33 @@ impl Fake {
             Cell { kv, draft_kv: if self.has_draft_layer { mix(kv, prompt[position + 1]) } else { 0 } }
         };
         (index * self.capacity.page_tokens..).take(self.capacity.page_tokens).map(cell).collect()
+    }
+
+    /// Gives whether the row has left the last layer.
+    fn run_layers(&mut self, row: &Row, layered: Option<&LayeredChunk>) -> bool {
+        let Some(layered @ LayeredChunk { slot, layers }) = layered.filter(|it| it.slot == row.slot) else {
+            assert!(self.parked.as_ref().is_none_or(|it| it.slot != row.slot), "a paused chunk has layers left");
+            return true;
+        };
+        let Work::Prefill { start, tokens, .. } = &row.work else { panic!("only a chunk is layered") };
+        assert!(tokens.len() <= self.capacity.most_paused_tokens());
+        assert!(!layers.is_empty() && Some(layers.end) <= self.capacity.pausable_layers);
+        let positions = *start..start + tokens.len();
+        let before = |next_layer| Parked { slot: *slot, positions: positions.clone(), next_layer };
+        let resumed = self.parked.take().filter(|it| it.slot == *slot);
+        assert_eq!(resumed, (layers.start > 0).then(|| before(layers.start)));
+        if !layered.pauses(&self.capacity) {
+            return true;
+        }
+        self.parked = Some(before(layers.end));
+        let Slot { pages, window_pages, .. } = &mut self.slots[*slot];
+        pages.extend(&row.new_pages);
+        window_pages.extend(&row.new_window_pages);
+        let page_tokens = self.capacity.page_tokens;
+        for position in positions {
+            self.cells[pages[position / page_tokens] as usize * page_tokens + position % page_tokens] = Cell::default();
+        }
+        false
     }
 
     fn run(&mut self, row: Row, drafts: usize, masks: &RowMasks) -> RowOutput {
@@ -293,6 +331,7 @@ impl Executor for Fake {
         assert_eq!(step.awaited.len(), supplied.len());
         step.awaited.iter().zip(supplied).for_each(|(&row, supplied)| masks[row] = supplied);
         for admission in step.admitted {
+            self.parked.take_if(|parked| parked.slot == admission.slot);
             let tokens = admission.tokens.to_vec();
             self.slots[admission.slot] = Slot { tokens, seed: admission.sampling.seed, ..Slot::default() };
         }
@@ -300,7 +339,11 @@ impl Executor for Fake {
             let slot = &mut self.slots[guess.slot];
             slot.drafts = guess.drafts(slot.tokens.len(), step.drafts).into();
         }
-        Ok(step.rows.into_iter().zip(masks).map(|(row, masks)| self.run(row, step.drafts, &masks)).collect())
+        let run = |(row, masks)| match self.run_layers(&row, step.layered.as_ref()) {
+            true => self.run(row, step.drafts, &masks),
+            false => RowOutput::default(),
+        };
+        Ok(step.rows.into_iter().zip(masks).map(run).collect())
     }
 
     fn transfer(&mut self, transfers: &[Transfer]) -> Result<Vec<TransferEnd>, DeviceError> {

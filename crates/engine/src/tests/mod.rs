@@ -1,6 +1,7 @@
 //! The engine against a `fake` device: `stories` of the scheduler, its `simulation`, and the `threads` around it.
 //! `pacing` and `drafting` run it against models of a GPU's time, and `offload` has the stories of the host pool.
-//! `exchange` has those of pages that other servers read and fill, and `window` those of a sliding window.
+//! `exchange` has those of pages that other servers read and fill, `window` those of a sliding window, and `pausing` those
+//! of chunks that take several steps.
 
 mod drafting;
 mod events;
@@ -10,6 +11,7 @@ mod fake_host;
 mod fake_peers;
 mod offload;
 mod pacing;
+mod pausing;
 mod simulation;
 mod stories;
 mod threads;
@@ -34,6 +36,7 @@ const ROOMY: Capacity = Capacity {
     draft_tokens: 0,
     window: None,
     window_parts: 1,
+    pausable_layers: None,
 };
 
 /// Prompts with different tags differ from their first token.

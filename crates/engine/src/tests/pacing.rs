@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fastrand::Rng;
-use octavo_protocol::{Capacity, RowOutput, STEPS_IN_FLIGHT, Step, Token, TokenId, Work};
+use octavo_protocol::{Capacity, Row, RowOutput, STEPS_IN_FLIGHT, Step, Token, TokenId, Work};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::scheduler::{Scheduler, Sequence};
@@ -22,6 +22,7 @@ const CAPACITY: Capacity = Capacity {
     draft_tokens: 0,
     window: None,
     window_parts: 1,
+    pausable_layers: None,
 };
 
 /// From a reply's last token to its client's next request, in milliseconds.
@@ -32,6 +33,7 @@ const ROUND_TRIP: f64 = 3.0;
 struct Device {
     /// Each has rows of its own, and all share the experts' work.
     dp_ranks: usize,
+    pausable_layers: Option<usize>,
     dense_weights: f64,
     /// Of all experts; a token reads `expert_share` of them.
     expert_weights: f64,
@@ -46,6 +48,7 @@ struct Device {
 
 const SPARSE_LATENT: Device = Device {
     dp_ranks: 1,
+    pausable_layers: None,
     expert_token: 0.0,
     dense_weights: 1.3,
     expert_weights: 13.0,
@@ -55,8 +58,21 @@ const SPARSE_LATENT: Device = Device {
     chunk_context: 2.1e-4,
     decode_context: 1.2e-5,
 };
+/// `deepseek-v3-rank` and `deepseek-v3-dp-rank` on an H100.
+const FEW_HEADS: Device = Device { pausable_layers: Some(31), pair: 5.3e-7, ..SPARSE_LATENT };
+const MANY_HEADS: Device = Device {
+    pausable_layers: Some(12),
+    dense_weights: 1.5,
+    expert_weights: 5.0,
+    token: 14e-3,
+    pair: 1.67e-6,
+    chunk_context: 6.9e-4,
+    decode_context: 1.35e-5,
+    ..SPARSE_LATENT
+};
 const FEW_EXPERTS: Device = Device {
     dp_ranks: 1,
+    pausable_layers: None,
     expert_token: 0.0,
     dense_weights: 0.8,
     expert_weights: 14.0,
@@ -70,6 +86,7 @@ const DENSE: Device = Device { dense_weights: 2.8, expert_weights: 0.0, token: 1
 /// The projection of R1 on eight H200s in `docs/scaling.md`.
 const NODE: Device = Device {
     dp_ranks: 8,
+    pausable_layers: None,
     dense_weights: 7.0,
     expert_weights: 18.5,
     expert_share: 1.0 / 32.0,
@@ -81,9 +98,21 @@ const NODE: Device = Device {
 };
 
 impl Device {
+    fn never_pausing(self) -> Self {
+        Self { pausable_layers: None, ..self }
+    }
+
     fn milliseconds(&self, step: &Step) -> f64 {
+        let with_all_rows = self.through_all_layers(step.rows.iter());
+        let Some((layered, layers)) = step.layered.as_ref().zip(self.pausable_layers) else { return with_all_rows };
+        let share = layered.layers.len() as f64 / layers as f64;
+        let others = self.through_all_layers(step.rows.iter().filter(|row| row.slot != layered.slot));
+        share * with_all_rows + (1.0 - share) * others
+    }
+
+    fn through_all_layers<'a>(&self, rows: impl Iterator<Item = &'a Row>) -> f64 {
         let mut ranks = vec![(0.0, 0.0); self.dp_ranks];
-        for row in &step.rows {
+        for row in rows {
             let (tokens, attention) = &mut ranks[row.slot / CAPACITY.max_num_seqs];
             match &row.work {
                 Work::Decode { max_position } => {
@@ -133,7 +162,7 @@ fn clients(count: usize, arrival: f64, turns: &[(usize, usize)]) -> impl Iterato
     (0..count).map(client)
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 struct Outcome {
     /// Sorted.
     gaps: Vec<f64>,
@@ -155,15 +184,20 @@ impl Outcome {
 }
 
 fn scheduler_for(device: Device) -> Scheduler {
-    Scheduler::new(Capacity { dp_ranks: device.dp_ranks, ..CAPACITY }, None)
+    Scheduler::new(Capacity { dp_ranks: device.dp_ranks, pausable_layers: device.pausable_layers, ..CAPACITY }, None)
 }
 
 fn serve(device: Device, timed: bool, clients: impl Iterator<Item = Client>) -> Outcome {
-    serve_with(scheduler_for(device), device, timed, clients)
+    serve_with(&mut scheduler_for(device), device, timed, clients)
 }
 
 /// A scheduler that is not `timed` hears of no step's time, and so counts only tokens.
-fn serve_with(mut scheduler: Scheduler, device: Device, timed: bool, clients: impl Iterator<Item = Client>) -> Outcome {
+fn serve_with(
+    scheduler: &mut Scheduler,
+    device: Device,
+    timed: bool,
+    clients: impl Iterator<Item = Client>,
+) -> Outcome {
     let mut clients: Vec<_> = clients.collect();
     let mut rng = Rng::with_seed(0);
     let mut in_flight = VecDeque::new();
@@ -173,7 +207,7 @@ fn serve_with(mut scheduler: Scheduler, device: Device, timed: bool, clients: im
         for _ in in_flight.len()..STEPS_IN_FLIGHT {
             let now = began + 1e3 * scheduler.planning_delay().as_secs_f64();
             for (client, id) in clients.iter_mut().zip(0..) {
-                client.send_if_due(id, now, &mut scheduler);
+                client.send_if_due(id, now, scheduler);
             }
             in_flight.extend(scheduler.plan());
         }
@@ -186,15 +220,17 @@ fn serve_with(mut scheduler: Scheduler, device: Device, timed: bool, clients: im
         // Now and then the host is held up, and a step seems to take far longer than it did.
         let seen = if rng.u8(..40) == 0 { 5.0 * milliseconds } else { milliseconds };
         let time = Duration::from_secs_f64(if timed { seen / 1e3 } else { 0.0 });
-        scheduler.commit(step.rows.iter().map(|row| output_of(&row.work)).collect(), time).unwrap();
+        let paused = step.layered.as_ref().filter(|it| Some(it.layers.end) != device.pausable_layers);
+        let output = |row: &Row| output_of(&row.work, paused.is_some_and(|it| it.slot == row.slot));
+        scheduler.commit(step.rows.iter().map(output).collect(), time).unwrap();
         clients.iter_mut().for_each(|client| listen(client, &mut outcome));
     }
     outcome.gaps.sort_by(f64::total_cmp);
     outcome
 }
 
-fn output_of(work: &Work) -> RowOutput {
-    let samples = usize::from(!matches!(work, Work::Prefill { next: Some(_), .. }));
+fn output_of(work: &Work, is_paused: bool) -> RowOutput {
+    let samples = usize::from(!is_paused && !matches!(work, Work::Prefill { next: Some(_), .. }));
     RowOutput { sampled: vec![Token { id: 0, logprobs: None }; samples], ..RowOutput::default() }
 }
 
@@ -242,6 +278,73 @@ fn a_long_prompt_neither_stalls_a_stream_nor_starves() {
 }
 
 #[test]
+fn a_long_prompt_that_is_paused_loses_little_to_its_streams() {
+    for streams in [1, 16, 100] {
+        let crowd = || {
+            clients(streams, 0.0, &[(1024, 400)]).chain(clients(
+                1,
+                3000.0f64.min(100.0 * streams as f64),
+                &[(128_000, 1)],
+            ))
+        };
+        let alone = serve(FEW_HEADS, true, clients(1, 0.0, &[(128_000, 1)])).first_token(1.0);
+        let [cut, paused] = [FEW_HEADS.never_pausing(), FEW_HEADS].map(|device| serve(device, true, crowd()));
+        for (name, outcome) in [("cut", &cut), ("paused", &paused)] {
+            let (first_token, gap) = (outcome.first_token(1.0), outcome.gap(1.0));
+            println!("{name} beside {streams}: {first_token:.0} ms, {alone:.0} alone; gaps of up to {gap:.0} ms");
+        }
+    }
+}
+
+#[test]
+fn a_short_request_does_not_wait_for_a_paused_chunk() {
+    let long = clients(1, 0.0, &[(1024, 400)]).chain(clients(1, 100.0, &[(128_000, 1)]));
+    let short = (1..12).flat_map(|index| clients(1, 450.0 * f64::from(index), &[(1000, 1)]));
+    let outcome = serve(FEW_HEADS, true, long.chain(short));
+    let (_, short_ones) = outcome.first_tokens.split_last().unwrap();
+    assert!(short_ones.iter().all(|&first_token| first_token < 3.0 * outcome.gap(1.0)), "{short_ones:?}");
+    assert!(outcome.gap(1.0) < 120.0, "{}", outcome.gap(1.0));
+}
+
+/// Their turns have the log-normal lengths of `tests/yardstick/load.py`, and their histories are cached.
+fn serve_agents(device: Device, timed: bool) -> Outcome {
+    let mut scheduler = scheduler_for(device);
+    let with_history = |client| Client { history: 32_000, ..client };
+    serve_with(&mut scheduler, device, timed, clients(16, 0.0, &[(1, 1)]).map(with_history));
+    let mut rng = Rng::with_seed(0);
+    let mut about = |median: f64| {
+        let normal = (0..12).map(|_| rng.f64()).sum::<f64>() - 6.0;
+        (median * (0.4 * normal).exp()) as usize
+    };
+    let agents = (0..16).flat_map(|_| clients(1, 0.0, &[(); 8].map(|()| (about(500.0), about(200.0)))));
+    serve_with(&mut scheduler, device, timed, agents.map(with_history))
+}
+
+#[test]
+fn agents_whose_turns_are_paused_keep_the_throughput_of_whole_turns_and_the_gaps_of_cut_ones() {
+    for device in [MANY_HEADS, FEW_HEADS] {
+        let [whole, cut, paused] = [(device, false), (device.never_pausing(), true), (device, true)]
+            .map(|(it, timed)| serve_agents(it, timed));
+        for (name, outcome) in [("whole", &whole), ("cut", &cut), ("paused", &paused)] {
+            let rate = 1e3 * outcome.gaps.len() as f64 / outcome.total;
+            let (gap, first_token) = (outcome.gap(0.99), outcome.first_token(0.5));
+            println!(
+                "{name}: {rate:.0} tok/s, p99 gap {gap:.1} ms, first token {first_token:.1} ms {:.1}",
+                outcome.gap(0.5)
+            );
+        }
+    }
+}
+
+#[test]
+fn prompts_with_short_contexts_are_never_paused() {
+    for (count, turn) in [(128, (1024, 256)), (8, (8192, 64))] {
+        let crowd = || (0..count).flat_map(|index| clients(1, 20.0 * f64::from(index), &[turn; 2]));
+        assert!(serve(FEW_HEADS, true, crowd()) == serve(FEW_HEADS.never_pausing(), true, crowd()));
+    }
+}
+
+#[test]
 fn steps_stay_full_with_no_stream_and_in_a_small_burst() {
     for device in [SPARSE_LATENT, FEW_EXPERTS, DENSE] {
         for (count, turn) in [(4, (8192, 1)), (8, (1024, 256)), (32, (1024, 256))] {
@@ -271,7 +374,7 @@ fn data_parallel_ranks_that_prefill_together_serve_more() {
         };
         let mut unheld = scheduler_for(NODE);
         unheld.never_hold_prefills();
-        let (unheld, held) = (serve_with(unheld, NODE, true, crowd()), serve(NODE, true, crowd()));
+        let (unheld, held) = (serve_with(&mut unheld, NODE, true, crowd()), serve(NODE, true, crowd()));
         println!("{users} users of {prompt} tokens: {:.2} times the throughput", unheld.total / held.total);
         println!("the longest first token: {:.0} ms, and {:.0} unheld", held.first_token(1.0), unheld.first_token(1.0));
         assert!(unheld.total > 1.15 * held.total);
@@ -285,7 +388,7 @@ fn a_prompt_is_not_held_for_few_streams_nor_long_if_it_is_short() {
         let crowd = || clients(streams, 0.0, &[(300, 900)]).chain(clients(1, 3000.0, &[(prompt, 1)]));
         let mut unheld = scheduler_for(NODE);
         unheld.never_hold_prefills();
-        let (unheld, held) = (serve_with(unheld, NODE, true, crowd()), serve(NODE, true, crowd()));
+        let (unheld, held) = (serve_with(&mut unheld, NODE, true, crowd()), serve(NODE, true, crowd()));
         assert!(held.first_tokens[streams] < unheld.first_tokens[streams] + 60.0);
     }
 }

@@ -1,8 +1,9 @@
 //! Seeded runs of arrivals, cancels, late masks, drafts, resets and faults, on devices with too little of everything.
 //! Some have several data-parallel ranks, which are then often idle or uneven. Others have a host pool, whose
 //! transfers end late, out of order or in failure, and some of those exchange pages with other servers.
-//! A third of the models have a sliding window, most with its pages in parts.
+//! A third of the models have a sliding window, most with its pages in parts. Most devices of one rank pause chunks.
 
+use std::num::NonZero;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -31,6 +32,7 @@ pub(super) fn random_capacity(rng: &mut Rng) -> Capacity {
         draft_tokens,
         window: None,
         window_parts: 1,
+        pausable_layers: None,
     };
     capacity.usable().unwrap()
 }
@@ -89,7 +91,9 @@ fn simulate(seed: u64, reach: Reach) -> Result<Run, DeviceError> {
         capacity = Capacity { pages, host_pages, window: Some(rng.usize(1..12)), window_parts, ..capacity }.usable()?;
     }
     let lookup = (rng.u8(..3) == 0).then_some(Lookup { shortest: 1, longest: 4 });
+    capacity.pausable_layers = (capacity.dp_ranks == 1 && seed % 4 > 0).then_some(2 + (seed % 5) as usize);
     let mut scheduler = Scheduler::new(capacity, lookup);
+    scheduler.pause_after_every(NonZero::new(1 + (seed % 7 / 5) as usize).unwrap());
     let mut device = Fake::with_draft_layer(capacity, capacity.draft_tokens > 0 && lookup.is_none());
     let mut luck = Rng::with_seed(!seed);
     let lateness = luck.choice([1, 3, 30]).unwrap();
@@ -208,6 +212,7 @@ fn every_request_gets_its_solo_output_and_no_page_is_lost() {
         |it| it.stats.prefix_hits,
         |it| it.stats.accepted_by_position.iter().skip(1).sum(),
         |it| it.steps.late_masks,
+        |it| it.steps.paused,
         |it| it.stats.not_finite,
         |it| it.steps_with_an_idle_rank,
         |it| it.steps_on_several_ranks,

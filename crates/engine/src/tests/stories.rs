@@ -9,22 +9,22 @@ use crate::scheduler::guard::MAX_NOT_FINITE_PROMPTS;
 use crate::{Allowed, Finish, Request};
 
 /// A scheduler and a device, stepped by hand. Clients are numbered in order of arrival.
-struct Rig {
-    scheduler: Scheduler,
+pub(super) struct Rig {
+    pub(super) scheduler: Scheduler,
     device: Fake,
-    clients: Vec<Client>,
+    pub(super) clients: Vec<Client>,
     /// The client that holds each slot.
     holders: Vec<usize>,
 }
 
 impl Rig {
-    fn new(capacity: Capacity) -> Self {
+    pub(super) fn new(capacity: Capacity) -> Self {
         let scheduler = Scheduler::new(capacity, None);
         let device = Fake::new(capacity);
         Self { scheduler, device, clients: Vec::new(), holders: vec![0; capacity.dp_ranks * capacity.max_num_seqs] }
     }
 
-    fn add(&mut self, mut request: Request) -> usize {
+    pub(super) fn add(&mut self, mut request: Request) -> usize {
         let client = self.clients.len();
         request.sampling.seed = client as u64;
         self.clients.push(Client::join(&mut self.scheduler, &self.device.capacity(), request));
@@ -32,7 +32,7 @@ impl Rig {
     }
 
     /// Starts a step, and gives each row's client and tokens.
-    fn submit(&mut self) -> Vec<(usize, usize)> {
+    pub(super) fn submit(&mut self) -> Vec<(usize, usize)> {
         let Some(step) = self.scheduler.plan() else { return Vec::new() };
         self.device.submit(&step).unwrap();
         step.admitted.iter().for_each(|it| self.holders[it.slot] = it.sampling.seed as usize);
@@ -53,14 +53,14 @@ impl Rig {
         }
     }
 
-    fn step(&mut self) -> Vec<(usize, usize)> {
+    pub(super) fn step(&mut self) -> Vec<(usize, usize)> {
         let rows = self.submit();
         self.commit().unwrap();
         rows
     }
 
     /// Runs until idle with two steps in flight, and gives the number of steps.
-    fn run(&mut self) -> usize {
+    pub(super) fn run(&mut self) -> usize {
         let mut steps = 0;
         loop {
             while self.scheduler.steps_in_flight() < 2 && !self.submit().is_empty() {
@@ -83,7 +83,7 @@ impl Rig {
         self.clients[client].cached_tokens.unwrap()
     }
 
-    fn assert_all_match_solo(&self) {
+    pub(super) fn assert_all_match_solo(&self) {
         for client in &self.clients {
             assert_eq!(client.reply, solo(&client.request, &self.device.capacity()));
         }

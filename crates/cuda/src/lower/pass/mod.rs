@@ -83,12 +83,18 @@ impl<'a, 'card> Pass<'a, 'card> {
         Self { only_stores_kv: true, ..self }
     }
 
-    pub(super) fn run(&mut self, mut ops: &[Op]) {
-        while !ops.is_empty() {
+    pub(super) fn run(&mut self, ops: &[Op]) {
+        self.run_all_but(ops, 0);
+    }
+
+    /// Leaves the last operations to another pass. They still decide which forms of an activation are written.
+    pub(super) fn run_all_but(&mut self, mut ops: &[Op], left: usize) {
+        while ops.len() > left {
             let mark = self.queue.scratch_mark();
             ops = self.next(ops);
             self.queue.release_scratch(mark);
         }
+        assert_eq!(ops.len(), left, "a pass does not end within fused operations");
     }
 
     /// Queues the first operation, or the first few as one, and gives the rest.

@@ -1,7 +1,7 @@
 //! Sequence parallelism. In a large step each tensor-parallel rank sums, adds and norms only its share of the tokens,
 //! and the ranks then exchange the smallest form that the next operations can read.
 
-use octavo_ops::{AddNorm, Op};
+use octavo_ops::{AddNorm, Columns, Op};
 use octavo_resolver::Constant;
 
 use super::Pass;
@@ -18,6 +18,13 @@ pub(super) fn of_pass(model: &LoweredModel, batch: &Batch) -> Option<(RankGroup,
 }
 
 impl Pass<'_, '_> {
+    /// Gives every rank the whole residual, for a pass over other rows, whose shares will differ.
+    pub(in crate::lower) fn gather_shares(&mut self, residual: Columns) {
+        if let Some((group, shares)) = self.shares {
+            group.all_gather_rows(self.queue, GatheredRows::bf16(self.model.rows(residual)), shares);
+        }
+    }
+
     pub(super) fn complete_share<'o>(
         &mut self,
         (group, shares): (RankGroup, Shares),

@@ -187,6 +187,7 @@ fn check_sampling(
         draft_tokens: 0,
         window: None,
         window_parts: 1,
+        pausable_layers: None,
     };
     let slots = Slots::new(&mut fixture.memory, &capacity, &Rope { frequencies: Vec::new(), gain: 1.0 })?;
     let logits = Logits { start: fixture.poisoned::<f32>(count * stride)?, stride };

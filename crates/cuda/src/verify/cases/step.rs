@@ -55,6 +55,7 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         draft_tokens: 2,
         window: Some(128),
         window_parts: 1,
+        pausable_layers: None,
     };
     let rope = Rope { frequencies: (0..rotary_pairs).map(|pair| 0.8f32.powi(pair)).collect(), gain: 1.25 };
     let slots = Slots::new(&mut fixture.memory, &capacity, &rope)?;
@@ -93,7 +94,7 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
         Guess { slot: 0, start: 56, tokens: (3..18).collect() },
         Guess { slot: 1, start: FAR as usize + 1, tokens: vec![21, 22] },
     ];
-    let step = Step { admitted: Vec::new(), rows, drafts: 2, guesses, awaited: vec![3, 4, 5] };
+    let step = Step { rows, drafts: 2, guesses, awaited: vec![3, 4, 5], ..Step::default() };
     let mut inputs = InputBatch::new(
         &step,
         1,

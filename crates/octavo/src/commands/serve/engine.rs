@@ -1,8 +1,9 @@
 //! Node 0's start: the tokenizer and the engine load side by side, and make the model that the server serves.
 
+use std::num::NonZero;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use octavo_distributed::FanOut;
 use octavo_engine::{Engine, EngineSettings, KvEventQueue};
 use octavo_protocol::{Capacity, DeviceError, Executor};
@@ -47,6 +48,7 @@ fn start_engine(
     let settings = EngineSettings {
         prefix_caching: !setup.args.engine.no_enable_prefix_caching,
         prefill_hold: !setup.args.engine.no_enable_prefill_hold,
+        pause_after_layers: pause_after_layers()?,
         step_deadline: setup.args.engine.step_deadline(device),
         lookup: setup.drafts.lookup,
         kv_events,
@@ -56,6 +58,13 @@ fn start_engine(
     setup.progress.stop_watching();
     report_capacity(setup, engine.capacity(), sizes.context_tokens)?;
     Ok(engine)
+}
+
+/// Only a development build can be told to pause every chunk.
+fn pause_after_layers() -> Result<Option<NonZero<usize>>> {
+    const VARIABLE: &str = "OCTAVO_PAUSE_AFTER_LAYERS";
+    let value = std::env::var(VARIABLE).ok().filter(|_| cfg!(debug_assertions));
+    value.map(|value| value.parse().with_context(|| format!("{VARIABLE} is {value:?}"))).transpose()
 }
 
 /// This node's ranks, with those of any other nodes behind them.
