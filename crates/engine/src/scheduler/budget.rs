@@ -14,8 +14,8 @@ const USUAL_PREFILL_TOKENS: usize = 2048;
 const LONGEST_GAP_SECONDS: f64 = 0.114;
 /// Each cut reads the weights and the context again, so gaps grow before a prompt is cut into more steps than this.
 const MOST_CUTS: f64 = 4.0;
-/// A pause costs a prompt one more step of decodes, so a step overruns the usual gap by up to this share to spare it that.
-const OVERRUN_BEFORE_PAUSING: f64 = 1.0 / 6.0;
+/// A pause costs a prompt one more step of decodes, so a step overruns the usual gap by this share to spare it that.
+const OVERRUN_BEFORE_PAUSING: f64 = 0.25;
 /// A stream with fewer tokens is new. While most are, a burst is being admitted, and it is best to get that over with.
 /// One that would take more full steps than this is paced from its start: streams that begin faster than paced steps
 /// admit prompts also end so, and their clients' next prompts would queue.
@@ -97,14 +97,14 @@ impl Budget {
     }
 
     /// Lengthens the step if it is to serve a prefill of all these positions: for a long one, and by the time to read
-    /// its context, which every cut would only spend again.
+    /// its context, which every cut would only spend again, unless it can be paused instead.
     pub(super) fn stretch_for(&mut self, prefill: Range<usize>) {
         if let Some(time) = &mut self.time {
             let may_pause = self.pausing.is_some_and(|pausing| pausing.suits(&prefill));
             let chunk = Load::of_chunk(prefill);
             let whole = time.cost.seconds(chunk);
             let reading = whole - time.cost.seconds(Load { chunk_context: 0, ..chunk });
-            let overrun = if may_pause { reading.min(OVERRUN_BEFORE_PAUSING * time.usual_seconds) } else { reading };
+            let overrun = if may_pause { OVERRUN_BEFORE_PAUSING * time.usual_seconds } else { reading };
             time.seconds =
                 (whole / MOST_CUTS).max(time.usual_seconds + overrun).clamp(time.seconds, time.longest_seconds);
         }

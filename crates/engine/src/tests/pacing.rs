@@ -279,20 +279,16 @@ fn a_long_prompt_neither_stalls_a_stream_nor_starves() {
 
 #[test]
 fn a_long_prompt_that_is_paused_loses_little_to_its_streams() {
-    for streams in [1, 16, 100] {
-        let crowd = || {
-            clients(streams, 0.0, &[(1024, 400)]).chain(clients(
-                1,
-                3000.0f64.min(100.0 * streams as f64),
-                &[(128_000, 1)],
-            ))
-        };
-        let alone = serve(FEW_HEADS, true, clients(1, 0.0, &[(128_000, 1)])).first_token(1.0);
+    let alone = serve(FEW_HEADS, true, clients(1, 0.0, &[(128_000, 1)])).first_token(1.0);
+    for (streams, arrival, delay) in [(1, 100.0, 1.12), (16, 1000.0, 1.16), (100, 3000.0, 1.25)] {
+        let crowd = || clients(streams, 0.0, &[(1024, 400)]).chain(clients(1, arrival, &[(128_000, 1)]));
         let [cut, paused] = [FEW_HEADS.never_pausing(), FEW_HEADS].map(|device| serve(device, true, crowd()));
         for (name, outcome) in [("cut", &cut), ("paused", &paused)] {
             let (first_token, gap) = (outcome.first_token(1.0), outcome.gap(1.0));
             println!("{name} beside {streams}: {first_token:.0} ms, {alone:.0} alone; gaps of up to {gap:.0} ms");
         }
+        assert!(cut.first_token(1.0) > 1.3 * alone && paused.first_token(1.0) < delay * alone);
+        assert!(paused.gap(1.0) < 120.0);
     }
 }
 
@@ -322,17 +318,17 @@ fn serve_agents(device: Device, timed: bool) -> Outcome {
 
 #[test]
 fn agents_whose_turns_are_paused_keep_the_throughput_of_whole_turns_and_the_gaps_of_cut_ones() {
-    for device in [MANY_HEADS, FEW_HEADS] {
+    for (device, gap) in [(MANY_HEADS, 56.0), (FEW_HEADS, 46.0)] {
         let [whole, cut, paused] = [(device, false), (device.never_pausing(), true), (device, true)]
             .map(|(it, timed)| serve_agents(it, timed));
         for (name, outcome) in [("whole", &whole), ("cut", &cut), ("paused", &paused)] {
             let rate = 1e3 * outcome.gaps.len() as f64 / outcome.total;
             let (gap, first_token) = (outcome.gap(0.99), outcome.first_token(0.5));
-            println!(
-                "{name}: {rate:.0} tok/s, p99 gap {gap:.1} ms, first token {first_token:.1} ms {:.1}",
-                outcome.gap(0.5)
-            );
+            println!("{name}: {rate:.0} tok/s, p99 gap {gap:.1} ms, first token {first_token:.1} ms");
         }
+        assert!(paused.total < 1.01 * whole.total && cut.total > 1.01 * whole.total);
+        assert!(paused.gap(0.99) < gap && whole.gap(0.99) > gap);
+        assert!(paused.first_token(0.5) < 1.01 * cut.first_token(0.5));
     }
 }
 
