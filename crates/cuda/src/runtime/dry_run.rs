@@ -176,8 +176,8 @@ fn range_ends(step_tokens: usize) -> impl Iterator<Item = usize> {
     ends.filter(move |&tokens| tokens < step_tokens).chain([step_tokens])
 }
 
-/// A layered chunk's step is made of passes that other steps have too, but it has the tables of two: with that chunk, and
-/// without. Those are largest for many chunks after long contexts.
+/// A layered chunk's step is made of passes that other steps have too, but it has the tables of two: with that chunk,
+/// and without. Those are largest for many chunks after long contexts.
 fn pausing_step(capacity: &Capacity, plan: &Plan) -> Option<Step> {
     capacity.pausable_layers?;
     let rows = extreme_steps(capacity, plan, 1).pop()?;

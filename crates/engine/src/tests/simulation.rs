@@ -91,7 +91,7 @@ fn simulate(seed: u64, reach: Reach) -> Result<Run, DeviceError> {
         capacity = Capacity { pages, host_pages, window: Some(rng.usize(1..12)), window_parts, ..capacity }.usable()?;
     }
     let lookup = (rng.u8(..3) == 0).then_some(Lookup { shortest: 1, longest: 4 });
-    capacity.pausable_layers = (capacity.dp_ranks == 1 && seed % 4 > 0).then_some(2 + (seed % 5) as usize);
+    capacity.pausable_layers = (capacity.dp_ranks == 1 && !seed.is_multiple_of(4)).then_some(2 + (seed % 5) as usize);
     let mut scheduler = Scheduler::new(capacity, lookup);
     scheduler.pause_after_every(NonZero::new(1 + (seed % 7 / 5) as usize).unwrap());
     let mut device = Fake::with_draft_layer(capacity, capacity.draft_tokens > 0 && lookup.is_none());
