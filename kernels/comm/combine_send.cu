@@ -17,16 +17,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int owner = piece.owner_of(blockIdx.x);
   const int row = blockIdx.x - piece.starts[owner];
   const Terms added(terms, places, blockIdx.x);
+  uint4* const to = PEERS ? peers.inboxes[owner] : outbox;
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     float sums[8] = {};
     if (was_sent) added.add_to(sums, chunk, 1.0f);
     const int place = sum_place(PEERS ? row * RANKS + piece.rank : owner * piece.longest + row, chunk);
-    if (place < 0) continue;
-    if constexpr (PEERS) {
-      peers.send(owner, place, pack(sums));
-    } else {
-      outbox[place] = pack(sums);
-    }
+    if (column(chunk) < WIDTH) to[place] = pack(sums);
+  }
+  if constexpr (PEERS) {
+    __syncthreads();
+    if (threadIdx.x == 0) peers.release_bulk(), peers.send(owner, notice_place(row, piece.rank), {0, 0, 0, 0});
   }
 }

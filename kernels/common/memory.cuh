@@ -13,12 +13,20 @@ INLINE uint4 load_streaming(const void* from) {
   return v;
 }
 
-// A predicated load: with no branch, many of these are in flight together.
+// A predicated load: with no branch, many of these are in flight together. L2 drops what IS_LAST_USE first.
+template <bool IS_LAST_USE = false>
 INLINE uint4 load_or_zero(const void* from, bool real) {
   uint4 v = {0, 0, 0, 0};
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-               : "l"(from), "r"(int(real)));
+#define LOAD(HINT)                                                                                               \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global" HINT ".v4.u32 {%0, %1, %2, %3}, [%4];\n}" \
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                                      \
+               : "l"(from), "r"(int(real)))
+  if constexpr (IS_LAST_USE) {
+    LOAD(".cs");
+  } else {
+    LOAD("");
+  }
+#undef LOAD
   return v;
 }
 

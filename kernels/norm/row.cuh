@@ -18,8 +18,9 @@ struct StridedRows {
   INLINE uint4& at(i64 row, int chunk) const { return *(uint4*)(start + row * stride + column(chunk)); }
 
   // A negative row reads as zeros.
+  template <bool IS_LAST_USE = false>
   INLINE uint4 load(int row, int chunk) const {
-    return load_or_zero(&at(row, chunk), row >= 0 && column(chunk) < WIDTH);
+    return load_or_zero<IS_LAST_USE>(&at(row, chunk), row >= 0 && column(chunk) < WIDTH);
   }
 };
 

@@ -24,7 +24,7 @@ struct Terms {
         int8_chunks[chunk][term].load(row, WIDTH, column(chunk) < WIDTH ? column(chunk) : 0);
         if (!is_real) int8_chunks[chunk][term].scales = 0;
       } else {
-        bf16_chunks[chunk][term] = terms.load(rows[term], chunk);
+        bf16_chunks[chunk][term] = terms.load<true>(rows[term], chunk);
       }
     }
   }

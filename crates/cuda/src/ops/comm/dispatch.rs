@@ -16,11 +16,10 @@ pub(crate) const DISPATCH_KERNEL: &str = "comm/dispatch_send.cu";
 pub(crate) const COMBINE_KERNEL: &str = "comm/combine_send.cu";
 const SENDER_THREADS: usize = 256;
 const COMBINE_SENDER_THREADS: usize = 512;
-/// A thread polls for its chunks in turn, so it gets as few as can be.
+/// A thread loads its chunks in turn, so it gets as few as can be.
 const COMBINE_RECEIVER_THREADS: usize = 1024;
-/// A token takes two trips to memory, for its header and its body, so an SM receives several at once.
-const RECEIVERS_AN_SM: usize = 8;
 const RECEIVER_THREADS: usize = 256;
+const BODY_ALIGNMENT: usize = 256;
 
 /// The struct of `kernels/comm/dispatch.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,16 +43,23 @@ impl TokenRows {
     }
 }
 
-/// What one token takes in an inbox; see `kernels/comm/dispatch.cuh`.
-fn token_bytes(width: usize, experts: usize, is_fp8: bool) -> usize {
-    let values = if is_fp8 { width + (width / SCALE_BLOCK).next_multiple_of(4) * 4 } else { width * size_of::<u16>() };
-    PLACE_BYTES + experts.next_multiple_of(4) * size_of::<f32>() + values
+/// What one token's notice and body take; see `kernels/comm/dispatch.cuh`.
+fn token_bytes(width: usize, experts: usize, is_fp8: bool) -> [usize; 2] {
+    let (scales, values) = if is_fp8 { (width / SCALE_BLOCK, width) } else { (0, width * size_of::<u16>()) };
+    [(1 + scales.div_ceil(4)) * PLACE_BYTES, experts.next_multiple_of(4) * size_of::<f32>() + values]
 }
 
 impl CommShape {
     /// Room for a greeting and a whole piece from every rank.
     pub(super) fn dispatch_inbox_bytes(&self, experts: usize) -> usize {
-        self.rank.count * (PLACE_BYTES + PIECE_ROWS * token_bytes(self.hidden_size, experts, false))
+        let [_, body] = token_bytes(self.hidden_size, experts, false);
+        self.bodies_start() + self.rank.count * PIECE_ROWS * body
+    }
+
+    /// Greetings and notices come first, and only they are ever emptied.
+    fn bodies_start(&self) -> usize {
+        let [notice, _] = token_bytes(self.hidden_size, 0, true);
+        (self.rank.count * (PLACE_BYTES + PIECE_ROWS * notice)).next_multiple_of(BODY_ALIGNMENT)
     }
 }
 
@@ -61,9 +67,9 @@ impl CommShape {
 pub(crate) struct Dispatch<'a> {
     group: RankGroup,
     piece: &'a Piece,
-    is_fp8: bool,
-    is_ue8m0: bool,
     experts: usize,
+    /// All ranks' tokens, once they have been received.
+    gathered: (Input, Logits),
     /// `u32 [own rows]`: a bit for each rank that was sent the token.
     holders: Ptr,
     /// Where NCCL gathers.
@@ -75,19 +81,20 @@ impl RankGroup {
     pub(crate) fn dispatch<'a>(self, queue: &mut Queue, piece: &'a Piece, own: Input, router: &Router) -> Dispatch<'a> {
         let rank = self.shape.rank;
         let rows = piece.rows_of(rank.index).len();
-        let (is_fp8, experts) = (own.fp8.is_some(), router.routing.experts);
+        let experts = router.routing.experts;
         assert_eq!(router.logits.stride, experts.next_multiple_of(4), "logits travel as whole rows");
-        let nccl_token_bytes = if self.peers.is_some() { 0 } else { token_bytes(own.rows.width, experts, is_fp8) };
+        let packed_bytes = token_bytes(own.rows.width, experts, own.fp8.is_some()).into_iter().sum();
+        let nccl_token_bytes = if self.peers.is_some() { 0 } else { packed_bytes };
         let outboxes = queue.scratch::<u8>(rank.count * piece.most_rows * nccl_token_bytes);
         let nccl_bytes = piece.longest() * nccl_token_bytes;
         let outbox = outboxes.add_bytes(rank.index * nccl_bytes);
-        let is_ue8m0 = own.fp8.is_some_and(|fp8| fp8.is_ue8m0);
+        let gathered = self.gathered_rows(queue, piece.total(), own, router.logits.stride);
         let dispatch =
-            Dispatch { group: self, piece, is_fp8, is_ue8m0, experts, holders: queue.scratch::<u32>(rows), outboxes };
+            Dispatch { group: self, piece, experts, gathered, holders: queue.scratch::<u32>(rows), outboxes };
 
         let kernel = router.specialise(dispatch.token_kernel(DISPATCH_KERNEL, SENDER_THREADS));
-        let launch = kernel.launch([rows.max(1), 1, 1], SENDER_THREADS);
-        let launch = launch.value(router.argument()).value(TokenRows::new(own, router.logits));
+        let launch = kernel.launch([rows.max(1), 1, 1], SENDER_THREADS).value(router.argument());
+        let launch = launch.value(TokenRows::new(own, router.logits)).value(TokenRows::new(gathered.0, gathered.1));
         queue.push(dispatch.with_inbox(launch.ptr(dispatch.holders).ptr(outbox), 0));
         if self.peers.is_none() {
             queue.follow_with(Collective::DispatchF32 {
@@ -98,23 +105,29 @@ impl RankGroup {
         }
         dispatch
     }
+
+    /// Room for `tokens` rows like `own`, and their logits. Peers write it in this rank's inbox, and do so again only
+    /// after the combine, which follows the experts.
+    fn gathered_rows(&self, queue: &mut Queue, tokens: usize, own: Input, logits_stride: usize) -> (Input, Logits) {
+        let width = own.rows.width;
+        let value_bytes = own.fp8.map_or(tokens * width * size_of::<u16>(), |_| Fp8Rows::bytes(tokens, width));
+        let start = match self.peers {
+            Some(peers) => peers.inboxes[self.shape.rank.index].add_bytes(self.shape.bodies_start()),
+            None => queue.scratch::<u8>(value_bytes + tokens * logits_stride * size_of::<f32>()),
+        };
+        let fp8 = own.fp8.map(|own| Fp8Rows { is_ue8m0: own.is_ue8m0, ..Fp8Rows::at(start, tokens, width) });
+        let logits = Logits { start: start.add_bytes(value_bytes), stride: logits_stride };
+        (Input { tokens, rows: Rows::packed(start, width), fp8 }, logits)
+    }
 }
 
 impl Dispatch<'_> {
     /// Waits for all ranks' tokens, and gives them as the input and router of this rank's experts.
     pub(crate) fn receive(&self, queue: &mut Queue, own_router: &Router) -> (Input, Router) {
-        let tokens = self.piece.total();
-        let width = self.group.shape.hidden_size;
-        let fp8 = self.is_fp8.then(|| Fp8Rows { is_ue8m0: self.is_ue8m0, ..queue.scratch_fp8(tokens, width) });
-        let input = Input { tokens, rows: queue.scratch_rows(if self.is_fp8 { 0 } else { tokens }, width), fp8 };
-        let stride = own_router.logits.stride;
-        let logits = Logits { start: queue.scratch::<f32>(tokens * stride), stride };
-        let positions = queue.scratch::<i32>(tokens);
-
+        let (input, logits) = self.gathered;
+        let positions = queue.scratch::<i32>(input.tokens);
         let kernel = self.token_kernel("comm/dispatch_receive.cu", RECEIVER_THREADS).with("EXPERTS", self.experts);
-        // On a shared card, waiting blocks must leave whole SMs to the peers.
-        let together = if self.group.ranks_share_cards { 1 } else { RECEIVERS_AN_SM };
-        let blocks = together * self.waiting_blocks(queue, tokens.div_ceil(together));
+        let blocks = self.waiting_blocks(queue, input.tokens.div_ceil(RECEIVER_THREADS / 32));
         let launch = kernel.launch([blocks, 1, 1], RECEIVER_THREADS);
         queue.push(self.with_inbox(launch.value(TokenRows::new(input, logits)).ptr(positions).ptr(self.outboxes), 0));
         // The experts read their input and its positions ahead of their wait.
@@ -138,8 +151,11 @@ impl Dispatch<'_> {
         let nccl_values = self.piece.longest() * nccl_width;
         let reduced = outbox.add::<u16>(rank.index * nccl_values);
 
+        let sums_start = self.group.peers.map_or(0, |_| self.group.shape.bodies_start() / PLACE_BYTES);
+        let kernel = |file| self.kernel(file).with("SUMS_START", sums_start);
+
         let threads = row_threads(width, COMBINE_SENDER_THREADS);
-        let send = self.kernel(COMBINE_KERNEL).with("THREADS", threads);
+        let send = kernel(COMBINE_KERNEL).with("THREADS", threads);
         let send = send.with("TERMS", partial.terms).flag("INT8_TERMS", partial.is_int8);
         let launch = send.launch([self.piece.total(), 1, 1], threads).value(partial.rows.strided());
         queue.push(
@@ -150,7 +166,7 @@ impl Dispatch<'_> {
         }
         let blocks = self.waiting_blocks(queue, self.piece.rows_of(rank.index).len());
         let threads = row_threads(width, COMBINE_RECEIVER_THREADS);
-        let receive = self.kernel("comm/combine_receive.cu").with("THREADS", threads);
+        let receive = kernel("comm/combine_receive.cu").with("THREADS", threads);
         let launch = receive.launch([blocks, 1, 1], threads).ptr(self.holders).ptr(reduced);
         let launch = launch.value(shared.map_or(StridedRows::zeroed(), Rows::strided)).value(output.strided());
         queue.push(self.with_inbox(launch, 1));
@@ -166,7 +182,7 @@ impl Dispatch<'_> {
     }
 
     fn token_kernel(&self, file: &'static str, threads: usize) -> Kernel {
-        self.kernel(file).flag("FP8", self.is_fp8).with("THREADS", threads)
+        self.kernel(file).flag("FP8", self.gathered.0.fp8.is_some()).with("THREADS", threads)
     }
 
     /// Adds the arguments that every kernel here ends with.

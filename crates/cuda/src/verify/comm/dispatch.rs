@@ -3,11 +3,13 @@
 use octavo_ops::Routing;
 
 use super::exchange::ExchangeOutput;
+use crate::driver::Ptr;
 use crate::error::{Error, Result};
 use crate::ops::comm::{CommShape, Piece, RankGroup};
 use crate::ops::gemm::quantise;
 use crate::ops::moe::Router;
-use crate::ops::tensor::{Input, Logits, PartialSum};
+use crate::ops::step::gather_rows;
+use crate::ops::tensor::{Fp8Rows, Input, Logits, PartialSum, Rows};
 use crate::verify::cases::moe::{RandomRouter, Scores};
 use crate::verify::terms::Terms;
 use crate::verify::{Fixture, Readback, row_error, sampled_rows};
@@ -67,6 +69,9 @@ pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShap
 
     let dispatch = group.dispatch(&mut fixture.queue, &piece, own, &own_router);
     let (gathered, router) = dispatch.receive(&mut fixture.queue, &own_router);
+    // Even traffic is for timing, and no other dispatch follows it.
+    let is_last = matches!(traffic, Traffic::Even { .. });
+    let gathered = if is_last { (gathered, router.logits) } else { copy(fixture, gathered, router.logits)? };
     dispatch.combine(&mut fixture.queue, &router, partial(rank.index), Some(shared), output);
 
     let goes_to_all = group.peers.is_none() || local_experts == routing.experts;
@@ -86,7 +91,7 @@ pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShap
             }
             if position >= 0
                 && compared.contains(&row)
-                && token(gathered, router.logits, row)? != token(all, all_logits, row)?
+                && token(gathered.0, gathered.1, row)? != token(all, all_logits, row)?
             {
                 return Err(Error::Wrong(format!("token {row} changed on its way to rank {}", rank.index)));
             }
@@ -105,4 +110,21 @@ pub(super) fn queue(fixture: &mut Fixture, group: RankGroup, shape: DispatchShap
     };
     let bytes = own_rows * width * size_of::<u16>();
     Ok(ExchangeOutput { start: output.start, bytes, is_common: false, judge: Box::new(judge) })
+}
+
+/// Reads the gathered tokens when the experts would, since the next dispatch overwrites them.
+fn copy(fixture: &mut Fixture, input: Input, logits: Logits) -> Result<(Input, Logits)> {
+    let (tokens, width) = (input.tokens, input.rows.width);
+    let mut copied = |from: Ptr, rows: usize, row_bytes: usize| {
+        let to = fixture.poisoned_rows(rows, row_bytes / size_of::<u16>())?;
+        gather_rows(&mut fixture.queue, Rows { start: from, ..to }, None, to, rows);
+        Ok::<_, Error>(to.start)
+    };
+    let start = match input.fp8 {
+        Some(fp8) => copied(fp8.values, tokens.div_ceil(4), Fp8Rows::bytes(4, width))?,
+        None => copied(input.rows.start, tokens, width * size_of::<u16>())?,
+    };
+    let fp8 = input.fp8.map(|_| Fp8Rows::at(start, tokens, width));
+    let logits = Logits { start: copied(logits.start, tokens, logits.stride * size_of::<f32>())?, ..logits };
+    Ok((Input { rows: Rows { start, ..input.rows }, fp8, ..input }, logits))
 }
