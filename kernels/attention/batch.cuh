@@ -3,6 +3,9 @@
 #include "attention/plane.cuh"
 
 // The step's attention metadata; `Batch` in Rust describes each array. No attention kernel writes them.
+// Sparse attention over so few rows gathers ahead of its wait, so the kernel after an indexer's holds it back.
+constexpr int EARLY_GATHER_ROWS = 8;
+
 struct BatchParams {
   const int* positions;
   const int* slots;

@@ -38,6 +38,7 @@ INLINE void absorb_queries(const HeadRows& rows, const bf16* w_uk_t, int first_o
     for (int run = 0; run < QK_NOPE_HEAD_DIM / RUN; ++run) weights[i][run] = load_piece(row, 4 * run + t);
   }
   pdl_wait();
+  pdl_launch_dependents();
 
 #pragma unroll 1
   for (int upper = rows.first + g; upper - g < rows.end; upper += 16) {
@@ -68,8 +69,8 @@ INLINE void absorb_queries(const HeadRows& rows, const bf16* w_uk_t, int first_o
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     mla_absorb(BatchParams batch, MlaAppendParams latents, u8* cache, StridedRows queries, const bf16* w_uk_t,
-               bf16* absorbed) {
-  pdl_launch_dependents();
+               bf16* absorbed, int follows_indexer) {
+  if (!follows_indexer || batch.decodes > EARLY_GATHER_ROWS) pdl_launch_dependents();
   const int head = blockIdx.y;
   const int warp = blockIdx.x * WARPS + warp_id();
   const int first_row = blockIdx.z * ROWS;

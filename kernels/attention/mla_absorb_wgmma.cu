@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                      u8* cache, StridedRows queries, bf16* absorbed) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  pdl_launch_dependents();
+  if (batch.decodes > EARLY_GATHER_ROWS) pdl_launch_dependents();
   const int warp = warp_id();
   const bool is_loader = threadIdx.x == THREADS - 32;
   const int all_tiles = ceil_div(batch.decodes, ROWS);
@@ -140,6 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
 
   pdl_wait();
+  pdl_launch_dependents();
   for (int index = 0; is_loader && index < min(tiles, STAGES); ++index) {
     load_queries(shared, query_map, index, first_row(index));
   }

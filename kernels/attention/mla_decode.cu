@@ -61,25 +61,41 @@ struct TileSource {
   }
 };
 
-// Gathers what `warp` uses of a tile of selected tokens, of which each lane names one. Zeros stand for a row of -1.
-INLINE void gather(u32 stage, const u8* cache, int own_cache_row, int warp) {
+// Gathers what `warp` uses of four of a tile's selected tokens, if they `are_wanted`. Each lane names one of the
+// tile's, and zeros stand for a row of -1.
+INLINE void gather_four(u32 stage, const u8* cache, int own_cache_row, int warp, int first, auto are_wanted) {
+  const int token = first + lane_id() / 8;
+  const int cache_row = __shfl_sync(ALL_LANES, own_cache_row, token);
+  if (!are_wanted(token, cache_row)) return;
+  const u8* page = cache + i64(max(cache_row, 0) / PAGE_TOKENS) * MLA_PAGE_BYTES;
+  const int in_page = cache_row & PAGE_TOKENS - 1;
 #pragma unroll
-  for (int first = 0; first < TILE_TOKENS; first += 4) {
-    const int token = first + lane_id() / 8;
-    const int cache_row = __shfl_sync(ALL_LANES, own_cache_row, token);
-    const u8* page = cache + i64(max(cache_row, 0) / PAGE_TOKENS) * MLA_PAGE_BYTES;
-    const int in_page = cache_row & PAGE_TOKENS - 1;
+  for (int column = 0; column < COLUMNS; column += 8 * PIECE) {
+    const int piece = (warp * COLUMNS + column) / PIECE + lane_id() % 8;
+    const u32 to = stage + in_cache(piece_offset<KV_LORA_RANK>(token, piece));
+    const u8* from = HAS_ROPE_KEYS ? page + in_cache(piece_offset<KV_LORA_RANK>(in_page, piece))
+                                   : cache + i64(max(cache_row, 0)) * KIB + 16 * piece;
+    FP8_KV_CACHE ? cp_async_8(to, from, cache_row >= 0) : cp_async(to, from, cache_row >= 0);
+  }
+  if (!HAS_ROPE_KEYS || first / 8 != warp) return;
+  cp_async(stage + KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(token, lane_id() % 8),
+           page + ROPE_KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(in_page, lane_id() % 8), cache_row >= 0);
+}
+
+// All of a tile but the tokens that may be this step's.
+INLINE void gather_cached(u32 stage, const u8* cache, const TileCursor& tile, int warp) {
+  const auto is_cached = [&](int token, int cache_row) {
+    return !HAS_ROPE_KEYS || token < tile.first_new() || cache_row < 0;
+  };
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column += 8 * PIECE) {
-      const int piece = (warp * COLUMNS + column) / PIECE + lane_id() % 8;
-      const u32 to = stage + in_cache(piece_offset<KV_LORA_RANK>(token, piece));
-      const u8* from = HAS_ROPE_KEYS ? page + in_cache(piece_offset<KV_LORA_RANK>(in_page, piece))
-                                     : cache + i64(max(cache_row, 0)) * KIB + 16 * piece;
-      FP8_KV_CACHE ? cp_async_8(to, from, cache_row >= 0) : cp_async(to, from, cache_row >= 0);
-    }
-    if (!HAS_ROPE_KEYS || first / 8 != warp) continue;
-    cp_async(stage + KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(token, lane_id() % 8),
-             page + ROPE_KEYS_START + piece_offset<QK_ROPE_HEAD_DIM>(in_page, lane_id() % 8), cache_row >= 0);
+  for (int first = 0; first < TILE_TOKENS; first += 4) gather_four(stage, cache, tile.page, warp, first, is_cached);
+}
+
+INLINE void gather_new(u32 stage, const u8* cache, const TileCursor& tile, int warp) {
+  const auto is_new = [&](int token, int cache_row) { return token >= tile.first_new() && cache_row >= 0; };
+#pragma unroll 1
+  for (int first = tile.first_new() & ~3; first < tile.end_new(); first += 4) {
+    gather_four(stage, cache, tile.page, warp, first, is_new);
   }
 }
 
@@ -178,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     if ((!TMA || threadIdx.x == LOADER) && ahead.tiles_left > 0) {
       const TileSource source(cache, ahead);
       if constexpr (GATHERS) {
-        gather(stage_of(index), cache, ahead.page, warp);
+        gather_cached(stage_of(index), cache, ahead, warp);
       } else if constexpr (TMA) {
         source.load_early(stage_of(index), tile_barriers.of(index));
       } else {
@@ -202,9 +218,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 
     // Waits for the tile, and adds this step's tokens, which `mla_absorb.cu` has put in the KV cache.
     const auto complete = [&] {
-      if (!GATHERS && tile.first_new() < TILE_TOKENS) {
-        const TileSource source(cache, tile);
-        source.copy(stage_of(index), warp, source.early, TILE_TOKENS, tile.end_new());
+      if (HAS_ROPE_KEYS && tile.first_new() < TILE_TOKENS) {
+        if constexpr (GATHERS) {
+          gather_new(stage_of(index), cache, tile, warp);
+        } else {
+          const TileSource source(cache, tile);
+          source.copy(stage_of(index), warp, source.early, TILE_TOKENS, tile.end_new());
+        }
         cp_async_commit();
         cp_async_wait<0>();
       }

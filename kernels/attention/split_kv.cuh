@@ -35,6 +35,11 @@ struct SplitKvParams {
 
 INLINE int fold_rows(const BatchParams& batch) { return FOLDS ? batch.fold_rows : 1; }
 
+// Whether the lists are complete when the kernel starts, so that `mla_decode.cu` can gather ahead of its wait.
+INLINE bool gathers_early(const BatchParams& batch) {
+  return GATHERS && HAS_ROPE_KEYS && TILE_TOKENS == 32 && !SPLIT_BY_ROW && batch.decodes <= EARLY_GATHER_ROWS;
+}
+
 // The last token of a row's context.
 INLINE int last_token(const BatchParams& batch, int row) {
   const int tokens = batch.positions[row] + 1;
@@ -84,7 +89,7 @@ struct TileCursor {
   int table, page;  // the row's first entry in the block tables; the tile's page, or this lane's selected token
 
   INLINE TileCursor(const BatchParams& batch, const SplitKvParams& split_kv, int split) {
-    if constexpr (GATHERS) pdl_wait();
+    if (GATHERS && !gathers_early(batch)) pdl_wait();
     if constexpr (SPLIT_BY_ROW) {
       start_in_row(batch, split_kv, split);
     } else {
@@ -126,7 +131,7 @@ struct TileCursor {
     const int skipped = split % split_kv.splits * size;
     tiles_left = min(size, tiles - skipped);
     if (tiles_left <= 0) return;
-    position = last_token(batch, row), cached = position + 1;
+    position = last_token(batch, row), cached = position + (GATHERS ? TILE_TOKENS : 1);
     table = batch.slots[row] * batch.table_stride;
     first_token = (first_tile(batch, row) + skipped) * TILE_TOKENS;
     find_page(batch);
@@ -179,6 +184,11 @@ struct TileCursor {
     cached = position = last_token(batch, row);
     table = slot * batch.table_stride;
     for (rows = 1; continues_fold(batch, first_row());) ++rows;
+    if constexpr (GATHERS) {
+      // A list is in the order of positions, so any of this step's tokens are among its last.
+      cached = gathers_early(batch) ? position - row : position + TILE_TOKENS;
+      return;
+    }
     for (int earlier = row - 1; earlier >= 0 && cached > 0; --earlier, --cached) {
       if (batch.slots[earlier] != slot || batch.positions[earlier] != cached - 1) break;
     }

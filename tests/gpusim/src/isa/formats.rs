@@ -22,6 +22,7 @@ pub(crate) struct Bf16;
 pub(super) struct F16;
 pub(crate) struct E4m3;
 pub(crate) struct E2m1;
+pub(super) struct S8;
 
 impl Format for Tf32 {
     const BITS: u32 = 32;
@@ -120,6 +121,19 @@ impl Format for E2m1 {
             value.abs() > middle || value.abs() == middle && code % 2 == 1
         };
         if value.is_nan() { 7 } else { value.to_bits() >> 28 & 8 | (0..7).filter(is_passed).count() as u32 }
+    }
+}
+
+impl Format for S8 {
+    const BITS: u32 = 8;
+
+    #[inline(always)]
+    fn widen(bits: u32) -> f32 {
+        (bits as i8).into()
+    }
+
+    fn narrow(value: f32) -> u32 {
+        (value.round_ties_even() as i8 as u8).into()
     }
 }
 

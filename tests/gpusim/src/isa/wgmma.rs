@@ -3,7 +3,7 @@
 //! A result stays hidden until its `wait_group`: the register reads as a NaN that names the group, and the sum rides
 //! in its upper half, where moves and further products find it.
 
-use super::formats::{Bf16, E4m3, F16, Format};
+use super::formats::{Bf16, E4m3, F16, Format, S8};
 use super::integer::join;
 use super::matrix::{gather, multiply, whole_warp};
 use super::{Op, Run, once};
@@ -40,9 +40,10 @@ pub(super) fn decode(op: &Op) -> Option<Run> {
         _ => {
             let (_, k) = op.take(|shape| shape.strip_prefix("m64n")?.split_once('k'))?;
             match (k, [op.ty()?, op.ty()?, op.ty()?]) {
-                ("16", ["f32", "bf16", "bf16"]) => product::<Bf16, 16>(op),
-                ("16", ["f32", "f16", "f16"]) => product::<F16, 16>(op),
-                ("32", ["f32", "e4m3", "e4m3"]) => product::<E4m3, 32>(op),
+                ("16", ["f32", "bf16", "bf16"]) => product::<Bf16, 16, false>(op),
+                ("16", ["f32", "f16", "f16"]) => product::<F16, 16, false>(op),
+                ("32", ["f32", "e4m3", "e4m3"]) => product::<E4m3, 32, false>(op),
+                ("32", ["s32", "s8", "s8"]) => product::<S8, 32, true>(op),
                 _ => None,
             }
         }
@@ -68,9 +69,13 @@ fn wait(cx: &mut Context, newest: u8) -> Result {
     Ok(())
 }
 
-fn product<F: Format, const K: usize>(op: &Op) -> Option<Run> {
+/// Integer sums pass through f32, which holds them exactly below 2^24.
+fn product<F: Format, const K: usize, const IS_INTEGER: bool>(op: &Op) -> Option<Run> {
+    let read = |bits: u32| if IS_INTEGER { bits as i32 as f32 } else { f32::from_bits(bits) };
+    let write = |sum: f32| if IS_INTEGER { sum as i32 as u32 } else { sum.to_bits() };
     let (d, a, b) = (op.values(0)?, op.values(1)?, op.value(2)?);
-    let (keeps_sums, a_sign, b_sign) = (op.value(3)?, op.value(4)?, op.value(5)?);
+    let keeps_sums = op.value(3)?;
+    let signs = if IS_INTEGER { None } else { Some((op.value(4)?, op.value(5)?)) };
     let (transposes_a, transposes_b) = if a.len() == 1 { (op.value(6), op.value(7)) } else { (None, op.value(6)) };
     once(
         #[inline(always)]
@@ -90,7 +95,7 @@ fn product<F: Format, const K: usize>(op: &Op) -> Option<Run> {
             } else {
                 a_rows = gather::<F, 16, K>(cx, &a);
             }
-            if cx.uniform(a_sign) != cx.uniform(b_sign) {
+            if signs.is_some_and(|(a_sign, b_sign)| cx.uniform(a_sign) != cx.uniform(b_sign)) {
                 a_rows.as_flattened_mut().iter_mut().for_each(|value| *value = -*value);
             }
             let hidden = HIDDEN | u32::from(cx.warp.products.committed);
@@ -98,11 +103,11 @@ fn product<F: Format, const K: usize>(op: &Op) -> Option<Run> {
                 let mut sums = [[0.0; 32]; 4];
                 for (sums, &d) in sums.iter_mut().zip(d).filter(|_| keeps_sums) {
                     let shift = if cx[d][0] as u32 & !0xFF == HIDDEN { 32 } else { 0 };
-                    sums.iter_mut().zip(&cx[d]).for_each(|(sum, &bits)| *sum = f32::from_bits((bits >> shift) as u32));
+                    sums.iter_mut().zip(&cx[d]).for_each(|(sum, &bits)| *sum = read((bits >> shift) as u32));
                 }
                 multiply(&a_rows, &b.hold_eight_rows::<F, K>(cx, tile as u64)?, &mut sums);
                 for (sums, &d) in sums.iter().zip(d) {
-                    cx[d].iter_mut().zip(sums).for_each(|(bits, sum)| *bits = join(hidden, sum.to_bits()));
+                    cx[d].iter_mut().zip(sums).for_each(|(bits, sum)| *bits = join(hidden, write(*sum)));
                 }
             }
             Ok(())

@@ -150,7 +150,7 @@ impl CompressedLayer<'_> {
         if let Some(indexer) = op.indexer {
             let selection = Selection {
                 shape,
-                uses_wgmma: config.hopper,
+                config,
                 queries: (self.rows)(indexer.queries),
                 head_weights: (self.rows)(indexer.head_weights),
                 first_rotary: INDEX_HEAD_DIM - QK_ROPE_HEAD_DIM,

@@ -172,7 +172,7 @@ pub(super) fn mla_absorb(
     let launch = with_head_dims(kernel, op).launch(grid, 128).value(BatchParams::of(batch));
     let launch =
         launch.value(MlaAppendParams::new(op, operands)).ptr(operands.cache.start).value(operands.queries.strided());
-    queue.push(launch.ptr(operands.up_projection.w_uk_t).ptr(absorbed));
+    queue.push(launch.ptr(operands.up_projection.w_uk_t).ptr(absorbed).int(operands.indexer.is_some().into()));
     absorbed
 }
 

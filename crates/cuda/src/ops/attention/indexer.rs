@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::INDEX_TOKEN_BYTES;
 use super::params::{BatchParams, PagedPlane};
+use super::{AttentionConfig, INDEX_HEAD_DIM, INDEX_TOKEN_BYTES};
 use crate::driver::{Kernel, Launch, Ptr};
 use crate::ops::batch::{Batch, PAGE_TOKENS};
 use crate::ops::queue::Queue;
@@ -36,7 +36,7 @@ impl ListShape {
 
 pub(super) struct Selection {
     pub(super) shape: ListShape,
-    pub(super) uses_wgmma: bool,
+    pub(super) config: AttentionConfig,
     pub(super) queries: Rows,
     pub(super) head_weights: Rows,
     /// RoPE turns a head's values from this one on.
@@ -68,17 +68,15 @@ impl Selection {
         let stride = Self::score_stride(self.shape, context);
         let scores = queue.scratch::<u32>(rows.len() * stride + WARP_SCORES);
         let params = BatchParams::of(&batch.as_decodes(rows.clone()));
-        let [queries, head_weights] = [self.queries, self.head_weights].map(|all| all.skip(rows.start).strided());
-        let with_operands = |launch: Launch| {
-            let launch = launch.value(params).value(queries).value(head_weights).ptr(self.keys.0).value(self.keys.1);
-            launch.ptr(scores).int(stride)
-        };
+        let with_operands = |launch| self.with_operands(launch, batch, rows.clone(), self.keys.0, (scores, stride));
 
-        if self.uses_wgmma {
+        if !is_decode && self.config.scores_prompts_in_int8() {
+            self.score_in_int8(queue, batch, rows.clone(), (scores, stride));
+        } else if self.config.hopper {
             /// From here on, reading a sequence's keys once saves more than a fold's empty columns cost.
             const SHORTEST_FOLDED_RUN: usize = 3;
             let folds = !is_decode || batch.longest_run >= SHORTEST_FOLDED_RUN;
-            queue.push(with_operands(self.scores_by_wgmma(batch, queue.card.sms, folds)));
+            queue.push(with_operands(self.scores_by_wgmma(batch, queue.card.sms, folds, false)).ptr(Ptr::NULL));
         } else {
             const WARPS: usize = 4;
             /// Decode rows' contexts are uneven, and even the longest must spread over many SMs.
@@ -93,13 +91,47 @@ impl Selection {
         queue.push(launch.value(self.kv).ptr(lists).int(list_stride));
     }
 
+    /// Each chunk's keys are quantised just before its scores, so one copy serves them all in turn.
+    fn score_in_int8(&self, queue: &mut Queue, batch: &Batch, rows: Range<usize>, (scores, stride): (Ptr, usize)) {
+        let (keys, scales) = (queue.scratch::<u8>(stride * INDEX_HEAD_DIM), queue.scratch::<f32>(stride));
+        for chunk in &batch.chunks {
+            let own = rows.start.max(chunk.first_row)..rows.end.min(chunk.first_row + chunk.tokens);
+            if own.is_empty() {
+                continue;
+            }
+            let count = (chunk.start + own.end - chunk.first_row) / self.shape.ratio;
+            // A context that is selected whole gets empty grids, so that start-up learns of these kernels from any chunk.
+            let [tiles, sms] =
+                if count > self.shape.top_k { [count.div_ceil(TILE_KEYS), queue.card.sms] } else { [0; 2] };
+            let kernel = Kernel::new("attention/indexer_quantise.cu").with("RATIO", self.shape.ratio);
+            let launch = kernel.launch([tiles, 1, 1], 4 * TILE_KEYS).ptr(self.keys.0).value(self.keys.1);
+            queue.push(launch.int(chunk.slot).int(count).ptr(keys).ptr(scales));
+            let scores = (scores.add::<u32>((own.start - rows.start) * stride), stride);
+            let launch = self.scores_by_wgmma(batch, sms, true, true);
+            queue.push(self.with_operands(launch, batch, own, keys, scores).ptr(scales));
+        }
+    }
+
+    fn with_operands(
+        &self,
+        launch: Launch,
+        batch: &Batch,
+        rows: Range<usize>,
+        keys: Ptr,
+        (scores, stride): (Ptr, usize),
+    ) -> Launch {
+        let [queries, head_weights] = [self.queries, self.head_weights].map(|all| all.skip(rows.start).strided());
+        let launch = launch.value(BatchParams::of(&batch.as_decodes(rows))).value(queries).value(head_weights);
+        launch.ptr(keys).value(self.keys.1).ptr(scores).int(stride)
+    }
+
     fn scores_kernel(&self, file: &'static str, batch: &Batch) -> Kernel {
         let kernel = self.shape.specialise(Kernel::new(file)).with("HEADS", self.head_weights.width);
         let kernel = kernel.flag("INTERLEAVED", self.interleaved).with("FIRST_ROTARY", self.first_rotary);
         kernel.with("ROPE_PAIRS", batch.rope_pairs)
     }
 
-    fn scores_by_wgmma(&self, batch: &Batch, sms: usize, folds: bool) -> Launch {
+    fn scores_by_wgmma(&self, batch: &Batch, sms: usize, folds: bool, is_int8: bool) -> Launch {
         const STAGES: usize = 4;
         const UNFOLDED_BLOCKS_PER_SM: usize = 2;
         const WIDEST_MMA: usize = 256;
@@ -112,8 +144,9 @@ impl Selection {
         };
         let kernel = self.scores_kernel("attention/indexer_scores_wgmma.cu", batch).with("PADDED_HEADS", heads);
         let kernel = kernel.with("WARPGROUPS", warpgroups).with("GROUP_ROWS", group_rows).with("STAGES", STAGES);
-        let shared_bytes = (STAGES * TILE_KEYS + warpgroups * group_rows * heads) * INDEX_TOKEN_BYTES;
-        kernel.launch([blocks, 1, 1], 128 * (warpgroups + 1)).shared(shared_bytes)
+        let head_bytes = if is_int8 { INDEX_HEAD_DIM } else { INDEX_TOKEN_BYTES };
+        let shared_bytes = (STAGES * TILE_KEYS + warpgroups * group_rows * heads) * head_bytes;
+        kernel.flag("INT8", is_int8).launch([blocks, 1, 1], 128 * (warpgroups + 1)).shared(shared_bytes)
     }
 
     fn top_k(&self, rows: usize, is_decode: bool) -> Launch {

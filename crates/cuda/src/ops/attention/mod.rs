@@ -31,7 +31,7 @@ pub(crate) const QK_ROPE_HEAD_DIM: usize = AttentionShape::MLA_DIMS[2];
 pub(crate) const QK_NOPE_HEAD_DIM: usize = AttentionShape::MLA_DIMS[1];
 pub(crate) const V_HEAD_DIM: usize = AttentionShape::MLA_DIMS[3];
 pub(crate) const INDEX_HEAD_DIM: usize = AttentionShape::INDEX_HEAD_DIM;
-/// An indexer's keys stay bf16 beside an FP8 KV cache, since a rounded score would change the selection.
+/// An indexer's keys stay bf16 beside an FP8 KV cache, whose rounding would change too much of the selection.
 pub(crate) const INDEX_TOKEN_BYTES: usize = plane_bytes(INDEX_HEAD_DIM, 1);
 
 #[derive(Clone, Copy, Debug)]
@@ -181,6 +181,11 @@ impl AttentionConfig {
             fold_rows @ 2.. if !self.batch_invariant => Self { fold_rows, decode: problem.folded(self.decode), ..self },
             _ => self,
         }
+    }
+
+    /// Whether the indexer rounds a chunk's queries and keys to INT8. Decode rows never do, so batch invariance forbids it.
+    pub(crate) fn scores_prompts_in_int8(self) -> bool {
+        self.hopper && !self.batch_invariant
     }
 
     /// An attention's KV cache, and the bytes that a token takes there. None where pages are packed.

@@ -21,6 +21,8 @@ use crate::ops::tensor::Rows;
 
 /// Each block of the decode kernels reads every row's position, so more rows than this run in turns.
 pub(super) const MOST_ROWS: usize = 1024;
+/// See `kernels/attention/batch.cuh`.
+const EARLY_GATHER_ROWS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IndexerOperands {
@@ -49,7 +51,7 @@ impl IndexerOperands {
         let keys = (cache, PagedPlane::whole(batch, (PAGE_TOKENS * INDEX_TOKEN_BYTES) >> 10));
         Selection {
             shape,
-            uses_wgmma: config.hopper,
+            config,
             queries,
             head_weights,
             first_rotary: 0,
@@ -101,6 +103,10 @@ pub(super) fn mla(
         turns.map(|rows| (rows, SplitSchedule::Even)).collect()
     };
     for (rows, schedule) in turns {
+        // A few rows gather ahead of their wait, and may select what an earlier launch of this step has stored.
+        if rows.start > 0 && rows.len() <= EARLY_GATHER_ROWS {
+            queue.keep_next_in_order();
+        }
         let block_tables = operands.selected.add::<i32>(rows.start * top_k);
         let operands = operands.skip(rows.start);
         let batch = Batch { block_tables, table_stride: top_k, ..batch.as_decodes(rows) };

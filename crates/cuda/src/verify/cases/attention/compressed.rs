@@ -8,7 +8,7 @@ use octavo_ops::reference::{self, Rotation};
 use octavo_ops::{BufferId, Columns, CompressedMqa, Compressor, EntryIndexer, KvCacheId, PackedPages, Rope, VectorId};
 use serde::{Deserialize, Serialize};
 
-use super::indexer::{checked, random_head_weights};
+use super::indexer::{ScoreRounding, checked, random_head_weights};
 use super::judge::{AttentionCase, EPSILON, pairs, round_to_bf16};
 use super::kv_cache::{TestKvCache, places};
 use crate::driver::Ptr;
@@ -152,6 +152,7 @@ impl AttentionCase {
         let bf16_flops = 4 * attended * op.queries.width + 2 * indexed * INDEX_HEAD_DIM;
         let bytes = 2 * KV_LORA_RANK * (attended * kv.sequences.len() / batch.tokens + 2 * heads * batch.tokens);
         let rope = kv.rope.part(op.rope_pairs.clone());
+        let rounding = ScoreRounding::new(self.config, &batch);
         Ok(Expectation::new(Cost { bytes, bf16_flops, fp8_flops: 0 }, move |reader| {
             kv.judge(reader, operands.buffers[op.output.buffer.0], |slot, tokens| {
                 let main = Vec::from_iter(kv.tables[slot].iter().map(|&page| page as u32));
@@ -165,6 +166,7 @@ impl AttentionCase {
                     pages,
                     selected,
                     tables,
+                    rounding,
                 };
                 let end = kv.sequences[slot].start + kv.sequences[slot].tokens;
                 let mut errors = Vec::from_iter(
@@ -188,6 +190,7 @@ struct Judge<'a> {
     pages: Ptr,
     selected: Ptr,
     tables: [&'a [u32]; 2],
+    rounding: ScoreRounding,
 }
 
 impl Judge<'_> {
@@ -217,7 +220,7 @@ impl Judge<'_> {
                 let queries = rotated(input(indexer.queries, INDEX_HEAD_DIM)?)?;
                 let head_weights = input(indexer.head_weights, 1)?.squeeze(1)?;
                 let scores =
-                    reference::index_scores(&queries, &head_weights, &self.stored(indexer.keys.entries, entries)?)?;
+                    self.rounding.scores(row, &queries, &head_weights, &self.stored(indexer.keys.entries, entries)?)?;
                 entries = checked(
                     row,
                     &scores,

@@ -12,7 +12,8 @@ use super::judge::round_to_bf16;
 use super::kv_cache::{Plane, SampledTokens, TestKvCache};
 use crate::driver::Ptr;
 use crate::error::{Error, Result};
-use crate::ops::attention::{INDEX_HEAD_DIM, IndexerOperands};
+use crate::ops::attention::{AttentionConfig, INDEX_HEAD_DIM, IndexerOperands};
+use crate::ops::batch::Batch;
 use crate::ops::tensor::Rows;
 use crate::verify::{Fixture, Readback, row_error, worst_row_error};
 
@@ -60,6 +61,7 @@ impl TestIndexer {
         reader: &Readback,
         slot: usize,
         tokens: &SampledTokens,
+        rounding: ScoreRounding,
     ) -> Result<(f32, Vec<Vec<usize>>)> {
         let IndexerOperands { queries, key, head_weights, key_norm, key_bias, interleaved, .. } = self.operands;
         let rotation = Rotation::new(&self.keys.rope, &tokens.positions)?;
@@ -82,11 +84,41 @@ impl TestIndexer {
             let cache_rows = reader.values::<i32>(self.selected.add::<i32>(row * self.top_k), self.top_k)?;
             let selected = Vec::from_iter(cache_rows.iter().map(|it| positions.get(it).copied().unwrap_or(usize::MAX)));
             let context = keys.narrow(0, 0, position + 1)?;
-            let scores = reference::index_scores(&queries.get(index)?, &head_weights.get(index)?, &context)?;
+            let scores = rounding.scores(row, &queries.get(index)?, &head_weights.get(index)?, &context)?;
             checked(row, &scores, selected)
         };
         Ok((key_error, tokens.rows.iter().zip(&tokens.positions).enumerate().map(selection).collect::<Result<_>>()?))
     }
+}
+
+/// The rows that score in INT8, which the reference must then round alike.
+#[derive(Clone, Copy)]
+pub(super) struct ScoreRounding {
+    first_int8_row: usize,
+}
+
+impl ScoreRounding {
+    pub(super) fn new(config: AttentionConfig, batch: &Batch) -> Self {
+        Self { first_int8_row: if config.scores_prompts_in_int8() { batch.decodes } else { batch.tokens } }
+    }
+
+    pub(super) fn scores(self, row: usize, queries: &Tensor, head_weights: &Tensor, keys: &Tensor) -> Result<Vec<f32>> {
+        if row < self.first_int8_row {
+            return Ok(reference::index_scores(queries, head_weights, keys)?);
+        }
+        Ok(reference::index_scores(&round_to_int8(queries)?, head_weights, &round_to_int8(keys)?)?)
+    }
+}
+
+/// As `kernels/attention/indexer_int8.cuh` does, to each head or key.
+fn round_to_int8(heads: &Tensor) -> Result<Tensor> {
+    let mut values = heads.flatten_all()?.to_vec1::<f32>()?;
+    for head in values.chunks_mut(INDEX_HEAD_DIM) {
+        let amax = head.iter().fold(1e-30, |amax: f32, value| amax.max(value.abs()));
+        let whole = |value: f32| (f64::from(value) * f64::from(127.0 / amax)).round_ties_even() as f32;
+        head.iter_mut().for_each(|value| *value = whole(*value) * amax / 127.0);
+    }
+    Ok(Tensor::from_vec(values, heads.shape(), heads.device())?)
 }
 
 /// Every third row has only one head that counts, so that half of its scores tie at zero.

@@ -4,7 +4,7 @@ use candle_core::{Device, IndexOp, Tensor};
 use octavo_ops::reference::{self, Rotation};
 use octavo_ops::{Format, KvCacheId, Matrix, MatrixId, Mla, Rank, Sparse, VectorId};
 
-use super::indexer::{SparseVariant, TestIndexer};
+use super::indexer::{ScoreRounding, SparseVariant, TestIndexer};
 use super::judge::{AttentionCase, EPSILON, UNUSED, pairs, round_to_bf16, select_heads};
 use super::kv_cache::{Plane, TestKvCache};
 use crate::driver::Ptr;
@@ -86,6 +86,7 @@ impl AttentionCase {
             + batch.tokens * kv_b_rows * KV_LORA_RANK;
         let indexing = sparse.map_or(0, |variant| pairs(&kv.sequences, None) * variant.index_heads * INDEX_HEAD_DIM);
         let work = Cost { bytes, bf16_flops: 2 * (heads * gemm + indexing), fp8_flops: 0 };
+        let rounding = ScoreRounding::new(self.config, &batch);
         Ok(Expectation::new(work, move |reader| {
             let sampled = sampled_rows(heads, 4);
             let weight = reader.weight(weight, 0)?;
@@ -113,7 +114,7 @@ impl AttentionCase {
                 let (index_error, expected) = match &indexer {
                     None => (0.0, reference::mla(&op, &queries, &latents, &rope_keys, &kv_b_proj, &tokens.positions)?),
                     Some(indexer) => {
-                        let (error, selection) = indexer.judge(reader, slot, tokens)?;
+                        let (error, selection) = indexer.judge(reader, slot, tokens, rounding)?;
                         (error, sparse_mla(&op, &queries, [&latents, &rope_keys], &kv_b_proj, &selection)?)
                     }
                 };
