@@ -26,6 +26,7 @@ pub use gemm::input::InputFormat;
 pub use gemm::persistent::PersistentLayout;
 pub use gemm::plan::GemmPlan;
 pub use gemm::problem::LM_HEAD_TOKENS;
+pub use gemm::tail::GemmPart;
 pub use options::{Fault, KernelFamily, Override, PlanInputs, PlanOptions};
 pub use plan::{BatchRange, Plan, PlannedKernel, PlannedSetting};
 pub use resolve::{PlanError, resolve};

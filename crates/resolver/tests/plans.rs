@@ -99,6 +99,26 @@ fn a_large_fp8_matrix_s_first_tile_leaves_room_on_the_sm_for_the_kernels_around_
 }
 
 #[test]
+fn a_few_tokens_past_whole_waves_run_apart_unless_the_plan_is_batch_invariant() {
+    let (card, program) = (&Card::named("h100").unwrap(), &program("llama", Format::Fp8Row));
+    let mlp = GemmProblem::all(program).into_iter().find(|it| matches!(it, GemmProblem::Mlp { .. })).unwrap();
+    let plan = |batch_invariant| {
+        let options = &PlanOptions { batch_invariant, ..PlanOptions::default() };
+        resolve(PlanInputs { card, program, step_tokens: 8192, options }).unwrap()
+    };
+    let (plain, invariant) = (plan(false), plan(true));
+    let parts = |tokens| plain.with_tail(&mlp, tokens).map(|parts| parts.map(|(tokens, _)| tokens));
+    assert_eq!([1150, 2049].map(parts), [Some([0..1024, 1024..1150]), Some([0..2048, 2048..2049])]);
+    assert_eq!([1, 256, 1024, 2000, 8192].map(parts), [const { None }; 5]);
+    for tokens in 1..=8192 {
+        assert_eq!(invariant.with_tail(&mlp, tokens), None);
+        for (part, choice) in plain.with_tail(&mlp, tokens).into_iter().flatten() {
+            assert!(!part.is_empty() && choice.backend == Backend::DeepGemm, "{part:?} of {tokens}");
+        }
+    }
+}
+
+#[test]
 fn each_card_family_and_format_gets_the_recorded_plan() {
     let mut lines = String::new();
     for (family, format) in FAMILIES.into_iter().flat_map(|family| FORMATS.map(|format| (family, format))) {

@@ -133,6 +133,25 @@ fn deepest(card: &Card, layout @ DeepGemmLayout { tile, input, .. }: DeepGemmLay
     (2..=MAX_STAGES).map(with_stages).rfind(|&layout| fits(card, layout, out_buffers))
 }
 
+/// The time of a dense problem's launches, each of which costs `launch_clocks` besides.
+pub(super) fn dense_clocks(
+    card: &Card,
+    problem: &GemmProblem,
+    tokens: usize,
+    choice: GemmConfig,
+    launch_clocks: f64,
+) -> f64 {
+    let input = Backend::DeepGemm.input_format(card, problem.matrices());
+    let gemms = if matches!(problem, GemmProblem::Mlp { .. }) { 2 } else { 1 };
+    let of_gemm = |(matrix, tile): (Matrix, Tile)| {
+        // A block whose partner has no tokens takes as long.
+        let tokens = if tile.cluster > 1 { tokens.next_multiple_of(tile.cluster * tile.tokens) } else { tokens };
+        let workload = Workload { matrix, gated: false, active_experts: 1.0, tokens: tokens as f64 };
+        launch_clocks + clocks(card, workload, DeepGemmLayout { tile, input, weight: matrix.format })
+    };
+    problem.matrices().into_iter().zip([choice.tile, choice.down_tile]).take(gemms).map(of_gemm).sum()
+}
+
 fn clocks(card: &Card, workload: Workload, DeepGemmLayout { tile, input, .. }: DeepGemmLayout) -> f64 {
     let (rows, tokens) = (tile.rows as f64, workload.tokens.min(tile.tokens as f64));
     // By NVIDIA's figures, tcgen05 takes 128 tokens in the time that WGMMA takes 64, and memory is over twice as fast.

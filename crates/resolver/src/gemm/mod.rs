@@ -11,6 +11,7 @@ mod latency;
 pub(crate) mod persistent;
 pub(crate) mod plan;
 pub(crate) mod problem;
+pub(crate) mod tail;
 mod tiled;
 
 use crate::{Backend, Card, GemmConfig, GemmProblem};

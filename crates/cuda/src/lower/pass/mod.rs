@@ -4,7 +4,7 @@ mod attention;
 mod shares;
 
 use octavo_ops::{self as ops, Columns, Op};
-use octavo_resolver::{Backend, Constant, GemmConfig, GemmProblem, InputFormat};
+use octavo_resolver::{Backend, Constant, GemmConfig, GemmPart, GemmProblem, InputFormat};
 
 use super::LoweredModel;
 use crate::driver::Ptr;
@@ -155,9 +155,12 @@ impl<'a, 'card> Pass<'a, 'card> {
 
     fn mlp(&mut self, op: &ops::Mlp) -> PartialSum {
         let LoweredModel { program, weights, .. } = self.model;
-        let choice = self.choice(GemmProblem::mlp(program, op));
+        let problem = GemmProblem::mlp(program, op);
         let input = self.input(op.input);
-        gemm::mlp(self.queue, choice, input, weights.mlp(op)).partial
+        match self.with_tail(problem) {
+            Some(parts) => gemm::mlp_in_parts(self.queue, parts, input, weights.mlp(op)),
+            None => gemm::mlp(self.queue, self.choice(problem), input, weights.mlp(op)).partial,
+        }
     }
 
     /// For shared experts in another format or shard than the routed ones. An add-and-norm with no output adds the routed terms
@@ -197,12 +200,16 @@ impl<'a, 'card> Pass<'a, 'card> {
     }
 
     fn project(&mut self, input: Columns, norm: Option<latency::InputNorm>, op: &ops::Linear) {
-        let choice = self.choice(GemmProblem::project(&self.model.program, op));
+        let problem = GemmProblem::project(&self.model.program, op);
+        let choice = self.choice(problem);
         let weight = self.model.weights.matrix(op.weight);
         let input = self.input(input);
         let output = self.model.rows(op.output).skip(self.taken.own().start);
         let wait_nanos = std::mem::replace(&mut self.pdl_waits, 1) * self.queue.constants[Constant::PdlWaitNanos];
         let pdl_wait_micros = if input.tokens <= SMALL_STEP_TOKENS { wait_nanos as f32 / 1e3 } else { 0.0 };
+        if let Some(parts) = self.with_tail(problem) {
+            return gemm::project_in_parts(self.queue, parts, input, weight, output);
+        }
         if choice.backend != Backend::Latency {
             return gemm::project(self.queue, choice, input, weight, output);
         }
@@ -318,6 +325,12 @@ impl<'a, 'card> Pass<'a, 'card> {
 
     fn choice(&self, problem: GemmProblem) -> GemmConfig {
         self.model.plan.choice(&problem, self.taken.longest())
+    }
+
+    /// Ranks' shares keep to the choice for the longest.
+    fn with_tail(&self, problem: GemmProblem) -> Option<[GemmPart; 2]> {
+        let is_whole = self.taken.own().len() == self.batch.tokens;
+        self.model.plan.with_tail(&problem, self.batch.tokens).filter(|_| is_whole)
     }
 
     /// The FP8 copy goes to the first operation that reads it, which is the one that it was made for.

@@ -8,7 +8,7 @@ pub(crate) mod quantise;
 mod tiled;
 
 use octavo_ops::Glu;
-use octavo_resolver::{Backend, GemmConfig};
+use octavo_resolver::{Backend, GemmConfig, GemmPart};
 
 use crate::ops::moe::Router;
 use crate::ops::queue::Queue;
@@ -62,6 +62,24 @@ pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: 
         Backend::DeepGemm | Backend::Cutlass => tiled::mlp(queue, choice, input, weights),
         Backend::CublasLt => cublaslt::mlp(queue, input, weights),
     }
+}
+
+pub(crate) fn project_in_parts(queue: &mut Queue, parts: [GemmPart; 2], input: Input, weight: Weight, output: Rows) {
+    for (tokens, choice) in parts {
+        queue.scope(|queue| {
+            tiled::project(queue, choice, input.part(tokens.clone()), weight, output.skip(tokens.start))
+        });
+    }
+}
+
+pub(crate) fn mlp_in_parts(queue: &mut Queue, parts: [GemmPart; 2], input: Input, weights: GatedWeights) -> PartialSum {
+    let output = queue.scratch_rows(input.tokens, weights.down.matrix.rows);
+    for (tokens, choice) in parts {
+        queue.scope(|queue| {
+            tiled::mlp_into(queue, choice, input.part(tokens.clone()), weights, output.skip(tokens.start))
+        });
+    }
+    PartialSum::whole(output)
 }
 
 /// Routes the tokens and runs their experts. The launch just before must be the one that writes the router's logits.

@@ -23,7 +23,18 @@ pub(crate) fn logits(queue: &mut Queue, choice: GemmConfig, input: Input, weight
 }
 
 pub(crate) fn mlp(queue: &mut Queue, choice: GemmConfig, input: Input, weights: GatedWeights) -> MlpOutput {
-    gated(queue, choice, input, OutputRows::PerToken(input.tokens), weights)
+    let output = queue.scratch_rows(input.tokens, weights.down.matrix.rows);
+    mlp_into(queue, choice, input, weights, output)
+}
+
+pub(super) fn mlp_into(
+    queue: &mut Queue,
+    choice: GemmConfig,
+    input: Input,
+    weights: GatedWeights,
+    output: Rows,
+) -> MlpOutput {
+    gated(queue, choice, input, OutputRows::PerToken(input.tokens), weights, PartialSum::whole(output))
 }
 
 pub(crate) fn experts(
@@ -36,9 +47,12 @@ pub(crate) fn experts(
     assert_eq!(choice.tile.tokens, choice.down_tile.tokens, "both products use one sorting");
     let fill_step = deepgemm::fill_step(queue.card, choice, [weights.gate_up.matrix, weights.down.matrix]);
     let (routes, expert_tiles) = router.sort_evenly(queue, input.tokens, choice.tile.tokens, fill_step);
-    let gemm = gated(queue, choice, input, OutputRows::Sorted(routes, expert_tiles), weights);
-    let partial = PartialSum { terms: routes.experts_per_token, places: Some(expert_tiles.places), ..gemm.partial };
-    MlpOutput { partial, ..gemm }
+    let (sorted, width) = (OutputRows::Sorted(routes, expert_tiles), weights.down.matrix.rows);
+    let is_int8 = deepgemm::writes_int8(queue.constants, choice, input.tokens, weights.down);
+    let stride = if is_int8 { PartialSum::int8_stride(width) } else { width };
+    let rows = Rows { width, ..queue.scratch_rows(sorted.rows(), stride) };
+    let partial = PartialSum { rows, terms: routes.experts_per_token, places: Some(expert_tiles.places), is_int8 };
+    gated(queue, choice, input, sorted, weights, partial)
 }
 
 /// The input's FP8 copy, if that is the format.
@@ -112,14 +126,11 @@ fn gated(
     input: Input,
     tokens: OutputRows,
     GatedWeights { gate_up, glu, down }: GatedWeights,
+    partial: PartialSum,
 ) -> MlpOutput {
     let GemmConfig { backend, tile, down_tile } = choice;
-    let width = down.matrix.rows;
+    let PartialSum { rows: output, is_int8, .. } = partial;
     let is_sorted = matches!(tokens, OutputRows::Sorted(..));
-    let is_int8 = is_sorted && deepgemm::writes_int8(queue.constants, choice, input.tokens, down);
-    let stride = if is_int8 { PartialSum::int8_stride(width) } else { width };
-    let output = queue.scratch_rows(tokens.rows(), stride);
-    let output = Rows { width, ..output };
     let format = backend.input_format(queue.card, [gate_up.matrix, down.matrix]);
     let fp8 = fp8_input(queue, format, input);
     let (input, gathers) = match (tokens, fp8) {
@@ -148,12 +159,12 @@ fn gated(
         }
     };
     let (epilogue, stored) = match is_int8 {
-        true => (Epilogue::Int8Rows, TiledOperand { row_bytes: width, ..output.into() }),
+        true => (Epilogue::Int8Rows, TiledOperand { row_bytes: output.width, ..output.into() }),
         false => (Epilogue::Rows, output.into()),
     };
     TiledGemm { epilogue, glu, tile: down_tile, tokens, input: inner, gathers: false, weight: down, output: stored }
         .push(queue, backend);
-    MlpOutput { partial: PartialSum { is_int8, ..PartialSum::whole(output) }, activation }
+    MlpOutput { partial, activation }
 }
 
 /// What a GEMM makes of its sums. The variants are the values of the kernels' `RESULT`, in order.

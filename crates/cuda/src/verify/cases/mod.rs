@@ -4,6 +4,7 @@ pub(crate) mod attention;
 mod comm;
 pub(crate) mod gemm;
 mod gemm_shapes;
+mod gemm_tail;
 pub(super) mod moe;
 pub(super) mod norm;
 pub(super) mod sampling;
@@ -22,6 +23,7 @@ pub(crate) fn all(card: &Card) -> Vec<Case> {
         attention::cases(card),
         moe::cases(card),
         gemm::cases(card),
+        gemm_tail::cases(card),
         sampling::cases(),
         step::cases(),
         comm::cases(),
