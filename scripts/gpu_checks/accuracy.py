@@ -119,8 +119,12 @@ def cuts(rig: Rig, shapes: list[str]) -> list[Job]:
     for path, flags in DECODE_PATHS.items():
         jobs += [cut(rig, f"{shape} cut, {path}", shape, flags, ["short"]) for shape in shapes]
     for backend in BACKENDS:
-        chosen = [shape for shape in shapes if shape in EACH_BACKEND_CUTS]
-        jobs += [cut(rig, f"{shape} cut, {backend}", shape, ["--moe-backend", backend], ["short"]) for shape in chosen]
+        for path, flags in ({"prefill": []} | DECODE_PATHS).items():
+            jobs += [
+                cut(rig, f"{shape} cut, {backend}, {path}", shape, ["--moe-backend", backend, *flags], ["short"])
+                for shape in shapes
+                if shape in EACH_BACKEND_CUTS
+            ]
     for tokens in TURN_TOKENS:
         flags = ["--max-num-batched-tokens", str(tokens)]
         jobs += [
