@@ -50,15 +50,20 @@ constexpr int FACTOR_TILES = BLOCK_SCALED ? INPUT_FACTOR_TILES + WEIGHT_FACTOR_T
 // come of them are never stored.
 constexpr int INPUT_BYTES = TILE_TOKENS * BLOCK_K_BYTES;
 constexpr int WEIGHT_ROW_BYTES = WIDENS ? FOUR_BIT_BLOCK_K / 2 : FP4_INPUT ? SCALE_BLOCK / 2 : BLOCK_K_BYTES;
-constexpr int STAGE_BYTES = INPUT_BYTES + TILE_ROWS * WEIGHT_ROW_BYTES;
+// Codes that are widened have a ring of their own, since TMA is slow with rows as short as one k-block's.
+constexpr int STAGE_BYTES = INPUT_BYTES + (WIDENS ? 0 : TILE_ROWS * WEIGHT_ROW_BYTES);
+constexpr int CODE_SLOTS = WIDENS ? 3 : 0;
+constexpr int SLOT_K_BLOCKS = BLOCK_K_BYTES / WEIGHT_ROW_BYTES;
+constexpr int SLOT_BYTES = TILE_ROWS * BLOCK_K_BYTES;
 constexpr int OUT_BUFFER_BYTES = 16 * 128;
 constexpr int WEIGHT_SCALE_BYTES = FP4_WEIGHTS ? TILE_ROWS * ROW_SCALE_BYTES : 4 * sizeof(float);
-constexpr int STAGE_SCALE_BYTES = WEIGHT_SCALE_BYTES + 16 * MATH_WARPS * TOKEN_SCALE_BYTES;
-constexpr int OUT_BUFFERS_AT = STAGES * STAGE_BYTES;
-constexpr int FACTORS_AT = OUT_BUFFERS_AT + TILE_TOKENS / 16 * OUT_BUFFERS * OUT_BUFFER_BYTES;
+constexpr int STAGE_SCALE_BYTES = WIDENS ? 0 : WEIGHT_SCALE_BYTES + 16 * MATH_WARPS * TOKEN_SCALE_BYTES;
+constexpr int CODES_AT = STAGES * STAGE_BYTES;
+constexpr int OUT_BUFFERS_AT = CODES_AT + CODE_SLOTS * SLOT_BYTES;
+constexpr int FACTORS_AT = OUT_BUFFERS_AT + (WIDENS ? 0 : TILE_TOKENS / 16 * OUT_BUFFERS * OUT_BUFFER_BYTES);
 constexpr int SCALES_AT = FACTORS_AT + STAGES * FACTOR_TILES * FACTOR_TILE_BYTES;
 constexpr int BARRIERS_AT = SCALES_AT + STAGES * STAGE_SCALE_BYTES;
-constexpr int INBOX_BARRIERS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
+constexpr int INBOX_BARRIERS_AT = BARRIERS_AT + Ring<STAGES>::BYTES + Ring<CODE_SLOTS>::BYTES;
 constexpr int PARTIALS_AT = INBOX_BARRIERS_AT + 8 * MATH_WARPS;
 constexpr int PARTIALS_BYTES = HAS_TCGEN05 ? 80 : 0;
 static_assert(PARTIALS_AT + PARTIALS_BYTES == SHARED_BYTES);
@@ -77,6 +82,10 @@ INLINE u32 settled(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // The ring, and the offsets of what its current stage holds.
 struct Stages : Ring<STAGES> {
+  // A slot's bytes count towards the stage of its first k-block, so only its `empty` barrier is used.
+  Ring<CODE_SLOTS> code_slots{barriers + Ring<STAGES>::BYTES};
+
+  INLINE int codes() const { return CODES_AT + code_slots.stage * SLOT_BYTES; }
   INLINE int input() const { return stage * STAGE_BYTES; }
   INLINE int weights() const { return input() + INPUT_BYTES; }
   INLINE int weight_scales() const { return SCALES_AT + stage * STAGE_SCALE_BYTES; }

@@ -19,8 +19,13 @@ using SwappedSums = float[OWN_ROWS / 2][TOKENS / 2];
 // The first of the thread's outputs in the tile.
 INLINE int first_output() { return threadIdx.x / 4 * OWN_OUTPUTS; }
 
+// Whether the thread takes the second half of its rows first. Neighbouring quads then meet other banks of shared
+// memory.
+INLINE bool swaps_halves() { return threadIdx.x / 4 & (RESULT == SWIGLU ? 1 : 2); }
+
 // The tile's row that is the thread's `r`th. Under SWIGLU each gate row is followed by its up row.
 INLINE int own_row(int r) {
+  r ^= 2 * swaps_halves();
   return RESULT == SWIGLU ? r % 2 * HALF_ROWS + column_at(first_output() + r / 2) : first_output() + r;
 }
 
@@ -46,17 +51,19 @@ struct GroupScales {
   // Called for every k-block, in order.
   INLINE void advance(int k_block, int k_blocks) {
     if (k_block % K_BLOCKS != 0) return;
+    const int later = min(k_block + K_BLOCKS, k_blocks - 1) / K_BLOCKS;
+    // The assembler puts a plain copy off, and then loads into other registers and at once waits to copy those.
 #pragma unroll
-    for (int r = 0; r < OWN_ROWS; ++r) {
-      current[r] = next[r];
-      if (k_block + K_BLOCKS < k_blocks) next[r] = words[r][4 * (k_block / K_BLOCKS + 1)];
-    }
+    for (int r = 0; r < OWN_ROWS; ++r) current[r] = __shfl_sync(ALL_LANES, next[r], lane_id());
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r) next[r] = words[r][4 * later];
   }
 
   // The scale of this lane's 16 codes.
   INLINE bf16x2 of(int r, int k_block) const {
     const int byte = group_scale_bytes(k_block % K_BLOCKS * FOUR_BIT_BLOCK_K + 16 * (lane_id() % 4));
-    return group_scale(__shfl_sync(ALL_LANES, current[r], lane_id() / 4 * 4 + byte / 4) >> 8 * (byte % 4), 0);
+    return group_scale(__shfl_sync(ALL_LANES, current[r], lane_id() / 4 * 4 + byte / 4),
+                       byte % 4 / group_scale_bytes(GROUP_COLUMNS));
   }
 };
 
@@ -81,6 +88,9 @@ INLINE void multiply_four_bit(SwappedSums<TOKENS>& sums, const GemmParams& gemm,
   const u64 first_input = k_major_descriptor(0) | settled(k_major_descriptor(shared_address(0)));
   GroupScales group_scales(gemm, work);
   WidenedRows weights[2];
+  int first_codes[OWN_ROWS];
+#pragma unroll
+  for (int r = 0; r < OWN_ROWS; ++r) first_codes[r] = swizzled(own_row(r), lane_id() % 4 / 2) + 8 * (lane_id() % 2);
   Stages previous = stages;
   fence_operands(sums[0]), fence_operands(sums[1]);
 #pragma unroll 1
@@ -91,7 +101,8 @@ INLINE void multiply_four_bit(SwappedSums<TOKENS>& sums, const GemmParams& gemm,
     bf16x2 scales[2][2];
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
-      codes[r / 2][r % 2] = shared_at<uint2>(stages.weights() + own_row(r) * WEIGHT_ROW_BYTES + 8 * (lane_id() % 4));
+      const int in_slot = first_codes[r] ^ k_block % SLOT_K_BLOCKS * WEIGHT_ROW_BYTES;
+      codes[r / 2][r % 2] = shared_at<uint2>(stages.codes() + in_slot);
       scales[r / 2][r % 2] = group_scales.of(r, k_block);
     }
 #pragma unroll
@@ -105,6 +116,10 @@ INLINE void multiply_four_bit(SwappedSums<TOKENS>& sums, const GemmParams& gemm,
         wgmma_bf16(sums[half], weights[half][step], advance_descriptor(first_input, stages.input() + 32 * step), true);
       }
       wgmma_commit();
+    }
+    if ((k_block + 1) % SLOT_K_BLOCKS == 0 || k_block + 1 == gemm.k_blocks) {
+      if (lane_id() == 0) stages.code_slots.empty().arrive();
+      stages.code_slots.advance();
     }
     // The assembler runs out of registers if several of these loops leave WGMMAs running.
     if (TOKENS < TILE_TOKENS) wgmma_wait<0>();
@@ -151,10 +166,16 @@ struct SwappedEpilogue {
       }
       if (!is_inside || token >= work.tokens.count) continue;
       const int row = work.tokens.first + token;
-      if (RESULT == SWIGLU)
-        *gemm.output_at<bf16x2>(row, 2 * column) = pack(weight * glu(v[0], v[1]), weight * glu(v[2], v[3]));
-      if (RESULT == ROWS) *gemm.output_at<uint2>(row, 2 * column) = {pack(v[0], v[1]), pack(v[2], v[3])};
-      if (RESULT == LOGITS) *gemm.output_at<float4>(row, 4 * column) = {v[0], v[1], v[2], v[3]};
+      if constexpr (RESULT == SWIGLU) {
+        const bf16x2 pair = pack(weight * glu(v[0], v[1]), weight * glu(v[2], v[3]));
+        *gemm.output_at<bf16x2>(row, 2 * column) = __byte_perm(pair, 0, swaps_halves() ? 0x1032 : 0x3210);
+      } else if constexpr (RESULT == ROWS) {
+        const bf16x2 first = pack(v[0], v[1]), second = pack(v[2], v[3]);
+        *gemm.output_at<uint2>(row, 2 * column) = swaps_halves() ? uint2{second, first} : uint2{first, second};
+      } else {
+        *gemm.output_at<float4>(row, 4 * column) =
+            swaps_halves() ? float4{v[2], v[3], v[0], v[1]} : float4{v[0], v[1], v[2], v[3]};
+      }
     }
   }
 };

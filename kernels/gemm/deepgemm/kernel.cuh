@@ -41,6 +41,7 @@ INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const T
   if (threadIdx.x == 0) {
     prefetch_tensor_map(weight_map), prefetch_tensor_map(input_map), prefetch_tensor_map(output_map);
     stages.init(LOADER_ARRIVALS, READER_ARRIVALS);
+    stages.code_slots.init(1, READER_ARRIVALS);
     for (int warp = 0; SPLIT_K > 1 && warp < MATH_WARPS; ++warp) inbox_barrier(warp).init(1);
     fence_mbarrier_init();
   }
@@ -72,7 +73,11 @@ INLINE void run(const TensorMap& input_map, const TensorMap& weight_map, const T
 #else
   if (warp_id() >= MATH_WARPS) {
     if (REALLOCATES_REGISTERS) warpgroup_reg_dealloc<56>();
-    load(input_map, weight_map, gemm, tokens, stages);
+    if constexpr (WIDENS) {
+      load<CodeLoader>(input_map, weight_map, gemm, tokens, stages);
+    } else {
+      load(input_map, weight_map, gemm, tokens, stages);
+    }
   } else {
     if (REALLOCATES_REGISTERS) warpgroup_reg_alloc<224>();
     if constexpr (WIDENS) {

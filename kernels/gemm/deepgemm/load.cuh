@@ -49,6 +49,27 @@ struct WeightLoader {
   }
 };
 
+// Loads the codes of SLOT_K_BLOCKS k-blocks at once, with the first of them.
+struct CodeLoader : WeightLoader {
+  using WeightLoader::WeightLoader;
+
+  INLINE void load(Stages& stages, int k_block) const {
+    if (k_block % SLOT_K_BLOCKS != 0) {
+      if (elect_one()) stages.full().arrive();
+      return;
+    }
+    stages.code_slots.wait_until_empty();
+    if (elect_one()) {
+      stages.full().arrive_expect_tx(SLOT_BYTES);
+      for (int half = 0; half < 2; ++half) {
+        const u32 to = shared_address(stages.codes()) + half * (SLOT_BYTES / 2);
+        tma_load(to, map, stages.full(), k_block * WEIGHT_ROW_BYTES, rows[half], hint);
+      }
+    }
+    stages.code_slots.advance();
+  }
+};
+
 // The same warp also copies the group scales that follow each four-bit row's codes.
 struct Fp4WeightLoader : WeightLoader {
   const u8* weight;
@@ -178,7 +199,8 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
       const Weights weights(weight_map, gemm, tokens, work);
       fill_stages(work, stages, [&](int k_block) {
         weights.load(stages, k_block);
-        if (!has_waited && stages.stage == STAGES - 1) pdl_wait(), has_waited = true;
+        const bool is_full = stages.stage == STAGES - 1 || stages.code_slots.stage == CODE_SLOTS - 1;
+        if (!has_waited && is_full) pdl_wait(), has_waited = true;
       });
     });
   } else if (warp == 1) {

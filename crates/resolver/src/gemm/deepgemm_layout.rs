@@ -8,6 +8,7 @@ use crate::{Card, InputFormat, Tile};
 const OUT_BUFFER_BYTES: usize = 16 * 128;
 /// What the sm_100 family needs for the barriers of the partial sums and the address of tensor memory.
 const PARTIALS_BYTES: usize = 80;
+const CODE_SLOTS: usize = 3;
 /// A factor tile holds four of a block-scaled MMA's scale factors for each of 128 rows.
 const FACTOR_TILE_BYTES: usize = 512;
 const FACTOR_TILE_COLUMNS: usize = 4;
@@ -30,13 +31,9 @@ impl DeepGemmLayout {
         if self.widens() || self.input.is_block_scaled() { 2 } else { self.tile.tokens.div_ceil(64) }
     }
 
-    /// What a stage holds of each weight row. Beside an FP8 input, a four-bit code takes a byte's room.
+    /// What one load brings of each weight row. Beside an FP8 input, a four-bit code takes a byte's room.
     pub fn weight_row_bytes(&self) -> usize {
-        match self.input {
-            _ if self.widens() => BLOCK_K_BYTES / 4,
-            InputFormat::Fp4Pairs => BLOCK_K_BYTES / 2,
-            _ => BLOCK_K_BYTES,
-        }
+        if self.input == InputFormat::Fp4Pairs { BLOCK_K_BYTES / 2 } else { BLOCK_K_BYTES }
     }
 
     /// A stage's tokens and weights, without their scales.
@@ -47,6 +44,10 @@ impl DeepGemmLayout {
     pub fn shared_bytes(&self, card: &Card, out_buffers: usize) -> usize {
         let Tile { tokens, rows, stages, .. } = self.tile;
         let math_warps = self.math_warpgroups() * 4;
+        if self.widens() {
+            // The codes have a ring of their own, and neither scales nor results pass through shared memory.
+            return stages * (tokens * BLOCK_K_BYTES + 16) + CODE_SLOTS * (rows * BLOCK_K_BYTES + 16) + 8 * math_warps;
+        }
         let weight_scales = (rows * self.row_scale_bytes()).max(4 * size_of::<f32>());
         let scales = weight_scales + 16 * math_warps * self.token_scale_bytes();
         let stage = self.stage_bytes() + scales + self.factor_tiles() * FACTOR_TILE_BYTES + 16;
@@ -70,7 +71,7 @@ impl DeepGemmLayout {
 
     /// What a stage holds of each weight row's group scales.
     fn row_scale_bytes(&self) -> usize {
-        if self.widens() { 0 } else { self.weight.group_scale_bytes(SCALE_BLOCK) }
+        self.weight.group_scale_bytes(SCALE_BLOCK)
     }
 
     fn factor_tiles(&self) -> usize {
