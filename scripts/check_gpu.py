@@ -69,10 +69,11 @@ PARTS: dict[str, Callable[[Rig, argparse.Namespace], list[Job]]] = {
     "nccl": lambda rig, _: ranks.nccl(rig),
     "data-parallel": lambda rig, _: ranks.data_parallel(rig),
     "first-start": lambda rig, _: first_start.jobs(rig),
+    "node": lambda rig, _: ranks.acceptance_test(rig),
     "late-nccl": lambda rig, _: late_ranks.jobs(rig, through_nccl=True),
 }
-# They would hold the card alone for four more minutes, mostly as eight processes wait for their turns on it.
-ONLY_ON_REQUEST = {"first-start", "late-nccl"}
+# They would hold the card alone for several more minutes, mostly as eight processes wait for their turns on it.
+ONLY_ON_REQUEST = {"first-start", "node", "late-nccl"}
 # The jobs' claims on memory are estimates.
 USABLE_SHARE = 0.92
 

@@ -40,12 +40,12 @@ TURN_CUTS = ("deepseek-v3-rank", "deepseek-v3-wide", "llama-3-8b")
 EACH_BACKEND_CUTS = ("gpt-oss-120b", "qwen3-30b-a3b", "deepseek-v3-rank-nvfp4")
 
 
-def doctor(rig: Rig, name: str, flags: Sequence[str] = ()) -> Job:
+def doctor(rig: Rig, name: str, flags: Sequence[str] = (), gpu_gb: float = DOCTOR_GB) -> Job:
     def run(name: str) -> list[Line]:
         passed, output = rig.run(name, rig.octavo, "doctor", *flags)
         return [verdict(name, passed, last_line(output))]
 
-    return Job(name, run, DOCTOR_GB)
+    return Job(name, run, gpu_gb)
 
 
 def mini(

@@ -46,6 +46,11 @@ def own_all_reduce(rig: Rig) -> list[Job]:
     return jobs
 
 
+def acceptance_test(rig: Rig) -> list[Job]:
+    flags = [*sharing(8), "--report", str(rig.logs / "node-of-eight.json")]
+    return [doctor(rig, "doctor, eight ranks", flags, ALONE)]
+
+
 @contextlib.contextmanager
 def nodes(rig: Rig, name: str, model: Path, count: int, flags: list[str]) -> Iterator[tuple[str, list[int]]]:
     """Gives the first node's URL, and the others' process ids.
