@@ -282,7 +282,9 @@ pub(crate) fn step_case(name: String, config: AttentionConfig, heads: AttentionH
         _ => 0,
     };
     let sequence = |row| (if row == 0 { top_k + 639 } else { 29 * row % 150 }, config.fold_rows.min(decodes - row));
-    let lengths: Vec<_> = (0..decodes).step_by(config.fold_rows).map(sequence).collect();
+    let mut lengths: Vec<_> = (0..decodes).step_by(config.fold_rows).map(sequence).collect();
+    // An indexer folds a token and its drafts with a kernel of their own.
+    lengths.extend((decodes == 0 && top_k > 0).then_some((top_k + 639, 4)));
     let chunks = [(top_k.saturating_sub(50).max(150), 110), (0, 20)];
     let step = StepRows::new("", &lengths, 0, if decodes == 0 { &chunks } else { &[] });
     let case = AttentionCase { config, heads, step, thorough: false };
