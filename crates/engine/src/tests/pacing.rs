@@ -98,6 +98,10 @@ const NODE: Device = Device {
 };
 
 impl Device {
+    fn capacity(&self) -> Capacity {
+        Capacity { dp_ranks: self.dp_ranks, pausable_layers: self.pausable_layers, ..CAPACITY }
+    }
+
     fn never_pausing(self) -> Self {
         Self { pausable_layers: None, ..self }
     }
@@ -184,7 +188,7 @@ impl Outcome {
 }
 
 fn scheduler_for(device: Device) -> Scheduler {
-    Scheduler::new(Capacity { dp_ranks: device.dp_ranks, pausable_layers: device.pausable_layers, ..CAPACITY }, None)
+    Scheduler::new(device.capacity(), None)
 }
 
 fn serve(device: Device, timed: bool, clients: impl Iterator<Item = Client>) -> Outcome {
@@ -220,7 +224,7 @@ fn serve_with(
         // Now and then the host is held up, and a step seems to take far longer than it did.
         let seen = if rng.u8(..40) == 0 { 5.0 * milliseconds } else { milliseconds };
         let time = Duration::from_secs_f64(if timed { seen / 1e3 } else { 0.0 });
-        let paused = step.layered.as_ref().filter(|it| Some(it.layers.end) != device.pausable_layers);
+        let paused = step.layered.as_ref().filter(|it| it.pauses(&device.capacity()));
         let output = |row: &Row| output_of(&row.work, paused.is_some_and(|it| it.slot == row.slot));
         scheduler.commit(step.rows.iter().map(output).collect(), time).unwrap();
         clients.iter_mut().for_each(|client| listen(client, &mut outcome));
