@@ -118,8 +118,8 @@ pub fn dequantise(matrix: &Matrix, values: &[u8], scales: &[f32], first_row: usi
                 }
             }
             Format::Fp8Row => real.extend(scaled_e4m3(bytes, scales[row])),
-            Format::Mxfp4 | Format::Int4 => real.extend(four_bit_row(matrix, bytes)),
-            Format::Nvfp4 => real.extend(four_bit_row(matrix, bytes).map(|value| value * scales[row])),
+            Format::Mxfp4 | Format::Int4 => push_four_bit_row(matrix, bytes, 1.0, &mut real),
+            Format::Nvfp4 => push_four_bit_row(matrix, bytes, scales[row], &mut real),
             Format::Bf16 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| widen_bf16(bytes))),
             Format::F16 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32())),
             Format::F32 => real.extend(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes))),
@@ -128,20 +128,25 @@ pub fn dequantise(matrix: &Matrix, values: &[u8], scales: &[f32], first_row: usi
     Tensor::from_vec(real, (rows, matrix.cols), &Device::Cpu)
 }
 
-/// A row's codes, each times its group's scale.
-fn four_bit_row(matrix: &Matrix, row: &[u8]) -> impl Iterator<Item = f32> {
-    const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
-    let format = matrix.format;
+/// A row's codes, each times its group's scale and then the row's.
+fn push_four_bit_row(matrix: &Matrix, row: &[u8], row_scale: f32, real: &mut Vec<f32>) {
+    const E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
     let (codes, scales) = row.split_at(matrix.cols / 2);
-    (0..matrix.cols).map(move |column| {
-        let code = codes[column / 2] >> (4 * (column % 2)) & 0xF;
-        let e2m1 = E2M1[usize::from(code & 7)] * if code < 8 { 1.0 } else { -1.0 };
-        match format {
-            Format::Mxfp4 => e2m1 * 2f32.powi(i32::from(scales[column / 32]) - 127),
-            Format::Nvfp4 => e2m1 * decode_e4m3(scales[column / 16]),
-            _ => (f32::from(code) - 8.0) * widen_bf16(scales.as_chunks().0[column / 32]),
-        }
-    })
+    let group_size = matrix.format.group_size().expect("the format has four bits");
+    for (group, codes) in codes.chunks(group_size / 2).enumerate() {
+        let (unscaled, scale) = match matrix.format {
+            Format::Mxfp4 => (E2M1, decode_e8m0(scales[group])),
+            Format::Nvfp4 => (E2M1, decode_e4m3(scales[group])),
+            _ => (std::array::from_fn(|code| code as f32 - 8.0), widen_bf16(scales.as_chunks().0[group])),
+        };
+        let values = unscaled.map(|value| value * scale * row_scale);
+        real.extend(codes.iter().flat_map(|byte| [byte & 0xF, byte >> 4].map(|code| values[usize::from(code)])));
+    }
+}
+
+/// Two to the power of `byte - 127`, of which the least is a subnormal.
+fn decode_e8m0(byte: u8) -> f32 {
+    f32::from_bits(u32::from(byte) << 23).max(f32::MIN_POSITIVE / 2.0)
 }
 
 fn scaled_e4m3(bytes: &[u8], scale: f32) -> impl Iterator<Item = f32> {
@@ -174,6 +179,11 @@ mod tests {
             assert_eq!(encode_e4m3(middle), byte + byte % 2);
             assert_eq!(encode_e4m3(middle.next_up()), byte + 1);
         }
+    }
+
+    #[test]
+    fn every_e8m0_is_its_power_of_two() {
+        (0..0xFF).for_each(|byte| assert_eq!(f64::from(decode_e8m0(byte)), 2f64.powi(i32::from(byte) - 127)));
     }
 
     #[test]
