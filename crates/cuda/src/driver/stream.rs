@@ -75,6 +75,15 @@ impl Stream {
         Ok(values)
     }
 
+    /// As [`Self::read`], to the front of `to`, which needs no staging.
+    pub(crate) fn download<'a>(&self, from: Ptr, to: &'a mut Pinned, bytes: usize) -> Result<&'a [u8]> {
+        let to = &mut to.as_mut_slice::<u8>()[..bytes];
+        // SAFETY: `to` is that long, and is handed back only when the copy has ended.
+        unsafe { sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from.0, bytes, self.0) }
+            .while_doing("copying from the GPU")?;
+        self.finish().map(|()| &*to)
+    }
+
     pub(crate) fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { sys::cuEventRecord(event.0, self.0) }.while_doing("recording an event")

@@ -1,14 +1,14 @@
 //! Puts a case on a GPU, for its error or for its time.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use octavo_resolver::Card;
 use rayon::prelude::*;
 
-use super::readback::KeptWeights;
 use super::{Case, Expectation, Fixture, Readback, within_limit};
-use crate::driver::{Event, Gpu, Kernel, Launch, Launcher, Memory};
+use crate::driver::{Event, Gpu, Kernel, Launch, Launcher, Memory, Pinned};
 use crate::error::Result;
 use crate::jit::{CompilePool, Compiler};
 use crate::ops::queue::WorkspaceSize;
@@ -44,7 +44,7 @@ pub(crate) struct Harness {
     pub(crate) gpu: Arc<Gpu>,
     pub(super) launcher: Launcher,
     compiler: Compiler,
-    kept_weights: KeptWeights,
+    readback_slab: RefCell<Option<Pinned>>,
 }
 
 /// Launches whose inputs are on the GPU.
@@ -58,7 +58,7 @@ impl Harness {
     pub(crate) fn new(gpu: Arc<Gpu>) -> Result<Self> {
         let compiler = Compiler::new(gpu.card.hardware())?;
         compiler.ensure_suits(gpu.card.hardware())?;
-        Ok(Self { launcher: Launcher::new(&gpu), gpu, compiler, kept_weights: KeptWeights::default() })
+        Ok(Self { launcher: Launcher::new(&gpu), gpu, compiler, readback_slab: RefCell::default() })
     }
 
     /// For a worker process, whose rank may have only `sms` of its card's SMs.
@@ -96,7 +96,7 @@ impl Harness {
     }
 
     pub(super) fn reader(&self) -> Readback<'_> {
-        Readback(self.gpu.stream(), &self.kept_weights)
+        Readback { gpu: &self.gpu, slab: &self.readback_slab }
     }
 
     /// The time of one run, in a CUDA graph of runs that follow each other as a model's layers do.

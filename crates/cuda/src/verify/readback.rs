@@ -1,9 +1,7 @@
 //! Brings a check's inputs and results back to the host, as f32.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use bytemuck::Pod;
 use candle_core::{D, Device, Tensor};
@@ -11,27 +9,24 @@ use half::bf16;
 use octavo_ops::{Matrix, SCALE_BLOCK, reference};
 use rayon::prelude::*;
 
-use crate::driver::{Ptr, Stream};
+use crate::driver::{Gpu, Pinned, Ptr};
 use crate::error::Result;
 use crate::ops::tensor::{Fp8Rows, PartialSum, Rows, Weight};
 
 /// A weight is dequantised this many rows at a time, so that each band is multiplied while it is still in cache.
 const BAND_ROWS: usize = 16;
-const MOST_KEPT_BYTES: usize = 2 << 30;
-/// How many of a random weight's first bytes are enough to tell its seed from any other.
-const TELLING_BYTES: usize = 64;
+/// It is read this much at a time, through pinned memory. Filling fresh pages would take longer than judging.
+const SLAB_BYTES: usize = 32 << 20;
 
-/// The random weights that were read last. A layer's cases draw the same ones, and reading takes longer than judging.
-#[derive(Default)]
-pub(super) struct KeptWeights(RefCell<HashMap<WeightKey, Arc<Vec<u8>>>>);
-
-type WeightKey = (Matrix, Vec<u8>);
-
-pub(crate) struct Readback<'a>(pub(super) &'a Stream, pub(super) &'a KeptWeights);
+pub(crate) struct Readback<'a> {
+    pub(super) gpu: &'a Gpu,
+    /// Grows as weights need it.
+    pub(super) slab: &'a RefCell<Option<Pinned>>,
+}
 
 impl Readback<'_> {
     pub(crate) fn values<T: Pod>(&self, start: Ptr, count: usize) -> Result<Vec<T>> {
-        self.0.read(start, count)
+        self.gpu.stream().read(start, count)
     }
 
     pub(crate) fn bf16(&self, start: Ptr, count: usize) -> Result<Vec<f32>> {
@@ -93,36 +88,39 @@ impl Readback<'_> {
     }
 
     /// One expert of a weight that a fixture drew.
-    pub(crate) fn weight(&self, weight: Weight, expert: usize) -> Result<HostWeight> {
+    pub(crate) fn weight(&self, weight: Weight, expert: usize) -> Result<ReferenceWeight<'_>> {
         let matrix = Matrix { experts: 1, ..weight.matrix };
-        let start = weight.values.add_bytes(expert * matrix.bytes());
-        let mut kept = self.1.0.borrow_mut();
-        let key = (matrix, self.values(start, matrix.bytes().min(TELLING_BYTES))?);
-        if !kept.contains_key(&key) {
-            if kept.values().map(|values| values.len()).sum::<usize>() + matrix.bytes() > MOST_KEPT_BYTES {
-                kept.clear();
-            }
-            kept.insert(key.clone(), Arc::new(self.values(start, matrix.bytes())?));
-        }
-        let values = kept[&key].clone();
+        let values = weight.values.add_bytes(expert * matrix.bytes());
         let scales = self.values(weight.scales.add::<f32>(expert * matrix.scale_count()), matrix.scale_count())?;
         let bias = matrix.has_bias.then(|| self.vector(weight.bias.add::<f32>(expert * matrix.rows), matrix.rows));
-        Ok(HostWeight { matrix, values, scales, bias: bias.transpose()? })
+        Ok(ReferenceWeight { read: self, matrix, values, scales, bias: bias.transpose()? })
+    }
+
+    fn with_bytes<R>(&self, start: Ptr, count: usize, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+        let mut slab = self.slab.borrow_mut();
+        let long_enough = slab.take().filter(|slab| slab.as_slice::<u8>().len() >= count);
+        let slab = slab.insert(long_enough.map_or_else(|| self.gpu.pinned(count.next_power_of_two()), Ok)?);
+        work(self.gpu.stream().download(start, slab, count)?)
     }
 }
 
-pub(crate) struct HostWeight {
+pub(crate) struct ReferenceWeight<'a> {
+    read: &'a Readback<'a>,
     matrix: Matrix,
-    values: Arc<Vec<u8>>,
+    values: Ptr,
     scales: Vec<f32>,
     bias: Option<Tensor>,
 }
 
-impl HostWeight {
+impl ReferenceWeight<'_> {
     /// The real values of some rows.
     pub(crate) fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
-        let bytes = &self.values[rows.start * self.matrix.row_bytes()..rows.end * self.matrix.row_bytes()];
-        Ok(reference::dequantise(&self.matrix, bytes, &self.scales, rows.start)?)
+        self.with_stored(&rows, |bytes| Ok(reference::dequantise(&self.matrix, bytes, &self.scales, rows.start)?))
+    }
+
+    fn with_stored<R>(&self, rows: &Range<usize>, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+        let row_bytes = self.matrix.row_bytes();
+        self.read.with_bytes(self.values.add_bytes(rows.start * row_bytes), rows.len() * row_bytes, work)
     }
 
     /// The reference's linear layer, on all cores and without ever holding the whole weight in f32.
@@ -132,12 +130,18 @@ impl HostWeight {
 
     /// The same for rows that are already multiplied by their routing `weights`, which the bias then takes too.
     pub(crate) fn weighted_linear(&self, input: &Tensor, weights: &[f32]) -> Result<Tensor> {
-        let band = |first: usize| {
-            let weight = self.rows(first..self.matrix.rows.min(first + BAND_ROWS))?;
-            Ok(reference::linear(input, &weight)?)
-        };
-        let bands = (0..self.matrix.rows).into_par_iter().step_by(BAND_ROWS).map(band);
-        let product = Tensor::cat(&bands.collect::<Result<Vec<_>>>()?, 1)?;
+        let Self { matrix, scales, .. } = self;
+        let slab_rows = SLAB_BYTES / matrix.row_bytes();
+        let mut bands = Vec::new();
+        for first in (0..matrix.rows).step_by(slab_rows) {
+            let band = |(index, bytes): (usize, &[u8])| {
+                Ok(reference::linear(input, &reference::dequantise(matrix, bytes, scales, first + index * BAND_ROWS)?)?)
+            };
+            bands.extend(self.with_stored(&(first..matrix.rows.min(first + slab_rows)), |bytes| {
+                bytes.par_chunks(BAND_ROWS * matrix.row_bytes()).enumerate().map(band).collect::<Result<Vec<_>>>()
+            })?);
+        }
+        let product = Tensor::cat(&bands, 1)?;
         let Some(bias) = &self.bias else { return Ok(product) };
         Ok((product + Tensor::new(weights, &Device::Cpu)?.unsqueeze(1)?.broadcast_mul(bias)?)?)
     }
