@@ -63,7 +63,7 @@ fn single_float(tensors: &Tensors, name: &str) -> Result<Arc<Tensor>> {
 /// The kernels widen group scales as if they were finite.
 pub(crate) fn are_finite(format: Format, group_scales: &[u8]) -> bool {
     match format {
-        Format::Mxfp4 => !group_scales.contains(&0xFF),
+        Format::Mxfp4 => group_scales.iter().fold(0, |most, &byte| most.max(byte)) < 0xFF,
         Format::Nvfp4 => group_scales.iter().fold(0, |most, byte| most.max(byte & 0x7F)) < 0x7F,
         _ => {
             group_scales.as_chunks().0.iter().fold(0, |most, &bits| most.max(u16::from_le_bytes(bits) & 0x7FFF))

@@ -3,6 +3,7 @@
 //! A tensor that several ranks hold whole, or shard by columns, is read in blocks. The first rank to want a block reads
 //! it, and it is kept until the last has had it. A rank that runs too far ahead waits, which bounds the memory.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -40,6 +41,18 @@ impl<'a> RowSpan<'a> {
         let mut bytes = vec![0; rows.len() * self.row_bytes];
         self.tensor.read(rows.start * self.row_bytes, &mut bytes).map_err(crate::weights::failed)?;
         Ok(bytes)
+    }
+
+    /// Reads into this thread's buffer, which spares clearing a new one for each block.
+    fn lend(&self, rows: Range<usize>, take: impl FnOnce(&[u8])) -> Result<(), WeightError> {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::default());
+        BUFFER.with_borrow_mut(|buffer| {
+            let size = rows.len() * self.row_bytes;
+            buffer.resize(buffer.len().max(size), 0);
+            self.tensor.read(rows.start * self.row_bytes, &mut buffer[..size]).map_err(crate::weights::failed)?;
+            take(&buffer[..size]);
+            Ok(())
+        })
     }
 }
 
@@ -96,7 +109,7 @@ impl SharedReads {
             let block = first..span.rows.end.min(first + block_rows);
             let wanted = rows.start.max(first)..rows.end.min(block.end);
             let Some(&readers) = readers else {
-                take(&span.read(wanted)?);
+                span.lend(wanted, &mut take)?;
                 continue;
             };
             let contents = self.claim(span, &block, wanted.len(), readers);
