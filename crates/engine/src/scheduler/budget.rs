@@ -14,8 +14,6 @@ const USUAL_PREFILL_TOKENS: usize = 2048;
 const LONGEST_GAP_SECONDS: f64 = 0.114;
 /// Each cut reads the weights and the context again, so gaps grow before a prompt is cut into more steps than this.
 const MOST_CUTS: f64 = 4.0;
-/// A pause costs a prompt one more step of decodes, so a step overruns the usual gap by this share to spare it that.
-const OVERRUN_BEFORE_PAUSING: f64 = 0.25;
 /// A pause costs so much less than a cut that even a long prompt stretches a step only to this many usual gaps.
 const LONGEST_PAUSED_GAP: f64 = 2.0;
 /// A stream with fewer tokens is new. While most are, a burst is being admitted, and it is best to get that over with.
@@ -106,7 +104,7 @@ impl Budget {
             let chunk = Load::of_chunk(prefill);
             let whole = time.cost.seconds(chunk);
             let reading = whole - time.cost.seconds(Load { chunk_context: 0, ..chunk });
-            let overrun = if may_pause { OVERRUN_BEFORE_PAUSING * time.usual_seconds } else { reading };
+            let overrun = if may_pause { 0.0 } else { reading };
             let longest_part = if may_pause { LONGEST_PAUSED_GAP * time.usual_seconds } else { f64::INFINITY };
             let part = (whole / MOST_CUTS).min(longest_part);
             time.seconds = part.max(time.usual_seconds + overrun).clamp(time.seconds, time.longest_seconds);

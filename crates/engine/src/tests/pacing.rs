@@ -322,7 +322,7 @@ fn serve_agents(device: Device, timed: bool) -> Outcome {
 
 #[test]
 fn agents_whose_turns_are_paused_keep_the_throughput_of_whole_turns_and_the_gaps_of_cut_ones() {
-    for (device, gap) in [(MANY_HEADS, 56.0), (FEW_HEADS, 46.0)] {
+    for (device, gap) in [(MANY_HEADS, 46.0), (FEW_HEADS, 36.0)] {
         let [whole, cut, paused] = [(device, false), (device.never_pausing(), true), (device, true)]
             .map(|(it, timed)| serve_agents(it, timed));
         for (name, outcome) in [("whole", &whole), ("cut", &cut), ("paused", &paused)] {
@@ -332,7 +332,8 @@ fn agents_whose_turns_are_paused_keep_the_throughput_of_whole_turns_and_the_gaps
         }
         assert!(paused.total < 1.01 * whole.total && cut.total > 1.01 * whole.total);
         assert!(paused.gap(0.99) < gap && whole.gap(0.99) > gap);
-        assert!(paused.first_token(0.5) < 1.01 * cut.first_token(0.5));
+        // A turn that only just overruns a step takes two, where a cut would have let it through.
+        assert!(paused.first_token(0.5) < cut.first_token(0.5) + 1.2 * paused.gap(0.5));
     }
 }
 
