@@ -2,10 +2,10 @@
 #pragma once
 #include "attention/plane.cuh"
 
-// The step's attention metadata; `Batch` in Rust describes each array. No attention kernel writes them.
 // Sparse attention over so few rows gathers ahead of its wait, so the kernel after an indexer's holds it back.
 constexpr int EARLY_GATHER_ROWS = 8;
 
+// The step's attention metadata; `Batch` in Rust describes each array. No attention kernel writes them.
 struct BatchParams {
   const int* positions;
   const int* slots;

@@ -84,11 +84,13 @@ INLINE void gather_four(u32 stage, const u8* cache, int own_cache_row, int warp,
 
 // All of a tile but the tokens that may be this step's.
 INLINE void gather_cached(u32 stage, const u8* cache, const TileCursor& tile, int warp) {
-  const auto is_cached = [&](int token, int cache_row) {
-    return !HAS_ROPE_KEYS || token < tile.first_new() || cache_row < 0;
-  };
+  const auto gather = [&](auto are_wanted) {
 #pragma unroll
-  for (int first = 0; first < TILE_TOKENS; first += 4) gather_four(stage, cache, tile.page, warp, first, is_cached);
+    for (int first = 0; first < TILE_TOKENS; first += 4) gather_four(stage, cache, tile.page, warp, first, are_wanted);
+  };
+  // Most tiles have none, and a branch for each four would cost a prompt a tenth of its time.
+  if (!HAS_ROPE_KEYS || tile.first_new() >= TILE_TOKENS) return gather([](int, int) { return true; });
+  gather([&](int token, int cache_row) { return token < tile.first_new() || cache_row < 0; });
 }
 
 INLINE void gather_new(u32 stage, const u8* cache, const TileCursor& tile, int warp) {
