@@ -7,15 +7,15 @@
 #include "common/memory.cuh"
 #include "common/pdl.cuh"
 
-extern "C" __global__ void gqa_merge(BatchParams batch, SplitKvParams split_kv, StridedRows output, int spread,
+extern "C" __global__ void gqa_merge(BatchParams batch, SplitKvParams split_kv, StridedRows output, Spread spread,
                                      const float* sinks) {
   constexpr int HEAD_PIECES = HEAD_DIM / PIECE;
   constexpr int PIECES = HEADS * HEAD_PIECES;
   pdl_launch_dependents();
   const int row = blockIdx.y;
-  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
-  const int piece = min(thread / spread, PIECES - 1);
-  const bool stores = thread == piece * spread;
+  const int own_piece = spread.piece_of(blockIdx.x * blockDim.x + threadIdx.x);
+  const int piece = min(own_piece, PIECES - 1);
+  const bool stores = own_piece < PIECES && spread.rank() == 0;
   const RowPartials partials(batch, split_kv, split_tiles(split_kv, tiles_before(batch, batch.decodes)), row);
   const float sink = SINKS ? load_constant(sinks + piece / HEAD_PIECES) : 0.0f;
   pdl_wait();

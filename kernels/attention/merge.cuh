@@ -27,11 +27,20 @@ struct RowPartials {
   }
 };
 
-// One piece of a head's output. `spread` neighbouring lanes, a power of two, divide the partial results among them, and
-// all get the piece. The whole warp calls this, for one row. `sink` points to the head's, or is null. With
-// LSE_IN_ROW each result is followed by a piece that starts with its LSE.
+// A power of two of a warp's lanes divide one piece's partial results among them. Neighbouring lanes still take
+// neighbouring pieces, since L1 serves eight lanes one line at a time.
+struct Spread {
+  int lanes;
+
+  INLINE int stride() const { return 32 >> __popc(lanes - 1); }
+  INLINE int rank() const { return lane_id() * lanes / 32; }
+  INLINE int piece_of(int thread) const { return thread / 32 * stride() + (thread & stride() - 1); }
+};
+
+// One piece of a head's output, which all of its `spread` lanes get. The whole warp calls this, for one row. `sink`
+// points to the head's, or is null. With LSE_IN_ROW each result is followed by a piece that starts with its LSE.
 template <int HEADS, int WIDTH, int IN_FLIGHT, bool LSE_IN_ROW = false>
-INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int head, int piece, int spread,
+INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int head, int piece, Spread spread,
                          const float* sink = nullptr, float* merged_lse = nullptr) {
   float row_max = NO_MAX;
   float row_sum = 0.0f;
@@ -43,13 +52,13 @@ INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int hea
 #pragma unroll
     for (float& sum : sums) sum *= correction;
   };
-  for (int first = lane_id() & spread - 1; first < row.count; first += IN_FLIGHT * spread) {
+  for (int first = spread.rank(); first < row.count; first += IN_FLIGHT * spread.lanes) {
     uint4 pieces[IN_FLIGHT];
     float lse[IN_FLIGHT];
     float new_max = row_max;
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      const int partial = first + i * spread;
+      const int partial = first + i * spread.lanes;
       const int at = (row.first + partial * row.stride) * HEADS + head;
       const bf16* result = split_kv.outputs + i64(at) * (WIDTH + (LSE_IN_ROW ? PIECE : 0));
       const float* own_lse = LSE_IN_ROW ? reinterpret_cast<const float*>(result + WIDTH) : split_kv.lse + at;
@@ -70,14 +79,14 @@ INLINE uint4 merge_piece(const SplitKvParams& split_kv, RowPartials row, int hea
   }
 
   float common_max = row_max;
-  for (int lanes = 1; lanes < spread; lanes *= 2) {
-    common_max = fmaxf(common_max, __shfl_xor_sync(ALL_LANES, common_max, lanes));
+  for (int offset = spread.stride(); offset < 32; offset *= 2) {
+    common_max = fmaxf(common_max, __shfl_xor_sync(ALL_LANES, common_max, offset));
   }
   raise_max(common_max);
-  for (int lanes = 1; lanes < spread; lanes *= 2) {
-    row_sum += __shfl_xor_sync(ALL_LANES, row_sum, lanes);
+  for (int offset = spread.stride(); offset < 32; offset *= 2) {
+    row_sum += __shfl_xor_sync(ALL_LANES, row_sum, offset);
 #pragma unroll
-    for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
+    for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, offset);
   }
   if (sink) row_sum += sink_term(*sink, row_max);
   if (merged_lse) *merged_lse = row.count > 0 ? row_max + __log2f(row_sum) : -infinity();

@@ -15,10 +15,14 @@ constexpr int RUNS = KV_LORA_RANK / RUN / TERMS;
 constexpr int OUTPUTS = 8 * WARPS / TERMS;
 // The runs of weights that stay in registers. Any others are read again from L1 for each pass over rows.
 constexpr int KEPT_RUNS = 4;
+// Sixteen warps get the 72 registers that 896 threads would. Those hold one more partial result, and keep a second
+// block off the SM, which would double the time of both.
+constexpr int BOUND_THREADS = WARPS == 16 ? 896 : THREADS;
+constexpr int IN_FLIGHT = WARPS == 16 ? 4 : 3;
 static_assert(MOST_ROWS <= 16, "the rows of one MMA");
 
-extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
-    mla_merge(BatchParams batch, SplitKvParams split_kv, const bf16* kv_b_proj, StridedRows output, int spread) {
+extern "C" __global__ void __launch_bounds__(BOUND_THREADS, 1024 / BOUND_THREADS)
+    mla_merge(BatchParams batch, SplitKvParams split_kv, const bf16* kv_b_proj, StridedRows output, Spread spread) {
   __shared__ uint4 merged[MOST_ROWS][PIECES + 4];
   __shared__ float2 terms[TERMS][MOST_ROWS][OUTPUTS / 2 + 4];
   pdl_launch_dependents();
@@ -34,9 +38,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
 #pragma unroll
   for (int run = 0; run < KEPT_RUNS; ++run) load_weights(run);
 
-  const int rows = MOST_ROWS / spread;
-  const int own_row = threadIdx.x / spread / PIECES;
-  const int piece = threadIdx.x / spread % PIECES;
+  const int rows = MOST_ROWS * spread.stride() / 32;
+  const int own_row = spread.piece_of(threadIdx.x) / PIECES;
+  const int piece = spread.piece_of(threadIdx.x) % PIECES;
   const int split_size = RANKS ? 0 : split_tiles(split_kv, tiles_before(batch, batch.decodes));
   int start = 0;
   for (int first_row = blockIdx.z * rows; first_row < batch.decodes; first_row += gridDim.z * rows) {
@@ -47,8 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 32 / WARPS)
     const RowPartials partials =
         RANKS ? RowPartials(batch, merged_row, RANKS) : RowPartials(batch, split_kv, split_size, merged_row, start);
     pdl_wait();
-    const uint4 own = merge_piece<HEADS, KV_LORA_RANK, 3, (RANKS > 0)>(split_kv, partials, head, piece, spread);
-    if ((threadIdx.x & spread - 1) == 0) merged[own_row][piece] = own;
+    const uint4 own = merge_piece<HEADS, KV_LORA_RANK, IN_FLIGHT, (RANKS > 0)>(split_kv, partials, head, piece, spread);
+    if (spread.rank() == 0) merged[own_row][piece] = own;
 #pragma unroll
     for (int run = KEPT_RUNS; run < RUNS; ++run) load_weights(run);
     __syncthreads();

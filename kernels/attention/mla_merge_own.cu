@@ -15,6 +15,6 @@ extern "C" __global__ void mla_merge_own(BatchParams batch, SplitKvParams split_
   if (head >= HEADS) return;
   float lse;
   bf16* own = merged + (i64(row) * HEADS + head) * (KV_LORA_RANK + PIECE);
-  store_piece(own, piece, merge_piece<HEADS, KV_LORA_RANK, 5>(split_kv, partials, head, piece, 1, nullptr, &lse));
+  store_piece(own, piece, merge_piece<HEADS, KV_LORA_RANK, 5>(split_kv, partials, head, piece, {1}, nullptr, &lse));
   if (piece == 0) store_piece(own, PIECES, {__float_as_uint(lse), 0, 0, 0});
 }
