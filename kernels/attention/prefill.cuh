@@ -30,7 +30,9 @@ struct alignas(16) QueryTile {
 
 struct PrefillParams {
   const QueryTile* query_tiles;
-  const int* next_jobs;  // the job that follows each, or -1; a block's first has the block's number
+  const int* first_jobs;  // of each block
+  const int* next_jobs;   // the job that follows each, or -1
+  i64 cluster;            // 2 if a cluster's blocks have jobs with the same keys, and so share their loads
   StridedRows queries, output;
   const u8 *cache, *expanded;
   float2* carried;

@@ -26,12 +26,13 @@ INLINE void issue_pv(float (&sums)[HEAD_DIM / 2], const u32 (&probs)[TILE_KEYS /
   wgmma_commit();
 }
 
-// Waits until at most `PENDING` WGMMA groups are unfinished, and frees the stage that the finished one read.
+// Waits until at most `PENDING` WGMMA groups are unfinished, and frees the stage that the finished one read, for each
+// block that loads it.
 template <int PENDING, int COUNT>
-INLINE void finish(float (&results)[COUNT], Ring<STAGES>& ring) {
+INLINE void finish(float (&results)[COUNT], Ring<STAGES>& ring, int cluster) {
   wgmma_wait<PENDING>();
   fence_operands(results);
-  if (lane_id() == 0) ring.empty().arrive();
+  if (lane_id() < cluster) ring.empty().arrive_in_block(lane_id());
   ring.advance();
 }
 
@@ -41,7 +42,7 @@ INLINE void attend_jobs(const BatchParams& batch, const PrefillParams& prefill, 
   if (warpgroup == 1) pass_turn();
 
   JobQueries raw;
-  Job job(prefill, blockIdx.x);
+  Job job(prefill, prefill.first_jobs[blockIdx.x]);
   load_queries(raw, batch, prefill, job);
   for (bool more = true; more;) {
     u32 query[QUERY_DIM / 16][4], probs[TILE_KEYS / 16][4];
@@ -55,7 +56,7 @@ INLINE void attend_jobs(const BatchParams& batch, const PrefillParams& prefill, 
     pass_turn();
     if (more) prefetch_queries(prefill, Job(prefill, job.next));
     AttentionState attention(prefill, job);
-    finish<0>(scores, tiles.keys);
+    finish<0>(scores, tiles.keys, prefill.cluster);
     attention.update(scores, 0, prefill.scale);
     if (CHUNKED_CONTEXT) attention.softmax.rescale(attention.sums);
     pack_probs(probs, scores);
@@ -67,12 +68,12 @@ INLINE void attend_jobs(const BatchParams& batch, const PrefillParams& prefill, 
       issue_qk(scores, query, tiles);
       issue_pv(attention.sums, probs, tiles);
       pass_turn();
-      finish<1>(scores, tiles.keys);
+      finish<1>(scores, tiles.keys, prefill.cluster);
       attention.update(scores, first_key, prefill.scale);
       fence_operands(scores);
       // This wait's branch also keeps the assembler from moving the next wait ahead of the softmax.
       if (first_key + TILE_KEYS < job.tile.keys) tiles.keys.wait_until_full();
-      finish<0>(attention.sums, tiles.values);
+      finish<0>(attention.sums, tiles.values, prefill.cluster);
       attention.softmax.rescale(attention.sums);
       pack_probs(probs, scores);
     }
@@ -81,7 +82,7 @@ INLINE void attend_jobs(const BatchParams& batch, const PrefillParams& prefill, 
     tiles.values.wait_until_full();
     issue_pv(attention.sums, probs, tiles);
     load_queries(raw, batch, prefill, next);
-    finish<0>(attention.sums, tiles.values);
+    finish<0>(attention.sums, tiles.values, prefill.cluster);
     attention.store(prefill, job);
     job = next;
   }
@@ -94,11 +95,12 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
   const Tiles tiles(shared_address(shared));
   pdl_launch_dependents();
   if (threadIdx.x == 0) {
-    tiles.keys.init(TILE_PAGES, 8);
-    tiles.values.init(TILE_PAGES, 8);
+    tiles.keys.init(TILE_PAGES, 8 * prefill.cluster);
+    tiles.values.init(TILE_PAGES, 8 * prefill.cluster);
     fence_mbarrier_init();
   }
   __syncthreads();
+  if (prefill.cluster > 1) cluster_sync();
   pdl_wait();
   const int warpgroup = warp_id() / 4;
   if (warpgroup == 2) {

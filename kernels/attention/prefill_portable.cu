@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill_portable(BatchP
   extern __shared__ __align__(128) u8 stages[];  // two, each of keys, values and any RoPE keys
   pdl_launch_dependents();
   pdl_wait();
-  for (int number = blockIdx.x; number >= 0;) {
+  for (int number = prefill.first_jobs[blockIdx.x]; number >= 0;) {
     const Job job(prefill, number);
     const auto stage_of = [&](int index) { return shared_address(stages) + index % 2 * STAGE_BYTES; };
     const auto load = [&](int index) {

@@ -69,7 +69,7 @@ INLINE void issue_jobs(const PrefillParams& prefill, Tiles tiles, Gemm qk, Gemm 
       tcgen05_mma_from_tmem<HEAD_DIM, true>(tmem + PARTIAL_SUMS_AT, probs, values, k > 0);
     }
   };
-  for (int number = blockIdx.x; number >= 0;) {
+  for (int number = prefill.first_jobs[blockIdx.x]; number >= 0;) {
     const Job job(prefill, number);
     qk.issue(tiles.keys, qk_mmas);
 #pragma unroll 1
@@ -107,8 +107,8 @@ INLINE void attend_jobs(const BatchParams& batch, const PrefillParams& prefill, 
     tmem_store_fragments(rows + QUERIES_AT, query);
     qk.request();
   };
-  begin(Job(prefill, blockIdx.x));
-  for (int number = blockIdx.x; number >= 0;) {
+  begin(Job(prefill, prefill.first_jobs[blockIdx.x]));
+  for (int number = prefill.first_jobs[blockIdx.x]; number >= 0;) {
     const Job job(prefill, number);
     number = job.next;
     if (number >= 0) prefetch_queries(prefill, Job(prefill, number));

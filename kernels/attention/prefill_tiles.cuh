@@ -28,26 +28,34 @@ struct Tiles {
 };
 
 // The producer, with a lane for each of a tile's pages. Where the context ends on the first, the second repeats it and
-// is masked.
+// is masked. In a cluster each block loads one of the pages, for both.
 INLINE void load_jobs(const BatchParams& batch, const PrefillParams& prefill, Tiles tiles) {
   constexpr int PLANE_BYTES = plane_bytes(HEAD_DIM);
   constexpr int ROPE_BYTES = plane_bytes(QUERY_DIM - HEAD_DIM);
   const int lane = lane_id();
-  for (int number = blockIdx.x; number >= 0;) {
+  const auto load = [&](u32 plane, const u8* from, int bytes, Mbarrier full) {
+    if (prefill.cluster == 1) return tma_load_1d(plane + lane * bytes, from, bytes, full);
+    if (lane == blockIdx.x % 2) tma_load_1d_multicast<2>(plane + lane * bytes, from, bytes, full);
+  };
+  for (int number = prefill.first_jobs[blockIdx.x]; number >= 0;) {
     const Job job(prefill, number);
     for (int first = 0; first < job.pages(); first += TILE_PAGES) {
       const KvPage page(batch, prefill, job, min(first + lane, job.pages() - 1));
       tiles.keys.wait_until_empty();
       tiles.keys.full().arrive_expect_tx(PLANE_BYTES + ROPE_BYTES);
-      tma_load_1d(tiles.key_plane() + lane * PLANE_BYTES, page.keys, PLANE_BYTES, tiles.keys.full());
-      if (MLA) tma_load_1d(tiles.rope_plane() + lane * ROPE_BYTES, page.rope_keys, ROPE_BYTES, tiles.keys.full());
+      load(tiles.key_plane(), page.keys, PLANE_BYTES, tiles.keys.full());
+      if (MLA) load(tiles.rope_plane(), page.rope_keys, ROPE_BYTES, tiles.keys.full());
       tiles.keys.advance();
       tiles.values.wait_until_empty();
       tiles.values.full().arrive_expect_tx(PLANE_BYTES);
-      tma_load_1d(tiles.value_plane() + lane * PLANE_BYTES, page.values, PLANE_BYTES, tiles.values.full());
+      load(tiles.value_plane(), page.values, PLANE_BYTES, tiles.values.full());
       tiles.values.advance();
     }
     number = job.next;
+  }
+  // The other block's last releases must land before this one ends, or the card faults.
+  for (int i = 0; prefill.cluster > 1 && i < STAGES; ++i, tiles.keys.advance(), tiles.values.advance()) {
+    tiles.keys.wait_until_empty(), tiles.values.wait_until_empty();
   }
 }
 

@@ -70,6 +70,16 @@ INLINE void tma_load_1d(u32 to, const void* from, u32 bytes, Mbarrier full, Cach
 #undef OWN_SHARED
 }
 
+// The same, into each of the cluster's `BLOCKS` blocks.
+template <int BLOCKS>
+INLINE void tma_load_1d_multicast(u32 to, const void* from, u32 bytes, Mbarrier full) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(full.address), "h"(u16((1 << BLOCKS) - 1))
+      : "memory");
+}
+
 // Orders ordinary accesses to shared memory before those of TMA and of WGMMA. Each writer calls it ahead of the barrier
 // that hands the memory over.
 INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

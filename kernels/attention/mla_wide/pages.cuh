@@ -9,11 +9,7 @@ constexpr int EIGHT_BYTES = plane_bytes(KV_LORA_RANK, 8);
 
 INLINE void load_for_cluster(u8* to, const u8* from, u32 bytes, Mbarrier landed) {
   if constexpr (CLUSTER == 1) return tma_load_1d(shared_address(to), from, bytes, landed);
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
-      "%4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(landed.address), "h"(u16((1 << CLUSTER) - 1))
-      : "memory");
+  tma_load_1d_multicast<CLUSTER>(shared_address(to), from, bytes, landed);
 }
 
 // One thread loads the page at `shared.ahead` into a free stage, and prefetches the next into L2.

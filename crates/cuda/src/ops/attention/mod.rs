@@ -7,6 +7,7 @@ pub(crate) mod context_parallel;
 mod decode;
 mod indexer;
 mod invariant;
+mod job_lists;
 mod params;
 mod prefill;
 mod schedule;
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::compressed::CompressedLayer;
 use self::decode::SplitSchedule;
+pub(crate) use self::schedule::Pairing;
 pub(crate) use self::sparse::IndexerOperands;
 use crate::driver::{Kernel, Memory, Ptr};
 use crate::error::Result;
@@ -127,6 +129,8 @@ pub(crate) struct AttentionConfig {
     pub(crate) batches_gemms: bool,
     /// A prefill splits its longest tile's keys into at least this many parts, and into more if SMs would be idle.
     pub(crate) min_key_parts: usize,
+    /// Only Hopper's prefill pairs its jobs.
+    pub(crate) pairing: Pairing,
     /// The most scratch memory for one context chunk's expanded keys and values or, under batch invariance, for the
     /// partial results of the rows that run together.
     pub(crate) scratch_limit: usize,
@@ -145,6 +149,7 @@ impl AttentionConfig {
             fold_rows: 1,
             batches_gemms: false,
             min_key_parts: 1,
+            pairing: Pairing::WhereItPays,
             scratch_limit: 256 << 20,
         }
     }

@@ -130,7 +130,9 @@ pub(super) struct SplitTile {
 #[repr(C)]
 pub(super) struct PrefillParams {
     pub(super) query_tiles: Ptr,
+    pub(super) first_jobs: Ptr,
     pub(super) next_jobs: Ptr,
+    pub(super) cluster: u64,
     pub(super) queries: StridedRows,
     pub(super) output: StridedRows,
     pub(super) cache: Ptr,

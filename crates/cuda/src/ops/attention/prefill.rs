@@ -7,7 +7,7 @@ use octavo_ops::{Gqa, Mla};
 use octavo_resolver::Constant;
 
 use super::params::{BatchParams, MlaAppendParams, PrefillParams, kv_scales, score_scale};
-use super::schedule::{ContextPages, Limits, PrefillShape, Schedule, TILE_KEYS, context_chunks, spare_rows};
+use super::schedule::{ContextPages, Limits, Pairing, PrefillShape, Schedule, TILE_KEYS, context_chunks, spare_rows};
 use super::{
     AttentionConfig, GqaOperands, KV_LORA_RANK, MlaOperands, QK_NOPE_HEAD_DIM, QK_ROPE_HEAD_DIM, V_HEAD_DIM,
     plane_bytes, with_head_dims,
@@ -157,11 +157,18 @@ fn attend(
         sms: queue.card.sms,
         section_bytes: queue.constants[Constant::L2SectionMib] << 20,
         min_key_parts: config.min_key_parts,
+        pairing: if config.hopper { config.pairing } else { Pairing::Never },
     };
-    let Schedule { query_tiles, next_jobs, blocks, split_tiles } =
+    let Schedule { query_tiles, split_tiles, cluster, lists } =
         Schedule::new(contexts, batch.table_stride, shape, limits);
-    let prefill =
-        PrefillParams { query_tiles: queue.table(&query_tiles), next_jobs: queue.table(&next_jobs), ..prefill };
+    let blocks = lists.first_jobs.len();
+    let prefill = PrefillParams {
+        query_tiles: queue.table(&query_tiles),
+        first_jobs: queue.table(&lists.first_jobs),
+        next_jobs: queue.table(&lists.next_jobs),
+        cluster: cluster as u64,
+        ..prefill
+    };
 
     let specialised = |file| {
         let kernel =
@@ -185,7 +192,7 @@ fn attend(
             .launch([blocks, 1, 1], 256)
             .shared(2 * plane_bytes(width, PAGE_TOKENS))
     };
-    queue.push(launch.value(BatchParams::of(batch)).value(prefill));
+    queue.push(launch.cluster(cluster).value(BatchParams::of(batch)).value(prefill));
 
     // Its grid is empty in most steps. It is queued all the same, so that start-up learns of it from any prefill.
     const THREADS: usize = 256;

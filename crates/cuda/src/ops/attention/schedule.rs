@@ -3,15 +3,19 @@
 //!
 //! A short chunk after a long context has too few jobs for the card. Its tiles are then *split*: each part takes some of
 //! the keys and leaves its state in spare rows of `carried`, from which `prefill_merge.cu` combines them in order.
+//!
+//! Long prompts are bound by the card's power, so it pays to move fewer bytes. On Hopper, jobs of like length therefore
+//! run as *pairs*: the two blocks of a cluster each load half of the keys, for both.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use octavo_ops::Gqa;
+use serde::{Deserialize, Serialize};
 
+use super::job_lists::{JobLists, Sections};
 use super::params::{NOT_CARRIED, QueryTile, SplitTile};
-use super::{QK_ROPE_HEAD_DIM, V_HEAD_DIM, plane_bytes};
+use super::{QK_ROPE_HEAD_DIM, V_HEAD_DIM};
 use crate::ops::batch::{Chunk, PAGE_TOKENS};
 
 const JOB_ROWS: usize = 128;
@@ -23,6 +27,8 @@ const JOB_COST: usize = 1;
 const PART_COST: usize = 3;
 /// The jobs of split tiles that `carried` has room for, for each SM.
 const SPARE_WAVES: usize = 6;
+/// A pair's jobs both take as long as the longer. Pairing may add this many percent to a launch's cost.
+const MOST_PAIRING_PERCENT: usize = 1;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PrefillShape {
@@ -70,6 +76,16 @@ pub(super) struct Limits {
     /// The KV that L2 holds for the jobs that run together.
     pub(super) section_bytes: usize,
     pub(super) min_key_parts: usize,
+    pub(super) pairing: Pairing,
+}
+
+/// When a launch's jobs run as pairs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Pairing {
+    Never,
+    WhereItPays,
+    /// For the checks, whose prompts are short. No tile is then split.
+    Always,
 }
 
 /// The most parts that a launch's split tiles may have together.
@@ -147,37 +163,69 @@ pub(super) fn context_chunks(chunks: &[Chunk], shape: PrefillShape, max_pages: u
 /// One launch's work.
 pub(super) struct Schedule {
     pub(super) query_tiles: Vec<QueryTile>,
-    /// Each job's successor on its block, or -1.
-    pub(super) next_jobs: Vec<i32>,
-    pub(super) blocks: usize,
     pub(super) split_tiles: Vec<SplitTile>,
+    /// The blocks of a cluster, which take that many neighbouring tiles.
+    pub(super) cluster: usize,
+    pub(super) lists: JobLists,
 }
 
 impl Schedule {
     pub(super) fn new(contexts: &[ContextPages], table_stride: usize, shape: PrefillShape, limits: Limits) -> Self {
-        let whole_tiles = ordered_query_tiles(contexts, table_stride, shape, limits);
-        let longest_part = longest_part(&whole_tiles, shape, limits);
-        let mut query_tiles = Vec::new();
-        let mut split_tiles = Vec::new();
-        let mut parts_at = 0;
-        for tile in whole_tiles {
-            let parts = length(&tile).div_ceil(longest_part) as u32;
-            if parts == 1 {
-                query_tiles.push(tile);
-                continue;
-            }
-            let QueryTile { first_row, tokens, leaves_at, .. } = tile;
-            query_tiles.extend((0..parts).map(|index| part(tile, index, parts, parts_at + index * tokens)));
-            split_tiles.push(SplitTile { first_row, tokens, parts_at, parts, leaves_at });
-            parts_at += parts * tokens;
-        }
-        if !split_tiles.is_empty() {
-            // Parts with the same keys run together, and the short whole tiles even out the end.
-            query_tiles.sort_by_key(|tile| (2 * length(tile) <= longest_part, tile.first_expanded));
-        }
-        let blocks = limits.sms.min(query_tiles.len() * shape.kv_heads);
-        Self { next_jobs: next_jobs(&query_tiles, shape.kv_heads, blocks), query_tiles, blocks, split_tiles }
+        let sections = Sections::new(contexts.iter().map(|context| context.pages.len()).sum(), shape, limits);
+        let mut tiles = query_tiles(contexts, table_stride, shape, limits);
+        // The longest tiles go first, so that the shortest even out the end.
+        tiles.sort_by_key(|tile| (sections.number(tile), Reverse(tile.keys)));
+        let (tiles, split_tiles) = match limits.pairing {
+            Pairing::Always => (tiles, Vec::new()),
+            _ => split(&tiles, longest_part(&tiles, shape, limits)),
+        };
+        let may_pair = limits.pairing != Pairing::Never && limits.sms > 1 && split_tiles.is_empty();
+        let cost = |tiles: &[QueryTile]| tiles.iter().map(job_cost).sum::<usize>();
+        let pays = |paired: &[QueryTile]| 100 * cost(paired) <= (100 + MOST_PAIRING_PERCENT) * cost(&tiles);
+        let paired = may_pair.then(|| paired(&tiles)).filter(|it| limits.pairing == Pairing::Always || pays(it));
+        let (cluster, query_tiles) = paired.map_or((1, tiles), |paired| (2, paired));
+        let order = sections.job_order(&query_tiles, cluster);
+        let lists = JobLists::new(&order, &query_tiles, shape.kv_heads, cluster, limits.sms);
+        Self { query_tiles, split_tiles, cluster, lists }
     }
+}
+
+/// The tiles, with those longer than `longest_part` in parts; and how to merge those.
+fn split(tiles: &[QueryTile], longest_part: usize) -> (Vec<QueryTile>, Vec<SplitTile>) {
+    let mut query_tiles = Vec::new();
+    let mut split_tiles = Vec::new();
+    let mut parts_at = 0;
+    for &tile in tiles {
+        let parts = length(&tile).div_ceil(longest_part) as u32;
+        if parts == 1 {
+            query_tiles.push(tile);
+            continue;
+        }
+        let QueryTile { first_row, tokens, leaves_at, .. } = tile;
+        query_tiles.extend((0..parts).map(|index| part(tile, index, parts, parts_at + index * tokens)));
+        split_tiles.push(SplitTile { first_row, tokens, parts_at, parts, leaves_at });
+        parts_at += parts * tokens;
+    }
+    if !split_tiles.is_empty() {
+        // Parts with the same keys run together, and the short whole tiles even out the end.
+        query_tiles.sort_by_key(|tile| (2 * length(tile) <= longest_part, tile.first_expanded));
+    }
+    (query_tiles, split_tiles)
+}
+
+/// The tiles in twos that read the same keys, of which the mask hides those past a tile's own.
+fn paired(longest_first: &[QueryTile]) -> Vec<QueryTile> {
+    let twos = longest_first.chunk_by(|a, b| a.first_entry == b.first_entry).flat_map(|tiles| tiles.chunks(2));
+    let pair = |two: &[QueryTile]| {
+        // A tile of no tokens only helps to load. Its spare rows repeat the row before its first.
+        let empty = QueryTile { first_row: two[0].first_row + 1, tokens: 0, ..two[0] };
+        [two[0], QueryTile { keys: two[0].keys, ..*two.get(1).unwrap_or(&empty) }]
+    };
+    twos.flat_map(pair).collect()
+}
+
+pub(super) fn job_cost(tile: &QueryTile) -> usize {
+    length(tile) + JOB_COST
 }
 
 /// A tile's keys, in turns of the main loop.
@@ -229,16 +277,7 @@ fn mean_long(tiles: &[QueryTile]) -> usize {
     long().sum::<usize>() / long().count().max(1)
 }
 
-/// The longest tiles go first, so that the shortest even out the end; but only within sections whose KV fits L2.
-fn ordered_query_tiles(
-    contexts: &[ContextPages],
-    table_stride: usize,
-    shape: PrefillShape,
-    limits: Limits,
-) -> Vec<QueryTile> {
-    let all_pages: usize = contexts.iter().map(|context| context.pages.len()).sum();
-    let all_bytes = all_pages * shape.kv_heads * plane_bytes(2 * shape.head_dim, PAGE_TOKENS);
-    let sections = all_bytes.div_ceil(limits.section_bytes);
+fn query_tiles(contexts: &[ContextPages], table_stride: usize, shape: PrefillShape, limits: Limits) -> Vec<QueryTile> {
     let mut query_tiles = Vec::new();
     let mut first_expanded = 0;
     for context in contexts {
@@ -251,22 +290,7 @@ fn ordered_query_tiles(
         }));
         first_expanded += context.pages.len() as u32;
     }
-    query_tiles.sort_by_key(|tile| (tile.first_expanded as usize * sections / all_pages, Reverse(tile.keys)));
     query_tiles
-}
-
-/// Gives each job in turn to the block that will be free first, and returns each job's successor there, or -1.
-fn next_jobs(query_tiles: &[QueryTile], kv_heads: usize, blocks: usize) -> Vec<i32> {
-    let cost = |job: usize| length(&query_tiles[job / kv_heads]) + JOB_COST;
-    let mut next_jobs = vec![-1; query_tiles.len() * kv_heads];
-    let mut ends: BinaryHeap<_> = (0..blocks).map(|job| Reverse((cost(job), job))).collect();
-    for job in blocks..next_jobs.len() {
-        let mut earliest = ends.peek_mut().expect("there is a block");
-        let Reverse((end, last_job)) = *earliest;
-        next_jobs[last_job] = job as i32;
-        *earliest = Reverse((end + cost(job), job));
-    }
-    next_jobs
 }
 
 #[cfg(test)]
@@ -275,7 +299,7 @@ mod tests {
 
     use super::*;
 
-    const H100: Limits = Limits { sms: 132, section_bytes: 24 << 20, min_key_parts: 1 };
+    const H100: Limits = Limits { sms: 132, section_bytes: 24 << 20, min_key_parts: 1, pairing: Pairing::WhereItPays };
     const DEEPSEEK_RANK: PrefillShape = PrefillShape::mla(16);
 
     /// A row of the batch, and the keys that it has met.
@@ -317,6 +341,30 @@ mod tests {
         }
     }
 
+    fn jobs_of(lists: &JobLists, block: usize) -> Vec<usize> {
+        let next = |&job: &usize| usize::try_from(lists.next_jobs[job]).ok();
+        std::iter::successors(Some(lists.first_jobs[block] as usize), next).collect()
+    }
+
+    fn assert_jobs_run_once_and_pairs_share_keys(schedule: &Schedule, kv_heads: usize, sms: usize) {
+        let lists = Vec::from_iter((0..schedule.lists.first_jobs.len()).map(|block| jobs_of(&schedule.lists, block)));
+        let mut all = lists.concat();
+        all.sort();
+        assert!(lists.len() <= sms && all.into_iter().eq(0..schedule.query_tiles.len() * kv_heads));
+        let keys = |&job: &usize| {
+            let QueryTile { first_entry, first_expanded, keys, .. } = schedule.query_tiles[job / kv_heads];
+            (job % kv_heads, first_entry, first_expanded, keys)
+        };
+        for cluster in lists.chunks(schedule.cluster) {
+            assert!(cluster[0].iter().map(keys).eq(cluster[schedule.cluster - 1].iter().map(keys)));
+        }
+    }
+
+    fn schedule(shape: PrefillShape, start: usize, tokens: usize) -> Schedule {
+        let contexts = context_chunks(&[Chunk { first_row: 0, tokens, start, slot: 0 }], shape, usize::MAX).concat();
+        Schedule::new(&contexts, 0, shape, H100)
+    }
+
     #[test]
     fn each_token_meets_each_of_its_keys_once_and_in_order() {
         const TABLE_STRIDE: usize = 64;
@@ -328,13 +376,20 @@ mod tests {
                 Chunk { first_row: 3 + first.tokens, tokens: rng.usize(1..50), start: rng.usize(..900), slot: 0 };
             let window = rng.bool().then(|| rng.usize(1..700));
             let shape = PrefillShape { kv_heads: rng.usize(1..20), group: rng.usize(1..=16), window, ..DEEPSEEK_RANK };
-            let limits = Limits { sms: rng.usize(1..150), min_key_parts: rng.usize(1..4), ..H100 };
+            let pairing = if rng.u8(..4) == 0 { Pairing::Always } else { Pairing::WhereItPays };
+            let limits = Limits {
+                sms: rng.usize(1..150),
+                min_key_parts: rng.usize(1..4),
+                pairing,
+                section_bytes: 1 << rng.usize(16..25),
+            };
             let (mut carried, mut output) = Default::default();
             for contexts in context_chunks(&[first, second], shape, rng.usize(1..60)) {
                 let schedule = Schedule::new(&contexts, TABLE_STRIDE, shape, limits);
                 let end_of_parts = schedule.split_tiles.last().map_or(0, |it| it.parts_at + it.parts * it.tokens);
                 assert!(end_of_parts as usize <= spare_rows(shape, limits.sms));
                 split += schedule.split_tiles.len();
+                assert_jobs_run_once_and_pairs_share_keys(&schedule, shape.kv_heads, limits.sms);
                 play(&schedule, window, &mut carried, &mut output);
             }
             assert!(carried.is_empty() && output.len() == first.tokens + second.tokens);
@@ -352,11 +407,7 @@ mod tests {
 
     #[test]
     fn keys_are_split_only_where_sms_would_be_idle() {
-        let schedule = |start, tokens| {
-            let contexts =
-                context_chunks(&[Chunk { first_row: 0, tokens, start, slot: 0 }], DEEPSEEK_RANK, usize::MAX).concat();
-            Schedule::new(&contexts, 0, DEEPSEEK_RANK, H100)
-        };
+        let schedule = |start, tokens| schedule(DEEPSEEK_RANK, start, tokens);
         for tokens in [20, 200, 500, 600, 1100] {
             let schedule = schedule(32_000, tokens);
             let jobs = schedule.query_tiles.len() * DEEPSEEK_RANK.kv_heads;
@@ -368,8 +419,16 @@ mod tests {
     }
 
     #[test]
-    fn a_long_job_keeps_its_block_while_another_takes_the_short_ones() {
-        let query_tiles = [1000, 100, 100, 100].map(|keys| QueryTile { keys, ..bytemuck::Zeroable::zeroed() });
-        assert_eq!(next_jobs(&query_tiles, 1, 2), [-1, 2, 3, -1]);
+    fn only_jobs_of_like_length_are_paired() {
+        for (start, tokens, cluster) in [(0, 1024, 1), (0, 8192, 1), (24_576, 8192, 2), (24_576, 1024, 2)] {
+            assert_eq!(schedule(DEEPSEEK_RANK, start, tokens).cluster, cluster, "{tokens} after {start}");
+        }
+        assert_eq!(schedule(PrefillShape::mla(128), 3500, 300).cluster, 1);
+    }
+
+    #[test]
+    fn the_jobs_that_start_together_read_few_heads_of_a_long_context() {
+        let first_jobs = schedule(PrefillShape::mla(128), 0, 4096).lists.first_jobs;
+        assert_eq!(first_jobs.iter().map(|job| job % 128).max(), Some(11));
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::driver::{Kernel, Launch};
 use crate::error::Result;
-use crate::ops::attention::AttentionConfig;
+use crate::ops::attention::{AttentionConfig, Pairing};
 use crate::ops::gemm::latency;
 use crate::ops::tensor::PartialSum;
 use crate::verify::cases::attention::AttentionHeads;
@@ -163,6 +163,9 @@ impl fmt::Display for Check {
             Self::NormedGemm { matrix, tokens, choice } => {
                 write!(f, "{} {} with its norm, {tokens} tokens", choice.backend, GemmProblem::Linear(*matrix))
             }
+            Self::Attention { heads, method, .. } if method.pairing == Pairing::Always => {
+                write!(f, "attention of a prompt in pairs, {heads}")
+            }
             Self::Attention { heads, decodes: 0, .. } => write!(f, "attention of a prompt, {heads}"),
             Self::Attention { heads, decodes, method } if method.fold_rows > 1 => {
                 write!(f, "attention of {decodes} folded decode rows, {heads}")
@@ -181,7 +184,7 @@ pub(crate) struct Listed {
     pub(super) launches: Vec<Launch>,
 }
 
-/// The checks to run: each candidate that is the first to launch one of `kernels` at its sizes.
+/// The checks to run: each candidate that is the first to launch one of `kernels` at its sizes, and in its clusters.
 pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -> Result<Vec<Listed>> {
     let with_launches =
         |check: Check| Ok(Listed { launches: dry_run(&plan.card, &check.case(plan.constants).build)?.launches, check });
@@ -189,7 +192,7 @@ pub(super) fn list(program: &Program, plan: &Plan, kernels: &HashSet<&Kernel>) -
     let mut seen = HashSet::new();
     listed.retain(|Listed { check, launches }| {
         let served = launches.iter().filter(|launch| kernels.contains(&launch.kernel));
-        served.filter(|launch| seen.insert((check.sizes(), launch.kernel.clone()))).count() > 0
+        served.filter(|launch| seen.insert((check.sizes(), launch.kernel.clone(), launch.cluster))).count() > 0
     });
     Ok(listed)
 }
@@ -250,8 +253,8 @@ fn besides_gemms(program: &Program, plan: &Plan, op: &Op) -> Vec<Check> {
     }
 }
 
-/// A prompt with its keys split, and the fewest decode rows of each of the plan's ranges whose choice is new: one to a
-/// sequence, and folded.
+/// A prompt with its keys split, and with its jobs paired; and the fewest decode rows of each of the plan's ranges whose
+/// choice is new: one to a sequence, and folded.
 fn attention_checks(plan: &Plan, heads: AttentionHeads) -> Vec<Check> {
     let method_at = |rows| AttentionConfig::of(plan, heads.shape(), rows, 1);
     let runs = plan.attention(heads.shape()).decode.chunk_by(|a, b| method_at(a.max_tokens) == method_at(b.max_tokens));
@@ -261,5 +264,7 @@ fn attention_checks(plan: &Plan, heads: AttentionHeads) -> Vec<Check> {
         Check::Attention { method, heads, decodes: if decodes > 0 { decodes.max(method.fold_rows) } else { 0 } }
     };
     let decodes = runs.flat_map(|run| [1, usize::MAX].map(|longest_run| check(run[0].max_tokens / 2 + 1, longest_run)));
-    std::iter::once(check(0, 1)).chain(decodes).collect()
+    let method = AttentionConfig { pairing: Pairing::Always, ..method_at(0) };
+    let paired = (method.hopper && !method.batch_invariant).then_some(Check::Attention { method, heads, decodes: 0 });
+    std::iter::once(check(0, 1)).chain(paired).chain(decodes).collect()
 }

@@ -14,7 +14,7 @@ use self::indexer::SparseVariant;
 pub(crate) use self::judge::AttentionHeads;
 use self::judge::{AttentionCase, GqaVariant};
 use crate::lower::DeviceWeights;
-use crate::ops::attention::AttentionConfig;
+use crate::ops::attention::{AttentionConfig, Pairing};
 use crate::verify::{Case, SequenceShape, Size};
 
 const PLAIN: GqaVariant = GqaVariant::PLAIN;
@@ -149,6 +149,17 @@ pub(crate) fn cases(card: &Card) -> Vec<Case> {
     for heads in [PLAIN.of(3, 1, 64), GqaVariant { window: Some(400), ..GPT_OSS }.of(3, 1, 64), one_head] {
         for &config in &configs {
             add(Size::Small, AttentionConfig { min_key_parts: 2, scratch_limit: 7 << 15, ..config }, heads, &split);
+        }
+    }
+    let paired = StepRows::new("in pairs", &[], 0, &[(0, 20), (200, 270)]);
+    if best.hopper {
+        for heads in [PLAIN.of(3, 1, 64), GqaVariant { window: Some(400), ..GPT_OSS }.of(2, 2, 64), one_head] {
+            add(
+                Size::Small,
+                AttentionConfig { pairing: Pairing::Always, scratch_limit: 7 << 15, ..best },
+                heads,
+                &paired,
+            );
         }
     }
     let absorbed = StepRows::new("a long run", &[(40, 1), (120, 11)], 1, &[]);
