@@ -42,9 +42,10 @@ struct InputNorm {
   }
 };
 
+// A block spreads its early loads over `clocks_a_block` for each block from it to the last, up to `preload_clocks`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     dense(const __grid_constant__ TensorMap map, Weight weight, const bf16* in, int in_stride, void* out,
-          int out_stride, int tokens, const float* norm_weight, float epsilon, int preload_clocks) {
+          int out_stride, int tokens, const float* norm_weight, float epsilon, int preload_clocks, int clocks_a_block) {
   __shared__ float squares[NORMED ? SPLIT_K : 1][TOKENS];
   pdl_launch_dependents();
   const int warp = warp_id();
@@ -53,7 +54,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   Mainloop mainloop(map, blockIdx.x % CLUSTER * SPLIT_K + warp % SPLIT_K, [&](int token) {
     return first_token + token < tokens ? in + i64(first_token + token) * in_stride : nullptr;
   });
-  mainloop.request_weights(weight, 0, first_pair + warp / SPLIT_K * WARP_PAIRS, preload_clocks);
+  const int clocks = min(preload_clocks, clocks_a_block * int(gridDim.x - blockIdx.x));
+  mainloop.request_weights(weight, 0, first_pair + warp / SPLIT_K * WARP_PAIRS, clocks);
 
   if constexpr (NORMED) {
     InputNorm norm(mainloop, norm_weight);

@@ -73,8 +73,8 @@ class Mainloop {
   }
 
   // `adjust(round, activations)` may change what was loaded. The loops stay rolled: a launch runs this code once, so
-  // fetching it costs more than running it.
-  template <typename Adjust>
+  // fetching it costs more than running it. With LAUNCH_AT, the next kernel may start from that k-block on.
+  template <int LAUNCH_AT = -1, typename Adjust>
   INLINE void multiply(Adjust adjust) {
     constexpr bool LOAD_AHEAD = TOKEN_TILES <= (FOUR_BIT ? 1 : 2);
 #pragma unroll 1
@@ -89,6 +89,7 @@ class Mainloop {
       if (ROUNDS > 1 && LOAD_AHEAD) load_activations(round + 1);
 #pragma unroll 1
       for (int i = 0, k_block = round * ROUND_K_BLOCKS; i < ROUND_K_BLOCKS && has_k_block(k_block); ++i, ++k_block) {
+        if (LAUNCH_AT >= 0 && k_block == LAUNCH_AT) pdl_launch_dependents();
         multiply_k_block(k_block, i, current);
         __syncwarp();
         if (WARP_K_BLOCKS > STAGES) fetch(k_block + STAGES);
@@ -98,8 +99,9 @@ class Mainloop {
     leave_sums();
   }
 
+  template <int LAUNCH_AT = -1>
   INLINE void multiply() {
-    multiply([](int, Activations&) {});
+    multiply<LAUNCH_AT>([](int, Activations&) {});
   }
 
   // In place of `multiply`, for a warp that has nothing to add.
@@ -149,6 +151,13 @@ class Mainloop {
       *(uint2*)to = {pack(low.x, low.z), pack(high.x, high.z)};
       *(uint2*)(to + SIDE_ROWS) = {pack(low.y, low.w), pack(high.y, high.w)};
     }
+  }
+
+  // The whole block calls this between one mainloop's stores and the next mainloop, whose copies overwrite the sums.
+  static INLINE void make_room_for_another() {
+    fence_proxy_async();
+    __syncthreads();
+    if (lane_id() < STAGES) Mbarrier{shared_address(shared->ring_barriers[threadIdx.x / 32] + lane_id())}.invalidate();
   }
 
  private:

@@ -6,6 +6,11 @@
 
 static_assert(GATED && TOKENS == 1 && CLUSTER == 1);
 
+// The down kernel's loads would take bandwidth from these, so it starts only this many k-blocks before the end, which
+// leaves it time to route. In four bits it needs a longer start.
+constexpr int DOWN_LEAD = 5;
+constexpr int LAUNCH_AT = FOUR_BIT || WARP_K_BLOCKS <= DOWN_LEAD ? -1 : WARP_K_BLOCKS - DOWN_LEAD;
+
 // The rows of all a token's experts are dealt round the blocks, so that a grid of one block an SM loads them evenly.
 struct WarpRows {
   int slot, first_pair;
@@ -34,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   if (is_shared) mainloop.request_weights(weight, LOCAL_EXPERTS + own.slot - TOP_K, own.first_pair);
   pdl_wait();
   // The down kernel starts only after this wait, so that it can route without one of its own.
-  pdl_launch_dependents();
+  if (LAUNCH_AT < 0) pdl_launch_dependents();
   const int expert = warp == 0 ? top_k.select(router.logits_of(token)) : 0;
   if (warp == 0) experts[lane_id()] = top_k.local_index(router, expert);
   __syncthreads();
@@ -43,8 +48,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   if (is_shared || is_routed) mainloop.request_inputs();
   if (warp == 0) routing_weights[lane_id()] = top_k.weight(router, expert);
   if (is_shared || is_routed) {
-    mainloop.multiply();
+    mainloop.multiply<LAUNCH_AT>();
   } else {
+    pdl_launch_dependents();
     Mainloop::leave_zeros();
   }
   Mainloop::finish([&](int, int pair, float2 sums) {

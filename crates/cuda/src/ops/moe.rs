@@ -30,6 +30,7 @@ pub(crate) struct ExpertTiles {
     /// An expert's pairs are shared evenly among its tiles, in multiples of this.
     pub(crate) fill_step: usize,
     /// The most tiles that any routing of this many tokens can need.
+    /// Even, since a block may take a tile from each half of the list.
     pub(crate) max_tiles: usize,
     /// `int`: the tiles in use, which are the first.
     pub(crate) tile_count: Ptr,
@@ -172,7 +173,7 @@ impl ExpertTiles {
     fn reserve(queue: &mut Queue, routes: Routes, matrices: usize, tile_tokens: usize, fill_step: usize) -> Self {
         let pairs = routes.tokens * routes.experts_per_token;
         let with_padding = (pairs + matrices.min(pairs) * (tile_tokens - 1)) / tile_tokens;
-        let max_tiles = with_padding.min(matrices * routes.tokens.div_ceil(tile_tokens));
+        let max_tiles = with_padding.min(matrices * routes.tokens.div_ceil(tile_tokens)).next_multiple_of(2);
         Self {
             tile_tokens,
             fill_step,

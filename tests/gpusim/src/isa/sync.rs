@@ -118,11 +118,15 @@ fn mbarrier(op: &Op) -> Option<Run> {
     op.ignore_ordering();
     op.ignore(&["b64"]);
     op.space();
-    match op.one_of(&["init", "arrive", "try_wait", "test_wait", "expect_tx"])? {
+    match op.one_of(&["init", "inval", "arrive", "try_wait", "test_wait", "expect_tx"])? {
         "init" => {
             let address = op.address(0)?;
             let count = op.value(1)?;
             each_lane(move |cx, lane| cx.init_mbarrier(address.get(cx), cx[count][lane] as u32))
+        }
+        "inval" => {
+            let address = op.address(0)?;
+            each_lane(move |cx, _| cx.invalidate_mbarrier(address.get(cx)))
         }
         "try_wait" => wait(op, true),
         "test_wait" => wait(op, false),

@@ -56,6 +56,13 @@ impl Context<'_> {
         Ok(())
     }
 
+    pub(crate) fn invalidate_mbarrier(&mut self, address: u64) -> Result {
+        self.with_mbarrier(address, |_, _| Ok(()))?;
+        let (rank, offset) = self.find_shared(address, 8)?;
+        self.blocks[rank].mbarriers.remove(&offset);
+        Ok(())
+    }
+
     pub(crate) fn with_mbarrier<T>(
         &mut self,
         address: u64,

@@ -196,6 +196,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             return PartialSum::whole(self.model.rows(op.output));
         }
         let choice = self.choice(GemmProblem::experts(program, op));
+        self.pdl_waits = 2;
         gemm::experts(self.queue, choice, input, &router, weights.experts(op)).partial
     }
 

@@ -129,11 +129,12 @@ struct SkinnyGemm {
     /// The experts that one block sums.
     experts_per_token: usize,
     uses_tma: bool,
+    sms: usize,
 }
 
 impl SkinnyGemm {
     fn new(card: &Card, tile: Tile, weight: Weight) -> Self {
-        Self { tile, weight, glu: None, experts_per_token: 1, uses_tma: card.has_clusters() }
+        Self { tile, weight, glu: None, experts_per_token: 1, uses_tma: card.has_clusters(), sms: card.sms }
     }
 
     fn pair(card: &Card, choice: GemmConfig, GatedWeights { gate_up, glu, down }: GatedWeights) -> [Self; 2] {
@@ -151,7 +152,10 @@ impl SkinnyGemm {
         let launch = self.launch(kernel, grid);
         let norm = fusions.norm.unwrap_or_default();
         let launch = launch.ptr(input.rows.start).int(input.rows.stride).ptr(start).int(stride).int(input.tokens);
-        launch.ptr(norm.weight).float(norm.epsilon).int((fusions.pdl_wait_micros * CLOCKS_PER_MICROSECOND) as usize)
+        let clocks = (fusions.pdl_wait_micros * CLOCKS_PER_MICROSECOND) as usize;
+        // Of many blocks, the last third may find no room until earlier kernels end, and so have less time to wait.
+        let late_blocks = if grid[0] >= 2 * self.sms { grid[0].div_ceil(3) } else { 1 };
+        launch.ptr(norm.weight).float(norm.epsilon).int(clocks).int(clocks / late_blocks)
     }
 
     /// Starts the launch of a GEMM over sorted pairs. Both kernels take the same arguments from the tiles on.
@@ -159,7 +163,11 @@ impl SkinnyGemm {
         let Weight { matrix, values, scales, bias } = self.weight;
         let blocks = expert_tiles.max_tiles * self.row_blocks();
         let Some(layout) = PersistentLayout::of(queue.card, &matrix, self.tile) else {
-            let kernel = self.experts_kernel(queue, "gemm/latency/grouped.cu");
+            // Four-bit blocks need all of an SM's room to keep memory busy, and so can lend none to those of empty tiles.
+            // With more than eight tokens to a tile, few are empty.
+            let two_tiles = self.uses_tma && matrix.format.is_four_bit() && self.tile.tokens <= 8;
+            let kernel = self.experts_kernel(queue, "gemm/latency/grouped.cu").flag("TWO_TILES", two_tiles);
+            let blocks = if two_tiles { blocks / 2 } else { blocks };
             return self.launch(kernel.with("EXPERTS_PER_TOKEN", experts_per_token), [blocks, 1, 1]);
         };
         let kernel = self
@@ -214,7 +222,8 @@ impl SkinnyGemm {
             strides: vec![matrix.row_bytes()],
             tile: vec![128, row_tiles * if self.glu.is_some() { 8 } else { 16 }],
             swizzle_bytes: 128,
-            l2_promotion: false,
+            // It gains a little there, and costs FP8 experts 5%.
+            l2_promotion: launch.kernel.constant("TWO_TILES") == Some(1),
         };
         if self.uses_tma { launch.tensor_map(map) } else { launch.value([0u64; 16]) }.value([values, scales, bias])
     }
