@@ -222,8 +222,7 @@ impl SkinnyGemm {
             strides: vec![matrix.row_bytes()],
             tile: vec![128, row_tiles * if self.glu.is_some() { 8 } else { 16 }],
             swizzle_bytes: 128,
-            // It gains a little there, and costs FP8 experts 5%.
-            l2_promotion: launch.kernel.constant("TWO_TILES") == Some(1),
+            l2_promotion: false,
         };
         if self.uses_tma { launch.tensor_map(map) } else { launch.value([0u64; 16]) }.value([values, scales, bias])
     }
