@@ -37,9 +37,13 @@ impl<'a> RowSpan<'a> {
         (std::ptr::from_ref(self.tensor).addr(), self.rows.clone())
     }
 
+    fn read_into(&self, first_row: usize, bytes: &mut [u8]) -> Result<(), WeightError> {
+        self.tensor.read(first_row * self.row_bytes, bytes).map_err(crate::weights::failed)
+    }
+
     fn read(&self, rows: Range<usize>) -> Result<Vec<u8>, WeightError> {
         let mut bytes = vec![0; rows.len() * self.row_bytes];
-        self.tensor.read(rows.start * self.row_bytes, &mut bytes).map_err(crate::weights::failed)?;
+        self.read_into(rows.start, &mut bytes)?;
         Ok(bytes)
     }
 
@@ -49,7 +53,7 @@ impl<'a> RowSpan<'a> {
         BUFFER.with_borrow_mut(|buffer| {
             let size = rows.len() * self.row_bytes;
             buffer.resize(buffer.len().max(size), 0);
-            self.tensor.read(rows.start * self.row_bytes, &mut buffer[..size]).map_err(crate::weights::failed)?;
+            self.read_into(rows.start, &mut buffer[..size])?;
             take(&buffer[..size]);
             Ok(())
         })

@@ -196,6 +196,7 @@ impl<'a, 'card> Pass<'a, 'card> {
             return PartialSum::whole(self.model.rows(op.output));
         }
         let choice = self.choice(GemmProblem::experts(program, op));
+        // The next projection starts during the down GEMM, and so waits for that and for the norm.
         self.pdl_waits = 2;
         gemm::experts(self.queue, choice, input, &router, weights.experts(op)).partial
     }
