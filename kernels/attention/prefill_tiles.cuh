@@ -53,10 +53,7 @@ INLINE void load_jobs(const BatchParams& batch, const PrefillParams& prefill, Ti
     }
     number = job.next;
   }
-  // The other block's last releases must land before this one ends, or the card faults.
-  for (int i = 0; prefill.cluster > 1 && i < STAGES; ++i, tiles.keys.advance(), tiles.values.advance()) {
-    tiles.keys.wait_until_empty(), tiles.values.wait_until_empty();
-  }
+  if (prefill.cluster > 1) tiles.keys.wait_for_last_releases(), tiles.values.wait_for_last_releases();
 }
 
 // Brings a job's queries into L2 while the job before it runs.

@@ -116,6 +116,13 @@ struct Ring {
   INLINE void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
   }
+
+  // In a cluster, the other block's last releases must land before this one ends, or the card faults. `cluster_sync`
+  // overtakes them.
+  INLINE void wait_for_last_releases() {
+#pragma unroll 1
+    for (int i = 0; i < STAGES; ++i, advance()) wait_until_empty();
+  }
 };
 
 // A named barrier among `THREADS` threads, in whole warps. Number 0 belongs to `__syncthreads`.

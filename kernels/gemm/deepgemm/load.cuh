@@ -171,12 +171,6 @@ INLINE void fill_stages(const WorkTile& work, Stages& stages, Fill fill) {
   }
 }
 
-// The other block's last releases must land before this one ends, or the card faults. `cluster_sync` overtakes them.
-INLINE void wait_for_last_releases(Stages& stages) {
-#pragma unroll 1
-  for (int i = 0; i < STAGES; ++i, stages.advance()) stages.wait_until_empty();
-}
-
 template <typename Weights = WeightLoader>
 INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const GemmParams& gemm,
                  const TokenParams& tokens, Stages stages) {
@@ -210,5 +204,5 @@ INLINE void load(const TensorMap& input_map, const TensorMap& weight_map, const 
   }
   cp_async_commit();
   cp_async_wait<0>();
-  if (CLUSTER > 1 && warp == 0) pdl_wait(), wait_for_last_releases(stages);
+  if (CLUSTER > 1 && warp == 0) pdl_wait(), stages.wait_for_last_releases();
 }

@@ -122,3 +122,9 @@ pub(super) fn neighbours(chunks: &[Chunk]) -> impl Iterator<Item = (Range<usize>
         (run[0].first_row..run[0].first_row + tokens, context)
     })
 }
+
+#[test]
+fn the_kernels_gather_early_for_as_many_rows() {
+    let header = include_str!("../../../../../kernels/attention/batch.cuh");
+    assert!(header.contains(&format!("EARLY_GATHER_ROWS = {EARLY_GATHER_ROWS};")));
+}
