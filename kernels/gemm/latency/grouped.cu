@@ -1,13 +1,11 @@
 // The `latency` back end's grouped GEMM for MoE experts, over tiles of (token, expert) pairs that `moe/sort.cuh`
 // sorted.
 // GATED: out[pair] = routing weight x SwiGLU(in[token] x weight^T). Otherwise: out[sorted row] = in[pair] x weight^T.
-// Constants: those of `mainloop.cuh`; EXPERTS_PER_TOKEN; TWO_TILES. Grid: for each tile, its blocks of row pairs.
-//
-// The list ends with its empty tiles, whose thousands of blocks would leave memory idle while they are launched. So it
-// is taken from both ends in turn. With TWO_TILES the grid covers only its first half, and a block goes on to its place
-// in the second.
+// Constants: those of `mainloop.cuh`; EXPERTS_PER_TOKEN; TILE_ORDER. Grid: for each tile, its blocks of row pairs.
 #include "gemm/latency/mainloop.cuh"
 
+// `TileOrder` in Rust says what each order is for.
+constexpr bool FROM_BOTH_ENDS = TILE_ORDER == 1, TWO_TILES = TILE_ORDER == 2;
 constexpr int ROW_BLOCKS = ceil_div(N, 2 * BLOCK_PAIRS);
 // The assembler would give two tiles more registers than one, and so an SM fewer blocks.
 constexpr int BOUND_THREADS = greater(32 * WARPS, TWO_TILES ? 512 : 0);
@@ -59,7 +57,8 @@ extern "C" __global__ void __launch_bounds__(BOUND_THREADS, TWO_TILES)
   if (GATED) pdl_wait();
   pdl_launch_dependents();
   const int turn = blockIdx.x / ROW_BLOCKS, turns = gridDim.x / ROW_BLOCKS;
-  const auto tile = ExpertTile::load(tiles, pairs, TWO_TILES ? turn : turn % 2 == 0 ? turn / 2 : turns - 1 - turn / 2);
+  const int from_both_ends = turn % 2 == 0 ? turn / 2 : turns - 1 - turn / 2;
+  const auto tile = ExpertTile::load(tiles, pairs, FROM_BOTH_ENDS ? from_both_ends : turn);
   if (TWO_TILES && threadIdx.x < TOKENS) later[threadIdx.x] = ExpertTile::load(tiles, pairs, turns + turn);
   // An empty tile fails both tests. Using both keeps either load from being put off until the other has returned.
   if (min(tile.rows - 1, __shfl_sync(ALL_LANES, tile.own_pair, 0)) < 0) {

@@ -119,6 +119,18 @@ fn by_expert(
     MlpOutput { partial, activation: Activation::Unquantised }
 }
 
+/// How `grouped.cu` goes through its list. That ends with the empty tiles, whose blocks leave memory idle while they are launched.
+#[derive(Clone, Copy, PartialEq)]
+enum TileOrder {
+    /// For few experts, which have few such blocks.
+    AsSorted,
+    /// Takes the empty tiles between the others, while memory is busy.
+    FromBothEnds,
+    /// A block goes on to its place in the list's second half. Four-bit blocks need all of an SM's room to keep memory busy,
+    /// and so can lend none to those of empty tiles.
+    TwoTiles,
+}
+
 /// One GEMM, as `mainloop.cuh` sees it.
 #[derive(Clone, Copy)]
 struct SkinnyGemm {
@@ -158,16 +170,26 @@ impl SkinnyGemm {
         launch.ptr(norm.weight).float(norm.epsilon).int(clocks).int(clocks / late_blocks)
     }
 
+    fn tile_order(&self) -> TileOrder {
+        const MANY_EXPERTS: usize = 64;
+        // With more than eight tokens to a tile, few are empty.
+        if self.uses_tma && self.weight.matrix.format.is_four_bit() && self.tile.tokens <= 8 {
+            TileOrder::TwoTiles
+        } else if self.weight.matrix.experts >= MANY_EXPERTS {
+            TileOrder::FromBothEnds
+        } else {
+            TileOrder::AsSorted
+        }
+    }
+
     /// Starts the launch of a GEMM over sorted pairs. Both kernels take the same arguments from the tiles on.
     fn grouped(&self, queue: &Queue, expert_tiles: &ExpertTiles, experts_per_token: usize) -> Launch {
         let Weight { matrix, values, scales, bias } = self.weight;
         let blocks = expert_tiles.max_tiles * self.row_blocks();
         let Some(layout) = PersistentLayout::of(queue.card, &matrix, self.tile) else {
-            // Four-bit blocks need all of an SM's room to keep memory busy, and so can lend none to those of empty tiles.
-            // With more than eight tokens to a tile, few are empty.
-            let two_tiles = self.uses_tma && matrix.format.is_four_bit() && self.tile.tokens <= 8;
-            let kernel = self.experts_kernel(queue, "gemm/latency/grouped.cu").flag("TWO_TILES", two_tiles);
-            let blocks = if two_tiles { blocks / 2 } else { blocks };
+            let order = self.tile_order();
+            let kernel = self.experts_kernel(queue, "gemm/latency/grouped.cu").with("TILE_ORDER", order as usize);
+            let blocks = if order == TileOrder::TwoTiles { blocks / 2 } else { blocks };
             return self.launch(kernel.with("EXPERTS_PER_TOKEN", experts_per_token), [blocks, 1, 1]);
         };
         let kernel = self
