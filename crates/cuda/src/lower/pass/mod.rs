@@ -80,7 +80,8 @@ impl<'a, 'card> Pass<'a, 'card> {
     }
 
     pub(super) fn only_storing_kv(self) -> Self {
-        Self { only_stores_kv: true, ..self }
+        // Such a pass follows sampling, which its first GEMM waits for too.
+        Self { only_stores_kv: true, pdl_waits: 4, ..self }
     }
 
     pub(super) fn run(&mut self, ops: &[Op]) {
@@ -110,6 +111,10 @@ impl<'a, 'card> Pass<'a, 'card> {
                     _ => self.experts(experts, Some(shared)),
                 };
                 self.complete(partial, op, rest)
+            }
+            // Storing latents needs no queries.
+            [Op::Norm(_), Op::Linear(op), Op::Mla(mla), ..] if self.only_stores_kv && op.output == mla.queries => {
+                &ops[2..]
             }
             [Op::Norm(norm), Op::Linear(op), rest @ ..] if self.can_fuse(norm, op, rest) => {
                 let weight = self.model.weights.vector(norm.weight);
