@@ -138,9 +138,9 @@ def test_a_generated_checkpoint_gives_the_recorded_scores(launch, tmp_path, case
 def test_sparse_attention_decodes_and_resumes_a_prefix_as_it_prefills(launch, tmp_path, case):
     server = launch(generate(*CASES[case]).write(tmp_path), *FLOAT32, "--served-model-name", case, *drafts(2))
     body = {"model": case, "temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
-    prompt = [7 + index * index % 600 for index in range(270)]
+    prompt = [7 + index * index % 600 for index in range(280)]
     cold, cached = (server.post("/v1/completions", body | {"prompt": prompt, "max_tokens": 140}) for _ in range(2))
-    assert cached["usage"]["prompt_tokens_details"]["cached_tokens"] == 256
+    assert cached["usage"]["prompt_tokens_details"]["cached_tokens"] == (256 if case == "deepseek-v4" else 272)
     whole = prompt + cold["choices"][0]["token_ids"]
     scored = server.post("/v1/completions", body | {"prompt": whole, "max_tokens": 1, "echo": True})
     expected = scored["choices"][0]["logprobs"]["token_logprobs"][len(prompt) : len(whole)]

@@ -89,6 +89,19 @@ def test_a_request_gets_the_same_bits_on_any_rank_alone_or_among_uneven_others(l
         assert [reply["choices"] for reply in together] == alone * 2
 
 
+@pytest.mark.parametrize(("flags", "rank"), [((*DP, *drafts(2)), 1), (("-tp", 2, "-dcp", 2, "-ep"), 0)], ids=describe)
+def test_a_prefix_that_ends_inside_a_page_gives_the_bits_of_a_computed_one(launch, deepseek_mini, flags, rank):
+    server = launch(deepseek_mini, *flags)
+    body = {"max_tokens": 6, "ignore_eos": True, "temperature": 0, "logprobs": 5}
+    shared = [20 + index * index % 200 for index in range(230)]
+    complete(server, body | {"prompt": shared + [16] * 9}, rank)
+    hit, cold = (
+        complete(server, body | {"prompt": shared + [17] * 4} | salt, rank) for salt in ({}, {"cache_salt": "a"})
+    )
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (hit, cold)] == [224, 0]
+    assert hit["choices"] == cold["choices"]
+
+
 @pytest.mark.parametrize("flags", [DP, ("-tp", 2, "-dcp", 2, "-ep")], ids=describe)
 def test_two_ranks_hold_twice_the_tokens_of_tensor_parallelism(launch, deepseek_mini, flags):
     def kv_tokens(*flags):

@@ -243,7 +243,7 @@ def test_a_pass_is_remembered_for_its_card_alone(launch, simulator, tmp_path):
 
 @pytest.mark.parametrize(("model", "step_tokens"), [("deepseek-v3-mini", 32), ("mixtral-mini", 16)])
 def test_batch_invariance_holds_in_company_from_the_cache_and_recomputed(launch_on_gpu, model, step_tokens):
-    prompt = [20 + index * index % 200 for index in range(70)]
+    prompt = [20 + index * index % 200 for index in range(82)]
 
     def distinct_scores(*flags):
         server = launch_on_gpu(model, *flags, step_tokens=step_tokens)
@@ -256,9 +256,9 @@ def test_batch_invariance_holds_in_company_from_the_cache_and_recomputed(launch_
         alone = complete(prompt)
         with ThreadPoolExecutor(3) as clients:
             _, cold, cached = clients.map(
-                lambda it: complete(it[0], **it[1]), [(prompt[:39:-1], {}), (prompt, {"cache_salt": "a"}), (prompt, {})]
+                lambda it: complete(it[0], **it[1]), [(prompt[:51:-1], {}), (prompt, {"cache_salt": "a"}), (prompt, {})]
             )
-        assert server.metric("vllm:prefix_cache_hits_total") > 0
+        assert server.metric("vllm:prefix_cache_hits_total") == 80
         # As after a preemption, the tokens that were decoded become a prompt's.
         output = [int(token.removeprefix("token_id:")) for token in alone["tokens"]]
         recomputed = complete(prompt + output[:-1], max_tokens=1, cache_salt="b")

@@ -3,10 +3,12 @@
 import random
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from . import checkpoints
 from .long_contexts import request
+from .ranks import sharing
 from .report import Line, verdict
 from .rig import MODEST, PATIENCE_S, Rig, complete, metric
 from .schedule import Job
@@ -33,14 +35,19 @@ def answer_beside_stream(url: str) -> Any:
         return reply.result()
 
 
-def job(rig: Rig) -> Job:
+def jobs(rig: Rig) -> list[Job]:
     cut = checkpoints.cut(rig, SHAPE)
 
-    def run(name: str) -> list[Line]:
-        with rig.serve(name, cut.folder, FLAGS) as url:
+    def run(flags: list[str], name: str) -> list[Line]:
+        with rig.serve(name, cut.folder, FLAGS + flags) as url:
             is_same = answer(url) == answer_beside_stream(url)
             pauses = metric(url, "octavo_steps_paused_total")
         result = f"{pauses:.0f} pauses; {'the same' if is_same else 'other'} tokens and log-probabilities"
         return [verdict(name, is_same and pauses > 0, result)]
 
-    return Job("invariance, a paused prompt", run, checkpoints.SHAPES[SHAPE].server_gb, (cut.job,))
+    gpu_gb = checkpoints.SHAPES[SHAPE].server_gb
+    with_drafts = [*sharing(2), "--speculative-config", '{"method": "suffix"}']
+    return [
+        Job("invariance, a paused prompt", partial(run, []), gpu_gb, (cut.job,)),
+        Job("invariance, a paused prompt on two ranks, with drafts", partial(run, with_drafts), 2 * gpu_gb, (cut.job,)),
+    ]

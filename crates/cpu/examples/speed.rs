@@ -74,8 +74,7 @@ fn time_sequence(executor: &mut CpuExecutor, probe: &[u64]) -> Result<Seconds, D
         executor.collect(Duration::from_secs(600)).map(|_| start.elapsed().as_secs_f64())
     };
     let tokens: Vec<u32> = (0..PROMPT_TOKENS).map(|_| fastrand::u32(..capacity.vocabulary as u32)).collect();
-    let admission =
-        Admission { slot: 0, tokens: tokens.clone().into(), prompt_len: tokens.len(), sampling: Default::default() };
+    let admission = Admission { tokens: tokens.clone().into(), prompt_len: tokens.len(), ..Admission::default() };
     let pages = (0..capacity.pages_for(capacity.context_tokens) as u32).collect();
     let prefill = time(vec![admission], pages, Work::Prefill { start: 0, tokens, next: None, score: None })?;
     let mut steps = Vec::new();

@@ -8,6 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor};
 use half::bf16;
 use octavo_ops::{KvCacheId, KvSpec, Op, PackedPages, Program, Rank, reference};
+use octavo_protocol::PageDuplicate;
 use rayon::prelude::*;
 
 use crate::compressed::PackedKvCache;
@@ -119,6 +120,14 @@ pub(crate) struct PagedKvCache {
 pub(crate) struct LayerPages {
     pub(crate) page_bytes: usize,
     pub(crate) bytes: Arc<RwLock<Mapped<u8>>>,
+}
+
+impl LayerPages {
+    pub(crate) fn copy_page(&self, PageDuplicate { from, to }: PageDuplicate) {
+        let start = |page: u32| page as usize * self.page_bytes;
+        let mut bytes = self.bytes.write().unwrap_or_else(PoisonError::into_inner);
+        bytes.copy_within(start(from)..start(from + 1), start(to));
+    }
 }
 
 impl PagedKvCache {

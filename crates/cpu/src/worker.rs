@@ -61,6 +61,9 @@ impl Worker {
     ) -> Result<(Vec<RowOutput>, usize)> {
         for admission in &step.admitted {
             self.slots[admission.slot] = CpuSlot::new(admission);
+            if let Some(duplicate) = admission.duplicate {
+                self.model.kv_pages().iter().for_each(|layer| layer.copy_page(duplicate));
+            }
         }
         for guess in &step.guesses {
             let slot = &mut self.slots[guess.slot];

@@ -44,7 +44,13 @@ fn recorded(model: &str) -> (Vec<TokenId>, Vec<f32>) {
 }
 
 fn admit(slot: usize, prompt: &[TokenId], sampling: &Sampling) -> Admission {
-    Admission { slot, tokens: prompt.into(), prompt_len: prompt.len(), sampling: Arc::new(sampling.clone()) }
+    Admission {
+        slot,
+        tokens: prompt.into(),
+        prompt_len: prompt.len(),
+        sampling: Arc::new(sampling.clone()),
+        duplicate: None,
+    }
 }
 
 /// Scores `length` tokens from `start` on. Each slot has pages of its own, in reverse.

@@ -254,13 +254,22 @@ pub type RowMasks = Vec<Option<TokenMask>>;
 
 /// Gives a slot to a new or resumed sequence, and empties its block table. The sequence's first row is a
 /// [`Work::Prefill`].
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Admission {
     pub slot: usize,
     /// The prompt, then whatever was generated before a preemption. Penalties count these.
     pub tokens: Arc<[TokenId]>,
     pub prompt_len: usize,
     pub sampling: Arc<Sampling>,
+    /// Fills the page inside which that row starts.
+    pub duplicate: Option<PageDuplicate>,
+}
+
+/// A copy of one page of the KV cache to another, in every layer. No row in flight writes the page that it reads.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct PageDuplicate {
+    pub from: u32,
+    pub to: u32,
 }
 
 /// One sequence's part of a step.

@@ -5,8 +5,8 @@ mod sampling;
 mod transfer;
 
 pub use executor::{
-    Admission, Capacity, DeviceError, Executor, Guess, LayeredChunk, MAX_DRAFTS, Row, RowMasks, RowOutput,
-    STEPS_IN_FLIGHT, Step, Work,
+    Admission, Capacity, DeviceError, Executor, Guess, LayeredChunk, MAX_DRAFTS, PageDuplicate, Row, RowMasks,
+    RowOutput, STEPS_IN_FLIGHT, Step, Work,
 };
 pub use sampling::{Logprobs, MAX_TOP_LOGPROBS, Sampling, Token, TokenId, TokenMask};
 pub use transfer::{Direction, HostRegion, PageCopy, Transfer, TransferEnd, TransferId};

@@ -53,6 +53,11 @@ impl LoweredModel {
         self.owners().chunk_by(|(_, left), (_, right)| left == right).map(of_run).collect()
     }
 
+    /// The start of each layer that has memory of its own, and the bytes of its page.
+    pub(crate) fn layer_pages(&self) -> Vec<(Ptr, usize)> {
+        self.owners().into_iter().map(|(cache, page_bytes)| (self.kv_caches[cache.0].start, page_bytes)).collect()
+    }
+
     /// The layers that have memory of their own, each with the bytes of its page. Those of one size are together.
     fn owners(&self) -> Vec<(KvCacheId, usize)> {
         if let Some(packed) = &self.packed_pages {

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use octavo_ops::Rope;
-use octavo_protocol::{Admission, Capacity, Guess, MAX_DRAFTS};
+use octavo_protocol::{Admission, Capacity, Guess, MAX_DRAFTS, PageDuplicate};
 
 use crate::driver::{Kernel, Memory, Ptr, Stream};
 use crate::error::Result;
@@ -216,6 +216,16 @@ pub(crate) fn gather_rows(queue: &mut Queue, from: Rows, rows: Option<Ptr>, to: 
     let launch = Kernel::new("step/gather_rows.cu").launch([count, 1, 1], 512);
     let launch = launch.ptr(from.start).int(from.stride / VALUES_A_LOAD).ptr(rows.unwrap_or(Ptr::NULL));
     queue.push(launch.ptr(to.start).int(to.stride / VALUES_A_LOAD).int(from.width.div_ceil(VALUES_A_LOAD)));
+}
+
+/// Each of the `layers` is a cache's start and the bytes of its page. With no `duplicates` the grid is empty, and is
+/// queued all the same, so that start-up learns of the kernel from any prefill.
+pub(crate) fn copy_pages(queue: &mut Queue, layers: &[(Ptr, usize)], duplicates: &[PageDuplicate]) {
+    let layers = Vec::from_iter(layers.iter().map(|&(start, page_bytes)| [start.0, page_bytes as u64 / 16]));
+    let pages = Vec::from_iter(duplicates.iter().map(|&PageDuplicate { from, to }| [from, to]));
+    let launch = Kernel::new("step/copy_pages.cu").launch([pages.len(), layers.len(), 1], 1024);
+    let launch = launch.ptr(queue.new_table(&layers)).ptr(queue.new_table(&pages));
+    queue.push(launch);
 }
 
 /// Puts the copy of the queue's tables, from the pinned `inbox`, ahead of all its launches.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use octavo_protocol::{Admission, Capacity, RowMasks, RowOutput, Step, Token, TokenId, TokenMask, Work};
+use octavo_protocol::{Admission, Capacity, PageDuplicate, RowMasks, RowOutput, Step, Token, TokenId, TokenMask, Work};
 use octavo_resolver::ShortPrefills;
 
 use crate::driver::Ptr;
@@ -112,6 +112,7 @@ pub(crate) struct InputBatch {
     pub(crate) pauses: bool,
     /// With no prefill, every row is sampled and the launches depend on the number of sequences alone.
     pub(crate) has_prefill: bool,
+    pub(crate) duplicates: Vec<PageDuplicate>,
     /// The sequences that sample in this step, padding included.
     pub(crate) sequences: Vec<SampledSequence>,
     pub(crate) sampled: LogitRows,
@@ -175,6 +176,7 @@ impl InputBatch {
         inputs.guesses = step.guesses.iter().map(GuessRow::of).collect();
         inputs.guesses.resize(inputs.sequences.len(), GuessRow::NONE);
         inputs.has_prefill = !prefills.is_empty();
+        inputs.duplicates = step.admitted.iter().filter_map(|admission| admission.duplicate).collect();
         inputs.layers = step.layered.as_ref().map(|layered| layered.layers.clone());
         inputs.pauses = step.layered.as_ref().is_some_and(|layered| layered.pauses(capacity));
         let is_layered = |index: usize| step.layered.as_ref().is_some_and(|layered| layered.slot == rows[index].slot);

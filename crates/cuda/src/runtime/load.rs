@@ -151,7 +151,7 @@ impl GpuExecutor {
             slot,
             tokens: tokens.as_slice().into(),
             prompt_len: length,
-            sampling: Arc::default(),
+            ..Admission::default()
         };
         let drafts = self.capacity.draft_tokens;
         let window_pages = self.capacity.window.map_or(0, |_| self.capacity.window_parts as u32);

@@ -15,7 +15,7 @@ use crate::ops::batch::Batch;
 use crate::ops::comm::{GatheredRows, Shares};
 use crate::ops::queue::{Queue, Workspace};
 use crate::ops::sampling::{LogprobsQuery, LogprobsReport, SampleParams, Sampler};
-use crate::ops::step::{Samples, Slots, fetch_tables, gather_rows};
+use crate::ops::step::{Samples, Slots, copy_pages, fetch_tables, gather_rows};
 use crate::ops::tensor::{Logits, Rows};
 
 /// The pinned memory through which one step in flight talks to the host.
@@ -94,6 +94,9 @@ impl ModelRunner {
             return self.idle_step(queue, inputs.drafts, sizes);
         }
         let tables = inputs.place(queue, self.has_draft_layer);
+        if inputs.has_prefill {
+            copy_pages(queue, &self.model.layer_pages(), &inputs.duplicates);
+        }
         if !self.has_draft_layer && inputs.drafts > 0 && !inputs.guesses.is_empty() {
             self.slots.take_guesses(queue, tables.guesses, inputs.guesses.len());
         }
@@ -106,7 +109,8 @@ impl ModelRunner {
         let before_drafts = 1 + queue.launches.len();
         let runs_draft_layer = self.has_draft_layer && batch.tokens > 0;
         if runs_draft_layer && inputs.drafts == 0 {
-            after_earlier_launches(queue, |queue| self.model.fill_draft_cache(queue, &self.slots.shifted(batch)));
+            // Sampling has changed only the batch's tokens, which the embedding waits for. So the weights load meanwhile.
+            self.model.fill_draft_cache(queue, &self.slots.shifted(batch));
         } else if runs_draft_layer {
             self.run_draft_layer(queue, batch);
             match last_rows {

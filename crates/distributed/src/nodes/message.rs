@@ -90,7 +90,7 @@ mod as_byte_strings {
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
-    use octavo_protocol::{Admission, Guess, LayeredChunk, Row, Sampling, Work};
+    use octavo_protocol::{Admission, Guess, LayeredChunk, PageDuplicate, Row, Sampling, Work};
 
     use super::*;
 
@@ -116,7 +116,14 @@ mod tests {
             logprobs: rng.bool().then(|| number(rng)),
             ..Sampling::default()
         };
-        Admission { slot: number(rng), tokens: tokens(rng).into(), prompt_len: number(rng), sampling: sampling.into() }
+        let duplicate = rng.bool().then(|| PageDuplicate { from: number(rng) as u32, to: number(rng) as u32 });
+        Admission {
+            slot: number(rng),
+            tokens: tokens(rng).into(),
+            prompt_len: number(rng),
+            sampling: sampling.into(),
+            duplicate,
+        }
     }
 
     fn row(rng: &mut Rng) -> Row {

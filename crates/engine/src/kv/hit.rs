@@ -1,13 +1,15 @@
 //! Finds the longest prefix at which a sequence can resume, from the pages on the device and on the host.
 
 use super::window::{window_before, window_hashes};
-use super::{PageHash, PagePool};
+use super::{PageHash, PagePool, PartialHit};
 
 pub(crate) struct Hit {
     /// The first pages of the prefix, which are on the device.
     pub(crate) cached: Vec<u32>,
     /// How many further pages it has, which are on the host.
     pub(crate) loadable: usize,
+    /// A page with some of the tokens that follow.
+    pub(crate) partial: Option<PartialHit>,
     /// The sliding window's pages before its end. None stands for one that is on the host.
     pub(crate) window: Vec<Option<u32>>,
     /// The index of the page for whose tokens the first of those is.
@@ -21,6 +23,11 @@ impl Hit {
         self.cached.len() + self.loadable
     }
 
+    pub(crate) fn tokens(&self, page_tokens: usize) -> usize {
+        self.pages() * page_tokens + self.partial.map_or(0, |partial| partial.tokens)
+    }
+
+    /// The pages that the sequence would share.
     pub(crate) fn on_device(&self) -> Vec<u32> {
         self.cached.iter().chain(self.window.iter().flatten()).copied().collect()
     }
@@ -46,6 +53,7 @@ impl PagePool {
         };
         let (pages, window) = (1..=matched).rev().find_map(resumable).unwrap_or_default();
         cached.truncate(pages);
-        Hit { loadable: pages - cached.len(), cached, window, window_start: window_before(pages, reach).start, matched }
+        let window_start = window_before(pages, reach).start;
+        Hit { loadable: pages - cached.len(), cached, partial: None, window, window_start, matched }
     }
 }

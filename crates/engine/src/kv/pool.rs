@@ -29,6 +29,8 @@ impl Page {
 pub(crate) struct PagePool {
     pages: Vec<Page>,
     lru: Lru,
+    /// For each page, those of the last page that was cached after it.
+    pub(super) next_tokens: Vec<Box<[TokenId]>>,
     /// How many pages only transfers hold.
     returning: usize,
     /// None unless KV events are on.
@@ -42,6 +44,7 @@ impl PagePool {
         Self {
             pages: vec![Page::default(); pages],
             lru: Lru::new(pages),
+            next_tokens: vec![Box::default(); pages],
             returning: 0,
             journal: None,
             host: HostPool::new(host_pages),

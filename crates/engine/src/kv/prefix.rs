@@ -8,12 +8,21 @@ pub type PageHash = [u8; 32];
 
 const UNSALTED_ROOT: PageHash = [0; 32];
 
+/// The draft layer's KV at a position depends on the next token, so with drafts a hash covers that one too.
+pub(super) fn lookahead(capacity: &Capacity) -> usize {
+    capacity.draft_tokens.min(1)
+}
+
+pub(super) fn page_hash(parent: &PageHash, tokens: &[TokenId]) -> PageHash {
+    let bytes = Vec::from_iter(tokens.iter().map(|token| token.to_le_bytes()));
+    Sha256::new_with_prefix("page").chain_update(parent).chain_update(bytes.as_flattened()).finalize().into()
+}
+
 /// The hashes of one sequence's full pages. Each covers the one before, and the first covers the salt.
 pub(crate) struct HashChain {
     root: PageHash,
     hashes: Vec<PageHash>,
     page_tokens: usize,
-    /// The draft layer's KV at a position depends on the next token, so with drafts a hash covers that one too.
     lookahead: usize,
 }
 
@@ -24,7 +33,7 @@ impl HashChain {
                 .map_or(UNSALTED_ROOT, |salt| Sha256::new_with_prefix("salt").chain_update(salt).finalize().into()),
             hashes: Vec::new(),
             page_tokens: capacity.page_tokens,
-            lookahead: capacity.draft_tokens.min(1),
+            lookahead: lookahead(capacity),
         }
     }
 
@@ -32,9 +41,7 @@ impl HashChain {
     pub(crate) fn catch_up(&mut self, tokens: &[TokenId]) {
         let covered = self.page_tokens + self.lookahead;
         while let Some(page) = tokens[self.hashes.len() * self.page_tokens..].get(..covered) {
-            let mut hasher = Sha256::new_with_prefix("page").chain_update(self.hashes.last().unwrap_or(&self.root));
-            hasher.update(Vec::from_iter(page.iter().map(|token| token.to_le_bytes())).as_flattened());
-            self.hashes.push(hasher.finalize().into());
+            self.hashes.push(page_hash(self.hashes.last().unwrap_or(&self.root), page));
         }
     }
 

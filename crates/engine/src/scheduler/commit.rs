@@ -9,7 +9,6 @@ use super::drafts::Drafter;
 use super::rank::RankScheduler;
 use super::running::Exit;
 use super::{Scheduler, SequenceKey, StepInFlight};
-use crate::kv::window_hashes;
 use crate::request::Finish;
 
 impl Scheduler {
@@ -64,18 +63,12 @@ impl RankScheduler {
         pending.check(&output, self.capacity.vocabulary)?;
         if output.not_finite {
             self.stats.not_finite += 1;
-            self.pool.forget(
-                running
-                    .sequence
-                    .hashes()
-                    .iter()
-                    .flat_map(|hash| window_hashes(hash, self.capacity.window_parts).chain([*hash])),
-            );
+            running.forget_pages(&mut self.pool, &self.capacity);
             return Ok(Some(Finish::Failed(self.guard.note_failure(&running.sequence)?.into())));
         }
         let sampled = output.sampled.len();
         let verified = running.drafts_of(&pending).len();
-        let finish = running.accept(pending, output, self.capacity.page_tokens, &mut self.pool);
+        let finish = running.accept(pending, output, &self.capacity, &mut self.pool);
         if sampled > 0 {
             self.guard.note_good_token();
             self.stats.count_drafts(verified, verified.min(sampled - 1));

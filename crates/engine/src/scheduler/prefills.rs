@@ -46,8 +46,8 @@ impl RankScheduler {
                 passed_over += 1;
                 continue;
             }
-            let hit = self.lookup(sequence);
-            let missing = hit.pages() * self.capacity.page_tokens..sequence.tokens.len();
+            let hit = self.with_partial_page(sequence, self.lookup(sequence));
+            let missing = hit.tokens(self.capacity.page_tokens)..sequence.tokens.len();
             let to_load = hit.on_host(sequence.hashes(), self.capacity.window_parts).next();
             // One load serves all who want its pages.
             let waits = to_load.is_some_and(|hash| self.pool.is_loading(&hash)) || sequence.awaits_mask();
@@ -99,6 +99,15 @@ impl RankScheduler {
             self.capacity.window_reach().unwrap_or(0),
             self.capacity.window_parts,
         )
+    }
+
+    /// The page to copy is held for a step, so there must be room for it too.
+    fn with_partial_page(&self, sequence: &Sequence, mut hit: Hit) -> Hit {
+        let parent = sequence.hashes()[..hit.pages()].last().filter(|_| hit.loadable == 0);
+        let rest = &sequence.tokens[hit.tokens(self.capacity.page_tokens)..];
+        let partial = parent.and_then(|parent| self.pool.partial_hit(parent, rest, &self.capacity));
+        hit.partial = partial.filter(|_| self.has_room(sequence, &hit, 1));
+        hit
     }
 
     /// Whether there would be a slot and pages for a sequence even if all that are queued had theirs.

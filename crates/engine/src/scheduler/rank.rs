@@ -163,7 +163,8 @@ impl RankScheduler {
         };
         let Some((_, mut running)) = self.running.extract_if(key..=key, left).next() else { return };
         running.keep_on_host(&mut self.pool, &self.capacity);
-        running.block_tables().for_each(|table| self.pool.release(table));
+        running.offer_last_page(&mut self.pool, &self.capacity);
+        running.held_pages().for_each(|pages| self.pool.release(pages));
         self.free_slots.push(running.slot);
         if running.exit == Some(Exit::Preempted) {
             self.enqueue(key, running.sequence);
@@ -184,7 +185,7 @@ impl RankScheduler {
     /// Panics if a page, a slot or a queued token is lost or counted twice.
     #[cfg(test)]
     pub(super) fn audit(&self, dp_rank: usize) {
-        self.pool.audit(self.running.values().flat_map(RunningSequence::block_tables));
+        self.pool.audit(self.running.values().flat_map(RunningSequence::held_pages));
         assert!(self.running.values().all(|it| it.load.is_none() || it.rows_in_flight.is_empty()));
         assert!(self.running.values().filter_map(RunningSequence::paused_chunk).count() <= 1);
         let mut slots: Vec<_> = self.running.values().map(|it| it.slot).chain(self.free_slots.clone()).collect();

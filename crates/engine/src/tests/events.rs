@@ -142,7 +142,7 @@ fn salted_pages_come_and_go_unseen() {
     let mut rig = Rig::new(Capacity { pages: 4, context_tokens: 16, ..ROOMY }, 100);
     for tag in [0, 1] {
         rig.run(Request { cache_salt: Some("salt".into()), ..request(tag, 13, 1) });
-        assert_eq!((rig.scheduler.cached_hashes(Device).count(), rig.read()), (3, vec![]));
+        assert_eq!((rig.scheduler.cached_hashes(Device).count(), rig.read()), (4, vec![]));
     }
 }
 

@@ -10,8 +10,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use octavo_protocol::{
-    Capacity, DeviceError, Executor, LayeredChunk, Logprobs, MAX_DRAFTS, Row, RowMasks, RowOutput, STEPS_IN_FLIGHT,
-    Step, Token, TokenId, TokenMask, Transfer, TransferEnd, Work,
+    Capacity, DeviceError, Executor, LayeredChunk, Logprobs, MAX_DRAFTS, PageDuplicate, Row, RowMasks, RowOutput,
+    STEPS_IN_FLIGHT, Step, Token, TokenId, TokenMask, Transfer, TransferEnd, Work,
 };
 
 use super::Reply;
@@ -332,6 +332,11 @@ impl Executor for Fake {
         step.awaited.iter().zip(supplied).for_each(|(&row, supplied)| masks[row] = supplied);
         for admission in step.admitted {
             self.parked.take_if(|parked| parked.slot == admission.slot);
+            if let Some(PageDuplicate { from, to }) = admission.duplicate {
+                let Capacity { pages, page_tokens, max_num_seqs, .. } = self.capacity;
+                let start = |page: u32| (admission.slot / max_num_seqs * pages + page as usize) * page_tokens;
+                self.cells.copy_within(start(from)..start(from + 1), start(to));
+            }
             let tokens = admission.tokens.to_vec();
             self.slots[admission.slot] = Slot { tokens, seed: admission.sampling.seed, ..Slot::default() };
         }

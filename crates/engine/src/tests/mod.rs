@@ -1,7 +1,7 @@
 //! The engine against a `fake` device: `stories` of the scheduler, its `simulation`, and the `threads` around it.
 //! `pacing` and `drafting` run it against models of a GPU's time, and `offload` has the stories of the host pool.
-//! `exchange` has those of pages that other servers read and fill, `window` those of a sliding window, and `pausing` those
-//! of chunks that take several steps.
+//! `exchange` has those of pages that other servers read and fill, `window` those of a sliding window, `pausing` those
+//! of chunks that take several steps, and `partial` those of hits that end inside a page.
 
 mod drafting;
 mod events;
@@ -11,6 +11,7 @@ mod fake_host;
 mod fake_peers;
 mod offload;
 mod pacing;
+mod partial;
 mod pausing;
 mod simulation;
 mod stories;

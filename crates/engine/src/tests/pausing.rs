@@ -25,7 +25,7 @@ fn a_paused_chunk_samples_and_is_cached_only_after_its_last_layer_while_a_stream
     }
     let prompt = rig.add(request(1, 17, 1));
     let pages = |rig: &Rig| rig.scheduler.cached_hashes(crate::Tier::Device).count();
-    for (streamed, sampled, cached_pages) in [(2, 0, 0), (3, 0, 1), (4, 1, 5)] {
+    for (streamed, sampled, cached_pages) in [(2, 0, 0), (3, 0, 1), (4, 1, 6)] {
         assert_eq!(rig.step(), [(stream, 1), (prompt, 17)]);
         assert_eq!([stream, prompt].map(|client| rig.clients[client].reply.tokens.len()), [streamed, sampled]);
         assert_eq!(pages(&rig), cached_pages);

@@ -77,7 +77,7 @@ impl Rig {
     }
 
     /// Serves a request to its end, and gives how much of its prompt was cached.
-    fn cached_tokens_of(&mut self, request: Request) -> usize {
+    pub(super) fn cached_tokens_of(&mut self, request: Request) -> usize {
         let client = self.add(request);
         self.run();
         self.clients[client].cached_tokens.unwrap()
@@ -157,11 +157,11 @@ fn a_cancelled_request_keeps_its_pages_until_its_rows_commit() {
 }
 
 #[test]
-fn the_prefix_cache_gives_whole_pages_but_never_the_last_token() {
+fn the_prefix_cache_gives_all_but_the_last_token() {
     let mut rig = Rig::new(ROOMY);
-    assert_eq!([12, 12, 13, 7].map(|len| rig.cached_tokens_of(request(0, len, 1))), [0, 8, 12, 4]);
+    assert_eq!([12, 12, 13, 7].map(|len| rig.cached_tokens_of(request(0, len, 1))), [0, 11, 12, 6]);
     let stats = rig.scheduler.stats();
-    assert_eq!((stats.prefix_hits, stats.prefix_queries), (24, 44));
+    assert_eq!((stats.prefix_hits, stats.prefix_queries), (29, 44));
 }
 
 #[test]
@@ -184,17 +184,17 @@ fn salts_scoring_and_a_reset_keep_a_request_from_the_prefix_cache() {
 }
 
 #[test]
-fn with_drafts_a_page_is_shared_only_if_the_token_after_it_is_too() {
+fn with_drafts_a_token_is_shared_only_if_the_one_after_it_is_too() {
     let mut rig = Rig::new(Capacity { draft_tokens: 2, ..ROOMY });
     let mut forked = request(0, 12, 5);
     forked.prompt[8] = 0;
-    assert_eq!([request(0, 12, 5), forked, request(0, 12, 5)].map(|it| rig.cached_tokens_of(it)), [0, 4, 8]);
+    assert_eq!([request(0, 12, 5), forked, request(0, 12, 5)].map(|it| rig.cached_tokens_of(it)), [0, 7, 11]);
     rig.assert_all_match_solo();
 }
 
 #[test]
 fn the_least_recently_used_prefix_is_evicted_from_its_end() {
-    let mut rig = Rig::new(Capacity { pages: 6, context_tokens: 24, ..ROOMY });
+    let mut rig = Rig::new(Capacity { pages: 8, context_tokens: 24, ..ROOMY });
     let turns = [(0, 9), (1, 9), (0, 9), (2, 9), (0, 9), (1, 9)];
     assert_eq!(turns.map(|(tag, len)| rig.cached_tokens_of(request(tag, len, 1))), [0, 0, 8, 0, 8, 4]);
 }

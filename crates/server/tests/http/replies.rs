@@ -285,7 +285,7 @@ fn only_equal_salts_share_a_cached_prefix() {
         let reply = rig.post(TEXT, json!({"prompt": vec![20; 40], "cache_salt": salt})).json();
         reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
     };
-    assert_eq!(["a", "b", "a"].map(cached), [0, 0, 32]);
+    assert_eq!(["a", "b", "a"].map(cached), [0, 0, 36]);
     assert_eq!(rig.post("/reset_prefix_cache", "").json()["success"], true);
     assert_eq!(cached("a"), 0);
 }

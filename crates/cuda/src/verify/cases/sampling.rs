@@ -122,7 +122,13 @@ impl SamplingRow {
 
     fn admission(&self, slot: usize) -> Admission {
         let tokens = [self.prompt.as_slice(), &self.output].concat().into();
-        Admission { slot, tokens, prompt_len: self.prompt.len(), sampling: Arc::new(self.sampling.clone()) }
+        Admission {
+            slot,
+            tokens,
+            prompt_len: self.prompt.len(),
+            sampling: Arc::new(self.sampling.clone()),
+            duplicate: None,
+        }
     }
 
     fn slot(&self) -> Slot {

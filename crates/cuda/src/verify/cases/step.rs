@@ -5,13 +5,13 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use octavo_ops::Rope;
-use octavo_protocol::{Admission, Capacity, Guess, Row, Sampling, Step, Work};
+use octavo_protocol::{Admission, Capacity, Guess, PageDuplicate, Row, Sampling, Step, Work};
 use octavo_resolver::ShortPrefills;
 
 use super::sampling::write_masks;
 use crate::error::{Error, Result};
 use crate::ops::batch::PAGE_TOKENS;
-use crate::ops::step::{Samples, Slot, Slots, fetch_tables, gather_rows};
+use crate::ops::step::{Samples, Slot, Slots, copy_pages, fetch_tables, gather_rows};
 use crate::runtime::input_batch::{InputBatch, SlotState};
 use crate::verify::{Case, Cost, Expectation, Fixture, Size, row_error};
 
@@ -22,6 +22,9 @@ pub(crate) fn cases() -> Vec<Case> {
                 mixed_step(it, pairs)
             }),
             Case::new(format!("step tables, and gathered rows of {width}"), size, move |it| copies(it, width)),
+            Case::new(format!("step's copies of pages of {} values", 9 * width), size, move |it| {
+                page_copies(it, 9 * width)
+            }),
         ]
     };
     [(Size::Small, 20, 128), (Size::Full, 64, 7168)].into_iter().flat_map(at_size).collect()
@@ -73,7 +76,10 @@ fn mixed_step(fixture: &mut Fixture, rotary_pairs: i32) -> Result<Expectation> {
     }
     let sampling = Arc::new(Sampling { presence_penalty: 1.0, ..Sampling::default() });
     let slot_state = |slot| {
-        SlotState::of(&Admission { slot, tokens: [0].into(), prompt_len: 1, sampling: sampling.clone() }, vocabulary)
+        SlotState::of(
+            &Admission { slot, tokens: [0].into(), prompt_len: 1, sampling: sampling.clone(), duplicate: None },
+            vocabulary,
+        )
     };
     let row = |slot, work| Row {
         slot,
@@ -197,5 +203,28 @@ fn copies(fixture: &mut Fixture, width: usize) -> Result<Expectation> {
     Ok(Expectation::new(Cost::default(), move |read| {
         let error = |index: usize| Ok(row_error(&read.row(first, index)?, &read.row(from, PICKED[index] as usize)?));
         (0..4).map(error).sum()
+    }))
+}
+
+/// Two layers, with pages of different sizes. Two copies read one page, and the others stay as they were.
+fn page_copies(fixture: &mut Fixture, page_values: usize) -> Result<Expectation> {
+    const SOURCES: [u32; 6] = [4, 1, 1, 3, 4, 1];
+    let moved = (0..).zip(SOURCES).filter(|(to, from)| to != from).map(|(to, from)| PageDuplicate { from, to });
+    let numbered =
+        |pages: [u32; 6], size: u32| Vec::from_iter(pages.into_iter().flat_map(|it| it * size..(it + 1) * size));
+    let sizes = [page_values as u32, 64];
+    let mut layers = Vec::new();
+    for size in sizes {
+        layers.push((fixture.upload(&numbered(from_fn(|page| page as u32), size))?, size as usize * size_of::<u32>()));
+    }
+    copy_pages(&mut fixture.queue, &layers, &Vec::from_iter(moved));
+    Ok(Expectation::new(Cost::default(), move |read| {
+        for (&(start, _), size) in layers.iter().zip(sizes) {
+            let expected = numbered(SOURCES, size);
+            let got = read.values::<u32>(start, expected.len())?;
+            let wrong = got.iter().zip(&expected).filter(|(got, expected)| got != expected).count();
+            expect("the wrong values", &[wrong], &[0])?;
+        }
+        Ok(0.0)
     }))
 }

@@ -1,14 +1,18 @@
 //! A sequence that holds a slot and a block table: which row it needs next, and what a finished row means for it.
 
+mod offers;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use octavo_protocol::{Admission, Capacity, DeviceError, Guess, Row, RowMasks, RowOutput, TokenId, TransferId, Work};
+use octavo_protocol::{
+    Admission, Capacity, DeviceError, Guess, PageDuplicate, Row, RowMasks, RowOutput, TokenId, TransferId, Work,
+};
 
 use super::drafts::Match;
 use super::pausing::{PausedChunk, Portion};
 use super::sequence::Sequence;
-use crate::kv::{Hit, PagePool, WindowTable, with_window};
+use crate::kv::{Hit, PagePool, WindowTable};
 use crate::request::{Event, Finish};
 
 /// Why a sequence gets no more rows. It keeps its slot and pages until its rows in flight have committed.
@@ -65,6 +69,8 @@ pub(crate) struct RunningSequence {
     block_table: Vec<u32>,
     /// Those of the layers with a sliding window, if the model has any.
     pub(crate) window: Option<WindowTable>,
+    /// The page that it starts from a copy of, which it holds until its first row has committed.
+    copied_page: Option<u32>,
     pub(crate) exit: Option<Exit>,
     /// It gets no row until this has ended.
     pub(crate) load: Option<AwaitedLoad>,
@@ -80,6 +86,8 @@ pub(crate) struct RunningSequence {
     pages_offered: usize,
     /// How much of that has been considered for KV events.
     pages_announced: usize,
+    /// How many tokens have their KV, by the rows that have committed.
+    computed: usize,
     /// The positions that were known and not cached on admission, which are prefilled.
     pub(crate) prefill: Range<usize>,
     /// How many of the tokens to prefill are cached or have a row that ends with the last layer.
@@ -93,7 +101,9 @@ impl RunningSequence {
     /// The window's pages come as each row needs them.
     pub(crate) fn new(sequence: Sequence, slot: usize, hit: &Hit, capacity: &Capacity, pool: &mut PagePool) -> Self {
         let (cached, page_tokens) = (hit.pages(), capacity.page_tokens);
+        let copied_page = hit.partial.map(|partial| partial.page);
         pool.share(&hit.on_device());
+        pool.share(copied_page.as_slice());
         let mut block_table = hit.cached.clone();
         let has_room = pool.grow(&mut block_table, capacity.pages_for(sequence.tokens.len()));
         assert!(has_room, "there is room for an admitted sequence");
@@ -110,6 +120,7 @@ impl RunningSequence {
             (!to_load.is_empty()).then(|| AwaitedLoad { id: pool.start_load(&to_load, &hashes), pages: hit.loadable });
         Self {
             slot,
+            copied_page,
             exit: None,
             load,
             rows_in_flight: VecDeque::new(),
@@ -118,8 +129,9 @@ impl RunningSequence {
             pages_sent: 0,
             pages_offered: cached,
             pages_announced: 0,
-            prefill: cached * page_tokens..sequence.tokens.len(),
-            prefill_planned: cached * page_tokens,
+            computed: 0,
+            prefill: hit.tokens(page_tokens)..sequence.tokens.len(),
+            prefill_planned: hit.tokens(page_tokens),
             paused: None,
             block_table,
             window,
@@ -131,6 +143,11 @@ impl RunningSequence {
         std::iter::once(self.block_table.as_slice()).chain(self.window.iter().map(|window| window.pages.as_slice()))
     }
 
+    /// Its tables, and any page that it has yet to copy.
+    pub(crate) fn held_pages(&self) -> impl Iterator<Item = &[u32]> {
+        std::iter::once(self.copied_page.as_slice()).chain(self.block_tables())
+    }
+
     /// None once it has had a row.
     pub(crate) fn admission(&self) -> Option<Admission> {
         (self.pages_sent == 0).then(|| Admission {
@@ -138,6 +155,7 @@ impl RunningSequence {
             tokens: self.sequence.tokens.as_slice().into(),
             prompt_len: self.sequence.prompt_len,
             sampling: self.sequence.sampling.clone(),
+            duplicate: self.copied_page.map(|from| PageDuplicate { from, to: self.block_table[self.pages_offered] }),
         })
     }
 
@@ -297,38 +315,17 @@ impl RunningSequence {
         &mut self,
         pending: RowInFlight,
         output: RowOutput,
-        page_tokens: usize,
+        capacity: &Capacity,
         pool: &mut PagePool,
     ) -> Option<Finish> {
+        pool.release(self.copied_page.take().as_slice());
         self.layer_drafts = if output.sampled.is_empty() { Vec::new() } else { output.drafts };
         if let Some(chunk) = &pending.chunk {
             self.sequence.accept_scores(chunk.start, output.scores);
         }
         let finish = self.sequence.accept_tokens(output.sampled);
-        let computed = pending.chunk.map_or(self.sequence.tokens.len() - 1, |chunk| chunk.end);
-        for &hash in self.sequence.hashes().iter().take(computed / page_tokens).skip(self.pages_offered) {
-            pool.offer(self.block_table[self.pages_offered], hash, pool.host_reaches(self.pages_offered));
-            self.window.iter().for_each(|window| window.offer(pool, &hash, self.pages_offered));
-            self.pages_offered += 1;
-        }
-        self.window.iter_mut().for_each(|window| window.slide(pool, computed / page_tokens));
-        self.announce(pool, page_tokens);
+        self.computed = pending.chunk.map_or(self.sequence.tokens.len() - 1, |chunk| chunk.end);
+        self.offer_full_pages(pool, capacity);
         finish
-    }
-
-    /// For a sequence that is leaving.
-    pub(crate) fn keep_on_host(&mut self, pool: &mut PagePool, capacity: &Capacity) {
-        if pool.keep_on_host(&with_window(&self.sequence.hashes()[..self.pages_offered], capacity)) {
-            self.pages_announced = 0;
-            self.announce(pool, capacity.page_tokens);
-        }
-    }
-
-    fn announce(&mut self, pool: &mut PagePool, page_tokens: usize) {
-        // Events carry tokens, which a salt is meant to keep private.
-        if !self.sequence.is_salted() {
-            let pages = std::mem::replace(&mut self.pages_announced, self.pages_offered)..self.pages_offered;
-            pool.announce(self.sequence.hashes(), &self.sequence.tokens, pages, page_tokens);
-        }
     }
 }
