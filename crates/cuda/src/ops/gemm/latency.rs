@@ -122,7 +122,7 @@ fn by_expert(
 /// How `grouped.cu` goes through its list. That ends with the empty tiles, whose blocks leave memory idle while they are launched.
 #[derive(Clone, Copy, PartialEq)]
 enum TileOrder {
-    /// For few experts, which have few such blocks.
+    /// For few experts, which have few such blocks, and for prompts, whose experts' tiles share their weights in L2.
     AsSorted,
     /// Takes the empty tiles between the others, while memory is busy.
     FromBothEnds,
@@ -172,10 +172,11 @@ impl SkinnyGemm {
 
     fn tile_order(&self) -> TileOrder {
         const MANY_EXPERTS: usize = 64;
+        const PROMPT_TILE_TOKENS: usize = 32;
         // With more than eight tokens to a tile, few are empty.
         if self.uses_tma && self.weight.matrix.format.is_four_bit() && self.tile.tokens <= 8 {
             TileOrder::TwoTiles
-        } else if self.weight.matrix.experts >= MANY_EXPERTS {
+        } else if self.weight.matrix.experts >= MANY_EXPERTS && self.tile.tokens < PROMPT_TILE_TOKENS {
             TileOrder::FromBothEnds
         } else {
             TileOrder::AsSorted
