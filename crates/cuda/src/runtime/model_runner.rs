@@ -95,7 +95,8 @@ impl ModelRunner {
         }
         let tables = inputs.place(queue, self.has_draft_layer);
         if inputs.has_prefill {
-            copy_pages(queue, &self.model.layer_pages(), &inputs.duplicates);
+            let layers = if inputs.duplicates.is_empty() { Vec::new() } else { self.model.layer_pages() };
+            copy_pages(queue, &layers, &inputs.duplicates);
         }
         if !self.has_draft_layer && inputs.drafts > 0 && !inputs.guesses.is_empty() {
             self.slots.take_guesses(queue, tables.guesses, inputs.guesses.len());

@@ -63,7 +63,9 @@ impl PagePool {
         let shared = next_tokens.iter().zip(rest).take_while(|(cached, own)| cached == own).count();
         let usable = shared.saturating_sub(lookahead(capacity)).min(rest.len().min(capacity.page_tokens) - 1);
         let tokens = usable - usable % quarter(capacity);
-        let page = self.find(&page_hash(parent, next_tokens)).filter(|_| tokens > 0)?;
-        Some(PartialHit { page, tokens })
+        if tokens == 0 {
+            return None;
+        }
+        Some(PartialHit { page: self.find(&page_hash(parent, next_tokens))?, tokens })
     }
 }

@@ -55,7 +55,8 @@ impl RankScheduler {
                 passed_over += 1;
                 continue;
             }
-            if !self.has_room(sequence, &hit, 0) {
+            // A hit has a partial page only where there is room.
+            if hit.partial.is_none() && !self.has_room(sequence, &hit, 0) {
                 return;
             }
             if to_load.is_some() {

@@ -6,9 +6,9 @@ use crate::Request;
 
 const LONG_PAGES: Capacity = Capacity { page_tokens: 16, ..ROOMY };
 
-/// The first `shared` tokens of an earlier request and its reply, and then some others.
-fn turn_after(rig: &Rig, client: usize, shared: usize) -> Request {
-    let earlier = &rig.clients[client];
+/// The first `shared` tokens of the first request and its reply, and then some others.
+fn turn_after(rig: &Rig, shared: usize) -> Request {
+    let earlier = &rig.clients[0];
     let history = [&earlier.request.prompt[..], &earlier.reply.tokens].concat();
     Request { prompt: [&history[..shared], &[30; 5]].concat(), max_tokens: 3, ..Request::default() }
 }
@@ -20,7 +20,7 @@ fn a_turn_resumes_at_a_quarter_of_a_page_whether_it_keeps_the_reply_or_drops_it(
     {
         let mut rig = Rig::new(Capacity { draft_tokens, ..LONG_PAGES });
         rig.cached_tokens_of(request(0, 37, 23));
-        assert_eq!(rig.cached_tokens_of(turn_after(&rig, 0, shared)), cached);
+        assert_eq!(rig.cached_tokens_of(turn_after(&rig, shared)), cached);
         rig.assert_all_match_solo();
     }
 }
@@ -29,7 +29,7 @@ fn a_turn_resumes_at_a_quarter_of_a_page_whether_it_keeps_the_reply_or_drops_it(
 fn the_page_that_was_copied_stays_cached() {
     let mut rig = Rig::new(LONG_PAGES);
     rig.cached_tokens_of(request(0, 70, 1));
-    assert_eq!(rig.cached_tokens_of(turn_after(&rig, 0, 20)), 20);
+    assert_eq!(rig.cached_tokens_of(turn_after(&rig, 20)), 20);
     assert_eq!(rig.cached_tokens_of(request(0, 70, 1)), 68);
     rig.assert_all_match_solo();
 }
@@ -38,7 +38,7 @@ fn the_page_that_was_copied_stays_cached() {
 fn a_request_that_needs_every_page_does_without_the_copy() {
     let mut rig = Rig::new(Capacity { pages: 3, context_tokens: 48, ..LONG_PAGES });
     rig.cached_tokens_of(request(0, 40, 1));
-    assert_eq!(rig.cached_tokens_of(turn_after(&rig, 0, 38)), 32);
+    assert_eq!(rig.cached_tokens_of(turn_after(&rig, 38)), 32);
     rig.assert_all_match_solo();
 }
 
@@ -55,6 +55,6 @@ fn another_salt_finds_no_part_of_a_page() {
 fn a_model_with_a_window_shares_only_whole_pages() {
     let mut rig = Rig::new(Capacity { window: Some(8), ..LONG_PAGES });
     rig.cached_tokens_of(request(0, 40, 1));
-    assert_eq!(rig.cached_tokens_of(turn_after(&rig, 0, 38)), 32);
+    assert_eq!(rig.cached_tokens_of(turn_after(&rig, 38)), 32);
     rig.assert_all_match_solo();
 }

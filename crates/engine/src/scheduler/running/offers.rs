@@ -27,8 +27,8 @@ impl RunningSequence {
 
     /// For a sequence whose logits were not finite. None of its KV can be trusted.
     pub(crate) fn forget_pages(&mut self, pool: &mut PagePool, capacity: &Capacity) {
-        let with_window = |hash: &PageHash| window_hashes(hash, capacity.window_parts).chain([*hash]);
-        pool.forget(self.sequence.hashes().iter().flat_map(with_window));
+        let all_names = |hash: &PageHash| window_hashes(hash, capacity.window_parts).chain([*hash]);
+        pool.forget(self.sequence.hashes().iter().flat_map(all_names));
         self.computed = 0;
     }
 
