@@ -10,13 +10,18 @@
 #include "gemm/latency/warp_tile.cuh"
 
 constexpr int TILE_UNITS = N / (2 * WARP_PAIRS);
+// A *crew* of teams takes turns at one run of units, since memory serves fewer runs faster. Each team then loads its
+// activations more often, which pays only where an expert has many units.
+constexpr u32 CREW_TEAMS = TILE_UNITS / ROW_WARPS >= 64 ? 4 : 1;
 
 static_assert(FOUR_BIT && N % (2 * WARP_PAIRS) == 0 && CLUSTER == 1 && TOKENS % 8 == 0);
 
 using Sums = float[ROW_TILES][TOKEN_TILES][4];
 
+using Rows = u8[2][WARP_PAIRS][ROW_BYTES];
+
+// All that goes with a unit's rows.
 struct Slot {
-  u8 rows[2][WARP_PAIRS][ROW_BYTES];
   float4 sums[SPLIT_K][ROW_TILES][TOKEN_TILES][32];
   float scales[2][WARP_PAIRS], biases[2][WARP_PAIRS];
   u64 barriers[2];
@@ -25,9 +30,15 @@ struct Slot {
   INLINE Mbarrier multiplied() const { return {shared_address(barriers + 1)}; }
 };
 
-static_assert(ROW_WARPS * SLOTS * sizeof(Slot) == SHARED_BYTES);
+// The rows lie apart from their slots, since a bulk copy is faster to a multiple of 128 bytes.
+struct Rings {
+  Rows rows[ROW_WARPS][SLOTS];
+  Slot slots[ROW_WARPS][SLOTS];
+};
 
-extern __shared__ __align__(128) Slot rings[][SLOTS];
+static_assert(sizeof(Rings) == SHARED_BYTES);
+
+extern __shared__ __align__(128) Rings rings[];
 
 // Copies a float for each of a unit's rows. `start(side)` is the first one's index.
 template <typename Start>
@@ -36,14 +47,14 @@ INLINE void copy_by_row(float (&to)[2][WARP_PAIRS], const float* from, Start sta
   if (side < 2) copy_scale(shared_address(&to[side][i]), from + start(side) + i);
 }
 
-INLINE void fill(Slot& slot, Weight weight, int expert, int unit) {
+INLINE void fill(Slot& slot, Rows& rows, Weight weight, int expert, int unit) {
   const auto first_row = [&](int side) { return expert * N + row_of(unit % TILE_UNITS * WARP_PAIRS, side); };
   if (elect_one()) {
-    slot.full().arrive_expect_tx(sizeof(slot.rows));
+    slot.full().arrive_expect_tx(sizeof(rows));
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      tma_load_1d(shared_address(slot.rows[side]), weight.values + i64(first_row(side)) * ROW_BYTES,
-                  sizeof(slot.rows[side]), slot.full(), CacheHint::EVICT_FIRST);
+      tma_load_1d(shared_address(rows[side]), weight.values + i64(first_row(side)) * ROW_BYTES, sizeof(rows[side]),
+                  slot.full(), CacheHint::EVICT_FIRST);
     }
   }
   if constexpr (HAS_ROW_SCALES) copy_by_row(slot.scales, weight.scales, first_row);
@@ -57,13 +68,13 @@ INLINE u32 own_group_scales(const u8* row, int k_block) {
   return group_scale_bytes(BLOCK_K / 4) == 2 ? *(const u16*)scales : *(const u32*)scales;
 }
 
-INLINE void multiply_k_block(const Slot& slot, int k_block, const Activations (&activations)[TOKEN_TILES], Sums& sums) {
+INLINE void multiply_k_block(const Rows& rows, int k_block, const Activations (&activations)[TOKEN_TILES], Sums& sums) {
   // Past a row's end the activations are zero, so any codes will do.
   const int own_byte = 128 * k_block + 32 * (lane_id() % 4);
   const int first_byte = K % BLOCK_K == 0 || own_byte < K / 2 ? own_byte : 0;
 #pragma unroll
   for (int tile = 0; tile < ROW_TILES; ++tile) {
-    const u8 *first = slot.rows[0][8 * tile + lane_id() / 4], *second = slot.rows[1][8 * tile + lane_id() / 4];
+    const u8 *first = rows[0][8 * tile + lane_id() / 4], *second = rows[1][8 * tile + lane_id() / 4];
     const uint2 side_scales = {own_group_scales(first, k_block), own_group_scales(second, k_block)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -152,7 +163,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     persistent_grouped(Weight weight, const int* tile_count, const int2* tiles, const int* pairs,
                        const float* routing_weights, const bf16* in, int in_stride, bf16* out) {
   const int k_split = warp_id() % SPLIT_K;
-  Slot* const ring = rings[warp_id() / SPLIT_K];
+  Slot* const ring = rings->slots[warp_id() / SPLIT_K];
+  Rows* const ring_rows = rings->rows[warp_id() / SPLIT_K];
   if (k_split == 0 && lane_id() < SLOTS)
     ring[lane_id()].full().init(1 + 32), ring[lane_id()].multiplied().init(SPLIT_K);
   fence_mbarrier_init();
@@ -163,32 +175,36 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   pdl_launch_dependents();
 
   const u32 teams = gridDim.x * ROW_WARPS, team = blockIdx.x * ROW_WARPS + warp_id() / SPLIT_K;
+  const u32 crew_teams = teams % CREW_TEAMS == 0 ? CREW_TEAMS : 1;
+  const u32 crews = teams / crew_teams, crew = team / crew_teams;
   const u32 all_units = __ldcg(tile_count) * TILE_UNITS;
-  const auto start_of = [&](u32 team) { return all_units / teams * team + all_units % teams * team / teams; };
-  const u32 first_unit = start_of(team), steps = start_of(team + 1) - first_unit;
-  const auto unit_of = [&](u32 step) { return first_unit + step; };
+  const auto start_of = [&](u32 crew) { return all_units / crews * crew + all_units % crews * crew / crews; };
+  const u32 first_unit = start_of(crew) + team % crew_teams;
+  const u32 steps = (start_of(crew + 1) + crew_teams - 1 - first_unit) / crew_teams;
+  const auto unit_of = [&](u32 step) { return first_unit + step * crew_teams; };
   const auto expert_of = [&](u32 step) { return step < steps ? __ldcg(&tiles[unit_of(step) / TILE_UNITS].x) : -1; };
   const int first_experts = expert_of(lane_id() % SLOTS);
 #pragma unroll 1
   for (u32 step = k_split; step < min(steps, SLOTS); step += SPLIT_K)
-    fill(ring[step], weight, __shfl_sync(ALL_LANES, first_experts, step), unit_of(step));
+    fill(ring[step], ring_rows[step], weight, __shfl_sync(ALL_LANES, first_experts, step), unit_of(step));
   if (!GATED) pdl_wait();
 
   Tokens tokens;
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step) {
     const u32 unit = unit_of(step);
-    if (step == 0 || unit % TILE_UNITS == 0)
+    if (step == 0 || unit % TILE_UNITS < crew_teams)
       tokens.load(pairs, unit / TILE_UNITS, routing_weights, in, in_stride, k_split);
     Sums sums = {};
     Slot& slot = ring[step % SLOTS];
+    Rows& rows = ring_rows[step % SLOTS];
     const bool has_turn = step % SPLIT_K == k_split;
     const int later_expert = has_turn ? expert_of(step + SLOTS) : -1;
     slot.full().wait(step / SLOTS % 2);
 #pragma unroll
     for (int i = 0; i < WARP_K_BLOCKS; ++i) {
       const int k_block = i * SPLIT_K + k_split;
-      if (K_BLOCKS % SPLIT_K == 0 || k_block < K_BLOCKS) multiply_k_block(slot, k_block, tokens.activations[i], sums);
+      if (K_BLOCKS % SPLIT_K == 0 || k_block < K_BLOCKS) multiply_k_block(rows, k_block, tokens.activations[i], sums);
     }
     if constexpr (SPLIT_K > 1) {
       leave_sums(slot, k_split, sums);
@@ -200,6 +216,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     }
     tokens.store(slot, sums, unit % TILE_UNITS * WARP_PAIRS, out);
     __syncwarp();
-    if (later_expert >= 0) fill(slot, weight, later_expert, unit_of(step + SLOTS));
+    if (later_expert >= 0) fill(slot, rows, weight, later_expert, unit_of(step + SLOTS));
   }
 }
